@@ -1,0 +1,19 @@
+# What the server needs to build and run on a CPU. `./run` installs it, and adds
+# tools/environment-cuda.yml and tools/environment-dev.yml for the commands that need them.
+name: attnd
+channels:
+  - conda-forge
+dependencies:
+  - ccache
+  - cli11=2
+  - cmake=4
+  - gxx_linux-64=14
+  - libabseil=20260526
+  - libgrpc=1.83
+  - libhwy=1.4
+  - libprotobuf=7.35
+  - ninja
+  - pip
+  - python=3.12
+  - sysroot_linux-64=2.28
+  - zlib

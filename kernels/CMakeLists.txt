@@ -1,0 +1,9 @@
+add_library(attnd_kernels STATIC attention_schedule.cc dtype.cc)
+target_include_directories(attnd_kernels PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(attnd_kernels PUBLIC absl::status PRIVATE hwy::hwy)
+
+add_subdirectory(reference)
+add_subdirectory(cpu)
+if(ATTND_CUDA)
+  add_subdirectory(cuda)
+endif()

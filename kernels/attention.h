@@ -1,0 +1,139 @@
+// The description of an attention launch that every back end reads.
+#ifndef ATTND_KERNELS_ATTENTION_H_
+#define ATTND_KERNELS_ATTENTION_H_
+
+#include <cstdint>
+
+#include "kernels/dtype.h"
+#include "kernels/host_device.h"
+#include "kernels/integer_math.h"
+#include "kernels/mask.h"
+
+namespace attnd {
+
+inline constexpr int32_t kMaxHeadSize = 576;
+inline constexpr int32_t kUnbounded = -1;
+
+// Tensors, heads and mask rows start on multiples of this many bytes, as the GPU's copy engine
+// and 16-byte loads need.
+inline constexpr int64_t kRowAlignment = 16;
+
+// What the sequences of one launch have in common. It alone chooses the kernel and its tiles.
+struct AttentionShape {
+  DType dtype = DType::kFloat32;
+  int32_t q_heads = 0;
+  int32_t kv_heads = 0;
+  int32_t key_size = 0;
+  int32_t value_size = 0;
+
+  bool operator==(const AttentionShape&) const = default;
+
+  // Query heads to a key/value head.
+  ATTND_HOST_DEVICE int32_t group_size() const { return q_heads / kv_heads; }
+  // Elements from one head to the next: key_pitch in q and k, value_pitch in v and out.
+  ATTND_HOST_DEVICE int32_t key_pitch() const { return Pitch(key_size); }
+  ATTND_HOST_DEVICE int32_t value_pitch() const { return Pitch(value_size); }
+
+ private:
+  ATTND_HOST_DEVICE int32_t Pitch(int32_t size) const {
+    return RoundUp(size, dtype == DType::kFloat32 ? 4 : 8);
+  }
+};
+
+// Keys [begin, end), with 0 <= begin <= end <= kv_len.
+struct KeyRange {
+  int32_t begin = 0;
+  int32_t end = 0;
+
+  ATTND_HOST_DEVICE int32_t size() const { return end - begin; }
+};
+
+// One sequence and all of its options, so that any requests of one shape can share a launch.
+struct AttentionSequence {
+  // The first row in q, out and lse, and in k and v. Sequences may share key rows.
+  int32_t q_row = 0;
+  int32_t kv_row = 0;
+  int32_t q_len = 0;
+  int32_t kv_len = 0;
+  // Query i is at position i + q_offset.
+  int32_t q_offset = 0;
+  // How far a query sees from its position. Causal attention is window_right = 0.
+  int32_t window_left = kUnbounded;
+  int32_t window_right = kUnbounded;
+  float scale = 1;
+  // 0 turns these off.
+  float softcap = 0;
+  float max_bias = 0;
+  // The batch index at which this sequence reads `mask`.
+  int32_t mask_batch = 0;
+  // [q_heads] each, or null.
+  const float* alibi_slopes = nullptr;
+  const float* sinks = nullptr;
+  // Rows are queries and columns keys. The column stride is 0 or 1. Each row is aligned to
+  // kRowAlignment and may be read, to no effect, up to the next multiple of it.
+  Mask mask;
+
+  ATTND_HOST_DEVICE int64_t Position(int32_t query) const { return int64_t{query} + q_offset; }
+
+  // The keys that the window lets at least one of queries [first, last] see.
+  ATTND_HOST_DEVICE KeyRange Window(int32_t first, int32_t last) const {
+    return {window_left == kUnbounded ? 0 : Clamp(Position(first) - window_left, kv_len),
+            window_right == kUnbounded ? kv_len : Clamp(Position(last) + window_right + 1, kv_len)};
+  }
+  ATTND_HOST_DEVICE KeyRange Window(int32_t query) const { return Window(query, query); }
+
+  // The key nearest to a query's position. Kernels measure ALiBi distances from here and leave the
+  // rest, which is the same for the whole row, to FinishRow: far from the keys, float32 could not
+  // hold the scores beside it.
+  ATTND_HOST_DEVICE int32_t NearestKey(int32_t query) const {
+    return Clamp(Position(query), kv_len > 0 ? kv_len - 1 : 0);
+  }
+
+ private:
+  ATTND_HOST_DEVICE static int32_t Clamp(int64_t key, int32_t most) {
+    if (key < 0) return 0;
+    return key > most ? most : static_cast<int32_t>(key);
+  }
+};
+
+// The extent of a kernel's unit of work. `heads` divides the group size, so a tile reads one
+// key/value head.
+struct TileShape {
+  int32_t queries = 1;
+  int32_t heads = 1;
+};
+
+// One unit of work. It is cut short where its sequence ends.
+struct AttentionTile {
+  int32_t sequence = 0;
+  int32_t first_query = 0;
+  int32_t first_head = 0;
+};
+
+// One launch. Every pointer, those inside `sequences` too, is to memory of the kernel's device.
+// Heads of q, k and v are padded with zeros up to their pitch. Rows that belong to no sequence may
+// hold anything.
+struct AttentionBatch {
+  AttentionShape shape;
+  // [q_rows, q_heads, key_pitch]
+  const void* q = nullptr;
+  // [kv_rows, kv_heads, key_pitch] and [kv_rows, kv_heads, value_pitch]
+  const void* k = nullptr;
+  const void* v = nullptr;
+  // [q_rows, q_heads, value_pitch]. The padding of each head may be overwritten.
+  void* out = nullptr;
+  // [q_rows, q_heads], or null.
+  float* lse = nullptr;
+  int32_t q_rows = 0;
+  int32_t kv_rows = 0;
+  const AttentionSequence* sequences = nullptr;
+  // Taken in order, by whichever block or thread is free.
+  const AttentionTile* tiles = nullptr;
+  int32_t tile_count = 0;
+  // Holds 0 before and after the launch, which may use it to hand out tiles.
+  uint32_t* tile_counter = nullptr;
+};
+
+}  // namespace attnd
+
+#endif  // ATTND_KERNELS_ATTENTION_H_

@@ -1,0 +1,42 @@
+#ifndef ATTND_KERNELS_ATTENTION_KERNEL_H_
+#define ATTND_KERNELS_ATTENTION_KERNEL_H_
+
+#include <cstdint>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "kernels/attention.h"
+
+namespace attnd {
+
+// A cudaStream_t for a CUDA kernel. Host kernels ignore it.
+using StreamHandle = void*;
+
+// What a planner needs to know of a kernel at one shape.
+struct AttentionTraits {
+  TileShape tile;
+  // Tiles under way at once when the device is full.
+  int32_t concurrent_tiles = 1;
+  // A cautious estimate of the time that one tile takes: so much, plus so much for each key in its
+  // window. A short tile or a small head costs what the kernel pads it to.
+  double seconds_per_tile = 0;
+  double seconds_per_key = 0;
+};
+
+// One implementation of attention. A row's bits depend on its own sequence and the shape alone,
+// never on what else the batch holds. Thread-safe.
+class AttentionKernel {
+ public:
+  virtual ~AttentionKernel() = default;
+
+  virtual std::string_view name() const = 0;
+  virtual AttentionTraits Traits(const AttentionShape& shape) const = 0;
+
+  // Writes out and lse for every row of batch.tiles, which have the shape that Traits gives, and
+  // for no other. A CUDA kernel queues the work on `stream`; a host kernel returns when it is done.
+  virtual absl::Status Run(const AttentionBatch& batch, StreamHandle stream) const = 0;
+};
+
+}  // namespace attnd
+
+#endif  // ATTND_KERNELS_ATTENTION_KERNEL_H_

@@ -1,0 +1,126 @@
+#include "kernels/attention_schedule.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace attnd {
+namespace {
+
+// Keys and values that the tiles under way may read between them. An H100's 50 MB of L2 is two
+// halves that each keep their own copy of what all blocks read, and q and out pass through too.
+constexpr int64_t kGroupBytes = int64_t{16} << 20;
+
+constexpr double kLaunchSeconds = 0.005;
+// A launch ends with idle blocks for about half a tile, so it is worth several tiles for each.
+constexpr int32_t kLeastTilesPerWorker = 4;
+
+struct WeighedTile {
+  AttentionTile tile;
+  int32_t keys;
+};
+
+int32_t KeysOfTile(const AttentionSequence& sequence, const TileShape& tile, int32_t first_query) {
+  const int32_t queries = std::min(tile.queries, sequence.q_len - first_query);
+  return sequence.Window(first_query, first_query + queries - 1).size();
+}
+
+double TileSeconds(const AttentionTraits& traits, double keys) {
+  return traits.seconds_per_tile + traits.seconds_per_key * keys;
+}
+
+// Appends groups of tiles to a schedule, and starts a new launch whenever one is long enough.
+class ScheduleBuilder {
+ public:
+  explicit ScheduleBuilder(const AttentionTraits& traits) : traits_(traits) {}
+
+  void Add(AttentionTile tile, int32_t keys) { group_.push_back({tile, keys}); }
+
+  void EndGroup() {
+    std::ranges::stable_sort(group_, std::greater(), &WeighedTile::keys);
+    for (const WeighedTile& entry : group_) {
+      if (schedule_.launch_sizes.empty() || LaunchIsFull()) {
+        schedule_.launch_sizes.push_back(0);
+        launch_seconds_ = 0;
+      }
+      schedule_.tiles.push_back(entry.tile);
+      ++schedule_.launch_sizes.back();
+      launch_seconds_ += TileSeconds(traits_, entry.keys) / traits_.concurrent_tiles;
+    }
+    group_.clear();
+  }
+
+  AttentionSchedule Finish() && {
+    EndGroup();
+    return std::move(schedule_);
+  }
+
+ private:
+  bool LaunchIsFull() const {
+    const int32_t size = schedule_.launch_sizes.back();
+    return launch_seconds_ >= kLaunchSeconds && size % traits_.concurrent_tiles == 0 &&
+           size / traits_.concurrent_tiles >= kLeastTilesPerWorker;
+  }
+
+  AttentionTraits traits_;
+  AttentionSchedule schedule_;
+  std::vector<WeighedTile> group_;
+  double launch_seconds_ = 0;
+};
+
+}  // namespace
+
+AttentionSchedule ScheduleAttention(const AttentionShape& shape, const AttentionTraits& traits,
+                                    std::span<const AttentionSequence> sequences) {
+  std::vector<int32_t> order(sequences.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int32_t i) { return sequences[i].kv_len; });
+
+  const TileShape tile = traits.tile;
+  const int64_t key_bytes = ByteCount(shape.dtype, shape.key_pitch() + shape.value_pitch());
+  ScheduleBuilder builder(traits);
+  int64_t group_bytes = 0;
+  for (const int32_t index : order) {
+    const AttentionSequence& sequence = sequences[index];
+    if (sequence.q_len == 0) continue;
+    const int64_t head_bytes = key_bytes * sequence.kv_len;
+    for (int32_t kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
+      if (group_bytes + head_bytes > kGroupBytes) {
+        builder.EndGroup();
+        group_bytes = 0;
+      }
+      group_bytes += head_bytes;
+      const int32_t first_head = kv_head * shape.group_size();
+      for (int64_t query = 0; query < sequence.q_len; query += tile.queries) {
+        const auto first_query = static_cast<int32_t>(query);
+        const int32_t keys = KeysOfTile(sequence, tile, first_query);
+        for (int32_t head = 0; head < shape.group_size(); head += tile.heads) {
+          builder.Add({index, first_query, first_head + head}, keys);
+        }
+      }
+    }
+  }
+  return std::move(builder).Finish();
+}
+
+int64_t CountTiles(const AttentionShape& shape, const TileShape& tile, int32_t q_len) {
+  return CeilDiv<int64_t>(q_len, tile.queries) * (shape.q_heads / tile.heads);
+}
+
+double EstimateSeconds(const AttentionShape& shape, const AttentionTraits& traits,
+                       const AttentionSequence& sequence) {
+  // A window's width is piecewise linear in the query, so a few evenly spread tiles give its mean.
+  constexpr int64_t kMostSamples = 16;
+  const int64_t query_tiles = CeilDiv<int64_t>(sequence.q_len, traits.tile.queries);
+  if (query_tiles == 0) return 0;
+  const int64_t samples = std::min(query_tiles, kMostSamples);
+  double mean_keys = 0;
+  for (int64_t sample = 0; sample < samples; ++sample) {
+    const int64_t query_tile = (2 * sample + 1) * query_tiles / (2 * samples);
+    const auto first_query = static_cast<int32_t>(query_tile * traits.tile.queries);
+    mean_keys += KeysOfTile(sequence, traits.tile, first_query) / static_cast<double>(samples);
+  }
+  return static_cast<double>(CountTiles(shape, traits.tile, sequence.q_len)) *
+         TileSeconds(traits, mean_keys) / traits.concurrent_tiles;
+}
+
+}  // namespace attnd

@@ -1,0 +1,55 @@
+#include "kernels/dtype.h"
+
+#include <cstddef>
+#include <cstring>
+
+#include "hwy/base.h"
+
+namespace attnd {
+namespace {
+
+template <typename T>
+T Load(const void* data, int64_t index) {
+  T value{};
+  hwy::CopyBytes<sizeof(T)>(static_cast<const std::byte*>(data) + index * sizeof(T), &value);
+  return value;
+}
+
+template <typename T>
+void Store(void* data, int64_t index, T value) {
+  std::memcpy(static_cast<std::byte*>(data) + index * sizeof(T), &value, sizeof(T));
+}
+
+}  // namespace
+
+std::string_view DTypeName(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat32:
+      return "float32";
+    case DType::kFloat16:
+      return "float16";
+    case DType::kBFloat16:
+      return "bfloat16";
+    case DType::kBool:
+      break;
+  }
+  return "bool";
+}
+
+float LoadFloat(DType dtype, const void* data, int64_t index) {
+  if (dtype == DType::kFloat32) return Load<float>(data, index);
+  if (dtype == DType::kBFloat16) return hwy::F32FromBF16(Load<hwy::bfloat16_t>(data, index));
+  return static_cast<float>(Load<_Float16>(data, index));
+}
+
+void StoreFloat(DType dtype, void* data, int64_t index, float value) {
+  if (dtype == DType::kFloat32) {
+    Store(data, index, value);
+  } else if (dtype == DType::kBFloat16) {
+    Store(data, index, hwy::BF16FromF32(value));
+  } else {
+    Store(data, index, static_cast<_Float16>(value));
+  }
+}
+
+}  // namespace attnd

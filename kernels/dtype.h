@@ -1,0 +1,35 @@
+#ifndef ATTND_KERNELS_DTYPE_H_
+#define ATTND_KERNELS_DTYPE_H_
+
+#include <cstdint>
+#include <string_view>
+
+#include "kernels/host_device.h"
+
+namespace attnd {
+
+// kBool is one bit an element, lowest bit first, and is for masks only.
+enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kBool };
+
+ATTND_HOST_DEVICE constexpr int BitsPerElement(DType dtype) {
+  if (dtype == DType::kBool) return 1;
+  return dtype == DType::kFloat32 ? 32 : 16;
+}
+
+// The bytes that hold `count` consecutive elements.
+ATTND_HOST_DEVICE constexpr int64_t ByteCount(DType dtype, int64_t count) {
+  return (count * BitsPerElement(dtype) + 7) / 8;
+}
+
+// "float32", "float16", "bfloat16" or "bool".
+std::string_view DTypeName(DType dtype);
+
+// Element `index` of a float array in host memory, of any alignment.
+float LoadFloat(DType dtype, const void* data, int64_t index);
+
+// Writes element `index` of such an array, rounded to nearest even.
+void StoreFloat(DType dtype, void* data, int64_t index, float value);
+
+}  // namespace attnd
+
+#endif  // ATTND_KERNELS_DTYPE_H_

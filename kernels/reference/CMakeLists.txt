@@ -1,0 +1,2 @@
+add_library(attnd_kernels_reference STATIC attention.cc)
+target_link_libraries(attnd_kernels_reference PUBLIC attnd_kernels)

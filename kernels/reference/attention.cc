@@ -1,0 +1,105 @@
+#include "kernels/reference/attention.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <limits>
+#include <vector>
+
+namespace attnd::reference {
+namespace {
+
+constexpr double kHidden = -std::numeric_limits<double>::infinity();
+
+bool InWindow(const AttentionSequence& sequence, int64_t position, int64_t key) {
+  return (sequence.window_left == kUnbounded || position - sequence.window_left <= key) &&
+         (sequence.window_right == kUnbounded || key <= position + sequence.window_right);
+}
+
+// What the mask adds to a score, before its slope.
+double MaskValue(const Mask& mask, int64_t index) {
+  if (mask.IsBool()) return mask.Bit(index) ? 0 : kHidden;
+  return mask.IsAdditive() ? LoadFloat(mask.dtype, mask.data, index) : 0;
+}
+
+}  // namespace
+
+double AttendRow(const AttentionBatch& batch, const AttentionSequence& sequence, int32_t query,
+                 int32_t head, std::span<double> out) {
+  const AttentionShape& shape = batch.shape;
+  const int64_t position = int64_t{query} + sequence.q_offset;
+  const int64_t mask_row = sequence.mask.RowStart(sequence.mask_batch, head, query);
+  const auto mask_slope = MaskSlope<double>(sequence.max_bias, head, shape.q_heads);
+  const double alibi_slope = sequence.alibi_slopes != nullptr ? sequence.alibi_slopes[head] : 0;
+  const double sink = sequence.sinks != nullptr ? sequence.sinks[head] : kHidden;
+  const auto kv_head_of = [&](int64_t key) {
+    return (sequence.kv_row + key) * shape.kv_heads + head / shape.group_size();
+  };
+
+  std::vector<double> q(shape.key_size);
+  const int64_t q_head = (int64_t{sequence.q_row} + query) * shape.q_heads + head;
+  for (int32_t d = 0; d < shape.key_size; ++d) {
+    q[d] = LoadFloat(shape.dtype, batch.q, q_head * shape.key_pitch() + d);
+  }
+
+  std::vector<double> scores(sequence.kv_len, kHidden);
+  double max = sink;
+  for (int64_t key = 0; key < sequence.kv_len; ++key) {
+    const double mask = MaskValue(sequence.mask, mask_row + key * sequence.mask.column_stride);
+    if (mask == kHidden || !InWindow(sequence, position, key)) continue;
+    const int64_t k_start = kv_head_of(key) * shape.key_pitch();
+    double score = 0;
+    for (int32_t d = 0; d < shape.key_size; ++d) {
+      score += q[d] * LoadFloat(shape.dtype, batch.k, k_start + d);
+    }
+    score *= sequence.scale;
+    if (sequence.softcap != 0) score = sequence.softcap * std::tanh(score / sequence.softcap);
+    score += mask_slope * mask;
+    score -= alibi_slope * static_cast<double>(std::abs(position - key));
+    scores[key] = score;
+    max = std::max(max, score);
+  }
+
+  std::ranges::fill(out, 0);
+  double sum = sink == kHidden ? 0 : std::exp(sink - max);
+  for (int64_t key = 0; key < sequence.kv_len; ++key) {
+    if (scores[key] == kHidden) continue;
+    const double weight = std::exp(scores[key] - max);
+    sum += weight;
+    const int64_t v_start = kv_head_of(key) * shape.value_pitch();
+    for (int32_t d = 0; d < shape.value_size; ++d) {
+      out[d] += weight * LoadFloat(shape.dtype, batch.v, v_start + d);
+    }
+  }
+  if (sum == 0) return kHidden;
+  for (double& value : out) value /= sum;
+  return max + std::log(sum);
+}
+
+AttentionTraits Attention::Traits(const AttentionShape& shape) const {
+  // Elements are converted one at a time, float16 in software.
+  const double seconds_per_element = shape.dtype == DType::kFloat16 ? 1e-8 : 4e-9;
+  const double seconds_per_key = 2e-8 + seconds_per_element * (shape.key_size + shape.value_size);
+  return {.tile = {.queries = 1, .heads = 1},
+          .concurrent_tiles = 1,
+          .seconds_per_tile = 2e-7 + seconds_per_key,
+          .seconds_per_key = seconds_per_key};
+}
+
+absl::Status Attention::Run(const AttentionBatch& batch, StreamHandle /*stream*/) const {
+  const AttentionShape& shape = batch.shape;
+  std::vector<double> out(shape.value_size);
+  for (const AttentionTile& tile : std::span(batch.tiles, batch.tile_count)) {
+    const AttentionSequence& sequence = batch.sequences[tile.sequence];
+    const double lse = AttendRow(batch, sequence, tile.first_query, tile.first_head, out);
+    const int64_t row =
+        (int64_t{sequence.q_row} + tile.first_query) * shape.q_heads + tile.first_head;
+    for (int32_t d = 0; d < shape.value_size; ++d) {
+      StoreFloat(shape.dtype, batch.out, row * shape.value_pitch() + d, static_cast<float>(out[d]));
+    }
+    if (batch.lse != nullptr) batch.lse[row] = static_cast<float>(lse);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace attnd::reference

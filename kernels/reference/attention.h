@@ -1,0 +1,28 @@
+// Attention in float64, written as the formulas read. Every other kernel is judged against it.
+#ifndef ATTND_KERNELS_REFERENCE_ATTENTION_H_
+#define ATTND_KERNELS_REFERENCE_ATTENTION_H_
+
+#include <cstdint>
+#include <span>
+
+#include "kernels/attention.h"
+#include "kernels/attention_kernel.h"
+
+namespace attnd::reference {
+
+// Computes one query of one head from host memory into `out`, which has value_size elements, and
+// returns its lse. Reads only the shape, q, k and v of `batch`.
+double AttendRow(const AttentionBatch& batch, const AttentionSequence& sequence, int32_t query,
+                 int32_t head, std::span<double> out);
+
+// AttendRow for each tile, on the calling thread, rounded to the batch's dtype.
+class Attention final : public AttentionKernel {
+ public:
+  std::string_view name() const override { return "reference"; }
+  AttentionTraits Traits(const AttentionShape& shape) const override;
+  absl::Status Run(const AttentionBatch& batch, StreamHandle stream) const override;
+};
+
+}  // namespace attnd::reference
+
+#endif  // ATTND_KERNELS_REFERENCE_ATTENTION_H_

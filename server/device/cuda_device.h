@@ -1,0 +1,27 @@
+#ifndef ATTND_SERVER_DEVICE_CUDA_DEVICE_H_
+#define ATTND_SERVER_DEVICE_CUDA_DEVICE_H_
+
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "server/device/device.h"
+
+namespace attnd {
+
+struct CudaDeviceOptions {
+  int ordinal = 0;
+  int slots = 4;
+  // 0 takes 8 GiB, or half of what is free if that is less.
+  int64_t memory_bytes = 0;
+  // Pinned host memory for each slot. A larger transfer goes through it in pieces.
+  int64_t staging_bytes = int64_t{16} << 20;
+};
+
+// Fails with the reason if there is no such GPU, it is older than sm_80, its memory cannot be had,
+// or this build has no CUDA.
+absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(const CudaDeviceOptions& options);
+
+}  // namespace attnd
+
+#endif  // ATTND_SERVER_DEVICE_CUDA_DEVICE_H_

@@ -1,0 +1,65 @@
+// What the engine needs of a piece of hardware: memory, kernels, and queues to run them on.
+#ifndef ATTND_SERVER_DEVICE_DEVICE_H_
+#define ATTND_SERVER_DEVICE_DEVICE_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "kernels/attention_kernel.h"
+
+namespace attnd {
+
+// One in-order queue of copies and launches, which carries one batch at a time. Different slots
+// overlap. A slot is used by one thread, and its calls block only that thread.
+class Slot {
+ public:
+  // Each is called with consecutive pieces of a transfer, in host memory, and the piece's offset
+  // in it. A piece may end anywhere.
+  using Fill = absl::FunctionRef<void(int64_t offset, std::span<std::byte> piece)>;
+  using Drain = absl::FunctionRef<void(int64_t offset, std::span<const std::byte> piece)>;
+
+  virtual ~Slot() = default;
+
+  // Queues a copy into device memory. What `fill` does not write is left over from earlier use.
+  virtual absl::Status Upload(std::span<std::byte> target, Fill fill) = 0;
+
+  // Calls `launch` to queue kernels. Returns once all launches before this one have finished, so a
+  // caller that stops launching is idle soon after.
+  virtual absl::Status Launch(absl::FunctionRef<absl::Status(StreamHandle)> launch) = 0;
+
+  // Copies out of device memory after all that is queued, and returns when `drain` has had it all.
+  virtual absl::Status Download(std::span<const std::byte> source, Drain drain) = 0;
+
+  // Waits until nothing is queued, and returns the seconds that the launches since the last call
+  // took. A batch calls it before it gives its memory back, after a failure too.
+  virtual absl::StatusOr<double> Finish() = 0;
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  // "cpu" or "cuda:N".
+  virtual std::string name() const = 0;
+  // The hardware, in words.
+  virtual std::string description() const = 0;
+
+  // All the memory that batches may use, reserved at start-up and aligned to 256 bytes. Only slots
+  // and kernels may read or write it.
+  virtual std::span<std::byte> memory() = 0;
+
+  // Slot 0's launches go first where the device has priorities, so it suits small batches.
+  virtual int slot_count() const = 0;
+  virtual Slot& slot(int index) = 0;
+
+  virtual const AttentionKernel& AttentionKernelFor(const AttentionShape& shape) const = 0;
+};
+
+}  // namespace attnd
+
+#endif  // ATTND_SERVER_DEVICE_DEVICE_H_
