@@ -1,0 +1,24 @@
+#ifndef ATTND_SERVER_DEVICE_CPU_DEVICE_H_
+#define ATTND_SERVER_DEVICE_CPU_DEVICE_H_
+
+#include <cstdint>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "server/device/device.h"
+
+namespace attnd {
+
+struct CpuDeviceOptions {
+  // Shared by all slots. 0 takes one for each processor that this process may run on.
+  int threads = 0;
+  int slots = 2;
+  // Address space, which becomes memory only as batches touch it. 0 takes 8 GiB.
+  int64_t memory_bytes = 0;
+};
+
+absl::StatusOr<std::unique_ptr<Device>> OpenCpuDevice(const CpuDeviceOptions& options);
+
+}  // namespace attnd
+
+#endif  // ATTND_SERVER_DEVICE_CPU_DEVICE_H_

@@ -1,0 +1,37 @@
+// What one request, all requests together and one batch may take. Each field has a flag.
+#ifndef ATTND_SERVER_ENGINE_LIMITS_H_
+#define ATTND_SERVER_ENGINE_LIMITS_H_
+
+#include <cstdint>
+
+namespace attnd {
+
+struct Limits {
+  // A request past one of these can never run, and gets INVALID_ARGUMENT.
+  int64_t request_bytes = int64_t{2} << 30;  // --max-request-bytes
+  int64_t reply_bytes = int64_t{2} << 30;    // --max-reply-bytes
+  int64_t sequences = int64_t{1} << 20;      // --max-sequences
+  double compute_seconds = 30;               // --max-compute-seconds
+
+  // A request that would take the server past one of these gets RESOURCE_EXHAUSTED.
+  int64_t queued_requests = 4096;              // --max-queued-requests
+  int64_t in_flight_bytes = int64_t{8} << 30;  // --max-in-flight-bytes
+};
+
+// Jobs join a batch while it stays within both. A job past either runs alone.
+struct BatchLimits {
+  // Device memory. 32 MiB is 0.6 ms of copying, beside which a batch's fixed costs are small.
+  int64_t bytes = int64_t{32} << 20;  // --max-batch-bytes
+  // Estimated arithmetic.
+  double seconds = 0.02;  // --max-batch-seconds
+};
+
+// How much of the shared limits is taken.
+struct Load {
+  int64_t queued_requests = 0;
+  int64_t in_flight_bytes = 0;
+};
+
+}  // namespace attnd
+
+#endif  // ATTND_SERVER_ENGINE_LIMITS_H_
