@@ -1,0 +1,108 @@
+// Vectors of floats: conversion from and to the stored dtypes, and exp.
+// Compiled once for each instruction set, hence Highway's toggling guard.
+#if defined(ATTND_KERNELS_CPU_VECTOR_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef ATTND_KERNELS_CPU_VECTOR_INL_H_
+#undef ATTND_KERNELS_CPU_VECTOR_INL_H_
+#else
+#define ATTND_KERNELS_CPU_VECTOR_INL_H_
+#endif
+
+#include <cstdint>
+#include <cstring>
+#include <numbers>
+#include <type_traits>
+
+#include "hwy/highway.h"
+#include "kernels/dtype.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace attnd::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using FloatTag = hn::ScalableTag<float>;
+using Vector = hn::Vec<FloatTag>;
+inline constexpr FloatTag kFloats;
+inline constexpr int32_t kLanes = hn::MaxLanes(kFloats);
+
+template <typename T>
+HWY_INLINE void Widen(const T* from, int32_t count, float* to) {
+  const hn::Rebind<T, FloatTag> stored;
+  const auto widen = [](auto vector) HWY_ATTR {
+    if constexpr (std::is_same_v<T, float>) {
+      return vector;
+    } else {
+      return hn::PromoteTo(kFloats, vector);
+    }
+  };
+  int32_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    hn::Store(widen(hn::LoadU(stored, from + i)), kFloats, to + i);
+  }
+  if (i < count) hn::Store(widen(hn::LoadN(stored, from + i, count - i)), kFloats, to + i);
+}
+
+// Converts `count` elements from data[start] on, and reads no others. `to` is aligned, and is
+// padded with zeros to whole vectors.
+inline void ToFloats(DType dtype, const void* data, int64_t start, int32_t count, float* to) {
+  if (dtype == DType::kFloat32) {
+    Widen(static_cast<const float*>(data) + start, count, to);
+  } else if (dtype == DType::kFloat16) {
+    Widen(static_cast<const hwy::float16_t*>(data) + start, count, to);
+  } else {
+    Widen(static_cast<const hwy::bfloat16_t*>(data) + start, count, to);
+  }
+}
+
+template <typename T>
+HWY_INLINE void Narrow(const float* from, int32_t count, T* to) {
+  const hn::Rebind<T, FloatTag> stored;
+  for (int32_t i = 0; i < count; i += kLanes) {
+    hn::StoreN(hn::DemoteTo(stored, hn::Load(kFloats, from + i)), stored, to + i, count - i);
+  }
+}
+
+// The reverse of ToFloats, rounding to nearest even.
+inline void FromFloats(const float* from, int32_t count, DType dtype, void* data, int64_t start) {
+  if (dtype == DType::kFloat32) {
+    std::memcpy(static_cast<float*>(data) + start, from, count * sizeof(float));
+  } else if (dtype == DType::kFloat16) {
+    Narrow(from, count, static_cast<hwy::float16_t*>(data) + start);
+  } else {
+    Narrow(from, count, static_cast<hwy::bfloat16_t*>(data) + start);
+  }
+}
+
+// `values` is aligned and padded to whole vectors.
+HWY_INLINE void Scale(float* values, int32_t count, float factor) {
+  const Vector factors = hn::Set(kFloats, factor);
+  for (int32_t i = 0; i < count; i += kLanes) {
+    hn::Store(hn::Mul(hn::Load(kFloats, values + i), factors), kFloats, values + i);
+  }
+}
+
+// e^x for x below 88, to 2e-7 of the result: exactly 1 at 0, and 0 from -87 down to -inf. It has
+// half the operations of Highway's Exp, which also covers overflow and denormal results.
+HWY_INLINE Vector Exp(Vector x) {
+  const auto all = [](float value) HWY_ATTR { return hn::Set(kFloats, value); };
+  // e^x = 2^n * 2^f with n whole and |f| <= 1/2. Adding 1.5 * 2^23 rounds to a whole number and
+  // leaves it in the low bits, here with float's exponent bias.
+  const Vector log2e = all(std::numbers::log2e_v<float>);
+  const Vector rounder = all(0x1.8p23F + 127);
+  const Vector biased_n = hn::MulAdd(x, log2e, rounder);
+  const Vector f = hn::MulSub(x, log2e, hn::Sub(biased_n, rounder));
+  const Vector two_to_n =
+      hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(hn::ScalableTag<uint32_t>(), biased_n)));
+  // The polynomial with the least relative error, 9.2e-8, among those that start with 1.
+  Vector two_to_f = hn::MulAdd(all(0.00132647272F), f, all(0.00967151281F));
+  two_to_f = hn::MulAdd(two_to_f, f, all(0.0555073374F));
+  two_to_f = hn::MulAdd(two_to_f, f, all(0.240222421F));
+  two_to_f = hn::MulAdd(two_to_f, f, all(0.693146978F));  // NOLINT(modernize-use-std-numbers)
+  two_to_f = hn::MulAdd(two_to_f, f, all(1));
+  return hn::IfThenZeroElse(hn::Lt(x, all(-87)), hn::Mul(two_to_f, two_to_n));
+}
+
+}  // namespace attnd::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
