@@ -1,0 +1,67 @@
+"""The exceptions that calls raise."""
+
+import grpc
+
+
+class Error(Exception):
+    """A failed call. `code` is its gRPC status."""
+
+    code: grpc.StatusCode = grpc.StatusCode.UNKNOWN
+
+
+class InvalidArgument(Error, ValueError):
+    """The request is malformed or past a limit. Sending it again cannot help."""
+
+    code = grpc.StatusCode.INVALID_ARGUMENT
+
+
+class ResourceExhausted(Error):
+    """The server is full. Try again later."""
+
+    code = grpc.StatusCode.RESOURCE_EXHAUSTED
+
+
+class Unavailable(Error):
+    """The server cannot be reached, or is stopping."""
+
+    code = grpc.StatusCode.UNAVAILABLE
+
+
+class DeadlineExceeded(Error):
+    """The call's timeout passed."""
+
+    code = grpc.StatusCode.DEADLINE_EXCEEDED
+
+
+class Cancelled(Error):
+    """The call was cancelled, as when its client is closed."""
+
+    code = grpc.StatusCode.CANCELLED
+
+
+class VerificationFailed(Error):
+    """With `verify=True` and no report to say so in: the result is too far from the reference."""
+
+    code = grpc.StatusCode.DATA_LOSS
+
+
+class ServerError(Error):
+    """Any other status, or a reply that breaks the protocol."""
+
+    code = grpc.StatusCode.INTERNAL
+
+
+_BY_CODE = {
+    kind.code: kind
+    for kind in (InvalidArgument, ResourceExhausted, Unavailable, DeadlineExceeded, Cancelled)
+}
+
+
+def from_rpc_error(failure: grpc.RpcError, address: str) -> Error:
+    code = failure.code()
+    message = failure.details() or code.name
+    if code == grpc.StatusCode.UNAVAILABLE:
+        message = f"attnd at {address} is unavailable: {message}"
+    error = _BY_CODE.get(code, ServerError)(message)
+    error.code = code
+    return error

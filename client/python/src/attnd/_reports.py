@@ -1,0 +1,94 @@
+"""What a server says about itself and about a call, as plain frozen values."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from attnd._errors import VerificationFailed
+from attnd.v1 import attnd_pb2
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Verification:
+    """A result compared with the server's float64 reference. Large requests are sampled."""
+
+    relative_error: float
+    max_absolute_error: float
+    tolerance: float
+    passed: bool
+    rows_checked: int
+    rows_total: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """How one call was computed. Copy time, compute time and bytes are those of its whole batch."""
+
+    device: str
+    kernel: str
+    batch_size: int
+    queue_seconds: float
+    copy_seconds: float
+    compute_seconds: float
+    device_bytes: int
+    verification: Verification | None
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """A device that the server computes on."""
+
+    name: str
+    description: str
+    memory_bytes: int
+    slots: int
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most that the server accepts."""
+
+    message_bytes: int
+    request_bytes: int
+    reply_bytes: int
+    sequences: int
+    compute_seconds: float
+    queued_requests: int
+    in_flight_bytes: int
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    """A server's release, devices and limits."""
+
+    version: str
+    devices: tuple[DeviceInfo, ...]
+    limits: Limits
+
+
+def server_info(reply: attnd_pb2.InfoReply) -> ServerInfo:
+    devices = tuple(_copy_fields(DeviceInfo, device) for device in reply.devices)
+    return ServerInfo(reply.version, devices, _copy_fields(Limits, reply.limits))
+
+
+def report(reply: Any) -> Report:
+    """The report in any operation's reply."""
+    verified = reply.HasField("verification")
+    verification = _copy_fields(Verification, reply.verification) if verified else None
+    return _copy_fields(Report, reply.stats, verification=verification)
+
+
+def raise_if_verification_failed(reply: Any) -> None:
+    if reply.HasField("verification") and not reply.verification.passed:
+        check = reply.verification
+        raise VerificationFailed(
+            f"the result's relative error against float64 is {check.relative_error:.3g}"
+            f", and the tolerance is {check.tolerance:.3g}; pass return_report=True "
+            "to get the result and its error without this exception"
+        )
+
+
+def _copy_fields(kind: type[T], message: Any, **given: Any) -> T:
+    names = (name for name in kind.__annotations__ if name not in given)
+    return kind(**{name: getattr(message, name) for name in names}, **given)

@@ -1,0 +1,137 @@
+"""Any operation's request and reply as gRPC messages, whole or in chunks.
+
+Protobuf would copy a tensor's bytes twice each way. So it handles only the headers, and the `data`
+fields are framed here: one copy into the message that grpcio takes, one out of the one it gives.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from attnd import _framing
+from attnd._arrays import Array
+from attnd._errors import ServerError
+from attnd._payload import WIRE_DTYPES, Piece
+from attnd.v1 import attnd_pb2, tensor_pb2
+
+_CHUNK_BYTES = 1 << 20
+_NUMPY_DTYPES = {wire: dtype.newbyteorder("<") for dtype, wire in WIRE_DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class Request:
+    # The operation's member of Call and Result.
+    operation: str
+    # The operation's request message, with no `data` set.
+    header: Any
+    # The `data` of each of the header's tensors, by field name.
+    payload: dict[str, list[Piece]]
+    # About how large the reply's tensors will be.
+    reply_bytes: int
+
+    def size(self) -> int:
+        pieces = (piece for field in self.payload.values() for piece in field)
+        return int(self.header.ByteSize()) + sum(piece.wire_bytes for piece in pieces)
+
+    def fields(self) -> list[tuple[Any, list[Piece]]]:
+        """The payload with each field's descriptor, in the order of their numbers."""
+        present = (field for field, _ in self.header.ListFields())
+        return [
+            (field, self.payload[field.name]) for field in present if field.name in self.payload
+        ]
+
+
+@dataclass(frozen=True)
+class Reply:
+    header: Any
+    # Writable, and owned by nobody else.
+    tensors: dict[str, Array]
+
+
+def encode_whole(request: Request) -> bytes:
+    # A message field that occurs twice is merged, so each tensor's data can follow the header.
+    parts = [request.header.SerializeToString()]
+    for field, pieces in request.fields():
+        size = sum(piece.wire_bytes for piece in pieces)
+        data = _framing.field_start(field.message_type.fields_by_name["data"].number, size)
+        parts += [_framing.field_start(field.number, len(data) + size), data]
+        parts += [buffer for piece in pieces for buffer in piece.buffers()]
+    return b"".join(parts)
+
+
+def encode_chunks(request: Request) -> Iterator[bytes]:
+    call = attnd_pb2.Call(**{request.operation: request.header})
+    yield attnd_pb2.ChunkedRequest(header=call).SerializeToString()
+    parts: list[memoryview] = []
+    room = _CHUNK_BYTES
+    pieces = (piece for _, field in request.fields() for piece in field)
+    for buffer in (buffer for piece in pieces for buffer in piece.buffers()):
+        if len(buffer) > room and parts:
+            yield _chunk(parts)
+            parts, room = [], _CHUNK_BYTES
+        parts.append(buffer)
+        room -= len(buffer)
+    if parts:
+        yield _chunk(parts)
+
+
+def decode_whole(operation: str, message: bytes) -> Reply:
+    header = getattr(attnd_pb2.Result(), operation)
+    data = {}
+    for number, field, value in _framing.fields(memoryview(message)):
+        descriptor = header.DESCRIPTOR.fields_by_number.get(number)
+        if descriptor is None or not _is_tensor(descriptor):
+            header.MergeFromString(bytes(field))
+            continue
+        for tensor_number, tensor_field, tensor_value in _framing.fields(value):
+            if tensor_number == tensor_pb2.Tensor.DATA_FIELD_NUMBER:
+                data[number] = tensor_value
+            else:
+                getattr(header, descriptor.name).MergeFromString(bytes(tensor_field))
+    return _assemble(header, (data[number] for number in sorted(data)))
+
+
+def decode_chunks(operation: str, messages: Iterator[bytes]) -> Reply:
+    result = attnd_pb2.ChunkedReply.FromString(next(messages, b"")).header
+    if not result.HasField(operation):
+        raise ServerError(f"the reply does not start with the header of a result of {operation}")
+    chunks = (
+        value
+        for message in messages
+        for number, _, value in _framing.fields(memoryview(message))
+        if number == attnd_pb2.ChunkedReply.CHUNK_FIELD_NUMBER
+    )
+    return _assemble(getattr(result, operation), chunks)
+
+
+def _assemble(header: Any, chunks: Iterable[memoryview]) -> Reply:
+    """Spreads a payload, cut anywhere, over the tensors that `header` describes."""
+    tensors, unfilled = {}, []
+    for field, tensor in header.ListFields():
+        if _is_tensor(field):
+            flat = np.empty(math.prod(tensor.shape), _NUMPY_DTYPES[tensor.dtype])
+            tensors[field.name] = flat.reshape(tuple(tensor.shape))
+            unfilled.append(flat.view(np.uint8))
+    expected, received = sum(map(len, unfilled)), 0
+    for chunk in chunks:
+        received += len(chunk)
+        rest = np.frombuffer(chunk, np.uint8)
+        for i, target in enumerate(unfilled):
+            count = min(len(rest), len(target))
+            target[:count] = rest[:count]
+            unfilled[i], rest = target[count:], rest[count:]
+    if received != expected:
+        raise ServerError(f"the reply has {received} bytes of data, but its shapes need {expected}")
+    return Reply(header, tensors)
+
+
+def _is_tensor(field: Any) -> bool:
+    return field.message_type is tensor_pb2.Tensor.DESCRIPTOR
+
+
+def _chunk(parts: list[memoryview]) -> bytes:
+    start = _framing.field_start(attnd_pb2.ChunkedRequest.CHUNK_FIELD_NUMBER, sum(map(len, parts)))
+    return b"".join([start, *parts])
