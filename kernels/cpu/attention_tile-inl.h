@@ -62,7 +62,7 @@ class TileWorker {
   }
 
  private:
-  static constexpr int32_t kStepsBetweenSettling = 128;
+  static constexpr int32_t kStepsBetweenSettling = 64;
   static constexpr size_t kMostSums = OnlineSoftmax::SumsPitch(kMaxHeadSize);
 
   struct Row {
@@ -222,7 +222,7 @@ class TileWorker {
   HWY_ALIGN std::array<float, size_t{kTileRows} * kStepKeys> biases_;
   HWY_ALIGN std::array<float, size_t{kTileRows} * kStepKeys> scores_;
   HWY_ALIGN std::array<float, kTileRows * kMostSums> sums_;
-  HWY_ALIGN std::array<float, kTileRows * kMostSums> settled_;
+  std::array<double, kTileRows * kMostSums> settled_;
 };
 
 }  // namespace attnd::cpu::HWY_NAMESPACE

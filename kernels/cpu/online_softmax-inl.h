@@ -23,8 +23,8 @@ class OnlineSoftmax {
   // The floats that one row's sums take: a vector of weights follows the `value_pitch` values.
   static constexpr int32_t SumsPitch(int32_t value_pitch) { return value_pitch + kLanes; }
 
-  // `sums` and `settled` each have SumsPitch floats. The caller adds weighted values to `sums`.
-  void Start(float* sums, float* settled, int32_t value_pitch) {
+  // `sums` and `settled` each have SumsPitch elements. The caller adds weighted values to `sums`.
+  void Start(float* sums, double* settled, int32_t value_pitch) {
     sums_ = sums;
     settled_ = settled;
     value_pitch_ = value_pitch;
@@ -55,7 +55,7 @@ class OnlineSoftmax {
   }
 
   // Sets the sums so far aside. A float that has taken thousands of terms drops the low bits of
-  // the next, so a long row is summed in two levels.
+  // the next, so a long row moves them to doubles now and then.
   void Settle() {
     for (int32_t i = 0; i < size(); ++i) settled_[i] = sums_[i] + (has_settled_ ? settled_[i] : 0);
     std::fill_n(sums_, size(), 0.0F);
@@ -65,7 +65,7 @@ class OnlineSoftmax {
   // Leaves the whole row's weighted values in `sums`, and returns the sum of the weights.
   float Finish() {
     if (has_settled_) {
-      for (int32_t i = 0; i < size(); ++i) sums_[i] += settled_[i];
+      for (int32_t i = 0; i < size(); ++i) sums_[i] = static_cast<float>(sums_[i] + settled_[i]);
     }
     return hn::ReduceSum(kFloats, hn::Load(kFloats, sums_ + value_pitch_));
   }
@@ -82,12 +82,14 @@ class OnlineSoftmax {
   void Raise(float max) {
     const float factor = hn::GetLane(Exp(hn::Set(kFloats, max_ - max)));
     Scale(sums_, size(), factor);
-    if (has_settled_) Scale(settled_, size(), factor);
+    if (has_settled_) {
+      for (int32_t i = 0; i < size(); ++i) settled_[i] *= factor;
+    }
     max_ = max;
   }
 
   float* sums_ = nullptr;
-  float* settled_ = nullptr;
+  double* settled_ = nullptr;
   int32_t value_pitch_ = 0;
   float max_ = 0;
   bool has_settled_ = false;

@@ -7,6 +7,7 @@
 #define ATTND_KERNELS_CPU_VECTOR_INL_H_
 #endif
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <numbers>
@@ -14,6 +15,7 @@
 
 #include "hwy/highway.h"
 #include "kernels/dtype.h"
+#include "kernels/integer_math.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace attnd::cpu::HWY_NAMESPACE {
@@ -24,6 +26,9 @@ using FloatTag = hn::ScalableTag<float>;
 using Vector = hn::Vec<FloatTag>;
 inline constexpr FloatTag kFloats;
 inline constexpr int32_t kLanes = hn::MaxLanes(kFloats);
+
+// Where the processor cannot convert float16, Highway's emulation turns infinities into numbers.
+inline constexpr bool kConvertsFloat16 = HWY_TARGET != HWY_SSE2 && HWY_TARGET != HWY_EMU128;
 
 template <typename T>
 HWY_INLINE void Widen(const T* from, int32_t count, float* to) {
@@ -47,10 +52,13 @@ HWY_INLINE void Widen(const T* from, int32_t count, float* to) {
 inline void ToFloats(DType dtype, const void* data, int64_t start, int32_t count, float* to) {
   if (dtype == DType::kFloat32) {
     Widen(static_cast<const float*>(data) + start, count, to);
-  } else if (dtype == DType::kFloat16) {
+  } else if (dtype == DType::kBFloat16) {
+    Widen(static_cast<const hwy::bfloat16_t*>(data) + start, count, to);
+  } else if constexpr (kConvertsFloat16) {
     Widen(static_cast<const hwy::float16_t*>(data) + start, count, to);
   } else {
-    Widen(static_cast<const hwy::bfloat16_t*>(data) + start, count, to);
+    std::fill(to + count, to + RoundUp(count, kLanes), 0.0F);
+    for (int32_t i = 0; i < count; ++i) to[i] = LoadFloat(dtype, data, start + i);
   }
 }
 
@@ -66,10 +74,12 @@ HWY_INLINE void Narrow(const float* from, int32_t count, T* to) {
 inline void FromFloats(const float* from, int32_t count, DType dtype, void* data, int64_t start) {
   if (dtype == DType::kFloat32) {
     std::memcpy(static_cast<float*>(data) + start, from, count * sizeof(float));
-  } else if (dtype == DType::kFloat16) {
+  } else if (dtype == DType::kBFloat16) {
+    Narrow(from, count, static_cast<hwy::bfloat16_t*>(data) + start);
+  } else if constexpr (kConvertsFloat16) {
     Narrow(from, count, static_cast<hwy::float16_t*>(data) + start);
   } else {
-    Narrow(from, count, static_cast<hwy::bfloat16_t*>(data) + start);
+    for (int32_t i = 0; i < count; ++i) StoreFloat(dtype, data, start + i, from[i]);
   }
 }
 
