@@ -1,0 +1,2 @@
+add_executable(attention_example attention.cc)
+target_link_libraries(attention_example PRIVATE attnd_client)

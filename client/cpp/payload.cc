@@ -1,0 +1,144 @@
+#include "client/cpp/payload.h"
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
+#include "absl/types/span.h"
+#include "google/protobuf/descriptor.h"
+
+namespace attnd::client_internal {
+namespace {
+
+using google::protobuf::DynamicCastMessage;
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+
+// A tensor or a mask list.
+struct Part {
+  std::string_view name;
+  v1::Tensor* tensor = nullptr;
+  v1::MaskList* masks = nullptr;
+};
+
+// Appends the parts of `message` in the order of their field numbers, as ListFields gives them.
+// NOLINTNEXTLINE(misc-no-recursion): no deeper than the contract's messages nest.
+void FindParts(std::string_view name, Message& message, std::vector<Part>& parts) {
+  const Part part{name, DynamicCastMessage<v1::Tensor>(&message),
+                  DynamicCastMessage<v1::MaskList>(&message)};
+  if (part.tensor != nullptr || part.masks != nullptr) {
+    parts.push_back(part);
+    return;
+  }
+  const google::protobuf::Reflection& reflection = *message.GetReflection();
+  std::vector<const FieldDescriptor*> fields;
+  reflection.ListFields(message, &fields);
+  for (const FieldDescriptor* field : fields) {
+    if (field->message_type() == nullptr || field->is_repeated()) continue;
+    FindParts(field->name(), *reflection.MutableMessage(&message, field), parts);
+  }
+}
+
+std::vector<Part> PartsOf(Message& message) {
+  std::vector<Part> parts;
+  FindParts("", message, parts);
+  return parts;
+}
+
+std::string Describe(int dtype, absl::Span<const int64_t> shape) {
+  const std::string name =
+      absl::AsciiStrToLower(absl::StripPrefix(v1::DType_Name(dtype), "DTYPE_"));
+  return absl::StrCat("shape [", absl::StrJoin(shape, ", "), "] in ",
+                      name.empty() ? absl::StrCat("dtype ", dtype) : name);
+}
+
+absl::StatusOr<int64_t> BytesNeeded(std::string_view name, int dtype,
+                                    absl::Span<const int64_t> shape) {
+  const auto refuse = [&](std::string_view reason) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(name, " has ", Describe(dtype, shape), ", but ", reason));
+  };
+  if (dtype == v1::DTYPE_UNSPECIFIED || !v1::DType_IsValid(dtype)) {
+    return refuse("the dtype must be float32, float16, bfloat16 or bool");
+  }
+  int64_t bytes = dtype == v1::DTYPE_FLOAT32 ? 4 : dtype == v1::DTYPE_BOOL ? 1 : 2;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    int64_t size = shape[axis];
+    if (size < 0) return refuse("no size may be negative");
+    if (dtype == v1::DTYPE_BOOL && axis + 1 == shape.size()) size = size / 8 + (size % 8 != 0);
+    if (__builtin_mul_overflow(bytes, size, &bytes)) return refuse("its size overflows 64 bits");
+  }
+  return bytes;
+}
+
+absl::Status CheckByteCount(std::string_view name, const v1::MaskList& masks) {
+  if (masks.shapes_size() != int64_t{3} * masks.dtypes_size()) {
+    return absl::InvalidArgumentError(absl::StrCat(name, ".shapes has ", masks.shapes_size(),
+                                                   " sizes, but needs 3 for each of the ",
+                                                   masks.dtypes_size(), " dtypes"));
+  }
+  int64_t total = 0;
+  for (int i = 0; i < masks.dtypes_size(); ++i) {
+    const absl::StatusOr<int64_t> bytes =
+        BytesNeeded(name, masks.dtypes(i),
+                    {masks.shapes(3 * i), masks.shapes(3 * i + 1), masks.shapes(3 * i + 2)});
+    if (!bytes.ok()) return bytes.status();
+    if (__builtin_add_overflow(total, *bytes, &total)) {
+      return absl::InvalidArgumentError(absl::StrCat(name, " has a size that overflows 64 bits"));
+    }
+  }
+  if (masks.data().size() == static_cast<size_t>(total)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(name, " has ", masks.data().size(),
+                                                 " bytes, but its shapes and dtypes need ", total));
+}
+
+}  // namespace
+
+absl::Status CheckByteCount(std::string_view name, const v1::Tensor& tensor) {
+  const absl::StatusOr<int64_t> bytes = BytesNeeded(name, tensor.dtype(), tensor.shape());
+  if (!bytes.ok()) return bytes.status();
+  if (tensor.data().size() == static_cast<size_t>(*bytes)) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(name, " has ", tensor.data().size(), " bytes, but ",
+                   Describe(tensor.dtype(), tensor.shape()), " needs ", *bytes));
+}
+
+absl::StatusOr<absl::Cord> TakePayload(Message& message) {
+  absl::Cord payload;
+  const auto take = [&payload](std::string_view name, auto& holder) {
+    absl::Status status = CheckByteCount(name, holder);
+    payload.Append(holder.data());
+    holder.clear_data();
+    return status;
+  };
+  for (const Part& part : PartsOf(message)) {
+    const absl::Status status =
+        part.tensor != nullptr ? take(part.name, *part.tensor) : take(part.name, *part.masks);
+    if (!status.ok()) return status;
+  }
+  return payload;
+}
+
+absl::Status RestorePayload(absl::Cord payload, Message& header) {
+  for (const Part& part : PartsOf(header)) {
+    if (part.tensor == nullptr) continue;
+    const absl::StatusOr<int64_t> bytes =
+        BytesNeeded(part.name, part.tensor->dtype(), part.tensor->shape());
+    if (!bytes.ok()) return absl::InternalError(absl::StrCat("reply: ", bytes.status().message()));
+    if (payload.size() < static_cast<size_t>(*bytes)) {
+      return absl::InternalError(absl::StrCat("reply: ", part.name, " needs ", *bytes,
+                                              " bytes, but only ", payload.size(), " came"));
+    }
+    part.tensor->set_data(payload.Subcord(0, *bytes));
+    payload.RemovePrefix(*bytes);
+  }
+  if (payload.empty()) return absl::OkStatus();
+  return absl::InternalError(
+      absl::StrCat("reply: ", payload.size(), " bytes came beyond what its header describes"));
+}
+
+}  // namespace attnd::client_internal

@@ -1,0 +1,28 @@
+// The payload of a chunked call: the data of every tensor and mask list in a message, end to end.
+// Tensors are found by reflection, so this serves every operation.
+#ifndef ATTND_CLIENT_CPP_PAYLOAD_H_
+#define ATTND_CLIENT_CPP_PAYLOAD_H_
+
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
+#include "attnd/v1/tensor.pb.h"
+#include "google/protobuf/message.h"
+
+namespace attnd::client_internal {
+
+// Fails, calling the tensor `name`, unless it has the bytes that its dtype and shape call for. Once
+// tensors lie end to end, a server cannot tell that one was too long and the next too short.
+absl::Status CheckByteCount(std::string_view name, const v1::Tensor& tensor);
+
+// Moves the payload out of `message`, which leaves a header.
+absl::StatusOr<absl::Cord> TakePayload(google::protobuf::Message& message);
+
+// Deals `payload` out to the tensors of `header`.
+absl::Status RestorePayload(absl::Cord payload, google::protobuf::Message& header);
+
+}  // namespace attnd::client_internal
+
+#endif  // ATTND_CLIENT_CPP_PAYLOAD_H_
