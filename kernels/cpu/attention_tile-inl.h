@@ -151,13 +151,22 @@ class TileWorker {
     }
   }
 
+  // A little for each row, so that the wait for memory hides behind arithmetic.
+  HWY_INLINE void PrefetchShareOfNextStep(int32_t r) const {
+    const int32_t count = std::min(kStepKeys, window_.end - first_key_ - kStepKeys);
+    const int64_t first_key = int64_t{first_key_} + kStepKeys;
+    if (r % 2 == 0 && r / 2 < count) step_.Prefetch(first_key + r / 2);
+    const Mask& mask = sequence_->mask;
+    if (count > 0 && mask.IsAdditive() && mask.column_stride != 0) {
+      PrefetchElements(mask.dtype, mask.data, rows_[r].mask_start + first_key, count);
+    }
+  }
+
   void WeighScores() {
     // Tested by its bits, as a denormal cap now compares equal to 0.
     const bool has_softcap = std::bit_cast<uint32_t>(sequence_->softcap) << 1 != 0;
     for (int32_t r = 0; r < row_count_; ++r) {
-      const int64_t coming_key = int64_t{first_key_} + kStepKeys + r;
-      if (r < kStepKeys && coming_key < window_.end) step_.Prefetch(coming_key);
-
+      PrefetchShareOfNextStep(r);
       const KeyRange keys = WholeVectors(spans_[r / kBlockRows]);
       if (keys.size() == 0) continue;
       Row& row = rows_[r];

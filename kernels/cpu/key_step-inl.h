@@ -100,14 +100,7 @@ class KeyStep {
   }
 
   HWY_INLINE void Prefetch(const Head& head, int64_t key) const {
-    constexpr int kCacheLine = 64;
-    constexpr int kToSecondLevel = 2;
-    const int64_t element_bytes = ByteCount(dtype_, 1);
-    const auto* row =
-        static_cast<const std::byte*>(head.data) + (head.start + key * head.stride) * element_bytes;
-    for (int64_t byte = 0; byte < head.size * element_bytes; byte += kCacheLine) {
-      __builtin_prefetch(row + byte, 0, kToSecondLevel);
-    }
+    PrefetchElements(dtype_, head.data, head.start + key * head.stride, head.size);
   }
 
   DType dtype_;

@@ -37,8 +37,11 @@ class OnlineSoftmax {
   // Turns scores[keys], which is whole vectors, into their weights exp(score - max()).
   HWY_INLINE void Weigh(KeyRange keys, float* scores) {
     Vector top = hn::Set(kFloats, max_);
-    for (int32_t key = keys.begin; key < keys.end; key += kLanes) {
-      top = hn::Max(hn::Load(kFloats, scores + key), top);
+    // From both ends at once, which halves the chain of dependent instructions.
+    for (int32_t low = keys.begin, high = keys.end - kLanes; low <= high;
+         low += kLanes, high -= kLanes) {
+      top =
+          hn::Max(hn::Max(hn::Load(kFloats, scores + low), hn::Load(kFloats, scores + high)), top);
     }
     if (!hn::AllFalse(kFloats, hn::Gt(top, hn::Set(kFloats, max_ + kSlack)))) {
       Raise(hn::ReduceMax(kFloats, top));

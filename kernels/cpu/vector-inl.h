@@ -8,6 +8,7 @@
 #endif
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <numbers>
@@ -59,6 +60,17 @@ inline void ToFloats(DType dtype, const void* data, int64_t start, int32_t count
   } else {
     std::fill(to + count, to + RoundUp(count, kLanes), 0.0F);
     for (int32_t i = 0; i < count; ++i) to[i] = LoadFloat(dtype, data, start + i);
+  }
+}
+
+// Starts to bring what ToFloats will read into the L2 cache.
+HWY_INLINE void PrefetchElements(DType dtype, const void* data, int64_t start, int32_t count) {
+  constexpr int kCacheLine = 64;
+  constexpr int kSecondLevel = 2;
+  const int64_t element_bytes = dtype == DType::kFloat32 ? 4 : 2;
+  const std::byte* bytes = static_cast<const std::byte*>(data) + start * element_bytes;
+  for (int64_t i = 0; i < count * element_bytes; i += kCacheLine) {
+    __builtin_prefetch(bytes + i, 0, kSecondLevel);
   }
 }
 
