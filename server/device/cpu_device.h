@@ -12,7 +12,7 @@ namespace attnd {
 struct CpuDeviceOptions {
   // Shared by all slots. 0 takes one for each processor that this process may run on.
   int threads = 0;
-  int slots = 2;
+  int slots = 3;
   // Address space, which becomes memory only as batches touch it. 0 takes 8 GiB.
   int64_t memory_bytes = 0;
 };

@@ -1,0 +1,17 @@
+add_library(attnd_device STATIC cpu_device.cc open_devices.cc)
+target_link_libraries(attnd_device
+  PUBLIC attnd_kernels absl::function_ref absl::statusor
+  PRIVATE attnd_kernels_cpu absl::absl_log absl::status_macros absl::strings)
+if(ATTND_CUDA)
+  target_sources(attnd_device PRIVATE cuda_device.cc)
+  target_link_libraries(attnd_device PRIVATE attnd_kernels_cuda CUDA::cudart_static)
+else()
+  target_sources(attnd_device PRIVATE no_cuda_device.cc)
+endif()
+
+if(ATTND_TESTS)
+  add_library(attnd_fake_device STATIC fake_device.cc)
+  target_link_libraries(attnd_fake_device
+    PUBLIC attnd_kernels absl::function_ref absl::statusor
+    PRIVATE attnd_kernels_reference absl::status_macros Threads::Threads)
+endif()

@@ -1,0 +1,112 @@
+#include "server/device/cpu_device.h"
+
+#include <sched.h>
+#include <sys/mman.h>
+
+#include <cerrno>
+#include <chrono>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/cpu/attention.h"
+#include "kernels/cpu/thread_pool.h"
+
+namespace attnd {
+namespace {
+
+constexpr int64_t kDefaultMemoryBytes = int64_t{8} << 30;
+// A transfer this large gives its pages back afterwards. Smaller ones keep theirs for the next
+// batch, which then takes no page faults.
+constexpr size_t kReturnedBytes = size_t{128} << 20;
+// A multiple of any page size.
+constexpr size_t kPageMultiple = size_t{2} << 20;
+
+int UsableProcessors() {
+  cpu_set_t set;
+  return sched_getaffinity(0, sizeof(set), &set) == 0 ? CPU_COUNT(&set) : CPU_SETSIZE;
+}
+
+// Does everything at once on the calling thread, straight in the device's memory.
+class CpuSlot final : public Slot {
+ public:
+  absl::Status Upload(std::span<std::byte> target, Fill fill) override {
+    Note(target);
+    fill(0, target);
+    return absl::OkStatus();
+  }
+
+  absl::Status Launch(absl::FunctionRef<absl::Status(StreamHandle)> launch) override {
+    const auto start = std::chrono::steady_clock::now();
+    absl::Status status = launch(nullptr);
+    computing_ += std::chrono::steady_clock::now() - start;
+    return status;
+  }
+
+  absl::Status Download(std::span<const std::byte> source, Drain drain) override {
+    Note(source);
+    drain(0, source);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<double> Finish() override {
+    for (const std::span<const std::byte> block : std::exchange(large_blocks_, {})) {
+      void* first_page = const_cast<std::byte*>(block.data());
+      size_t bytes = block.size();
+      std::align(kPageMultiple, kPageMultiple, first_page, bytes);
+      madvise(first_page, bytes - bytes % kPageMultiple, MADV_DONTNEED);
+    }
+    return std::exchange(computing_, {}).count();
+  }
+
+ private:
+  void Note(std::span<const std::byte> block) {
+    if (block.size() >= kReturnedBytes) large_blocks_.push_back(block);
+  }
+
+  std::chrono::duration<double> computing_{};
+  std::vector<std::span<const std::byte>> large_blocks_;
+};
+
+class CpuDevice final : public Device {
+ public:
+  // Owns `mapping`.
+  CpuDevice(int threads, int slots, std::span<std::byte> mapping)
+      : mapping_(mapping), pool_(threads), attention_(pool_), slots_(slots) {}
+  ~CpuDevice() override { munmap(mapping_.data(), mapping_.size()); }
+
+  std::string name() const override { return "cpu"; }
+  std::string description() const override {
+    return absl::StrCat("CPU, ", pool_.threads(), pool_.threads() == 1 ? " thread" : " threads");
+  }
+  std::span<std::byte> memory() override { return mapping_; }
+  int slot_count() const override { return static_cast<int>(slots_.size()); }
+  Slot& slot(int index) override { return slots_[index]; }
+  const AttentionKernel& AttentionKernelFor(const AttentionShape& /*shape*/) const override {
+    return attention_;
+  }
+
+ private:
+  std::span<std::byte> mapping_;
+  cpu::ThreadPool pool_;
+  cpu::Attention attention_;
+  std::vector<CpuSlot> slots_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Device>> OpenCpuDevice(const CpuDeviceOptions& options) {
+  const size_t bytes = options.memory_bytes > 0 ? options.memory_bytes : kDefaultMemoryBytes;
+  void* mapping = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (mapping == MAP_FAILED) {
+    return absl::ErrnoToStatus(errno,
+                               absl::StrCat("cannot map ", bytes, " bytes (--device-memory)"));
+  }
+  return std::make_unique<CpuDevice>(options.threads > 0 ? options.threads : UsableProcessors(),
+                                     options.slots,
+                                     std::span(static_cast<std::byte*>(mapping), bytes));
+}
+
+}  // namespace attnd

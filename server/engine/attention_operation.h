@@ -1,0 +1,19 @@
+#ifndef ATTND_SERVER_ENGINE_ATTENTION_OPERATION_H_
+#define ATTND_SERVER_ENGINE_ATTENTION_OPERATION_H_
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "server/engine/attention_problem.h"
+#include "server/engine/limits.h"
+#include "server/engine/operation.h"
+
+namespace attnd::engine {
+
+// Validates a header. The inputs are q, k, v and any masks; the outputs are out and maybe lse.
+absl::StatusOr<std::unique_ptr<const Operation>> MakeAttention(AttentionHeader header,
+                                                               const Limits& limits);
+
+}  // namespace attnd::engine
+
+#endif  // ATTND_SERVER_ENGINE_ATTENTION_OPERATION_H_

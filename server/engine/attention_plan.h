@@ -1,0 +1,27 @@
+#ifndef ATTND_SERVER_ENGINE_ATTENTION_PLAN_H_
+#define ATTND_SERVER_ENGINE_ATTENTION_PLAN_H_
+
+#include <cstddef>
+#include <span>
+
+#include "absl/strings/cord.h"
+#include "kernels/attention_kernel.h"
+#include "server/engine/attention_problem.h"
+#include "server/engine/operation.h"
+
+namespace attnd::engine {
+
+// Bounds what PlanAttention uses for a problem, in time linear in its sequences.
+Cost AttentionCost(const AttentionProblem& problem, const AttentionKernel& kernel);
+
+// Lays problems of one shape out in `memory`, their valid rows end to end:
+//   input:   each problem's slopes, sinks and masks; q; k; v; sequences; tiles; the tile counter
+//   output:  out; lse if any problem asks for it
+// The problems and their payloads must outlive the plan.
+BatchPlan PlanAttention(std::span<const AttentionProblem* const> problems,
+                        std::span<const absl::Cord* const> payloads, const AttentionKernel& kernel,
+                        std::span<std::byte> memory);
+
+}  // namespace attnd::engine
+
+#endif  // ATTND_SERVER_ENGINE_ATTENTION_PLAN_H_

@@ -1,0 +1,51 @@
+#include "server/engine/attention_problem.h"
+
+#include <cmath>
+
+namespace attnd::engine {
+
+int32_t AttentionProblem::QueryCount(int32_t sequence) const {
+  return options.q_lens.empty() ? q.tokens : options.q_lens[sequence];
+}
+
+int32_t AttentionProblem::KeyCount(int32_t sequence) const {
+  if (!options.kv_lens.empty()) return options.kv_lens[sequence];
+  return options.q_lens.empty() ? k.tokens : options.q_lens[sequence];
+}
+
+void AttentionProblem::ForEachSequence(
+    absl::FunctionRef<void(const RequestSequence&)> visit) const {
+  if (q.tokens == 0) return;
+  RequestSequence sequence{.mask = masks.empty() ? kNoMask : 0};
+  for (; sequence.index < sequence_count; ++sequence.index) {
+    if (options.layout == Layout::kPacked) {
+      sequence.queries.first += sequence.queries.count;
+      sequence.keys.first += sequence.keys.count;
+    } else {
+      sequence.queries.batch = sequence.index;
+      sequence.keys.batch = shares_keys() ? 0 : sequence.index;
+    }
+    sequence.queries.count = QueryCount(sequence.index);
+    sequence.keys.count = KeyCount(sequence.index);
+    if (!mask_indices.empty()) sequence.mask = mask_indices[sequence.index];
+    if (sequence.queries.count > 0) visit(sequence);
+  }
+}
+
+AttentionSequence AttentionProblem::ForKernel(const RequestSequence& sequence) const {
+  int32_t q_offset = sequence.keys.count - sequence.queries.count;
+  if (!options.q_offsets.empty()) {
+    q_offset = options.q_offsets[options.q_offsets.size() == 1 ? 0 : sequence.index];
+  }
+  return {.q_len = sequence.queries.count,
+          .kv_len = sequence.keys.count,
+          .q_offset = q_offset,
+          .window_left = options.window_left.value_or(kUnbounded),
+          .window_right = options.causal ? 0 : options.window_right.value_or(kUnbounded),
+          .scale = options.scale.value_or(static_cast<float>(1 / std::sqrt(shape.key_size))),
+          .softcap = options.softcap,
+          .max_bias = options.max_bias,
+          .mask_batch = static_cast<int32_t>(sequence.queries.batch)};
+}
+
+}  // namespace attnd::engine

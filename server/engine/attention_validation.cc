@@ -1,0 +1,262 @@
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <iterator>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "server/engine/attention_problem.h"
+#include "server/engine/errors.h"
+
+namespace attnd::engine {
+namespace {
+
+std::string Shaped(std::string_view name, const TokenTensor& tensor) {
+  return absl::StrCat(name, " has shape ", ShapeText(tensor.spec().shape));
+}
+
+absl::StatusOr<TokenTensor> AddInput(std::string_view name, const TensorSpec& spec,
+                                     const Limits& limits, AttentionProblem& problem) {
+  ABSL_ASSIGN_OR_RETURN(
+      const TokenTensor tensor,
+      TokenTensor::From(name, spec, problem.options.layout, TotalBytes(problem.inputs), limits));
+  if (tensor.size < 1 || tensor.size > kMaxHeadSize) {
+    return Invalid(Shaped(name, tensor), " with head size ", tensor.size,
+                   ", but the limit is 1 to ", kMaxHeadSize);
+  }
+  if (!problem.inputs.empty() && tensor.dtype != problem.q.dtype) {
+    return Invalid(name, " has dtype ", DTypeName(tensor.dtype), ", but must have q's, ",
+                   DTypeName(problem.q.dtype));
+  }
+  problem.inputs.push_back({name, spec, tensor.bytes()});
+  return tensor;
+}
+
+absl::Status CheckShapesAgree(const TokenTensor& q, const TokenTensor& k, const TokenTensor& v) {
+  const auto refuse = [&](const auto&... why) {
+    return Invalid(Shaped("q", q), " and ", Shaped("k", k), ", but ", why...);
+  };
+  if (k.size != q.size) return refuse("their head sizes, the last axis, must be equal");
+  if (q.heads % k.heads != 0) {
+    return refuse("q's ", q.heads, " heads are not a multiple of k's ", k.heads, " heads",
+                  k.tokens > 0 && q.tokens % k.tokens == 0 && q.tokens != k.tokens
+                      ? "; are the head and length axes as the layout has them?"
+                      : "");
+  }
+  if (k.batches != q.batches && k.batches != 1) {
+    return refuse("k's batch size must be q's, or 1 to share it");
+  }
+  if (v.batches != k.batches || v.tokens != k.tokens || v.heads != k.heads) {
+    return Invalid(Shaped("v", v), " and ", Shaped("k", k),
+                   ", but they may differ only in the last axis");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckLengths(std::string_view name, std::span<const int32_t> lengths,
+                          int64_t sequences, std::string_view tensor_name,
+                          const TokenTensor& tensor) {
+  if (!lengths.empty() && std::ssize(lengths) != sequences) {
+    return Invalid(name, " has ", lengths.size(), " entries, but the batch has ", sequences,
+                   " sequences, going by ",
+                   tensor.layout == Layout::kPacked ? "q_lens (one if unset)" : "q's batch axis");
+  }
+  int64_t sum = 0;
+  for (size_t i = 0; i < lengths.size(); ++i) {
+    if (lengths[i] < 0) {
+      return Invalid(name, "[", i, "] is ", lengths[i], ", but a length cannot be negative");
+    }
+    if (tensor.layout != Layout::kPacked && lengths[i] > tensor.tokens) {
+      return Invalid(name, "[", i, "] is ", lengths[i], ", but ", Shaped(tensor_name, tensor),
+                     " with room for ", tensor.tokens, " tokens a sequence");
+    }
+    sum += lengths[i];
+  }
+  if (tensor.layout == Layout::kPacked && sum > tensor.tokens) {
+    const bool cumulative = lengths.back() == tensor.tokens && std::ranges::is_sorted(lengths);
+    return Invalid(name, " adds up to ", sum, ", but ", Shaped(tensor_name, tensor), " with ",
+                   tensor.tokens, " tokens", cumulative ? "; are these cumulative offsets?" : "");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<int32_t> CountSequences(const AttentionProblem& problem, const Limits& limits) {
+  const AttentionOptions& options = problem.options;
+  const bool packed = options.layout == Layout::kPacked;
+  const int64_t count =
+      packed ? std::max<int64_t>(1, std::ssize(options.q_lens)) : problem.q.batches;
+  if (count > limits.sequences) {
+    return Invalid("the request has ", count, " sequences, past the limit of ", limits.sequences,
+                   " (--max-sequences)");
+  }
+  ABSL_RETURN_IF_ERROR(CheckLengths("q_lens", options.q_lens, count, "q", problem.q));
+  ABSL_RETURN_IF_ERROR(CheckLengths("kv_lens", options.kv_lens, count, "k", problem.k));
+  if (!options.q_lens.empty() && options.kv_lens.empty() &&
+      (!packed || problem.k.tokens != problem.q.tokens)) {
+    return Invalid("q_lens is set, so kv_lens is needed too; it defaults to q_lens only in a ",
+                   "packed batch with as many key rows as query rows, and here ",
+                   Shaped("q", problem.q), " and ", Shaped("k", problem.k));
+  }
+  if (options.q_offsets.size() > 1 && std::ssize(options.q_offsets) != count) {
+    return Invalid("q_offsets has ", options.q_offsets.size(), " entries, but needs 1, or ", count,
+                   " for one a sequence");
+  }
+  return static_cast<int32_t>(count);
+}
+
+absl::Status CheckWindow(std::string_view name, std::optional<int32_t> bound) {
+  if (!bound || *bound >= 0) return absl::OkStatus();
+  return Invalid(name, " is ", *bound,
+                 ", but cannot be negative; for no bound, leave it unset (None in Python)");
+}
+
+absl::Status CheckSwitch(std::string_view name, float value) {
+  if (std::isfinite(value) && value >= 0) return absl::OkStatus();
+  return Invalid(name, " is ", value, ", but must be finite and at least 0; 0 turns it off");
+}
+
+absl::Status CheckPerHead(std::string_view name, std::span<const float> values, int32_t heads,
+                          bool may_be_off) {
+  if (!values.empty() && std::ssize(values) != heads) {
+    return Invalid(name, " has ", values.size(), " entries, but needs one for each of q's ", heads,
+                   " heads");
+  }
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (std::isfinite(values[i]) || (may_be_off && values[i] < 0)) continue;
+    return Invalid(name, "[", i, "] is ", values[i], ", but must be finite",
+                   may_be_off ? " or -inf" : "");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckOptions(const AttentionOptions& options, int32_t heads) {
+  if (options.scale && !std::isfinite(*options.scale)) {
+    return Invalid("scale is ", *options.scale,
+                   ", but must be finite; leave it unset for 1 / sqrt(head size)");
+  }
+  ABSL_RETURN_IF_ERROR(CheckWindow("window_left", options.window_left));
+  ABSL_RETURN_IF_ERROR(CheckWindow("window_right", options.window_right));
+  ABSL_RETURN_IF_ERROR(CheckSwitch("softcap", options.softcap));
+  ABSL_RETURN_IF_ERROR(CheckSwitch("max_bias", options.max_bias));
+  ABSL_RETURN_IF_ERROR(
+      CheckPerHead("alibi_slopes", options.alibi_slopes, heads, /*may_be_off=*/false));
+  return CheckPerHead("sinks", options.sinks, heads, /*may_be_off=*/true);
+}
+
+std::array<int64_t, 3> ScoresOf(const AttentionProblem& problem, int32_t sequence) {
+  return {problem.q.heads, problem.QueryCount(sequence), problem.KeyCount(sequence)};
+}
+
+absl::Status AddMask(const TensorSpec& spec, const Limits& limits, AttentionProblem& problem) {
+  ABSL_ASSIGN_OR_RETURN(const MaskTensor mask,
+                        MaskTensor::From("mask", spec, problem.v.end(), limits));
+  const TokenTensor& q = problem.q;
+  if (q.layout != Layout::kPacked) {
+    const std::array<int64_t, 4> scores = {q.batches, q.heads, q.tokens, problem.k.tokens};
+    ABSL_RETURN_IF_ERROR(mask.CheckBroadcast("mask", scores));
+  } else if (problem.sequence_count == 1) {
+    ABSL_RETURN_IF_ERROR(mask.CheckBroadcast("mask", ScoresOf(problem, 0)));
+  } else {
+    return Invalid("mask is one array, but the packed batch has ", problem.sequence_count,
+                   " sequences; give masks, a list with one for each");
+  }
+  problem.masks = {mask};
+  problem.inputs.push_back({"mask", spec, mask.end() - mask.start});
+  return absl::OkStatus();
+}
+
+absl::Status CheckMaskListSizes(const MaskListSpec& list, const AttentionProblem& problem,
+                                const Limits& limits) {
+  if (problem.options.layout != Layout::kPacked) {
+    return Invalid("masks is a list, which is for a packed layout; a padded batch takes one mask");
+  }
+  if (std::ssize(list.indices) != problem.sequence_count) {
+    return Invalid("masks.indices has ", list.indices.size(), " entries, but the batch has ",
+                   problem.sequence_count, " sequences");
+  }
+  if (std::ssize(list.dtypes) > limits.sequences) {
+    return Invalid("masks.dtypes lists ", list.dtypes.size(), " masks, past the limit of ",
+                   limits.sequences, " (--max-sequences)");
+  }
+  if (list.shapes.size() != 3 * list.dtypes.size()) {
+    return Invalid("masks.shapes has ", list.shapes.size(),
+                   " entries, but needs 3 for each of the ", list.dtypes.size(),
+                   " in masks.dtypes");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AddMaskList(MaskListSpec list, const Limits& limits, AttentionProblem& problem) {
+  ABSL_RETURN_IF_ERROR(CheckMaskListSizes(list, problem, limits));
+  int64_t end = problem.v.end();
+  for (size_t i = 0; i < list.dtypes.size(); ++i) {
+    const auto shape = std::span(list.shapes).subspan(3 * i, 3);
+    ABSL_ASSIGN_OR_RETURN(
+        const MaskTensor mask,
+        MaskTensor::From(absl::StrCat("masks[", i, "]"),
+                         {list.dtypes[i], {shape.begin(), shape.end()}}, end, limits));
+    problem.masks.push_back(mask);
+    end = mask.end();
+    if (end - problem.v.end() > limits.request_bytes) {
+      return Invalid("masks has more bytes than the limit of ", limits.request_bytes,
+                     " a request (--max-request-bytes)");
+    }
+  }
+  for (int32_t i = 0; i < problem.sequence_count; ++i) {
+    const int32_t index = list.indices[i];
+    if (index == kNoMask) continue;
+    if (index < 0 || index >= std::ssize(problem.masks)) {
+      return Invalid("masks.indices[", i, "] is ", index, ", but must be -1 or the index of one ",
+                     "of the ", problem.masks.size(), " masks");
+    }
+    ABSL_RETURN_IF_ERROR(problem.masks[index].CheckBroadcast(
+        absl::StrCat("masks[", index, "], for sequence ", i, ","), ScoresOf(problem, i)));
+  }
+  problem.mask_indices = std::move(list.indices);
+  problem.inputs.push_back({"masks", std::nullopt, end - problem.v.end()});
+  return absl::OkStatus();
+}
+
+void AddOutputs(AttentionProblem& problem) {
+  problem.out = problem.q;
+  problem.out.size = problem.v.size;
+  problem.outputs.push_back({"out", problem.out.spec(), problem.out.bytes()});
+
+  problem.lse = problem.q;
+  problem.lse.dtype = DType::kFloat32;
+  problem.lse.size = 1;
+  problem.lse.start = problem.out.end();
+  if (!problem.options.return_lse) return;
+  TensorSpec spec = problem.lse.spec();
+  spec.shape.pop_back();
+  problem.outputs.push_back({"lse", std::move(spec), problem.lse.bytes()});
+}
+
+}  // namespace
+
+absl::StatusOr<AttentionProblem> ValidateAttention(AttentionHeader header, const Limits& limits) {
+  AttentionProblem problem{.options = std::move(header.options)};
+  ABSL_ASSIGN_OR_RETURN(problem.q, AddInput("q", header.q, limits, problem));
+  ABSL_ASSIGN_OR_RETURN(problem.k, AddInput("k", header.k, limits, problem));
+  ABSL_ASSIGN_OR_RETURN(problem.v, AddInput("v", header.v, limits, problem));
+  ABSL_RETURN_IF_ERROR(CheckShapesAgree(problem.q, problem.k, problem.v));
+  problem.shape = {.dtype = problem.q.dtype,
+                   .q_heads = problem.q.heads,
+                   .kv_heads = problem.k.heads,
+                   .key_size = problem.k.size,
+                   .value_size = problem.v.size};
+  ABSL_ASSIGN_OR_RETURN(problem.sequence_count, CountSequences(problem, limits));
+  ABSL_RETURN_IF_ERROR(CheckOptions(problem.options, problem.q.heads));
+  if (header.mask) {
+    ABSL_RETURN_IF_ERROR(AddMask(*header.mask, limits, problem));
+  } else if (header.masks) {
+    ABSL_RETURN_IF_ERROR(AddMaskList(*std::move(header.masks), limits, problem));
+  }
+  AddOutputs(problem);
+  return problem;
+}
+
+}  // namespace attnd::engine

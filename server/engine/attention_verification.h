@@ -1,0 +1,24 @@
+// Recomputes `out` with the float64 reference. It reads the request's and the reply's own bytes and
+// nothing of the batch's plan, so it catches faults in packing as well as in kernels.
+#ifndef ATTND_SERVER_ENGINE_ATTENTION_VERIFICATION_H_
+#define ATTND_SERVER_ENGINE_ATTENTION_VERIFICATION_H_
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
+#include "server/engine/attention_problem.h"
+#include "server/engine/verification.h"
+
+namespace attnd::engine {
+
+double AttentionVerificationSeconds(const AttentionProblem& problem);
+
+// Asks `still_wanted` before each row, and gives up with its error.
+absl::StatusOr<Verification> VerifyAttention(const AttentionProblem& problem,
+                                             const absl::Cord& payload, const absl::Cord& reply,
+                                             absl::FunctionRef<absl::Status()> still_wanted);
+
+}  // namespace attnd::engine
+
+#endif  // ATTND_SERVER_ENGINE_ATTENTION_VERIFICATION_H_

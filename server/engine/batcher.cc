@@ -1,0 +1,63 @@
+#include "server/engine/batcher.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace attnd::engine {
+namespace {
+
+// A row of one head takes at least 16 bytes, so a batch this large still counts them in 32 bits.
+constexpr int64_t kMostBatchBytes = int64_t{16} << 30;
+constexpr int kSmallShare = 8;
+
+}  // namespace
+
+Batcher::Batcher(BatchLimits limits)
+    : limits_{.bytes = std::min(limits.bytes, kMostBatchBytes), .seconds = limits.seconds} {}
+
+void Batcher::Add(std::shared_ptr<Job> job) { waiting_.push_back(std::move(job)); }
+
+bool Batcher::Remove(const Job& job) {
+  return waiting_.remove_if([&](const auto& other) { return other.get() == &job; }) > 0;
+}
+
+Batch Batcher::TakeBatch(int64_t free_bytes) {
+  return Gather(waiting_.begin(), limits_, free_bytes);
+}
+
+Batch Batcher::TakeSmallBatch(int64_t free_bytes, int64_t capacity) {
+  const BatchLimits small{.bytes = limits_.bytes / kSmallShare,
+                          .seconds = limits_.seconds / kSmallShare};
+  const auto first = std::ranges::find_if(waiting_, [&](const auto& job) {
+    return job->cost.device_bytes <= small.bytes && job->cost.seconds <= small.seconds;
+  });
+  if (first != waiting_.begin()) {
+    free_bytes = std::min(free_bytes, capacity - waiting_.front()->cost.device_bytes);
+  }
+  return Gather(first, small, free_bytes);
+}
+
+Batch Batcher::Gather(Queue::iterator first, const BatchLimits& limits, int64_t free_bytes) {
+  if (first == waiting_.end() || (*first)->cost.device_bytes > free_bytes) return {};
+  const Job& leader = **first;
+  Batch batch{.jobs = {*first}, .device_bytes = leader.cost.device_bytes};
+  int64_t bytes = leader.cost.device_bytes + leader.cost.batching_bytes;
+  double seconds = leader.cost.seconds;
+  for (auto it = waiting_.erase(first); it != waiting_.end();) {
+    const Job& job = **it;
+    const int64_t joined_bytes = bytes + job.cost.device_bytes + job.cost.batching_bytes;
+    if (joined_bytes > std::min(limits.bytes, free_bytes) ||
+        seconds + job.cost.seconds > limits.seconds ||
+        !leader.operation->CanShareBatchWith(*job.operation)) {
+      ++it;
+      continue;
+    }
+    batch.device_bytes = bytes = joined_bytes;
+    seconds += job.cost.seconds;
+    batch.jobs.push_back(std::move(*it));
+    it = waiting_.erase(it);
+  }
+  return batch;
+}
+
+}  // namespace attnd::engine

@@ -1,0 +1,49 @@
+#ifndef ATTND_SERVER_ENGINE_BATCHER_H_
+#define ATTND_SERVER_ENGINE_BATCHER_H_
+
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <vector>
+
+#include "server/engine/job.h"
+#include "server/engine/limits.h"
+
+namespace attnd::engine {
+
+struct Batch {
+  std::vector<std::shared_ptr<Job>> jobs;
+  int64_t device_bytes = 0;
+};
+
+// Chooses which waiting jobs run together. Oldest first, so that no shape or size starves.
+// Not thread-safe: the Engine calls it under its lock.
+class Batcher {
+ public:
+  explicit Batcher(BatchLimits limits);
+
+  void Add(std::shared_ptr<Job> job);
+  // Whether the job was waiting.
+  bool Remove(const Job& job);
+  int64_t size() const { return static_cast<int64_t>(waiting_.size()); }
+
+  // The oldest job and every one that can join it within the limits and `free_bytes`. Empty if the
+  // oldest does not fit: younger jobs must not take the memory that it is waiting for.
+  Batch TakeBatch(int64_t free_bytes);
+
+  // The same among jobs within an eighth of the limits. These pass an older, larger job only by as
+  // much as would still leave it room in `capacity`.
+  Batch TakeSmallBatch(int64_t free_bytes, int64_t capacity);
+
+ private:
+  using Queue = std::list<std::shared_ptr<Job>>;
+
+  Batch Gather(Queue::iterator first, const BatchLimits& limits, int64_t free_bytes);
+
+  BatchLimits limits_;
+  Queue waiting_;
+};
+
+}  // namespace attnd::engine
+
+#endif  // ATTND_SERVER_ENGINE_BATCHER_H_

@@ -1,0 +1,196 @@
+#include "server/engine/engine.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "server/engine/errors.h"
+#include "server/engine/run_batch.h"
+
+namespace attnd::engine {
+namespace {
+
+// Enough that one long verification does not hold up the rest, and few beside a CPU device's own.
+constexpr int kVerifierThreads = 4;
+
+}  // namespace
+
+Engine::Engine(const Limits& limits, const BatchLimits& batch_limits,
+               std::vector<std::unique_ptr<Device>> devices, Clock clock)
+    : limits_(limits),
+      devices_(std::move(devices)),
+      clock_(std::move(clock)),
+      admission_(limits),
+      batcher_(batch_limits),
+      verifiers_(kVerifierThreads) {
+  int most_slots = 0;
+  for (const auto& device : devices_) {
+    arenas_.emplace_back(device->memory());
+    most_slots = std::max(most_slots, device->slot_count());
+  }
+  // Dispatch goes through the workers in order, so work spreads over devices before slots.
+  for (int slot = 0; slot < most_slots; ++slot) {
+    for (size_t i = 0; i < devices_.size(); ++i) {
+      if (slot < devices_[i]->slot_count()) workers_.emplace_back(*devices_[i], arenas_[i], slot);
+    }
+  }
+}
+
+Engine::~Engine() { WaitUntilIdle(); }
+
+absl::StatusOr<std::shared_ptr<Job>> Engine::Admit(std::unique_ptr<const Operation> operation) {
+  const int64_t request_bytes = TotalBytes(operation->inputs());
+  if (request_bytes > limits_.request_bytes) {
+    return Invalid("the request's tensors have ", request_bytes, " bytes, past the limit of ",
+                   limits_.request_bytes, " (--max-request-bytes)");
+  }
+  const int64_t reply_bytes = TotalBytes(operation->outputs());
+  if (reply_bytes > limits_.reply_bytes) {
+    return Invalid("the reply's tensors would have ", reply_bytes, " bytes, past the limit of ",
+                   limits_.reply_bytes, " (--max-reply-bytes)");
+  }
+  auto job = std::make_shared<Job>();
+  ABSL_ASSIGN_OR_RETURN(job->cost, CheckedCost(*operation));
+  ABSL_ASSIGN_OR_RETURN(job->ticket,
+                        admission_.Admit(operation->header_bytes() + request_bytes + reply_bytes));
+  job->operation = std::move(operation);
+  return job;
+}
+
+// Any device may take any job, so a job costs the most that it would on one of them.
+absl::StatusOr<Cost> Engine::CheckedCost(const Operation& operation) const {
+  Cost most;
+  for (const auto& device : devices_) {
+    const Cost cost = operation.CostOn(*device);
+    most = {.device_bytes = std::max(most.device_bytes, cost.device_bytes),
+            .batching_bytes = std::max(most.batching_bytes, cost.batching_bytes),
+            .seconds = std::max(most.seconds, cost.seconds)};
+  }
+  const bool verify = operation.wants_verification();
+  const double seconds = most.seconds + (verify ? operation.VerificationSeconds() : 0);
+  if (seconds > limits_.compute_seconds) {
+    return Invalid("the request needs an estimated ", seconds, " s of arithmetic",
+                   verify ? ", verification included" : "", ", past the limit of ",
+                   limits_.compute_seconds, " s (--max-compute-seconds)");
+  }
+  for (size_t i = 0; i < devices_.size(); ++i) {
+    if (most.device_bytes <= arenas_[i].capacity()) continue;
+    return Invalid("the request needs ", most.device_bytes, " bytes of device memory, past the ",
+                   "limit of ", arenas_[i].capacity(), " on ", devices_[i]->name(),
+                   " (--device-memory)");
+  }
+  return most;
+}
+
+void Engine::Submit(std::shared_ptr<Job> job, absl::Cord payload, absl::Time deadline,
+                    Completion completion) {
+  job->payload = std::move(payload);
+  job->submitted = clock_();
+  job->deadline = deadline;
+  job->completion = std::move(completion);
+  std::unique_lock lock(mutex_);
+  ++submitted_;
+  if (const absl::Status wanted = job->StillWanted(job->submitted); !wanted.ok()) {
+    lock.unlock();
+    Complete(*job, wanted);
+    return;
+  }
+  batcher_.Add(std::move(job));
+  Dispatch();
+}
+
+void Engine::Cancel(Job& job) {
+  {
+    const std::scoped_lock lock(mutex_);
+    job.cancelled = true;
+    if (!batcher_.Remove(job)) return;
+    // Others may have been waiting behind it for memory.
+    Dispatch();
+  }
+  Complete(job, job.StillWanted(clock_()));
+}
+
+void Engine::Dispatch() {
+  for (Worker& worker : workers_) {
+    if (worker.busy) continue;
+    Arena& arena = *worker.arena;
+    // Small batches keep to the high end, where they do not split the space a large one waits for.
+    const bool small = worker.slot == 0 && worker.device->slot_count() > 1;
+    Batch batch = small ? batcher_.TakeSmallBatch(arena.largest_free(), arena.capacity())
+                        : batcher_.TakeBatch(arena.largest_free());
+    if (batch.jobs.empty()) continue;
+    for (const auto& job : batch.jobs) job->ticket->LeaveQueue();
+    const std::span<std::byte> memory =
+        arena.Allocate(batch.device_bytes, small ? Arena::End::kHigh : Arena::End::kLow);
+    worker.busy = true;
+    worker.thread.Push(
+        [this, &worker, batch = std::move(batch), memory] { Run(worker, batch, memory); });
+  }
+}
+
+void Engine::Run(Worker& worker, const Batch& batch, std::span<std::byte> memory) {
+  std::vector<absl::StatusOr<Outcome>> outcomes =
+      RunBatch(batch.jobs, *worker.device, worker.device->slot(worker.slot), memory, clock_);
+  {
+    const std::scoped_lock lock(mutex_);
+    worker.arena->Free(memory);
+    Dispatch();
+  }
+  // Completions may write to sockets, so the slot stays busy and new jobs go to the others.
+  for (size_t i = 0; i < outcomes.size(); ++i) {
+    const std::shared_ptr<Job>& job = batch.jobs[i];
+    if (outcomes[i].ok() && job->operation->wants_verification()) {
+      verifiers_.Push([this, job, outcome = *std::move(outcomes[i])]() mutable {
+        VerifyAndComplete(*job, std::move(outcome));
+      });
+    } else {
+      Complete(*job, std::move(outcomes[i]));
+    }
+  }
+  const std::scoped_lock lock(mutex_);
+  worker.busy = false;
+  Dispatch();
+  idle_.notify_all();
+}
+
+void Engine::VerifyAndComplete(Job& job, Outcome outcome) {
+  const absl::StatusOr<Verification> verification = job.operation->Verify(
+      job.payload, outcome.payload, [&] { return job.StillWanted(clock_()); });
+  if (!verification.ok()) {
+    Complete(job, verification.status());
+    return;
+  }
+  outcome.verification = *verification;
+  Complete(job, std::move(outcome));
+}
+
+void Engine::Complete(Job& job, absl::StatusOr<Outcome> outcome) {
+  job.ticket->LeaveQueue();
+  std::exchange(job.completion, nullptr)(std::move(outcome));
+  const std::scoped_lock lock(mutex_);
+  if (++completed_ == submitted_) idle_.notify_all();
+}
+
+int64_t Engine::WaitUntilIdle() {
+  std::unique_lock lock(mutex_);
+  idle_.wait(lock, [&] {
+    return completed_ == submitted_ && std::ranges::none_of(workers_, &Worker::busy);
+  });
+  return submitted_;
+}
+
+void Engine::Drain(absl::Duration grace) {
+  // An upload that ends within the grace is new work, after which the grace starts again.
+  int64_t submitted = WaitUntilIdle();
+  while (!admission_.WaitUntilEmpty(grace)) {
+    if (const int64_t before = std::exchange(submitted, WaitUntilIdle()); before == submitted)
+      break;
+  }
+}
+
+Load Engine::load() const {
+  const std::scoped_lock lock(mutex_);
+  return {.queued_requests = batcher_.size(), .in_flight_bytes = admission_.in_flight_bytes()};
+}
+
+}  // namespace attnd::engine

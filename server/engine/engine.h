@@ -1,0 +1,96 @@
+#ifndef ATTND_SERVER_ENGINE_ENGINE_H_
+#define ATTND_SERVER_ENGINE_ENGINE_H_
+
+#include <condition_variable>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
+#include "absl/time/time.h"
+#include "server/device/device.h"
+#include "server/engine/admission.h"
+#include "server/engine/arena.h"
+#include "server/engine/batcher.h"
+#include "server/engine/job.h"
+#include "server/engine/limits.h"
+#include "server/engine/task_queue.h"
+
+namespace attnd::engine {
+
+// Admits jobs, batches them and runs them on the slots of its devices, a thread to each slot. A
+// batch leaves as soon as a slot and memory are free. Thread-safe.
+class Engine {
+ public:
+  // There must be a device, and each must have a slot.
+  Engine(const Limits& limits, const BatchLimits& batch_limits,
+         std::vector<std::unique_ptr<Device>> devices, Clock clock);
+  // Completes what has been submitted. No Job may outlive the Engine.
+  ~Engine();
+
+  // Checks the limits and reserves the job's share of them, before its payload need exist.
+  absl::StatusOr<std::shared_ptr<Job>> Admit(std::unique_ptr<const Operation> operation);
+
+  // Queues an admitted job, with as many bytes of payload as its operation's inputs have.
+  // `completion` runs exactly once, with no lock held, on any thread and maybe before this returns.
+  void Submit(std::shared_ptr<Job> job, absl::Cord payload, absl::Time deadline,
+              Completion completion);
+
+  // May be called at any time by an owner of the job. A waiting job completes at once; a running
+  // one with its batch.
+  void Cancel(Job& job);
+
+  // From now on, Admit answers UNAVAILABLE.
+  void StopAdmitting() { admission_.Close(); }
+  // Then waits until all admitted jobs are gone, or for `grace` after the last work.
+  void Drain(absl::Duration grace);
+
+  const Limits& limits() const { return limits_; }
+  std::span<const std::unique_ptr<Device>> devices() const { return devices_; }
+  Load load() const;
+
+ private:
+  struct Worker {
+    Worker(Device& device, Arena& arena, int slot) : device(&device), arena(&arena), slot(slot) {}
+
+    Device* device;
+    Arena* arena;
+    int slot;
+    bool busy = false;
+    TaskQueue thread{1};
+  };
+
+  absl::StatusOr<Cost> CheckedCost(const Operation& operation) const;
+  // Hands batches to idle workers. Needs mutex_.
+  void Dispatch();
+  void Run(Worker& worker, const Batch& batch, std::span<std::byte> memory);
+  void VerifyAndComplete(Job& job, Outcome outcome);
+  void Complete(Job& job, absl::StatusOr<Outcome> outcome);
+  // Returns how many jobs have ever been submitted.
+  int64_t WaitUntilIdle();
+
+  const Limits limits_;
+  const std::vector<std::unique_ptr<Device>> devices_;
+  const Clock clock_;
+  Admission admission_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable idle_;
+  Batcher batcher_;
+  std::deque<Arena> arenas_;
+  int64_t submitted_ = 0;
+  int64_t completed_ = 0;
+
+  // Threads come last, so that they stop before anything they use is destroyed.
+  TaskQueue verifiers_;
+  std::deque<Worker> workers_;
+};
+
+}  // namespace attnd::engine
+
+#endif  // ATTND_SERVER_ENGINE_ENGINE_H_

@@ -1,0 +1,17 @@
+#ifndef ATTND_SERVER_ENGINE_ERRORS_H_
+#define ATTND_SERVER_ENGINE_ERRORS_H_
+
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+
+namespace attnd::engine {
+
+// An INVALID_ARGUMENT whose message is the parts joined.
+template <typename... Parts>
+absl::Status Invalid(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+}  // namespace attnd::engine
+
+#endif  // ATTND_SERVER_ENGINE_ERRORS_H_

@@ -1,0 +1,89 @@
+// All that the engine knows of attention or any other operation.
+#ifndef ATTND_SERVER_ENGINE_OPERATION_H_
+#define ATTND_SERVER_ENGINE_OPERATION_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
+#include "server/device/device.h"
+#include "server/engine/byte_source.h"
+#include "server/engine/regions.h"
+#include "server/engine/tensor.h"
+#include "server/engine/verification.h"
+
+namespace attnd::engine {
+
+// Blocks of device memory start and end on multiples of this.
+inline constexpr int64_t kDeviceAlignment = 256;
+
+struct Cost {
+  // Device memory for a batch of this job alone. A multiple of kDeviceAlignment, as is the next.
+  int64_t device_bytes = 0;
+  // What it may take on top of that in company, for outputs that only the others want.
+  int64_t batching_bytes = 0;
+  // Estimated time in kernels.
+  double seconds = 0;
+};
+
+// How one batch runs: one copy in, launches, and one copy out.
+struct BatchPlan {
+  std::string_view kernel;
+
+  std::span<std::byte> input;
+  // Reads `sources`, of which the first are the jobs' payloads in order.
+  RegionList uploads;
+  std::vector<ByteSource> sources;
+  // Keeps alive what the other sources read.
+  std::shared_ptr<const void> tables;
+
+  // None if there is nothing to compute.
+  std::vector<absl::AnyInvocable<absl::Status(StreamHandle) const>> launches;
+
+  std::span<std::byte> output;
+  // Writes the jobs' replies, in order.
+  RegionList downloads;
+};
+
+// A valid request, without its payload. Immutable, and no larger than a few times its header.
+class Operation {
+ public:
+  virtual ~Operation() = default;
+
+  // What the request's payload and the reply's hold.
+  virtual std::span<const PayloadPart> inputs() const = 0;
+  virtual std::span<const PayloadPart> outputs() const = 0;
+  // The memory that lengths and other lists in the header take.
+  virtual int64_t header_bytes() const = 0;
+
+  virtual Cost CostOn(const Device& device) const = 0;
+  virtual bool CanShareBatchWith(const Operation& other) const = 0;
+
+  // Lays `batch` out in `memory`, which is as large as their costs call for. This operation is one
+  // of them, and can share a batch with the rest. `payloads` must outlive the plan.
+  virtual BatchPlan Plan(std::span<const Operation* const> batch,
+                         std::span<const absl::Cord* const> payloads, const Device& device,
+                         std::span<std::byte> memory) const = 0;
+
+  // Writes the bytes of a new reply that the plan's downloads will not.
+  virtual void FillPadding(std::span<std::byte> reply) const = 0;
+
+  virtual bool wants_verification() const = 0;
+  virtual double VerificationSeconds() const = 0;
+  // Asks `still_wanted` now and then, and gives up with its error.
+  virtual absl::StatusOr<Verification> Verify(
+      const absl::Cord& payload, const absl::Cord& reply,
+      absl::FunctionRef<absl::Status()> still_wanted) const = 0;
+};
+
+}  // namespace attnd::engine
+
+#endif  // ATTND_SERVER_ENGINE_OPERATION_H_

@@ -1,0 +1,144 @@
+#include "server/engine/run_batch.h"
+
+#include <algorithm>
+#include <string_view>
+#include <utility>
+
+#include "absl/log/absl_log.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+namespace attnd::engine {
+namespace {
+
+// Makes `payload` own new memory for a reply, which gRPC then sends without a copy.
+std::span<std::byte> NewReply(const Operation& operation, absl::Cord& payload) {
+  const auto size = static_cast<size_t>(TotalBytes(operation.outputs()));
+  auto owner = std::make_unique_for_overwrite<char[]>(size);
+  const std::span<char> chars(owner.get(), size);
+  if (size == 0) return {};
+  payload = absl::MakeCordFromExternal({chars.data(), size}, [owner = std::move(owner)] {});
+  operation.FillPadding(std::as_writable_bytes(chars));
+  return std::as_writable_bytes(chars);
+}
+
+// The jobs of a batch that were still wanted when it started.
+class Run {
+ public:
+  Run(const Device& device, Slot& slot, const Clock& clock)
+      : device_(&device), slot_(&slot), clock_(&clock), start_(clock()) {}
+
+  void Add(const Job& job, absl::StatusOr<Outcome>& outcome) {
+    if (const absl::Status wanted = job.StillWanted(start_); !wanted.ok()) {
+      outcome = wanted;
+      return;
+    }
+    outcome.emplace();
+    members_.push_back({&job, &outcome});
+  }
+
+  void Execute(std::span<std::byte> memory) {
+    if (members_.empty()) return;
+    BatchPlan plan = Plan(memory);
+    absl::Status status = Compute(plan);
+    if (status.ok() && AnyWanted()) status = Collect(plan);
+    const absl::StatusOr<double> compute_seconds = slot_->Finish();
+    status.Update(compute_seconds.status());
+    if (status.ok()) {
+      Report(plan, *compute_seconds, std::ssize(memory));
+      return;
+    }
+    const std::string message = absl::StrCat(device_->name(), " failed: ", status.message());
+    ABSL_LOG_EVERY_N_SEC(ERROR, 1) << message;
+    for (const Member& member : members_) *member.outcome = absl::Status(status.code(), message);
+  }
+
+ private:
+  struct Member {
+    const Job* job;
+    absl::StatusOr<Outcome>* outcome;
+  };
+
+  BatchPlan Plan(std::span<std::byte> memory) const {
+    std::vector<const Operation*> operations;
+    std::vector<const absl::Cord*> payloads;
+    for (const Member& member : members_) {
+      operations.push_back(member.job->operation.get());
+      payloads.push_back(&member.job->payload);
+    }
+    return operations.front()->Plan(operations, payloads, *device_, memory);
+  }
+
+  // A job that is found unwanted keeps that error, even if the clock then steps back.
+  bool AnyWanted() {
+    const absl::Time now = (*clock_)();
+    bool any = false;
+    for (const Member& member : members_) {
+      if (absl::Status wanted = member.job->StillWanted(now); !wanted.ok()) {
+        *member.outcome = std::move(wanted);
+      }
+      any |= member.outcome->ok();
+    }
+    return any;
+  }
+
+  absl::Status Compute(BatchPlan& plan) {
+    if (plan.launches.empty()) return absl::OkStatus();
+    ABSL_RETURN_IF_ERROR(slot_->Upload(plan.input, [&](int64_t offset, std::span<std::byte> piece) {
+      plan.uploads.Pack(plan.sources, offset, piece);
+    }));
+    for (const auto& launch : plan.launches) {
+      if (!AnyWanted()) break;
+      ABSL_RETURN_IF_ERROR(slot_->Launch(launch));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Collect(const BatchPlan& plan) {
+    std::vector<absl::Cord> payloads(members_.size());
+    std::vector<std::span<std::byte>> replies;
+    for (size_t i = 0; i < members_.size(); ++i) {
+      replies.push_back(NewReply(*members_[i].job->operation, payloads[i]));
+      if (members_[i].outcome->ok()) (*members_[i].outcome)->payload = payloads[i];
+    }
+    if (plan.launches.empty()) return absl::OkStatus();
+    return slot_->Download(plan.output, [&](int64_t offset, std::span<const std::byte> piece) {
+      plan.downloads.Unpack(offset, piece, replies);
+    });
+  }
+
+  void Report(const BatchPlan& plan, double compute_seconds, int64_t device_bytes) {
+    const double seconds = absl::ToDoubleSeconds((*clock_)() - start_);
+    for (const Member& member : members_) {
+      if (!member.outcome->ok()) continue;
+      (*member.outcome)->stats = {
+          .device = device_->name(),
+          .kernel = std::string(plan.kernel),
+          .batch_size = static_cast<int32_t>(members_.size()),
+          .queue_seconds = std::max(0.0, absl::ToDoubleSeconds(start_ - member.job->submitted)),
+          .copy_seconds = std::max(0.0, seconds - compute_seconds),
+          .compute_seconds = compute_seconds,
+          .device_bytes = device_bytes};
+    }
+  }
+
+  const Device* device_;
+  Slot* slot_;
+  const Clock* clock_;
+  absl::Time start_;
+  std::vector<Member> members_;
+};
+
+}  // namespace
+
+std::vector<absl::StatusOr<Outcome>> RunBatch(std::span<const std::shared_ptr<Job>> jobs,
+                                              const Device& device, Slot& slot,
+                                              std::span<std::byte> memory, const Clock& clock) {
+  std::vector<absl::StatusOr<Outcome>> outcomes(jobs.size());
+  Run run(device, slot, clock);
+  for (size_t i = 0; i < jobs.size(); ++i) run.Add(*jobs[i], outcomes[i]);
+  run.Execute(memory);
+  return outcomes;
+}
+
+}  // namespace attnd::engine

@@ -1,0 +1,52 @@
+#include "server/engine/verification.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace attnd::engine {
+namespace {
+
+constexpr double kSampleSeconds = 0.25;
+constexpr int64_t kLeastRows = 16;
+
+}  // namespace
+
+double Tolerance(DType dtype) {
+  if (dtype == DType::kFloat32) return 1e-5;
+  return dtype == DType::kFloat16 ? 1e-3 : 5e-3;
+}
+
+void ErrorMeter::Add(double result, double reference) {
+  const double error = std::abs(result - reference);
+  error_squares_ += error * error;
+  reference_squares_ += reference * reference;
+  if (error > max_error_ || std::isnan(error)) max_error_ = error;
+}
+
+Verification ErrorMeter::Report(double tolerance, int64_t rows_checked, int64_t rows_total) const {
+  const double relative_error =
+      error_squares_ == 0 ? 0 : std::sqrt(error_squares_ / reference_squares_);
+  return {.relative_error = relative_error,
+          .max_absolute_error = max_error_,
+          .tolerance = tolerance,
+          .passed = relative_error < tolerance,
+          .rows_checked = rows_checked,
+          .rows_total = rows_total};
+}
+
+RowSample::RowSample(int64_t rows, double seconds) : rows_(rows), size_(rows) {
+  if (seconds <= kSampleSeconds) return;
+  const auto affordable =
+      static_cast<int64_t>(static_cast<double>(rows) * kSampleSeconds / seconds);
+  size_ = std::min(rows, std::max(affordable, kLeastRows));
+}
+
+int64_t RowSample::operator[](int64_t index) const {
+  const int64_t begin = index * rows_ / size_;
+  const int64_t end = (index + 1) * rows_ / size_;
+  // Multiples of the golden ratio never fall into step with a sequence's length or a tile's.
+  const double phase = std::fmod(static_cast<double>(index + 1) * 0.6180339887498949, 1.0);
+  return begin + static_cast<int64_t>(phase * static_cast<double>(end - begin));
+}
+
+}  // namespace attnd::engine

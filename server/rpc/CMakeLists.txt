@@ -1,0 +1,5 @@
+add_library(attnd_rpc STATIC attention_wire.cc chunked_call.cc server.cc)
+target_compile_definitions(attnd_rpc PRIVATE ATTND_VERSION="${PROJECT_VERSION}")
+target_link_libraries(attnd_rpc
+  PUBLIC attnd_engine
+  PRIVATE attnd_proto gRPC::grpc++_reflection)
