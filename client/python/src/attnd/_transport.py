@@ -115,5 +115,5 @@ def _settle(outcome: concurrent.futures.Future[Any], read: Callable[[Any], Any],
     if outcome.set_running_or_notify_cancel():
         try:
             outcome.set_result(read(call))
-        except Exception as error:  # noqa: BLE001 (raised again in the task that waits)
+        except Exception as error:
             outcome.set_exception(error)

@@ -1,0 +1,35 @@
+import grpc
+import pytest
+from support import Server, stub_server
+
+import attnd
+
+
+@pytest.fixture(scope="session")
+def server():
+    with Server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    with attnd.Client(server.address) as client:
+        yield client
+
+
+@pytest.fixture
+def spied(server):
+    """A client of the real server, and a list of the (method, messages) that it sends."""
+    sent = []
+
+    def forward(path, messages, context):
+        messages = list(messages)
+        sent.append((path.rpartition("/")[2], messages))
+        yield from channel.stream_stream(path)(iter(messages))
+
+    with (
+        grpc.insecure_channel(server.address) as channel,
+        stub_server(forward) as address,
+        attnd.Client(address) as client,
+    ):
+        yield client, sent

@@ -1,0 +1,107 @@
+"""Servers and inputs for the tests."""
+
+import contextlib
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import numpy as np
+import oracle
+import torch
+
+ROOT = Path(__file__).resolve().parents[2]
+DEVICE = os.environ.get("ATTND_TEST_DEVICE", "cpu")
+
+
+def server_binary():
+    assert "ATTND_SERVER" in os.environ, "set ATTND_SERVER to the path of the attnd binary"
+    return os.environ["ATTND_SERVER"]
+
+
+class Server:
+    """The real server on a free loopback port. `output` is what it printed until it was ready."""
+
+    def __init__(self, *flags, device=DEVICE):
+        command = [server_binary(), "--listen", "127.0.0.1:0", "--device", device, *flags]
+        self.process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+        self.output = ""
+        for line in self.process.stdout:
+            self.output += line
+            if line.startswith("listening on "):
+                self.address = line.split()[-1]
+                break
+        else:
+            raise AssertionError(f"attnd exited with {self.process.wait()}:\n{self.output}")
+        # Keeps the pipe from filling, and shows the server's log beside a failed test.
+        self._reader = ThreadPoolExecutor(1)
+        self._reader.submit(lambda: [print(line, end="") for line in self.process.stdout])
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            return self.process.wait(timeout=30)
+        finally:
+            self.process.kill()
+            self._reader.shutdown()
+            self.process.stdout.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
+
+
+@contextlib.contextmanager
+def stub_server(answer):
+    """Gives the address of a server whose every method is answer(path, messages, context)."""
+
+    class Handler(grpc.GenericRpcHandler):
+        def service(self, call):
+            return grpc.stream_stream_rpc_method_handler(
+                lambda messages, context: answer(call.method, messages, context)
+            )
+
+    with ThreadPoolExecutor(4) as pool:
+        server = grpc.server(pool, [Handler()])
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        try:
+            yield f"127.0.0.1:{port}"
+        finally:
+            server.stop(None).wait()
+
+
+def normal(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32).astype(dtype)
+
+
+def qkv(*shape, dtype=np.float32):
+    return [normal(*shape, dtype=dtype, seed=seed) for seed in range(3)]
+
+
+def sequences(q_lens, kv_lens, dtype=np.float32):
+    """Lists of q, k and v, with 4 query heads to 2, and head sizes 16 and 8."""
+    return [
+        [normal(length, *tail, dtype=dtype, seed=i) for i, length in enumerate(lengths)]
+        for lengths, tail in ((q_lens, (4, 16)), (kv_lens, (2, 16)), (kv_lens, (2, 8)))
+    ]
+
+
+def assert_close(out, reference):
+    tolerance = oracle.TOLERANCES[str(out.dtype).removeprefix("torch.")]
+    assert oracle.relative_error(out, reference) < tolerance
+
+
+def assert_matches(results, references):
+    """For pairs of out and lse."""
+    assert_close(results[0], references[0])
+    torch.testing.assert_close(oracle.exact(results[1]), references[1], rtol=1e-4, atol=1e-4)
+
+
+def assert_same(result, expected):
+    assert torch.equal(oracle.exact(result), oracle.exact(expected))
