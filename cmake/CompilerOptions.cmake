@@ -1,0 +1,18 @@
+set(ATTND_SANITIZE "" CACHE STRING "Sanitizers for host code, such as address,undefined or thread")
+
+# -O3 takes longer to compile and gains nothing: the hot loops are vectorised and unrolled by hand.
+string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+# gRPC brings some ninety libraries, and a program should load only those that it uses.
+add_link_options(LINKER:--as-needed)
+
+if(ATTND_SANITIZE)
+  if(ATTND_CUDA)
+    message(FATAL_ERROR "ATTND_SANITIZE is for host code; check CUDA code with compute-sanitizer")
+  endif()
+  add_compile_options(-O1 -g1 -fno-omit-frame-pointer -fsanitize=${ATTND_SANITIZE}
+    -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${ATTND_SANITIZE})
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  add_compile_options("SHELL:-include ${CMAKE_CURRENT_LIST_DIR}/hide_sanitizers.h")
+endif()

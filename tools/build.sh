@@ -1,0 +1,47 @@
+# Configures and compiles the folders under build/. Needs tools/environment.sh.
+# shellcheck shell=bash
+: "${root:?}" "${cache:?}"
+
+# With paths made relative to the clone, one clone's objects serve all others.
+export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
+jobs=${ATTND_JOBS:-$(nproc)}
+
+wants_cuda() {
+  case ${ATTND_CUDA:-auto} in
+    1) true ;;
+    0) false ;;
+    auto) [[ $(nvidia-smi --list-gpus 2>/dev/null) == GPU* ]] ;;
+    *) die "ATTND_CUDA is '$ATTND_CUDA', but must be 0, 1 or auto" ;;
+  esac
+}
+
+# configure NAME [CMAKE_OPTION...]: sets $build to build/NAME.
+configure() {
+  build=$root/build/$1
+  CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache \
+    ensure "$build" "$root ${prefix:?} $*" \
+    cmake -S "$root" -B "$build" -G Ninja --log-level=WARNING "${@:2}"
+}
+
+# compile TARGET...
+compile() {
+  say "Building $* in $build"
+  cmake --build "$build" --parallel "$jobs" --target "$@" >&2
+}
+
+build_server() {
+  if wants_cuda; then
+    use_environment cuda
+    configure cuda -DATTND_CUDA=ON
+  else
+    use_environment
+    configure cpu
+  fi
+  compile attnd
+}
+
+# build_with_tests TARGET...: needs the environment with cuda and dev.
+build_with_tests() {
+  configure test -DATTND_CUDA=ON -DATTND_TESTS=ON -DCMAKE_COMPILE_WARNING_AS_ERROR=ON
+  compile "$@"
+}

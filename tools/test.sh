@@ -1,0 +1,100 @@
+# The stages of ./run test. Needs tools/environment.sh and tools/build.sh.
+# shellcheck shell=bash
+: "${root:?}" "${cache:?}" "${jobs:?}"
+
+stages=(lint cpp python tidy asan tsan)
+
+# sources PATTERN: our files whose path matches, committed or not.
+sources() {
+  find . -type d \( -name build -o -name '.*' ! -name . ! -name .ci \) -prune -o \
+    -type f -regextype posix-extended -regex "$1" -print | sort
+}
+
+stage_lint() {
+  use_client tools/requirements-dev.txt
+  local status=0 files folder
+  mapfile -t files < <(sources '.*\.(h|cc|cu|cuh)')
+  clang-format --dry-run --Werror "${files[@]}" || status=1
+  mapfile -t files < <(sources '.*(\.sh|/run)')
+  shellcheck --external-sources "${files[@]}" || status=1
+  ruff check || status=1
+  ruff format --check || status=1
+  # Scripts in different folders may share a name, so each folder is a program of its own.
+  for folder in client/python/{src,setup.py} client/examples demo bench tools; do
+    mypy "$folder" || status=1
+  done
+  return "$status"
+}
+
+stage_tidy() {
+  local files
+  mapfile -t files < <(sources '.*\.(cc|cu)')
+  build_with_tests attnd_proto
+  python tools/tidy.py --build "${build:?}" --cache "$cache/tidy" --jobs "$jobs" "${files[@]}"
+}
+
+# CTest sees only whole programs, so what GoogleTest skipped inside them comes from its log.
+run_ctest() {
+  ctest --test-dir "$build" --parallel "$jobs" --output-on-failure --no-tests=error \
+    --timeout 900 "$@"
+  awk '/ Test: / { program = $NF }
+       after_skip { skipped[program ": " $0]++ }
+       { after_skip = /: Skipped$/ }
+       END { for (why in skipped) print "SKIPPED " skipped[why] " in " why }' \
+    "$build/Testing/Temporary/LastTest.log" | sort
+}
+
+stage_cpp() {
+  build_with_tests all
+  run_ctest
+}
+
+stage_python() {
+  build_with_tests attnd attnd_bench
+  use_client tools/requirements-dev.txt
+  ATTND_SERVER=$build/bin/attnd ATTND_BENCH_LIBRARY=$build/lib/libattnd_bench.so pytest tests
+}
+
+# run_sanitized NAME SANITIZERS TEST_PATTERN: builds only the test programs that match.
+run_sanitized() {
+  local tests
+  configure "$1" -DATTND_TESTS=ON -DATTND_SANITIZE="$2"
+  # Brings the list of tests up to date.
+  compile build.ninja
+  mapfile -t tests < <(ctest --test-dir "$build" --show-only -R "$3" | sed -n 's/^ *Test *#.*: //p')
+  compile "${tests[@]}"
+  # These builds have no CUDA.
+  REQUIRE_GPU=0 run_ctest -R "$3"
+}
+
+stage_asan() { UBSAN_OPTIONS=print_stacktrace=1 run_sanitized asan address,undefined '_test$'; }
+
+stage_tsan() { run_sanitized tsan thread '^(engine_|thread_pool)'; }
+
+# Runs every stage even if one fails, so that one run shows all that is wrong.
+command_test() {
+  local stage started status summary=() failed=0
+  (($#)) || set -- "${stages[@]}"
+  for stage; do
+    [[ " ${stages[*]} " == *" $stage "* ]] || die "no stage '$stage'; choose from: ${stages[*]}"
+  done
+  use_environment cuda dev
+  cd "$root" || exit
+  for stage; do
+    say "Stage $stage"
+    started=$SECONDS
+    # Not `if` or `||`, which would turn off errexit inside the stage.
+    set +e
+    (
+      set -e
+      "stage_$stage"
+    )
+    status=$?
+    set -e
+    if ((status == 0)); then status=passed; else status=FAILED failed=1; fi
+    summary+=("$stage" "$status" $((SECONDS - started)))
+  done
+  echo
+  printf '%-8s %s %5d s\n' "${summary[@]}"
+  return "$failed"
+}
