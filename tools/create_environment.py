@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import os
 from pathlib import Path
 
 import rattler
@@ -24,3 +25,5 @@ if __name__ == "__main__":
     parser.add_argument("specs", nargs="+")
     arguments = parser.parse_args()
     asyncio.run(create(arguments.cache, arguments.prefix, arguments.specs))
+    # rattler's threads cannot be stopped, and often crash an interpreter that is shutting down.
+    os._exit(0)

@@ -3,6 +3,7 @@
 : "${root:?}"
 
 cache=$(realpath -m "${ATTND_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/attnd}")
+export PIP_CACHE_DIR=${PIP_CACHE_DIR:-$cache/pip} PIP_ROOT_USER_ACTION=ignore
 
 # Set-up writes to stderr, which leaves stdout to the server, the demo and the benchmark.
 say() { echo "== $*" >&2; }
@@ -68,7 +69,6 @@ use_environment() {
   export PATH=$prefix/bin:$PATH CMAKE_PREFIX_PATH=$prefix PYTHONNOUSERSITE=1
   export CC=$prefix/bin/x86_64-conda-linux-gnu-gcc CXX=$prefix/bin/x86_64-conda-linux-gnu-g++
   export CUDACXX=$prefix/bin/nvcc CUDAHOSTCXX=$CXX
-  export PIP_CACHE_DIR=${PIP_CACHE_DIR:-$cache/pip}
 }
 
 # pip_install VENV ARGUMENT...
