@@ -1,0 +1,42 @@
+// The tile sizes and entry points of the CUDA attention kernels.
+#ifndef ATTND_KERNELS_CUDA_ATTENTION_LAUNCH_H_
+#define ATTND_KERNELS_CUDA_ATTENTION_LAUNCH_H_
+
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <numeric>
+
+#include "kernels/attention.h"
+
+namespace attnd::cuda {
+
+// A tile's rows are (query, head) pairs, heads innermost. Heads that share keys go in one tile, so
+// that a short sequence fills more of it and a causal one wastes less at the diagonal.
+inline TileShape PackHeads(const AttentionShape& shape, int32_t rows) {
+  const int32_t heads = std::gcd(shape.group_size(), 16);
+  return {.queries = rows / heads, .heads = heads};
+}
+
+// The Hopper kernel is compiled for three head sizes, and pads others up.
+inline int32_t HopperHeadSize(const AttentionShape& shape) {
+  const int32_t size = std::max(shape.key_size, shape.value_size);
+  if (size <= 64) return 64;
+  return size <= 128 ? 128 : 256;
+}
+constexpr int32_t HopperTileRows(int32_t head_size) { return head_size == 64 ? 192 : 128; }
+constexpr int32_t HopperTileKeys(int32_t head_size) { return head_size == 256 ? 80 : 128; }
+
+// `blocks` stay resident and share the tiles; one for each multiprocessor fills the GPU.
+cudaError_t LaunchHopperAttention(const AttentionBatch& batch, int blocks, cudaStream_t stream);
+
+// The general kernel keeps its rows' outputs in registers, so it takes fewer rows of large heads.
+constexpr int32_t GeneralTileRows(int32_t value_size) { return value_size <= 256 ? 64 : 32; }
+inline constexpr int32_t kGeneralTileKeys = 64;
+
+cudaError_t LaunchGeneralAttention(const AttentionBatch& batch, cudaStream_t stream);
+
+}  // namespace attnd::cuda
+
+#endif  // ATTND_KERNELS_CUDA_ATTENTION_LAUNCH_H_

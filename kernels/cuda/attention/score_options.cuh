@@ -1,0 +1,177 @@
+#ifndef ATTND_KERNELS_CUDA_ATTENTION_SCORE_OPTIONS_CUH_
+#define ATTND_KERNELS_CUDA_ATTENTION_SCORE_OPTIONS_CUH_
+
+#include <cmath>
+#include <cstdint>
+
+#include "kernels/cuda/attention/tile_work.cuh"
+#include "kernels/cuda/elements.cuh"
+#include "kernels/cuda/fragment.cuh"
+#include "kernels/cuda/warp.cuh"
+
+namespace attnd::cuda {
+
+// Applies a sequence's options to a warp's scores for one tile of keys. Each option is tested once
+// for the tile. A hidden score is replaced, never added to, so a NaN in its key goes no further.
+template <int kKeys>
+class ScoreOptions {
+ public:
+  using Scores = Fragment<kKeys>;
+
+  // `rows` covers the whole tile, in which the warp starts at `first_row`.
+  __device__ __forceinline__ ScoreOptions(const TileWork& work, const RowOptions* rows,
+                                          int first_row, int first_key)
+      : work_(work), rows_(rows), first_row_(first_row), first_key_(first_key) {}
+
+  // Comes before Apply. It needs no scores yet, so its loads can overlap their product.
+  __device__ __forceinline__ void FindVisible() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const KeyRange window = sequence().Window(work_.Query(Row(half)));
+      visible_[half] = ElementsBefore(window.end) & ~ElementsBefore(window.begin);
+      if (sequence().mask.IsBool()) visible_[half] &= MaskBits(rows_[Row(half)].mask_row);
+    }
+  }
+
+  // Leaves the scores in multiples of work.unit.
+  __device__ __forceinline__ void Apply(Scores& scores) const {
+    if (sequence().softcap != 0) {
+      const float factor = sequence().scale / sequence().softcap;
+      scores.ForEach([&](float& score, int, int) { score = FastTanh(score * factor); });
+    }
+    if (work_.biased) {
+      const float unit = work_.UnbiasedUnit();
+      scores.ForEach([&](float& score, int, int) { score *= unit; });
+      if (sequence().alibi_slopes != nullptr) SubtractAlibi(scores);
+      if (sequence().mask.IsAdditive()) AddMask(scores);
+    }
+    if (__all_sync(kAllLanes, (visible_[0] & visible_[1]) == kAllElements)) return;
+    scores.ForEach([&](float& score, int half, int i) {
+      if ((visible_[half] & 1U << i) == 0) score = -INFINITY;
+    });
+  }
+
+ private:
+  // Sets of a thread's elements in one row are bits of a word.
+  static_assert(Scores::kPerRow <= 32);
+  static constexpr uint32_t kAllElements = 0xffffffffU >> (32 - Scores::kPerRow);
+
+  __device__ const AttentionSequence& sequence() const { return work_.sequence; }
+  __device__ int Row(int half) const { return first_row_ + Scores::Row(half); }
+
+  __device__ __forceinline__ uint32_t ElementsBefore(int key) const {
+    const int column = min(max(key - first_key_, 0), kKeys);
+    const int count = column / 8 * 2 + min(max(column % 8 - Scores::Column(0), 0), 2);
+    return __funnelshift_lc(0xffffffffU, 0, count);
+  }
+
+  // The thread's 8 elements among 32 keys. The product moves each byte's pair into the top byte.
+  __device__ __forceinline__ static uint32_t OwnBits(uint32_t keys) {
+    return (keys >> Scores::Column(0) & 0x03030303U) * 0x01041040U >> 24;
+  }
+
+  __device__ __forceinline__ uint32_t MaskBits(const std::byte* row) const {
+    const int keys = sequence().kv_len - first_key_;
+    if (keys <= 0) return 0;
+    if (sequence().mask.column_stride == 0) {
+      return (static_cast<uint32_t>(*row) & 1) != 0 ? kAllElements : 0;
+    }
+    row += first_key_ / 8;
+    if constexpr (kKeys == 128) {
+      const uint4 words = __ldg(reinterpret_cast<const uint4*>(row));
+      return OwnBits(words.x) | OwnBits(words.y) << 8 | OwnBits(words.z) << 16 |
+             OwnBits(words.w) << 24;
+    } else {
+      uint32_t bits = 0;
+#pragma unroll
+      for (int key = 0; key < kKeys; key += 16) {
+        bits |= OwnBits(LoadIf<uint16_t>(key < keys, row + key / 8)) << key / 4;
+      }
+      return bits;
+    }
+  }
+
+  __device__ __forceinline__ void SubtractAlibi(Scores& scores) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float slope = rows_[Row(half)].alibi_slope;
+      const auto distance = static_cast<float>(first_key_ + Scores::Column(0) -
+                                               sequence().NearestKey(work_.Query(Row(half))));
+#pragma unroll
+      for (int i = 0; i < Scores::kPerRow; ++i) {
+        const int further = i / 2 * 8 + i % 2;
+        scores(half, i) -= slope * fabsf(distance + static_cast<float>(further));
+      }
+    }
+  }
+
+  __device__ __forceinline__ void AddMask(Scores& scores) const {
+    const Mask& mask = sequence().mask;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const RowOptions row = rows_[Row(half)];
+      const auto add = [&](int i, float2 values) {
+        const auto one = [&](float& score, float value) {
+          // Choosing after the product would make ptxas keep a second copy of the scores.
+          score = fmaf(row.mask_slope, value, value == -INFINITY ? 0 : score);
+        };
+        one(scores(half, i), values.x);
+        one(scores(half, i + 1), values.y);
+      };
+      if (mask.column_stride == 0) {
+        const float value = LoadOne(mask.dtype, row.mask_row, 0);
+#pragma unroll
+        for (int i = 0; i < Scores::kPerRow; i += 2) add(i, {value, value});
+      } else if (mask.dtype == DType::kFloat32) {
+        ReadFloats(row.mask_row, add);
+      } else {
+        ReadHalves(row.mask_row, mask.dtype, add);
+      }
+    }
+  }
+
+  // These call `use(i, values)` with the mask's values at the thread's elements i and i + 1.
+  template <typename Use>
+  __device__ __forceinline__ void ReadFloats(const std::byte* row, Use use) const {
+    const int first = first_key_ + Scores::Column(0);
+    const float* values = reinterpret_cast<const float*>(row) + first;
+    const int keys = sequence().kv_len - first;
+#pragma unroll
+    for (int key = 0; key < kKeys; key += 8) {
+      use(key / 4, LoadIf<float2>(key < keys, values + key));
+    }
+  }
+
+  // A lane reads 8 keys at once, and its quad deals them out.
+  template <typename Use>
+  __device__ __forceinline__ void ReadHalves(const std::byte* row, DType dtype, Use use) const {
+    const int first = first_key_ + 4 * Scores::Column(0);
+    const uint16_t* values = reinterpret_cast<const uint16_t*>(row) + first;
+    const int keys = sequence().kv_len - first;
+#pragma unroll
+    for (int key = 0; key < kKeys; key += 32) {
+      const uint4 piece = LoadIf<uint4>(key < keys, values + key);
+      uint32_t pairs[4] = {piece.x, piece.y, piece.z, piece.w};
+      TransposeInQuads(pairs);
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        if (key + 8 * pair < kKeys) use(key / 4 + 2 * pair, UnpackPair(dtype, pairs[pair]));
+      }
+    }
+  }
+
+  template <typename T>
+  __device__ __forceinline__ static T LoadIf(bool wanted, const void* address) {
+    return wanted ? __ldg(static_cast<const T*>(address)) : T{};
+  }
+
+  const TileWork& work_;
+  const RowOptions* rows_;
+  int first_row_;
+  int first_key_;
+  uint32_t visible_[2] = {};
+};
+
+}  // namespace attnd::cuda
+
+#endif  // ATTND_KERNELS_CUDA_ATTENTION_SCORE_OPTIONS_CUH_

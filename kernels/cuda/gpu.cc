@@ -1,0 +1,37 @@
+#include "kernels/cuda/gpu.h"
+
+#include "absl/strings/str_cat.h"
+
+namespace attnd::cuda {
+
+absl::StatusOr<Gpu> SelectGpu(int ordinal) {
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
+    return absl::FailedPreconditionError("no NVIDIA driver is installed");
+  }
+  cudaDeviceProp properties = {};
+  cudaError_t error = cudaGetDeviceProperties(&properties, ordinal);
+  if (error == cudaSuccess) error = cudaSetDevice(ordinal);
+  if (error != cudaSuccess) {
+    // Or the next launch on this thread would report it as its own.
+    cudaGetLastError();
+    return absl::FailedPreconditionError(
+        absl::StrCat("cannot use GPU ", ordinal, ": ", cudaGetErrorString(error)));
+  }
+  Gpu gpu = {.name = properties.name,
+             .capability = 10 * properties.major + properties.minor,
+             .multiprocessors = properties.multiProcessorCount};
+  if (gpu.capability < 80) {
+    return absl::FailedPreconditionError(absl::StrCat("GPU ", ordinal, " (", gpu.name, ") is sm_",
+                                                      gpu.capability,
+                                                      "; attnd needs sm_80 or newer"));
+  }
+  return gpu;
+}
+
+absl::Status ToStatus(cudaError_t error, std::string_view action) {
+  if (error == cudaSuccess) return absl::OkStatus();
+  return absl::InternalError(absl::StrCat(action, " failed: ", cudaGetErrorString(error)));
+}
+
+}  // namespace attnd::cuda

@@ -1,0 +1,31 @@
+#ifndef ATTND_KERNELS_CUDA_GPU_H_
+#define ATTND_KERNELS_CUDA_GPU_H_
+
+#include <cuda_runtime_api.h>
+
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+
+namespace attnd::cuda {
+
+// What kernels are chosen and sized by.
+struct Gpu {
+  std::string name;
+  // 90 for sm_90.
+  int capability = 0;
+  int multiprocessors = 0;
+};
+
+// Makes GPU `ordinal` the calling thread's current one. Fails with the reason if there is no such
+// GPU or it is older than sm_80.
+absl::StatusOr<Gpu> SelectGpu(int ordinal);
+
+// OK, or INTERNAL saying that `action` failed and why.
+absl::Status ToStatus(cudaError_t error, std::string_view action);
+
+}  // namespace attnd::cuda
+
+#endif  // ATTND_KERNELS_CUDA_GPU_H_

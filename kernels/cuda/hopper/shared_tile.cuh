@@ -1,0 +1,54 @@
+#ifndef ATTND_KERNELS_CUDA_HOPPER_SHARED_TILE_CUH_
+#define ATTND_KERNELS_CUDA_HOPPER_SHARED_TILE_CUH_
+
+#include <cstdint>
+
+#include "kernels/cuda/hopper/sync.cuh"
+#include "kernels/cuda/hopper/tensor_map.h"
+
+namespace attnd::cuda {
+
+inline constexpr int kLineBytes = 128;
+// The swizzle permutes the 16-byte pieces of each line, in a pattern that repeats every 8 lines.
+inline constexpr int kSwizzleBytes = 8 * kLineBytes;
+
+// A matrix of 16-bit elements in shared memory, as the copy engine writes it and the tensor cores
+// read it: in panels of 64 columns, with one swizzled line for each row.
+template <int kRows, int kColumns>
+struct alignas(kSwizzleBytes) SharedTile {
+  static_assert(kRows % 8 == 0 && kColumns % kPanelColumns == 0);
+  static constexpr int kPanels = kColumns / kPanelColumns;
+  static constexpr int kPanelBytes = kRows * kLineBytes;
+  static constexpr int kPiecesPerLine = kLineBytes / sizeof(uint4);
+
+  uint4 pieces[kPanels][kRows][kPiecesPerLine];
+
+  // Starts copying the box of `map` at `row` and `head`; `arrival` ends its phase when that is
+  // done. Called by one thread.
+  __device__ void Load(const CUtensorMap& map, int row, int head, Barrier& arrival) {
+    arrival.ArriveExpecting(sizeof(pieces));
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      asm volatile(
+          "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(SharedAddress(pieces[panel])),
+          "l"(&map), "r"(panel * kPanelColumns), "r"(head), "r"(row), "r"(arrival.address())
+          : "memory");
+    }
+  }
+
+  __device__ void ZeroRow(int row) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+#pragma unroll
+      for (int piece = 0; piece < kPiecesPerLine; ++piece) {
+        // Neighbouring rows start at different pieces, and so in different banks.
+        pieces[panel][row][piece ^ row % kPiecesPerLine] = uint4{};
+      }
+    }
+  }
+};
+
+}  // namespace attnd::cuda
+
+#endif  // ATTND_KERNELS_CUDA_HOPPER_SHARED_TILE_CUH_

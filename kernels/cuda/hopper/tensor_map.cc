@@ -1,0 +1,41 @@
+#include "kernels/cuda/hopper/tensor_map.h"
+
+#include <array>
+
+namespace attnd::cuda {
+namespace {
+
+using Encode = decltype(&cuTensorMapEncodeTiled);
+
+// Looked up at run time, so that the same binary starts on a machine without the driver.
+Encode FindEncode() {
+  constexpr unsigned kSinceVersion = 12000;
+  void* function = nullptr;
+  cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, kSinceVersion,
+                                   cudaEnableDefault);
+  return reinterpret_cast<Encode>(function);
+}
+
+}  // namespace
+
+cudaError_t MakeTensorMap(const HeadTensor& tensor, int box_rows, int box_heads, CUtensorMap& map) {
+  static const Encode kEncode = FindEncode();
+  if (kEncode == nullptr) return cudaErrorSymbolNotFound;
+
+  const cuuint64_t head_bytes = tensor.pitch * sizeof(uint16_t);
+  const std::array sizes = {static_cast<cuuint64_t>(tensor.size),
+                            static_cast<cuuint64_t>(tensor.heads),
+                            static_cast<cuuint64_t>(tensor.rows)};
+  const std::array strides = {head_bytes, head_bytes * tensor.heads};
+  const std::array box = {cuuint32_t{kPanelColumns}, static_cast<cuuint32_t>(box_heads),
+                          static_cast<cuuint32_t>(box_rows)};
+  const std::array<cuuint32_t, 3> steps = {1, 1, 1};
+  const CUresult result =
+      kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), const_cast<void*>(tensor.data),
+              sizes.data(), strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+              CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+}  // namespace attnd::cuda

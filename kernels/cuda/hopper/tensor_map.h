@@ -1,0 +1,29 @@
+#ifndef ATTND_KERNELS_CUDA_HOPPER_TENSOR_MAP_H_
+#define ATTND_KERNELS_CUDA_HOPPER_TENSOR_MAP_H_
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+namespace attnd::cuda {
+
+// The copy engine moves 16-bit elements this many at a time, which is one swizzled 128-byte line.
+inline constexpr int kPanelColumns = 64;
+
+// A [rows, heads, size] tensor of 16-bit elements in device memory, `pitch` elements a head.
+struct HeadTensor {
+  const void* data;
+  int32_t rows;
+  int32_t heads;
+  int32_t size;
+  int32_t pitch;
+};
+
+// Describes `tensor` for copies of box_rows x box_heads x kPanelColumns. What lies outside it reads
+// as zero, which pads a head up to a kernel's size at no cost.
+cudaError_t MakeTensorMap(const HeadTensor& tensor, int box_rows, int box_heads, CUtensorMap& map);
+
+}  // namespace attnd::cuda
+
+#endif  // ATTND_KERNELS_CUDA_HOPPER_TENSOR_MAP_H_

@@ -1,0 +1,91 @@
+// Matrix products on a warpgroup's tensor cores: 64 rows, 16 in each warp. They run in the
+// background and finish in the order they were started.
+#ifndef ATTND_KERNELS_CUDA_HOPPER_WGMMA_CUH_
+#define ATTND_KERNELS_CUDA_HOPPER_WGMMA_CUH_
+
+#include <cstdint>
+
+#include "kernels/cuda/fragment.cuh"
+#include "kernels/cuda/hopper/shared_tile.cuh"
+#include "kernels/cuda/hopper/wgmma_instructions.cuh"
+
+namespace attnd::cuda {
+
+inline constexpr int kWarpgroupRows = 64;
+inline constexpr int kTermsPerWgmma = 16;
+
+// Where an operand lies in a SharedTile. Addresses and strides are in units of 16 bytes.
+class TileDescriptor {
+ public:
+  __device__ TileDescriptor(const void* start, int panel_bytes)
+      : low_((SharedAddress(start) & 0x3ffff) >> 4 | panel_bytes >> 4 << 16) {}
+
+  __device__ uint64_t At(int byte_offset) const {
+    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+    constexpr uint64_t kEightRowStride = uint64_t{kSwizzleBytes >> 4} << 32;
+    return kSwizzle128 | kEightRowStride | (low_ + (byte_offset >> 4));
+  }
+
+ private:
+  uint32_t low_;
+};
+
+// Stops the compiler from moving a use of these registers across this point.
+template <int kColumns>
+__device__ __forceinline__ void Pin(Fragment<kColumns>& sums) {
+#pragma unroll
+  for (float& value : sums.values) asm volatile("" : "+f"(value)::"memory");
+}
+
+__device__ __forceinline__ void BeginProduct() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void CommitProduct() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits for the product into `sums`, leaving the kLater products started after it under way.
+template <int kLater, int kColumns>
+__device__ __forceinline__ void AwaitProduct(Fragment<kColumns>& sums) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLater) : "memory");
+  Pin(sums);
+}
+
+// Starts sums = a b^T for the 64 rows of `a` from `first_row`.
+template <DType kDType, int kRowsOfA, int kRowsOfB, int kTerms>
+__device__ __forceinline__ void StartProductTransposed(Fragment<kRowsOfB>& sums,
+                                                       const SharedTile<kRowsOfA, kTerms>& a,
+                                                       int first_row,
+                                                       const SharedTile<kRowsOfB, kTerms>& b) {
+  const TileDescriptor left(a.pieces[0][first_row], a.kPanelBytes);
+  const TileDescriptor right(b.pieces, b.kPanelBytes);
+  BeginProduct();
+#pragma unroll
+  for (int term = 0; term < kTerms; term += kTermsPerWgmma) {
+    const int panel = term / kPanelColumns;
+    const int in_line = term % kPanelColumns * 2;
+    WgmmaShared<kDType>(sums.values, left.At(panel * a.kPanelBytes + in_line),
+                        right.At(panel * b.kPanelBytes + in_line), term);
+  }
+  CommitProduct();
+}
+
+// Starts sums += a b.
+template <DType kDType, int kTerms, int kColumns>
+__device__ __forceinline__ void StartAddingProduct(Fragment<kColumns>& sums,
+                                                   const PackedFragment<kDType, kTerms>& a,
+                                                   const SharedTile<kTerms, kColumns>& b) {
+  const TileDescriptor right(b.pieces, b.kPanelBytes);
+  Pin(sums);
+  BeginProduct();
+#pragma unroll
+  for (int term = 0; term < kTerms; term += kTermsPerWgmma) {
+    WgmmaRegisters<kDType>(sums.values, &a.pairs[term / 4], right.At(term * kLineBytes));
+  }
+  CommitProduct();
+}
+
+}  // namespace attnd::cuda
+
+#endif  // ATTND_KERNELS_CUDA_HOPPER_WGMMA_CUH_

@@ -1,0 +1,76 @@
+// The wgmma instructions that our kernels use, each on 64 rows and 16 terms of the sum. Inline
+// assembly must spell out every register, hence the macros.
+#ifndef ATTND_KERNELS_CUDA_HOPPER_WGMMA_INSTRUCTIONS_CUH_
+#define ATTND_KERNELS_CUDA_HOPPER_WGMMA_INSTRUCTIONS_CUH_
+
+#include <cstdint>
+
+#include "kernels/dtype.h"
+
+// clang-format off
+#define ATTND_SLOTS_32 \
+  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24," \
+  "%25,%26,%27,%28,%29,%30,%31"
+#define ATTND_SLOTS_40 ATTND_SLOTS_32 "," "%32,%33,%34,%35,%36,%37,%38,%39"
+#define ATTND_SLOTS_64 ATTND_SLOTS_40 "," \
+  "%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61," \
+  "%62,%63"
+#define ATTND_SLOTS_128 ATTND_SLOTS_64 "," \
+  "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85," \
+  "%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104,%105," \
+  "%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123," \
+  "%124,%125,%126,%127"
+
+#define ATTND_SUMS_4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
+#define ATTND_SUMS_8(i) ATTND_SUMS_4(i), ATTND_SUMS_4((i) + 4)
+#define ATTND_SUMS_16(i) ATTND_SUMS_8(i), ATTND_SUMS_8((i) + 8)
+#define ATTND_SUMS_32(i) ATTND_SUMS_16(i), ATTND_SUMS_16((i) + 16)
+#define ATTND_SUMS_40(i) ATTND_SUMS_32(i), ATTND_SUMS_8((i) + 32)
+#define ATTND_SUMS_64(i) ATTND_SUMS_32(i), ATTND_SUMS_32((i) + 32)
+#define ATTND_SUMS_128(i) ATTND_SUMS_64(i), ATTND_SUMS_64((i) + 64)
+
+#define ATTND_WGMMA_AS(type, columns, count, add, operands, ...)                     \
+  asm volatile("{ .reg .pred add; setp.ne.u32 add, " add ", 0;\n"                    \
+               "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type \
+               " {" ATTND_SLOTS_##count "}, " operands "; }"                         \
+               : ATTND_SUMS_##count(0) : __VA_ARGS__)
+
+#define ATTND_WGMMA(...)                     \
+  if constexpr (kDType == DType::kFloat16) { \
+    ATTND_WGMMA_AS("f16", __VA_ARGS__);      \
+  } else {                                   \
+    ATTND_WGMMA_AS("bf16", __VA_ARGS__);     \
+  }
+// clang-format on
+
+namespace attnd::cuda {
+
+// d = a b^T, added to d if `add`. `a` and `b` are descriptors of shared memory.
+template <DType kDType, int kCount>
+__device__ __forceinline__ void WgmmaShared(float (&d)[kCount], uint64_t a, uint64_t b, int add) {
+  if constexpr (kCount == 40) {
+    ATTND_WGMMA(80, 40, "%42", "%40, %41, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(add))
+  } else {
+    static_assert(kCount == 64);
+    ATTND_WGMMA(128, 64, "%66", "%64, %65, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(add))
+  }
+}
+
+// d += a b, with `a` in four registers.
+template <DType kDType, int kCount>
+__device__ __forceinline__ void WgmmaRegisters(float (&d)[kCount], const uint32_t* a, uint64_t b) {
+#define ATTND_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
+  if constexpr (kCount == 32) {
+    ATTND_WGMMA(64, 32, "1", "{%32, %33, %34, %35}, %36, add, 1, 1, 1", ATTND_INPUTS)
+  } else if constexpr (kCount == 64) {
+    ATTND_WGMMA(128, 64, "1", "{%64, %65, %66, %67}, %68, add, 1, 1, 1", ATTND_INPUTS)
+  } else {
+    static_assert(kCount == 128);
+    ATTND_WGMMA(256, 128, "1", "{%128, %129, %130, %131}, %132, add, 1, 1, 1", ATTND_INPUTS)
+  }
+#undef ATTND_INPUTS
+}
+
+}  // namespace attnd::cuda
+
+#endif  // ATTND_KERNELS_CUDA_HOPPER_WGMMA_INSTRUCTIONS_CUH_

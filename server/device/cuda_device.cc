@@ -1,0 +1,219 @@
+#include "server/device/cuda_device.h"
+
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <array>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/cuda/attention.h"
+#include "kernels/cuda/gpu.h"
+
+// Returns from the enclosing function if a CUDA call fails, naming the call.
+#define ATTND_RETURN_IF_CUDA_FAILS(function, ...)                              \
+  if (const cudaError_t error = (function)(__VA_ARGS__); error != cudaSuccess) \
+  return cuda::ToStatus(error, #function)
+
+namespace attnd {
+namespace {
+
+template <auto kDestroy>
+struct Destroyer {
+  void operator()(auto* handle) const { kDestroy(handle); }
+};
+
+template <typename Handle, auto kDestroy>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<kDestroy>>;
+
+using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+using DeviceMemory = Owned<void*, cudaFree>;
+using PinnedMemory = Owned<void*, cudaFreeHost>;
+
+absl::Status CreateEvent(unsigned flags, Event& event) {
+  cudaEvent_t handle = nullptr;
+  ATTND_RETURN_IF_CUDA_FAILS(cudaEventCreateWithFlags, &handle, flags);
+  event.reset(handle);
+  return absl::OkStatus();
+}
+
+// A stream and two pinned buffers. The host fills or drains one while the other is being copied.
+class CudaSlot final : public Slot {
+ public:
+  explicit CudaSlot(int ordinal) : ordinal_(ordinal) {}
+
+  absl::Status Open(int priority, std::span<std::byte> staging) {
+    cudaStream_t stream = nullptr;
+    ATTND_RETURN_IF_CUDA_FAILS(cudaStreamCreateWithPriority, &stream, cudaStreamNonBlocking,
+                               priority);
+    stream_.reset(stream);
+    piece_bytes_ = staging.size() / 2;
+    buffers_[0].data = staging.data();
+    buffers_[1].data = staging.data() + piece_bytes_;
+    absl::Status status = CreateEvent(cudaEventDefault, first_launch_began_);
+    for (Event& event : launch_ended_) status.Update(CreateEvent(cudaEventDefault, event));
+    for (Buffer& buffer : buffers_)
+      status.Update(CreateEvent(cudaEventDisableTiming, buffer.copied));
+    return status;
+  }
+
+  absl::Status Upload(std::span<std::byte> target, Fill fill) override {
+    ATTND_RETURN_IF_CUDA_FAILS(cudaSetDevice, ordinal_);
+    for (size_t offset = 0; offset < target.size(); offset += piece_bytes_) {
+      const Buffer& buffer = BufferAt(offset);
+      const size_t size = std::min(piece_bytes_, target.size() - offset);
+      ATTND_RETURN_IF_CUDA_FAILS(cudaEventSynchronize, buffer.copied.get());
+      fill(static_cast<int64_t>(offset), {buffer.data, size});
+      ATTND_RETURN_IF_CUDA_FAILS(cudaMemcpyAsync, &target[offset], buffer.data, size,
+                                 cudaMemcpyHostToDevice, stream_.get());
+      ATTND_RETURN_IF_CUDA_FAILS(cudaEventRecord, buffer.copied.get(), stream_.get());
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Launch(absl::FunctionRef<absl::Status(StreamHandle)> launch) override {
+    ATTND_RETURN_IF_CUDA_FAILS(cudaSetDevice, ordinal_);
+    if (launches_ == 0) {
+      ATTND_RETURN_IF_CUDA_FAILS(cudaEventRecord, first_launch_began_.get(), stream_.get());
+    }
+    if (absl::Status status = launch(stream_.get()); !status.ok()) return status;
+    ATTND_RETURN_IF_CUDA_FAILS(cudaEventRecord, LaunchEnded(++launches_), stream_.get());
+    if (launches_ > 1) {
+      ATTND_RETURN_IF_CUDA_FAILS(cudaEventSynchronize, LaunchEnded(launches_ - 1));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Download(std::span<const std::byte> source, Drain drain) override {
+    ATTND_RETURN_IF_CUDA_FAILS(cudaSetDevice, ordinal_);
+    const auto size_at = [&](size_t offset) {
+      return std::min(piece_bytes_, source.size() - offset);
+    };
+    // Each round queues one piece and drains the one before.
+    for (size_t offset = 0; offset < source.size() + piece_bytes_; offset += piece_bytes_) {
+      if (offset < source.size()) {
+        const Buffer& buffer = BufferAt(offset);
+        ATTND_RETURN_IF_CUDA_FAILS(cudaMemcpyAsync, buffer.data, &source[offset], size_at(offset),
+                                   cudaMemcpyDeviceToHost, stream_.get());
+        ATTND_RETURN_IF_CUDA_FAILS(cudaEventRecord, buffer.copied.get(), stream_.get());
+      }
+      if (offset > 0) {
+        const size_t previous = offset - piece_bytes_;
+        const Buffer& buffer = BufferAt(previous);
+        ATTND_RETURN_IF_CUDA_FAILS(cudaEventSynchronize, buffer.copied.get());
+        drain(static_cast<int64_t>(previous), {buffer.data, size_at(previous)});
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<double> Finish() override {
+    const int64_t launches = std::exchange(launches_, 0);
+    ATTND_RETURN_IF_CUDA_FAILS(cudaStreamSynchronize, stream_.get());
+    if (launches == 0) return 0.0;
+    float milliseconds = 0;
+    ATTND_RETURN_IF_CUDA_FAILS(cudaEventElapsedTime, &milliseconds, first_launch_began_.get(),
+                               LaunchEnded(launches));
+    return milliseconds / 1e3;
+  }
+
+ private:
+  struct Buffer {
+    std::byte* data = nullptr;
+    // Follows the latest copy from or to it.
+    Event copied;
+  };
+
+  const Buffer& BufferAt(size_t offset) const { return buffers_[offset / piece_bytes_ % 2]; }
+  cudaEvent_t LaunchEnded(int64_t launch) const { return launch_ended_[launch % 2].get(); }
+
+  int ordinal_;
+  Stream stream_;
+  size_t piece_bytes_ = 0;
+  std::array<Buffer, 2> buffers_;
+  int64_t launches_ = 0;
+  Event first_launch_began_;
+  std::array<Event, 2> launch_ended_;
+};
+
+class CudaDevice final : public Device {
+ public:
+  CudaDevice(int ordinal, const cuda::Gpu& gpu) : ordinal_(ordinal), gpu_(gpu), attention_(gpu) {}
+
+  absl::Status Open(const CudaDeviceOptions& options) {
+    if (absl::Status status = ReserveMemory(options.memory_bytes); !status.ok()) return status;
+
+    const auto staging_bytes = static_cast<size_t>(options.staging_bytes);
+    void* pinned = nullptr;
+    ATTND_RETURN_IF_CUDA_FAILS(cudaMallocHost, &pinned, staging_bytes * options.slots);
+    pinned_.reset(pinned);
+    int lowest = 0;
+    int highest = 0;
+    ATTND_RETURN_IF_CUDA_FAILS(cudaDeviceGetStreamPriorityRange, &lowest, &highest);
+    for (int index = 0; index < options.slots; ++index) {
+      const std::span staging(static_cast<std::byte*>(pinned) + index * staging_bytes,
+                              staging_bytes);
+      absl::Status status = slots_.emplace_back(std::make_unique<CudaSlot>(ordinal_))
+                                ->Open(index == 0 ? highest : lowest, staging);
+      if (!status.ok()) return status;
+    }
+    return absl::OkStatus();
+  }
+
+  std::string name() const override { return absl::StrCat("cuda:", ordinal_); }
+  std::string description() const override {
+    return absl::StrCat(gpu_.name, ", sm_", gpu_.capability);
+  }
+  std::span<std::byte> memory() override {
+    return {static_cast<std::byte*>(memory_.get()), memory_bytes_};
+  }
+  int slot_count() const override { return static_cast<int>(slots_.size()); }
+  Slot& slot(int index) override { return *slots_[index]; }
+  const AttentionKernel& AttentionKernelFor(const AttentionShape& shape) const override {
+    return attention_.For(shape);
+  }
+
+ private:
+  absl::Status ReserveMemory(int64_t wanted) {
+    constexpr size_t kDefaultBytes = size_t{8} << 30;
+    size_t free = 0;
+    size_t total = 0;
+    ATTND_RETURN_IF_CUDA_FAILS(cudaMemGetInfo, &free, &total);
+    memory_bytes_ = wanted != 0 ? wanted : std::min(kDefaultBytes, free / 2);
+    void* memory = nullptr;
+    if (cudaMalloc(&memory, memory_bytes_) != cudaSuccess) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("cannot reserve ", memory_bytes_, " bytes on ", name(), ", which has ", free,
+                       " free: ", cudaGetErrorString(cudaGetLastError())));
+    }
+    memory_.reset(memory);
+    return absl::OkStatus();
+  }
+
+  int ordinal_;
+  cuda::Gpu gpu_;
+  cuda::AttentionKernels attention_;
+  DeviceMemory memory_;
+  size_t memory_bytes_ = 0;
+  PinnedMemory pinned_;
+  std::vector<std::unique_ptr<CudaSlot>> slots_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(const CudaDeviceOptions& options) {
+  if (options.slots < 1 || options.memory_bytes < 0 || options.staging_bytes < 2) {
+    return absl::InvalidArgumentError(
+        "a CUDA device needs a slot, memory and two bytes of staging");
+  }
+  const absl::StatusOr<cuda::Gpu> gpu = cuda::SelectGpu(options.ordinal);
+  if (!gpu.ok()) return gpu.status();
+  auto device = std::make_unique<CudaDevice>(options.ordinal, *gpu);
+  if (absl::Status status = device->Open(options); !status.ok()) return status;
+  return device;
+}
+
+}  // namespace attnd
