@@ -1,0 +1,105 @@
+// The kernels behind a C interface, so that library.py can run them beside PyTorch's.
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "kernels/attention_schedule.h"
+#include "kernels/cpu/attention.h"
+#include "kernels/reference/attention.h"
+
+#ifdef ATTND_CUDA
+#include "kernels/cuda/attention.h"
+#endif
+
+namespace attnd {
+namespace {
+
+// The kernels that a server would use on one device.
+struct Kernels {
+  explicit Kernels(int threads) : pool(threads), cpu_attention(pool) {}
+
+  const AttentionKernel& For([[maybe_unused]] const AttentionShape& shape) const {
+#ifdef ATTND_CUDA
+    if (cuda_attention) return cuda_attention->For(shape);
+#endif
+    return cpu_attention;
+  }
+
+  cpu::ThreadPool pool;
+  cpu::Attention cpu_attention;
+#ifdef ATTND_CUDA
+  std::optional<cuda::AttentionKernels> cuda_attention;
+#endif
+  // What the latest call returned pointers into.
+  std::string text;
+  AttentionSchedule schedule;
+};
+
+const char* ErrorText(Kernels& kernels, const absl::Status& status) {
+  kernels.text = status.message();
+  return status.ok() ? nullptr : kernels.text.c_str();
+}
+
+}  // namespace
+
+struct ScheduleView {
+  const char* kernel;
+  const AttentionTile* tiles;
+  int64_t tile_count;
+  const int32_t* launch_sizes;
+  int64_t launch_count;
+};
+
+// A function that returns text returns null, or why it failed.
+extern "C" {
+
+// Lets the caller check its copies of these structures.
+void AttndSizes(int64_t* sizes) {
+  std::ranges::copy(std::array{sizeof(AttentionSequence), sizeof(AttentionBatch)}, sizes);
+}
+
+void* AttndOpen(int threads) { return new Kernels(threads); }
+
+void AttndClose(void* kernels) { delete static_cast<Kernels*>(kernels); }
+
+const char* AttndUseGpu([[maybe_unused]] void* handle, [[maybe_unused]] int ordinal) {
+#ifdef ATTND_CUDA
+  Kernels& kernels = *static_cast<Kernels*>(handle);
+  const absl::StatusOr<cuda::Gpu> gpu = cuda::SelectGpu(ordinal);
+  if (gpu.ok()) kernels.cuda_attention.emplace(*gpu);
+  return ErrorText(kernels, gpu.status());
+#else
+  return "this library was built without CUDA";
+#endif
+}
+
+void AttndScheduleAttention(void* handle, const AttentionShape* shape,
+                            const AttentionSequence* sequences, int count, ScheduleView* view) {
+  Kernels& kernels = *static_cast<Kernels*>(handle);
+  const AttentionKernel& kernel = kernels.For(*shape);
+  kernels.text = kernel.name();
+  kernels.schedule = ScheduleAttention(*shape, kernel.Traits(*shape), std::span(sequences, count));
+  const AttentionSchedule& schedule = kernels.schedule;
+  *view = {.kernel = kernels.text.c_str(),
+           .tiles = schedule.tiles.data(),
+           .tile_count = std::ssize(schedule.tiles),
+           .launch_sizes = schedule.launch_sizes.data(),
+           .launch_count = std::ssize(schedule.launch_sizes)};
+}
+
+const char* AttndRunAttention(void* handle, const AttentionBatch* batch, void* stream) {
+  Kernels& kernels = *static_cast<Kernels*>(handle);
+  return ErrorText(kernels, kernels.For(batch->shape).Run(*batch, stream));
+}
+
+double AttndReferenceRow(const AttentionBatch* batch, int sequence, int query, int head,
+                         double* out) {
+  return reference::AttendRow(*batch, batch->sequences[sequence], query, head,
+                              std::span(out, batch->shape.value_size));
+}
+
+}  // extern "C"
+}  // namespace attnd

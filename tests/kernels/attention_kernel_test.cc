@@ -1,0 +1,96 @@
+#include <array>
+#include <vector>
+
+#include "gtest/gtest.h"
+#include "kernels/cpu/attention.h"
+#include "tests/kernels/backend.h"
+#include "tests/kernels/random_batch.h"
+
+namespace attnd::testing {
+namespace {
+
+// Head counts and sizes that reach every tile shape and every amount of padding.
+constexpr std::array<AttentionShape, 12> kShapes = {{
+    {DType::kFloat16, 2, 2, 64, 64},
+    {DType::kBFloat16, 6, 2, 40, 33},
+    {DType::kBFloat16, 16, 1, 8, 8},
+    {DType::kFloat16, 4, 1, 128, 128},
+    {DType::kBFloat16, 2, 2, 72, 112},
+    {DType::kFloat16, 2, 1, 256, 256},
+    {DType::kBFloat16, 1, 1, 192, 128},
+    {DType::kFloat16, 2, 1, 576, 512},
+    {DType::kFloat32, 4, 2, 64, 64},
+    {DType::kFloat32, 3, 1, 1, 9},
+    {DType::kFloat32, 2, 2, 130, 200},
+    {DType::kFloat32, 1, 1, 70, 576},
+}};
+
+double Tolerance(DType dtype) {
+  if (dtype == DType::kFloat32) return 1e-5;
+  return dtype == DType::kFloat16 ? 1e-3 : 5e-3;
+}
+
+void ExpectTheReference(Backend& backend, const AttentionShape& shape, const RandomBatch& batch) {
+  const RandomBatch::Outputs outputs = batch.Run(backend, 0, batch.size());
+  EXPECT_TRUE(batch.GapsAreUntouched(outputs));
+  for (int index = 0; index < batch.size(); ++index) {
+    const RandomBatch::Errors errors = batch.Check(outputs, index);
+    ASSERT_LT(errors.out, Tolerance(shape.dtype)) << batch.Describe(index);
+    ASSERT_LT(errors.lse, Tolerance(shape.dtype)) << batch.Describe(index);
+  }
+}
+
+TEST_P(AttentionKernelTest, SequencesWithDifferentOptionsMatchTheReference) {
+  uint32_t seed = 0;
+  for (const AttentionShape& shape : kShapes) {
+    ++seed;
+    if (!backend().Takes(shape)) continue;
+    ExpectTheReference(backend(), shape, RandomBatch(shape, 40, 420, seed));
+  }
+}
+
+TEST_P(AttentionKernelTest, ManyMoreTilesThanWorkersMatchTheReference) {
+  for (const int32_t size : {16, 72, 136}) {
+    const AttentionShape shape = {DType::kBFloat16, 6, 6, size, 16};
+    ExpectTheReference(backend(), shape, RandomBatch(shape, 150, 140, size));
+  }
+}
+
+TEST_P(AttentionKernelTest, ASequenceHasTheSameBitsAloneAsInABatch) {
+  uint32_t seed = 100;
+  for (const AttentionShape& shape : kShapes) {
+    ++seed;
+    if (!backend().Takes(shape)) continue;
+    const RandomBatch batch(shape, 6, 300, seed);
+    const RandomBatch::Outputs together = batch.Run(backend(), 0, batch.size());
+    for (int index = 0; index < batch.size(); ++index) {
+      const RandomBatch::Outputs alone = batch.Run(backend(), index, 1);
+      EXPECT_TRUE(batch.BytesOf(alone, index) == batch.BytesOf(together, index))
+          << batch.Describe(index);
+    }
+  }
+}
+
+class CpuBackend final : public Backend {
+ public:
+  static absl::StatusOr<std::unique_ptr<Backend>> Open() { return std::make_unique<CpuBackend>(); }
+
+  const AttentionKernel& kernel() const override { return kernel_; }
+  void* UploadBytes(std::span<const std::byte> bytes) override {
+    return memory_.emplace_back(bytes.begin(), bytes.end()).data();
+  }
+  void Download(const void* source, std::span<std::byte> bytes) override {
+    std::copy_n(static_cast<const std::byte*>(source), bytes.size(), bytes.begin());
+  }
+  void Clear() override { memory_.clear(); }
+
+ private:
+  cpu::ThreadPool pool_{3};
+  cpu::Attention kernel_{pool_};
+  std::vector<std::vector<std::byte>> memory_;
+};
+
+INSTANTIATE_TEST_SUITE_P(Cpu, AttentionKernelTest, ::testing::Values(&CpuBackend::Open));
+
+}  // namespace
+}  // namespace attnd::testing

@@ -1,0 +1,71 @@
+#include "kernels/attention_schedule.h"
+
+#include <limits>
+#include <set>
+#include <tuple>
+#include <vector>
+
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+
+namespace attnd {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::Field;
+
+constexpr AttentionShape kShape = {DType::kFloat16, 8, 2, 64, 64};
+constexpr AttentionShape kOneHead = {DType::kFloat16, 1, 1, 64, 64};
+
+TEST(AttentionSchedule, CoversEveryQueryOfEveryHeadOnce) {
+  const AttentionTraits traits = {.tile = {.queries = 16, .heads = 2}};
+  const std::vector<AttentionSequence> sequences = {
+      {.q_len = 33, .kv_len = 0}, {.q_len = 0, .kv_len = 9}, {.q_len = 16, .kv_len = 1 << 20}};
+  const AttentionSchedule schedule = ScheduleAttention(kShape, traits, sequences);
+
+  std::set<std::tuple<int, int, int>> distinct;
+  for (const AttentionTile& tile : schedule.tiles) {
+    EXPECT_LT(tile.first_query, sequences[tile.sequence].q_len);
+    EXPECT_EQ(tile.first_query % 16, 0);
+    EXPECT_THAT(tile.first_head, ::testing::AnyOf(0, 2, 4, 6));
+    distinct.emplace(tile.sequence, tile.first_query, tile.first_head);
+  }
+  EXPECT_EQ(distinct.size(), (3 + 0 + 1) * 4);
+  EXPECT_EQ(schedule.tiles.size(), distinct.size());
+  EXPECT_EQ(CountTiles(kShape, traits.tile, 33), 3 * 4);
+}
+
+TEST(AttentionSchedule, TheLongestCausalTilesGoFirst) {
+  const std::vector<AttentionSequence> sequences = {{.q_len = 30, .kv_len = 30, .window_right = 0}};
+  const auto from = [](int query) { return Field(&AttentionTile::first_query, query); };
+  EXPECT_THAT(ScheduleAttention(kOneHead, {.tile = {.queries = 10}}, sequences).tiles,
+              ElementsAre(from(20), from(10), from(0)));
+}
+
+TEST(AttentionSchedule, LongWorkIsCutIntoLaunchesThatFillTheDevice) {
+  // Two workers get through 10 of these tiles in 5.5 ms, and 8 in less than a launch's 5 ms.
+  const AttentionTraits traits = {.concurrent_tiles = 2, .seconds_per_tile = 1.1e-3};
+  const std::vector<AttentionSequence> sequences = {{.q_len = 25, .kv_len = 1}};
+  EXPECT_THAT(ScheduleAttention(kOneHead, traits, sequences).launch_sizes, ElementsAre(10, 10, 5));
+}
+
+TEST(AttentionSchedule, TheEstimateFollowsTheVisibleKeys) {
+  const AttentionTraits traits = {.concurrent_tiles = 4, .seconds_per_key = 1};
+  AttentionSequence sequence = {.q_len = 1000, .kv_len = 1000};
+  EXPECT_DOUBLE_EQ(EstimateSeconds(kOneHead, traits, sequence), 1000.0 * 1000 / 4);
+  sequence.window_right = 0;
+  EXPECT_NEAR(EstimateSeconds(kOneHead, traits, sequence), 1000.0 * 1001 / 2 / 4, 500);
+}
+
+TEST(AttentionSequence, WindowsDoNotOverflowAtExtremeOffsets) {
+  constexpr int32_t kMost = std::numeric_limits<int32_t>::max();
+  AttentionSequence sequence = {.kv_len = 10, .q_offset = kMost, .window_right = kMost};
+  EXPECT_EQ(sequence.Window(5).size(), 10);
+  sequence.window_left = kMost;
+  EXPECT_EQ(sequence.Window(5).begin, 5);
+  sequence.q_offset = -kMost;
+  EXPECT_EQ(sequence.Window(5).end, 6);
+}
+
+}  // namespace
+}  // namespace attnd

@@ -1,0 +1,135 @@
+#include <cuda_runtime_api.h>
+
+#include <memory>
+#include <type_traits>
+#include <vector>
+
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "kernels/attention_schedule.h"
+#include "kernels/cuda/attention.h"
+#include "tests/kernels/backend.h"
+
+namespace attnd::testing {
+namespace {
+
+using ::testing::Each;
+
+using DeviceMemory = std::unique_ptr<void, decltype(&cudaFree)>;
+
+DeviceMemory Allocate(size_t bytes) {
+  void* memory = nullptr;
+  EXPECT_EQ(cudaMalloc(&memory, bytes), cudaSuccess);
+  return {memory, &cudaFree};
+}
+
+template <typename Kernel>
+class CudaBackend final : public Backend {
+ public:
+  static absl::StatusOr<std::unique_ptr<Backend>> Open() {
+    const absl::StatusOr<cuda::Gpu> gpu = cuda::SelectGpu(0);
+    if (!gpu.ok()) return gpu.status();
+    auto backend = std::make_unique<CudaBackend>(*gpu);
+    if (!backend->Takes({DType::kFloat16, 1, 1, 64, 64})) {
+      return absl::FailedPreconditionError("this kernel does not run on " + gpu->name);
+    }
+    return backend;
+  }
+
+  explicit CudaBackend(const cuda::Gpu& gpu) : kernel_(gpu) {}
+
+  const AttentionKernel& kernel() const override { return kernel_; }
+  bool Takes([[maybe_unused]] const AttentionShape& shape) const override {
+    if constexpr (std::is_same_v<Kernel, cuda::HopperAttention>) return kernel_.Takes(shape);
+    return true;
+  }
+  void* UploadBytes(std::span<const std::byte> bytes) override {
+    void* copy = memory_.emplace_back(Allocate(bytes.size())).get();
+    EXPECT_EQ(cudaMemcpy(copy, bytes.data(), bytes.size(), cudaMemcpyHostToDevice), cudaSuccess);
+    return copy;
+  }
+  void Download(const void* source, std::span<std::byte> bytes) override {
+    EXPECT_EQ(cudaMemcpy(bytes.data(), source, bytes.size(), cudaMemcpyDeviceToHost), cudaSuccess);
+  }
+  void Clear() override { memory_.clear(); }
+
+ private:
+  Kernel kernel_;
+  std::vector<DeviceMemory> memory_;
+};
+
+auto CudaBackends() {
+  return ::testing::Values(&CudaBackend<cuda::HopperAttention>::Open,
+                           &CudaBackend<cuda::GeneralAttention>::Open);
+}
+
+std::string BackendName(const ::testing::TestParamInfo<BackendFactory>& info) {
+  return info.index == 0 ? "Hopper" : "General";
+}
+
+INSTANTIATE_TEST_SUITE_P(Cuda, AttentionKernelTest, CudaBackends(), BackendName);
+
+class HugeTensorTest : public AttentionKernelTest {};
+
+TEST_P(HugeTensorTest, RowsPastTwoToThe31ElementsAreAddressedRightly) {
+  // One tensor serves as q, k, v and mask. It is NaN but for its last rows, where the sequence
+  // lies.
+  constexpr AttentionShape kShape = {DType::kBFloat16, 8, 8, 128, 128};
+  constexpr int64_t kRowElements = int64_t{8} * 128;
+  constexpr int32_t kFirst = (int64_t{1} << 31) / kRowElements + 5;
+  constexpr int32_t kLength = 4;
+  constexpr int64_t kStart = ByteCount(kShape.dtype, kFirst * kRowElements);
+  std::vector<std::byte> rows(ByteCount(kShape.dtype, kLength * kRowElements));
+  for (int64_t i = 0; i < kLength * kRowElements; ++i) {
+    const int64_t row = i / kRowElements;
+    StoreFloat(kShape.dtype, rows.data(), i, static_cast<float>(row));
+  }
+  const DeviceMemory in = Allocate(kStart + rows.size());
+  const DeviceMemory out = Allocate(kStart + rows.size());
+  ASSERT_EQ(cudaMemset(in.get(), 0xff, kStart), cudaSuccess);
+  ASSERT_EQ(cudaMemcpy(static_cast<std::byte*>(in.get()) + kStart, rows.data(), rows.size(),
+                       cudaMemcpyHostToDevice),
+            cudaSuccess);
+
+  // With a scale of 0 and a mask of zeros, query i averages the values 0 to i.
+  const std::vector<AttentionSequence> sequences = {{.q_row = kFirst,
+                                                     .kv_row = kFirst,
+                                                     .q_len = kLength,
+                                                     .kv_len = kLength,
+                                                     .window_right = 0,
+                                                     .scale = 0,
+                                                     .mask_batch = 1,
+                                                     .mask = {.data = in.get(),
+                                                              .dtype = kShape.dtype,
+                                                              .batches = 2,
+                                                              .batch_stride = kFirst * kRowElements,
+                                                              .column_stride = 1}}};
+  const AttentionKernel& kernel = backend().kernel();
+  const AttentionSchedule schedule = ScheduleAttention(kShape, kernel.Traits(kShape), sequences);
+  const AttentionBatch batch = {.shape = kShape,
+                                .q = in.get(),
+                                .k = in.get(),
+                                .v = in.get(),
+                                .out = out.get(),
+                                .q_rows = kFirst + kLength,
+                                .kv_rows = kFirst + kLength,
+                                .sequences = backend().Upload(sequences),
+                                .tiles = backend().Upload(schedule.tiles),
+                                .tile_count = static_cast<int32_t>(schedule.tiles.size()),
+                                .tile_counter = backend().Upload(std::vector<uint32_t>{0})};
+  ASSERT_EQ(kernel.Run(batch, nullptr), absl::OkStatus());
+
+  backend().Download(static_cast<std::byte*>(out.get()) + kStart, rows);
+  for (int64_t query = 0; query < kLength; ++query) {
+    std::vector<float> row(kRowElements);
+    for (int64_t i = 0; i < kRowElements; ++i) {
+      row[i] = LoadFloat(kShape.dtype, rows.data(), query * kRowElements + i);
+    }
+    EXPECT_THAT(row, Each(static_cast<float>(query) / 2));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Cuda, HugeTensorTest, CudaBackends(), BackendName);
+
+}  // namespace
+}  // namespace attnd::testing

@@ -1,0 +1,239 @@
+#include "tests/kernels/random_batch.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+
+#include "absl/strings/str_cat.h"
+#include "gtest/gtest.h"
+#include "kernels/attention_schedule.h"
+#include "kernels/reference/attention.h"
+
+namespace attnd::testing {
+namespace {
+
+// Bytes of all ones are NaN in every float dtype.
+constexpr std::byte kPoison{0xff};
+constexpr auto kPoisonFloat = std::bit_cast<float>(0xffffffffU);
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr int kGapRows = 2;
+
+bool IsHiddenFromAll(const AttentionSequence& sequence, int key) {
+  const Mask& mask = sequence.mask;
+  if (!mask.DependsOnColumnOnly()) return false;
+  const int64_t index = mask.RowStart(sequence.mask_batch, 0, 0) + key * mask.column_stride;
+  return mask.IsBool() ? !mask.Bit(index) : LoadFloat(mask.dtype, mask.data, index) == -kInfinity;
+}
+
+}  // namespace
+
+RandomBatch::RandomBatch(const AttentionShape& shape, int sequences, int longest, uint32_t seed)
+    : shape_(shape), random_(seed), sequences_(sequences) {
+  // Half of the lengths lie beside a multiple of 16, as every tile boundary does.
+  const auto length = [&] {
+    const int any = Between(0, OneIn(4) ? 3 : longest);
+    return OneIn(2) ? any : std::max(0, any / 16 * 16 + Between(-1, 1));
+  };
+  for (Sequence& sequence : sequences_) {
+    sequence.options = {
+        .q_row = q_rows_, .kv_row = kv_rows_, .q_len = length(), .kv_len = length()};
+    DrawOptions(sequence);
+    if (OneIn(2)) DrawMask(sequence);
+    AppendTokens(sequence);
+  }
+}
+
+int RandomBatch::Between(int least, int most) {
+  return least + static_cast<int>(random_() % (most - least + 1));
+}
+
+void RandomBatch::DrawOptions(Sequence& sequence) {
+  AttentionSequence& options = sequence.options;
+  options.q_offset =
+      OneIn(4) ? Between(-options.q_len, options.kv_len + 20) : options.kv_len - options.q_len;
+  if (OneIn(4)) options.window_left = Between(0, options.kv_len);
+  if (OneIn(2)) options.window_right = OneIn(3) ? Between(0, options.kv_len) : 0;
+  options.scale = (OneIn(8) ? Between(-1, 2) : 1) / std::sqrt(shape_.key_size);
+  if (OneIn(5)) options.softcap = OneIn(2) ? 1.5 : 30;
+  const auto per_head = [&](std::vector<float>& values, int least, int most) {
+    values.resize(shape_.q_heads);
+    for (float& value : values) value = static_cast<float>(Between(least, most)) / 64;
+    return values.data();
+  };
+  if (OneIn(5)) options.alibi_slopes = per_head(sequence.alibi_slopes, 0, 16);
+  if (OneIn(4)) options.sinks = per_head(sequence.sinks, -128, 256);
+}
+
+void RandomBatch::DrawMask(Sequence& sequence) {
+  AttentionSequence& options = sequence.options;
+  Mask& mask = options.mask;
+  mask.dtype = OneIn(2) ? DType::kBool : static_cast<DType>(Between(0, 2));
+  mask.batches = Between(1, 2);
+  mask.heads = OneIn(2) ? 1 : shape_.q_heads / (OneIn(2) ? 1 : shape_.kv_heads);
+  options.mask_batch = Between(0, 5);
+  if (OneIn(3)) options.max_bias = 8;
+  const int rows = OneIn(2) ? 1 : std::max(1, options.q_len);
+  const int columns = OneIn(8) ? 1 : std::max(1, options.kv_len);
+  const int64_t pitch = RoundUp<int64_t>(columns, kRowAlignment * 8 / BitsPerElement(mask.dtype));
+  mask.column_stride = columns == 1 ? 0 : 1;
+  mask.row_stride = rows == 1 ? 0 : pitch;
+  mask.head_stride = rows * pitch;
+  mask.batch_stride = mask.heads * mask.head_stride;
+
+  const int64_t elements = mask.batches * mask.batch_stride;
+  sequence.mask.assign(ByteCount(mask.dtype, elements), kPoison);
+  mask.data = sequence.mask.data();
+  for (int64_t start = 0; start < elements; start += pitch) {
+    // A hidden run at the start leaves whole tiles, and sometimes the row, with nothing to see.
+    const int hidden_run = OneIn(3) ? Between(0, columns) : 0;
+    for (int64_t index = start; index < start + columns; ++index) {
+      const bool hidden = index - start < hidden_run || OneIn(4);
+      if (mask.IsAdditive()) {
+        const float value = hidden ? -kInfinity : static_cast<float>(Between(-128, 128)) / 64;
+        StoreFloat(mask.dtype, sequence.mask.data(), index, value);
+      } else if (hidden) {
+        sequence.mask[index / 8] &= ~(std::byte{1} << index % 8);
+      }
+    }
+  }
+}
+
+void RandomBatch::AppendRow(std::vector<std::byte>& tensor, int heads, int size, int pitch,
+                            bool poisoned) {
+  std::normal_distribution<float> normal;
+  const size_t start = tensor.size();
+  tensor.resize(start + ByteCount(shape_.dtype, int64_t{heads} * pitch),
+                poisoned ? kPoison : std::byte{0});
+  if (poisoned) return;
+  for (int64_t head = 0; head < heads; ++head) {
+    for (int d = 0; d < size; ++d) {
+      StoreFloat(shape_.dtype, &tensor[start], head * pitch + d, normal(random_));
+    }
+  }
+}
+
+void RandomBatch::AppendTokens(const Sequence& sequence) {
+  const AttentionSequence& options = sequence.options;
+  for (int query = 0; query < options.q_len + kGapRows; ++query, ++q_rows_) {
+    AppendRow(q_, shape_.q_heads, shape_.key_size, shape_.key_pitch(), query >= options.q_len);
+  }
+  for (int key = 0; key < options.kv_len + kGapRows; ++key, ++kv_rows_) {
+    const bool poisoned = key >= options.kv_len || IsHiddenFromAll(options, key);
+    AppendRow(k_, shape_.kv_heads, shape_.key_size, shape_.key_pitch(), poisoned);
+    AppendRow(v_, shape_.kv_heads, shape_.value_size, shape_.value_pitch(), poisoned);
+  }
+}
+
+std::string RandomBatch::Describe(int index) const {
+  const AttentionSequence& s = sequences_[index].options;
+  std::string text = absl::StrCat(
+      DTypeName(shape_.dtype), " heads ", shape_.q_heads, "/", shape_.kv_heads, " sizes ",
+      shape_.key_size, "/", shape_.value_size, " lengths ", s.q_len, "/", s.kv_len, " offset ",
+      s.q_offset, " window ", s.window_left, ",", s.window_right, " scale ", s.scale, " softcap ",
+      s.softcap, s.alibi_slopes != nullptr ? " alibi" : "", s.sinks != nullptr ? " sinks" : "");
+  if (s.mask.data != nullptr) {
+    absl::StrAppend(&text, " ", DTypeName(s.mask.dtype), " mask with ", s.mask.heads,
+                    " heads and strides ", s.mask.row_stride, ",", s.mask.column_stride);
+  }
+  return text;
+}
+
+RandomBatch::Outputs RandomBatch::Run(Backend& backend, int first, int count) const {
+  std::vector<AttentionSequence> sequences;
+  for (const Sequence& sequence : std::span(sequences_).subspan(first, count)) {
+    AttentionSequence& moved = sequences.emplace_back(sequence.options);
+    moved.mask.data = backend.Upload(sequence.mask);
+    moved.alibi_slopes = backend.Upload(sequence.alibi_slopes);
+    moved.sinks = backend.Upload(sequence.sinks);
+  }
+  const int64_t rows = int64_t{q_rows_} * shape_.q_heads;
+  Outputs outputs = {
+      .out = std::vector(ByteCount(shape_.dtype, rows * shape_.value_pitch()), kPoison),
+      .lse = std::vector(rows, kPoisonFloat)};
+  const AttentionKernel& kernel = backend.kernel();
+  const AttentionSchedule schedule = ScheduleAttention(shape_, kernel.Traits(shape_), sequences);
+  AttentionBatch batch = {.shape = shape_,
+                          .q = backend.Upload(q_),
+                          .k = backend.Upload(k_),
+                          .v = backend.Upload(v_),
+                          .out = backend.Upload(outputs.out),
+                          .lse = backend.Upload(outputs.lse),
+                          .q_rows = q_rows_,
+                          .kv_rows = kv_rows_,
+                          .sequences = backend.Upload(sequences),
+                          .tiles = backend.Upload(schedule.tiles),
+                          .tile_counter = backend.Upload(std::vector<uint32_t>{0})};
+  // Two launches, so that the second depends on the counter that the first leaves.
+  const auto tiles = static_cast<int32_t>(schedule.tiles.size());
+  for (const int32_t size : {tiles / 4, tiles - tiles / 4}) {
+    batch.tile_count = size;
+    EXPECT_EQ(kernel.Run(batch, nullptr), absl::OkStatus());
+    batch.tiles += size;
+  }
+  backend.Download(batch.out, outputs.out);
+  backend.Download(batch.lse, std::as_writable_bytes(std::span(outputs.lse)));
+  backend.Clear();
+  return outputs;
+}
+
+RandomBatch::Errors RandomBatch::Check(const Outputs& outputs, int index) const {
+  constexpr int kSampledRows = 40;
+  const AttentionSequence& sequence = sequences_[index].options;
+  const AttentionBatch batch = {.shape = shape_, .q = q_.data(), .k = k_.data(), .v = v_.data()};
+  const int rows = sequence.q_len * shape_.q_heads;
+  std::minstd_rand sampler(index + 1);
+  std::vector<double> expected(shape_.value_size);
+  double difference = 0;
+  double magnitude = 0;
+  Errors errors;
+  for (int row = 0; row < rows; ++row) {
+    const int64_t at = int64_t{sequence.q_row} * shape_.q_heads + row;
+    const auto out = [&](int d) {
+      return LoadFloat(shape_.dtype, outputs.out.data(), at * shape_.value_pitch() + d);
+    };
+    if (!std::isfinite(out(0) + out(shape_.value_size - 1)) || std::isnan(outputs.lse[at])) {
+      return {.out = kPoisonFloat, .lse = kPoisonFloat};
+    }
+    if (sampler() % rows >= kSampledRows && row != rows - 1) continue;
+    const double lse =
+        reference::AttendRow(batch, sequence, row / shape_.q_heads, row % shape_.q_heads, expected);
+    for (int d = 0; d < shape_.value_size; ++d) {
+      difference += std::pow(out(d) - expected[d], 2);
+      magnitude += std::pow(expected[d], 2);
+    }
+    if (outputs.lse[at] == lse) continue;
+    const double scale = std::isfinite(lse) ? 1 + std::abs(lse) : 1;
+    errors.lse = std::max(errors.lse, std::abs(outputs.lse[at] - lse) / scale);
+  }
+  errors.out = difference == 0 ? 0 : std::sqrt(difference / magnitude);
+  return errors;
+}
+
+std::vector<std::byte> RandomBatch::BytesOf(const Outputs& outputs, int index) const {
+  const AttentionSequence& sequence = sequences_[index].options;
+  const int64_t first = int64_t{sequence.q_row} * shape_.q_heads;
+  const int64_t rows = int64_t{sequence.q_len} * shape_.q_heads;
+  const auto lse = std::as_bytes(std::span(outputs.lse).subspan(first, rows));
+  std::vector<std::byte> bytes(lse.begin(), lse.end());
+  for (int64_t row = first; row < first + rows; ++row) {
+    const std::byte* head = &outputs.out[ByteCount(shape_.dtype, row * shape_.value_pitch())];
+    bytes.insert(bytes.end(), head, head + ByteCount(shape_.dtype, shape_.value_size));
+  }
+  return bytes;
+}
+
+bool RandomBatch::GapsAreUntouched(const Outputs& outputs) const {
+  const int64_t head_bytes = ByteCount(shape_.dtype, shape_.value_pitch());
+  return std::ranges::all_of(sequences_, [&](const Sequence& sequence) {
+    const int64_t first = int64_t{sequence.options.q_row + sequence.options.q_len} * shape_.q_heads;
+    const int64_t rows = int64_t{kGapRows} * shape_.q_heads;
+    return std::ranges::all_of(std::span(outputs.lse).subspan(first, rows),
+                               [](float lse) { return std::isnan(lse); }) &&
+           std::ranges::all_of(
+               std::span(outputs.out).subspan(first * head_bytes, rows * head_bytes),
+               [](std::byte byte) { return byte == kPoison; });
+  });
+}
+
+}  // namespace attnd::testing

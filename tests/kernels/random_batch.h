@@ -1,0 +1,79 @@
+#ifndef ATTND_TESTS_KERNELS_RANDOM_BATCH_H_
+#define ATTND_TESTS_KERNELS_RANDOM_BATCH_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <random>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "kernels/attention.h"
+#include "tests/kernels/backend.h"
+
+namespace attnd::testing {
+
+// A launch in host memory whose sequences all have different options. Every byte that must not
+// matter is NaN: the rows between sequences, the ends of mask rows, and keys and values that a
+// padding mask hides.
+class RandomBatch {
+ public:
+  struct Outputs {
+    std::vector<std::byte> out;
+    std::vector<float> lse;
+  };
+
+  struct Errors {
+    // Relative, in the 2-norm; NaN if any output is.
+    double out = 0;
+    // The largest, relative to 1 + |lse|.
+    double lse = 0;
+  };
+
+  // Sequences have up to `longest` queries and keys.
+  RandomBatch(const AttentionShape& shape, int sequences, int longest, uint32_t seed);
+
+  int size() const { return static_cast<int>(sequences_.size()); }
+  std::string Describe(int index) const;
+
+  // Runs sequences [first, first + count) only. What is not written stays NaN.
+  Outputs Run(Backend& backend, int first, int count) const;
+
+  // Against the reference, on a sample of the sequence's rows. The others must be finite.
+  Errors Check(const Outputs& outputs, int index) const;
+
+  // The bytes of out and lse that belong to a sequence.
+  std::vector<std::byte> BytesOf(const Outputs& outputs, int index) const;
+
+  // Whether the rows that belong to no sequence are as they were.
+  bool GapsAreUntouched(const Outputs& outputs) const;
+
+ private:
+  struct Sequence {
+    // Its pointers are into the vectors below.
+    AttentionSequence options;
+    std::vector<std::byte> mask;
+    std::vector<float> alibi_slopes;
+    std::vector<float> sinks;
+  };
+
+  int Between(int least, int most);
+  bool OneIn(int odds) { return Between(1, odds) == 1; }
+  void DrawOptions(Sequence& sequence);
+  void DrawMask(Sequence& sequence);
+  void AppendRow(std::vector<std::byte>& tensor, int heads, int size, int pitch, bool poisoned);
+  void AppendTokens(const Sequence& sequence);
+
+  AttentionShape shape_;
+  std::mt19937 random_;
+  std::vector<Sequence> sequences_;
+  std::vector<std::byte> q_;
+  std::vector<std::byte> k_;
+  std::vector<std::byte> v_;
+  int32_t q_rows_ = 0;
+  int32_t kv_rows_ = 0;
+};
+
+}  // namespace attnd::testing
+
+#endif  // ATTND_TESTS_KERNELS_RANDOM_BATCH_H_
