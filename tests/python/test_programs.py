@@ -63,7 +63,7 @@ def test_sigterm_exits_with_zero():
 def test_auto_says_which_device_it_chose_and_why():
     with Server(device="auto") as server, attnd.Client(server.address) as client:
         chosen = client.info().devices[0].name
-    assert re.search(rf"{chosen}\b.*\b(GPU|CUDA)", server.output)
+    assert re.search(rf"chose {chosen} because \w", server.output)
 
 
 @pytest.mark.skipif(HAS_GPU, reason="there is a GPU")
