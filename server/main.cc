@@ -104,7 +104,6 @@ absl::Status Serve(const Flags& flags) {
 }  // namespace
 }  // namespace attnd
 
-// NOLINTNEXTLINE(bugprone-exception-escape): CLI11_PARSE catches all that input can cause.
 int main(int argc, char** argv) {
   attnd::Flags flags;
   CLI::App app("Runs attention for other programs, over gRPC.", "attnd");

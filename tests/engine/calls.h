@@ -1,0 +1,59 @@
+#ifndef ATTND_TESTS_ENGINE_CALLS_H_
+#define ATTND_TESTS_ENGINE_CALLS_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <random>
+#include <string>
+#include <utility>
+
+#include "absl/strings/cord.h"
+#include "server/engine/attention_operation.h"
+
+namespace attnd::engine {
+
+// One packed float32 sequence that attends to itself.
+inline AttentionHeader SelfAttention(int64_t tokens, int64_t heads = 2, int64_t size = 8) {
+  const TensorSpec spec{DType::kFloat32, {tokens, heads, size}};
+  return {.q = spec, .k = spec, .v = spec};
+}
+
+inline std::unique_ptr<const Operation> OperationOf(AttentionHeader header) {
+  return MakeAttention(std::move(header), Limits()).value();
+}
+
+// The same bytes in chunks of `size`, as they come from gRPC.
+inline absl::Cord Fragmented(const std::string& bytes, size_t size) {
+  absl::Cord cord;
+  for (size_t at = 0; at < bytes.size(); at += size) {
+    auto chunk = std::make_shared<std::string>(bytes.substr(at, size));
+    cord.Append(absl::MakeCordFromExternal(*chunk, [chunk] {}));
+  }
+  return cord;
+}
+
+// Unit-normal floats and random bits. A list of masks must be of bools.
+inline absl::Cord RandomPayload(const Operation& operation, uint32_t seed) {
+  std::mt19937 random(seed);
+  std::normal_distribution<float> normal;
+  std::string payload;
+  for (const PayloadPart& part : operation.inputs()) {
+    const DType dtype = part.spec ? part.spec->dtype : DType::kBool;
+    std::string bytes(part.bytes, 0);
+    if (dtype == DType::kBool) {
+      for (char& byte : bytes) byte = static_cast<char>(random());
+    } else {
+      for (int64_t i = 0; i < part.bytes * 8 / BitsPerElement(dtype); ++i) {
+        StoreFloat(dtype, bytes.data(), i, normal(random));
+      }
+    }
+    payload += bytes;
+  }
+  // Cord merges chunks of under 512 bytes.
+  return Fragmented(payload, 523);
+}
+
+}  // namespace attnd::engine
+
+#endif  // ATTND_TESTS_ENGINE_CALLS_H_

@@ -1,0 +1,102 @@
+#include <cmath>
+#include <future>
+#include <set>
+
+#include "tests/engine/engine_fixture.h"
+
+namespace attnd::engine {
+namespace {
+
+using Verifying = EngineFixture;
+
+AttentionHeader Verified(AttentionHeader header) {
+  header.options.verify = true;
+  return header;
+}
+
+TEST(ErrorMeter, ReportsTheRelativeNormAndTheLargestError) {
+  ErrorMeter meter;
+  meter.Add(3.5, 3);
+  meter.Add(4, 4);
+  EXPECT_DOUBLE_EQ(meter.Report(1, 1, 1).relative_error, 0.1);
+  EXPECT_EQ(meter.Report(1, 1, 1).max_absolute_error, 0.5);
+  EXPECT_TRUE(meter.Report(0.11, 1, 1).passed);
+  EXPECT_FALSE(meter.Report(0.09, 1, 1).passed);
+}
+
+TEST(ErrorMeter, OnlyZerosMatchAReferenceOfZeros) {
+  ErrorMeter meter;
+  meter.Add(0, 0);
+  EXPECT_TRUE(meter.Report(1e-5, 1, 1).passed);
+  meter.Add(1e-30, 0);
+  EXPECT_FALSE(meter.Report(1e-5, 1, 1).passed);
+}
+
+TEST(RowSample, SpreadsOverHeadsAndPositions) {
+  // 16 heads of 4,096 queries, which a plain stride would sample at one position.
+  const RowSample sample(16 * 4096, /*seconds=*/1e6);
+  ASSERT_EQ(sample.size(), 16);
+  std::set<int64_t> eighths;
+  for (int64_t i = 0; i < sample.size(); ++i) {
+    EXPECT_EQ(sample[i] / 4096, i);
+    eighths.insert(sample[i] % 4096 / 512);
+  }
+  EXPECT_EQ(eighths.size(), 8);
+}
+
+TEST_F(Verifying, CatchesOneWrongElementAndStillReturnsTheResult) {
+  Start(1);
+  const AttentionHeader header = Verified(SelfAttention(8));
+  const Outcome right = Call(header).value();
+  EXPECT_TRUE(right.verification->passed);
+
+  const float first = LoadFloat(DType::kFloat32, std::string(right.payload).data(), 0);
+  fake().CorruptNextLaunch(first + 0.001f);
+  const Outcome wrong = Call(header).value();
+  EXPECT_FALSE(wrong.verification->passed);
+  EXPECT_NEAR(wrong.verification->max_absolute_error, 0.001, 1e-6);
+  EXPECT_EQ(wrong.payload.size(), right.payload.size());
+}
+
+TEST_F(Verifying, NanNeverPasses) {
+  Start(1);
+  fake().CorruptNextLaunch(NAN);
+  const Verification report = *Call(Verified(SelfAttention(8))).value().verification;
+  EXPECT_FALSE(report.passed);
+  EXPECT_TRUE(std::isnan(report.max_absolute_error));
+}
+
+TEST_F(Verifying, SamplesALargeRequest) {
+  Start(1);
+  AttentionHeader header = Verified(SelfAttention(1024, 1, 64));
+  header.options.window_left = header.options.window_right = 1;
+  const Verification report = *Call(header).value().verification;
+  EXPECT_TRUE(report.passed);
+  EXPECT_EQ(report.rows_total, 1024);
+  EXPECT_GE(report.rows_checked, 16);
+  EXPECT_LT(report.rows_checked, 1024);
+}
+
+TEST_F(Verifying, HoldsNoSlot) {
+  Start(1);
+  const std::shared_ptr<Job> job = Admit(Verified(SelfAttention(8))).value();
+  std::promise<void> carry_on;
+  engine->Submit(job, RandomPayload(*job->operation, 1), absl::InfiniteFuture(),
+                 [go = carry_on.get_future()](const absl::StatusOr<Outcome>&) { go.wait(); });
+  EXPECT_TRUE(Call(SelfAttention(8, 4)).ok());
+  carry_on.set_value();
+}
+
+TEST(VerifyAttention, GivesUpWhenNobodyWaits) {
+  const auto operation = OperationOf(SelfAttention(8));
+  const absl::Cord reply(std::string(TotalBytes(operation->outputs()), 0));
+  int asked = 0;
+  EXPECT_THAT(
+      operation->Verify(RandomPayload(*operation, 1), reply,
+                        [&] { return ++asked < 3 ? absl::OkStatus() : absl::CancelledError(); }),
+      FailsWith(absl::StatusCode::kCancelled, ""));
+  EXPECT_EQ(asked, 3);
+}
+
+}  // namespace
+}  // namespace attnd::engine
