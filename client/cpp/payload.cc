@@ -26,7 +26,6 @@ struct Part {
 };
 
 // Appends the parts of `message` in the order of their field numbers, as ListFields gives them.
-// NOLINTNEXTLINE(misc-no-recursion): no deeper than the contract's messages nest.
 void FindParts(std::string_view name, Message& message, std::vector<Part>& parts) {
   const Part part{name, DynamicCastMessage<v1::Tensor>(&message),
                   DynamicCastMessage<v1::MaskList>(&message)};
@@ -75,25 +74,24 @@ absl::StatusOr<int64_t> BytesNeeded(std::string_view name, int dtype,
   return bytes;
 }
 
-absl::Status CheckByteCount(std::string_view name, const v1::MaskList& masks) {
-  if (masks.shapes_size() != int64_t{3} * masks.dtypes_size()) {
-    return absl::InvalidArgumentError(absl::StrCat(name, ".shapes has ", masks.shapes_size(),
-                                                   " sizes, but needs 3 for each of the ",
-                                                   masks.dtypes_size(), " dtypes"));
-  }
+// These two pass a bad dtype or shape. The server refuses that at the header, and knows its limits.
+absl::Status CheckData(std::string_view name, const v1::Tensor& tensor) {
+  if (!BytesNeeded(name, tensor.dtype(), tensor.shape()).ok()) return absl::OkStatus();
+  return CheckByteCount(name, tensor);
+}
+
+absl::Status CheckData(std::string_view name, const v1::MaskList& masks) {
+  if (masks.shapes_size() != int64_t{3} * masks.dtypes_size()) return absl::OkStatus();
   int64_t total = 0;
   for (int i = 0; i < masks.dtypes_size(); ++i) {
     const absl::StatusOr<int64_t> bytes =
         BytesNeeded(name, masks.dtypes(i),
                     {masks.shapes(3 * i), masks.shapes(3 * i + 1), masks.shapes(3 * i + 2)});
-    if (!bytes.ok()) return bytes.status();
-    if (__builtin_add_overflow(total, *bytes, &total)) {
-      return absl::InvalidArgumentError(absl::StrCat(name, " has a size that overflows 64 bits"));
-    }
+    if (!bytes.ok() || __builtin_add_overflow(total, *bytes, &total)) return absl::OkStatus();
   }
   if (masks.data().size() == static_cast<size_t>(total)) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(name, " has ", masks.data().size(),
-                                                 " bytes, but its shapes and dtypes need ", total));
+                                                 " bytes, but its dtypes and shapes need ", total));
 }
 
 }  // namespace
@@ -110,7 +108,7 @@ absl::Status CheckByteCount(std::string_view name, const v1::Tensor& tensor) {
 absl::StatusOr<absl::Cord> TakePayload(Message& message) {
   absl::Cord payload;
   const auto take = [&payload](std::string_view name, auto& holder) {
-    absl::Status status = CheckByteCount(name, holder);
+    absl::Status status = CheckData(name, holder);
     payload.Append(holder.data());
     holder.clear_data();
     return status;

@@ -17,7 +17,7 @@ namespace attnd::client_internal {
 // tensors lie end to end, a server cannot tell that one was too long and the next too short.
 absl::Status CheckByteCount(std::string_view name, const v1::Tensor& tensor);
 
-// Moves the payload out of `message`, which leaves a header.
+// Moves the payload out of `message`, which leaves a header. Fails on a wrong byte count.
 absl::StatusOr<absl::Cord> TakePayload(google::protobuf::Message& message);
 
 // Deals `payload` out to the tensors of `header`.

@@ -134,7 +134,7 @@ std::pair<std::shared_ptr<CallContext>, std::function<void(absl::Status)>> Trans
   // gRPC reads a deadline before 1970 as no deadline.
   context->set_deadline(
       absl::ToChronoTime(absl::Now() + std::max(options.timeout, absl::ZeroDuration())));
-  const absl::MutexLock lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   if (closed_) context->TryCancel();
   const int64_t id = next_id_++;
   calls_[id] = {.context = context, .done = std::move(done)};
@@ -147,31 +147,33 @@ void Transport::Finish(int64_t id, absl::Status status) {
   {
     OpenCall call;
     {
-      const absl::MutexLock lock(mutex_);
+      const std::scoped_lock lock(mutex_);
       call = std::exchange(calls_.at(id), {.finisher = std::this_thread::get_id()});
     }
     call.done(std::move(status));
     // What the callback captured is destroyed here, while Close still waits.
   }
-  const absl::MutexLock lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   calls_.erase(id);
+  finished_.notify_all();
 }
 
 void Transport::Close() {
   std::vector<std::shared_ptr<CallContext>> contexts;
   {
-    const absl::MutexLock lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     closed_ = true;
     for (const auto& [id, call] : calls_) {
       if (call.context != nullptr) contexts.push_back(call.context);
     }
   }
   for (const std::shared_ptr<CallContext>& context : contexts) context->TryCancel();
-  const auto others_finished = [this, closer = std::this_thread::get_id()] {
-    return std::ranges::all_of(calls_,
-                               [&](const auto& entry) { return entry.second.finisher == closer; });
-  };
-  const absl::MutexLock lock(mutex_, absl::Condition(&others_finished));
+  std::unique_lock lock(mutex_);
+  finished_.wait(lock, [this] {
+    return std::ranges::all_of(calls_, [](const auto& entry) {
+      return entry.second.finisher == std::this_thread::get_id();
+    });
+  });
 }
 
 }  // namespace client_internal

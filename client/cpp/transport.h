@@ -2,17 +2,18 @@
 #ifndef ATTND_CLIENT_CPP_TRANSPORT_H_
 #define ATTND_CLIENT_CPP_TRANSPORT_H_
 
+#include <condition_variable>
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <thread>
+#include <unordered_map>
 #include <utility>
 
-#include "absl/container/flat_hash_map.h"
 #include "absl/functional/any_invocable.h"
 #include "absl/status/status.h"
-#include "absl/synchronization/mutex.h"
 #include "attnd/client.h"
 
 namespace grpc {
@@ -53,10 +54,11 @@ class Transport : public std::enable_shared_from_this<Transport> {
   void Finish(int64_t id, absl::Status status);
 
   const std::shared_ptr<grpc::Channel> channel_;
-  absl::Mutex mutex_;
-  absl::flat_hash_map<int64_t, OpenCall> calls_ ABSL_GUARDED_BY(mutex_);
-  int64_t next_id_ ABSL_GUARDED_BY(mutex_) = 0;
-  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
+  std::mutex mutex_;
+  std::condition_variable finished_;
+  std::unordered_map<int64_t, OpenCall> calls_;
+  int64_t next_id_ = 0;
+  bool closed_ = false;
 };
 
 }  // namespace attnd::client_internal
