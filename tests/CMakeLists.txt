@@ -10,6 +10,7 @@ function(attnd_add_test name)
   add_test(NAME ${name} COMMAND ${name})
 endfunction()
 
+add_subdirectory(support)
 add_subdirectory(kernels)
 add_subdirectory(engine)
 add_subdirectory(client)

@@ -1,0 +1,2 @@
+attnd_add_test(client_test SOURCES client_test.cc tensor_test.cc LIBRARIES attnd_test_support)
+add_dependencies(client_test attention_example)

@@ -1,0 +1,71 @@
+#ifndef ATTND_TESTS_CONTRACT_GATED_DEVICE_H_
+#define ATTND_TESTS_CONTRACT_GATED_DEVICE_H_
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "server/device/device.h"
+
+namespace attnd::testing {
+
+// Any device, with a gate before its uploads. While the gate is shut, requests fill the slots and
+// then queue, so a test decides which of them share a batch.
+class GatedDevice final : public Device {
+ public:
+  explicit GatedDevice(std::unique_ptr<Device> device) : device_(std::move(device)) {
+    for (int i = 0; i < device_->slot_count(); ++i) slots_.emplace_back(*this, device_->slot(i));
+  }
+
+  void Shut() { shut_ = true; }
+  void Open() {
+    shut_ = false;
+    shut_.notify_all();
+  }
+  // Slots that stand at the gate.
+  int waiting() const { return waiting_; }
+
+  std::string name() const override { return device_->name(); }
+  std::string description() const override { return device_->description(); }
+  std::span<std::byte> memory() override { return device_->memory(); }
+  int slot_count() const override { return device_->slot_count(); }
+  Slot& slot(int index) override { return slots_[index]; }
+  const AttentionKernel& AttentionKernelFor(const AttentionShape& shape) const override {
+    return device_->AttentionKernelFor(shape);
+  }
+
+ private:
+  class GatedSlot final : public Slot {
+   public:
+    GatedSlot(GatedDevice& gate, Slot& slot) : gate_(gate), slot_(slot) {}
+
+    absl::Status Upload(std::span<std::byte> target, Fill fill) override {
+      ++gate_.waiting_;
+      gate_.shut_.wait(true);
+      --gate_.waiting_;
+      return slot_.Upload(target, fill);
+    }
+    absl::Status Launch(absl::FunctionRef<absl::Status(StreamHandle)> launch) override {
+      return slot_.Launch(launch);
+    }
+    absl::Status Download(std::span<const std::byte> source, Drain drain) override {
+      return slot_.Download(source, drain);
+    }
+    absl::StatusOr<double> Finish() override { return slot_.Finish(); }
+
+   private:
+    GatedDevice& gate_;
+    Slot& slot_;
+  };
+
+  std::unique_ptr<Device> device_;
+  std::deque<GatedSlot> slots_;
+  std::atomic<bool> shut_ = false;
+  std::atomic<int> waiting_ = 0;
+};
+
+}  // namespace attnd::testing
+
+#endif  // ATTND_TESTS_CONTRACT_GATED_DEVICE_H_

@@ -1,0 +1,180 @@
+#include "tests/contract/random_request.h"
+
+#include <algorithm>
+#include <cmath>
+#include <initializer_list>
+#include <random>
+#include <vector>
+
+#include "attnd/tensor.h"
+#include "google/protobuf/text_format.h"
+
+namespace attnd::testing {
+namespace {
+
+class Generator {
+ public:
+  explicit Generator(uint32_t seed) : random_(seed) {}
+
+  RequestSpec DrawHeads(v1::DType dtype) {
+    RequestSpec spec{.dtype = dtype, .kv_heads = Pick({1, 1, 2, 3})};
+    const int64_t group = Pick({1, 1, 1, 2, 3, 4, 6, 8, 16});
+    spec.key_size = DrawHeadSize();
+    spec.value_size = OneIn(4) ? DrawHeadSize() : spec.key_size;
+    // The promised error is a norm, which over a handful of elements is a matter of luck.
+    while (spec.kv_heads * group * spec.value_size < 32) ++spec.kv_heads;
+    spec.heads = spec.kv_heads * group;
+    return spec;
+  }
+
+  Request DrawRequest(RequestSpec spec, double work) {
+    spec.layout = Pick({v1::LAYOUT_PACKED, v1::LAYOUT_PACKED, v1::LAYOUT_BHLD, v1::LAYOUT_BLHD});
+    spec.spare_rows = Pick({0, 0, 1, 9});
+    spec.shared_kv = spec.layout != v1::LAYOUT_PACKED && OneIn(4);
+    spec.seed = random_();
+    DrawLengths(spec, work / static_cast<double>(spec.heads * (spec.key_size + spec.value_size)));
+    Request request = NormalRequest(spec);
+    DrawPositions(spec, request);
+    DrawScores(spec, request);
+    if (!OneIn(3)) DrawMasks(spec, request);
+    request.set_return_lse(!OneIn(4));
+    return request;
+  }
+
+ private:
+  int32_t Between(int32_t low, int32_t high) {
+    return low + static_cast<int32_t>(random_() % (high - low + 1));
+  }
+  bool OneIn(int32_t n) { return Between(1, n) == 1; }
+  template <typename T>
+  T Pick(std::initializer_list<T> choices) {
+    return choices.begin()[random_() % choices.size()];
+  }
+  int64_t DivisorOf(int64_t n) {
+    int64_t divisor = OneIn(2) ? 1 : OneIn(2) ? n : Between(1, static_cast<int32_t>(n));
+    while (n % divisor != 0) --divisor;
+    return divisor;
+  }
+
+  int64_t DrawHeadSize() {
+    return Pick({64, 64, 128, 128, 256, Between(1, 16), Between(17, 63), Between(65, 127),
+                 Between(129, 255), Between(257, 576)});
+  }
+
+  // Mostly at the edges of the kernels' tiles.
+  int32_t DrawLength() {
+    const int32_t edge = Pick({16, 32, 64, 80, 128, 160, 192, 256, 384}) + Between(-1, 1);
+    return Pick({edge, edge, edge, Between(0, 3), Between(1, 60), Between(200, 700)});
+  }
+
+  // Sequences of at most `pairs` query-key pairs in all.
+  void DrawLengths(RequestSpec& spec, double pairs) {
+    spec.q_lens.clear();
+    spec.kv_lens.clear();
+    for (int32_t left = Pick({1, 1, 2, 3, 4, 6}); left > 0; --left) {
+      int32_t keys = DrawLength();
+      int32_t queries = OneIn(3) ? keys : DrawLength();
+      int32_t& shorter = OneIn(3) ? keys : queries;
+      while (static_cast<double>(queries) * keys > pairs / left) {
+        (shorter > 4 ? shorter : queries > keys ? queries : keys) /= 2;
+      }
+      pairs -= static_cast<double>(queries) * keys;
+      spec.q_lens.push_back(queries);
+      spec.kv_lens.push_back(keys);
+    }
+  }
+
+  void DrawPositions(const RequestSpec& spec, Request& request) {
+    request.set_causal(OneIn(3));
+    if (OneIn(4)) request.set_window_left(Pick({0, Between(1, 20), DrawLength()}));
+    if (OneIn(5)) request.set_window_right(Pick({0, Between(1, 20), DrawLength()}));
+    const size_t offsets = Pick<size_t>({0, 0, 1, spec.q_lens.size()});
+    for (size_t i = 0; i < offsets; ++i) {
+      request.add_q_offsets(
+          Pick({0, Between(-spec.q_lens[i], 0), Between(0, spec.kv_lens[i] + 9)}));
+    }
+  }
+
+  void DrawScores(const RequestSpec& spec, Request& request) {
+    if (OneIn(3)) {
+      request.set_scale(Pick({0.0f, -1.0f, 0.3f, 1.5f}) /
+                        std::sqrt(static_cast<float>(spec.key_size)));
+    }
+    if (OneIn(4)) request.set_softcap(Pick({0.5f, 3.0f, 50.0f}));
+    if (OneIn(4)) request.set_max_bias(Pick({2.0f, 8.0f}));
+    const bool alibi = OneIn(4);
+    const bool sinks = OneIn(4);
+    for (int64_t head = 0; head < spec.heads; ++head) {
+      if (alibi) request.add_alibi_slopes(static_cast<float>(Between(-2, 20)) / 256);
+      if (sinks) request.add_sinks(OneIn(6) ? -kInf : static_cast<float>(Between(-20, 40)) / 10);
+    }
+  }
+
+  // Scattered, or in blocks that leave whole tiles empty or full.
+  v1::Tensor DrawMask(const std::vector<int64_t>& outer, int64_t queries, int64_t keys) {
+    std::vector<int64_t> shape = outer;
+    shape.push_back(OneIn(3) ? 1 : queries);
+    shape.push_back(OneIn(8) ? 1 : keys);
+    while (shape.size() > 1 && shape.front() == 1 && OneIn(2)) shape.erase(shape.begin());
+    const v1::DType dtype = Pick(
+        {v1::DTYPE_BOOL, v1::DTYPE_BOOL, v1::DTYPE_FLOAT32, v1::DTYPE_FLOAT16, v1::DTYPE_BFLOAT16});
+    if (OneIn(2)) return RandomMask(dtype, shape, random_());
+    const int64_t block = Pick({7, 64, 150});
+    const int64_t phase = Between(0, 2);
+    const int64_t columns = shape.back();
+    return MaskWhere(
+        dtype, shape,
+        [&](int64_t i) { return (i / columns / block + i % columns / block) % 3 == phase; },
+        random_());
+  }
+
+  void DrawMasks(const RequestSpec& spec, Request& request) {
+    if (spec.layout != v1::LAYOUT_PACKED) {
+      const Axes q(request.q(), spec.layout);
+      *request.mutable_mask() = DrawMask({DivisorOf(q.batch), DivisorOf(spec.heads)}, q.length,
+                                         Axes(request.k(), spec.layout).length);
+      return;
+    }
+    if (spec.q_lens.size() == 1 && OneIn(2)) {
+      *request.mutable_mask() = DrawMask({DivisorOf(spec.heads)}, spec.q_lens[0], spec.kv_lens[0]);
+      return;
+    }
+    std::vector<v1::Tensor> masks;
+    std::vector<int32_t> indices(spec.q_lens.size(), -1);
+    // Backwards, so that no sequence finds its mask by its own number.
+    for (size_t i = indices.size(); i-- > 0;) {
+      if (OneIn(4)) continue;
+      indices[i] = static_cast<int32_t>(masks.size());
+      masks.push_back(DrawMask({DivisorOf(spec.heads)}, spec.q_lens[i], spec.kv_lens[i]));
+    }
+    *request.mutable_masks() = PackMaskList(masks, indices).value();
+  }
+
+  std::mt19937 random_;
+};
+
+}  // namespace
+
+Request RandomRequest(v1::DType dtype, double work, uint32_t seed) {
+  Generator generator(seed);
+  return generator.DrawRequest(generator.DrawHeads(dtype), work);
+}
+
+Request RandomRequestLike(const RequestSpec& like, double work, uint32_t seed) {
+  return Generator(seed).DrawRequest(like, work);
+}
+
+std::string Describe(Request request) {
+  for (v1::Tensor* tensor : {request.mutable_q(), request.mutable_k(), request.mutable_v()}) {
+    tensor->clear_data();
+  }
+  if (request.has_mask()) request.mutable_mask()->clear_data();
+  if (request.has_masks()) request.mutable_masks()->clear_data();
+  google::protobuf::TextFormat::Printer printer;
+  printer.SetSingleLineMode(true);
+  printer.SetUseShortRepeatedPrimitives(true);
+  std::string text;
+  return printer.PrintToString(request, &text) ? text : "unprintable";
+}
+
+}  // namespace attnd::testing

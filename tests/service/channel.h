@@ -1,0 +1,27 @@
+// For tests that speak gRPC without the client library.
+#ifndef ATTND_TESTS_SERVICE_CHANNEL_H_
+#define ATTND_TESTS_SERVICE_CHANNEL_H_
+
+#include <memory>
+
+#include "absl/status/status.h"
+#include "grpcpp/create_channel.h"
+#include "grpcpp/security/credentials.h"
+#include "server/rpc/server.h"
+
+namespace attnd::testing {
+
+// Has gRPC's default limit of 4 MiB on the messages that it receives.
+inline std::shared_ptr<grpc::Channel> ChannelTo(const Server& server) {
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  return grpc::CreateCustomChannel(server.address(), grpc::InsecureChannelCredentials(), arguments);
+}
+
+inline absl::Status ToStatus(const grpc::Status& status) {
+  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+}
+
+}  // namespace attnd::testing
+
+#endif  // ATTND_TESTS_SERVICE_CHANNEL_H_

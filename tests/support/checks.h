@@ -1,0 +1,40 @@
+// Assertions on replies. A failure prints one line, never a tensor.
+#ifndef ATTND_TESTS_SUPPORT_CHECKS_H_
+#define ATTND_TESTS_SUPPORT_CHECKS_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "gtest/gtest.h"
+#include "tests/support/requests.h"
+
+namespace attnd::testing {
+
+using Answer = absl::StatusOr<v1::AttentionReply>;
+
+// The relative error that attnd promises to stay under on unit-normal inputs.
+double Tolerance(v1::DType dtype);
+
+// The answer has the right dtypes and shapes, and keeps the accuracy promise. So that one bad row
+// cannot hide among many, each element and each lse must be close too, and rows that see no key
+// must be exactly 0. Looks at every `step`th head of the output.
+::testing::AssertionResult MatchesReference(const Request& request, const Answer& answer,
+                                            int64_t step = 1);
+
+// Both succeeded, with the same bytes in out and in lse.
+::testing::AssertionResult SameBits(const Answer& a, const Answer& b);
+
+// `status` has this code, and its message has each of these words.
+::testing::AssertionResult FailsWith(const absl::Status& status, absl::StatusCode code,
+                                     const std::vector<std::string>& words = {});
+
+inline ::testing::AssertionResult IsInvalid(const Answer& answer,
+                                            const std::vector<std::string>& words) {
+  return FailsWith(answer.status(), absl::StatusCode::kInvalidArgument, words);
+}
+
+}  // namespace attnd::testing
+
+#endif  // ATTND_TESTS_SUPPORT_CHECKS_H_

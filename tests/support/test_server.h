@@ -1,0 +1,71 @@
+#ifndef ATTND_TESTS_SUPPORT_TEST_SERVER_H_
+#define ATTND_TESTS_SUPPORT_TEST_SERVER_H_
+
+#include <cstdint>
+#include <future>
+#include <memory>
+
+#include "absl/functional/function_ref.h"
+#include "attnd/client.h"
+#include "server/device/device.h"
+#include "server/device/fake_device.h"
+#include "server/rpc/server.h"
+#include "tests/support/checks.h"
+
+namespace attnd::testing {
+
+// Polls until `condition` holds. It gives up, returning false, only when a test has surely hung.
+[[nodiscard]] bool Eventually(absl::FunctionRef<bool()> condition);
+
+// A call under way.
+struct Pending {
+  CallHandle handle;
+  std::future<Answer> answer;
+};
+
+Pending Send(Client& client, const Request& request, const CallOptions& options = {});
+
+// A server in this process on a free loopback port, and a client of it.
+class TestServer {
+ public:
+  explicit TestServer(std::unique_ptr<Device> device, ServerOptions options = {});
+
+  Server& server() { return *server_; }
+  Client& client() { return client_; }
+  Answer Attend(const Request& request) { return client_.Attention(request); }
+
+  [[nodiscard]] bool WaitUntilQueued(int64_t count);
+  // Until no request holds any of the server's budget.
+  [[nodiscard]] bool WaitUntilIdle();
+
+ private:
+  std::unique_ptr<Server> server_;
+  Client client_;
+};
+
+// A server whose fake device has one slot, so that one held request makes all others queue.
+class FakeServer : public TestServer {
+ public:
+  explicit FakeServer(const ServerOptions& options = {})
+      : FakeServer(FakeDevice::Create({.slots = 1}).release(), options) {}
+  FakeServer(const FakeServer&) = delete;
+  FakeServer& operator=(const FakeServer&) = delete;
+  ~FakeServer() { device_.Release(); }
+
+  FakeDevice& device() { return device_; }
+
+  // Sends a request, and returns when it is running. It runs until device().Release().
+  Pending Hold(const Request& request = NormalRequest(), const CallOptions& options = {});
+
+ private:
+  FakeServer(FakeDevice* device, const ServerOptions& options)
+      : TestServer(std::unique_ptr<Device>(device), options), device_(*device) {}
+
+  FakeDevice& device_;
+};
+
+std::unique_ptr<Device> CpuDeviceForTest();
+
+}  // namespace attnd::testing
+
+#endif  // ATTND_TESTS_SUPPORT_TEST_SERVER_H_
