@@ -121,6 +121,8 @@ class MathGroup {
  private:
   static constexpr int kKeys = Tiles<kSize>::kKeys;
   static constexpr int kGroups = Tiles<kSize>::kMathGroups;
+  // Two warpgroups fall into step by themselves, and barriers would cost them 3%.
+  static constexpr bool kTakesTurns = kGroups > 2;
   static constexpr int kTurnBarrier = 1;
   static constexpr int kGroupBarrier = kTurnBarrier + kGroups;
 
@@ -239,8 +241,11 @@ class MathGroup {
     return static_cast<int>((threadIdx.x - kWarpgroupSize) / kWarpSize * 16);
   }
 
-  __device__ void TakeTurn() { SyncNamed(kTurnBarrier + group_, 2 * kWarpgroupSize); }
+  __device__ void TakeTurn() {
+    if (kTakesTurns) SyncNamed(kTurnBarrier + group_, 2 * kWarpgroupSize);
+  }
   __device__ void PassTurn() {
+    if (!kTakesTurns) return;
     ArriveNamed(kTurnBarrier + (group_ + 1 == kGroups ? 0 : group_ + 1), 2 * kWarpgroupSize);
   }
 
