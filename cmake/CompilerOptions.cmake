@@ -12,6 +12,8 @@ if(ATTND_SANITIZE)
   endif()
   add_compile_options(-O1 -g1 -fno-omit-frame-pointer -fsanitize=${ATTND_SANITIZE}
     -fno-sanitize-recover=all)
+  # Instrumented code sets it off in protobuf's headers.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   add_link_options(-fsanitize=${ATTND_SANITIZE})
   add_compile_definitions(_GLIBCXX_ASSERTIONS)
   add_compile_options("SHELL:-include ${CMAKE_CURRENT_LIST_DIR}/hide_sanitizers.h")

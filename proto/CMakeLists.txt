@@ -1,7 +1,7 @@
 set(generated ${CMAKE_CURRENT_BINARY_DIR})
 
-protobuf_generate(OUT_VAR messages
-  PROTOS attnd/v1/attention.proto attnd/v1/attnd.proto attnd/v1/report.proto attnd/v1/tensor.proto
+file(GLOB protos CONFIGURE_DEPENDS attnd/v1/*.proto)
+protobuf_generate(OUT_VAR messages PROTOS ${protos} DEPENDENCIES ${protos}
   IMPORT_DIRS ${CMAKE_CURRENT_SOURCE_DIR} PROTOC_OUT_DIR ${generated})
 protobuf_generate(OUT_VAR service PROTOS attnd/v1/attnd.proto
   LANGUAGE grpc GENERATE_EXTENSIONS .grpc.pb.h .grpc.pb.cc
