@@ -12,8 +12,12 @@ if(ATTND_SANITIZE)
   endif()
   add_compile_options(-O1 -g1 -fno-omit-frame-pointer -fsanitize=${ATTND_SANITIZE}
     -fno-sanitize-recover=all)
-  # Instrumented code sets it off in protobuf's headers.
-  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    # With its null checks on, GCC cannot compile Abseil's hash maps; using a null pointer still
+    # crashes. And instrumented code sets off a false warning in protobuf's headers.
+    add_compile_options(-fno-sanitize=null,nonnull-attribute,returns-nonnull-attribute
+      -Wno-maybe-uninitialized)
+  endif()
   add_link_options(-fsanitize=${ATTND_SANITIZE})
   add_compile_definitions(_GLIBCXX_ASSERTIONS)
   add_compile_options("SHELL:-include ${CMAKE_CURRENT_LIST_DIR}/hide_sanitizers.h")
