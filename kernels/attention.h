@@ -14,10 +14,6 @@ namespace attnd {
 inline constexpr int32_t kMaxHeadSize = 576;
 inline constexpr int32_t kUnbounded = -1;
 
-// Tensors, heads and mask rows start on multiples of this many bytes, as the GPU's copy engine
-// and 16-byte loads need.
-inline constexpr int64_t kRowAlignment = 16;
-
 // What the sequences of one launch have in common. It alone chooses the kernel and its tiles.
 struct AttentionShape {
   DType dtype = DType::kFloat32;
@@ -31,13 +27,8 @@ struct AttentionShape {
   // Query heads to a key/value head.
   ATTND_HOST_DEVICE int32_t group_size() const { return q_heads / kv_heads; }
   // Elements from one head to the next: key_pitch in q and k, value_pitch in v and out.
-  ATTND_HOST_DEVICE int32_t key_pitch() const { return Pitch(key_size); }
-  ATTND_HOST_DEVICE int32_t value_pitch() const { return Pitch(value_size); }
-
- private:
-  ATTND_HOST_DEVICE int32_t Pitch(int32_t size) const {
-    return RoundUp(size, dtype == DType::kFloat32 ? 4 : 8);
-  }
+  ATTND_HOST_DEVICE int32_t key_pitch() const { return HeadPitch(dtype, key_size); }
+  ATTND_HOST_DEVICE int32_t value_pitch() const { return HeadPitch(dtype, value_size); }
 };
 
 // Keys [begin, end), with 0 <= begin <= end <= kv_len.

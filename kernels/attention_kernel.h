@@ -6,11 +6,9 @@
 
 #include "absl/status/status.h"
 #include "kernels/attention.h"
+#include "kernels/stream_handle.h"
 
 namespace attnd {
-
-// A cudaStream_t for a CUDA kernel. Host kernels ignore it.
-using StreamHandle = void*;
 
 // What a planner needs to know of a kernel at one shape.
 struct AttentionTraits {
@@ -33,7 +31,7 @@ class AttentionKernel {
   virtual AttentionTraits Traits(const AttentionShape& shape) const = 0;
 
   // Writes out and lse for every row of batch.tiles, which have the shape that Traits gives, and
-  // for no other. A CUDA kernel queues the work on `stream`; a host kernel returns when it is done.
+  // for no other.
   virtual absl::Status Run(const AttentionBatch& batch, StreamHandle stream) const = 0;
 };
 

@@ -1,7 +1,10 @@
 #include "kernels/attention_schedule.h"
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
+
+#include "kernels/launch_cutter.h"
 
 namespace attnd {
 namespace {
@@ -9,10 +12,6 @@ namespace {
 // Keys and values that the tiles under way may read between them. An H100's 50 MB of L2 is two
 // halves that each keep their own copy of what all blocks read, and q and out pass through too.
 constexpr int64_t kGroupBytes = int64_t{16} << 20;
-
-constexpr double kLaunchSeconds = 0.005;
-// A launch ends with idle blocks for about half a tile, so it is worth several tiles for each.
-constexpr int32_t kLeastTilesPerWorker = 4;
 
 struct WeighedTile {
   AttentionTile tile;
@@ -28,45 +27,6 @@ double TileSeconds(const AttentionTraits& traits, double keys) {
   return traits.seconds_per_tile + traits.seconds_per_key * keys;
 }
 
-// Appends groups of tiles to a schedule, and starts a new launch whenever one is long enough.
-class ScheduleBuilder {
- public:
-  explicit ScheduleBuilder(const AttentionTraits& traits) : traits_(traits) {}
-
-  void Add(AttentionTile tile, int32_t keys) { group_.push_back({tile, keys}); }
-
-  void EndGroup() {
-    std::ranges::stable_sort(group_, std::greater(), &WeighedTile::keys);
-    for (const WeighedTile& entry : group_) {
-      if (schedule_.launch_sizes.empty() || LaunchIsFull()) {
-        schedule_.launch_sizes.push_back(0);
-        launch_seconds_ = 0;
-      }
-      schedule_.tiles.push_back(entry.tile);
-      ++schedule_.launch_sizes.back();
-      launch_seconds_ += TileSeconds(traits_, entry.keys) / traits_.concurrent_tiles;
-    }
-    group_.clear();
-  }
-
-  AttentionSchedule Finish() && {
-    EndGroup();
-    return std::move(schedule_);
-  }
-
- private:
-  bool LaunchIsFull() const {
-    const int32_t size = schedule_.launch_sizes.back();
-    return launch_seconds_ >= kLaunchSeconds && size % traits_.concurrent_tiles == 0 &&
-           size / traits_.concurrent_tiles >= kLeastTilesPerWorker;
-  }
-
-  AttentionTraits traits_;
-  AttentionSchedule schedule_;
-  std::vector<WeighedTile> group_;
-  double launch_seconds_ = 0;
-};
-
 }  // namespace
 
 AttentionSchedule ScheduleAttention(const AttentionShape& shape, const AttentionTraits& traits,
@@ -77,7 +37,17 @@ AttentionSchedule ScheduleAttention(const AttentionShape& shape, const Attention
 
   const TileShape tile = traits.tile;
   const int64_t key_bytes = ByteCount(shape.dtype, shape.key_pitch() + shape.value_pitch());
-  ScheduleBuilder builder(traits);
+  AttentionSchedule schedule;
+  LaunchCutter cutter(traits.concurrent_tiles);
+  std::vector<WeighedTile> group;
+  const auto end_group = [&] {
+    std::ranges::stable_sort(group, std::greater(), &WeighedTile::keys);
+    for (const WeighedTile& entry : group) {
+      schedule.tiles.push_back(entry.tile);
+      cutter.AddTile(TileSeconds(traits, entry.keys));
+    }
+    group.clear();
+  };
   int64_t group_bytes = 0;
   for (const int32_t index : order) {
     const AttentionSequence& sequence = sequences[index];
@@ -85,7 +55,7 @@ AttentionSchedule ScheduleAttention(const AttentionShape& shape, const Attention
     const int64_t head_bytes = key_bytes * sequence.kv_len;
     for (int32_t kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
       if (group_bytes + head_bytes > kGroupBytes) {
-        builder.EndGroup();
+        end_group();
         group_bytes = 0;
       }
       group_bytes += head_bytes;
@@ -94,12 +64,14 @@ AttentionSchedule ScheduleAttention(const AttentionShape& shape, const Attention
         const auto first_query = static_cast<int32_t>(query);
         const int32_t keys = KeysOfTile(sequence, tile, first_query);
         for (int32_t head = 0; head < shape.group_size(); head += tile.heads) {
-          builder.Add({index, first_query, first_head + head}, keys);
+          group.push_back({{index, first_query, first_head + head}, keys});
         }
       }
     }
   }
-  return std::move(builder).Finish();
+  end_group();
+  schedule.launch_sizes = cutter.sizes();
+  return schedule;
 }
 
 int64_t CountTiles(const AttentionShape& shape, const TileShape& tile, int32_t q_len) {

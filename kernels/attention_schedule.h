@@ -15,8 +15,7 @@ struct AttentionSchedule {
   // Covers every query of every head once. Longest first within groups whose keys and values fit
   // in a cache together.
   std::vector<AttentionTile> tiles;
-  // How many tiles each launch takes in turn. Nothing pre-empts a kernel, so long work is cut into
-  // launches of a few milliseconds. Where it is cut changes no result.
+  // How many tiles each launch takes in turn. Where the list is cut changes no result.
   std::vector<int32_t> launch_sizes;
 };
 

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "kernels/host_device.h"
+#include "kernels/integer_math.h"
 
 namespace attnd {
 
@@ -19,6 +20,15 @@ ATTND_HOST_DEVICE constexpr int BitsPerElement(DType dtype) {
 // The bytes that hold `count` consecutive elements.
 ATTND_HOST_DEVICE constexpr int64_t ByteCount(DType dtype, int64_t count) {
   return (count * BitsPerElement(dtype) + 7) / 8;
+}
+
+// Tensors, heads and attention's mask rows start on multiples of this many bytes, as the GPU's copy
+// engine and 16-byte loads need.
+inline constexpr int64_t kRowAlignment = 16;
+
+// The elements that a head of `size` floats takes up, so that the next one is aligned.
+ATTND_HOST_DEVICE constexpr int32_t HeadPitch(DType dtype, int32_t size) {
+  return RoundUp(size, dtype == DType::kFloat32 ? 4 : 8);
 }
 
 // "float32", "float16", "bfloat16" or "bool".

@@ -20,7 +20,10 @@ absl::StatusOr<Gpu> SelectGpu(int ordinal) {
   }
   Gpu gpu = {.name = properties.name,
              .capability = 10 * properties.major + properties.minor,
-             .multiprocessors = properties.multiProcessorCount};
+             .multiprocessors = properties.multiProcessorCount,
+             .shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin),
+             // Every GPU with clusters allows 8 blocks; more is up to the model.
+             .cluster_blocks = properties.clusterLaunch != 0 ? 8 : 1};
   if (gpu.capability < 80) {
     return absl::FailedPreconditionError(absl::StrCat("GPU ", ordinal, " (", gpu.name, ") is sm_",
                                                       gpu.capability,

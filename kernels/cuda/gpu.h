@@ -17,6 +17,10 @@ struct Gpu {
   // 90 for sm_90.
   int capability = 0;
   int multiprocessors = 0;
+  // The most shared memory that a block can be given; 48 KB unless a kernel asks for more.
+  int shared_bytes = 0;
+  // The most blocks in a cluster, or 1 where there are no clusters.
+  int cluster_blocks = 1;
 };
 
 // Makes GPU `ordinal` the calling thread's current one. Fails with the reason if there is no such

@@ -1,0 +1,69 @@
+#ifndef ATTND_KERNELS_CUDA_GATED_DELTA_H_
+#define ATTND_KERNELS_CUDA_GATED_DELTA_H_
+
+#include <span>
+
+#include "kernels/cuda/gpu.h"
+#include "kernels/gated_delta_kernel.h"
+
+namespace attnd::cuda {
+
+// Chunks of 64 tokens on Hopper's tensor cores. Its path is "chunked", or "context-parallel" when
+// cutting a request's sequences into segments would fill more of the GPU. It runs any
+// segment_length that is a multiple of 64.
+class ChunkedGatedDelta final : public GatedDeltaKernel {
+ public:
+  explicit ChunkedGatedDelta(const Gpu& gpu)
+      : is_hopper_(gpu.capability == 90), multiprocessors_(gpu.multiprocessors) {}
+
+  // float16 and bfloat16 with gates per head and head sizes up to 128, on sm_90.
+  bool Takes(const GatedDeltaShape& shape) const;
+
+  GatedDeltaTraits Traits(const GatedDeltaShape& shape,
+                          std::span<const int32_t> lengths) const override;
+  absl::Status Run(const GatedDeltaBatch& batch, StreamHandle stream) const override;
+
+ private:
+  bool is_hopper_;
+  int multiprocessors_;
+};
+
+// One token at a time in float32, for every shape and GPU.
+class RecurrentGatedDelta final : public GatedDeltaKernel {
+ public:
+  // Either runs any length. kDecode, whose path is "recurrent", is built to move states at the
+  // speed of memory; kGeneral, "general", to get through tokens.
+  enum class Tuning : uint8_t { kDecode, kGeneral };
+
+  RecurrentGatedDelta(const Gpu& gpu, Tuning tuning)
+      : multiprocessors_(gpu.multiprocessors), tuning_(tuning) {}
+
+  GatedDeltaTraits Traits(const GatedDeltaShape& shape,
+                          std::span<const int32_t> lengths) const override;
+  absl::Status Run(const GatedDeltaBatch& batch, StreamHandle stream) const override;
+
+ private:
+  int multiprocessors_;
+  Tuning tuning_;
+};
+
+// All of them, for one GPU. Each runs on the calling thread's current GPU.
+class GatedDeltaKernels {
+ public:
+  explicit GatedDeltaKernels(const Gpu& gpu)
+      : chunked_(gpu),
+        decode_(gpu, RecurrentGatedDelta::Tuning::kDecode),
+        general_(gpu, RecurrentGatedDelta::Tuning::kGeneral) {}
+
+  // The fastest for one request, whose sequences have these lengths.
+  const GatedDeltaKernel& For(const GatedDeltaShape& shape, std::span<const int32_t> lengths) const;
+
+ private:
+  ChunkedGatedDelta chunked_;
+  RecurrentGatedDelta decode_;
+  RecurrentGatedDelta general_;
+};
+
+}  // namespace attnd::cuda
+
+#endif  // ATTND_KERNELS_CUDA_GATED_DELTA_H_

@@ -1,0 +1,43 @@
+#ifndef ATTND_KERNELS_LAUNCH_CUTTER_H_
+#define ATTND_KERNELS_LAUNCH_CUTTER_H_
+
+#include <cstdint>
+#include <vector>
+
+namespace attnd {
+
+// Cuts a list of tiles into launches of a few milliseconds, since nothing pre-empts a kernel.
+class LaunchCutter {
+ public:
+  explicit LaunchCutter(int32_t concurrent_tiles) : concurrent_tiles_(concurrent_tiles) {}
+
+  void AddTile(double seconds) {
+    if (sizes_.empty() || LaunchIsFull()) {
+      sizes_.push_back(0);
+      seconds_ = 0;
+    }
+    ++sizes_.back();
+    seconds_ += seconds / concurrent_tiles_;
+  }
+
+  // How many tiles each launch takes in turn.
+  const std::vector<int32_t>& sizes() const { return sizes_; }
+
+ private:
+  static constexpr double kLaunchSeconds = 0.005;
+  // A launch ends with idle workers for about half a tile, so it is worth several tiles for each.
+  static constexpr int32_t kLeastTilesPerWorker = 4;
+
+  bool LaunchIsFull() const {
+    return seconds_ >= kLaunchSeconds && sizes_.back() % concurrent_tiles_ == 0 &&
+           sizes_.back() / concurrent_tiles_ >= kLeastTilesPerWorker;
+  }
+
+  int32_t concurrent_tiles_;
+  std::vector<int32_t> sizes_;
+  double seconds_ = 0;
+};
+
+}  // namespace attnd
+
+#endif  // ATTND_KERNELS_LAUNCH_CUTTER_H_

@@ -1,0 +1,26 @@
+// Softmax in float64, written as the formula reads. Every other kernel is judged against it.
+#ifndef ATTND_KERNELS_REFERENCE_SOFTMAX_H_
+#define ATTND_KERNELS_REFERENCE_SOFTMAX_H_
+
+#include <cstdint>
+#include <span>
+
+#include "kernels/softmax_kernel.h"
+
+namespace attnd::reference {
+
+// Computes one line from host memory into `out`, which has line_length() elements. Does not use
+// the problem's own `out`.
+void SoftmaxLine(const SoftmaxProblem& problem, uint32_t line, std::span<double> out);
+
+// SoftmaxLine for each line, on the calling thread, rounded to the problem's dtype.
+class Softmax final : public SoftmaxKernel {
+ public:
+  SoftmaxTraits Traits(const SoftmaxProblem& problem) const override;
+  absl::Status Run(std::span<const SoftmaxProblem> problems, void* scratch,
+                   StreamHandle stream) const override;
+};
+
+}  // namespace attnd::reference
+
+#endif  // ATTND_KERNELS_REFERENCE_SOFTMAX_H_
