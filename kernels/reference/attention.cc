@@ -3,23 +3,16 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
-#include <limits>
 #include <vector>
+
+#include "kernels/reference/mask_value.h"
 
 namespace attnd::reference {
 namespace {
 
-constexpr double kHidden = -std::numeric_limits<double>::infinity();
-
 bool InWindow(const AttentionSequence& sequence, int64_t position, int64_t key) {
   return (sequence.window_left == kUnbounded || position - sequence.window_left <= key) &&
          (sequence.window_right == kUnbounded || key <= position + sequence.window_right);
-}
-
-// What the mask adds to a score, before its slope.
-double MaskValue(const Mask& mask, int64_t index) {
-  if (mask.IsBool()) return mask.Bit(index) ? 0 : kHidden;
-  return mask.IsAdditive() ? LoadFloat(mask.dtype, mask.data, index) : 0;
 }
 
 }  // namespace

@@ -1,0 +1,60 @@
+#include "kernels/reference/softmax.h"
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "kernels/reference/mask_value.h"
+
+namespace attnd::reference {
+
+void SoftmaxLine(const SoftmaxProblem& problem, uint32_t line, std::span<double> out) {
+  const SoftmaxIndex start = problem.LineStart(line);
+  const double sink = problem.Sink(start.head);
+  double max = sink;
+  for (int32_t i = 0; i < problem.line_length(); ++i) {
+    const SoftmaxIndex at = start.With(problem.axis, i);
+    const double mask = MaskValue(problem.mask, problem.MaskIndex(at));
+    const double x = LoadFloat(problem.dtype, problem.x, Offset(at, problem.x_strides));
+    const auto slope = MaskSlope<double>(problem.max_bias, at.head, problem.shape.head);
+    out[i] = mask == kHidden ? kHidden : problem.scale * x + slope * mask;
+    max = std::max(max, out[i]);
+  }
+
+  const auto weight = [&](double score) { return score == kHidden ? 0 : std::exp(score - max); };
+  double sum = weight(sink);
+  for (double& value : out) {
+    value = weight(value);
+    sum += value;
+  }
+  if (sum == 0) return;
+  for (double& value : out) value /= sum;
+}
+
+SoftmaxTraits Softmax::Traits(const SoftmaxProblem& problem) const {
+  // Elements are converted one at a time, float16 in software.
+  const double seconds_per_element = problem.dtype == DType::kFloat16 ? 100e-9 : 60e-9;
+  const double elements = static_cast<double>(problem.line_count()) * (problem.line_length() + 1);
+  return {.strategy = "reference", .seconds = seconds_per_element * elements};
+}
+
+absl::Status Softmax::Run(std::span<const SoftmaxProblem> problems, void* /*scratch*/,
+                          StreamHandle /*stream*/) const {
+  for (const SoftmaxProblem& problem : problems) {
+    if (absl::Status status = CheckSoftmax(problem); !status.ok()) return status;
+    if (problem.line_count() == 0 || problem.line_length() == 0) continue;
+    std::vector<double> out(problem.line_length());
+    for (uint32_t line = 0; line < problem.line_count(); ++line) {
+      SoftmaxLine(problem, line, out);
+      const SoftmaxIndex start = problem.LineStart(line);
+      for (int32_t i = 0; i < problem.line_length(); ++i) {
+        StoreFloat(problem.dtype, problem.out,
+                   Offset(start.With(problem.axis, i), problem.out_strides),
+                   static_cast<float>(out[i]));
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace attnd::reference
