@@ -43,7 +43,7 @@ absl::StatusOr<std::unique_ptr<Device>> OpenBest(const DeviceOptions& options) {
 }
 
 absl::StatusOr<std::vector<int>> ParseOrdinals(std::string_view choice) {
-  const absl::Status malformed = absl::InvalidArgumentError(
+  absl::Status malformed = absl::InvalidArgumentError(
       absl::StrCat("--device is \"", absl::CEscape(choice),
                    "\", but must be auto, cpu or cuda:N[,N...], naming each GPU once"));
   if (!absl::ConsumePrefix(&choice, "cuda:")) return malformed;
