@@ -38,9 +38,6 @@ namespace {
 HWY_EXPORT(AttendTile);
 HWY_EXPORT(VectorLanes);
 
-// Waking a thread and waiting for it takes tens of microseconds.
-constexpr double kLeastSecondsToShare = 100e-6;
-
 // Times on one core, for a tile of `rows` rows: about twice those of a 2.6 GHz Ice Lake.
 struct TileCost {
   double fixed_seconds;
@@ -60,7 +57,7 @@ TileCost CostOf(const AttentionShape& shape, int32_t rows) {
                              rows * kSecondsPerVector * (floats + kExpVectors) / lanes};
 }
 
-bool IsWorthSharing(const AttentionBatch& batch, TileShape shape) {
+double SecondsOnOneCore(const AttentionBatch& batch, TileShape shape) {
   double seconds = 0;
   for (const AttentionTile& tile : std::span(batch.tiles, batch.tile_count)) {
     const AttentionSequence& sequence = batch.sequences[tile.sequence];
@@ -68,9 +65,8 @@ bool IsWorthSharing(const AttentionBatch& batch, TileShape shape) {
     const KeyRange keys = sequence.Window(tile.first_query, tile.first_query + queries - 1);
     const TileCost cost = CostOf(batch.shape, queries * shape.heads);
     seconds += cost.fixed_seconds + cost.seconds_per_key * keys.size();
-    if (seconds >= kLeastSecondsToShare) return true;
   }
-  return false;
+  return seconds;
 }
 
 }  // namespace
@@ -86,14 +82,9 @@ AttentionTraits Attention::Traits(const AttentionShape& shape) const {
 
 absl::Status Attention::Run(const AttentionBatch& batch, StreamHandle /*stream*/) const {
   const TileShape shape = TileFor(batch.shape);
-  const auto attend = [&](int64_t index) {
+  pool_->ShareIfWorthIt(SecondsOnOneCore(batch, shape), batch.tile_count, [&](int64_t index) {
     HWY_DYNAMIC_DISPATCH(AttendTile)(batch, shape, batch.tiles[index]);
-  };
-  if (IsWorthSharing(batch, shape)) {
-    pool_->ParallelFor(batch.tile_count, attend);
-  } else {
-    for (int32_t index = 0; index < batch.tile_count; ++index) attend(index);
-  }
+  });
   return absl::OkStatus();
 }
 

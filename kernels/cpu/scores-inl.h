@@ -33,6 +33,16 @@ struct MaskStep {
   const float* bias = nullptr;
 };
 
+// The keys that `count` values of an additive mask do not hide.
+HWY_INLINE KeySet VisibleUnder(const float* bias, int32_t count) {
+  KeySet keys;
+  for (int32_t key = 0; key < count; key += kLanes) {
+    const auto visible = hn::Ne(hn::Load(kFloats, bias + key), hn::Set(kFloats, kHidden));
+    keys.AddBitsFrom(key, hn::BitsFromMask(kFloats, visible));
+  }
+  return keys;
+}
+
 // Reads `count` keys from `first_key`, the start of a step. `bias` has room for a step.
 inline MaskStep ReadMask(const Mask& mask, int64_t row_start, int32_t first_key, int32_t count,
                          float* bias) {
@@ -46,12 +56,7 @@ inline MaskStep ReadMask(const Mask& mask, int64_t row_start, int32_t first_key,
   } else {
     ToFloats(mask.dtype, mask.data, row_start + first_key, count, bias);
   }
-  MaskStep step{.bias = bias};
-  for (int32_t key = 0; key < count; key += kLanes) {
-    const auto visible = hn::Ne(hn::Load(kFloats, bias + key), hn::Set(kFloats, kHidden));
-    step.visible.AddBitsFrom(key, hn::BitsFromMask(kFloats, visible));
-  }
-  return step;
+  return {.visible = VisibleUnder(bias, count), .bias = bias};
 }
 
 // Each function below changes scores[keys], which is whole vectors of one step.

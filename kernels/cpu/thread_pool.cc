@@ -57,6 +57,17 @@ void ThreadPool::ParallelFor(int64_t count, absl::FunctionRef<void(int64_t)> bod
   loop.workers_left.wait(lock, [&] { return loop.workers == 0; });
 }
 
+void ThreadPool::ShareIfWorthIt(double seconds, int64_t count,
+                                absl::FunctionRef<void(int64_t)> body) {
+  // Waking a thread and waiting for it takes tens of microseconds.
+  constexpr double kLeastSecondsToShare = 100e-6;
+  if (seconds >= kLeastSecondsToShare) {
+    ParallelFor(count, body);
+  } else {
+    for (int64_t index = 0; index < count; ++index) body(index);
+  }
+}
+
 void ThreadPool::Work() {
   std::unique_lock lock(mutex_);
   while (true) {

@@ -30,6 +30,10 @@ class ThreadPool {
   // have ended. A loop of one index wakes no thread.
   void ParallelFor(int64_t count, absl::FunctionRef<void(int64_t)> body);
 
+  // ParallelFor, unless the whole loop would take one thread so few `seconds` that it is quicker
+  // to wake no other.
+  void ShareIfWorthIt(double seconds, int64_t count, absl::FunctionRef<void(int64_t)> body);
+
  private:
   struct Loop;
 

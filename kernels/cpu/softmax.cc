@@ -1,0 +1,122 @@
+#include "kernels/cpu/softmax.h"
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "kernels/cpu/flush_denormals.h"
+#include "kernels/cpu/softmax_plan.h"
+
+// Highway includes this file again for each instruction set.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/softmax.cc"
+#include "hwy/foreach_target.h"
+// These must follow foreach_target.h.
+#include "hwy/highway.h"
+#include "kernels/cpu/softmax_group-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace attnd::cpu::HWY_NAMESPACE {
+namespace {
+
+struct SoftmaxMemory {
+  HWY_ALIGN std::array<float, kKeptWeights> weights;
+  // Twice what full pieces need, which covers a short one at the end of each line.
+  std::array<float, 4 * kKeptWeights / kTermsPerLane> summaries;
+};
+
+void RunWhole(const SoftmaxPlan& plan, int64_t index, SoftmaxMemory& memory) {
+  SoftmaxGroup group(plan, index, memory.summaries.data());
+  const auto weights = [&](int64_t piece)
+                           HWY_ATTR { return &memory.weights[piece * plan.piece_floats()]; };
+  for (int32_t piece = 0; piece < plan.pieces; ++piece) group.Summarise(piece, weights(piece));
+  group.Merge();
+  for (int32_t piece = 0; piece < plan.pieces; ++piece) group.Write(piece, weights(piece));
+}
+
+void RunPart(const SoftmaxPlan& plan, SoftmaxPass pass, int64_t unit, float* weights) {
+  const int64_t index = pass == SoftmaxPass::kMerge ? unit : unit / plan.pieces;
+  const auto piece = static_cast<int32_t>(unit % plan.pieces);
+  SoftmaxGroup group(plan, index, plan.scratch + index * plan.summary_floats());
+  if (pass == SoftmaxPass::kSummarise) {
+    group.Summarise(piece, weights);
+  } else if (pass == SoftmaxPass::kMerge) {
+    group.Merge();
+  } else {
+    group.Recompute(piece, weights);
+    group.Write(piece, weights);
+  }
+}
+
+void RunSoftmaxTask(const SoftmaxPlan& plan, SoftmaxPass pass, int64_t task) {
+  thread_local const auto memory = std::make_unique_for_overwrite<SoftmaxMemory>();
+  [[maybe_unused]] const FlushDenormals flush;
+  const int64_t first = task * plan.UnitsPerTask(pass);
+  const int64_t end = std::min(first + plan.UnitsPerTask(pass), plan.Units(pass));
+  for (int64_t unit = first; unit < end; ++unit) {
+    if (pass == SoftmaxPass::kWhole) {
+      RunWhole(plan, unit, *memory);
+    } else {
+      RunPart(plan, pass, unit, memory->weights.data());
+    }
+  }
+}
+
+SoftmaxPlan PlanSoftmax(const SoftmaxProblem& problem) { return {problem, kLanes}; }
+
+}  // namespace
+}  // namespace attnd::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace attnd::cpu {
+namespace {
+
+HWY_EXPORT(RunSoftmaxTask);
+HWY_EXPORT(PlanSoftmax);
+
+int64_t CountTasks(const SoftmaxPlan& plan, SoftmaxPass pass) {
+  return CeilDiv(plan.Units(pass), plan.UnitsPerTask(pass));
+}
+
+}  // namespace
+
+SoftmaxTraits Softmax::Traits(const SoftmaxProblem& problem) const {
+  const SoftmaxPlan plan = HWY_DYNAMIC_DISPATCH(PlanSoftmax)(problem);
+  const int64_t tasks =
+      CountTasks(plan, plan.two_pass() ? SoftmaxPass::kWrite : SoftmaxPass::kWhole);
+  const auto threads = static_cast<double>(std::clamp<int64_t>(tasks, 1, pool_->threads()));
+  return {.strategy = plan.Strategy(),
+          .scratch_bytes = plan.ScratchBytes(),
+          .seconds = plan.SecondsOnOneCore() / threads};
+}
+
+absl::Status Softmax::Run(std::span<const SoftmaxProblem> problems, void* scratch,
+                          StreamHandle /*stream*/) const {
+  std::vector<SoftmaxPlan> plans;
+  auto* free_scratch = static_cast<float*>(scratch);
+  double seconds = 0;
+  for (const SoftmaxProblem& problem : problems) {
+    if (absl::Status status = CheckSoftmax(problem); !status.ok()) return status;
+    SoftmaxPlan& plan = plans.emplace_back(HWY_DYNAMIC_DISPATCH(PlanSoftmax)(problem));
+    plan.scratch = free_scratch;
+    free_scratch += plan.ScratchBytes() / sizeof(float);
+    seconds += plan.SecondsOnOneCore();
+  }
+
+  using enum SoftmaxPass;
+  for (const SoftmaxPass pass : {kWhole, kSummarise, kMerge, kWrite}) {
+    // One loop takes the tasks of all problems, so that small ones fill the threads together.
+    std::vector<int64_t> starts = {0};
+    for (const SoftmaxPlan& plan : plans) starts.push_back(starts.back() + CountTasks(plan, pass));
+    pool_->ShareIfWorthIt(seconds, starts.back(), [&](int64_t task) {
+      const auto index = std::ranges::upper_bound(starts, task) - starts.begin() - 1;
+      HWY_DYNAMIC_DISPATCH(RunSoftmaxTask)(plans[index], pass, task - starts[index]);
+    });
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace attnd::cpu
+#endif  // HWY_ONCE
