@@ -64,7 +64,8 @@ absl::StatusOr<int64_t> BytesNeeded(std::string_view name, int dtype,
   if (dtype == v1::DTYPE_UNSPECIFIED || !v1::DType_IsValid(dtype)) {
     return refuse("the dtype must be float32, float16, bfloat16 or bool");
   }
-  int64_t bytes = dtype == v1::DTYPE_FLOAT32 ? 4 : dtype == v1::DTYPE_BOOL ? 1 : 2;
+  int64_t bytes = dtype == v1::DTYPE_FLOAT32 ? 4 : 2;
+  if (dtype == v1::DTYPE_BOOL) bytes = 1;
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     int64_t size = shape[axis];
     if (size < 0) return refuse("no size may be negative");
@@ -114,7 +115,7 @@ absl::StatusOr<absl::Cord> TakePayload(Message& message) {
     return status;
   };
   for (const Part& part : PartsOf(message)) {
-    const absl::Status status =
+    absl::Status status =
         part.tensor != nullptr ? take(part.name, *part.tensor) : take(part.name, *part.masks);
     if (!status.ok()) return status;
   }

@@ -54,17 +54,6 @@ class ChunkedCall final : public grpc::ClientBidiReactor<v1::ChunkedRequest, v1:
     StartCall();
   }
 
- private:
-  absl::Status SplitRequest() {
-    absl::StatusOr<absl::Cord> payload = TakePayload(*outgoing_.mutable_header());
-    if (!payload.ok()) return payload.status();
-    unsent_ = *std::move(payload);
-    if (outgoing_.ByteSizeLong() <= kMaxMessageBytes) return absl::OkStatus();
-    return absl::InvalidArgumentError(
-        absl::StrCat("the request has ", outgoing_.ByteSizeLong(), " bytes besides its tensors, ",
-                     "but a message holds ", kMaxMessageBytes, "; are there too many sequences?"));
-  }
-
   void OnWriteDone(bool ok) override {
     if (!ok) return;
     if (unsent_.empty()) {
@@ -96,6 +85,17 @@ class ChunkedCall final : public grpc::ClientBidiReactor<v1::ChunkedRequest, v1:
     const auto finish = std::move(finish_);
     delete this;
     finish(std::move(status));
+  }
+
+ private:
+  absl::Status SplitRequest() {
+    absl::StatusOr<absl::Cord> payload = TakePayload(*outgoing_.mutable_header());
+    if (!payload.ok()) return payload.status();
+    unsent_ = *std::move(payload);
+    if (outgoing_.ByteSizeLong() <= kMaxMessageBytes) return absl::OkStatus();
+    return absl::InvalidArgumentError(
+        absl::StrCat("the request has ", outgoing_.ByteSizeLong(), " bytes besides its tensors, ",
+                     "but a message holds ", kMaxMessageBytes, "; are there too many sequences?"));
   }
 
   v1::Result& reply_;

@@ -3,6 +3,7 @@
 #include <cfloat>
 #include <cmath>
 #include <cstdint>
+#include <numbers>
 
 #include "tests/contract/contract.h"
 
@@ -11,6 +12,7 @@ namespace {
 
 using std::exp;
 using std::log;
+using std::numbers::ln2;
 
 v1::Tensor FloatMask(Shape shape, absl::Span<const float> values) {
   return TensorFromFloats(v1::DTYPE_FLOAT32, shape, values);
@@ -19,18 +21,18 @@ v1::Tensor FloatMask(Shape shape, absl::Span<const float> values) {
 TEST_P(AttentionContract, FullyMaskedRowIsZeroAndLeavesTheOthers) {
   Request request = Flat(3, 4);
   *request.mutable_mask() = PackBoolMask({3, 4}, {1, 1, 1, 1, 0, 0, 0, 0, 0, 1, 0, 1}).value();
-  ExpectResult(request, {1.5, 0, 2}, {log(4), -kInf, log(2)});
+  ExpectResult(request, {1.5, 0, 2}, {log(4), -kInf, ln2});
   for (const v1::DType mask : {v1::DTYPE_FLOAT32, v1::DTYPE_FLOAT16, v1::DTYPE_BFLOAT16}) {
     *request.mutable_mask() = TensorFromFloats(
         mask, {3, 4}, {0, 0, 0, 0, -kInf, -kInf, -kInf, -kInf, -kInf, 0, -kInf, 0});
-    ExpectResult(request, {1.5, 0, 2}, {log(4), -kInf, log(2)});
+    ExpectResult(request, {1.5, 0, 2}, {log(4), -kInf, ln2});
   }
 }
 
 TEST_P(AttentionContract, CausalQueriesBeforeTheFirstKeySeeNothing) {
   Request request = Flat(5, 2);
   request.set_causal(true);
-  ExpectResult(request, {0, 0, 0, 0, 0.5}, {-kInf, -kInf, -kInf, 0, log(2)});
+  ExpectResult(request, {0, 0, 0, 0, 0.5}, {-kInf, -kInf, -kInf, 0, ln2});
 }
 
 TEST_P(AttentionContract, CausalQueriesAreTheLastPositionsUnlessOffset) {
@@ -48,17 +50,17 @@ TEST_P(AttentionContract, MaskOfTheLowestFloatWeighsKeysAlike) {
   *request.mutable_mask() = FloatMask({1, 4}, {-FLT_MAX, -FLT_MAX, -FLT_MAX, -FLT_MAX});
   ExpectResult(request, {1.5}, {-FLT_MAX});
   *request.mutable_mask() = FloatMask({1, 4}, {-FLT_MAX, -FLT_MAX, 0, 0});
-  ExpectResult(request, {2.5}, {log(2)});
+  ExpectResult(request, {2.5}, {ln2});
 }
 
 TEST_P(AttentionContract, WindowIncludesBothItsEnds) {
   Request request = Flat(6, 6);
   request.set_window_left(2);
   request.set_window_right(0);
-  ExpectResult(request, {0, 0.5, 1, 2, 3, 4}, {0, log(2), log(3), log(3), log(3), log(3)});
+  ExpectResult(request, {0, 0.5, 1, 2, 3, 4}, {0, ln2, log(3), log(3), log(3), log(3)});
   request.set_window_left(0);
   request.set_window_right(1);
-  ExpectResult(request, {0.5, 1.5, 2.5, 3.5, 4.5, 5}, {log(2), log(2), log(2), log(2), log(2), 0});
+  ExpectResult(request, {0.5, 1.5, 2.5, 3.5, 4.5, 5}, {ln2, ln2, ln2, ln2, ln2, 0});
   request.set_causal(true);
   ExpectResult(request, {0, 1, 2, 3, 4, 5}, {0, 0, 0, 0, 0, 0});
 }
@@ -102,12 +104,12 @@ TEST_P(AttentionContract, MaxBiasGivesSixHeadsTheirSlopes) {
 
 TEST_P(AttentionContract, AlibiWeighsKeysByDistanceOnBothSides) {
   Request request = Flat(1, 3);
-  request.add_alibi_slopes(static_cast<float>(log(2)));
+  request.add_alibi_slopes(std::numbers::ln2_v<float>);
   request.add_q_offsets(1);
-  ExpectResult(request, {1}, {log(2)});
+  ExpectResult(request, {1}, {ln2});
   // A million positions on, the keys still weigh 1 : 2 : 4.
   request.set_q_offsets(0, 1'000'002);
-  ExpectResult(request, {10. / 7}, {log(1.75) - 1e6 * log(2)});
+  ExpectResult(request, {10. / 7}, {log(1.75) - 1e6 * ln2});
 }
 
 TEST_P(AttentionContract, SinkIsAKeyWithValueZero) {
@@ -129,7 +131,7 @@ TEST_P(AttentionContract, SequencesWithoutKeysAreZero) {
   Request request = Flat(4, 2);
   Assign(request.mutable_q_lens(), {1, 2, 1});
   Assign(request.mutable_kv_lens(), {0, 2, 0});
-  ExpectResult(request, {0, 0.5, 0.5, 0}, {-kInf, log(2), log(2), -kInf});
+  ExpectResult(request, {0, 0.5, 0.5, 0}, {-kInf, ln2, ln2, -kInf});
 }
 
 TEST_P(AttentionContract, PackedKeyLengthsDefaultToTheQueries) {
@@ -142,7 +144,7 @@ TEST_P(AttentionContract, LargeScoresDoNotOverflow) {
   Request request = Flat(1, 3);
   *request.mutable_q() = TensorFromFloats(dtype(), {1, 1, 1}, {512});
   *request.mutable_k() = TensorFromFloats(dtype(), {3, 1, 1}, {-512, 512, 512});
-  ExpectResult(request, {1.5}, {512 * 512 + log(2)});
+  ExpectResult(request, {1.5}, {512 * 512 + ln2});
 }
 
 }  // namespace

@@ -51,7 +51,7 @@ class Generator {
     return choices.begin()[random_() % choices.size()];
   }
   int64_t DivisorOf(int64_t n) {
-    int64_t divisor = OneIn(2) ? 1 : OneIn(2) ? n : Between(1, static_cast<int32_t>(n));
+    auto divisor = Pick<int64_t>({1, 1, n, Between(1, static_cast<int32_t>(n))});
     while (n % divisor != 0) --divisor;
     return divisor;
   }
@@ -74,9 +74,10 @@ class Generator {
     for (int32_t left = Pick({1, 1, 2, 3, 4, 6}); left > 0; --left) {
       int32_t keys = DrawLength();
       int32_t queries = OneIn(3) ? keys : DrawLength();
-      int32_t& shorter = OneIn(3) ? keys : queries;
+      int32_t& cut_first = OneIn(3) ? keys : queries;
       while (static_cast<double>(queries) * keys > pairs / left) {
-        (shorter > 4 ? shorter : queries > keys ? queries : keys) /= 2;
+        int32_t& longer = queries > keys ? queries : keys;
+        (cut_first > 4 ? cut_first : longer) /= 2;
       }
       pairs -= static_cast<double>(queries) * keys;
       spec.q_lens.push_back(queries);
@@ -88,7 +89,7 @@ class Generator {
     request.set_causal(OneIn(3));
     if (OneIn(4)) request.set_window_left(Pick({0, Between(1, 20), DrawLength()}));
     if (OneIn(5)) request.set_window_right(Pick({0, Between(1, 20), DrawLength()}));
-    const size_t offsets = Pick<size_t>({0, 0, 1, spec.q_lens.size()});
+    const auto offsets = Pick<size_t>({0, 0, 1, spec.q_lens.size()});
     for (size_t i = 0; i < offsets; ++i) {
       request.add_q_offsets(
           Pick({0, Between(-spec.q_lens[i], 0), Between(0, spec.kv_lens[i] + 9)}));

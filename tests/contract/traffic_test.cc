@@ -46,11 +46,11 @@ TEST_P(AttentionContract, ARequestHasTheSameBitsEveryTimeAmongOtherTraffic) {
   request.set_causal(true);
   const Answer first = Attend(request);
   ASSERT_TRUE(MatchesReference(request, first));
-  std::vector<Request> traffic;
+  std::vector<Request> traffic(23);
   const double work = backend().random_work / 30;
-  for (uint32_t seed = 0; seed < 23; ++seed) {
-    traffic.push_back(seed % 3 == 0 ? RandomRequest(dtype(), work, seed)
-                                    : RandomRequestLike(spec, work, seed));
+  for (uint32_t seed = 0; seed < traffic.size(); ++seed) {
+    traffic[seed] =
+        seed % 3 == 0 ? RandomRequest(dtype(), work, seed) : RandomRequestLike(spec, work, seed);
   }
 
   size_t next = 0;

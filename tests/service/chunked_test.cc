@@ -78,8 +78,8 @@ Request LargeReplyRequest() {
 class Chunked : public ::testing::Test {
  protected:
   void TearDown() override {
-    EXPECT_TRUE(server_.WaitUntilIdle());
-    EXPECT_TRUE(MatchesReference(request_, server_.Attend(request_)));
+    EXPECT_TRUE(server.WaitUntilIdle());
+    EXPECT_TRUE(MatchesReference(plain, server.Attend(plain)));
   }
 
   static void SendAll(Stream& stream, const Request& request) {
@@ -89,25 +89,25 @@ class Chunked : public ::testing::Test {
   }
 
   void SendHalf(Stream& stream) {
-    stream.WriteHeader(request_);
-    stream.WriteChunk(Payload(request_).Subcord(0, 1000));
+    stream.WriteHeader(plain);
+    stream.WriteChunk(Payload(plain).Subcord(0, 1000));
   }
 
   bool HoldsBytes() {
-    return Eventually([&] { return server_.server().load().in_flight_bytes > 0; });
+    return Eventually([&] { return server.server().load().in_flight_bytes > 0; });
   }
 
   // The reply to `request` when its payload is sent `cut` bytes at a time has the unary reply's
   // bits.
   void ExpectUnaryBits(const Request& request, size_t cut) {
-    Stream stream(server_.server());
+    Stream stream(server.server());
     stream.WriteHeader(request);
     stream.WriteChunk({});
     const absl::Cord payload = Payload(request);
     for (size_t at = 0; at < payload.size(); at += cut) stream.WriteChunk(payload.Subcord(at, cut));
     stream.CloseWrites();
 
-    const Answer unary = server_.Attend(request);
+    const Answer unary = server.Attend(request);
     ASSERT_TRUE(MatchesReference(request, unary, /*step=*/7));
     v1::ChunkedReply message;
     ASSERT_TRUE(stream.Read(message)) << stream.Finish();
@@ -129,13 +129,13 @@ class Chunked : public ::testing::Test {
   }
 
   // Its payload has 2,432 bytes.
-  const Request request_ = NormalRequest();
-  TestServer server_{CpuDeviceForTest()};
-  Stream stream_{server_.server()};
+  const Request plain = NormalRequest();
+  TestServer server{CpuDeviceForTest()};
+  Stream call{server.server()};
 };
 
 TEST_F(Chunked, AnyCutsGiveTheBitsOfAUnaryCall) {
-  Request masked = request_;
+  Request masked = plain;
   *masked.mutable_mask() = RandomMask(v1::DTYPE_FLOAT32, {5, 7});
   Request listed =
       NormalRequest({.dtype = v1::DTYPE_BFLOAT16, .q_lens = {3, 2}, .kv_lens = {9, 4}});
@@ -151,85 +151,85 @@ TEST_F(Chunked, AnyCutsGiveTheBitsOfAUnaryCall) {
 }
 
 TEST_F(Chunked, StreamWithNoMessageIsRefused) {
-  stream_.CloseWrites();
-  EXPECT_TRUE(IsInvalid(stream_.Finish(), {"header"}));
+  call.CloseWrites();
+  EXPECT_TRUE(IsInvalid(call.Finish(), {"header"}));
 }
 
 TEST_F(Chunked, ChunkBeforeTheHeaderIsRefused) {
-  stream_.WriteChunk(Payload(request_));
-  EXPECT_TRUE(IsInvalid(stream_.Finish(), {"header"}));
+  call.WriteChunk(Payload(plain));
+  EXPECT_TRUE(IsInvalid(call.Finish(), {"header"}));
 }
 
 TEST_F(Chunked, HeaderWithNoOperationIsRefused) {
   v1::ChunkedRequest message;
   message.mutable_header();
-  stream_.Write(message);
-  EXPECT_TRUE(IsInvalid(stream_.Finish(), {"operation"}));
+  call.Write(message);
+  EXPECT_TRUE(IsInvalid(call.Finish(), {"operation"}));
 }
 
 TEST_F(Chunked, HeaderWithDataIsRefused) {
   v1::ChunkedRequest message;
-  *message.mutable_header()->mutable_attention() = request_;
-  stream_.Write(message);
-  EXPECT_TRUE(IsInvalid(stream_.Finish(), {"q", "data"}));
+  *message.mutable_header()->mutable_attention() = plain;
+  call.Write(message);
+  EXPECT_TRUE(IsInvalid(call.Finish(), {"q", "data"}));
 }
 
 TEST_F(Chunked, SecondHeaderIsRefused) {
-  SendHalf(stream_);
-  stream_.WriteHeader(request_);
-  EXPECT_TRUE(IsInvalid(stream_.Finish(), {"header"}));
+  SendHalf(call);
+  call.WriteHeader(plain);
+  EXPECT_TRUE(IsInvalid(call.Finish(), {"header"}));
 }
 
 TEST_F(Chunked, TooFewBytesAreRefused) {
-  SendHalf(stream_);
-  stream_.CloseWrites();
-  EXPECT_TRUE(IsInvalid(stream_.Finish(), {"1000", "2432"}));
+  SendHalf(call);
+  call.CloseWrites();
+  EXPECT_TRUE(IsInvalid(call.Finish(), {"1000", "2432"}));
 }
 
 TEST_F(Chunked, TooManyBytesAreRefusedWithoutWaitingForMore) {
-  SendHalf(stream_);
-  stream_.WriteChunk(Payload(request_));
-  EXPECT_TRUE(IsInvalid(stream_.Finish(), {"2432"}));
+  SendHalf(call);
+  call.WriteChunk(Payload(plain));
+  EXPECT_TRUE(IsInvalid(call.Finish(), {"2432"}));
 }
 
 TEST_F(Chunked, BadHeaderIsRefusedBeforeAnyPayload) {
-  Request request = request_;
+  Request request = plain;
   request.mutable_q()->set_shape(0, 20'000'000);
-  stream_.WriteHeader(request);
-  EXPECT_TRUE(IsInvalid(stream_.Finish(), {"q", "--max-request-bytes"}));
+  call.WriteHeader(request);
+  EXPECT_TRUE(IsInvalid(call.Finish(), {"q", "--max-request-bytes"}));
 }
 
 TEST_F(Chunked, StalledUploadHoldsNoSlotAndCancellingItFreesItsBytes) {
-  SendHalf(stream_);
+  SendHalf(call);
   ASSERT_TRUE(HoldsBytes());
-  EXPECT_TRUE(MatchesReference(request_, server_.Attend(request_)));
-  stream_.Cancel();
-  EXPECT_TRUE(FailsWith(stream_.Finish(), StatusCode::kCancelled));
+  EXPECT_TRUE(MatchesReference(plain, server.Attend(plain)));
+  call.Cancel();
+  EXPECT_TRUE(FailsWith(call.Finish(), StatusCode::kCancelled));
 }
 
 TEST_F(Chunked, DeadlineEndsAStalledUpload) {
-  Stream stream(server_.server(), absl::Milliseconds(200));
+  Stream stream(server.server(), absl::Milliseconds(200));
   SendHalf(stream);
   EXPECT_TRUE(FailsWith(stream.Finish(), StatusCode::kDeadlineExceeded));
 }
 
 TEST_F(Chunked, UnreadReplyHoldsNoSlotAndCancellingItFreesItsBytes) {
-  SendAll(stream_, LargeReplyRequest());
+  SendAll(call, LargeReplyRequest());
   v1::ChunkedReply header;
-  ASSERT_TRUE(stream_.Read(header));
+  ASSERT_TRUE(call.Read(header));
   EXPECT_TRUE(HoldsBytes());
-  EXPECT_TRUE(MatchesReference(request_, server_.Attend(request_)));
-  stream_.Cancel();
-  EXPECT_TRUE(FailsWith(stream_.Finish(), StatusCode::kCancelled));
+  EXPECT_TRUE(MatchesReference(plain, server.Attend(plain)));
+  call.Cancel();
+  EXPECT_TRUE(FailsWith(call.Finish(), StatusCode::kCancelled));
 }
 
 TEST_F(Chunked, DeadlineFreesAnUnreadReply) {
   const Request request = LargeReplyRequest();
-  Stream stream(server_.server(), absl::Seconds(1));
+  Stream stream(server.server(), absl::Seconds(1));
   SendAll(stream, request);
   v1::ChunkedReply header;
   stream.Read(header);
-  EXPECT_TRUE(server_.WaitUntilIdle());
+  EXPECT_TRUE(server.WaitUntilIdle());
   EXPECT_TRUE(FailsWith(stream.Finish(), StatusCode::kDeadlineExceeded));
 }
 
@@ -239,7 +239,7 @@ TEST_F(Chunked, UnaryCallWhoseReplyCannotFitPointsToChunked) {
   grpc::ClientContext context;
   v1::AttentionReply reply;
   const grpc::Status status =
-      v1::Attnd::NewStub(ChannelTo(server_.server()))->Attention(&context, request, &reply);
+      v1::Attnd::NewStub(ChannelTo(server.server()))->Attention(&context, request, &reply);
   EXPECT_TRUE(IsInvalid(ToStatus(status), {"Chunked"}));
 }
 

@@ -9,10 +9,10 @@ class Large : public ::testing::Test {
   void ExpectRight(const RequestSpec& spec) {
     const Request request = NormalRequest(spec);
     // A prime, so that the sample falls at every place in a chunk.
-    EXPECT_TRUE(MatchesReference(request, server_.Attend(request), /*step=*/13));
+    EXPECT_TRUE(MatchesReference(request, server.Attend(request), /*step=*/13));
   }
 
-  TestServer server_{CpuDeviceForTest()};
+  TestServer server{CpuDeviceForTest()};
 };
 
 TEST_F(Large, FiveMegabytesEachWay) {
@@ -37,7 +37,7 @@ TEST_F(Large, RepliesAtTheEdgeOfOneMessage) {
 TEST_F(Large, VerifySamplesRows) {
   Request request = NormalRequest({.q_lens = {3000}, .kv_lens = {3000}, .key_size = 64});
   request.set_verify(true);
-  const Answer answer = server_.Attend(request);
+  const Answer answer = server.Attend(request);
   ASSERT_EQ(answer.status(), absl::OkStatus());
   EXPECT_TRUE(answer->verification().passed());
   EXPECT_EQ(answer->verification().rows_total(), 6000);

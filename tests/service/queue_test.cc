@@ -14,20 +14,20 @@ class Queue : public ::testing::Test {
  protected:
   // Whatever a test did, the slot and the whole budget must be back.
   void TearDown() override {
-    server_.device().Release();
-    EXPECT_TRUE(server_.WaitUntilIdle());
-    EXPECT_TRUE(MatchesReference(request_, server_.Attend(request_)));
+    server.device().Release();
+    EXPECT_TRUE(server.WaitUntilIdle());
+    EXPECT_TRUE(MatchesReference(plain, server.Attend(plain)));
   }
 
   // Returns once the request is the `position`th in the queue.
   Pending Enqueue(const Request& request, int64_t position) {
-    Pending pending = Send(server_.client(), request);
-    EXPECT_TRUE(server_.WaitUntilQueued(position));
+    Pending pending = Send(server.client(), request);
+    EXPECT_TRUE(server.WaitUntilQueued(position));
     return pending;
   }
 
-  const Request request_ = NormalRequest();
-  FakeServer server_;
+  const Request plain = NormalRequest();
+  FakeServer server;
 };
 
 TEST_F(Queue, CallersWithDifferentLengthsAndMasksShareOneLaunch) {
@@ -39,77 +39,77 @@ TEST_F(Queue, CallersWithDifferentLengthsAndMasksShareOneLaunch) {
   *requests[1].mutable_mask() = RandomMask(v1::DTYPE_BFLOAT16, {2, 2, 4, 13});
   requests[2].set_causal(true);
 
-  Pending first = server_.Hold();
+  Pending first = server.Hold();
   std::deque<Client> callers;
   std::vector<Pending> calls;
   calls.reserve(requests.size());
   for (const Request& request : requests) {
-    calls.push_back(Send(callers.emplace_back(ClientOptions{server_.server().address()}), request));
+    calls.push_back(Send(callers.emplace_back(ClientOptions{server.server().address()}), request));
   }
-  ASSERT_TRUE(server_.WaitUntilQueued(3));
-  server_.device().Release();
+  ASSERT_TRUE(server.WaitUntilQueued(3));
+  server.device().Release();
   for (size_t i = 0; i < calls.size(); ++i) {
     const Answer answer = calls[i].answer.get();
     ASSERT_TRUE(MatchesReference(requests[i], answer));
     EXPECT_EQ(answer->stats().batch_size(), 3);
     EXPECT_GT(answer->stats().queue_seconds(), 0);
   }
-  EXPECT_EQ(server_.device().launches(), 2);
+  EXPECT_EQ(server.device().launches(), 2);
 }
 
 TEST_F(Queue, RequestsOfDifferentShapesRunApart) {
   const Request other = NormalRequest({.dtype = v1::DTYPE_FLOAT16});
-  const Pending first = server_.Hold();
-  Pending a = Enqueue(request_, 1);
+  const Pending first = server.Hold();
+  Pending a = Enqueue(plain, 1);
   Pending b = Enqueue(other, 2);
-  server_.device().Release();
-  EXPECT_TRUE(MatchesReference(request_, a.answer.get()));
+  server.device().Release();
+  EXPECT_TRUE(MatchesReference(plain, a.answer.get()));
   EXPECT_TRUE(MatchesReference(other, b.answer.get()));
-  EXPECT_EQ(server_.device().launches(), 3);
+  EXPECT_EQ(server.device().launches(), 3);
 }
 
 TEST_F(Queue, RequestCancelledWhileQueuedNeverReachesTheDevice) {
-  Pending first = server_.Hold();
-  Pending queued = Enqueue(request_, 1);
+  Pending first = server.Hold();
+  Pending queued = Enqueue(plain, 1);
   queued.handle.Cancel();
   EXPECT_TRUE(FailsWith(queued.answer.get().status(), StatusCode::kCancelled));
-  EXPECT_TRUE(server_.WaitUntilQueued(0));
-  server_.device().Release();
-  EXPECT_TRUE(MatchesReference(request_, first.answer.get()));
-  EXPECT_TRUE(server_.WaitUntilIdle());
-  EXPECT_EQ(server_.device().uploads(), 1);
+  EXPECT_TRUE(server.WaitUntilQueued(0));
+  server.device().Release();
+  EXPECT_TRUE(MatchesReference(plain, first.answer.get()));
+  EXPECT_TRUE(server.WaitUntilIdle());
+  EXPECT_EQ(server.device().uploads(), 1);
 }
 
 TEST_F(Queue, RequestCancelledWhileRunningEndsAtOnceAndSparesTheNext) {
-  Pending running = server_.Hold();
-  Pending next = Enqueue(request_, 1);
+  Pending running = server.Hold();
+  Pending next = Enqueue(plain, 1);
   running.handle.Cancel();
   EXPECT_TRUE(FailsWith(running.answer.get().status(), StatusCode::kCancelled));
-  server_.device().Release();
-  EXPECT_TRUE(MatchesReference(request_, next.answer.get()));
+  server.device().Release();
+  EXPECT_TRUE(MatchesReference(plain, next.answer.get()));
 }
 
 TEST_F(Queue, DeadlineTakesARequestOutOfTheQueue) {
-  const Pending first = server_.Hold();
-  const Answer answer = server_.client().Attention(request_, {.timeout = absl::Milliseconds(200)});
+  const Pending first = server.Hold();
+  const Answer answer = server.client().Attention(plain, {.timeout = absl::Milliseconds(200)});
   EXPECT_TRUE(FailsWith(answer.status(), StatusCode::kDeadlineExceeded));
-  EXPECT_TRUE(server_.WaitUntilQueued(0));
+  EXPECT_TRUE(server.WaitUntilQueued(0));
 }
 
 TEST_F(Queue, DeadlineEndsARunningRequest) {
-  server_.device().Hold();
-  const Answer answer = server_.client().Attention(request_, {.timeout = absl::Milliseconds(200)});
+  server.device().Hold();
+  const Answer answer = server.client().Attention(plain, {.timeout = absl::Milliseconds(200)});
   EXPECT_TRUE(FailsWith(answer.status(), StatusCode::kDeadlineExceeded));
 }
 
 TEST_F(Queue, CallersMayCancelOrVanishAtAnyMoment) {
-  const Answer expected = server_.Attend(request_);
+  const Answer expected = server.Attend(plain);
   std::mt19937 random(1);
   for (int round = 0; round < 100; ++round) {
     std::vector<Pending> calls(20);
     {
-      Client caller({.address = server_.server().address()});
-      for (Pending& call : calls) call = Send(caller, request_);
+      Client caller({.address = server.server().address()});
+      for (Pending& call : calls) call = Send(caller, plain);
       calls[random() % calls.size()].answer.wait();
       for (const Pending& call : calls) {
         if (random() % 2 == 0) call.handle.Cancel();
@@ -127,31 +127,30 @@ TEST_F(Queue, CallersMayCancelOrVanishAtAnyMoment) {
 TEST_F(Queue, DeviceFailureFailsOnlyItsBatch) {
   using enum FakeDevice::Step;
   for (const FakeDevice::Step step : {kUpload, kLaunch, kDownload, kFinish}) {
-    server_.device().FailNext(step, absl::InternalError("the fuse blew"));
-    EXPECT_TRUE(
-        FailsWith(server_.Attend(request_).status(), StatusCode::kInternal, {"the fuse blew"}));
-    EXPECT_TRUE(MatchesReference(request_, server_.Attend(request_)));
+    server.device().FailNext(step, absl::InternalError("the fuse blew"));
+    EXPECT_TRUE(FailsWith(server.Attend(plain).status(), StatusCode::kInternal, {"the fuse blew"}));
+    EXPECT_TRUE(MatchesReference(plain, server.Attend(plain)));
   }
 
   // The first batch is past its upload, the second has two members, the third another shape.
   const Request other = NormalRequest({.key_size = 8});
-  Pending first = server_.Hold();
-  Pending a = Enqueue(request_, 1);
-  Pending b = Enqueue(request_, 2);
+  Pending first = server.Hold();
+  Pending a = Enqueue(plain, 1);
+  Pending b = Enqueue(plain, 2);
   Pending last = Enqueue(other, 3);
-  server_.device().FailNext(kUpload, absl::InternalError("the fuse blew"));
-  server_.device().Release();
-  EXPECT_TRUE(MatchesReference(request_, first.answer.get()));
+  server.device().FailNext(kUpload, absl::InternalError("the fuse blew"));
+  server.device().Release();
+  EXPECT_TRUE(MatchesReference(plain, first.answer.get()));
   EXPECT_TRUE(FailsWith(a.answer.get().status(), StatusCode::kInternal));
   EXPECT_TRUE(FailsWith(b.answer.get().status(), StatusCode::kInternal));
   EXPECT_TRUE(MatchesReference(other, last.answer.get()));
 }
 
 TEST_F(Queue, VerifyAndTheReferenceCheckBothNoticeOneWrongElement) {
-  Request request = request_;
+  Request request = plain;
   request.set_verify(true);
-  server_.device().CorruptNextLaunch(100);
-  const Answer answer = server_.Attend(request);
+  server.device().CorruptNextLaunch(100);
+  const Answer answer = server.Attend(request);
   ASSERT_EQ(answer.status(), absl::OkStatus());
   EXPECT_FALSE(answer->verification().passed());
   EXPECT_NEAR(answer->verification().max_absolute_error(), 100, 5);
