@@ -6,32 +6,29 @@ from typing import Any
 from attnd import _batch, _masks, _reports, _transport, _values, _wire
 from attnd._batch import Operand
 from attnd._errors import InvalidArgument
+from attnd._payload import Piece
 from attnd.v1 import attention_pb2
 
 
 def prepare(q: Any, k: Any, v: Any, **options: Any) -> _transport.Exchange:
     """Takes every option of Client.attention but the timeout."""
     q, k, v = _batch.operands(options["layout"], q=q, k=k, v=v)
-    q_lens, kv_lens = _lengths(q, k, v, options["q_lens"], options["kv_lens"])
+    _batch.check_same_rows("v", v, "k", k)
+    q_lens, kv_lens = _lengths(q, k, options["q_lens"], options["kv_lens"])
     k, v = _batch.share_if_expanded(q.shape[0], k, v)
-    offsets = _offsets(options["q_offset"], q.shape[0] if q.is_padded else len(q_lens))
+    offsets = _offsets(options["q_offset"], q.sequences(q_lens))
     reach = q.rows + k.rows + max(map(abs, offsets), default=0)
     left, right = _window(options["window"], reach)
     # An empty list has no head count to hold these against.
     per_head = {
-        name: _values.per_head(name, options[name], q.heads)
+        name: _values.per_head(name, options[name], q.heads, "q")
         for name in ("alibi_slopes", "sinks")
         if q.arrays
     }
-    # To the server no lengths mean one whole sequence, so no sequences go as one empty one.
-    no_sequences = [] if q.is_padded else [0]
-    fields = {
-        "q": q.header(),
-        "k": k.header(),
-        "v": v.header(),
+    fields: dict[str, Any] = {
         "layout": q.layout,
-        "q_lens": q_lens or no_sequences,
-        "kv_lens": kv_lens or no_sequences,
+        "q_lens": q.wire_lengths(q_lens),
+        "kv_lens": q.wire_lengths(kv_lens),
         "q_offsets": offsets,
         "window_left": left,
         "window_right": right,
@@ -43,69 +40,42 @@ def prepare(q: Any, k: Any, v: Any, **options: Any) -> _transport.Exchange:
         fields[name] = _values.flag(name, options[name])
     return_report = _values.flag("return_report", options["return_report"])
 
-    payload = {"q": q.pieces(), "k": k.pieces(), "v": v.pieces()}
+    tensors = {"q": q, "k": k, "v": v}
+    mask_pieces: list[Piece] = []
     if (mask := options["mask"]) is not None and q.is_padded:
-        scores = (q.shape[0], q.heads, q.rows, k.rows)
-        fields["mask"], payload["mask"] = _masks.padded_mask(mask, scores)
+        tensors["mask"] = _masks.padded_mask(mask, (q.shape[0], q.heads, q.rows, k.rows))
     elif mask is not None:
-        masks, pieces = _masks.mask_list(mask, q.heads, q_lens, kv_lens)
-        if pieces:
-            fields["masks"], payload["masks"] = masks, pieces
+        masks, mask_pieces = _masks.mask_list(mask, q.heads, q_lens, kv_lens)
+        fields["masks"] = masks if mask_pieces else None
 
     header = attention_pb2.AttentionRequest(**fields)
     row_bytes = v.shape[-1] * q.dtype.itemsize + (4 if header.return_lse else 0)
-    request = _wire.Request("attention", header, payload, math.prod(q.shape[:-1]) * row_bytes)
+    request = _wire.request("attention", header, tensors, math.prod(q.shape[:-1]) * row_bytes)
+    request.payload["masks"] = mask_pieces
 
     def finish(reply: _wire.Reply) -> Any:
         names = ("out", "lse") if header.return_lse else ("out",)
         results = [q.restore(reply.tensors[name]) for name in names]
-        if return_report:
-            return (*results, _reports.report(reply.header))
-        _reports.raise_if_verification_failed(reply.header)
-        return tuple(results) if header.return_lse else results[0]
+        return _reports.outcome(results, reply.header, return_report)
 
     return _transport.exchange(request, finish)
 
 
-def _lengths(
-    q: Operand, k: Operand, v: Operand, q_lens: Any, kv_lens: Any
-) -> tuple[list[int], list[int]]:
-    """Every sequence's lengths, except that a padded batch's are empty for whole rows."""
-    if q.is_list:
-        if q_lens is not None or kv_lens is not None:
-            raise InvalidArgument(
-                "lists take their lengths from their shapes; leave out q_lens and kv_lens"
-            )
-        for i, (k_len, v_len) in enumerate(zip(k.list_lengths, v.list_lengths, strict=True)):
-            if k_len != v_len:
-                raise InvalidArgument(f"v[{i}] has {v_len} rows, but k[{i}] has {k_len}")
-        q_lens, kv_lens = q.list_lengths, k.list_lengths
+def _lengths(q: Operand, k: Operand, q_lens: Any, kv_lens: Any) -> tuple[list[int], list[int]]:
+    queries = q.lengths("q_lens", q_lens)
     if q_lens is not None and kv_lens is None:
         if q.is_padded or q.rows != k.rows:
             where = (
                 "in a padded batch" if q.is_padded else f"as q has {q.rows} rows and k has {k.rows}"
             )
             raise InvalidArgument(f"q_lens needs kv_lens too, {where}")
-        kv_lens = q_lens
-    if q.is_padded:
-        return _padded_lengths("q_lens", q_lens, q), _padded_lengths("kv_lens", kv_lens, q)
-    queries = _values.int32s("q_lens", [q.rows] if q_lens is None else q_lens, least=0)
-    keys = _values.int32s("kv_lens", [k.rows] if kv_lens is None else kv_lens, least=0)
-    if len(keys) != len(queries):
+        return queries, queries
+    # Padded keys may have a batch size of 1, so it is q that has a row for each sequence.
+    keys = (q if q.is_padded else k).lengths("kv_lens", kv_lens)
+    if not q.is_padded and len(keys) != len(queries):
         other = "no q_lens means one sequence" if q_lens is None else f"q_lens has {len(queries)}"
         raise InvalidArgument(f"kv_lens has {len(keys)} entries, but {other}")
     return queries, keys
-
-
-def _padded_lengths(name: str, given: Any, q: Operand) -> list[int]:
-    if given is None:
-        return []
-    lengths = _values.int32s(name, given, least=0)
-    if len(lengths) != q.shape[0]:
-        raise InvalidArgument(
-            f"{name} has {len(lengths)} entries, but q's batch size is {q.shape[0]}"
-        )
-    return lengths
 
 
 def _offsets(q_offset: Any, sequences: int) -> list[int]:
@@ -132,6 +102,7 @@ def _window(window: Any, reach: int) -> tuple[int | None, int | None]:
 
 
 def _bound(name: str, given: Any, reach: int) -> int | None:
+    given = _values.plain(name, given)
     if given is None or (isinstance(given, float) and given == math.inf):
         return None
     bound = _values.integer(name, given)

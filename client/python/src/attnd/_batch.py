@@ -7,24 +7,20 @@ from typing import Any
 import numpy as np
 
 from attnd import _arrays, _values
-from attnd._arrays import FLOAT32, FLOATS, Array, DType
+from attnd._arrays import FLOAT32, Array
 from attnd._errors import InvalidArgument
-from attnd._payload import WIRE_DTYPES, Piece
+from attnd._payload import WireTensor
 from attnd.v1 import tensor_pb2
 
 _PADDED_LAYOUTS = {"bhld": tensor_pb2.LAYOUT_BHLD, "blhd": tensor_pb2.LAYOUT_BLHD}
 
 
 @dataclass(frozen=True)
-class Operand:
+class Operand(WireTensor):
     """One tensor argument, in any form, as the wire sees it: a list becomes a packed tensor."""
 
     given: Any
     layout: tensor_pb2.Layout
-    dtype: DType
-    shape: tuple[int, ...]
-    # End to end along the first axis.
-    arrays: list[Array]
 
     @property
     def is_list(self) -> bool:
@@ -35,8 +31,12 @@ class Operand:
         return self.layout != tensor_pb2.LAYOUT_PACKED
 
     @property
+    def head_axis(self) -> int:
+        return 2 if self.layout == tensor_pb2.LAYOUT_BLHD else 1
+
+    @property
     def heads(self) -> int:
-        return self.shape[1 if self.layout == tensor_pb2.LAYOUT_BHLD else -2]
+        return self.shape[self.head_axis]
 
     @property
     def rows(self) -> int:
@@ -44,14 +44,36 @@ class Operand:
         return self.shape[-2 if self.layout == tensor_pb2.LAYOUT_BHLD else -3]
 
     @property
+    def token_shape(self) -> tuple[int, ...]:
+        return (self.shape[0], self.rows) if self.is_padded else (self.rows,)
+
+    @property
     def list_lengths(self) -> list[int]:
         return [len(array) for array in self.arrays]
 
-    def header(self) -> tensor_pb2.Tensor:
-        return tensor_pb2.Tensor(dtype=WIRE_DTYPES[self.dtype], shape=self.shape)
+    def lengths(self, name: str, given: Any) -> list[int]:
+        """Every sequence's valid rows, except that a padded batch has none for whole rows."""
+        if self.is_list:
+            if given is not None:
+                raise InvalidArgument(
+                    f"lists take their lengths from their shapes; leave out {name}"
+                )
+            return self.list_lengths
+        if given is None:
+            return [] if self.is_padded else [_values.int32("the number of rows", self.rows)]
+        lengths = _values.int32s(name, given, least=0)
+        if self.is_padded and len(lengths) != self.shape[0]:
+            raise InvalidArgument(
+                f"{name} has {len(lengths)} entries, but the batch size is {self.shape[0]}"
+            )
+        return lengths
 
-    def pieces(self) -> list[Piece]:
-        return [Piece(array, self.dtype) for array in self.arrays]
+    def sequences(self, lengths: list[int]) -> int:
+        return self.shape[0] if self.is_padded else len(lengths)
+
+    def wire_lengths(self, lengths: list[int]) -> list[int]:
+        # To the server no lengths mean one whole sequence, so no sequences go as one empty one.
+        return lengths if lengths or self.is_padded else [0]
 
     def restore(self, result: Array) -> Any:
         """A result that has this operand's rows, in the form and kind that the caller used."""
@@ -68,22 +90,39 @@ def operands(layout: Any, **tensors: Any) -> list[Operand]:
     """Reads named tensor arguments, which must all be in one form."""
     if layout is not None and not (isinstance(layout, str) and layout in _PADDED_LAYOUTS):
         raise _values.refusal("layout", layout, '"bhld" or "blhd" for 4-D tensors, or None')
-    lists = [name for name, value in tensors.items() if isinstance(value, list | tuple)]
-    if not lists:
+    check_one_form(**tensors)
+    first, value = next(iter(tensors.items()))
+    if not isinstance(value, list | tuple):
         return [_from_tensor(name, value, layout) for name, value in tensors.items()]
     if layout is not None:
         raise InvalidArgument(
-            f"layout is {layout!r}, but {lists[0]} is a list, whose items are always "
+            f"layout is {layout!r}, but {first} is a list, whose items are always "
             "[length, heads, size]; leave layout out"
         )
-    for name, value in tensors.items():
+    return [_from_list(name, list(value)) for name, value in tensors.items()]
+
+
+def check_one_form(**tensors: Any) -> None:
+    """Either no argument is a list, or all are lists of as many sequences."""
+    lists = [name for name, value in tensors.items() if isinstance(value, list | tuple)]
+    for name, value in tensors.items() if lists else ():
         if name not in lists:
             raise InvalidArgument(f"{lists[0]} is a list, but {name} is not; use one form for all")
         if len(value) != len(tensors[lists[0]]):
             raise InvalidArgument(
                 f"{name} has {len(value)} sequences, but {lists[0]} has {len(tensors[lists[0]])}"
             )
-    return [_from_list(name, list(value)) for name, value in tensors.items()]
+
+
+def check_same_rows(name: str, operand: Operand, model_name: str, model: Operand) -> None:
+    """For lists, whose items the server sees only end to end."""
+    if not operand.is_list:
+        return
+    for i, (rows, needed) in enumerate(zip(operand.list_lengths, model.list_lengths, strict=True)):
+        if rows != needed:
+            raise InvalidArgument(
+                f"{name}[{i}] has {rows} rows, but {model_name}[{i}] has {needed}"
+            )
 
 
 def share_if_expanded(batch_size: int, *group: Operand) -> list[Operand]:
@@ -97,7 +136,7 @@ def share_if_expanded(batch_size: int, *group: Operand) -> list[Operand]:
 
 
 def _from_tensor(name: str, tensor: Any, layout: str | None) -> Operand:
-    array = _float_array(name, tensor)
+    array = _arrays.kernel_input(name, tensor)
     if layout is None and array.ndim == 4:
         raise InvalidArgument(
             f'{name} has shape {list(array.shape)}, so a layout is needed: layout="bhld" for '
@@ -109,11 +148,11 @@ def _from_tensor(name: str, tensor: Any, layout: str | None) -> Operand:
             need = f"4 axes for layout={layout!r}; leave layout out for [tokens, heads, size]"
         raise InvalidArgument(f"{name} has shape {list(array.shape)}, but needs {need}")
     wire_layout = tensor_pb2.LAYOUT_PACKED if layout is None else _PADDED_LAYOUTS[layout]
-    return Operand(tensor, wire_layout, _arrays.native_dtype(array), array.shape, [array])
+    return Operand(_arrays.native_dtype(array), array.shape, [array], tensor, wire_layout)
 
 
 def _from_list(name: str, tensors: list[Any]) -> Operand:
-    arrays = [_float_array(f"{name}[{i}]", tensor) for i, tensor in enumerate(tensors)]
+    arrays = [_arrays.kernel_input(f"{name}[{i}]", tensor) for i, tensor in enumerate(tensors)]
     first = arrays[0] if arrays else np.empty((0, 1, 1), FLOAT32)
     dtype = _arrays.native_dtype(first)
     for i, array in enumerate(arrays):
@@ -127,14 +166,4 @@ def _from_list(name: str, tensors: list[Any]) -> Operand:
                 f"{dtype.name} {list(first.shape)}; only the length, the first axis, may differ"
             )
     shape = (sum(map(len, arrays)), *first.shape[1:])
-    return Operand(tensors, tensor_pb2.LAYOUT_PACKED, dtype, shape, arrays)
-
-
-def _float_array(name: str, tensor: Any) -> Array:
-    array = _arrays.to_numpy(name, tensor)
-    if _arrays.native_dtype(array) not in FLOATS:
-        raise InvalidArgument(
-            f"{name} is {array.dtype.name}, but must be float32, float16 or bfloat16; convert it "
-            f"with {name}.astype(np.float32), or {name}.float() in PyTorch"
-        )
-    return array
+    return Operand(dtype, shape, arrays, tensors, tensor_pb2.LAYOUT_PACKED)

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from attnd import _arrays, _values
-from attnd._arrays import FLOAT32
+from attnd._arrays import BOOL
 from attnd._errors import InvalidArgument
-from attnd._payload import WIRE_DTYPES, Piece
+from attnd._payload import WIRE_DTYPES, Piece, WireTensor
 from attnd.v1 import tensor_pb2
 
+_ATTENTION_AXES = ("B", "H", "Lq", "Lk")
+_SOFTMAX_AXES = ("B", "H", "rows", "cols")
 
-def padded_mask(mask: Any, scores: tuple[int, ...]) -> tuple[tensor_pb2.Tensor, list[Piece]]:
+
+def padded_mask(mask: Any, scores: tuple[int, ...]) -> WireTensor:
     """One mask for scores of shape [B, H, Lq, Lk]."""
     if isinstance(mask, list | tuple):
         raise InvalidArgument(
@@ -18,9 +21,19 @@ def padded_mask(mask: Any, scores: tuple[int, ...]) -> tuple[tensor_pb2.Tensor, 
             f"[B, H, Lq, Lk] = {list(scores)}"
         )
     piece = _read("mask", mask)
-    _check_shape("mask", piece, scores)
-    piece = _collapse(piece, len(scores))
-    return tensor_pb2.Tensor(dtype=WIRE_DTYPES[piece.dtype], shape=piece.array.shape), [piece]
+    _check_shape("mask", piece.array.shape, scores, _ATTENTION_AXES)
+    return WireTensor.of(_collapse(piece, 4).array, piece.dtype)
+
+
+def softmax_mask(mask: Any, x_shape: tuple[int, ...]) -> WireTensor:
+    """A mask for x, whose missing leading axes count as 1."""
+    piece = _read("mask", mask)
+    shape = piece.array.shape
+    extra = len(shape) - len(x_shape)
+    if extra > 0 and len(shape) <= 4 and _broadcasts(shape, (1,) * extra + x_shape):
+        piece = Piece(piece.array[(0,) * extra], piece.dtype)
+    _check_shape("mask", piece.array.shape, x_shape, _SOFTMAX_AXES)
+    return WireTensor.of(_collapse(piece, len(x_shape)).array, piece.dtype)
 
 
 def mask_list(
@@ -35,7 +48,10 @@ def mask_list(
         )
     masks = masks if is_list else [masks]
     if len(masks) != len(q_lens):
-        raise InvalidArgument(f"mask has {len(masks)} items, but there are {len(q_lens)} sequences")
+        raise InvalidArgument(
+            f"mask has {len(masks)} items, but there are {len(q_lens)} sequences; a list holds an "
+            "array or None for each"
+        )
 
     distinct: list[Piece] = []
     index_by_id = {id(None): -1}
@@ -46,7 +62,8 @@ def mask_list(
         if id(mask) not in index_by_id:
             index_by_id[id(mask)] = len(distinct)
             distinct.append(_read(name, mask))
-        _check_shape(name, distinct[index_by_id[id(mask)]], (heads, q_len, kv_len))
+        shape = distinct[index_by_id[id(mask)]].array.shape
+        _check_shape(name, shape, (heads, q_len, kv_len), _ATTENTION_AXES)
 
     pieces = [_collapse(piece, 3) for piece in distinct]
     header = tensor_pb2.MaskList(
@@ -59,34 +76,34 @@ def mask_list(
 
 def _read(name: str, mask: Any) -> Piece:
     array = _arrays.to_numpy(name, mask)
-    dtype = _arrays.native_dtype(array)
-    if dtype in WIRE_DTYPES:
-        return Piece(array, dtype)
-    if dtype.kind == "f" and dtype.itemsize > FLOAT32.itemsize:
-        return Piece(array, FLOAT32)
+    if array.dtype == BOOL:
+        return Piece(array, BOOL)
+    if _arrays.is_float(array):
+        return Piece(array, _arrays.float_wire_dtype(array))
     advice = ""
-    if dtype.kind in "iu":
+    if array.dtype.kind in "iu":
         advice = (
-            f": integers could mean either. If 1 marks the visible keys, pass {name} != 0; "
+            f": integers could mean either. If 1 marks what is visible, pass {name} != 0; "
             "to add it to the scores, convert it to float32"
         )
     raise InvalidArgument(
-        f"{name} is {dtype.name}, but must be bool (False hides a key) or float (added to the "
-        f"scores){advice}"
+        f"{name} is {array.dtype.name}, but must be bool (False hides a score) or float (added to "
+        f"the scores){advice}"
     )
 
 
-def _check_shape(name: str, mask: Piece, scores: tuple[int, ...]) -> None:
+def _check_shape(
+    name: str, shape: tuple[int, ...], scores: tuple[int, ...], axis_names: tuple[str, ...]
+) -> None:
     """Done here as well as in the server, which never sees the axes that _collapse removes."""
-    shape = mask.array.shape
     if _broadcasts(shape, scores):
         return
-    axes = "B, H, Lq, Lk" if len(scores) == 4 else "H, Lq, Lk"
+    axes = ", ".join(axis_names[-len(scores) :])
     advice = "the last two axes must be 1 or full, and the others must divide theirs"
     if len(shape) > len(scores):
         advice = "it has too many axes"
     elif len(scores) == 4 and shape == (scores[0], scores[3]):
-        advice = f"if it is [B, Lk], pass {name}[:, None, None, :]"
+        advice = f"if it is [B, {axis_names[-1]}], pass {name}[:, None, None, :]"
     elif _broadcasts(shape[:-2] + shape[:-3:-1], scores):
         advice = "are its last two axes swapped?"
     raise InvalidArgument(

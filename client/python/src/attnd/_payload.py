@@ -42,6 +42,26 @@ class Piece:
             yield _encode(block, self.dtype).reshape(-1).view(np.uint8).data
 
 
+@dataclass(frozen=True)
+class WireTensor:
+    """One tensor field of a request."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    # Its elements, end to end. Each array may have a dtype of its own.
+    arrays: list[Array]
+
+    @staticmethod
+    def of(array: Array, dtype: DType) -> "WireTensor":
+        return WireTensor(dtype, array.shape, [array])
+
+    def header(self) -> tensor_pb2.Tensor:
+        return tensor_pb2.Tensor(dtype=WIRE_DTYPES[self.dtype], shape=self.shape)
+
+    def pieces(self) -> list[Piece]:
+        return [Piece(array, self.dtype) for array in self.arrays]
+
+
 def _blocks(array: Array) -> Iterator[Array]:
     if array.nbytes <= _BLOCK_BYTES:
         yield array
@@ -57,7 +77,11 @@ def _blocks(array: Array) -> Iterator[Array]:
 def _encode(block: Array, dtype: DType) -> Array:
     if dtype == BOOL:
         return np.ascontiguousarray(np.packbits(block, axis=-1, bitorder="little"))
-    if block.itemsize > dtype.itemsize:
-        # Only -inf hides a key, so a finite value must stay finite.
-        block = np.where(np.isinf(block), block, block.clip(-FLOAT32_MAX, FLOAT32_MAX))
-    return np.ascontiguousarray(block, dtype=dtype.newbyteorder("<"))
+    if block.dtype == dtype.newbyteorder("<"):
+        return np.ascontiguousarray(block)
+    # Padding may hold signalling NaNs, and the caller may have NumPy raise on underflow.
+    with np.errstate(all="ignore"):
+        if block.itemsize > dtype.itemsize:
+            # Only -inf hides a key, so a finite value must stay finite.
+            block = np.where(np.isinf(block), block, block.clip(-FLOAT32_MAX, FLOAT32_MAX))
+        return np.ascontiguousarray(block, dtype=dtype.newbyteorder("<"))

@@ -72,21 +72,19 @@ def server_info(reply: attnd_pb2.InfoReply) -> ServerInfo:
     return ServerInfo(reply.version, devices, _copy_fields(Limits, reply.limits))
 
 
-def report(reply: Any) -> Report:
-    """The report in any operation's reply."""
+def outcome(results: list[Any], reply: Any, return_report: bool) -> Any:
+    """What any operation returns: its one result, or a tuple with the report last if wanted."""
     verified = reply.HasField("verification")
-    verification = _copy_fields(Verification, reply.verification) if verified else None
-    return _copy_fields(Report, reply.stats, verification=verification)
-
-
-def raise_if_verification_failed(reply: Any) -> None:
-    if reply.HasField("verification") and not reply.verification.passed:
-        check = reply.verification
+    check = _copy_fields(Verification, reply.verification) if verified else None
+    if return_report:
+        return (*results, _copy_fields(Report, reply.stats, verification=check))
+    if check and not check.passed:
         raise VerificationFailed(
             f"the result's relative error against float64 is {check.relative_error:.3g}"
             f", and the tolerance is {check.tolerance:.3g}; pass return_report=True "
             "to get the result and its error without this exception"
         )
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def _copy_fields(kind: type[T], message: Any, **given: Any) -> T:

@@ -14,6 +14,9 @@ from attnd._errors import InvalidArgument
 
 INT32_MAX = 2**31 - 1
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+# Half a step beyond the greatest float32, and beneath the least.
+_ROUNDS_TO_INFINITY = 2.0**128 - 2.0**103
+_ROUNDS_TO_ZERO = 2.0**-150
 
 
 def refusal(name: str, value: object, need: str) -> InvalidArgument:
@@ -22,7 +25,14 @@ def refusal(name: str, value: object, need: str) -> InvalidArgument:
 
 def plain(name: str, value: Any) -> Any:
     """A tensor as a Python number or a list; anything else as it is."""
-    return to_numpy(name, value).tolist() if is_tensor(value) else value
+    if not is_tensor(value):
+        return value
+    array = to_numpy(name, value)
+    if array.ndim > 1:
+        raise InvalidArgument(
+            f"{name} has shape {list(array.shape)}, but an option is one value or one row of them"
+        )
+    return array.tolist()
 
 
 def is_sequence(value: object) -> bool:
@@ -65,8 +75,10 @@ def float32(name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real):
         raise refusal(name, value, "a number")
     magnitude: Any = abs(value)
-    if FLOAT32_MAX < magnitude < math.inf:
+    if _ROUNDS_TO_INFINITY <= magnitude < math.inf:
         raise refusal(name, value, f"within float32's range, ±{FLOAT32_MAX:.4g}")
+    if FLOAT32_MAX < magnitude < math.inf:
+        return math.copysign(FLOAT32_MAX, value)
     return float(value)
 
 
@@ -75,17 +87,17 @@ def optional_float32(name: str, value: Any) -> float | None:
     if value is None:
         return None
     number = float32(name, value)
-    if number != 0 and np.float32(number) == 0:
+    if 0 < abs(number) <= _ROUNDS_TO_ZERO:
         raise refusal(name, number, "large enough not to round to 0 in float32")
     return number
 
 
-def per_head(name: str, values: Any, heads: int) -> list[float]:
+def per_head(name: str, values: Any, heads: int, owner: str) -> list[float]:
     if values is None:
         return []
     values = plain(name, values)
     if not is_sequence(values) or len(values) != heads:
-        raise refusal(name, values, f"{heads} numbers, one for each query head")
+        raise refusal(name, values, f"{heads} numbers, one for each head of {owner}")
     return [float32(f"{name}[{head}]", value) for head, value in enumerate(values)]
 
 

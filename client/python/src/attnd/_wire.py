@@ -5,7 +5,7 @@ fields are framed here: one copy into the message that grpcio takes, one out of 
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 from attnd import _framing
 from attnd._arrays import Array
 from attnd._errors import ServerError
-from attnd._payload import WIRE_DTYPES, Piece
+from attnd._payload import WIRE_DTYPES, Piece, WireTensor
 from attnd.v1 import attnd_pb2, tensor_pb2
 
 _CHUNK_BYTES = 1 << 20
@@ -49,6 +49,18 @@ class Reply:
     header: Any
     # Writable, and owned by nobody else.
     tensors: dict[str, Array]
+
+
+def request(
+    operation: str, header: Any, tensors: Mapping[str, WireTensor | None], reply_bytes: int
+) -> Request:
+    """Describes in `header` those of `tensors` that are given, and makes them its payload."""
+    payload = {}
+    for name, tensor in tensors.items():
+        if tensor is not None:
+            getattr(header, name).CopyFrom(tensor.header())
+            payload[name] = tensor.pieces()
+    return Request(operation, header, payload, reply_bytes)
 
 
 def encode_whole(request: Request) -> bytes:

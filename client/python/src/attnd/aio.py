@@ -3,19 +3,20 @@
 from collections.abc import Callable, Coroutine
 from typing import Any, Self
 
-from attnd import _client, _values
+from attnd import _values
+from attnd._operations import Operations, info_exchange
 from attnd._reports import ServerInfo
 from attnd._transport import Exchange
 
 __all__ = ["Client"]
 
 
-class Client(_client.Operations[Coroutine[Any, Any, Any]]):
+class Client(Operations[Coroutine[Any, Any, Any]]):
     """attnd.Client with `await`. Cancelling a task cancels its call on the server."""
 
     async def info(self, *, timeout: float | None = None) -> ServerInfo:
         """The server's version, devices and limits."""
-        info: ServerInfo = await self._call(_client.info_exchange, timeout)
+        info: ServerInfo = await self._call(info_exchange, timeout)
         return info
 
     async def close(self) -> None:

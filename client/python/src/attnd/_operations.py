@@ -1,0 +1,227 @@
+"""The calls that both clients offer."""
+
+import abc
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Generic, Literal, TypeVar
+
+from attnd import _attention, _gated_delta, _reports, _softmax, _values
+from attnd._transport import Exchange, Transport
+from attnd.v1 import attnd_pb2
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+Outcome = TypeVar("Outcome")
+
+
+class Operations(abc.ABC, Generic[Outcome]):
+    """`Outcome` is a call's result, or a coroutine that gives it."""
+
+    def __init__(self, address: str | None = None) -> None:
+        """`address` is HOST:PORT. Default: $ATTND_ADDRESS, or else 127.0.0.1:50051.
+
+        Nothing connects until the first call.
+        """
+        if address is None:
+            address = os.environ.get("ATTND_ADDRESS") or DEFAULT_ADDRESS
+        if not isinstance(address, str) or not address:
+            raise _values.refusal("address", address, f'a string such as "{DEFAULT_ADDRESS}"')
+        self.address = address
+        self._transport = Transport(address)
+
+    def attention(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        *,
+        layout: Literal["bhld", "blhd"] | None = None,
+        q_lens: Any = None,
+        kv_lens: Any = None,
+        mask: Any = None,
+        causal: bool = False,
+        q_offset: Any = None,
+        window: Sequence[int | None] | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
+        alibi_slopes: Any = None,
+        max_bias: float | None = None,
+        sinks: Any = None,
+        return_lse: bool = False,
+        verify: bool = False,
+        return_report: bool = False,
+        timeout: float | None = None,
+    ) -> Outcome:
+        """Computes softmax(scale * q k^T + mask) v for a batch of sequences.
+
+        Args:
+            q, k, v: Lists of [L, H, D] tensors, packed [T, H, D] tensors, or padded 4-D ones; in
+                float32, float16 or bfloat16; from NumPy, PyTorch or any DLPack library. k and v
+                may have fewer heads than q, and v its own head size.
+            layout: The axes of 4-D tensors, which are never guessed.
+            q_lens, kv_lens: Each sequence's valid rows. Default: one sequence if packed, whole
+                rows if padded.
+            mask: Bool (False hides a key) or float (added to the scores). Padded: broadcastable to
+                [B, H, Lq, Lk]. Otherwise a list, each item None or broadcastable to [H, Lq, Lk].
+            causal: Hides the keys after each query's position.
+            q_offset: The first query's position, for all sequences or for each. Default: Lk - Lq.
+                0 gives PyTorch's is_causal.
+            window: How far (left, right) of its position a query sees. None is no bound.
+            scale: Default: 1 / sqrt(D).
+            softcap: Turns each score s into softcap * tanh(s / softcap), before the mask.
+            alibi_slopes: For each head, the penalty per position between query and key.
+            max_bias: ggml's ALiBi, which scales a float mask by head.
+            sinks: For each head, the score of one more key, whose value is 0.
+            return_lse: Also returns each row's log-sum-exp, in float32.
+            verify: Has the server check the result against float64. The outcome is in the report;
+                without `return_report`, a failure raises VerificationFailed.
+            return_report: Also returns a Report: device, kernel, batch size and times.
+            timeout: Seconds to wait for the server. Default: no limit.
+
+        Returns:
+            `out`, in q's form, kind, dtype and layout; or a tuple of `out`, then `lse` and the
+            report as asked for.
+
+        Raises:
+            attnd.Error: A subclass of it, with the gRPC status in `code`.
+        """
+        prepare = partial(
+            _attention.prepare,
+            q,
+            k,
+            v,
+            layout=layout,
+            q_lens=q_lens,
+            kv_lens=kv_lens,
+            mask=mask,
+            causal=causal,
+            q_offset=q_offset,
+            window=window,
+            scale=scale,
+            softcap=softcap,
+            alibi_slopes=alibi_slopes,
+            max_bias=max_bias,
+            sinks=sinks,
+            return_lse=return_lse,
+            verify=verify,
+            return_report=return_report,
+        )
+        return self._call(prepare, timeout)
+
+    def softmax(
+        self,
+        x: Any,
+        *,
+        mask: Any = None,
+        scale: float = 1.0,
+        max_bias: float | None = None,
+        sinks: Any = None,
+        axis: int = -1,
+        verify: bool = False,
+        return_report: bool = False,
+        timeout: float | None = None,
+    ) -> Outcome:
+        """Computes softmax(scale * x + mask) along one axis. A line with nothing visible is 0.
+
+        Args:
+            x: The last 1 to 4 axes of [B, H, rows, cols], in float32, float16 or bfloat16.
+            mask: Bool (False hides an element) or float (added), broadcastable to x. Its batch and
+                head axes may be any divisor of x's, and are read as mask[b % Bm, h % Hm].
+            scale: The factor on x.
+            max_bias: ggml's ALiBi, which scales a float mask by head.
+            sinks: For each head, one more score in every line, which is not returned.
+            axis: The axis of x that sums to 1.
+            verify, return_report, timeout: As for `attention`.
+
+        Returns:
+            A tensor of x's kind, dtype and shape; or a tuple of it and the report.
+        """
+        prepare = partial(
+            _softmax.prepare,
+            x,
+            mask=mask,
+            scale=scale,
+            max_bias=max_bias,
+            sinks=sinks,
+            axis=axis,
+            verify=verify,
+            return_report=return_report,
+        )
+        return self._call(prepare, timeout)
+
+    def gated_delta(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        g: Any,
+        beta: Any,
+        *,
+        layout: Literal["bhld", "blhd"] | None = None,
+        lens: Any = None,
+        initial_state: Any = None,
+        scale: float | None = None,
+        l2norm: bool = False,
+        token_mask: Any = None,
+        delta: bool = True,
+        verify: bool = False,
+        return_report: bool = False,
+        timeout: float | None = None,
+    ) -> Outcome:
+        """Runs the gated delta rule over a batch of sequences. For each head and token:
+
+            S = exp(g) S;   u = beta (v - S^T k);   S = S + k u^T;   out = scale S^T q
+
+        Args:
+            q, k, v: In any form that `attention` takes, all with the same tokens. The state has Hs
+                heads, the more of k's and v's, and `out` the more of Hs and q's.
+            g: The logarithm of the decay, so at most 0; None for 0. In q's form and layout with Hs
+                heads or 1, and a last axis of Dk only for a gate per channel. Any float dtype.
+            beta: Like a g per head; None for 1.
+            layout: The axes of 4-D tensors, which are never guessed.
+            lens: Each sequence's valid rows. Default: one sequence if packed, whole rows if padded.
+            initial_state: [sequences, Hs, Dk, Dv] in any float dtype, or a list of each sequence's
+                state or None. Default: 0.
+            scale: Default: 1 / sqrt(Dk).
+            l2norm: First scales each head of q and k to length 1.
+            token_mask: Bool: a list of [L], packed [T], or padded [B, L]. A False token leaves the
+                state as it is and outputs 0.
+            delta: False makes u = beta v, which is gated linear attention.
+            verify, return_report, timeout: As for `attention`.
+
+        Returns:
+            `out`, in q's form, kind, dtype and layout; `state`, one float32 [sequences, Hs, Dk, Dv]
+            tensor of q's kind, which can be the next call's `initial_state`; and the report if
+            asked for.
+        """
+        prepare = partial(
+            _gated_delta.prepare,
+            q,
+            k,
+            v,
+            g,
+            beta,
+            layout=layout,
+            lens=lens,
+            initial_state=initial_state,
+            scale=scale,
+            l2norm=l2norm,
+            token_mask=token_mask,
+            delta=delta,
+            verify=verify,
+            return_report=return_report,
+        )
+        return self._call(prepare, timeout)
+
+    @abc.abstractmethod
+    def _call(self, prepare: Callable[[], Exchange], timeout: float | None) -> Outcome:
+        """Arguments are read inside this, so that an awaited call fails only when awaited."""
+
+
+def info_exchange() -> Exchange:
+    return Exchange(
+        "Info",
+        attnd_pb2.InfoRequest().SerializeToString(),
+        lambda message: _reports.server_info(attnd_pb2.InfoReply.FromString(message)),
+    )
