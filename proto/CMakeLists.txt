@@ -12,17 +12,19 @@ add_library(attnd_proto STATIC ${messages} ${service})
 target_include_directories(attnd_proto SYSTEM PUBLIC ${generated})
 target_link_libraries(attnd_proto PUBLIC gRPC::grpc++ protobuf::libprotobuf)
 
-# Most of each file's compile time goes to the same headers, so they are compiled as one. protoc
-# gives a few statics the same name in every file; the macros tell them apart.
-set_target_properties(attnd_proto PROPERTIES
-  UNITY_BUILD ON
-  UNITY_BUILD_BATCH_SIZE 0
-  UNITY_BUILD_UNIQUE_ID ATTND_FILE_ID
-  UNITY_BUILD_CODE_BEFORE_INCLUDE [[
-#include <google/protobuf/generated_message_reflection.h>
-#define ATTND_PASTE(a, b) a##b
-#define ATTND_JOIN(a, b) ATTND_PASTE(a, b)
-#define schemas ATTND_JOIN(schemas_, ATTND_FILE_ID)
-#define _static_init2_ ATTND_JOIN(init_, ATTND_FILE_ID)
-#define file_default_instances ATTND_JOIN(instances_, ATTND_FILE_ID)
-#define file_message_globals ATTND_JOIN(globals_, ATTND_FILE_ID)]])
+# Most of each file's compile time goes to the same headers, so all are compiled as one. CMake's
+# UNITY_BUILD would write absolute paths, and ccache could not share the result between clones.
+set(unity "#include <google/protobuf/generated_message_reflection.h>\n")
+foreach(source IN LISTS messages service)
+  if(source MATCHES "attnd/v1/[^/]*\\.cc$")
+    string(MAKE_C_IDENTIFIER ${CMAKE_MATCH_0} id)
+    # protoc gives these statics the same name in every file.
+    foreach(name schemas file_default_instances file_message_globals _static_init2_)
+      string(APPEND unity "#undef ${name}\n#define ${name} ${id}_${name}\n")
+    endforeach()
+    string(APPEND unity "#include \"${CMAKE_MATCH_0}\"\n")
+    set_source_files_properties(${source} PROPERTIES HEADER_FILE_ONLY ON)
+  endif()
+endforeach()
+file(CONFIGURE OUTPUT all.pb.cc CONTENT "${unity}")
+target_sources(attnd_proto PRIVATE ${generated}/all.pb.cc)

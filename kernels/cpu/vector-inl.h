@@ -119,7 +119,7 @@ HWY_INLINE Vector Exp(Vector x) {
   Vector two_to_f = hn::MulAdd(all(0.00132647272F), f, all(0.00967151281F));
   two_to_f = hn::MulAdd(two_to_f, f, all(0.0555073374F));
   two_to_f = hn::MulAdd(two_to_f, f, all(0.240222421F));
-  two_to_f = hn::MulAdd(two_to_f, f, all(0.693146978F));  // NOLINT(modernize-use-std-numbers)
+  two_to_f = hn::MulAdd(two_to_f, f, all(0.693146978F));
   two_to_f = hn::MulAdd(two_to_f, f, all(1));
   return hn::IfThenZeroElse(hn::Lt(x, all(-87)), hn::Mul(two_to_f, two_to_n));
 }
