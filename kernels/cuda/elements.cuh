@@ -37,6 +37,16 @@ __device__ __forceinline__ float LoadOne(DType dtype, const void* data, int64_t 
   return UnpackPair(dtype, static_cast<const uint16_t*>(data)[index]).x;
 }
 
+__device__ __forceinline__ void StoreOne(DType dtype, void* data, int64_t index, float value) {
+  if (dtype == DType::kFloat32) {
+    static_cast<float*>(data)[index] = value;
+  } else {
+    static_cast<uint16_t*>(data)[index] = dtype == DType::kFloat16
+                                              ? PackPair<DType::kFloat16>(value, 0)
+                                              : PackPair<DType::kBFloat16>(value, 0);
+  }
+}
+
 // `index` is a multiple of 4, and `data` is aligned to match.
 __device__ __forceinline__ float4 LoadFour(DType dtype, const void* data, int64_t index) {
   if (dtype == DType::kFloat32) return static_cast<const float4*>(data)[index >> 2];
@@ -57,6 +67,38 @@ __device__ __forceinline__ void StoreFour(DType dtype, void* data, int64_t index
                                              PackPair<DType::kBFloat16>(value.z, value.w)};
   }
 }
+
+// Between 16 bytes and the 4 or 8 floats that they hold.
+template <DType kDType>
+__device__ __forceinline__ void UnpackVector(uint4 vector, float* values) {
+  const uint32_t words[4] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if constexpr (kDType == DType::kFloat32) {
+      values[i] = __uint_as_float(words[i]);
+    } else {
+      const float2 pair = UnpackPair(kDType, words[i]);
+      values[2 * i] = pair.x;
+      values[2 * i + 1] = pair.y;
+    }
+  }
+}
+
+template <DType kDType>
+__device__ __forceinline__ uint4 PackVector(const float* values) {
+  const auto word = [&](int i) {
+    if constexpr (kDType == DType::kFloat32) {
+      return __float_as_uint(values[i]);
+    } else {
+      return PackPair<kDType>(values[2 * i], values[2 * i + 1]);
+    }
+  };
+  return {word(0), word(1), word(2), word(3)};
+}
+
+// For device memory that is touched once, and need not stay in a cache.
+__device__ __forceinline__ uint4 LoadVector(const uint4* from) { return __ldcs(from); }
+__device__ __forceinline__ void StoreVector(uint4* to, uint4 vector) { __stcs(to, vector); }
 
 }  // namespace attnd::cuda
 

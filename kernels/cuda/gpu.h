@@ -19,7 +19,7 @@ struct Gpu {
   int multiprocessors = 0;
   // The most shared memory that a block can be given; 48 KB unless a kernel asks for more.
   int shared_bytes = 0;
-  // The most blocks in a cluster, or 1 where there are no clusters.
+  // The blocks that a cluster is sure to hold, or 1 where there are no clusters.
   int cluster_blocks = 1;
 };
 

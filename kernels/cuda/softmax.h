@@ -1,7 +1,7 @@
 #ifndef ATTND_KERNELS_CUDA_SOFTMAX_H_
 #define ATTND_KERNELS_CUDA_SOFTMAX_H_
 
-#include <utility>
+#include <span>
 
 #include "kernels/cuda/gpu.h"
 #include "kernels/softmax_kernel.h"
@@ -12,7 +12,8 @@ namespace attnd::cuda {
 // length of a row, and is sized by what `gpu` says of shared memory and clusters.
 class Softmax final : public SoftmaxKernel {
  public:
-  explicit Softmax(Gpu gpu) : gpu_(std::move(gpu)) {}
+  // `gpu` is the current one, perhaps with lower limits.
+  explicit Softmax(Gpu gpu);
 
   SoftmaxTraits Traits(const SoftmaxProblem& problem) const override;
   absl::Status Run(std::span<const SoftmaxProblem> problems, void* scratch,

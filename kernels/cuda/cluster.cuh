@@ -1,0 +1,34 @@
+// Clusters of blocks, which share their shared memory. They came with sm_90; on older GPUs these
+// compile, and must not be reached.
+#ifndef ATTND_KERNELS_CUDA_CLUSTER_CUH_
+#define ATTND_KERNELS_CUDA_CLUSTER_CUH_
+
+#include <cstdint>
+
+namespace attnd::cuda {
+
+// The two halves of a barrier for all threads of the cluster. It orders their memory accesses.
+__device__ __forceinline__ void ArriveInCluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void WaitForCluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+// The same variable in another block's shared memory.
+template <typename T>
+__device__ __forceinline__ T* InClusterBlock(T* shared, [[maybe_unused]] uint32_t rank) {
+#if __CUDA_ARCH__ >= 900
+  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+#endif
+  return shared;
+}
+
+}  // namespace attnd::cuda
+
+#endif  // ATTND_KERNELS_CUDA_CLUSTER_CUH_
