@@ -11,13 +11,13 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 
-def peers(problem: Problem) -> dict[str, Callable[[], Contender]]:
+def peers(problem: Problem) -> dict[str, Callable[[], Contender[torch.Tensor]]]:
     """The peers that can compute `problem`, each as a function that sets it up."""
     if problem.q.device.type == "cpu":
         return {"PyTorch": lambda: _sdpa(problem, SDPBackend.FLASH_ATTENTION, heads_first=True)}
     even = len(set(problem.q_lens)) == 1 and len(set(problem.kv_lens)) == 1
     plain = problem.window == (None, None) and not problem.softcap
-    found: dict[str, Callable[[], Contender]] = {}
+    found: dict[str, Callable[[], Contender[torch.Tensor]]] = {}
     if even and plain:
         found["cuDNN"] = lambda: _sdpa(problem, SDPBackend.CUDNN_ATTENTION, heads_first=True)
         found["cuDNN blhd"] = lambda: _sdpa(problem, SDPBackend.CUDNN_ATTENTION, heads_first=False)
@@ -45,7 +45,7 @@ def _packed(out: torch.Tensor) -> torch.Tensor:
     return out.transpose(1, 2).flatten(0, 1)
 
 
-def _sdpa(problem: Problem, backend: SDPBackend, *, heads_first: bool) -> Contender:
+def _sdpa(problem: Problem, backend: SDPBackend, *, heads_first: bool) -> Contender[torch.Tensor]:
     q, k, v = _batched(problem, heads_first=heads_first)
     mask = problem.mask
     if mask is not None and mask.dtype == torch.bool:
@@ -61,7 +61,7 @@ def _sdpa(problem: Problem, backend: SDPBackend, *, heads_first: bool) -> Conten
     return Contender(run, _packed)
 
 
-def _flash_varlen(problem: Problem) -> Contender:
+def _flash_varlen(problem: Problem) -> Contender[torch.Tensor]:
     starts = [
         torch.tensor(rows, dtype=torch.int32, device=problem.q.device)
         for rows in (problem.q_starts, problem.kv_starts)
@@ -69,7 +69,7 @@ def _flash_varlen(problem: Problem) -> Contender:
     longest = max(problem.q_lens), max(problem.kv_lens)
 
     def run() -> torch.Tensor:
-        out: torch.Tensor = torch.ops.aten._flash_attention_forward(  # noqa: SLF001
+        out: torch.Tensor = torch.ops.aten._flash_attention_forward(
             problem.q,
             problem.k,
             problem.v,
@@ -84,7 +84,7 @@ def _flash_varlen(problem: Problem) -> Contender:
     return Contender(run)
 
 
-def _flex(problem: Problem) -> Contender:
+def _flex(problem: Problem) -> Contender[torch.Tensor]:
     """FlexAttention, with its block mask built ahead and so not timed."""
     q, k, v = _batched(problem, heads_first=True)
     mask, left, softcap = problem.mask, problem.window[0], problem.softcap

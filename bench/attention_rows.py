@@ -10,17 +10,19 @@ import torch
 from attention_peers import peers
 from attention_problem import Launches, Packed, Problem
 from library import Kernels
+from row import DTYPES, TOLERANCES, Row, relative_error
 from timing import Contender
 
-DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 CHECKED_ROWS = 128
 
 
-class AttentionRow:
+class AttentionRow(Row[torch.Tensor]):
     def __init__(self, row: dict[str, Any], kernels: Kernels) -> None:
         self._kernels = kernels
         self.dtype = DTYPES[row["dtype"]]
+        self.tolerance = TOLERANCES[self.dtype]
         q_lens = row["q_lens"]
+        self.memory_bound = max(q_lens) == 1
         kv_lens = row.get("kv_lens", q_lens)
 
         def normal(lens: list[int], heads: int) -> torch.Tensor:
@@ -40,19 +42,18 @@ class AttentionRow:
         )
         self._rows, self._heads, self._expected = self._sample_reference()
 
-    def ours(self, kernels: Kernels) -> tuple[str, Contender]:
+    def ours(self, kernels: Kernels) -> tuple[str, Contender[torch.Tensor]]:
         launches = Launches(self._problem, kernels)
         return launches.kernel, Contender(launches)
 
-    def peers(self) -> dict[str, Callable[[], Contender]]:
+    def peers(self) -> dict[str, Callable[[], Contender[torch.Tensor]]]:
         return peers(self._problem)
 
     def error(self, out: torch.Tensor) -> float:
         """Relative to the reference on sampled rows; NaN if any element of `out` is not finite."""
         if not out.isfinite().all():
             return torch.nan
-        sampled = out[self._rows, self._heads].cpu().double()
-        return float((sampled - self._expected).norm() / self._expected.norm())
+        return relative_error(out[self._rows, self._heads].cpu(), self._expected)
 
     def flops(self) -> float:
         """Two multiply-adds for each element of each visible pair."""

@@ -8,10 +8,13 @@
 
 #include "kernels/attention_schedule.h"
 #include "kernels/cpu/attention.h"
+#include "kernels/cpu/softmax.h"
 #include "kernels/reference/attention.h"
+#include "kernels/reference/softmax.h"
 
 #ifdef ATTND_CUDA
 #include "kernels/cuda/attention.h"
+#include "kernels/cuda/softmax.h"
 #endif
 
 namespace attnd {
@@ -19,7 +22,7 @@ namespace {
 
 // The kernels that a server would use on one device.
 struct Kernels {
-  explicit Kernels(int threads) : pool(threads), cpu_attention(pool) {}
+  explicit Kernels(int threads) : pool(threads), cpu_attention(pool), cpu_softmax(pool) {}
 
   const AttentionKernel& For([[maybe_unused]] const AttentionShape& shape) const {
 #ifdef ATTND_CUDA
@@ -28,10 +31,19 @@ struct Kernels {
     return cpu_attention;
   }
 
+  const SoftmaxKernel& Softmax() const {
+#ifdef ATTND_CUDA
+    if (cuda_softmax) return *cuda_softmax;
+#endif
+    return cpu_softmax;
+  }
+
   cpu::ThreadPool pool;
   cpu::Attention cpu_attention;
+  cpu::Softmax cpu_softmax;
 #ifdef ATTND_CUDA
   std::optional<cuda::AttentionKernels> cuda_attention;
+  std::optional<cuda::Softmax> cuda_softmax;
 #endif
   // What the latest call returned pointers into.
   std::string text;
@@ -53,24 +65,31 @@ struct ScheduleView {
   int64_t launch_count;
 };
 
-// A function that returns text returns null, or why it failed.
+// Unless it says otherwise, a function that returns text returns null, or why it failed.
 extern "C" {
 
 // Lets the caller check its copies of these structures.
 void AttndSizes(int64_t* sizes) {
-  std::ranges::copy(std::array{sizeof(AttentionSequence), sizeof(AttentionBatch)}, sizes);
+  std::ranges::copy(
+      std::array{sizeof(AttentionSequence), sizeof(AttentionBatch), sizeof(SoftmaxProblem)}, sizes);
 }
 
 void* AttndOpen(int threads) { return new Kernels(threads); }
 
 void AttndClose(void* kernels) { delete static_cast<Kernels*>(kernels); }
 
-const char* AttndUseGpu([[maybe_unused]] void* handle, [[maybe_unused]] int ordinal) {
+// The kernels take the GPU to have no more than the last two say.
+const char* AttndUseGpu([[maybe_unused]] void* handle, [[maybe_unused]] int ordinal,
+                        [[maybe_unused]] int shared_bytes, [[maybe_unused]] int cluster_blocks) {
 #ifdef ATTND_CUDA
   Kernels& kernels = *static_cast<Kernels*>(handle);
-  const absl::StatusOr<cuda::Gpu> gpu = cuda::SelectGpu(ordinal);
-  if (gpu.ok()) kernels.cuda_attention.emplace(*gpu);
-  return ErrorText(kernels, gpu.status());
+  absl::StatusOr<cuda::Gpu> gpu = cuda::SelectGpu(ordinal);
+  if (!gpu.ok()) return ErrorText(kernels, gpu.status());
+  gpu->shared_bytes = std::min(gpu->shared_bytes, shared_bytes);
+  gpu->cluster_blocks = std::min(gpu->cluster_blocks, cluster_blocks);
+  kernels.cuda_attention.emplace(*gpu);
+  kernels.cuda_softmax.emplace(*gpu);
+  return nullptr;
 #else
   return "this library was built without CUDA";
 #endif
@@ -99,6 +118,29 @@ double AttndReferenceRow(const AttentionBatch* batch, int sequence, int query, i
                          double* out) {
   return reference::AttendRow(*batch, batch->sequences[sequence], query, head,
                               std::span(out, batch->shape.value_size));
+}
+
+// Returns the strategy.
+const char* AttndPlanSoftmax(void* handle, const SoftmaxProblem* problem, int64_t* scratch_bytes) {
+  Kernels& kernels = *static_cast<Kernels*>(handle);
+  const SoftmaxTraits traits = kernels.Softmax().Traits(*problem);
+  *scratch_bytes = traits.scratch_bytes;
+  kernels.text = traits.strategy;
+  return kernels.text.c_str();
+}
+
+const char* AttndRunSoftmax(void* handle, const SoftmaxProblem* problem, void* scratch,
+                            void* stream) {
+  Kernels& kernels = *static_cast<Kernels*>(handle);
+  return ErrorText(kernels, kernels.Softmax().Run({problem, 1}, scratch, stream));
+}
+
+// `out` is [line_count, line_length].
+void AttndReferenceSoftmax(const SoftmaxProblem* problem, double* out) {
+  const size_t length = problem->line_length();
+  for (uint32_t line = 0; line < problem->line_count(); ++line) {
+    reference::SoftmaxLine(*problem, line, {out + line * length, length});
+  }
 }
 
 }  // extern "C"

@@ -9,6 +9,7 @@ import torch
 
 DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.bool: 3}
 TILE_BYTES = 12
+NO_LIMIT = 2**31 - 1
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -49,6 +50,20 @@ class AttentionBatch(ctypes.Structure):
     )
 
 
+class SoftmaxProblem(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_uint8, "dtype axis"),
+        ("shape", c_int32 * 4),
+        *_fields(c_float, "scale max_bias"),
+        ("x", c_void_p),
+        ("x_strides", c_int64 * 4),
+        ("out", c_void_p),
+        ("out_strides", c_int64 * 4),
+        ("sinks", c_void_p),
+        ("mask", Mask),
+    )
+
+
 class _ScheduleView(ctypes.Structure):
     _fields_ = (
         ("kernel", c_char_p),
@@ -59,6 +74,10 @@ class _ScheduleView(ctypes.Structure):
     )
 
 
+def _address(tensor: torch.Tensor) -> c_void_p:
+    return c_void_p(tensor.data_ptr())
+
+
 def _check(error: bytes | None) -> None:
     if error is not None:
         raise RuntimeError(error.decode())
@@ -67,21 +86,31 @@ def _check(error: bytes | None) -> None:
 class Kernels:
     """The kernels that a server would use on `device`, and the float64 reference."""
 
-    def __init__(self, library: Path, device: torch.device) -> None:
+    def __init__(
+        self,
+        library: Path,
+        device: torch.device,
+        *,
+        shared_bytes: int = NO_LIMIT,
+        cluster_blocks: int = NO_LIMIT,
+    ) -> None:
+        """The last two make a GPU seem to have less than it has."""
         self.device = device
         self._calls = ctypes.CDLL(str(library.resolve()))
         self._calls.AttndOpen.restype = c_void_p
-        self._calls.AttndUseGpu.restype = c_char_p
-        self._calls.AttndRunAttention.restype = c_char_p
         self._calls.AttndReferenceRow.restype = c_double
-        sizes = (c_int64 * 2)()
+        for name in "UseGpu", "RunAttention", "PlanSoftmax", "RunSoftmax":
+            getattr(self._calls, f"Attnd{name}").restype = c_char_p
+        mirrored = AttentionSequence, AttentionBatch, SoftmaxProblem
+        sizes = (c_int64 * len(mirrored))()
         self._calls.AttndSizes(sizes)
-        if list(sizes) != [ctypes.sizeof(AttentionSequence), ctypes.sizeof(AttentionBatch)]:
+        if list(sizes) != [ctypes.sizeof(structure) for structure in mirrored]:
             raise RuntimeError(f"the structures of {library} differ from those of {__file__}")
         self._handle = c_void_p(self._calls.AttndOpen(torch.get_num_threads()))
         weakref.finalize(self, self._calls.AttndClose, self._handle)
         if device.type == "cuda":
-            _check(self._calls.AttndUseGpu(self._handle, device.index or 0))
+            ordinal = device.index or 0
+            _check(self._calls.AttndUseGpu(self._handle, ordinal, shared_bytes, cluster_blocks))
 
     def schedule(
         self, shape: AttentionShape, sequences: ctypes.Array[AttentionSequence]
@@ -95,8 +124,7 @@ class Kernels:
         return view.kernel.decode(), tiles, view.launch_sizes[: view.launch_count]
 
     def run(self, batch: AttentionBatch) -> None:
-        stream = torch.cuda.current_stream().cuda_stream if self.device.type == "cuda" else None
-        _check(self._calls.AttndRunAttention(self._handle, ctypes.byref(batch), c_void_p(stream)))
+        _check(self._calls.AttndRunAttention(self._handle, ctypes.byref(batch), self._stream()))
 
     def reference_row(
         self, batch: AttentionBatch, sequence: int, query: int, head: int
@@ -104,6 +132,28 @@ class Kernels:
         """One row's out and lse, from a batch in host memory."""
         out = torch.empty(batch.shape.value_size, dtype=torch.float64)
         lse = self._calls.AttndReferenceRow(
-            ctypes.byref(batch), sequence, query, head, c_void_p(out.data_ptr())
+            ctypes.byref(batch), sequence, query, head, _address(out)
         )
         return out, lse
+
+    def plan_softmax(self, problem: SoftmaxProblem) -> tuple[str, int]:
+        """The strategy, and the bytes of scratch memory that it needs."""
+        size = c_int64()
+        name = self._calls.AttndPlanSoftmax(self._handle, ctypes.byref(problem), ctypes.byref(size))
+        return name.decode(), size.value
+
+    def run_softmax(self, problem: SoftmaxProblem, scratch: torch.Tensor) -> None:
+        arguments = ctypes.byref(problem), _address(scratch), self._stream()
+        _check(self._calls.AttndRunSoftmax(self._handle, *arguments))
+
+    def reference_softmax(self, problem: SoftmaxProblem) -> torch.Tensor:
+        """From a problem in host memory."""
+        shape = list(problem.shape)
+        shape.append(shape.pop(problem.axis))
+        out = torch.empty(shape, dtype=torch.float64)
+        self._calls.AttndReferenceSoftmax(ctypes.byref(problem), _address(out))
+        return out.movedim(-1, problem.axis)
+
+    def _stream(self) -> c_void_p:
+        on_gpu = self.device.type == "cuda"
+        return c_void_p(torch.cuda.current_stream().cuda_stream if on_gpu else None)

@@ -3,17 +3,24 @@
 import argparse
 import json
 import sys
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import softmax_sweep
 import torch
 from attention_rows import AttentionRow
 from library import Kernels
-from timing import race
+from row import DTYPES, OURS, Row
+from softmax_rows import SoftmaxRow
+from timing import copy_rate, describe, race
 
-TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 5e-3}
-OURS = "attnd"
+ROW_TYPES: dict[str, Callable[[dict[str, Any], Kernels], Row[Any]]] = {
+    "attention": AttentionRow,
+    "softmax": SoftmaxRow,
+}
+SWEEP = "softmax-sweep"
 
 
 @dataclass(frozen=True)
@@ -27,8 +34,11 @@ class Result:
     tolerance: float
     teraflops: float
     terabytes_per_second: float
+    # Our bytes a second over those of a copy, for a row that memory bounds.
+    copy_share: float | None
     # The fastest peer's time over ours.
     speedup: float | None
+    remarks: dict[str, float | str]
 
     @property
     def passed(self) -> bool:
@@ -39,35 +49,36 @@ def device_of(row: dict[str, Any]) -> torch.device:
     return torch.device(row.get("device", "cuda"))
 
 
-def describe(device: torch.device) -> str:
-    if device.type == "cuda":
-        return f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}"  # type: ignore[no-untyped-call]
-    return f"{torch.get_num_threads()} CPU threads, {torch.backends.cpu.get_cpu_capability()}"
+def make_row(row: dict[str, Any], kernels: Kernels) -> Row[Any]:
+    return ROW_TYPES[row["op"]](row, kernels)
 
 
 def measure(row: dict[str, Any], library: Path, *, with_peers: bool) -> Result:
     kernels = Kernels(library, device_of(row))
-    workload = AttentionRow(row, kernels)
+    workload = make_row(row, kernels)
     kernel, ours = workload.ours(kernels)
     peers = {name: build() for name, build in workload.peers().items()} if with_peers else {}
     timed = race({OURS: ours, **peers}, kernels.device)
     seconds = timed[OURS].seconds
+    rate = workload.bytes() / seconds
     return Result(
         row=row["name"],
-        hardware=f"{describe(kernels.device)}, PyTorch {torch.__version__}",
+        hardware=describe(kernels.device),
         kernel=kernel,
         milliseconds={name: run.seconds * 1e3 for name, run in timed.items()},
         errors={name: workload.error(run.out) for name, run in timed.items()},
-        tolerance=TOLERANCES[workload.dtype],
+        tolerance=workload.tolerance,
         teraflops=workload.flops() / seconds / 1e12,
-        terabytes_per_second=workload.bytes() / seconds / 1e12,
+        terabytes_per_second=rate / 1e12,
+        copy_share=rate / copy_rate(kernels.device) if workload.memory_bound else None,
         speedup=min(timed[name].seconds for name in peers) / seconds if peers else None,
+        remarks=workload.remarks({name: run.out for name, run in timed.items()}),
     )
 
 
 def print_result(result: Result) -> None:
     if not result.passed:
-        print(f"{result.row:16} WRONG: error {result.errors[OURS]:.1e} against the reference")
+        print(f"{result.row:24} WRONG: error {result.errors[OURS]:.1e} against the reference")
         return
     peers = ", ".join(
         f"{name} {time:.3f}"
@@ -76,12 +87,15 @@ def print_result(result: Result) -> None:
         if name != OURS
     )
     speedup = "" if result.speedup is None else f"{result.speedup:.2f}x"
+    share = "" if result.copy_share is None else f"{result.copy_share:.2f}x"
     print(
-        f"{result.row:16} {result.kernel:8} {result.milliseconds[OURS]:9.3f}"
-        f" {result.teraflops:8.2f} {result.terabytes_per_second:5.2f}"
+        f"{result.row:24} {result.kernel:16} {result.milliseconds[OURS]:9.3f}"
+        f" {result.teraflops:8.2f} {result.terabytes_per_second:5.2f} {share:>7}"
         f" {result.errors[OURS]:8.1e} {speedup:>7}  {peers}",
         flush=True,
     )
+    for name, value in result.remarks.items():
+        print(f"{'':24} {name}: {value if isinstance(value, str) else format(value, '.3g')}")
 
 
 def main() -> int:
@@ -89,11 +103,15 @@ def main() -> int:
         row["name"]: row
         for row in json.loads(Path(__file__).with_name("workloads.json").read_bytes())
     }
-    parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="./run bench",
+        description=__doc__,
+        epilog=f"./run bench {SWEEP} times softmax over many row lengths, and has its own --help.",
+    )
     parser.add_argument("rows", nargs="*", metavar="ROW", help="default: all that can run here")
     parser.add_argument("--library", type=Path, required=True, help="libattnd_bench.so")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    parser.add_argument("--dtype", choices=("f32", "f16", "bf16"), help="replaces each row's own")
+    parser.add_argument("--dtype", choices=DTYPES, help="replaces each row's own")
     parser.add_argument("--threads", type=int, help="CPU threads, for attnd and PyTorch alike")
     parser.add_argument("--no-peers", action="store_true", help="time attnd alone")
     arguments = parser.parse_intermixed_args()
@@ -108,7 +126,8 @@ def main() -> int:
         torch.set_num_threads(arguments.threads)
 
     print(
-        f"{'row':16} {'kernel':8} {'ms':>9} {'TFLOP/s':>8} {'TB/s':>5} {'error':>8} speedup  peers, ms"
+        f"{'row':24} {'kernel':16} {'ms':>9} {'TFLOP/s':>8} {'TB/s':>5} of copy {'error':>8}"
+        " speedup  peers, ms"
     )
     results = []
     for name in arguments.rows or runnable:
@@ -122,4 +141,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    if SWEEP in sys.argv:
+        sys.argv.remove(SWEEP)
+        sys.exit(softmax_sweep.main())
     sys.exit(main())

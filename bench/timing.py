@@ -1,9 +1,11 @@
 """Times several implementations of one computation against each other."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -13,23 +15,28 @@ CPU_ROUNDS = 11
 FLUSH_BYTES = 256 << 20
 # Long enough for one library's CPU threads to stop spinning before the next one's start.
 CPU_PAUSE_SECONDS = 0.05
+# Far more than any cache, so that its start and end are a small part of a copy's time.
+COPY_BYTES = 1 << 30
+
+# A tensor, or a tuple of them.
+Out = TypeVar("Out")
 
 
 @dataclass(frozen=True)
-class Contender:
-    run: Callable[[], torch.Tensor]
+class Contender(Generic[Out]):
+    run: Callable[[], Out]
     # Brings the result to attnd's layout. It is not timed.
-    arrange: Callable[[torch.Tensor], torch.Tensor] = lambda out: out
+    arrange: Callable[[Out], Out] = lambda out: out
 
 
 @dataclass(frozen=True)
-class Timed:
+class Timed(Generic[Out]):
     seconds: float
     # What the last timed run computed.
-    out: torch.Tensor
+    out: Out
 
 
-def race(contenders: Mapping[str, Contender], device: torch.device) -> dict[str, Timed]:
+def race(contenders: Mapping[str, Contender[Out]], device: torch.device) -> dict[str, Timed[Out]]:
     """Median times. Contenders take turns, so that a drifting clock speed affects all alike."""
     on_gpu = device.type == "cuda"
     flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device=device) if on_gpu else None
@@ -46,10 +53,32 @@ def race(contenders: Mapping[str, Contender], device: torch.device) -> dict[str,
     }
 
 
+@functools.cache
+def copy_rate(device: torch.device) -> float:
+    """Bytes read plus written in a second, by the faster of a copy and an elementwise kernel."""
+    source = torch.rand(COPY_BYTES // 4, device=device)
+    target = torch.empty_like(source)
+    ways = {
+        "copy": Contender(lambda: target.copy_(source)),
+        "kernel": Contender(lambda: torch.neg(source, out=target)),
+    }
+    return 2 * COPY_BYTES / min(timed.seconds for timed in race(ways, device).values())
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        hardware = f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}"  # type: ignore[no-untyped-call]
+    else:
+        hardware = (
+            f"{torch.get_num_threads()} CPU threads, {torch.backends.cpu.get_cpu_capability()}"
+        )
+    return f"{hardware}, PyTorch {torch.__version__}"
+
+
 class _GpuTimer:
     """Replays a CUDA graph, with L2 flushed first."""
 
-    def __init__(self, run: Callable[[], torch.Tensor], flush: torch.Tensor) -> None:
+    def __init__(self, run: Callable[[], Any], flush: torch.Tensor) -> None:
         self._flush = flush
         self._events: list[list[torch.Event]] = []
         for _ in range(2):
@@ -57,7 +86,8 @@ class _GpuTimer:
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph):
             self.out = run()
-        self.out.fill_(torch.nan)
+        for tensor in self.out if isinstance(self.out, tuple) else [self.out]:
+            tensor.fill_(torch.nan)
 
     def measure(self) -> None:
         events = [torch.Event("cuda", enable_timing=True) for _ in range(2)]
@@ -73,7 +103,7 @@ class _GpuTimer:
 
 
 class _CpuTimer:
-    def __init__(self, run: Callable[[], torch.Tensor]) -> None:
+    def __init__(self, run: Callable[[], Any]) -> None:
         self._run = run
         self._seconds: list[float] = []
         self.out = run()

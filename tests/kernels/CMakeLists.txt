@@ -1,9 +1,14 @@
-attnd_add_test(kernel_test
-  SOURCES attention_kernel_test.cc attention_schedule_test.cc random_batch.cc
-  LIBRARIES attnd_kernels_cpu attnd_kernels_reference)
-if(ATTND_CUDA)
-  target_sources(kernel_test PRIVATE cuda_attention_test.cc)
-  target_link_libraries(kernel_test PRIVATE attnd_kernels_cuda)
-endif()
+# A program for each operation. The CUDA kernels join the suite that the CPU's is in.
+function(attnd_add_kernel_test name operation)
+  attnd_add_test(${name} SOURCES ${operation}_kernel_test.cc ${ARGN}
+    LIBRARIES attnd_kernels_cpu attnd_kernels_reference absl::statusor)
+  if(ATTND_CUDA)
+    target_sources(${name} PRIVATE cuda_${operation}_test.cc)
+    target_link_libraries(${name} PRIVATE attnd_kernels_cuda)
+  endif()
+endfunction()
+
+attnd_add_kernel_test(kernel_test attention attention_schedule_test.cc random_batch.cc)
+attnd_add_kernel_test(softmax_kernel_test softmax softmax_case.cc)
 
 attnd_add_test(thread_pool_test SOURCES thread_pool_test.cc LIBRARIES attnd_kernels_cpu)

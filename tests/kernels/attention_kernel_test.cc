@@ -25,12 +25,8 @@ constexpr std::array<AttentionShape, 12> kShapes = {{
     {DType::kFloat32, 1, 1, 70, 576},
 }};
 
-double Tolerance(DType dtype) {
-  if (dtype == DType::kFloat32) return 1e-5;
-  return dtype == DType::kFloat16 ? 1e-3 : 5e-3;
-}
-
-void ExpectTheReference(Backend& backend, const AttentionShape& shape, const RandomBatch& batch) {
+void ExpectTheReference(const AttentionBackend& backend, const AttentionShape& shape,
+                        const RandomBatch& batch) {
   const RandomBatch::Outputs outputs = batch.Run(backend, 0, batch.size());
   EXPECT_TRUE(batch.GapsAreUntouched(outputs));
   for (int index = 0; index < batch.size(); ++index) {
@@ -44,7 +40,7 @@ TEST_P(AttentionKernelTest, SequencesWithDifferentOptionsMatchTheReference) {
   uint32_t seed = 0;
   for (const AttentionShape& shape : kShapes) {
     ++seed;
-    if (!backend().Takes(shape)) continue;
+    if (!backend().takes(shape)) continue;
     ExpectTheReference(backend(), shape, RandomBatch(shape, 40, 420, seed));
   }
 }
@@ -60,7 +56,7 @@ TEST_P(AttentionKernelTest, ASequenceHasTheSameBitsAloneAsInABatch) {
   uint32_t seed = 100;
   for (const AttentionShape& shape : kShapes) {
     ++seed;
-    if (!backend().Takes(shape)) continue;
+    if (!backend().takes(shape)) continue;
     const RandomBatch batch(shape, 6, 300, seed);
     const RandomBatch::Outputs together = batch.Run(backend(), 0, batch.size());
     for (int index = 0; index < batch.size(); ++index) {
@@ -71,26 +67,10 @@ TEST_P(AttentionKernelTest, ASequenceHasTheSameBitsAloneAsInABatch) {
   }
 }
 
-class CpuBackend final : public Backend {
- public:
-  static absl::StatusOr<std::unique_ptr<Backend>> Open() { return std::make_unique<CpuBackend>(); }
-
-  const AttentionKernel& kernel() const override { return kernel_; }
-  void* UploadBytes(std::span<const std::byte> bytes) override {
-    return memory_.emplace_back(bytes.begin(), bytes.end()).data();
-  }
-  void Download(const void* source, std::span<std::byte> bytes) override {
-    std::copy_n(static_cast<const std::byte*>(source), bytes.size(), bytes.begin());
-  }
-  void Clear() override { memory_.clear(); }
-
- private:
-  cpu::ThreadPool pool_{3};
-  cpu::Attention kernel_{pool_};
-  std::vector<std::vector<std::byte>> memory_;
-};
-
-INSTANTIATE_TEST_SUITE_P(Cpu, AttentionKernelTest, ::testing::Values(&CpuBackend::Open));
+INSTANTIATE_TEST_SUITE_P(Cpu, AttentionKernelTest,
+                         ::testing::Values(Opener{"Vectors",
+                                                  &OpenCpu<AttentionBackend, cpu::Attention>}),
+                         ::testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace attnd::testing

@@ -1,47 +1,51 @@
+// What every kernel of an operation must do is one suite, which each back end instantiates.
 #ifndef ATTND_TESTS_KERNELS_BACKEND_H_
 #define ATTND_TESTS_KERNELS_BACKEND_H_
 
-#include <cstddef>
+#include <algorithm>
+#include <functional>
 #include <memory>
-#include <span>
-#include <vector>
+#include <ostream>
+#include <thread>
 
 #include "absl/status/statusor.h"
 #include "gtest/gtest.h"
 #include "kernels/attention_kernel.h"
+#include "kernels/cpu/thread_pool.h"
+#include "kernels/gated_delta_kernel.h"
+#include "kernels/softmax_kernel.h"
+#include "tests/kernels/memory.h"
 #include "tests/support/gpu.h"
 
 namespace attnd::testing {
 
 // A kernel under test and the memory that it works in.
-class Backend {
- public:
-  virtual ~Backend() = default;
+template <typename Kernel, typename Shape>
+struct Backend {
+  std::unique_ptr<Memory> memory;
+  std::unique_ptr<const Kernel> kernel;
+  std::function<bool(const Shape&)> takes = [](const Shape&) { return true; };
+};
 
-  virtual const AttentionKernel& kernel() const = 0;
-  virtual bool Takes(const AttentionShape& /*shape*/) const { return true; }
+using AttentionBackend = Backend<AttentionKernel, AttentionShape>;
+using SoftmaxBackend = Backend<SoftmaxKernel, SoftmaxProblem>;
+using GatedDeltaBackend = Backend<GatedDeltaKernel, GatedDeltaShape>;
 
-  // A copy in an allocation of its own, so that sanitizers see any overrun. It lasts until Clear.
-  virtual void* UploadBytes(std::span<const std::byte> bytes) = 0;
-  // Waits for launches first.
-  virtual void Download(const void* source, std::span<std::byte> bytes) = 0;
-  virtual void Clear() = 0;
+template <typename Opened>
+struct Opener {
+  const char* name;
+  absl::StatusOr<Opened> (*open)();
 
-  // Null if there are no values.
-  template <typename T>
-  T* Upload(const std::vector<T>& values) {
-    if (values.empty()) return nullptr;
-    return static_cast<T*>(UploadBytes(std::as_bytes(std::span(values))));
+  friend std::ostream& operator<<(std::ostream& out, const Opener& opener) {
+    return out << opener.name;
   }
 };
 
-using BackendFactory = absl::StatusOr<std::unique_ptr<Backend>> (*)();
-
-// What every attention kernel must do. Each back end instantiates it.
-class AttentionKernelTest : public ::testing::TestWithParam<BackendFactory> {
+template <typename Opened>
+class KernelTest : public ::testing::TestWithParam<Opener<Opened>> {
  protected:
   void SetUp() override {
-    absl::StatusOr<std::unique_ptr<Backend>> opened = GetParam()();
+    absl::StatusOr<Opened> opened = this->GetParam().open();
     if (opened.ok()) {
       backend_ = *std::move(opened);
     } else {
@@ -49,11 +53,32 @@ class AttentionKernelTest : public ::testing::TestWithParam<BackendFactory> {
     }
   }
 
-  Backend& backend() { return *backend_; }
+  const Opened& backend() const { return backend_; }
 
  private:
-  std::unique_ptr<Backend> backend_;
+  Opened backend_;
 };
+
+using AttentionKernelTest = KernelTest<AttentionBackend>;
+using SoftmaxKernelTest = KernelTest<SoftmaxBackend>;
+using GatedDeltaKernelTest = KernelTest<GatedDeltaBackend>;
+
+// For the CPU kernels, and for making inputs and references, which take longer than any kernel.
+inline cpu::ThreadPool& Threads() {
+  static cpu::ThreadPool pool(std::max(3, static_cast<int>(std::thread::hardware_concurrency())));
+  return pool;
+}
+
+template <typename Opened, typename Kernel>
+absl::StatusOr<Opened> OpenCpu() {
+  return Opened{std::make_unique<HostMemory>(), std::make_unique<Kernel>(Threads())};
+}
+
+// The relative error, in the 2-norm, that attention and softmax promise.
+inline double Tolerance(DType dtype) {
+  if (dtype == DType::kFloat32) return 1e-5;
+  return dtype == DType::kFloat16 ? 1e-3 : 5e-3;
+}
 
 }  // namespace attnd::testing
 

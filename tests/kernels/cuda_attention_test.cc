@@ -9,65 +9,35 @@
 #include "kernels/attention_schedule.h"
 #include "kernels/cuda/attention.h"
 #include "tests/kernels/backend.h"
+#include "tests/kernels/cuda_memory.h"
 
 namespace attnd::testing {
 namespace {
 
 using ::testing::Each;
 
-using DeviceMemory = std::unique_ptr<void, decltype(&cudaFree)>;
-
-DeviceMemory Allocate(size_t bytes) {
-  void* memory = nullptr;
-  EXPECT_EQ(cudaMalloc(&memory, bytes), cudaSuccess);
-  return {memory, &cudaFree};
-}
-
 template <typename Kernel>
-class CudaBackend final : public Backend {
- public:
-  static absl::StatusOr<std::unique_ptr<Backend>> Open() {
-    const absl::StatusOr<cuda::Gpu> gpu = cuda::SelectGpu(0);
-    if (!gpu.ok()) return gpu.status();
-    auto backend = std::make_unique<CudaBackend>(*gpu);
-    if (!backend->Takes({DType::kFloat16, 1, 1, 64, 64})) {
-      return absl::FailedPreconditionError("this kernel does not run on " + gpu->name);
-    }
-    return backend;
+absl::StatusOr<AttentionBackend> Open() {
+  const absl::StatusOr<cuda::Gpu> gpu = cuda::SelectGpu(0);
+  if (!gpu.ok()) return gpu.status();
+  AttentionBackend backend = {std::make_unique<CudaMemory>(), std::make_unique<Kernel>(*gpu)};
+  if constexpr (std::is_same_v<Kernel, cuda::HopperAttention>) {
+    backend.takes =
+        std::bind_front(&Kernel::Takes, static_cast<const Kernel*>(backend.kernel.get()));
   }
-
-  explicit CudaBackend(const cuda::Gpu& gpu) : kernel_(gpu) {}
-
-  const AttentionKernel& kernel() const override { return kernel_; }
-  bool Takes([[maybe_unused]] const AttentionShape& shape) const override {
-    if constexpr (std::is_same_v<Kernel, cuda::HopperAttention>) return kernel_.Takes(shape);
-    return true;
+  if (!backend.takes({DType::kFloat16, 1, 1, 64, 64})) {
+    return absl::FailedPreconditionError("this kernel does not run on " + gpu->name);
   }
-  void* UploadBytes(std::span<const std::byte> bytes) override {
-    void* copy = memory_.emplace_back(Allocate(bytes.size())).get();
-    EXPECT_EQ(cudaMemcpy(copy, bytes.data(), bytes.size(), cudaMemcpyHostToDevice), cudaSuccess);
-    return copy;
-  }
-  void Download(const void* source, std::span<std::byte> bytes) override {
-    EXPECT_EQ(cudaMemcpy(bytes.data(), source, bytes.size(), cudaMemcpyDeviceToHost), cudaSuccess);
-  }
-  void Clear() override { memory_.clear(); }
-
- private:
-  Kernel kernel_;
-  std::vector<DeviceMemory> memory_;
-};
+  return backend;
+}
 
 auto CudaBackends() {
-  return ::testing::Values(&CudaBackend<cuda::HopperAttention>::Open,
-                           &CudaBackend<cuda::GeneralAttention>::Open);
+  return ::testing::Values(Opener{"Hopper", &Open<cuda::HopperAttention>},
+                           Opener{"General", &Open<cuda::GeneralAttention>});
 }
 
-std::string BackendName(const ::testing::TestParamInfo<BackendFactory>& info) {
-  return info.index == 0 ? "Hopper" : "General";
-}
-
-INSTANTIATE_TEST_SUITE_P(Cuda, AttentionKernelTest, CudaBackends(), BackendName);
+INSTANTIATE_TEST_SUITE_P(Cuda, AttentionKernelTest, CudaBackends(),
+                         ::testing::PrintToStringParamName());
 
 class HugeTensorTest : public AttentionKernelTest {};
 
@@ -84,12 +54,10 @@ TEST_P(HugeTensorTest, RowsPastTwoToThe31ElementsAreAddressedRightly) {
     const int64_t row = i / kRowElements;
     StoreFloat(kShape.dtype, rows.data(), i, static_cast<float>(row));
   }
-  const DeviceMemory in = Allocate(kStart + rows.size());
-  const DeviceMemory out = Allocate(kStart + rows.size());
+  const DeviceBuffer in = Allocate(kStart + rows.size());
+  const DeviceBuffer out = Allocate(kStart + rows.size());
   ASSERT_EQ(cudaMemset(in.get(), 0xff, kStart), cudaSuccess);
-  ASSERT_EQ(cudaMemcpy(static_cast<std::byte*>(in.get()) + kStart, rows.data(), rows.size(),
-                       cudaMemcpyHostToDevice),
-            cudaSuccess);
+  CopyToDevice(rows, in.get() + kStart);
 
   // With a scale of 0 and a mask of zeros, query i averages the values 0 to i.
   const std::vector<AttentionSequence> sequences = {{.q_row = kFirst,
@@ -104,7 +72,8 @@ TEST_P(HugeTensorTest, RowsPastTwoToThe31ElementsAreAddressedRightly) {
                                                               .batches = 2,
                                                               .batch_stride = kFirst * kRowElements,
                                                               .column_stride = 1}}};
-  const AttentionKernel& kernel = backend().kernel();
+  const AttentionKernel& kernel = *backend().kernel;
+  Memory& memory = *backend().memory;
   const AttentionSchedule schedule = ScheduleAttention(kShape, kernel.Traits(kShape), sequences);
   const AttentionBatch batch = {.shape = kShape,
                                 .q = in.get(),
@@ -113,13 +82,13 @@ TEST_P(HugeTensorTest, RowsPastTwoToThe31ElementsAreAddressedRightly) {
                                 .out = out.get(),
                                 .q_rows = kFirst + kLength,
                                 .kv_rows = kFirst + kLength,
-                                .sequences = backend().Upload(sequences),
-                                .tiles = backend().Upload(schedule.tiles),
+                                .sequences = memory.Upload(sequences),
+                                .tiles = memory.Upload(schedule.tiles),
                                 .tile_count = static_cast<int32_t>(schedule.tiles.size()),
-                                .tile_counter = backend().Upload(std::vector<uint32_t>{0})};
+                                .tile_counter = memory.Upload(std::vector<uint32_t>{0})};
   ASSERT_EQ(kernel.Run(batch, nullptr), absl::OkStatus());
 
-  backend().Download(static_cast<std::byte*>(out.get()) + kStart, rows);
+  memory.Download(out.get() + kStart, rows);
   for (int64_t query = 0; query < kLength; ++query) {
     std::vector<float> row(kRowElements);
     for (int64_t i = 0; i < kRowElements; ++i) {
@@ -129,7 +98,7 @@ TEST_P(HugeTensorTest, RowsPastTwoToThe31ElementsAreAddressedRightly) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Cuda, HugeTensorTest, CudaBackends(), BackendName);
+INSTANTIATE_TEST_SUITE_P(Cuda, HugeTensorTest, CudaBackends(), ::testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace attnd::testing

@@ -1,9 +1,9 @@
 #include "tests/kernels/random_batch.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <limits>
+#include <random>
 
 #include "absl/strings/str_cat.h"
 #include "gtest/gtest.h"
@@ -13,9 +13,6 @@
 namespace attnd::testing {
 namespace {
 
-// Bytes of all ones are NaN in every float dtype.
-constexpr std::byte kPoison{0xff};
-constexpr auto kPoisonFloat = std::bit_cast<float>(0xffffffffU);
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr int kGapRows = 2;
 
@@ -29,52 +26,48 @@ bool IsHiddenFromAll(const AttentionSequence& sequence, int key) {
 }  // namespace
 
 RandomBatch::RandomBatch(const AttentionShape& shape, int sequences, int longest, uint32_t seed)
-    : shape_(shape), random_(seed), sequences_(sequences) {
+    : shape_(shape), dice_(seed), sequences_(sequences) {
   // Half of the lengths lie beside a multiple of 16, as every tile boundary does.
   const auto length = [&] {
-    const int any = Between(0, OneIn(4) ? 3 : longest);
-    return OneIn(2) ? any : std::max(0, any / 16 * 16 + Between(-1, 1));
+    const int any = dice_.Between(0, dice_.OneIn(4) ? 3 : longest);
+    return dice_.OneIn(2) ? any : std::max(0, any / 16 * 16 + dice_.Between(-1, 1));
   };
   for (Sequence& sequence : sequences_) {
     sequence.options = {
         .q_row = q_rows_, .kv_row = kv_rows_, .q_len = length(), .kv_len = length()};
     DrawOptions(sequence);
-    if (OneIn(2)) DrawMask(sequence);
+    if (dice_.OneIn(2)) DrawMask(sequence);
     AppendTokens(sequence);
   }
 }
 
-int RandomBatch::Between(int least, int most) {
-  return least + static_cast<int>(random_() % (most - least + 1));
-}
-
 void RandomBatch::DrawOptions(Sequence& sequence) {
   AttentionSequence& options = sequence.options;
-  options.q_offset =
-      OneIn(4) ? Between(-options.q_len, options.kv_len + 20) : options.kv_len - options.q_len;
-  if (OneIn(4)) options.window_left = Between(0, options.kv_len);
-  if (OneIn(2)) options.window_right = OneIn(3) ? Between(0, options.kv_len) : 0;
-  options.scale = (OneIn(8) ? Between(-1, 2) : 1) / std::sqrt(shape_.key_size);
-  if (OneIn(5)) options.softcap = OneIn(2) ? 1.5 : 30;
+  options.q_offset = dice_.OneIn(4) ? dice_.Between(-options.q_len, options.kv_len + 20)
+                                    : options.kv_len - options.q_len;
+  if (dice_.OneIn(4)) options.window_left = dice_.Between(0, options.kv_len);
+  if (dice_.OneIn(2)) options.window_right = dice_.OneIn(3) ? dice_.Between(0, options.kv_len) : 0;
+  options.scale = (dice_.OneIn(8) ? dice_.Between(-1, 2) : 1) / std::sqrt(shape_.key_size);
+  if (dice_.OneIn(5)) options.softcap = dice_.OneIn(2) ? 1.5 : 30;
   const auto per_head = [&](std::vector<float>& values, int least, int most) {
     values.resize(shape_.q_heads);
-    for (float& value : values) value = static_cast<float>(Between(least, most)) / 64;
+    for (float& value : values) value = static_cast<float>(dice_.Between(least, most)) / 64;
     return values.data();
   };
-  if (OneIn(5)) options.alibi_slopes = per_head(sequence.alibi_slopes, 0, 16);
-  if (OneIn(4)) options.sinks = per_head(sequence.sinks, -128, 256);
+  if (dice_.OneIn(5)) options.alibi_slopes = per_head(sequence.alibi_slopes, 0, 16);
+  if (dice_.OneIn(4)) options.sinks = per_head(sequence.sinks, -128, 256);
 }
 
 void RandomBatch::DrawMask(Sequence& sequence) {
   AttentionSequence& options = sequence.options;
   Mask& mask = options.mask;
-  mask.dtype = OneIn(2) ? DType::kBool : static_cast<DType>(Between(0, 2));
-  mask.batches = Between(1, 2);
-  mask.heads = OneIn(2) ? 1 : shape_.q_heads / (OneIn(2) ? 1 : shape_.kv_heads);
-  options.mask_batch = Between(0, 5);
-  if (OneIn(3)) options.max_bias = 8;
-  const int rows = OneIn(2) ? 1 : std::max(1, options.q_len);
-  const int columns = OneIn(8) ? 1 : std::max(1, options.kv_len);
+  mask.dtype = dice_.OneIn(2) ? DType::kBool : dice_.FloatDType();
+  mask.batches = dice_.Between(1, 2);
+  mask.heads = dice_.OneIn(2) ? 1 : shape_.q_heads / (dice_.OneIn(2) ? 1 : shape_.kv_heads);
+  options.mask_batch = dice_.Between(0, 5);
+  if (dice_.OneIn(3)) options.max_bias = 8;
+  const int rows = dice_.OneIn(2) ? 1 : std::max(1, options.q_len);
+  const int columns = dice_.OneIn(8) ? 1 : std::max(1, options.kv_len);
   const int64_t pitch = RoundUp<int64_t>(columns, kRowAlignment * 8 / BitsPerElement(mask.dtype));
   mask.column_stride = columns == 1 ? 0 : 1;
   mask.row_stride = rows == 1 ? 0 : pitch;
@@ -86,11 +79,11 @@ void RandomBatch::DrawMask(Sequence& sequence) {
   mask.data = sequence.mask.data();
   for (int64_t start = 0; start < elements; start += pitch) {
     // A hidden run at the start leaves whole tiles, and sometimes the row, with nothing to see.
-    const int hidden_run = OneIn(3) ? Between(0, columns) : 0;
+    const int hidden_run = dice_.OneIn(3) ? dice_.Between(0, columns) : 0;
     for (int64_t index = start; index < start + columns; ++index) {
-      const bool hidden = index - start < hidden_run || OneIn(4);
+      const bool hidden = index - start < hidden_run || dice_.OneIn(4);
       if (mask.IsAdditive()) {
-        const float value = hidden ? -kInfinity : static_cast<float>(Between(-128, 128)) / 64;
+        const float value = hidden ? -kInfinity : static_cast<float>(dice_.Between(-128, 128)) / 64;
         StoreFloat(mask.dtype, sequence.mask.data(), index, value);
       } else if (hidden) {
         sequence.mask[index / 8] &= ~(std::byte{1} << index % 8);
@@ -101,14 +94,13 @@ void RandomBatch::DrawMask(Sequence& sequence) {
 
 void RandomBatch::AppendRow(std::vector<std::byte>& tensor, int heads, int size, int pitch,
                             bool poisoned) {
-  std::normal_distribution<float> normal;
   const size_t start = tensor.size();
   tensor.resize(start + ByteCount(shape_.dtype, int64_t{heads} * pitch),
                 poisoned ? kPoison : std::byte{0});
   if (poisoned) return;
   for (int64_t head = 0; head < heads; ++head) {
     for (int d = 0; d < size; ++d) {
-      StoreFloat(shape_.dtype, &tensor[start], head * pitch + d, normal(random_));
+      StoreFloat(shape_.dtype, &tensor[start], head * pitch + d, dice_.Normal());
     }
   }
 }
@@ -139,31 +131,32 @@ std::string RandomBatch::Describe(int index) const {
   return text;
 }
 
-RandomBatch::Outputs RandomBatch::Run(Backend& backend, int first, int count) const {
+RandomBatch::Outputs RandomBatch::Run(const AttentionBackend& backend, int first, int count) const {
+  Memory& memory = *backend.memory;
   std::vector<AttentionSequence> sequences;
   for (const Sequence& sequence : std::span(sequences_).subspan(first, count)) {
     AttentionSequence& moved = sequences.emplace_back(sequence.options);
-    moved.mask.data = backend.Upload(sequence.mask);
-    moved.alibi_slopes = backend.Upload(sequence.alibi_slopes);
-    moved.sinks = backend.Upload(sequence.sinks);
+    moved.mask.data = memory.Upload(sequence.mask);
+    moved.alibi_slopes = memory.Upload(sequence.alibi_slopes);
+    moved.sinks = memory.Upload(sequence.sinks);
   }
   const int64_t rows = int64_t{q_rows_} * shape_.q_heads;
   Outputs outputs = {
       .out = std::vector(ByteCount(shape_.dtype, rows * shape_.value_pitch()), kPoison),
       .lse = std::vector(rows, kPoisonFloat)};
-  const AttentionKernel& kernel = backend.kernel();
+  const AttentionKernel& kernel = *backend.kernel;
   const AttentionSchedule schedule = ScheduleAttention(shape_, kernel.Traits(shape_), sequences);
   AttentionBatch batch = {.shape = shape_,
-                          .q = backend.Upload(q_),
-                          .k = backend.Upload(k_),
-                          .v = backend.Upload(v_),
-                          .out = backend.Upload(outputs.out),
-                          .lse = backend.Upload(outputs.lse),
+                          .q = memory.Upload(q_),
+                          .k = memory.Upload(k_),
+                          .v = memory.Upload(v_),
+                          .out = memory.Upload(outputs.out),
+                          .lse = memory.Upload(outputs.lse),
                           .q_rows = q_rows_,
                           .kv_rows = kv_rows_,
-                          .sequences = backend.Upload(sequences),
-                          .tiles = backend.Upload(schedule.tiles),
-                          .tile_counter = backend.Upload(std::vector<uint32_t>{0})};
+                          .sequences = memory.Upload(sequences),
+                          .tiles = memory.Upload(schedule.tiles),
+                          .tile_counter = memory.Upload(std::vector<uint32_t>{0})};
   // Two launches, so that the second depends on the counter that the first leaves.
   const auto tiles = static_cast<int32_t>(schedule.tiles.size());
   for (const int32_t size : {tiles / 4, tiles - tiles / 4}) {
@@ -171,9 +164,9 @@ RandomBatch::Outputs RandomBatch::Run(Backend& backend, int first, int count) co
     EXPECT_EQ(kernel.Run(batch, nullptr), absl::OkStatus());
     batch.tiles += size;
   }
-  backend.Download(batch.out, outputs.out);
-  backend.Download(batch.lse, std::as_writable_bytes(std::span(outputs.lse)));
-  backend.Clear();
+  memory.Download(batch.out, outputs.out);
+  memory.Download(batch.lse, std::as_writable_bytes(std::span(outputs.lse)));
+  memory.Clear();
   return outputs;
 }
 
@@ -230,9 +223,7 @@ bool RandomBatch::GapsAreUntouched(const Outputs& outputs) const {
     const int64_t rows = int64_t{kGapRows} * shape_.q_heads;
     return std::ranges::all_of(std::span(outputs.lse).subspan(first, rows),
                                [](float lse) { return std::isnan(lse); }) &&
-           std::ranges::all_of(
-               std::span(outputs.out).subspan(first * head_bytes, rows * head_bytes),
-               [](std::byte byte) { return byte == kPoison; });
+           IsPoison(std::span(outputs.out).subspan(first * head_bytes, rows * head_bytes));
   });
 }
 

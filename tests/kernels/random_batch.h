@@ -3,13 +3,13 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <random>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "kernels/attention.h"
 #include "tests/kernels/backend.h"
+#include "tests/kernels/dice.h"
 
 namespace attnd::testing {
 
@@ -37,7 +37,7 @@ class RandomBatch {
   std::string Describe(int index) const;
 
   // Runs sequences [first, first + count) only. What is not written stays NaN.
-  Outputs Run(Backend& backend, int first, int count) const;
+  Outputs Run(const AttentionBackend& backend, int first, int count) const;
 
   // Against the reference, on a sample of the sequence's rows. The others must be finite.
   Errors Check(const Outputs& outputs, int index) const;
@@ -57,15 +57,13 @@ class RandomBatch {
     std::vector<float> sinks;
   };
 
-  int Between(int least, int most);
-  bool OneIn(int odds) { return Between(1, odds) == 1; }
   void DrawOptions(Sequence& sequence);
   void DrawMask(Sequence& sequence);
   void AppendRow(std::vector<std::byte>& tensor, int heads, int size, int pitch, bool poisoned);
   void AppendTokens(const Sequence& sequence);
 
   AttentionShape shape_;
-  std::mt19937 random_;
+  Dice dice_;
   std::vector<Sequence> sequences_;
   std::vector<std::byte> q_;
   std::vector<std::byte> k_;
