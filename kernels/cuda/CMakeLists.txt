@@ -1,25 +1,34 @@
-# wgmma and setmaxnreg exist on sm_90a alone. Division is approximate (2 ulp) because the exact
-# form is a subroutine call, across which ptxas keeps no wgmma under way.
-add_library(attnd_kernels_hopper OBJECT attention/hopper.cu)
-set_target_properties(attnd_kernels_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
-target_compile_options(attnd_kernels_hopper PRIVATE
-  --prec-div=false -Xptxas=--warn-on-spills,--warning-as-error)
-target_link_libraries(attnd_kernels_hopper PRIVATE attnd_kernels)
-
-add_library(attnd_kernels_softmax OBJECT
-  softmax/long_rows.cu softmax/registers.cu softmax/short_rows.cu softmax/strided.cu)
-target_compile_options(attnd_kernels_softmax PRIVATE --prec-div=false)
-target_link_libraries(attnd_kernels_softmax PRIVATE attnd_kernels)
+# attnd_add_cuda(NAME ARCHITECTURES list OPTIONS flags... SOURCES files...) adds kernels that need
+# options of their own.
+function(attnd_add_cuda name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "ARCHITECTURES;OPTIONS;SOURCES")
+  add_library(attnd_cuda_${name} OBJECT ${arg_SOURCES})
+  set_target_properties(attnd_cuda_${name} PROPERTIES
+    CUDA_ARCHITECTURES "${arg_ARCHITECTURES}" CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)
+  target_compile_options(attnd_cuda_${name} PRIVATE ${arg_OPTIONS})
+  target_link_libraries(attnd_cuda_${name} PRIVATE attnd_kernels)
+  target_sources(attnd_kernels_cuda PRIVATE $<TARGET_OBJECTS:attnd_cuda_${name}>)
+endfunction()
 
 add_library(attnd_kernels_cuda STATIC
-  attention.cc attention/general.cu gpu.cc hopper/tensor_map.cc
-  softmax.cc softmax/plan.cc
-  $<TARGET_OBJECTS:attnd_kernels_hopper> $<TARGET_OBJECTS:attnd_kernels_softmax>)
-# sm_80 code runs on sm_86 and sm_89 too, and the driver compiles sm_90's PTX for later GPUs.
-set_target_properties(attnd_kernels_cuda attnd_kernels_softmax PROPERTIES
-  CUDA_ARCHITECTURES "80-real;90")
+  attention.cc gated_delta.cc gpu.cc hopper/tensor_map.cc softmax.cc softmax/plan.cc)
 target_link_libraries(attnd_kernels_cuda
   PUBLIC attnd_kernels absl::statusor CUDA::cudart_static PRIVATE absl::strings)
 
-set_target_properties(attnd_kernels_cuda attnd_kernels_hopper attnd_kernels_softmax PROPERTIES
-  CUDA_STANDARD 20 CUDA_STANDARD_REQUIRED ON)
+# sm_80 code runs on sm_86 and sm_89 too, and the driver compiles sm_90's PTX for later GPUs.
+set(every_gpu 80-real 90)
+# wgmma and setmaxnreg exist on sm_90a alone.
+set(hopper 90a-real)
+# Division to 2 ulp. The exact form is a subroutine call, which costs registers, and across which
+# ptxas keeps no wgmma under way.
+set(quick_division --prec-div=false)
+set(no_spills -Xptxas=--warn-on-spills,--warning-as-error)
+
+attnd_add_cuda(general ARCHITECTURES ${every_gpu}
+  SOURCES attention/general.cu gated_delta/recurrent.cu)
+attnd_add_cuda(softmax ARCHITECTURES ${every_gpu} OPTIONS ${quick_division}
+  SOURCES softmax/long_rows.cu softmax/registers.cu softmax/short_rows.cu softmax/strided.cu)
+attnd_add_cuda(attention ARCHITECTURES ${hopper} OPTIONS ${quick_division} ${no_spills}
+  SOURCES attention/hopper.cu)
+attnd_add_cuda(gated_delta ARCHITECTURES ${hopper} OPTIONS ${quick_division}
+  SOURCES gated_delta/chunked.cu gated_delta/join.cu)

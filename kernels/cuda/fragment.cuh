@@ -39,6 +39,11 @@ template <DType kDType, int kColumns>
 struct PackedFragment {
   uint32_t pairs[kColumns / 4];
 
+  __device__ float operator()(int half, int i) const {
+    const float2 pair = UnpackPair(kDType, pairs[i / 2 * 2 + half]);
+    return i % 2 == 0 ? pair.x : pair.y;
+  }
+
   __device__ __forceinline__ void Pack(const Fragment<kColumns>& source) {
 #pragma unroll
     for (int i = 0; i < kColumns / 4; ++i) {

@@ -99,7 +99,9 @@ absl::Status Softmax::Run(std::span<const SoftmaxProblem> problems, void* scratc
     if (IsEmpty(problem)) continue;
     const SoftmaxPlan plan = PlanSoftmax(problem, gpu_);
     SoftmaxLaunch& launch = launches[plan.variant];
-    if (!HasRoom(launch, plan)) ABSL_RETURN_IF_ERROR(start(std::exchange(launch, {})));
+    if (!HasRoom(launch, plan)) {
+      ABSL_RETURN_IF_ERROR(start(std::exchange(launch, {})));
+    }
     Join(launch, plan, free_scratch);
     free_scratch += ScratchBytes(plan);
   }

@@ -134,7 +134,7 @@ class ScoreOptions {
   template <typename Use>
   __device__ __forceinline__ void ReadFloats(const std::byte* row, Use use) const {
     const int first = first_key_ + Scores::Column(0);
-    const float* values = reinterpret_cast<const float*>(row) + first;
+    const auto* values = reinterpret_cast<const float*>(row) + first;
     const int keys = sequence().kv_len - first;
 #pragma unroll
     for (int key = 0; key < kKeys; key += 8) {
@@ -146,7 +146,7 @@ class ScoreOptions {
   template <typename Use>
   __device__ __forceinline__ void ReadHalves(const std::byte* row, DType dtype, Use use) const {
     const int first = first_key_ + 4 * Scores::Column(0);
-    const uint16_t* values = reinterpret_cast<const uint16_t*>(row) + first;
+    const auto* values = reinterpret_cast<const uint16_t*>(row) + first;
     const int keys = sequence().kv_len - first;
 #pragma unroll
     for (int key = 0; key < kKeys; key += 32) {

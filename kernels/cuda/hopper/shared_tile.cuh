@@ -8,6 +8,9 @@
 
 namespace attnd::cuda {
 
+// The most that a block can have.
+inline constexpr int kMostSharedBytes = 227 << 10;
+
 inline constexpr int kLineBytes = 128;
 // The swizzle permutes the 16-byte pieces of each line, in a pattern that repeats every 8 lines.
 inline constexpr int kSwizzleBytes = 8 * kLineBytes;
@@ -35,6 +38,16 @@ struct alignas(kSwizzleBytes) SharedTile {
           "l"(&map), "r"(panel * kPanelColumns), "r"(head), "r"(row), "r"(arrival.address())
           : "memory");
     }
+  }
+
+  // The byte at which a column starts, before the swizzle.
+  __device__ static constexpr int OffsetOf(int column) {
+    return column / kPanelColumns * kPanelBytes + column % kPanelColumns * 2;
+  }
+
+  // The 8 elements from `column`, which is a multiple of 8.
+  __device__ uint4& Piece(unsigned row, unsigned column) {
+    return pieces[column / kPanelColumns][row][(column / 8 ^ row) % kPiecesPerLine];
   }
 
   __device__ void ZeroRow(int row) {

@@ -63,10 +63,23 @@ __device__ __forceinline__ void StartProductTransposed(Fragment<kRowsOfB>& sums,
   BeginProduct();
 #pragma unroll
   for (int term = 0; term < kTerms; term += kTermsPerWgmma) {
-    const int panel = term / kPanelColumns;
-    const int in_line = term % kPanelColumns * 2;
-    WgmmaShared<kDType>(sums.values, left.At(panel * a.kPanelBytes + in_line),
-                        right.At(panel * b.kPanelBytes + in_line), term);
+    WgmmaShared<kDType>(sums.values, left.At(a.OffsetOf(term)), right.At(b.OffsetOf(term)), term);
+  }
+  CommitProduct();
+}
+
+// Starts sums = a b^T, or with kAdd, sums += a b^T.
+template <bool kAdd, DType kDType, int kRowsOfB, int kTerms>
+__device__ __forceinline__ void StartProductTransposed(Fragment<kRowsOfB>& sums,
+                                                       const PackedFragment<kDType, kTerms>& a,
+                                                       const SharedTile<kRowsOfB, kTerms>& b) {
+  const TileDescriptor right(b.pieces, b.kPanelBytes);
+  if (kAdd) Pin(sums);
+  BeginProduct();
+#pragma unroll
+  for (int term = 0; term < kTerms; term += kTermsPerWgmma) {
+    WgmmaRegistersTransposed<kDType>(sums.values, &a.pairs[term / 4], right.At(b.OffsetOf(term)),
+                                     kAdd || term > 0);
   }
   CommitProduct();
 }

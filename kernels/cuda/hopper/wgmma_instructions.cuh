@@ -48,12 +48,22 @@ namespace attnd::cuda {
 // d = a b^T, added to d if `add`. `a` and `b` are descriptors of shared memory.
 template <DType kDType, int kCount>
 __device__ __forceinline__ void WgmmaShared(float (&d)[kCount], uint64_t a, uint64_t b, int add) {
-  if constexpr (kCount == 40) {
+  if constexpr (kCount == 32) {
+    ATTND_WGMMA(64, 32, "%34", "%32, %33, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(add))
+  } else if constexpr (kCount == 40) {
     ATTND_WGMMA(80, 40, "%42", "%40, %41, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(add))
   } else {
     static_assert(kCount == 64);
     ATTND_WGMMA(128, 64, "%66", "%64, %65, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(add))
   }
+}
+
+// The same, with `a` in four registers.
+template <DType kDType>
+__device__ __forceinline__ void WgmmaRegistersTransposed(float (&d)[32], const uint32_t* a,
+                                                         uint64_t b, int add) {
+  ATTND_WGMMA(64, 32, "%37", "{%32, %33, %34, %35}, %36, add, 1, 1, 0", "r"(a[0]), "r"(a[1]),
+              "r"(a[2]), "r"(a[3]), "l"(b), "r"(add))
 }
 
 // d += a b, with `a` in four registers.

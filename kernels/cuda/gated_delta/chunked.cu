@@ -1,0 +1,313 @@
+// The gated delta rule on Hopper's tensor cores, 64 tokens at a time. chunk.cuh has the algebra.
+//
+// A block takes one head of one segment. Chunks pass through a ring in shared memory, and nothing
+// but the outputs and the last state is written to device memory.
+//   warpgroup 0   one warp loads Q, K and V; one for each stage works out that chunk's factors
+//   warpgroup 1   (I + L)^-1 and A, which do not depend on the state
+//   the others    64 columns of the state each, in registers from the first chunk to the last
+// The state is held transposed, as are U and the output. Each is then the left operand of the next
+// product, which wgmma takes from registers, and the state's warpgroups never wait for each other.
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/cuda/gated_delta/chunk.cuh"
+#include "kernels/cuda/gated_delta/launch.h"
+#include "kernels/cuda/gated_delta/prepare_chunk.cuh"
+#include "kernels/cuda/gated_delta/segment.cuh"
+#include "kernels/cuda/gated_delta/triangular_inverse.cuh"
+#include "kernels/cuda/hopper/move_fragment.cuh"
+#include "kernels/cuda/hopper/sync.cuh"
+#include "kernels/cuda/hopper/wgmma.cuh"
+
+namespace attnd::cuda {
+namespace {
+
+constexpr int kStages = 3;
+constexpr int kWarpsPerGroup = kWarpgroupSize / kWarpSize;
+constexpr int kSolverBarrier = 1;
+
+struct Arguments {
+  CUtensorMap q;
+  CUtensorMap k;
+  CUtensorMap v;
+  GatedDeltaBatch batch;
+};
+
+template <int kSize>
+struct Shared {
+  static constexpr int kStateGroups = kSize / kWarpgroupRows;
+  static constexpr int kThreads = (2 + kStateGroups) * kWarpgroupSize;
+
+  ChunkTiles<kSize> tiles[kStages];
+  SharedTile<kChunkTokens, kSize> out;
+  // Two, as a fast warp may be a chunk ahead of a slow one.
+  SquareExchange exchanges[2];
+  ChunkFactors factors[kStages];
+  Segment segment;
+  // A chunk's milestones, in order.
+  Barrier loaded[kStages];
+  Barrier prepared[kStages];
+  Barrier solved[kStages];
+  Barrier used[kStages];
+};
+
+__device__ __forceinline__ uint32_t Parity(uint32_t chunk) { return chunk / kStages % 2; }
+
+// Without kOutputs, it only summarises the segment.
+template <DType kDType, int kSize, bool kOutputs>
+class Block {
+ public:
+  __device__ Block(const Arguments& arguments, Shared<kSize>& shared)
+      : arguments_(arguments),
+        shape_(arguments.batch.shape),
+        shared_(shared),
+        segment_(shared.segment),
+        chunks_(Uniform(shared.segment.chunks())) {}
+
+  // Run by one thread.
+  __device__ __forceinline__ void Load() {
+    const int q_head = shape_.HeadOf(segment_.head, shape_.q_heads);
+    const int k_head = shape_.HeadOf(segment_.head, shape_.k_heads);
+    const int v_head = shape_.HeadOf(segment_.head, shape_.v_heads);
+#pragma unroll 1
+    for (uint32_t chunk = 0; chunk < chunks_; ++chunk) {
+      const uint32_t stage = chunk % kStages;
+      const int row = segment_.sequence.row + FirstToken(chunk);
+      ChunkTiles<kSize>& tiles = shared_.tiles[stage];
+      Barrier& loaded = shared_.loaded[stage];
+      shared_.used[stage].Wait(Parity(chunk) ^ 1);
+      tiles.k.Load(arguments_.k, row, k_head, loaded);
+      kOutputs ? tiles.q.Load(arguments_.q, row, q_head, loaded) : loaded.Arrive();
+      segment_.transition ? loaded.Arrive() : tiles.v.Load(arguments_.v, row, v_head, loaded);
+    }
+  }
+
+  __device__ __forceinline__ void Prepare(uint32_t stage) {
+    for (uint32_t chunk = stage; chunk < chunks_; chunk += kStages) {
+      const ChunkPreparation preparation(segment_.sequence, segment_.state_head, FirstToken(chunk));
+      shared_.loaded[stage].Wait(Parity(chunk));
+      preparation.Finish<kDType>(shared_.tiles[stage], shared_.factors[stage], kOutputs);
+      Announce(shared_.prepared[stage]);
+    }
+  }
+
+  __device__ __forceinline__ void Solve(int warp) {
+    const int first_row = 16 * warp;
+    for (uint32_t chunk = 0; chunk < chunks_; ++chunk) {
+      const uint32_t stage = chunk % kStages;
+      ChunkTiles<kSize>& tiles = shared_.tiles[stage];
+      const ChunkFactors& factors = shared_.factors[stage];
+      Tokens lower;
+      Tokens attend;
+      PackedTokens packed;
+      shared_.prepared[stage].Wait(Parity(chunk));
+      StartProductTransposed<kDType>(lower, tiles.k, 0, tiles.k);
+      if constexpr (kOutputs) {
+        StartProductTransposed<kDType>(attend, tiles.q, 0, tiles.k);
+        AwaitProduct<0>(attend);
+      }
+      AwaitProduct<0>(lower);
+
+      lower.ForEach([&](float& value, int half, int i) {
+        const int t = first_row + Tokens::Row(half);
+        const int j = Tokens::Column(i);
+        const float exponent = factors.row_exponent.values[t] - factors.column_exponent.AtColumn(i);
+        const float decay = j <= t ? FastExp2(exponent) : 0;
+        value *= j < t ? decay * factors.lower.values[t] : 0;
+        if constexpr (kOutputs) attend(half, i) *= decay * factors.attend.values[t];
+      });
+      if constexpr (kOutputs) {
+        packed.Pack(attend);
+        StoreFragment(packed, tiles.attend, first_row);
+      }
+      InvertTriangular(lower, warp, shared_.exchanges[chunk % 2], kSolverBarrier);
+      ScaleColumns(lower, factors.beta);
+      packed.Pack(lower);
+      StoreFragment(packed, tiles.solve, first_row);
+      Announce(shared_.solved[stage]);
+    }
+  }
+
+  // The warp has 16 of the state's columns.
+  __device__ __forceinline__ void Advance(int first_column) {
+    Fragment<kSize> state;
+    segment_.LoadState(shape_, first_column, state);
+    for (uint32_t chunk = 0; chunk < chunks_; ++chunk) {
+      const uint32_t stage = chunk % kStages;
+      ChunkTiles<kSize>& tiles = shared_.tiles[stage];
+      const ChunkFactors& factors = shared_.factors[stage];
+      Tokens update;
+      Tokens out;
+      PackedTokens packed;
+      PackedTokens packed_for_state;
+
+      PackedFragment<kDType, kSize> packed_state;
+      packed_state.Pack(state);
+      shared_.prepared[stage].Wait(Parity(chunk));
+      StartProductTransposed<false>(update, packed_state, tiles.k);
+      AwaitProduct<0>(update);
+
+      if (!kOutputs && segment_.transition) {
+        packed = {};
+      } else {
+        LoadTransposed(packed, tiles.v, first_column);
+      }
+      update.ForEach([&](float& value, int half, int i) {
+        value = fmaf(value, factors.recall.AtColumn(i), packed(half, i));
+      });
+      packed.Pack(update);
+      // Only now are there registers for it.
+      if constexpr (kOutputs) {
+        StartProductTransposed<false>(out, packed_state, tiles.q);
+        AwaitProduct<0>(out);
+      }
+      shared_.solved[stage].Wait(Parity(chunk));
+      StartProductTransposed<false>(update, packed, tiles.solve);
+      if constexpr (kOutputs) ScaleColumns(out, factors.out);
+      const float decay = factors.state_decay;
+      state.ForEach([&](float& value, int, int) { value *= decay; });
+      AwaitProduct<0>(update);
+
+      if constexpr (kOutputs) {
+        packed.Pack(update);
+        StartProductTransposed<true>(out, packed, tiles.attend);
+      }
+      ScaleColumns(update, factors.update);
+      packed_for_state.Pack(update);
+      StartAddingProduct(state, packed_for_state, tiles.k);
+      if constexpr (kOutputs) {
+        AwaitProduct<1>(out);
+        StoreOutputs(out, FirstToken(chunk), first_column);
+      }
+      AwaitProduct<0>(state);
+      if (ElectOne()) shared_.used[stage].Arrive();
+    }
+    segment_.StoreState(shape_, first_column, state);
+  }
+
+ private:
+  using Tokens = Fragment<kChunkTokens>;
+  using PackedTokens = PackedFragment<kDType, kChunkTokens>;
+
+  __device__ int FirstToken(uint32_t chunk) const {
+    return segment_.first_token + static_cast<int>(chunk) * kChunkTokens;
+  }
+
+  // Says that this warp's writes to shared memory may be read, by the tensor cores too.
+  __device__ __forceinline__ static void Announce(Barrier& barrier) {
+    FenceSharedWrites();
+    __syncwarp();
+    if (ElectOne()) barrier.Arrive();
+  }
+
+  __device__ __forceinline__ static void ScaleColumns(Tokens& matrix, const PerToken& factors) {
+    matrix.ForEach([&](float& value, int /*half*/, int i) { value *= factors.AtColumn(i); });
+  }
+
+  // Through the warp's own columns of shared memory, which turns tokens back into rows.
+  __device__ __forceinline__ void StoreOutputs(const Tokens& out, int first_token,
+                                               int first_column) {
+    PackedTokens packed;
+    packed.Pack(out);
+    __syncwarp();
+    StoreTransposed(packed, shared_.out, first_column);
+    __syncwarp();
+    const int pitch = HeadPitch(kDType, shape_.value_size);
+    const int column = first_column + Lane() % 2 * 8;
+    const int token = Lane() / 2;
+    const int tokens = column < pitch ? segment_.end_token - first_token - token : 0;
+    const int64_t row_pitch = int64_t{shape_.out_heads()} * pitch;
+    uint16_t* target = static_cast<uint16_t*>(arguments_.batch.out) +
+                       (segment_.sequence.row + first_token + token) * row_pitch +
+                       segment_.head * pitch + column;
+#pragma unroll
+    for (int later = 0; later < kChunkTokens; later += 16) {
+      if (later >= tokens) break;
+      *reinterpret_cast<uint4*>(target + later * row_pitch) =
+          shared_.out.Piece(token + later, column);
+    }
+  }
+
+  const Arguments& arguments_;
+  const GatedDeltaShape& shape_;
+  Shared<kSize>& shared_;
+  const Segment& segment_;
+  uint32_t chunks_;
+};
+
+template <DType kDType, int kSize, bool kOutputs>
+__global__ void __launch_bounds__(Shared<kSize>::kThreads, 1)
+    ChunkedGatedDelta(const __grid_constant__ Arguments arguments) {
+  extern __shared__ __align__(kSwizzleBytes) std::byte memory[];
+  auto& shared = *reinterpret_cast<Shared<kSize>*>(memory);
+  if (threadIdx.x == 0) {
+    shared.segment.Plan(arguments.batch, arguments.batch.tiles[blockIdx.x]);
+    for (int stage = 0; stage < kStages; ++stage) {
+      shared.loaded[stage].Init(3);
+      shared.prepared[stage].Init(1);
+      shared.solved[stage].Init(kWarpsPerGroup);
+      shared.used[stage].Init(shared.kStateGroups * kWarpsPerGroup);
+    }
+    FenceSharedWrites();
+  }
+  __syncthreads();
+
+  using Work = Block<kDType, kSize, kOutputs>;
+  const int warp = Uniform(static_cast<int>(threadIdx.x / kWarpSize));
+  if (warp < kWarpsPerGroup) {
+    GiveUpRegisters<40>();
+    Work block(arguments, shared);
+    if (warp < kStages) {
+      block.Prepare(warp);
+    } else if (ElectOne()) {
+      block.Load();
+    }
+  } else if (warp < 2 * kWarpsPerGroup) {
+    GiveUpRegisters<120>();
+    Work(arguments, shared).Solve(warp - kWarpsPerGroup);
+  } else {
+    ClaimRegisters<176>();
+    Work(arguments, shared).Advance(16 * (warp - 2 * kWarpsPerGroup));
+  }
+}
+
+template <int kSize, bool kOutputs>
+cudaError_t Launch(const GatedDeltaBatch& batch, cudaStream_t stream) {
+  const GatedDeltaShape& shape = batch.shape;
+  Arguments arguments = {.batch = batch};
+  // A tensor map cannot be empty, and with no tokens none is used.
+  const auto map = [&](const HeadTensor& tensor, CUtensorMap& result) {
+    return batch.rows == 0 ? cudaSuccess : MakeTensorMap(tensor, kChunkTokens, 1, result);
+  };
+  const auto kernel = shape.dtype == DType::kFloat16
+                          ? ChunkedGatedDelta<DType::kFloat16, kSize, kOutputs>
+                          : ChunkedGatedDelta<DType::kBFloat16, kSize, kOutputs>;
+  constexpr int kBytes = sizeof(Shared<kSize>);
+  static_assert(kBytes <= kMostSharedBytes);
+  for (const cudaError_t error :
+       {map({batch.q, batch.rows, shape.q_heads, shape.key_size, shape.key_pitch()}, arguments.q),
+        map({batch.k, batch.rows, shape.k_heads, shape.key_size, shape.key_pitch()}, arguments.k),
+        map({batch.v, batch.rows, shape.v_heads, shape.value_size, shape.value_pitch()},
+            arguments.v),
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes)}) {
+    if (error != cudaSuccess) return error;
+  }
+  kernel<<<batch.tile_count, Shared<kSize>::kThreads, kBytes, stream>>>(arguments);
+  return cudaGetLastError();
+}
+
+template <bool kOutputs>
+cudaError_t LaunchForSize(const GatedDeltaBatch& batch, cudaStream_t stream) {
+  const bool small = batch.shape.key_size <= 64 && batch.shape.value_size <= 64;
+  return small ? Launch<64, kOutputs>(batch, stream)
+               : Launch<kLargestChunkedHead, kOutputs>(batch, stream);
+}
+
+}  // namespace
+
+cudaError_t LaunchChunkedGatedDelta(const GatedDeltaBatch& batch, cudaStream_t stream) {
+  return batch.phase == GatedDeltaPhase::kOutput ? LaunchForSize<true>(batch, stream)
+                                                 : LaunchForSize<false>(batch, stream);
+}
+
+}  // namespace attnd::cuda

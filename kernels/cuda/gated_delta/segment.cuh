@@ -1,0 +1,85 @@
+#ifndef ATTND_KERNELS_CUDA_GATED_DELTA_SEGMENT_CUH_
+#define ATTND_KERNELS_CUDA_GATED_DELTA_SEGMENT_CUH_
+
+#include <cstdint>
+
+#include "kernels/cuda/fragment.cuh"
+#include "kernels/cuda/gated_delta/launch.h"
+
+namespace attnd::cuda {
+
+// The tokens of one tile, and where its state comes from and goes. A segment's N is the state that
+// it reaches from zero, and its M the state that it reaches from the identity if V is zero.
+struct Segment {
+  GatedDeltaSequence sequence;
+  int32_t head;
+  int32_t state_head;
+  int32_t first_token;
+  int32_t end_token;
+  bool transition;
+  // Null for zeros, and for nowhere.
+  const float* from;
+  float* to;
+
+  __device__ void Plan(const GatedDeltaBatch& batch, const GatedDeltaTile& tile) {
+    const GatedDeltaShape& shape = batch.shape;
+    sequence = batch.sequences[tile.sequence];
+    head = tile.head;
+    state_head = shape.HeadOf(head, shape.state_heads());
+    transition = tile.transition;
+    const bool last = tile.segment + 1 == sequence.segments();
+    first_token = tile.segment * sequence.segment_length;
+    end_token = last ? sequence.length : first_token + sequence.segment_length;
+
+    const int64_t own_state = state_head * shape.state_size();
+    from = to = nullptr;
+    if (tile.segment == 0 && sequence.initial_state != nullptr) {
+      from = sequence.initial_state + own_state;
+    }
+    if (batch.phase == GatedDeltaPhase::kSummarise) {
+      to = SummaryOf(shape, sequence, tile.segment, state_head) +
+           (transition ? shape.state_size() : 0);
+    } else {
+      if (tile.segment > 0) from = SummaryOf(shape, sequence, tile.segment - 1, state_head);
+      if (last && shape.OwnsState(head)) to = sequence.final_state + own_state;
+    }
+  }
+
+  __device__ int chunks() const { return CeilDiv(end_token - first_token, kChunkTokens); }
+
+  // `state` is transposed: its rows are the state's columns from `first_column`.
+  template <int kSize>
+  __device__ __forceinline__ void LoadState(const GatedDeltaShape& shape, int first_column,
+                                            Fragment<kSize>& state) const {
+    const float* source = from;
+    const int keys = source == nullptr ? 0 : shape.key_size;
+    const float diagonal = transition ? 1 : 0;
+    state.ForEach([&](float& value, int half, int i) {
+      const int column = first_column + Fragment<kSize>::Row(half);
+      const int key = Fragment<kSize>::Column(i);
+      value = key == column ? diagonal : 0;
+      if (key < keys && column < shape.value_size) value = source[key * shape.value_size + column];
+    });
+  }
+
+  template <int kSize>
+  __device__ __forceinline__ void StoreState(const GatedDeltaShape& shape, int first_column,
+                                             Fragment<kSize>& state) const {
+    float* target = to;
+    if (target == nullptr) return;
+    const int columns = transition ? shape.key_size : shape.value_size;
+    const int key_stride = transition ? 1 : columns;
+    const int column_stride = transition ? columns : 1;
+    state.ForEach([&](float& value, int half, int i) {
+      const int column = first_column + Fragment<kSize>::Row(half);
+      const int key = Fragment<kSize>::Column(i);
+      if (key < shape.key_size && column < columns) {
+        target[key * key_stride + column * column_stride] = value;
+      }
+    });
+  }
+};
+
+}  // namespace attnd::cuda
+
+#endif  // ATTND_KERNELS_CUDA_GATED_DELTA_SEGMENT_CUH_

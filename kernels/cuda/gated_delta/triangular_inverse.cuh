@@ -1,0 +1,127 @@
+// The inverse of I - N for a strictly lower-triangular 64 x 64 matrix N, by one warpgroup.
+//
+// It works by blocks, whose inverse is [[A^-1, 0], [B^-1 C A^-1, B^-1]]. The shorter way, summing
+// powers of N, is useless in 16 bits: when keys are alike, its terms reach 1e17 and cancel.
+// Operands are float16 whatever the request's dtype, as they are near 1 and need the digits.
+#ifndef ATTND_KERNELS_CUDA_GATED_DELTA_TRIANGULAR_INVERSE_CUH_
+#define ATTND_KERNELS_CUDA_GATED_DELTA_TRIANGULAR_INVERSE_CUH_
+
+#include <cstdint>
+
+#include "kernels/cuda/fragment.cuh"
+#include "kernels/cuda/hopper/sync.cuh"
+#include "kernels/cuda/warp.cuh"
+
+namespace attnd::cuda {
+
+// A warp's 16 x 16 matrix in float16.
+class Square {
+ public:
+  Square() = default;
+
+  __device__ __forceinline__ explicit Square(const float* sums) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) pairs_[i] = PackPair<DType::kFloat16>(sums[2 * i], sums[2 * i + 1]);
+  }
+
+  __device__ __forceinline__ Square Transposed() const {
+    Square result;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
+          : "=r"(result.pairs_[i % 2 * 2 + i / 2])
+          : "r"(pairs_[i]));
+    }
+    return result;
+  }
+
+  // Only the elements that join two neighbouring diagonal blocks of `size`, which is even.
+  __device__ __forceinline__ Square Joining(int size) const {
+    Square result;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int apart = Fragment<16>::Row(i % 2) ^ Fragment<16>::Column(i / 2 * 2);
+      result.pairs_[i] = apart / size == 1 ? pairs_[i] : 0;
+    }
+    return result;
+  }
+
+  // sums += this x other^T
+  __device__ __forceinline__ void AddProductTo(float* sums, const Square& other) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float* d = sums + 4 * half;
+      asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
+          " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+          : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+          : "r"(pairs_[0]), "r"(pairs_[1]), "r"(pairs_[2]), "r"(pairs_[3]), "r"(other.pairs_[half]),
+            "r"(other.pairs_[half + 2]));
+    }
+  }
+
+ private:
+  alignas(16) uint32_t pairs_[4];
+};
+
+// Where the warps leave their squares for one another, transposed: N's below the diagonal, and the
+// inverse's on it.
+struct SquareExchange {
+  Square squares[10][kWarpSize];
+
+  __device__ Square& At(int row, int column) {
+    return squares[row * (row + 1) / 2 + column][Lane()];
+  }
+};
+
+// Replaces a square of N on the diagonal by the inverse's, doubling the size of solved blocks.
+__device__ __forceinline__ void InvertDiagonal(Fragment<16>& square) {
+  const Square transposed = Square(square.values).Transposed();
+  square.ForEach([](float& value, int half, int i) {
+    const int apart = Fragment<16>::Row(half) ^ Fragment<16>::Column(i);
+    if (apart != 1) value = apart == 0 ? 1 : 0;
+  });
+#pragma unroll
+  for (int size = 2; size < 16; size *= 2) {
+    const Square inverse(square.values);
+    float left[8] = {};
+    inverse.AddProductTo(left, transposed.Joining(size));
+    Square(left).AddProductTo(square.values, inverse.Transposed());
+  }
+}
+
+// Replaces warp `warp`'s rows of N, zeros included, by those of the inverse T. Then
+// T[i, j] = (sum over k > j of T[i, k] N[k, j]) T[j, j], from the diagonal leftwards.
+__device__ __forceinline__ void InvertTriangular(Fragment<64>& rows, int warp,
+                                                 SquareExchange& exchange, int barrier) {
+  const auto square_of = [&](int column) { return &rows.values[8 * column]; };
+  Fragment<16> diagonal = {};
+#pragma unroll
+  for (int column = 0; column < 4; ++column) {
+    if (column < warp) exchange.At(warp, column) = Square(square_of(column)).Transposed();
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (column == warp) diagonal.values[i] = square_of(column)[i];
+    }
+  }
+  InvertDiagonal(diagonal);
+  exchange.At(warp, warp) = Square(diagonal.values).Transposed();
+  SyncNamed(barrier, kWarpgroupSize);
+
+  Square solved[4];
+#pragma unroll
+  for (int column = 3; column >= 0; --column) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) square_of(column)[i] = column == warp ? diagonal.values[i] : 0;
+    if (column < 3 && column < warp) {
+      float sum[8] = {};
+#pragma unroll
+      for (int k = 3; k > column; --k) solved[k].AddProductTo(sum, exchange.At(k, column));
+      Square(sum).AddProductTo(square_of(column), exchange.At(column, column));
+    }
+    solved[column] = Square(square_of(column));
+  }
+}
+
+}  // namespace attnd::cuda
+
+#endif  // ATTND_KERNELS_CUDA_GATED_DELTA_TRIANGULAR_INVERSE_CUH_
