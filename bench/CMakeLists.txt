@@ -1,7 +1,7 @@
 add_library(attnd_bench SHARED library.cc)
 target_link_libraries(attnd_bench PRIVATE attnd_kernels_cpu attnd_kernels_reference)
 # Keeps our CUDA runtime apart from the one that PyTorch brings into the same process.
-target_link_options(attnd_bench PRIVATE LINKER:--exclude-libs,ALL)
+target_link_options(attnd_bench PRIVATE LINKER:--exclude-libs,ALL,--no-undefined)
 if(ATTND_CUDA)
   target_link_libraries(attnd_bench PRIVATE attnd_kernels_cuda)
   target_compile_definitions(attnd_bench PRIVATE ATTND_CUDA)

@@ -13,7 +13,7 @@ endfunction()
 add_library(attnd_kernels_cuda STATIC
   attention.cc gated_delta.cc gpu.cc hopper/tensor_map.cc softmax.cc softmax/plan.cc)
 target_link_libraries(attnd_kernels_cuda
-  PUBLIC attnd_kernels absl::statusor CUDA::cudart_static PRIVATE absl::strings)
+  PUBLIC attnd_kernels absl::statusor CUDA::cudart_static PRIVATE absl::status_macros absl::strings)
 
 # sm_80 code runs on sm_86 and sm_89 too, and the driver compiles sm_90's PTX for later GPUs.
 set(every_gpu 80-real 90)
