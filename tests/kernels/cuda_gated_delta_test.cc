@@ -1,0 +1,73 @@
+#include <memory>
+
+#include "gtest/gtest.h"
+#include "kernels/cuda/gated_delta.h"
+#include "tests/kernels/backend.h"
+#include "tests/kernels/cuda_memory.h"
+
+namespace attnd::testing {
+namespace {
+
+using Tuning = cuda::RecurrentGatedDelta::Tuning;
+
+// In place of a segment length: the kernel's own choice, or one that differs within a batch.
+constexpr int32_t kOwnChoice = -1;
+constexpr int32_t kMixed = -2;
+
+// The chunked kernel, made to cut sequences that it would find too short.
+class Segmented final : public GatedDeltaKernel {
+ public:
+  Segmented(const cuda::ChunkedGatedDelta& kernel, int32_t segment_length)
+      : kernel_(kernel), segment_length_(segment_length) {}
+
+  GatedDeltaTraits Traits(const GatedDeltaShape& shape,
+                          std::span<const int32_t> lengths) const override {
+    GatedDeltaTraits traits = kernel_.Traits(shape, lengths);
+    if (segment_length_ == kOwnChoice) return traits;
+    traits.segment_length = segment_length_ == kMixed ? lengths.front() % 4 * 64 : segment_length_;
+    return traits;
+  }
+
+  absl::Status Run(const GatedDeltaBatch& batch, StreamHandle stream) const override {
+    return kernel_.Run(batch, stream);
+  }
+
+ private:
+  cuda::ChunkedGatedDelta kernel_;
+  int32_t segment_length_;
+};
+
+template <int32_t SegmentLength>
+absl::StatusOr<GatedDeltaBackend> OpenChunked() {
+  const absl::StatusOr<cuda::Gpu> gpu = cuda::SelectGpu(0);
+  if (!gpu.ok()) return gpu.status();
+  const cuda::ChunkedGatedDelta kernel(*gpu);
+  if (!kernel.Takes({DType::kFloat16, 1, 1, 1, 64, 64})) {
+    return absl::FailedPreconditionError("this kernel does not run on " + gpu->name);
+  }
+  return GatedDeltaBackend{std::make_unique<CudaMemory>(),
+                           std::make_unique<Segmented>(kernel, SegmentLength),
+                           std::bind_front(&cuda::ChunkedGatedDelta::Takes, kernel)};
+}
+
+template <Tuning Tuned>
+absl::StatusOr<GatedDeltaBackend> OpenRecurrent() {
+  const absl::StatusOr<cuda::Gpu> gpu = cuda::SelectGpu(0);
+  if (!gpu.ok()) return gpu.status();
+  return GatedDeltaBackend{std::make_unique<CudaMemory>(),
+                           std::make_unique<cuda::RecurrentGatedDelta>(*gpu, Tuned)};
+}
+
+INSTANTIATE_TEST_SUITE_P(Cuda, GatedDeltaKernelTest,
+                         ::testing::Values(Opener{"Whole", &OpenChunked<0>},
+                                           Opener{"Segments64", &OpenChunked<64>},
+                                           Opener{"Segments128", &OpenChunked<128>},
+                                           Opener{"Segments192", &OpenChunked<192>},
+                                           Opener{"SegmentsMixed", &OpenChunked<kMixed>},
+                                           Opener{"SegmentsChosen", &OpenChunked<kOwnChoice>},
+                                           Opener{"Decode", &OpenRecurrent<Tuning::kDecode>},
+                                           Opener{"General", &OpenRecurrent<Tuning::kGeneral>}),
+                         ::testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace attnd::testing

@@ -1,0 +1,111 @@
+#include "kernels/gated_delta_schedule.h"
+
+#include <algorithm>
+#include <tuple>
+#include <vector>
+
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "tests/kernels/dice.h"
+
+namespace attnd::testing {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::FieldsAre;
+using enum GatedDeltaPhase;
+
+constexpr GatedDeltaShape kOneHead = {DType::kFloat16, 1, 1, 1, 64, 64};
+
+// Phase, sequence, head, segment and transition.
+using Work = std::tuple<GatedDeltaPhase, int32_t, int32_t, int32_t, bool>;
+
+std::vector<Work> WorkOf(const GatedDeltaSchedule& schedule) {
+  std::vector<Work> work;
+  for (const GatedDeltaSchedule::Launch& launch : schedule.launches) {
+    EXPECT_GT(launch.tile_count, 0);
+    for (int32_t i = 0; i < launch.tile_count; ++i) {
+      const GatedDeltaTile& tile = schedule.tiles.at(work.size());
+      work.emplace_back(launch.phase, tile.sequence, tile.head, tile.segment, tile.transition);
+    }
+  }
+  EXPECT_EQ(work.size(), schedule.tiles.size());
+  return work;
+}
+
+TEST(GatedDeltaSchedule, ThreeSegmentsAreSummarisedJoinedAndThenRun) {
+  const std::vector<GatedDeltaSequence> sequences = {{.length = 130, .segment_length = 64}};
+  EXPECT_THAT(WorkOf(ScheduleGatedDelta(kOneHead, {}, sequences)),
+              ElementsAre(Work{kSummarise, 0, 0, 0, false}, Work{kSummarise, 0, 0, 1, false},
+                          Work{kSummarise, 0, 0, 1, true}, Work{kJoin, 0, 0, 0, false},
+                          Work{kOutput, 0, 0, 0, false}, Work{kOutput, 0, 0, 1, false},
+                          Work{kOutput, 0, 0, 2, false}));
+}
+
+TEST(GatedDeltaSchedule, CoversEverySegmentOfEveryHeadOnceAsCountTilesSays) {
+  Dice dice(1);
+  for (int round = 0; round < 50; ++round) {
+    const auto heads = [&] { return dice.OneOf({1, 2, 6}); };
+    const GatedDeltaShape shape = {DType::kFloat16, heads(), heads(), heads(), 8, 8};
+    std::vector<GatedDeltaSequence> sequences(dice.Between(0, 5));
+    std::vector<Work> expected;
+    int64_t counted = 0;
+    for (int32_t index = 0; index < std::ssize(sequences); ++index) {
+      GatedDeltaSequence& sequence = sequences[index];
+      sequence = {.length = std::max(0, 64 * dice.Between(0, 6) + dice.Between(-1, 1)),
+                  .segment_length = 64 * dice.Between(0, 2)};
+      counted += CountTiles(shape, sequence);
+      const int32_t segments = sequence.segments();
+      for (int32_t head = 0; head < shape.out_heads(); ++head) {
+        for (int32_t segment = 0; segment < segments; ++segment) {
+          expected.emplace_back(kOutput, index, head, segment, false);
+          if (!shape.OwnsState(head) || segment == segments - 1) continue;
+          expected.emplace_back(kSummarise, index, head, segment, false);
+          if (segment > 0) expected.emplace_back(kSummarise, index, head, segment, true);
+          if (segment == 1) expected.emplace_back(kJoin, index, head, 0, false);
+        }
+      }
+    }
+    const GatedDeltaTraits traits = {.concurrent_tiles = 2, .seconds_per_token = 1e-4};
+    std::vector<Work> work = WorkOf(ScheduleGatedDelta(shape, traits, sequences));
+    EXPECT_TRUE(std::ranges::is_sorted(work, {}, [](const Work& w) { return std::get<0>(w); }));
+    EXPECT_EQ(std::ssize(work), counted);
+    std::ranges::sort(work);
+    std::ranges::sort(expected);
+    EXPECT_EQ(work, expected);
+  }
+}
+
+TEST(GatedDeltaSchedule, TheLongestSequencesGoFirstAndEmptyOnesAreKept) {
+  const std::vector<GatedDeltaSequence> sequences = {{.length = 5}, {.length = 0}, {.length = 9}};
+  const auto of = [](int index) { return ::testing::Field(&GatedDeltaTile::sequence, index); };
+  EXPECT_THAT(ScheduleGatedDelta(kOneHead, {}, sequences).tiles, ElementsAre(of(2), of(0), of(1)));
+}
+
+TEST(GatedDeltaSchedule, LongWorkIsCutIntoLaunchesThatFillTheDevice) {
+  const GatedDeltaTraits traits = {.concurrent_tiles = 2, .seconds_per_token = 1.1e-3};
+  const std::vector<GatedDeltaSequence> sequences(15, {.length = 1});
+  EXPECT_THAT(ScheduleGatedDelta(kOneHead, traits, sequences).launches,
+              ElementsAre(FieldsAre(kOutput, 10), FieldsAre(kOutput, 5)));
+}
+
+TEST(GatedDeltaSchedule, ScratchHoldsASummaryOfEachSegmentButTheLast) {
+  // N is 3 x 2 and M 3 x 3, which is 16 floats once aligned. Four query heads share two states.
+  constexpr GatedDeltaShape kShape = {DType::kFloat16, 4, 1, 2, 3, 2};
+  EXPECT_EQ(ScratchBytes(kShape, {.length = 129, .segment_length = 64}), 2 * 2 * 16 * 4);
+  EXPECT_EQ(ScratchBytes(kShape, {.length = 64, .segment_length = 64}), 0);
+  EXPECT_EQ(ScratchBytes(kShape, {.length = 0, .segment_length = 64}), 0);
+  EXPECT_EQ(ScratchBytes(kShape, {.length = 1000}), 0);
+}
+
+TEST(GatedDeltaSchedule, TheEstimateIsNoLessThanTheLongestTile) {
+  GatedDeltaTraits traits = {.concurrent_tiles = 4, .seconds_per_token = 1};
+  EXPECT_DOUBLE_EQ(EstimateSeconds(kOneHead, traits, std::vector{1000, 1}), 1000);
+  EXPECT_DOUBLE_EQ(EstimateSeconds(kOneHead, traits, std::vector(8, 1000)), 2000);
+  // Five summaries take two waves, and four outputs one.
+  traits.segment_length = 250;
+  EXPECT_DOUBLE_EQ(EstimateSeconds(kOneHead, traits, std::vector{1000}), 750);
+}
+
+}  // namespace
+}  // namespace attnd::testing
