@@ -6,17 +6,17 @@ from itertools import accumulate
 
 import numpy as np
 import torch
-from library import (
+from library import Kernels
+from memory import Memory, align_rows
+from structures import (
     DTYPE_CODES,
     TILE_BYTES,
     AttentionBatch,
     AttentionSequence,
     AttentionShape,
-    Kernels,
     Mask,
 )
 
-ROW_ALIGNMENT = 16
 UNBOUNDED = -1
 
 
@@ -48,35 +48,24 @@ class Problem:
         return [0, *accumulate(self.kv_lens)]
 
 
-class Packed:
+class Packed(Memory):
     """A problem in the memory of one device, which this keeps alive."""
 
     def __init__(self, problem: Problem, device: torch.device) -> None:
-        self._device = device
-        self._kept: list[torch.Tensor] = []
+        super().__init__(device)
         q, k, v = problem.q, problem.k, problem.v
         self.sequences = self._pack_sequences(problem)
         self.batch = AttentionBatch(
             shape=AttentionShape(
                 DTYPE_CODES[q.dtype], q.shape[1], k.shape[1], q.shape[2], v.shape[2]
             ),
-            q=self.keep(_align_rows(q)),
-            k=self.keep(_align_rows(k)),
-            v=self.keep(_align_rows(v)),
+            q=self.keep(align_rows(q)),
+            k=self.keep(align_rows(k)),
+            v=self.keep(align_rows(v)),
             q_rows=len(q),
             kv_rows=len(k),
             sequences=self.keep_bytes(bytes(self.sequences)),
         )
-
-    def keep(self, tensor: torch.Tensor | None) -> int | None:
-        """The address of a tensor's contiguous copy on the device."""
-        if tensor is None:
-            return None
-        self._kept.append(tensor.to(self._device).contiguous())
-        return self._kept[-1].data_ptr()
-
-    def keep_bytes(self, data: bytes) -> int | None:
-        return self.keep(torch.frombuffer(bytearray(data), dtype=torch.uint8))
 
     def _pack_sequences(self, problem: Problem) -> ctypes.Array[AttentionSequence]:
         left, right = (UNBOUNDED if bound is None else bound for bound in problem.window)
@@ -109,10 +98,10 @@ class Packed:
         batches, heads, rows, columns = mask.shape
         if mask.dtype == torch.bool:
             bits = np.packbits(mask.cpu().numpy(), axis=-1, bitorder="little")
-            data = _align_rows(torch.from_numpy(bits))
+            data = align_rows(torch.from_numpy(bits))
             pitch = data.shape[-1] * 8
         else:
-            data = _align_rows(mask)
+            data = align_rows(mask)
             pitch = data.shape[-1]
         strides = heads * rows * pitch, rows * pitch, pitch if rows > 1 else 0, int(columns > 1)
         return Mask(self.keep(data), DTYPE_CODES[mask.dtype], batches, heads, *strides)
@@ -125,7 +114,7 @@ class Launches:
         self._kernels = kernels
         self._packed = packed = Packed(problem, kernels.device)
         value_size = problem.v.shape[2]
-        out = _align_rows(problem.q.new_full((*problem.q.shape[:2], value_size), torch.nan))
+        out = align_rows(problem.q.new_full((*problem.q.shape[:2], value_size), torch.nan))
         self._out = out[..., :value_size]
         packed.batch.out = packed.keep(out)
         packed.batch.tile_counter = packed.keep(torch.zeros(1, dtype=torch.int32))
@@ -141,8 +130,3 @@ class Launches:
         for batch in self._batches:
             self._kernels.run(batch)
         return self._out
-
-
-def _align_rows(tensor: torch.Tensor) -> torch.Tensor:
-    spare = -tensor.shape[-1] % (ROW_ALIGNMENT // tensor.element_size())
-    return torch.nn.functional.pad(tensor, (0, spare)) if spare else tensor

@@ -5,15 +5,20 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "kernels/attention_schedule.h"
 #include "kernels/cpu/attention.h"
+#include "kernels/cpu/gated_delta.h"
 #include "kernels/cpu/softmax.h"
+#include "kernels/gated_delta_schedule.h"
 #include "kernels/reference/attention.h"
+#include "kernels/reference/gated_delta.h"
 #include "kernels/reference/softmax.h"
 
 #ifdef ATTND_CUDA
 #include "kernels/cuda/attention.h"
+#include "kernels/cuda/gated_delta.h"
 #include "kernels/cuda/softmax.h"
 #endif
 
@@ -22,7 +27,8 @@ namespace {
 
 // The kernels that a server would use on one device.
 struct Kernels {
-  explicit Kernels(int threads) : pool(threads), cpu_attention(pool), cpu_softmax(pool) {}
+  explicit Kernels(int threads)
+      : pool(threads), cpu_attention(pool), cpu_softmax(pool), cpu_gated_delta(pool) {}
 
   const AttentionKernel& For([[maybe_unused]] const AttentionShape& shape) const {
 #ifdef ATTND_CUDA
@@ -38,16 +44,27 @@ struct Kernels {
     return cpu_softmax;
   }
 
+  const GatedDeltaKernel& For([[maybe_unused]] const GatedDeltaShape& shape,
+                              [[maybe_unused]] std::span<const int32_t> lengths) const {
+#ifdef ATTND_CUDA
+    if (cuda_gated_delta) return cuda_gated_delta->For(shape, lengths);
+#endif
+    return cpu_gated_delta;
+  }
+
   cpu::ThreadPool pool;
   cpu::Attention cpu_attention;
   cpu::Softmax cpu_softmax;
+  cpu::GatedDelta cpu_gated_delta;
 #ifdef ATTND_CUDA
   std::optional<cuda::AttentionKernels> cuda_attention;
   std::optional<cuda::Softmax> cuda_softmax;
+  std::optional<cuda::GatedDeltaKernels> cuda_gated_delta;
 #endif
   // What the latest call returned pointers into.
   std::string text;
   AttentionSchedule schedule;
+  GatedDeltaSchedule delta_schedule;
 };
 
 const char* ErrorText(Kernels& kernels, const absl::Status& status) {
@@ -65,13 +82,24 @@ struct ScheduleView {
   int64_t launch_count;
 };
 
+struct DeltaPlanView {
+  const GatedDeltaKernel* kernel;
+  const char* path;
+  const GatedDeltaTile* tiles;
+  int64_t tile_count;
+  const GatedDeltaSchedule::Launch* launches;
+  int64_t launch_count;
+};
+
 // Unless it says otherwise, a function that returns text returns null, or why it failed.
 extern "C" {
 
 // Lets the caller check its copies of these structures.
 void AttndSizes(int64_t* sizes) {
   std::ranges::copy(
-      std::array{sizeof(AttentionSequence), sizeof(AttentionBatch), sizeof(SoftmaxProblem)}, sizes);
+      std::array{sizeof(AttentionSequence), sizeof(AttentionBatch), sizeof(SoftmaxProblem),
+                 sizeof(GatedDeltaSequence), sizeof(GatedDeltaBatch)},
+      sizes);
 }
 
 void* AttndOpen(int threads) { return new Kernels(threads); }
@@ -89,6 +117,7 @@ const char* AttndUseGpu([[maybe_unused]] void* handle, [[maybe_unused]] int ordi
   gpu->cluster_blocks = std::min(gpu->cluster_blocks, cluster_blocks);
   kernels.cuda_attention.emplace(*gpu);
   kernels.cuda_softmax.emplace(*gpu);
+  kernels.cuda_gated_delta.emplace(*gpu);
   return nullptr;
 #else
   return "this library was built without CUDA";
@@ -141,6 +170,42 @@ void AttndReferenceSoftmax(const SoftmaxProblem* problem, double* out) {
   for (uint32_t line = 0; line < problem->line_count(); ++line) {
     reference::SoftmaxLine(*problem, line, {out + line * length, length});
   }
+}
+
+// Takes the sequences as one request, sets their segment_length and gives each one's scratch bytes.
+void AttndPlanGatedDelta(void* handle, const GatedDeltaShape* shape, GatedDeltaSequence* sequences,
+                         int count, int64_t* scratch_bytes, DeltaPlanView* view) {
+  Kernels& kernels = *static_cast<Kernels*>(handle);
+  std::vector<int32_t> lengths(count);
+  for (int i = 0; i < count; ++i) lengths[i] = sequences[i].length;
+  const GatedDeltaKernel& kernel = kernels.For(*shape, lengths);
+  const GatedDeltaTraits traits = kernel.Traits(*shape, lengths);
+  for (int i = 0; i < count; ++i) {
+    sequences[i].segment_length = traits.segment_length;
+    scratch_bytes[i] = ScratchBytes(*shape, sequences[i]);
+  }
+  kernels.text = traits.path;
+  kernels.delta_schedule = ScheduleGatedDelta(*shape, traits, std::span(sequences, count));
+  const GatedDeltaSchedule& schedule = kernels.delta_schedule;
+  *view = {.kernel = &kernel,
+           .path = kernels.text.c_str(),
+           .tiles = schedule.tiles.data(),
+           .tile_count = std::ssize(schedule.tiles),
+           .launches = schedule.launches.data(),
+           .launch_count = std::ssize(schedule.launches)};
+}
+
+const char* AttndRunGatedDelta(void* handle, const GatedDeltaKernel* kernel,
+                               const GatedDeltaBatch* batch, void* stream) {
+  return ErrorText(*static_cast<Kernels*>(handle), kernel->Run(*batch, stream));
+}
+
+void AttndReferenceGatedDelta(const GatedDeltaBatch* batch, int index, int head, int first_column,
+                              int columns, double* out, double* state) {
+  const GatedDeltaSequence& sequence = batch->sequences[index];
+  reference::GatedDeltaHead(*batch, sequence, head, {first_column, columns},
+                            std::span(out, int64_t{sequence.length} * columns),
+                            std::span(state, int64_t{batch->shape.key_size} * columns));
 }
 
 }  // extern "C"

@@ -2,66 +2,25 @@
 
 import ctypes
 import weakref
-from ctypes import c_char_p, c_double, c_float, c_int32, c_int64, c_uint8, c_void_p
+from ctypes import c_char_p, c_double, c_int32, c_int64, c_void_p
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from structures import (
+    DELTA_TILE_BYTES,
+    TILE_BYTES,
+    AttentionBatch,
+    AttentionSequence,
+    AttentionShape,
+    GatedDeltaBatch,
+    GatedDeltaLaunch,
+    GatedDeltaSequence,
+    GatedDeltaShape,
+    SoftmaxProblem,
+)
 
-DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.bool: 3}
-TILE_BYTES = 12
 NO_LIMIT = 2**31 - 1
-
-
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
-    return [(name, kind) for name in names.split()]
-
-
-class Mask(ctypes.Structure):
-    _fields_ = (
-        ("data", c_void_p),
-        ("dtype", c_uint8),
-        *_fields(c_int32, "batches heads"),
-        *_fields(c_int64, "batch_stride head_stride row_stride column_stride"),
-    )
-
-
-class AttentionShape(ctypes.Structure):
-    _fields_ = (("dtype", c_uint8), *_fields(c_int32, "q_heads kv_heads key_size value_size"))
-
-
-class AttentionSequence(ctypes.Structure):
-    _fields_ = (
-        *_fields(c_int32, "q_row kv_row q_len kv_len q_offset window_left window_right"),
-        *_fields(c_float, "scale softcap max_bias"),
-        ("mask_batch", c_int32),
-        *_fields(c_void_p, "alibi_slopes sinks"),
-        ("mask", Mask),
-    )
-
-
-class AttentionBatch(ctypes.Structure):
-    _fields_ = (
-        ("shape", AttentionShape),
-        *_fields(c_void_p, "q k v out lse"),
-        *_fields(c_int32, "q_rows kv_rows"),
-        *_fields(c_void_p, "sequences tiles"),
-        ("tile_count", c_int32),
-        ("tile_counter", c_void_p),
-    )
-
-
-class SoftmaxProblem(ctypes.Structure):
-    _fields_ = (
-        *_fields(c_uint8, "dtype axis"),
-        ("shape", c_int32 * 4),
-        *_fields(c_float, "scale max_bias"),
-        ("x", c_void_p),
-        ("x_strides", c_int64 * 4),
-        ("out", c_void_p),
-        ("out_strides", c_int64 * 4),
-        ("sinks", c_void_p),
-        ("mask", Mask),
-    )
 
 
 class _ScheduleView(ctypes.Structure):
@@ -72,6 +31,28 @@ class _ScheduleView(ctypes.Structure):
         ("launch_sizes", ctypes.POINTER(c_int32)),
         ("launch_count", c_int64),
     )
+
+
+class _DeltaPlanView(ctypes.Structure):
+    _fields_ = (
+        ("kernel", c_void_p),
+        ("path", c_char_p),
+        ("tiles", c_void_p),
+        ("tile_count", c_int64),
+        ("launches", ctypes.POINTER(GatedDeltaLaunch)),
+        ("launch_count", c_int64),
+    )
+
+
+@dataclass(frozen=True)
+class DeltaPlan:
+    kernel: c_void_p
+    path: str
+    # For each sequence.
+    scratch_bytes: list[int]
+    tiles: bytes
+    # The phase of each, and how many tiles it takes.
+    launches: list[tuple[int, int]]
 
 
 def _address(tensor: torch.Tensor) -> c_void_p:
@@ -99,13 +80,19 @@ class Kernels:
         self._calls = ctypes.CDLL(str(library.resolve()))
         self._calls.AttndOpen.restype = c_void_p
         self._calls.AttndReferenceRow.restype = c_double
-        for name in "UseGpu", "RunAttention", "PlanSoftmax", "RunSoftmax":
+        for name in "UseGpu", "RunAttention", "PlanSoftmax", "RunSoftmax", "RunGatedDelta":
             getattr(self._calls, f"Attnd{name}").restype = c_char_p
-        mirrored = AttentionSequence, AttentionBatch, SoftmaxProblem
+        mirrored = (
+            AttentionSequence,
+            AttentionBatch,
+            SoftmaxProblem,
+            GatedDeltaSequence,
+            GatedDeltaBatch,
+        )
         sizes = (c_int64 * len(mirrored))()
         self._calls.AttndSizes(sizes)
         if list(sizes) != [ctypes.sizeof(structure) for structure in mirrored]:
-            raise RuntimeError(f"the structures of {library} differ from those of {__file__}")
+            raise RuntimeError(f"the structures of {library} differ from those of structures.py")
         self._handle = c_void_p(self._calls.AttndOpen(torch.get_num_threads()))
         weakref.finalize(self, self._calls.AttndClose, self._handle)
         if device.type == "cuda":
@@ -153,6 +140,45 @@ class Kernels:
         out = torch.empty(shape, dtype=torch.float64)
         self._calls.AttndReferenceSoftmax(ctypes.byref(problem), _address(out))
         return out.movedim(-1, problem.axis)
+
+    def plan_gated_delta(
+        self, shape: GatedDeltaShape, sequences: ctypes.Array[GatedDeltaSequence]
+    ) -> DeltaPlan:
+        """Also sets the segment_length of `sequences`, which are one request."""
+        view = _DeltaPlanView()
+        scratch = (c_int64 * len(sequences))()
+        self._calls.AttndPlanGatedDelta(
+            self._handle,
+            ctypes.byref(shape),
+            sequences,
+            len(sequences),
+            scratch,
+            ctypes.byref(view),
+        )
+        return DeltaPlan(
+            kernel=c_void_p(view.kernel),
+            path=view.path.decode(),
+            scratch_bytes=list(scratch),
+            tiles=ctypes.string_at(view.tiles, view.tile_count * DELTA_TILE_BYTES),
+            launches=[(each.phase, each.tile_count) for each in view.launches[: view.launch_count]],
+        )
+
+    def run_gated_delta(self, plan: DeltaPlan, batch: GatedDeltaBatch) -> None:
+        arguments = plan.kernel, ctypes.byref(batch), self._stream()
+        _check(self._calls.AttndRunGatedDelta(self._handle, *arguments))
+
+    def reference_gated_delta(
+        self, batch: GatedDeltaBatch, sequence: int, head: int, columns: range
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Some columns of one output head's out and state, from a batch in host memory."""
+        length = ctypes.cast(batch.sequences, ctypes.POINTER(GatedDeltaSequence))[sequence].length
+        out = torch.empty(length, len(columns), dtype=torch.float64)
+        state = torch.empty(batch.shape.key_size, len(columns), dtype=torch.float64)
+        where = sequence, head, columns.start, len(columns)
+        self._calls.AttndReferenceGatedDelta(
+            ctypes.byref(batch), *where, _address(out), _address(state)
+        )
+        return out, state
 
     def _stream(self) -> c_void_p:
         on_gpu = self.device.type == "cuda"

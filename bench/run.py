@@ -11,6 +11,7 @@ from typing import Any
 import softmax_sweep
 import torch
 from attention_rows import AttentionRow
+from gated_delta_rows import GatedDeltaRow
 from library import Kernels
 from row import DTYPES, OURS, Row
 from softmax_rows import SoftmaxRow
@@ -19,6 +20,7 @@ from timing import copy_rate, describe, race
 ROW_TYPES: dict[str, Callable[[dict[str, Any], Kernels], Row[Any]]] = {
     "attention": AttentionRow,
     "softmax": SoftmaxRow,
+    "gated_delta": GatedDeltaRow,
 }
 SWEEP = "softmax-sweep"
 
@@ -79,6 +81,7 @@ def measure(row: dict[str, Any], library: Path, *, with_peers: bool) -> Result:
 def print_result(result: Result) -> None:
     if not result.passed:
         print(f"{result.row:24} WRONG: error {result.errors[OURS]:.1e} against the reference")
+        print_remarks(result)
         return
     peers = ", ".join(
         f"{name} {time:.3f}"
@@ -94,8 +97,16 @@ def print_result(result: Result) -> None:
         f" {result.errors[OURS]:8.1e} {speedup:>7}  {peers}",
         flush=True,
     )
-    for name, value in result.remarks.items():
-        print(f"{'':24} {name}: {value if isinstance(value, str) else format(value, '.3g')}")
+    print_remarks(result)
+
+
+def print_remarks(result: Result) -> None:
+    if result.remarks:
+        remarks = (
+            f"{name}: {value if isinstance(value, str) else format(value, '.2g')}"
+            for name, value in result.remarks.items()
+        )
+        print("   ", "; ".join(remarks), flush=True)
 
 
 def main() -> int:

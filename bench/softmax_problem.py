@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from library import DTYPE_CODES, Kernels, Mask, SoftmaxProblem
+from library import Kernels
+from structures import DTYPE_CODES, Mask, SoftmaxProblem
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,123 @@
+"""Turns a gated delta row of workloads.json into inputs, contenders and a check."""
+
+import random
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from gated_delta_peers import FLA, fla, has_fla
+from gated_delta_problem import DeltaLaunches, GatedDelta, OutAndState, PackedDelta
+from library import Kernels
+from row import DTYPES, OURS, TOLERANCES, Row, relative_error
+from timing import Contender
+from torch.nn.functional import logsigmoid, normalize
+
+CHECKED_SAMPLES = 16
+CHECKED_COLUMNS = 8
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A few columns of one head, through the whole of a sequence."""
+
+    sequence: int
+    head: int
+    columns: range
+
+
+class GatedDeltaRow(Row[OutAndState]):
+    def __init__(self, row: dict[str, Any], kernels: Kernels) -> None:
+        dtype, lens, size = DTYPES[row["dtype"]], row["lens"], row["head_dim"]
+        tokens, heads = sum(lens), row["v_heads"]
+        self.tolerance = 2 * TOLERANCES[dtype]
+        self.memory_bound = max(lens) == 1
+        self._scratch_bytes = 0
+
+        def normal(*shape: int) -> torch.Tensor:
+            return torch.randn(shape, device=kernels.device)
+
+        self._problem = GatedDelta(
+            q=normalize(normal(tokens, row["qk_heads"], size), dim=-1).to(dtype),
+            k=normalize(normal(tokens, row["qk_heads"], size), dim=-1).to(dtype),
+            v=normal(tokens, heads, size).to(dtype),
+            g=logsigmoid(normal(tokens, heads)) / 16,
+            beta=normal(tokens, heads).sigmoid(),
+            lens=lens,
+            # About the size that a state reaches under these gates.
+            initial_state=normal(len(lens), heads, size, size) / 8
+            if "initial_state" in row
+            else None,
+        )
+        width = min(size, CHECKED_COLUMNS)
+        self._samples = [
+            Sample(
+                random.randrange(len(lens)), random.randrange(heads), range(first, first + width)
+            )
+            for first in random.choices(range(size - width + 1), k=CHECKED_SAMPLES)
+        ]
+        self._expected = self._sample_reference(kernels)
+
+    def ours(self, kernels: Kernels) -> tuple[str, Contender[OutAndState]]:
+        launches = DeltaLaunches(self._problem, kernels)
+        self._scratch_bytes = sum(launches.plan.scratch_bytes)
+        return launches.plan.path, Contender(launches)
+
+    def peers(self) -> dict[str, Callable[[], Contender[OutAndState]]]:
+        return {FLA: lambda: fla(self._problem)} if self._problem.q.is_cuda and has_fla() else {}
+
+    def error(self, out: OutAndState) -> float:
+        """The larger of the output's and the state's."""
+        if not all(tensor.isfinite().all() for tensor in out):
+            return torch.nan
+        return max(self._errors(out))
+
+    def flops(self) -> float:
+        """Token by token: a decay, and three multiply-adds, for each element of the state."""
+        return 7.0 * self._problem.v.numel() * self._problem.k.shape[2]
+
+    def bytes(self) -> int:
+        """q, k, v and any initial states read, and the output and final states written."""
+        problem = self._problem
+        states = torch.Size(problem.state_shape).numel() * torch.float32.itemsize
+        passes = 1 if problem.initial_state is None else 2
+        return self._input_bytes() + problem.v.nbytes + passes * states
+
+    def remarks(self, outs: Mapping[str, OutAndState]) -> dict[str, float | str]:
+        remarks: dict[str, float | str] = {}
+        remarks["error of out"], remarks["error of state"] = self._errors(outs[OURS])
+        remarks["scratch over q, k and v"] = self._scratch_bytes / self._input_bytes()
+        if FLA in outs:
+            for name, ours, theirs in zip(("out", "state"), outs[OURS], outs[FLA], strict=True):
+                remarks[f"whole {name} against {FLA}"] = relative_error(ours, theirs.float())
+        elif self._problem.q.is_cuda and not has_fla():
+            remarks["NO PEER"] = "flash-linear-attention is not installed (pip install fla-core)"
+        return remarks
+
+    def _input_bytes(self) -> int:
+        return self._problem.q.nbytes + self._problem.k.nbytes + self._problem.v.nbytes
+
+    def _errors(self, result: OutAndState) -> tuple[float, float]:
+        starts = self._problem.starts
+        outs, states = [], []
+        for sample in self._samples:
+            rows = slice(starts[sample.sequence], starts[sample.sequence + 1])
+            columns = slice(sample.columns.start, sample.columns.stop)
+            outs.append(result[0][rows, sample.head, columns])
+            states.append(result[1][sample.sequence, sample.head, :, columns])
+        return (
+            relative_error(torch.cat(outs).cpu(), self._expected[0]),
+            relative_error(torch.cat(states).cpu(), self._expected[1]),
+        )
+
+    def _sample_reference(self, kernels: Kernels) -> OutAndState:
+        host = PackedDelta(self._problem, torch.device("cpu"))
+
+        def expect(sample: Sample) -> OutAndState:
+            where = sample.sequence, sample.head, sample.columns
+            return kernels.reference_gated_delta(host.batch, *where)
+
+        with ThreadPoolExecutor() as pool:
+            outs, states = zip(*pool.map(expect, self._samples), strict=True)
+        return torch.cat(outs), torch.cat(states)
