@@ -15,10 +15,18 @@ struct AttentionTraits {
   TileShape tile;
   // Tiles under way at once when the device is full.
   int32_t concurrent_tiles = 1;
-  // A cautious estimate of the time that one tile takes: so much, plus so much for each key in its
-  // window. A short tile or a small head costs what the kernel pads it to.
+  // The terms of a cautious estimate of one tile's time. A kernel that computes whole tiles,
+  // however few of their rows are used, has only the first two.
   double seconds_per_tile = 0;
   double seconds_per_key = 0;
+  double seconds_per_row = 0;
+  double seconds_per_score = 0;
+
+  // `keys` are those in the tile's window.
+  double TileSeconds(double rows, double keys) const {
+    return seconds_per_tile + seconds_per_key * keys +
+           rows * (seconds_per_row + seconds_per_score * keys);
+  }
 };
 
 // One implementation of attention. A row's bits depend on its own sequence and the shape alone,

@@ -18,13 +18,14 @@ struct WeighedTile {
   int32_t keys;
 };
 
-int32_t KeysOfTile(const AttentionSequence& sequence, const TileShape& tile, int32_t first_query) {
-  const int32_t queries = std::min(tile.queries, sequence.q_len - first_query);
-  return sequence.Window(first_query, first_query + queries - 1).size();
+int32_t QueriesOfTile(const AttentionSequence& sequence, const TileShape& tile,
+                      int32_t first_query) {
+  return std::min(tile.queries, sequence.q_len - first_query);
 }
 
-double TileSeconds(const AttentionTraits& traits, double keys) {
-  return traits.seconds_per_tile + traits.seconds_per_key * keys;
+int32_t KeysOfTile(const AttentionSequence& sequence, const TileShape& tile, int32_t first_query) {
+  return sequence.Window(first_query, first_query + QueriesOfTile(sequence, tile, first_query) - 1)
+      .size();
 }
 
 }  // namespace
@@ -44,7 +45,7 @@ AttentionSchedule ScheduleAttention(const AttentionShape& shape, const Attention
     std::ranges::stable_sort(group, std::greater(), &WeighedTile::keys);
     for (const WeighedTile& entry : group) {
       schedule.tiles.push_back(entry.tile);
-      cutter.AddTile(TileSeconds(traits, entry.keys));
+      cutter.AddTile(EstimateTileSeconds(traits, sequences[entry.tile.sequence], entry.tile));
     }
     group.clear();
   };
@@ -78,6 +79,12 @@ int64_t CountTiles(const AttentionShape& shape, const TileShape& tile, int32_t q
   return CeilDiv<int64_t>(q_len, tile.queries) * (shape.q_heads / tile.heads);
 }
 
+double EstimateTileSeconds(const AttentionTraits& traits, const AttentionSequence& sequence,
+                           const AttentionTile& tile) {
+  const int32_t rows = QueriesOfTile(sequence, traits.tile, tile.first_query) * traits.tile.heads;
+  return traits.TileSeconds(rows, KeysOfTile(sequence, traits.tile, tile.first_query));
+}
+
 double EstimateSeconds(const AttentionShape& shape, const AttentionTraits& traits,
                        const AttentionSequence& sequence) {
   // A window's width is piecewise linear in the query, so a few evenly spread tiles give its mean.
@@ -91,8 +98,9 @@ double EstimateSeconds(const AttentionShape& shape, const AttentionTraits& trait
     const auto first_query = static_cast<int32_t>(query_tile * traits.tile.queries);
     mean_keys += KeysOfTile(sequence, traits.tile, first_query) / static_cast<double>(samples);
   }
+  const double mean_rows = sequence.q_len / static_cast<double>(query_tiles) * traits.tile.heads;
   return static_cast<double>(CountTiles(shape, traits.tile, sequence.q_len)) *
-         TileSeconds(traits, mean_keys) / traits.concurrent_tiles;
+         traits.TileSeconds(mean_rows, mean_keys) / traits.concurrent_tiles;
 }
 
 }  // namespace attnd

@@ -25,6 +25,10 @@ AttentionSchedule ScheduleAttention(const AttentionShape& shape, const Attention
 // The tiles that ScheduleAttention lists for a sequence of `q_len` queries.
 int64_t CountTiles(const AttentionShape& shape, const TileShape& tile, int32_t q_len);
 
+// An estimate of one worker's time for one tile of `sequence`.
+double EstimateTileSeconds(const AttentionTraits& traits, const AttentionSequence& sequence,
+                           const AttentionTile& tile);
+
 // An estimate of the device's time for one sequence, found in constant time.
 double EstimateSeconds(const AttentionShape& shape, const AttentionTraits& traits,
                        const AttentionSequence& sequence);

@@ -57,6 +57,12 @@ TEST(AttentionSchedule, TheEstimateFollowsTheVisibleKeys) {
   EXPECT_NEAR(EstimateSeconds(kOneHead, traits, sequence), 1000.0 * 1001 / 2 / 4, 500);
 }
 
+TEST(AttentionSchedule, AShortTilePaysOnlyForItsOwnRows) {
+  const AttentionTraits traits = {
+      .tile = {.queries = 256}, .seconds_per_row = 1, .seconds_per_score = 1};
+  EXPECT_DOUBLE_EQ(EstimateSeconds(kOneHead, traits, {.q_len = 2, .kv_len = 10}), 2 + 2 * 10);
+}
+
 TEST(AttentionSequence, WindowsDoNotOverflowAtExtremeOffsets) {
   constexpr int32_t kMost = std::numeric_limits<int32_t>::max();
   AttentionSequence sequence = {.kv_len = 10, .q_offset = kMost, .window_right = kMost};
