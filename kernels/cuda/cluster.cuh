@@ -7,10 +7,15 @@
 
 namespace attnd::cuda {
 
-// The two halves of a barrier for all threads of the cluster. It orders their memory accesses.
-__device__ __forceinline__ void ArriveInCluster() {
+// The two halves of a barrier for all threads of the cluster. A warp that has `written` something
+// for other blocks to read pays for a fence.
+__device__ __forceinline__ void ArriveInCluster([[maybe_unused]] bool written) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive;" ::: "memory");
+  if (written) {
+    asm volatile("barrier.cluster.arrive;" ::: "memory");
+  } else {
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  }
 #endif
 }
 

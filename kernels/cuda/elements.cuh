@@ -96,10 +96,6 @@ __device__ __forceinline__ uint4 PackVector(const float* values) {
   return {word(0), word(1), word(2), word(3)};
 }
 
-// For device memory that is touched once, and need not stay in a cache.
-__device__ __forceinline__ uint4 LoadVector(const uint4* from) { return __ldcs(from); }
-__device__ __forceinline__ void StoreVector(uint4* to, uint4 vector) { __stcs(to, vector); }
-
 }  // namespace attnd::cuda
 
 #endif  // ATTND_KERNELS_CUDA_ELEMENTS_CUH_

@@ -105,8 +105,7 @@ class Block {
     const float* state = sequence_.initial_state;
     VisitState(
         [&](int64_t offset, float* row) {
-          UnpackVector<DType::kFloat32>(LoadVector(reinterpret_cast<const uint4*>(state + offset)),
-                                        row);
+          UnpackVector<DType::kFloat32>(*reinterpret_cast<const uint4*>(state + offset), row);
         },
         [&](int64_t offset, float& value) { value = state[offset]; });
   }
@@ -115,7 +114,7 @@ class Block {
     float* state = sequence_.final_state;
     VisitState(
         [&](int64_t offset, const float* row) {
-          StoreVector(reinterpret_cast<uint4*>(state + offset), PackVector<DType::kFloat32>(row));
+          *reinterpret_cast<uint4*>(state + offset) = PackVector<DType::kFloat32>(row);
         },
         [&](int64_t offset, float value) { state[offset] = value; });
   }

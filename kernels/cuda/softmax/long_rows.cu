@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(MostSliceThreads(Place::kPlain))
   const SoftmaxLaunch::Entry& entry = launch.Find(blockIdx.x);
   const int slices = entry.plan.slices;
   // A block's shared memory can be written only once it has started.
-  if (slices > 1) ArriveInCluster();
+  if (slices > 1) ArriveInCluster(false);
 
   const Slice<Place> slice(entry.plan, blockIdx.x - entry.first_block);
   for (int round = 0; round < kRoundsAhead; ++round) slice.Fetch(round, copy);
@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(MostSliceThreads(Place::kPlain))
     if (static_cast<int>(threadIdx.x) < slices) {
       *InClusterBlock(&summaries[slice.index()], threadIdx.x) = summary;
     }
-    ArriveInCluster();
+    ArriveInCluster(threadIdx.x < kWarpSize);
     WaitForCluster();
     summary = MergeOverWarp(Lane() < slices ? summaries[Lane()] : EmptySummary());
   }

@@ -18,8 +18,8 @@ constexpr int32_t kMostRegisterVectors = kMostRegisterThreads * kVectorsInFlight
 // A block loads its slice and then stores it. With three blocks on a multiprocessor, some are
 // always doing each.
 constexpr int32_t kMostSharedBytes = 74 << 10;
-constexpr int32_t kClusterSliceBytes = 64 << 10;
-constexpr int32_t kSliceBytesPerThread = 128;
+constexpr int32_t kClusterSliceBytes = 32 << 10;
+constexpr int32_t kSliceBytesPerThread = 256;
 constexpr int32_t kTwoPassSliceBytes = 64 << 10;
 // Every block of the second pass reads a summary of each slice of its line.
 constexpr int32_t kMostSlices = 1024;
@@ -115,7 +115,7 @@ void PlanLongRows(SoftmaxPlan& plan, int32_t vectors, const Gpu& gpu) {
     variant.cluster_blocks = plan.slices;
     plan.shared_bytes = plan.slice_size * kVectorBytes;
     variant.threads = std::min(MostSliceThreads(variant.plain),
-                               RoundUp(plan.shared_bytes / kSliceBytesPerThread, 128));
+                               RoundUp(plan.shared_bytes / kSliceBytesPerThread, 64));
   } else {
     variant.strategy = SoftmaxStrategy::kTwoPass;
     variant.threads = 256;

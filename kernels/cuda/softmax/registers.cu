@@ -21,7 +21,7 @@ class Share {
         run_{lane, plan.lanes, row_.vector_count()} {
 #pragma unroll
     for (int slot = 0; slot < kSlots; ++slot) {
-      x_[slot] = run_.Has(slot) ? LoadVector(row_.vectors() + run_.At(slot)) : uint4{};
+      x_[slot] = run_.Has(slot) ? row_.vectors()[run_.At(slot)] : uint4{};
     }
     edge_ = row_.LoadEdge(row_.EdgeColumn(lane));
   }

@@ -83,8 +83,7 @@ class Row {
 #pragma unroll
       for (int slot = 0; slot < kCount / kSize; ++slot) {
         if (!run.Has(slot)) continue;
-        StoreVector(reinterpret_cast<uint4*>(target) + run.At(slot),
-                    PackVector<kDType>(&weights[slot * kSize]));
+        reinterpret_cast<uint4*>(target)[run.At(slot)] = PackVector<kDType>(&weights[slot * kSize]);
       }
     } else {
 #pragma unroll

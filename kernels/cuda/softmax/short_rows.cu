@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(kShortRowThreads, Place::kPlain ? 6 : 5)
   __syncthreads();
 
   Copy<kDType>(tile, static_cast<uint4*>(problem.out) + first_vector, rows * length,
-               [](const uint4* from, uint4* to) { StoreVector(to, *from); });
+               [](const uint4* from, uint4* to) { *to = *from; });
 }
 
 }  // namespace
