@@ -36,7 +36,7 @@ int32_t SliceColumns(const GatedDeltaBatch& batch, int threads) {
 
 // On one core: about twice the time of a 2.6 GHz Ice Lake.
 double SecondsPerToken(const GatedDeltaShape& shape) {
-  constexpr double kSecondsPerStateVector = 2.4e-9;
+  constexpr double kSecondsPerStateVector = 3.4e-9;
   constexpr double kSecondsPerSlice = 150e-9;
   const double seconds_per_key_vector = shape.gate_per_channel ? 30e-9 : 10e-9;
   const int32_t state_vectors = shape.key_size * RoundUp(shape.value_size, kStripColumns) / kLanes;

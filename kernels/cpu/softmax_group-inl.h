@@ -37,10 +37,13 @@ struct ScoreVectors {
     return max;
   }
 
-  // Turns them into weights exp(score - max), and returns their sum.
-  HWY_INLINE Vector Weigh(Vector max) const {
+  // Turns them into weights exp(score - max), and returns their sum. Calls `meanwhile` with the
+  // index of each.
+  template <typename Meanwhile>
+  HWY_INLINE Vector Weigh(Vector max, const Meanwhile& meanwhile) const {
     Vector sum = hn::Zero(kFloats);
     for (int32_t i = 0; i < count; ++i) {
+      meanwhile(i);
       const Vector weight = Exp(hn::Sub(At(i), max));
       hn::Store(weight, kFloats, first + i * pitch);
       sum = hn::Add(sum, weight);
@@ -59,9 +62,8 @@ class SoftmaxGroup {
       : plan_(plan),
         problem_(*plan.problem),
         start_(plan.GroupStart(group)),
-        lines_(plan.across() ? std::min(plan.width, problem_.shape.Along(plan.vector_axis) -
-                                                        start_.Along(plan.vector_axis))
-                             : 1),
+        lines_(std::min(plan.width,
+                        problem_.shape.Along(plan.group_axis) - start_.Along(plan.group_axis))),
         summaries_(summaries) {}
 
   // Finds a piece's weights, and notes their maximum and sum.
@@ -72,84 +74,102 @@ class SoftmaxGroup {
 
   // Once every piece is summarised, replaces each sum by the factor that finishes its weights.
   HWY_INLINE void Merge() {
+    const bool one_head = plan_.group_axis != SoftmaxAxis::kHead;
     for (int32_t line = 0; line < lines_; ++line) {
-      float max = Maxima(0)[line];
-      for (int32_t piece = 1; piece < plan_.pieces; ++piece) {
-        max = std::max(max, Maxima(piece)[line]);
+      const float sink = problem_.Sink(start_.head + (one_head ? 0 : line));
+      if (plan_.pieces == 1) {
+        Sums(0)[line] = FinishSoftmax(Maxima(0)[line], Sums(0)[line], sink).out_scale;
+      } else {
+        MergePieces(line, sink);
       }
-      double sum = 0;
-      for (int32_t piece = 0; piece < plan_.pieces; ++piece) {
-        const float below = Maxima(piece)[line] - max;
-        const float factor = below == 0 ? 1 : std::exp(below);
-        sum += double{factor} * Sums(piece)[line];
-        Sums(piece)[line] = factor;
-      }
-      const int32_t head = start_.head + (plan_.vector_axis == SoftmaxAxis::kHead ? line : 0);
-      const float scale =
-          FinishSoftmax(max, static_cast<float>(sum), problem_.Sink(head)).out_scale;
-      for (int32_t piece = 0; piece < plan_.pieces; ++piece) Sums(piece)[line] *= scale;
     }
   }
 
   // After Merge.
   HWY_INLINE void Write(int32_t piece, float* weights) {
-    const SoftmaxRun along = Along(piece);
     const float* factors = Sums(piece);
-    if (!plan_.across()) {
-      Scale(weights, along.count, *factors);
-      StoreResults(problem_, along, weights);
-      return;
-    }
-    for (int32_t i = 0; i < along.count; ++i, weights += plan_.width) {
-      for (int32_t line = 0; line < lines_; line += kLanes) {
-        const Vector weight = hn::Load(kFloats, weights + line);
-        hn::Store(hn::Mul(weight, hn::LoadU(kFloats, factors + line)), kFloats, weights + line);
-      }
-      StoreResults(problem_, {along.At(i), plan_.vector_axis, lines_}, weights);
+    const SoftmaxBlock block = Block(piece, weights);
+    if (plan_.across()) {
+      StoreResults(problem_, block, [factors](int32_t, int32_t line) HWY_ATTR {
+        return hn::LoadU(kFloats, factors + line);
+      });
+    } else {
+      StoreResults(problem_, block, [factors](int32_t line, int32_t) HWY_ATTR {
+        return hn::Set(kFloats, factors[line]);
+      });
     }
   }
 
  private:
-  // A piece of the first line.
-  SoftmaxRun Along(int32_t piece) const {
+  HWY_INLINE SoftmaxBlock Block(int32_t piece, float* weights) const {
     const int32_t first = piece * plan_.piece_length;
-    return {start_.With(problem_.axis, first), problem_.axis,
-            std::min(plan_.piece_length, problem_.line_length() - first)};
+    const int32_t length = std::min(plan_.piece_length, problem_.line_length() - first);
+    const SoftmaxIndex start = start_.With(problem_.axis, first);
+    if (plan_.across()) {
+      return {{start, plan_.group_axis, lines_}, problem_.axis, length, weights, plan_.width};
+    }
+    return {
+        {start, problem_.axis, length}, plan_.group_axis, lines_, weights, RoundUp(length, kLanes)};
+  }
+
+  void MergePieces(int32_t line, float sink) {
+    float max = -FLT_MAX;
+    for (int32_t piece = 0; piece < plan_.pieces; ++piece) max = std::max(max, Maxima(piece)[line]);
+    double sum = 0;
+    for (int32_t piece = 0; piece < plan_.pieces; ++piece) {
+      const float factor = std::exp(Maxima(piece)[line] - max);
+      sum += double{factor} * Sums(piece)[line];
+      Sums(piece)[line] = factor;
+    }
+    const float scale = FinishSoftmax(max, static_cast<float>(sum), sink).out_scale;
+    for (int32_t piece = 0; piece < plan_.pieces; ++piece) Sums(piece)[line] *= scale;
   }
 
   // One for each line.
   float* Maxima(int64_t piece) const { return summaries_ + 2 * piece * plan_.width; }
   float* Sums(int64_t piece) const { return Maxima(piece) + plan_.width; }
 
-  HWY_INLINE void Weigh(int32_t piece, float* weights, bool summarise) {
-    if (plan_.across()) {
-      WeighAcross(piece, weights, summarise);
-      return;
-    }
-    const SoftmaxRun along = Along(piece);
-    LoadScores(problem_, along, weights);
-    const ScoreVectors scores = {weights, CeilDiv(along.count, kLanes), kLanes};
-    if (summarise) *Maxima(piece) = hn::ReduceMax(kFloats, scores.Max());
-    const Vector sums = scores.Weigh(hn::Set(kFloats, *Maxima(piece)));
-    if (summarise) *Sums(piece) = hn::ReduceSum(kFloats, sums);
+  HWY_NOINLINE void Weigh(int32_t piece, float* weights, bool summarise) {
+    const SoftmaxBlock block = Block(piece, weights);
+    LoadScores(problem_, block);
+    plan_.across() ? WeighAcross(piece, block, summarise) : WeighAlong(piece, block, summarise);
   }
 
-  HWY_NOINLINE void WeighAcross(int32_t piece, float* weights, bool summarise) {
-    // Runs lie too far apart for the processor to see the next one coming.
-    constexpr int32_t kRunsAhead = 8;
-    const bool contiguous = problem_.x_strides.Along(plan_.vector_axis) == 1;
-    const SoftmaxRun along = Along(piece);
-    for (int32_t i = 0; i < along.count; ++i) {
-      const SoftmaxIndex ahead = along.At(i + kRunsAhead);
-      if (contiguous && ahead.Along(problem_.axis) < problem_.line_length()) {
-        PrefetchElements(problem_.dtype, problem_.x, Offset(ahead, problem_.x_strides), lines_);
-      }
-      LoadScores(problem_, {along.At(i), plan_.vector_axis, lines_}, weights + i * plan_.width);
+  HWY_INLINE void WeighAlong(int32_t piece, const SoftmaxBlock& block, bool summarise) {
+    const auto scores = [&](int32_t line) HWY_ATTR {
+      return ScoreVectors{block.Floats(line), CeilDiv(block.first.count, kLanes), kLanes};
+    };
+    float* maxima = Maxima(piece);
+    float* sums = Sums(piece);
+    // In a loop of its own, so that the latencies of short lines overlap.
+    for (int32_t line = 0; summarise && line < lines_; ++line) {
+      maxima[line] = hn::ReduceMax(kFloats, scores(line).Max());
     }
+    // Memory would be idle during the exps, so it fetches the x that is likely to come next, and
+    // where these results go.
+    const BlockPlace x(block, problem_.x_strides);
+    const BlockPlace out(block, problem_.out_strides);
+    const int64_t ahead = lines_ > 1 ? lines_ * x.pitch : plan_.piece_length;
+    const bool writes = !(summarise && plan_.two_pass());
+    const int64_t bytes = ByteOffset(problem_.dtype, 1);
+    for (int32_t line = 0; line < lines_; ++line) {
+      const uintptr_t next = reinterpret_cast<uintptr_t>(problem_.x) + (x.At(line) + ahead) * bytes;
+      const uintptr_t results =
+          writes ? reinterpret_cast<uintptr_t>(problem_.out) + out.At(line) * bytes : next;
+      const Vector sum =
+          scores(line).Weigh(hn::Set(kFloats, maxima[line]), [&](int32_t i) HWY_ATTR {
+            PrefetchAddress(next + i * bytes * kLanes);
+            PrefetchAddress(results + i * bytes * kLanes);
+          });
+      if (summarise) sums[line] = hn::ReduceSum(kFloats, sum);
+    }
+  }
+
+  HWY_INLINE void WeighAcross(int32_t piece, const SoftmaxBlock& block, bool summarise) {
     for (int32_t line = 0; line < lines_; line += kLanes) {
-      const ScoreVectors scores = {weights + line, along.count, plan_.width};
+      const ScoreVectors scores = {block.floats + line, block.runs, block.pitch};
       if (summarise) hn::StoreU(scores.Max(), kFloats, Maxima(piece) + line);
-      const Vector sums = scores.Weigh(hn::LoadU(kFloats, Maxima(piece) + line));
+      const Vector sums = scores.Weigh(hn::LoadU(kFloats, Maxima(piece) + line), [](int32_t) {});
       if (summarise) hn::StoreU(sums, kFloats, Sums(piece) + line);
     }
   }

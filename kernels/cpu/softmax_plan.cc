@@ -32,22 +32,33 @@ SoftmaxAxis VectorAxis(const SoftmaxProblem& problem) {
   return best;
 }
 
+SoftmaxAxis InnermostOtherAxis(const SoftmaxProblem& problem) {
+  using enum SoftmaxAxis;
+  for (const SoftmaxAxis axis : {kColumn, kRow, kHead, kBatch}) {
+    if (axis != problem.axis && problem.shape.Along(axis) > 1) return axis;
+  }
+  return problem.axis == kRow ? kColumn : kRow;
+}
+
 }  // namespace
 
 SoftmaxPlan::SoftmaxPlan(const SoftmaxProblem& problem, int32_t lanes)
     : problem(&problem),
       vector_axis(VectorAxis(problem)),
+      group_axis(across() ? vector_axis : InnermostOtherAxis(problem)),
       grid(problem.shape),
       piece_length(across() ? kTermsPerLane : kTermsPerLane * lanes),
       pieces(CeilDiv(problem.line_length(), piece_length)) {
   if (problem.line_count() == 0 || pieces == 0) return;
+  const int32_t extent = problem.shape.Along(group_axis);
   if (across()) {
     // Wide groups read longer runs of memory, and narrow ones stay in cache.
-    const int32_t extent = problem.shape.Along(vector_axis);
-    width =
-        RoundUp(std::min(extent, std::clamp((32 << 10) / problem.line_length(), 64, 512)), lanes);
-    grid = grid.With(vector_axis, CeilDiv(extent, width));
+    const int32_t wanted = std::clamp((32 << 10) / problem.line_length(), 64, 512);
+    width = RoundUp(std::min(extent, wanted), lanes);
+  } else {
+    width = std::clamp(piece_length / RoundUp(problem.line_length(), lanes), 1, extent);
   }
+  grid = grid.With(group_axis, CeilDiv(extent, width));
   groups = SoftmaxProblem{.axis = problem.axis, .shape = grid}.line_count();
 }
 

@@ -1,8 +1,9 @@
 // How the CPU divides a softmax.
 //
-// A group is the lines that are computed together: one, if vectors run along lines, or a line for
-// each lane of a few vectors if they run across. A group is cut along its lines into pieces, each
-// weighed against its own maximum, and merging their maxima and sums gives each piece a factor.
+// A group is neighbouring lines that are computed together. If vectors run across lines, it has a
+// line for each lane of a few vectors. If they run along lines, it has one long line, or enough
+// short ones that the processor always has independent work. A group is cut along its lines into
+// pieces, each weighed against its own maximum, and merging those gives each piece a factor.
 // If a group fits in a core's cache, its weights wait there for their factors. Otherwise a second
 // pass computes them again, and its pieces are shared among threads.
 #ifndef ATTND_KERNELS_CPU_SOFTMAX_PLAN_H_
@@ -42,7 +43,7 @@ struct SoftmaxPlan {
   // The first element of a group's first line.
   SoftmaxIndex GroupStart(int64_t group) const {
     const SoftmaxIndex at = SoftmaxProblem{.axis = problem->axis, .shape = grid}.LineStart(group);
-    return across() ? at.With(vector_axis, at.Along(vector_axis) * width) : at;
+    return at.With(group_axis, at.Along(group_axis) * width);
   }
 
   // A pass works on units, which are groups or the pieces of one group after another. A task is
@@ -57,6 +58,8 @@ struct SoftmaxPlan {
 
   const SoftmaxProblem* problem;
   SoftmaxAxis vector_axis;
+  // From one line of a group to the next.
+  SoftmaxAxis group_axis;
   // Lines in a group; whole vectors of them if across().
   int32_t width = 1;
   // The problem's shape with groups in place of lines.

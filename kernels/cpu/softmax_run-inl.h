@@ -1,4 +1,4 @@
-// Moves a run of a softmax's elements, along any axis, between its tensors and floats.
+// Moves runs of a softmax's elements, along any axis, between its tensors and floats.
 // Compiled once for each instruction set, hence Highway's toggling guard.
 #if defined(ATTND_KERNELS_CPU_SOFTMAX_RUN_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef ATTND_KERNELS_CPU_SOFTMAX_RUN_INL_H_
@@ -30,9 +30,35 @@ struct SoftmaxRun {
   SoftmaxIndex At(int32_t i) const { return start.With(axis, start.Along(axis) + i); }
 };
 
+// Parallel runs, and the aligned floats that stand for them, `pitch` apart.
+struct SoftmaxBlock {
+  SoftmaxRun first;
+  // From one run to the next.
+  SoftmaxAxis axis;
+  int32_t runs;
+  float* floats;
+  int64_t pitch;
+
+  float* Floats(int32_t run) const { return floats + run * pitch; }
+};
+
+// Where a block lies in x or out, in elements.
+struct BlockPlace {
+  BlockPlace(const SoftmaxBlock& block, const SoftmaxStrides& strides)
+      : start(Offset(block.first.start, strides)),
+        step(strides.Along(block.first.axis)),
+        pitch(strides.Along(block.axis)) {}
+
+  int64_t At(int32_t run, int32_t i = 0) const { return start + run * pitch + i * step; }
+
+  int64_t start;
+  int64_t step;
+  int64_t pitch;
+};
+
 // Copies `count` elements of a float dtype as they are. Strides are in elements.
-inline void CopyElements(DType dtype, int32_t count, const void* from, int64_t from_stride,
-                         void* to, int64_t to_stride) {
+HWY_NOINLINE inline void CopyElements(DType dtype, int32_t count, const void* from,
+                                      int64_t from_stride, void* to, int64_t to_stride) {
   const auto copy = [&](auto element) HWY_ATTR {
     using T = decltype(element);
     for (int64_t i = 0; i < count; ++i) {
@@ -83,23 +109,18 @@ inline KeySet GatherBits(const Mask& mask, int64_t start, int64_t stride, int32_
   return keys;
 }
 
-// Applies the mask to a run of up to a step.
-inline void MaskScores(const SoftmaxProblem& problem, const SoftmaxRun& run, float* scores) {
+// A mask's values for a run of up to a step, or for a bool mask only which are true.
+HWY_INLINE MaskStep GatherMask(const SoftmaxProblem& problem, const SoftmaxRun& run, float* bias) {
   const Mask& mask = problem.mask;
-  const KeyRange vectors = {.end = RoundUp(run.count, kLanes)};
-  HWY_ALIGN std::array<float, kStepKeys> bias;
   KeySet visible;
   if (run.axis == SoftmaxAxis::kColumn || run.axis == SoftmaxAxis::kRow) {
     const int64_t start = problem.MaskIndex(run.start);
     const int64_t stride = run.axis == SoftmaxAxis::kRow ? mask.row_stride : mask.column_stride;
-    if (mask.IsBool()) {
-      visible = GatherBits(mask, start, stride, run.count);
-    } else {
-      GatherFloats(mask.dtype, mask.data, start, stride, run.count, bias.data());
-    }
+    if (mask.IsBool()) return {GatherBits(mask, start, stride, run.count)};
+    GatherFloats(mask.dtype, mask.data, start, stride, run.count, bias);
   } else {
     // Batches and heads wrap around, so no stride leads from each element to the next.
-    std::fill_n(bias.data(), vectors.end, 0.0F);
+    std::fill_n(bias, RoundUp(run.count, kLanes), 0.0F);
     for (int32_t i = 0; i < run.count; ++i) {
       const int64_t index = problem.MaskIndex(run.At(i));
       if (mask.IsBool()) {
@@ -108,50 +129,89 @@ inline void MaskScores(const SoftmaxProblem& problem, const SoftmaxRun& run, flo
         bias[i] = LoadFloat(mask.dtype, mask.data, index);
       }
     }
+    if (mask.IsBool()) return {visible};
   }
-  if (mask.IsAdditive()) {
-    visible = VisibleUnder(bias.data(), run.count);
-    const float slope = MaskSlope(problem.max_bias, run.start.head, problem.shape.head);
-    AddBias(bias.data(), slope, vectors, scores);
-  }
-  if (visible != KeySet::Between(0, vectors.end)) Hide(visible, vectors, scores);
+  return {.visible = VisibleUnder(bias, run.count), .bias = bias};
 }
 
-// `scores` is aligned, and is padded with hidden ones to whole vectors.
-HWY_INLINE void LoadScores(const SoftmaxProblem& problem, const SoftmaxRun& run, float* scores) {
-  const int64_t start = Offset(run.start, problem.x_strides);
-  const int64_t stride = problem.x_strides.Along(run.axis);
-  for (int32_t first = 0; first < run.count; first += kStepKeys) {
-    const int32_t count = std::min(kStepKeys, run.count - first);
-    GatherFloats(problem.dtype, problem.x, start + first * stride, stride, count, scores + first);
-    if (problem.scale != 1) Scale(scores + first, count, problem.scale);
-    if (problem.mask.data != nullptr) {
-      MaskScores(problem, {run.At(first), run.axis, count}, scores + first);
+HWY_NOINLINE inline void MaskScores(const SoftmaxProblem& problem, const SoftmaxBlock& block) {
+  const Mask& mask = problem.mask;
+  const bool runs_share_mask = (block.axis == SoftmaxAxis::kRow && mask.row_stride == 0) ||
+                               (block.axis == SoftmaxAxis::kColumn && mask.column_stride == 0);
+  HWY_ALIGN std::array<float, kStepKeys> bias;
+  for (int32_t first = 0; first < block.first.count; first += kStepKeys) {
+    const int32_t count = std::min(kStepKeys, block.first.count - first);
+    const KeyRange vectors = {.end = RoundUp(count, kLanes)};
+    const KeySet all = KeySet::Between(0, count);
+    const SoftmaxRun starts = {block.first.At(first), block.axis, block.runs};
+    MaskStep step;
+    float slope = 1;
+    for (int32_t run = 0; run < block.runs; ++run) {
+      if (run == 0 || !runs_share_mask) {
+        const SoftmaxIndex start = starts.At(run);
+        step = GatherMask(problem, {start, block.first.axis, count}, bias.data());
+        slope = MaskSlope(problem.max_bias, start.head, problem.shape.head);
+      }
+      float* scores = block.Floats(run) + first;
+      if (step.bias != nullptr) AddBias(step.bias, slope, vectors, scores);
+      if ((step.visible & all) != all) Hide(step.visible, vectors, scores);
     }
   }
-  if (const int32_t odd = run.count % kLanes; odd != 0) {
-    float* last = scores + run.count - odd;
-    const Vector padded = hn::IfThenElse(hn::FirstN(kFloats, odd), hn::Load(kFloats, last),
-                                         hn::Set(kFloats, kHidden));
-    hn::Store(padded, kFloats, last);
+}
+
+// Each run is padded with hidden scores to whole vectors.
+HWY_FLATTEN inline void LoadScores(const SoftmaxProblem& problem, const SoftmaxBlock& block) {
+  constexpr int32_t kRunsAhead = 8;
+  const DType dtype = problem.dtype;
+  const float scale = problem.scale;
+  const int32_t length = block.first.count;
+  const BlockPlace x(block, problem.x_strides);
+  // The processor would not see the next one coming.
+  const bool far_apart = x.step == 1 && block.axis == problem.axis && x.pitch != length;
+  for (int32_t run = 0; run < block.runs; ++run) {
+    if (far_apart) PrefetchElements(dtype, problem.x, x.At(run + kRunsAhead), length);
+    float* scores = block.Floats(run);
+    for (int32_t first = 0; first < length; first += kStepKeys) {
+      const int32_t count = std::min(kStepKeys, length - first);
+      GatherFloats(dtype, problem.x, x.At(run, first), x.step, count, scores + first);
+    }
+    if (scale != 1) Scale(scores, length, scale);
+  }
+  if (problem.mask.data != nullptr) MaskScores(problem, block);
+  const int32_t odd = length % kLanes;
+  const auto real = hn::FirstN(kFloats, odd);
+  for (int32_t run = 0; odd != 0 && run < block.runs; ++run) {
+    float* last = block.Floats(run) + length - odd;
+    hn::Store(hn::IfThenElse(real, hn::Load(kFloats, last), hn::Set(kFloats, kHidden)), kFloats,
+              last);
   }
 }
 
-HWY_INLINE void StoreResults(const SoftmaxProblem& problem, const SoftmaxRun& run,
-                             const float* results) {
+// Stores the floats times `factor(run, i)`, which gives the vector of factors from element i on.
+template <typename Factor>
+HWY_FLATTEN void StoreResults(const SoftmaxProblem& problem, const SoftmaxBlock& block,
+                              const Factor& factor) {
   const DType dtype = problem.dtype;
-  const int64_t start = Offset(run.start, problem.out_strides);
-  const int64_t stride = problem.out_strides.Along(run.axis);
-  if (stride == 1) {
-    FromFloats(results, run.count, dtype, problem.out, start);
-    return;
-  }
+  const int32_t length = block.first.count;
+  const BlockPlace out(block, problem.out_strides);
   std::array<float, kStepKeys> staging;
-  for (int32_t first = 0; first < run.count; first += kStepKeys) {
-    const int32_t count = std::min(kStepKeys, run.count - first);
-    FromFloats(results + first, count, dtype, staging.data(), 0);
-    char* to = static_cast<char*>(problem.out) + ByteOffset(dtype, start + first * stride);
-    CopyElements(dtype, count, staging.data(), 1, to, stride);
+  for (int32_t run = 0; run < block.runs; ++run) {
+    const float* weights = block.Floats(run);
+    const auto results_from = [&](int32_t first) HWY_ATTR {
+      return [&, first](int32_t i) HWY_ATTR {
+        return hn::Mul(hn::Load(kFloats, weights + first + i), factor(run, first + i));
+      };
+    };
+    if (out.step == 1) {
+      FromVectors(results_from(0), length, dtype, problem.out, out.At(run));
+      continue;
+    }
+    for (int32_t first = 0; first < length; first += kStepKeys) {
+      const int32_t count = std::min(kStepKeys, length - first);
+      FromVectors(results_from(first), count, dtype, staging.data(), 0);
+      char* to = static_cast<char*>(problem.out) + ByteOffset(dtype, out.At(run, first));
+      CopyElements(dtype, count, staging.data(), 1, to, out.step);
+    }
   }
 }
 

@@ -8,9 +8,7 @@
 #endif
 
 #include <algorithm>
-#include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <numbers>
 #include <type_traits>
 
@@ -63,36 +61,58 @@ inline void ToFloats(DType dtype, const void* data, int64_t start, int32_t count
   }
 }
 
-// Starts to bring what ToFloats will read into the L2 cache.
+// Starts to bring a cache line into the L2 cache. The address need not be valid.
+HWY_INLINE void PrefetchAddress(uintptr_t address) {
+  constexpr int kSecondLevel = 2;
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kSecondLevel);
+}
+
+// The same for what ToFloats will read.
 HWY_INLINE void PrefetchElements(DType dtype, const void* data, int64_t start, int32_t count) {
   constexpr int kCacheLine = 64;
-  constexpr int kSecondLevel = 2;
   const int64_t element_bytes = dtype == DType::kFloat32 ? 4 : 2;
-  const std::byte* bytes = static_cast<const std::byte*>(data) + start * element_bytes;
-  for (int64_t i = 0; i < count * element_bytes; i += kCacheLine) {
-    __builtin_prefetch(bytes + i, 0, kSecondLevel);
-  }
+  const uintptr_t first = reinterpret_cast<uintptr_t>(data) + start * element_bytes;
+  for (int64_t i = 0; i < count * element_bytes; i += kCacheLine) PrefetchAddress(first + i);
 }
 
-template <typename T>
-HWY_INLINE void Narrow(const float* from, int32_t count, T* to) {
+template <typename T, typename Source>
+HWY_INLINE void Narrow(const Source& from, int32_t count, T* to) {
   const hn::Rebind<T, FloatTag> stored;
-  for (int32_t i = 0; i < count; i += kLanes) {
-    hn::StoreN(hn::DemoteTo(stored, hn::Load(kFloats, from + i)), stored, to + i, count - i);
-  }
+  const auto narrowed = [&](int32_t i) HWY_ATTR {
+    if constexpr (std::is_same_v<T, float>) {
+      return from(i);
+    } else {
+      return hn::DemoteTo(stored, from(i));
+    }
+  };
+  int32_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) hn::StoreU(narrowed(i), stored, to + i);
+  if (i < count) hn::StoreN(narrowed(i), stored, to + i, count - i);
 }
 
-// The reverse of ToFloats, rounding to nearest even.
-inline void FromFloats(const float* from, int32_t count, DType dtype, void* data, int64_t start) {
+// Writes `count` elements from data[start] on, rounded to nearest even. `from(i)` gives the vector
+// that starts with element i.
+template <typename Source>
+HWY_INLINE void FromVectors(const Source& from, int32_t count, DType dtype, void* data,
+                            int64_t start) {
   if (dtype == DType::kFloat32) {
-    std::memcpy(static_cast<float*>(data) + start, from, count * sizeof(float));
+    Narrow(from, count, static_cast<float*>(data) + start);
   } else if (dtype == DType::kBFloat16) {
     Narrow(from, count, static_cast<hwy::bfloat16_t*>(data) + start);
   } else if constexpr (kConvertsFloat16) {
     Narrow(from, count, static_cast<hwy::float16_t*>(data) + start);
   } else {
-    for (int32_t i = 0; i < count; ++i) StoreFloat(dtype, data, start + i, from[i]);
+    for (int32_t i = 0; i < count; ++i) {
+      StoreFloat(dtype, data, start + i, hn::ExtractLane(from(i - i % kLanes), i % kLanes));
+    }
   }
+}
+
+// The reverse of ToFloats.
+inline void FromFloats(const float* from, int32_t count, DType dtype, void* data, int64_t start) {
+  FromVectors([from](int32_t i) HWY_ATTR { return hn::Load(kFloats, from + i); }, count, dtype,
+              data, start);
 }
 
 // `values` is aligned and padded to whole vectors.
