@@ -35,7 +35,7 @@ def peers(problem: Problem) -> dict[str, Callable[[], Contender[torch.Tensor]]]:
 def _batched(problem: Problem, *, heads_first: bool) -> list[torch.Tensor]:
     """q, k and v as [batch, heads, length, size], stored that way if `heads_first`."""
     views = [
-        tensor.unflatten(0, (len(problem.q_lens), -1)).transpose(1, 2)
+        torch.unflatten(tensor, 0, (len(problem.q_lens), -1)).transpose(1, 2)
         for tensor in (problem.q, problem.k, problem.v)
     ]
     return [view.contiguous() for view in views] if heads_first else views

@@ -1,6 +1,7 @@
 """PyTorch's ways to compute a softmax along the last axis, with a scale and a float mask."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from softmax_problem import Softmax
@@ -36,7 +37,7 @@ def compiled(softmax: Softmax) -> Contender[torch.Tensor]:
     # avoids that, and fullgraph makes it an error.
     torch.compiler.reset()
     # Tuning is never taken from the cache, which processes that shared the GPU may have filled.
-    options: dict[str, str | int | bool] = {"autotune_local_cache": False, "compile_threads": 1}
+    options: dict[str, Any] = {"autotune_local_cache": False, "compile_threads": 1}
     function = torch.compile(_formula, dynamic=False, fullgraph=True, options=options)
     return Contender(lambda: function(softmax.x, softmax.mask, softmax.scale))
 

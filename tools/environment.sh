@@ -94,14 +94,16 @@ use_client() {
   export PATH=$venv/bin:$PATH
 }
 
+gpu_packages=(numpy torch 'fla-core==0.6.*')
+
 create_torch_venv() {
-  say "Installing PyTorch for CUDA into $1"
+  say "Installing PyTorch for CUDA and flash-linear-attention into $1"
   "$prefix/bin/python" -m venv --without-pip "$1"
-  pip_install "$1" numpy torch
+  pip_install "$1" "${gpu_packages[@]}"
 }
 
 # The environment's own PyTorch has no CUDA, and so none of the benchmark's peers.
 use_gpu_torch() {
-  ensure "$prefix-torch" "$prefix" create_torch_venv "$prefix-torch"
+  ensure "$prefix-torch" "$prefix ${gpu_packages[*]}" create_torch_venv "$prefix-torch"
   export PATH=$prefix-torch/bin:$PATH
 }
