@@ -146,16 +146,17 @@ class SoftmaxGroup {
       maxima[line] = hn::ReduceMax(kFloats, scores(line).Max());
     }
     // Memory would be idle during the exps, so it fetches the x that is likely to come next, and
-    // where these results go.
+    // where these results go unless that would be out of the cache again before they do.
     const BlockPlace x(block, problem_.x_strides);
     const BlockPlace out(block, problem_.out_strides);
     const int64_t ahead = lines_ > 1 ? lines_ * x.pitch : plan_.piece_length;
-    const bool writes = !(summarise && plan_.two_pass());
     const int64_t bytes = ByteOffset(problem_.dtype, 1);
+    const bool soon =
+        plan_.two_pass() ? !summarise : problem_.line_length() * (4 + 2 * bytes) <= kCacheBytes;
     for (int32_t line = 0; line < lines_; ++line) {
       const uintptr_t next = reinterpret_cast<uintptr_t>(problem_.x) + (x.At(line) + ahead) * bytes;
       const uintptr_t results =
-          writes ? reinterpret_cast<uintptr_t>(problem_.out) + out.At(line) * bytes : next;
+          soon ? reinterpret_cast<uintptr_t>(problem_.out) + out.At(line) * bytes : next;
       const Vector sum =
           scores(line).Weigh(hn::Set(kFloats, maxima[line]), [&](int32_t i) HWY_ATTR {
             PrefetchAddress(next + i * bytes * kLanes);

@@ -16,7 +16,9 @@
 
 namespace attnd::cpu {
 
-// The most weights that a thread keeps, which is about the size of an L2 cache.
+// A core's L2 cache on a recent server.
+inline constexpr int64_t kCacheBytes = 1280 << 10;
+// The most weights that a thread keeps there.
 inline constexpr int64_t kKeptWeights = 256 << 10;
 // What one lane adds up in a piece. A float that has taken many more terms drops the low bits of
 // the next, so pieces are added as doubles.
