@@ -1,5 +1,6 @@
 #include "attnd/client.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <future>
 
@@ -23,20 +24,46 @@ struct Operation {
   double (*reply_bytes)(const Request&);
 };
 
+// An axis counted from the right, where the last is 1. Missing axes are 1.
+double Axis(const v1::Tensor& tensor, int from_right) {
+  const int axis = tensor.shape_size() - from_right;
+  return axis < 0 ? 1 : static_cast<double>(tensor.shape(axis));
+}
+
+double ElementBytes(const v1::Tensor& tensor) {
+  return tensor.dtype() == v1::DTYPE_FLOAT32 ? 4 : 2;
+}
+
 double AttentionReplyBytes(const v1::AttentionRequest& request) {
-  if (request.v().shape().empty()) return 0;
-  double rows = 1;
-  for (int axis = 0; axis + 1 < request.q().shape_size(); ++axis) {
-    rows *= static_cast<double>(request.q().shape(axis));
-  }
-  const auto value_size = static_cast<double>(*request.v().shape().rbegin());
-  const int element_bytes = request.q().dtype() == v1::DTYPE_FLOAT32 ? 4 : 2;
-  return rows * (value_size * element_bytes + (request.return_lse() ? 4 : 0));
+  const v1::Tensor& q = request.q();
+  return Axis(q, 4) * Axis(q, 3) * Axis(q, 2) *
+         (Axis(request.v(), 1) * ElementBytes(q) + (request.return_lse() ? 4 : 0));
+}
+
+double SoftmaxReplyBytes(const v1::SoftmaxRequest& request) {
+  return static_cast<double>(request.x().data().size());
+}
+
+double GatedDeltaReplyBytes(const v1::GatedDeltaRequest& request) {
+  const v1::Tensor& q = request.q();
+  const int head_axis = request.layout() == v1::LAYOUT_BHLD ? 3 : 2;
+  const double tokens = Axis(q, 4) * Axis(q, 5 - head_axis);
+  const double sequences = std::max<double>(Axis(q, 4), request.lens_size());
+  const double state_heads = std::max(Axis(request.k(), head_axis), Axis(request.v(), head_axis));
+  const double out_heads = std::max(Axis(q, head_axis), state_heads);
+  return Axis(request.v(), 1) *
+         (tokens * out_heads * ElementBytes(q) + sequences * state_heads * Axis(q, 1) * 4);
 }
 
 constexpr Operation<v1::AttentionRequest, v1::AttentionReply> kAttention = {
     "/attnd.v1.Attnd/Attention", &v1::Call::mutable_attention, &v1::Result::mutable_attention,
     AttentionReplyBytes};
+constexpr Operation<v1::SoftmaxRequest, v1::SoftmaxReply> kSoftmax = {
+    "/attnd.v1.Attnd/Softmax", &v1::Call::mutable_softmax, &v1::Result::mutable_softmax,
+    SoftmaxReplyBytes};
+constexpr Operation<v1::GatedDeltaRequest, v1::GatedDeltaReply> kGatedDelta = {
+    "/attnd.v1.Attnd/GatedDelta", &v1::Call::mutable_gated_delta, &v1::Result::mutable_gated_delta,
+    GatedDeltaReplyBytes};
 
 template <typename Request, typename Reply>
 CallHandle StartUnary(Transport& transport, const char* method, Request request,
@@ -101,6 +128,28 @@ absl::StatusOr<v1::AttentionReply> Client::Attention(v1::AttentionRequest reques
 CallHandle Client::AttentionAsync(v1::AttentionRequest request, Callback<v1::AttentionReply> done,
                                   const CallOptions& options) {
   return Start(*transport_, kAttention, std::move(request), std::move(done), options);
+}
+
+absl::StatusOr<v1::SoftmaxReply> Client::Softmax(v1::SoftmaxRequest request,
+                                                 const CallOptions& options) {
+  return Await<v1::SoftmaxReply>(
+      [&](auto done) { SoftmaxAsync(std::move(request), std::move(done), options); });
+}
+
+CallHandle Client::SoftmaxAsync(v1::SoftmaxRequest request, Callback<v1::SoftmaxReply> done,
+                                const CallOptions& options) {
+  return Start(*transport_, kSoftmax, std::move(request), std::move(done), options);
+}
+
+absl::StatusOr<v1::GatedDeltaReply> Client::GatedDelta(v1::GatedDeltaRequest request,
+                                                       const CallOptions& options) {
+  return Await<v1::GatedDeltaReply>(
+      [&](auto done) { GatedDeltaAsync(std::move(request), std::move(done), options); });
+}
+
+CallHandle Client::GatedDeltaAsync(v1::GatedDeltaRequest request,
+                                   Callback<v1::GatedDeltaReply> done, const CallOptions& options) {
+  return Start(*transport_, kGatedDelta, std::move(request), std::move(done), options);
 }
 
 absl::StatusOr<v1::InfoReply> Client::Info(const CallOptions& options) {

@@ -10,7 +10,7 @@ else()
 endif()
 
 if(ATTND_TESTS)
-  add_library(attnd_fake_device STATIC fake_device.cc)
+  add_library(attnd_fake_device STATIC fake_device.cc fake_kernels.cc)
   target_link_libraries(attnd_fake_device
     PUBLIC attnd_kernels absl::function_ref absl::statusor
     PRIVATE attnd_kernels_reference absl::status_macros Threads::Threads)

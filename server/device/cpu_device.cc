@@ -11,6 +11,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/cpu/attention.h"
+#include "kernels/cpu/gated_delta.h"
+#include "kernels/cpu/softmax.h"
 #include "kernels/cpu/thread_pool.h"
 
 namespace attnd {
@@ -73,7 +75,12 @@ class CpuDevice final : public Device {
  public:
   // Owns `mapping`.
   CpuDevice(int threads, int slots, std::span<std::byte> mapping)
-      : mapping_(mapping), pool_(threads), attention_(pool_), slots_(slots) {}
+      : mapping_(mapping),
+        pool_(threads),
+        attention_(pool_),
+        softmax_(pool_),
+        gated_delta_(pool_),
+        slots_(slots) {}
   ~CpuDevice() override { munmap(mapping_.data(), mapping_.size()); }
 
   std::string name() const override { return "cpu"; }
@@ -86,11 +93,18 @@ class CpuDevice final : public Device {
   const AttentionKernel& AttentionKernelFor(const AttentionShape& /*shape*/) const override {
     return attention_;
   }
+  const SoftmaxKernel& softmax_kernel() const override { return softmax_; }
+  const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& /*shape*/,
+                                              std::span<const int32_t> /*lengths*/) const override {
+    return gated_delta_;
+  }
 
  private:
   std::span<std::byte> mapping_;
   cpu::ThreadPool pool_;
   cpu::Attention attention_;
+  cpu::Softmax softmax_;
+  cpu::GatedDelta gated_delta_;
   std::vector<CpuSlot> slots_;
 };
 

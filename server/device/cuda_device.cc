@@ -10,7 +10,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/attention.h"
+#include "kernels/cuda/gated_delta.h"
 #include "kernels/cuda/gpu.h"
+#include "kernels/cuda/softmax.h"
 
 // Returns from the enclosing function if a CUDA call fails, naming the call.
 #define ATTND_RETURN_IF_CUDA_FAILS(function, ...)                              \
@@ -141,7 +143,8 @@ class CudaSlot final : public Slot {
 
 class CudaDevice final : public Device {
  public:
-  CudaDevice(int ordinal, const cuda::Gpu& gpu) : ordinal_(ordinal), gpu_(gpu), attention_(gpu) {}
+  CudaDevice(int ordinal, const cuda::Gpu& gpu)
+      : ordinal_(ordinal), gpu_(gpu), attention_(gpu), softmax_(gpu), gated_delta_(gpu) {}
 
   absl::Status Open(const CudaDeviceOptions& options) {
     if (absl::Status status = ReserveMemory(options.memory_bytes); !status.ok()) return status;
@@ -175,6 +178,11 @@ class CudaDevice final : public Device {
   const AttentionKernel& AttentionKernelFor(const AttentionShape& shape) const override {
     return attention_.For(shape);
   }
+  const SoftmaxKernel& softmax_kernel() const override { return softmax_; }
+  const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& shape,
+                                              std::span<const int32_t> lengths) const override {
+    return gated_delta_.For(shape, lengths);
+  }
 
  private:
   absl::Status ReserveMemory(int64_t wanted) {
@@ -196,6 +204,8 @@ class CudaDevice final : public Device {
   int ordinal_;
   cuda::Gpu gpu_;
   cuda::AttentionKernels attention_;
+  cuda::Softmax softmax_;
+  cuda::GatedDeltaKernels gated_delta_;
   DeviceMemory memory_;
   size_t memory_bytes_ = 0;
   PinnedMemory pinned_;

@@ -11,6 +11,8 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "kernels/attention_kernel.h"
+#include "kernels/gated_delta_kernel.h"
+#include "kernels/softmax_kernel.h"
 
 namespace attnd {
 
@@ -58,6 +60,10 @@ class Device {
   virtual Slot& slot(int index) = 0;
 
   virtual const AttentionKernel& AttentionKernelFor(const AttentionShape& shape) const = 0;
+  virtual const SoftmaxKernel& softmax_kernel() const = 0;
+  // `lengths` are those of one request's sequences.
+  virtual const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& shape,
+                                                      std::span<const int32_t> lengths) const = 0;
 };
 
 }  // namespace attnd

@@ -16,15 +16,12 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
-#include "kernels/reference/attention.h"
+#include "server/device/fake_kernels.h"
 
 namespace attnd {
 namespace {
 
 using Step = FakeDevice::Step;
-
-// NaN in all three float types.
-constexpr std::byte kPoison{0xff};
 
 struct alignas(256) Block {
   std::byte bytes[256];
@@ -76,8 +73,7 @@ class Controls {
   std::optional<float> corruption_;
 };
 
-// Its StreamHandle is the slot itself, on which FakeAttention queues its work.
-class FakeSlot final : public Slot {
+class FakeSlot final : public Slot, public FakeStream {
  public:
   FakeSlot(Controls& controls, uint32_t seed) : controls_(&controls), random_(seed) {}
 
@@ -99,7 +95,7 @@ class FakeSlot final : public Slot {
     ++launches_;
     ABSL_RETURN_IF_ERROR(controls_->TakeFailure(Step::kLaunch));
     const std::shared_future<void> earlier = last_;
-    absl::Status status = launch(this);
+    absl::Status status = launch(static_cast<FakeStream*>(this));
     if (earlier.valid()) earlier.wait();
     return status;
   }
@@ -126,16 +122,14 @@ class FakeSlot final : public Slot {
     return seconds;
   }
 
-  void QueueAttention(const AttentionBatch& batch) {
-    Queue([this, batch] {
+  void QueueKernel(std::function<absl::Status()> run, DType dtype, void* out) override {
+    Queue([this, run = std::move(run), dtype, out] {
       controls_->PassGate();
       const auto start = std::chrono::steady_clock::now();
-      kernel_status_.Update(*batch.tile_counter == 0
-                                ? reference::Attention().Run(batch, nullptr)
-                                : absl::InternalError("the tile counter is not 0"));
+      kernel_status_.Update(run());
       computing_ += std::chrono::steady_clock::now() - start;
       if (!corruption_) corruption_ = controls_->ExchangeCorruption(std::nullopt);
-      if (corruption_) StoreFloat(batch.shape.dtype, batch.out, 0, *corruption_);
+      if (corruption_) StoreFloat(dtype, out, 0, *corruption_);
     });
   }
 
@@ -180,21 +174,6 @@ class FakeSlot final : public Slot {
   std::shared_future<void> last_;
 };
 
-class FakeAttention final : public AttentionKernel {
- public:
-  std::string_view name() const override { return reference_.name(); }
-  AttentionTraits Traits(const AttentionShape& shape) const override {
-    return reference_.Traits(shape);
-  }
-  absl::Status Run(const AttentionBatch& batch, StreamHandle stream) const override {
-    static_cast<FakeSlot*>(stream)->QueueAttention(batch);
-    return absl::OkStatus();
-  }
-
- private:
-  reference::Attention reference_;
-};
-
 class FakeDeviceImpl final : public FakeDevice {
  public:
   explicit FakeDeviceImpl(const FakeDeviceOptions& options)
@@ -213,6 +192,12 @@ class FakeDeviceImpl final : public FakeDevice {
   Slot& slot(int index) override { return slots_[index]; }
   const AttentionKernel& AttentionKernelFor(const AttentionShape& /*shape*/) const override {
     return attention_;
+  }
+  const SoftmaxKernel& softmax_kernel() const override { return softmax_; }
+  const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& /*shape*/,
+                                              std::span<const int32_t> lengths) const override {
+    const bool decodes = std::ranges::all_of(lengths, [](int32_t length) { return length <= 1; });
+    return decodes ? decode_ : prefill_;
   }
 
   void Hold() override { controls_.SetHeld(true); }
@@ -239,6 +224,9 @@ class FakeDeviceImpl final : public FakeDevice {
   std::span<std::byte> memory_;
   Controls controls_;
   FakeAttention attention_;
+  FakeSoftmax softmax_;
+  FakeGatedDelta decode_{"decode"};
+  FakeGatedDelta prefill_{"prefill"};
   std::deque<FakeSlot> slots_;
 };
 

@@ -20,7 +20,7 @@ struct FakeDeviceOptions {
 };
 
 // A device for tests that is as awkward as the Device interface allows. It runs the reference
-// kernel on other threads, late and out of order across slots, moves data in odd-sized
+// kernels on other threads, late and out of order across slots, moves data in odd-sized
 // pieces, and keeps NaN in all memory and staging that no batch is using. Thread-safe.
 class FakeDevice : public Device {
  public:

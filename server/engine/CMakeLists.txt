@@ -1,17 +1,28 @@
 add_library(attnd_engine STATIC
   admission.cc
   arena.cc
-  attention_operation.cc
-  attention_plan.cc
-  attention_problem.cc
-  attention_validation.cc
-  attention_verification.cc
+  attention/operation.cc
+  attention/plan.cc
+  attention/problem.cc
+  attention/validation.cc
+  attention/verification.cc
   batcher.cc
   byte_source.cc
   engine.cc
+  gated_delta/decay_check.cc
+  gated_delta/operation.cc
+  gated_delta/plan.cc
+  gated_delta/problem.cc
+  gated_delta/validation.cc
+  gated_delta/verification.cc
+  header_checks.cc
   mask_tensor.cc
+  plan_builder.cc
   regions.cc
   run_batch.cc
+  softmax/operation.cc
+  softmax/problem.cc
+  softmax/verification.cc
   task_queue.cc
   tensor.cc
   token_tensor.cc

@@ -47,7 +47,7 @@ Batch Batcher::Gather(Queue::iterator first, const BatchLimits& limits, int64_t 
     const Job& job = **it;
     const int64_t joined_bytes = bytes + job.cost.device_bytes + job.cost.batching_bytes;
     if (joined_bytes > std::min(limits.bytes, free_bytes) ||
-        seconds + job.cost.seconds > limits.seconds ||
+        seconds + job.cost.seconds > limits.seconds || job.kernels != leader.kernels ||
         !leader.operation->CanShareBatchWith(*job.operation)) {
       ++it;
       continue;

@@ -53,6 +53,7 @@ absl::StatusOr<std::shared_ptr<Job>> Engine::Admit(std::unique_ptr<const Operati
   ABSL_ASSIGN_OR_RETURN(job->cost, CheckedCost(*operation));
   ABSL_ASSIGN_OR_RETURN(job->ticket,
                         admission_.Admit(operation->header_bytes() + request_bytes + reply_bytes));
+  for (const auto& device : devices_) job->kernels.push_back(operation->KernelOn(*device));
   job->operation = std::move(operation);
   return job;
 }
@@ -84,15 +85,17 @@ absl::StatusOr<Cost> Engine::CheckedCost(const Operation& operation) const {
 
 void Engine::Submit(std::shared_ptr<Job> job, absl::Cord payload, absl::Time deadline,
                     Completion completion) {
+  absl::Status status = job->operation->CheckPayload(payload);
   job->payload = std::move(payload);
   job->submitted = clock_();
   job->deadline = deadline;
   job->completion = std::move(completion);
   std::unique_lock lock(mutex_);
   ++submitted_;
-  if (const absl::Status wanted = job->StillWanted(job->submitted); !wanted.ok()) {
+  status.Update(job->StillWanted(job->submitted));
+  if (!status.ok()) {
     lock.unlock();
-    Complete(*job, wanted);
+    Complete(*job, status);
     return;
   }
   batcher_.Add(std::move(job));

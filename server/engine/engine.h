@@ -36,8 +36,9 @@ class Engine {
   // Checks the limits and reserves the job's share of them, before its payload need exist.
   absl::StatusOr<std::shared_ptr<Job>> Admit(std::unique_ptr<const Operation> operation);
 
-  // Queues an admitted job, with as many bytes of payload as its operation's inputs have.
-  // `completion` runs exactly once, with no lock held, on any thread and maybe before this returns.
+  // Checks and queues an admitted job, with as many bytes of payload as its operation's inputs
+  // have. `completion` runs exactly once, with no lock held, on any thread and maybe before this
+  // returns.
   void Submit(std::shared_ptr<Job> job, absl::Cord payload, absl::Time deadline,
               Completion completion);
 

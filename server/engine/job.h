@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/functional/any_invocable.h"
 #include "absl/status/status.h"
@@ -49,6 +50,8 @@ struct Job {
   std::unique_ptr<Admission::Ticket> ticket;
   std::unique_ptr<const Operation> operation;
   Cost cost;
+  // Operation::KernelOn each device.
+  std::vector<const void*> kernels;
 
   // Set by Engine::Submit.
   absl::Cord payload;

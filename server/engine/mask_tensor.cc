@@ -1,20 +1,12 @@
 #include "server/engine/mask_tensor.h"
 
-#include <algorithm>
 #include <array>
 
 #include "absl/status/status_macros.h"
-#include "kernels/attention.h"
 #include "server/engine/errors.h"
 
 namespace attnd::engine {
 namespace {
-
-std::array<int64_t, 4> FourAxes(std::span<const int64_t> shape) {
-  std::array<int64_t, 4> axes = {1, 1, 1, 1};
-  std::ranges::copy_backward(shape, axes.end());
-  return axes;
-}
 
 bool OneOrFull(int64_t axis, int64_t full) { return axis == 1 || axis == full; }
 bool Divides(int64_t axis, int64_t full) { return axis == 0 ? full == 0 : full % axis == 0; }
@@ -54,7 +46,7 @@ absl::Status MaskTensor::CheckBroadcast(std::string_view name,
     } else if (rank == 2 && rows == all_batches && columns == all_columns) {
       hint = "; a padding mask of [batch, keys] must be [batch, 1, 1, keys]";
     }
-    return refuse("its last two axes, queries and keys, must each be 1 or full", hint);
+    return refuse("its last two axes must each be 1 or full", hint);
   }
   if (!Divides(heads, all_heads)) {
     return refuse("its ", heads, " heads do not divide ", all_heads,
@@ -68,21 +60,18 @@ absl::Status MaskTensor::CheckBroadcast(std::string_view name,
   return absl::OkStatus();
 }
 
-int64_t MaskTensor::pitch() const { return RoundUp(row_bytes(), kRowAlignment); }
-
-Region MaskTensor::Rows(int32_t buffer, int64_t offset) const {
-  return {.offset = offset,
-          .runs = row_count(),
+Region MaskTensor::Rows(int32_t buffer, int64_t pitch) const {
+  return {.runs = row_count(),
           .run_bytes = row_bytes(),
-          .pitch = pitch(),
+          .pitch = pitch,
           .buffer = buffer,
           .host_offset = start,
           .group_stride = row_bytes()};
 }
 
-Mask MaskTensor::OnDevice(const std::byte* data) const {
-  if (device_bytes() == 0) return {};
-  const int64_t row_elements = pitch() * 8 / BitsPerElement(dtype);
+Mask MaskTensor::OnDevice(const std::byte* data, int64_t pitch) const {
+  if (bytes() == 0) return {};
+  const int64_t row_elements = pitch * 8 / BitsPerElement(dtype);
   return {.data = data,
           .dtype = dtype,
           .batches = batches,

@@ -31,18 +31,18 @@ struct MaskTensor {
                                          int64_t start, const Limits& limits);
 
   // Refuses a mask that does not broadcast to `scores`, [batch, heads, rows, columns] or the last
-  // three of those.
+  // few of those.
   absl::Status CheckBroadcast(std::string_view name, std::span<const int64_t> scores) const;
 
   int64_t row_count() const { return int64_t{batches} * heads * rows; }
   int64_t row_bytes() const { return ByteCount(dtype, columns); }
-  int64_t end() const { return start + row_count() * row_bytes(); }
+  int64_t bytes() const { return row_count() * row_bytes(); }
+  int64_t end() const { return start + bytes(); }
 
-  // On a device, each row is padded to `pitch` bytes.
-  int64_t pitch() const;
-  int64_t device_bytes() const { return row_count() * pitch(); }
-  Region Rows(int32_t buffer, int64_t offset) const;
-  Mask OnDevice(const std::byte* data) const;
+  // On a device, rows are `pitch` bytes apart: row_bytes(), or this for attention.
+  int64_t aligned_pitch() const { return RoundUp(row_bytes(), kRowAlignment); }
+  Region Rows(int32_t buffer, int64_t pitch) const;
+  Mask OnDevice(const std::byte* data, int64_t pitch) const;
 };
 
 }  // namespace attnd::engine

@@ -36,7 +36,8 @@ struct Cost {
 
 // How one batch runs: one copy in, launches, and one copy out.
 struct BatchPlan {
-  std::string_view kernel;
+  // How each job is computed, for its Stats.
+  std::vector<std::string_view> kernels;
 
   std::span<std::byte> input;
   // Reads `sources`, of which the first are the jobs' payloads in order.
@@ -64,7 +65,14 @@ class Operation {
   // The memory that lengths and other lists in the header take.
   virtual int64_t header_bytes() const = 0;
 
+  // Refuses values that a header cannot show to be wrong. One quick pass at most.
+  virtual absl::Status CheckPayload(const absl::Cord& /*payload*/) const {
+    return absl::OkStatus();
+  }
+
   virtual Cost CostOn(const Device& device) const = 0;
+  // Jobs share a batch only if they have the same kernel, and their operations agree to it.
+  virtual const void* KernelOn(const Device& device) const = 0;
   virtual bool CanShareBatchWith(const Operation& other) const = 0;
 
   // Lays `batch` out in `memory`, which is as large as their costs call for. This operation is one
@@ -74,7 +82,7 @@ class Operation {
                          std::span<std::byte> memory) const = 0;
 
   // Writes the bytes of a new reply that the plan's downloads will not.
-  virtual void FillPadding(std::span<std::byte> reply) const = 0;
+  virtual void FillPadding(std::span<std::byte> /*reply*/) const {}
 
   virtual bool wants_verification() const = 0;
   virtual double VerificationSeconds() const = 0;

@@ -28,6 +28,10 @@ struct Region {
   int64_t group_stride = 0;
   int64_t run_stride = 0;
 
+  static Region Contiguous(int32_t buffer, int64_t host_offset, int64_t bytes) {
+    return {.run_bytes = bytes, .pitch = bytes, .buffer = buffer, .host_offset = host_offset};
+  }
+
   int64_t end() const { return offset + runs * pitch; }
 };
 

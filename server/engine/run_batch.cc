@@ -109,11 +109,12 @@ class Run {
 
   void Report(const BatchPlan& plan, double compute_seconds, int64_t device_bytes) {
     const double seconds = absl::ToDoubleSeconds((*clock_)() - start_);
-    for (const Member& member : members_) {
+    for (size_t i = 0; i < members_.size(); ++i) {
+      const Member& member = members_[i];
       if (!member.outcome->ok()) continue;
       (*member.outcome)->stats = {
           .device = device_->name(),
-          .kernel = std::string(plan.kernel),
+          .kernel = std::string(plan.kernels[i]),
           .batch_size = static_cast<int32_t>(members_.size()),
           .queue_seconds = std::max(0.0, absl::ToDoubleSeconds(start_ - member.job->submitted)),
           .copy_seconds = std::max(0.0, seconds - compute_seconds),

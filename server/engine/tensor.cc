@@ -51,6 +51,17 @@ std::string ShapeText(std::span<const int64_t> shape) {
   return absl::StrCat("[", absl::StrJoin(shape, ", "), "]");
 }
 
+std::array<int64_t, 4> FourAxes(std::span<const int64_t> shape) {
+  std::array<int64_t, 4> axes = {1, 1, 1, 1};
+  std::ranges::copy_backward(shape, axes.end());
+  return axes;
+}
+
+absl::Status CheckFloat(std::string_view name, const TensorSpec& spec) {
+  if (spec.dtype != DType::kBool) return absl::OkStatus();
+  return Invalid(name, " has dtype bool, but must be float32, float16 or bfloat16");
+}
+
 absl::StatusOr<int64_t> CheckedBytes(std::string_view name, const TensorSpec& spec,
                                      const Limits& limits) {
   const auto refuse = [&](const auto&... why) {

@@ -2,6 +2,7 @@
 #ifndef ATTND_SERVER_ENGINE_TENSOR_H_
 #define ATTND_SERVER_ENGINE_TENSOR_H_
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -33,6 +34,12 @@ int64_t TotalBytes(std::span<const PayloadPart> parts);
 
 // Such as "[14, 8, 64]".
 std::string ShapeText(std::span<const int64_t> shape);
+
+// An accepted shape of rank 4 or less, with axes of 1 added on the left.
+std::array<int64_t, 4> FourAxes(std::span<const int64_t> shape);
+
+// Refuses bool.
+absl::Status CheckFloat(std::string_view name, const TensorSpec& spec);
 
 // The bytes of a tensor from a caller. Once it is accepted, each axis fits in 32 bits and no
 // product of axes and an element size overflows 64, even if the tensor is empty.

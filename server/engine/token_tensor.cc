@@ -28,9 +28,7 @@ absl::Status CheckRank(std::string_view name, const TensorSpec& spec, Layout lay
 
 absl::StatusOr<TokenTensor> TokenTensor::From(std::string_view name, const TensorSpec& spec,
                                               Layout layout, int64_t start, const Limits& limits) {
-  if (spec.dtype == DType::kBool) {
-    return Invalid(name, " has dtype bool, but must be float32, float16 or bfloat16");
-  }
+  ABSL_RETURN_IF_ERROR(CheckFloat(name, spec));
   ABSL_RETURN_IF_ERROR(CheckRank(name, spec, layout));
   ABSL_RETURN_IF_ERROR(CheckedBytes(name, spec, limits).status());
   const auto from_right = [&](size_t axis) {
@@ -61,16 +59,20 @@ TensorSpec TokenTensor::spec() const {
   return {dtype, {batches, tokens, heads, size}};
 }
 
+TensorSpec TokenTensor::spec_without_size() const {
+  TensorSpec without = spec();
+  without.shape.pop_back();
+  return without;
+}
+
 int64_t TokenTensor::Offset(int64_t batch, int64_t token, int64_t head) const {
   const int64_t row = layout == Layout::kBhld ? (batch * heads + head) * tokens + token
                                               : (batch * tokens + token) * heads + head;
   return start + row * head_bytes();
 }
 
-Region TokenTensor::Rows(const TokenRange& range, int32_t buffer, int64_t offset,
-                         int64_t pitch) const {
-  return {.offset = offset,
-          .runs = int64_t{range.count} * heads,
+Region TokenTensor::Rows(const TokenRange& range, int32_t buffer, int64_t pitch) const {
+  return {.runs = int64_t{range.count} * heads,
           .run_bytes = head_bytes(),
           .pitch = pitch,
           .buffer = buffer,
@@ -78,6 +80,15 @@ Region TokenTensor::Rows(const TokenRange& range, int32_t buffer, int64_t offset
           .host_offset = Offset(range.batch, range.first, 0),
           .group_stride = Offset(0, 1, 0) - start,
           .run_stride = Offset(0, 0, 1) - start};
+}
+
+void TokenTensor::ReadHead(ByteSource& payload, const TokenRange& range, int32_t head,
+                           int64_t pitch, std::vector<std::byte>& rows) const {
+  rows.resize(range.count * pitch);
+  for (int64_t token = 0; token < range.count; ++token) {
+    payload.Read(Offset(range.batch, range.first + token, head),
+                 std::span(rows).subspan(token * pitch, head_bytes()));
+  }
 }
 
 }  // namespace attnd::engine

@@ -1,10 +1,13 @@
 #ifndef ATTND_SERVER_ENGINE_TOKEN_TENSOR_H_
 #define ATTND_SERVER_ENGINE_TOKEN_TENSOR_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/engine/byte_source.h"
 #include "server/engine/limits.h"
 #include "server/engine/regions.h"
 #include "server/engine/tensor.h"
@@ -40,15 +43,22 @@ struct TokenTensor {
                                           Layout layout, int64_t start, const Limits& limits);
 
   TensorSpec spec() const;
+  // For one value a head, which callers see without a last axis.
+  TensorSpec spec_without_size() const;
   int64_t head_bytes() const { return ByteCount(dtype, size); }
+  int64_t device_pitch() const { return ByteCount(dtype, HeadPitch(dtype, size)); }
   int64_t bytes() const { return int64_t{batches} * tokens * heads * head_bytes(); }
   int64_t end() const { return start + bytes(); }
 
   // Where one head of one token is in the payload.
   int64_t Offset(int64_t batch, int64_t token, int64_t head) const;
 
-  // Pairs `range` in host buffer `buffer` with [tokens, heads, pitch bytes] at `offset`.
-  Region Rows(const TokenRange& range, int32_t buffer, int64_t offset, int64_t pitch) const;
+  // Pairs `range` in host buffer `buffer` with [tokens, heads, pitch bytes].
+  Region Rows(const TokenRange& range, int32_t buffer, int64_t pitch) const;
+
+  // Copies one head of `range` into `rows`, as [tokens, pitch bytes].
+  void ReadHead(ByteSource& payload, const TokenRange& range, int32_t head, int64_t pitch,
+                std::vector<std::byte>& rows) const;
 };
 
 }  // namespace attnd::engine

@@ -4,21 +4,21 @@
 #include <cmath>
 
 namespace attnd::engine {
-namespace {
-
-constexpr double kSampleSeconds = 0.25;
-constexpr int64_t kLeastRows = 16;
-
-}  // namespace
 
 double Tolerance(DType dtype) {
   if (dtype == DType::kFloat32) return 1e-5;
   return dtype == DType::kFloat16 ? 1e-3 : 5e-3;
 }
 
+// Kernels may flush float32's subnormal numbers, and so bfloat16's, to zero.
+ErrorMeter::ErrorMeter(DType dtype)
+    : smallest_normal_(dtype == DType::kFloat16 ? 0x1p-14 : 0x1p-126),
+      smallest_step_(dtype == DType::kFloat16 ? 0x1p-24 : 0x1p-126) {}
+
 void ErrorMeter::Add(double result, double reference) {
   const double error = std::abs(result - reference);
-  error_squares_ += error * error;
+  const bool underflows = reference != 0 && std::abs(reference) < smallest_normal_;
+  error_squares_ += underflows && error <= smallest_step_ ? 0 : error * error;
   reference_squares_ += reference * reference;
   if (error > max_error_ || std::isnan(error)) max_error_ = error;
 }
@@ -34,11 +34,10 @@ Verification ErrorMeter::Report(double tolerance, int64_t rows_checked, int64_t 
           .rows_total = rows_total};
 }
 
-RowSample::RowSample(int64_t rows, double seconds) : rows_(rows), size_(rows) {
-  if (seconds <= kSampleSeconds) return;
-  const auto affordable =
-      static_cast<int64_t>(static_cast<double>(rows) * kSampleSeconds / seconds);
-  size_ = std::min(rows, std::max(affordable, kLeastRows));
+RowSample::RowSample(int64_t rows, double seconds, int64_t least_rows) : rows_(rows), size_(rows) {
+  if (seconds <= kSeconds) return;
+  const auto affordable = static_cast<int64_t>(static_cast<double>(rows) * kSeconds / seconds);
+  size_ = std::min(rows, std::max(affordable, least_rows));
 }
 
 int64_t RowSample::operator[](int64_t index) const {

@@ -23,11 +23,18 @@ double Tolerance(DType dtype);
 
 class ErrorMeter {
  public:
+  // Of results in `dtype`.
+  explicit ErrorMeter(DType dtype = DType::kFloat32);
+
+  // Where the reference underflows the dtype, an error within the dtype's smallest step is left out
+  // of the norm, as it is of the promise. A long softmax in float16 is mostly such elements.
   void Add(double result, double reference);
   // NaN anywhere fails, as does any difference from a reference that is all zeros.
   Verification Report(double tolerance, int64_t rows_checked, int64_t rows_total) const;
 
  private:
+  double smallest_normal_;
+  double smallest_step_;
   double error_squares_ = 0;
   double reference_squares_ = 0;
   double max_error_ = 0;
@@ -37,8 +44,11 @@ class ErrorMeter {
 // sample spreads over the whole request. The same arguments give the same rows.
 class RowSample {
  public:
+  // About as long as a verification should take.
+  static constexpr double kSeconds = 0.25;
+
   // Checking all `rows` would take `seconds`.
-  RowSample(int64_t rows, double seconds);
+  RowSample(int64_t rows, double seconds, int64_t least_rows = 16);
 
   int64_t size() const { return size_; }
   // Grows with `index`.

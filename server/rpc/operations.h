@@ -1,36 +1,29 @@
-// The operations that the server has, for transports that carry any of them.
+// Converts each operation's messages to and from the engine's types.
 #ifndef ATTND_SERVER_RPC_OPERATIONS_H_
 #define ATTND_SERVER_RPC_OPERATIONS_H_
 
+#include "absl/status/statusor.h"
 #include "attnd/v1/attnd.pb.h"
-#include "server/rpc/attention_wire.h"
+#include "server/engine/limits.h"
 #include "server/rpc/wire.h"
 
 namespace attnd::rpc {
 
+// Each validates all of a request but its data, to which the result points.
+absl::StatusOr<DecodedCall> Decode(const v1::AttentionRequest& request, const Limits& limits);
+absl::StatusOr<DecodedCall> Decode(const v1::SoftmaxRequest& request, const Limits& limits);
+absl::StatusOr<DecodedCall> Decode(const v1::GatedDeltaRequest& request, const Limits& limits);
 // Also makes `result` the operation's, so that Encode knows which to write.
-inline absl::StatusOr<DecodedCall> Decode(const v1::Call& call, const Limits& limits,
-                                          v1::Result& result) {
-  switch (call.operation_case()) {
-    case v1::Call::kAttention:
-      result.mutable_attention();
-      return Decode(call.attention(), limits);
-    case v1::Call::OPERATION_NOT_SET:
-      break;
-  }
-  return engine::Invalid("the header names no operation that this server has");
-}
+absl::StatusOr<DecodedCall> Decode(const v1::Call& call, const Limits& limits, v1::Result& result);
 
-inline void Encode(const engine::Operation& operation, const engine::Outcome& outcome,
-                   ReplyData data, v1::Result& result) {
-  switch (result.operation_case()) {
-    case v1::Result::kAttention:
-      Encode(operation, outcome, data, *result.mutable_attention());
-      break;
-    case v1::Result::OPERATION_NOT_SET:
-      break;
-  }
-}
+void Encode(const engine::Operation& operation, const engine::Outcome& outcome, ReplyData data,
+            v1::AttentionReply& reply);
+void Encode(const engine::Operation& operation, const engine::Outcome& outcome, ReplyData data,
+            v1::SoftmaxReply& reply);
+void Encode(const engine::Operation& operation, const engine::Outcome& outcome, ReplyData data,
+            v1::GatedDeltaReply& reply);
+void Encode(const engine::Operation& operation, const engine::Outcome& outcome, ReplyData data,
+            v1::Result& result);
 
 }  // namespace attnd::rpc
 

@@ -35,6 +35,18 @@ class Service final : public v1::Attnd::CallbackService {
     return new rpc::UnaryCall(*engine_, *context, *request, *reply);
   }
 
+  grpc::ServerUnaryReactor* Softmax(grpc::CallbackServerContext* context,
+                                    const v1::SoftmaxRequest* request,
+                                    v1::SoftmaxReply* reply) override {
+    return new rpc::UnaryCall(*engine_, *context, *request, *reply);
+  }
+
+  grpc::ServerUnaryReactor* GatedDelta(grpc::CallbackServerContext* context,
+                                       const v1::GatedDeltaRequest* request,
+                                       v1::GatedDeltaReply* reply) override {
+    return new rpc::UnaryCall(*engine_, *context, *request, *reply);
+  }
+
   rpc::ChunkedReactor* Chunked(grpc::CallbackServerContext* context) override {
     return rpc::StartChunkedCall(*engine_, *context);
   }

@@ -59,11 +59,14 @@ inline absl::StatusOr<engine::Layout> DecodeLayout(int layout) {
   return engine::Invalid("layout is ", layout, ", unknown, but needs to be packed, bhld or blhd");
 }
 
+// For what a message's getter returned.
+inline bool IsSet(const v1::Tensor& field) { return &field != &v1::Tensor::default_instance(); }
+
 inline absl::StatusOr<engine::TensorSpec> DecodeSpec(std::string_view name,
                                                      const v1::Tensor& tensor) {
   // Errors quote shapes, and a status has room for only a few KiB.
   constexpr int kMostQuotedAxes = 16;
-  if (&tensor == &v1::Tensor::default_instance()) return engine::Invalid(name, " is missing");
+  if (!IsSet(tensor)) return engine::Invalid(name, " is missing");
   if (tensor.shape_size() > kMostQuotedAxes) {
     return engine::Invalid(name, " has rank ", tensor.shape_size(), ", but may have 4 at most");
   }

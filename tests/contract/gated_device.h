@@ -35,6 +35,11 @@ class GatedDevice final : public Device {
   const AttentionKernel& AttentionKernelFor(const AttentionShape& shape) const override {
     return device_->AttentionKernelFor(shape);
   }
+  const SoftmaxKernel& softmax_kernel() const override { return device_->softmax_kernel(); }
+  const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& shape,
+                                              std::span<const int32_t> lengths) const override {
+    return device_->GatedDeltaKernelFor(shape, lengths);
+  }
 
  private:
   class GatedSlot final : public Slot {

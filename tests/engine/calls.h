@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "absl/strings/cord.h"
-#include "server/engine/attention_operation.h"
+#include "server/engine/attention/operation.h"
 
 namespace attnd::engine {
 

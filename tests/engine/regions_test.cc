@@ -22,12 +22,17 @@ void InPieces(std::string& transfer, size_t size, auto copy) {
   }
 }
 
+Region At(int64_t offset, Region region) {
+  region.offset = offset;
+  return region;
+}
+
 // Two heads of three tokens, each two bytes, of which two tokens are valid.
 RegionList HeadsFirst() {
   const TokenTensor tensor{
       .layout = Layout::kBhld, .dtype = DType::kFloat16, .tokens = 3, .heads = 2, .start = 1};
   RegionList regions;
-  regions.Add(tensor.Rows({.count = 2}, 0, /*offset=*/2, /*pitch=*/3));
+  regions.Add(At(2, tensor.Rows({.count = 2}, 0, /*pitch=*/3)));
   return regions;
 }
 
@@ -58,10 +63,10 @@ TEST(Regions, AdjacentSequencesBecomeOneRegionAndAGapStartsAnother) {
   const TokenTensor tensor{.tokens = 2000, .heads = 3, .size = 4};
   RegionList regions;
   for (int64_t token = 0; token < 1000; ++token) {
-    regions.Add(tensor.Rows({.first = token, .count = 1}, 0, token * 48, 16));
+    regions.Add(At(token * 48, tensor.Rows({.first = token, .count = 1}, 0, 16)));
   }
   EXPECT_EQ(regions.size(), 1);
-  regions.Add(tensor.Rows({.first = 1001, .count = 1}, 0, 1000 * 48, 16));
+  regions.Add(At(1000 * 48, tensor.Rows({.first = 1001, .count = 1}, 0, 16)));
   EXPECT_EQ(regions.size(), 2);
 }
 

@@ -66,6 +66,16 @@ class Client {
   CallHandle AttentionAsync(v1::AttentionRequest request, Callback<v1::AttentionReply> done,
                             const CallOptions& options = {});
 
+  absl::StatusOr<v1::SoftmaxReply> Softmax(v1::SoftmaxRequest request,
+                                           const CallOptions& options = {});
+  CallHandle SoftmaxAsync(v1::SoftmaxRequest request, Callback<v1::SoftmaxReply> done,
+                          const CallOptions& options = {});
+
+  absl::StatusOr<v1::GatedDeltaReply> GatedDelta(v1::GatedDeltaRequest request,
+                                                 const CallOptions& options = {});
+  CallHandle GatedDeltaAsync(v1::GatedDeltaRequest request, Callback<v1::GatedDeltaReply> done,
+                             const CallOptions& options = {});
+
   // The server's version, devices and limits.
   absl::StatusOr<v1::InfoReply> Info(const CallOptions& options = {});
 

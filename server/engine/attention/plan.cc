@@ -1,4 +1,4 @@
-#include "server/engine/attention_plan.h"
+#include "server/engine/attention/plan.h"
 
 #include <algorithm>
 #include <iterator>
@@ -6,19 +6,14 @@
 #include <utility>
 #include <vector>
 
-#include "absl/log/absl_check.h"
 #include "kernels/attention_schedule.h"
+#include "server/engine/plan_builder.h"
 
 namespace attnd::engine {
 namespace {
 
 // q, k, v, out and lse each start on kDeviceAlignment, and the small tables fit in one more.
 constexpr int64_t kAlignmentBytes = 6 * kDeviceAlignment;
-
-int64_t KeyPitch(const AttentionShape& shape) { return ByteCount(shape.dtype, shape.key_pitch()); }
-int64_t ValuePitch(const AttentionShape& shape) {
-  return ByteCount(shape.dtype, shape.value_pitch());
-}
 
 // The rows of k and v that go to the device: those that a query may read, and shared ones once.
 void ForEachKeyRange(const AttentionProblem& problem,
@@ -45,75 +40,46 @@ struct Tables {
   uint32_t tile_counter = 0;
 };
 
-// Fills `memory` from its start, describing each copy as it goes.
 class Planner {
  public:
-  Planner(std::span<const AttentionProblem* const> problems, std::span<std::byte> memory)
-      : problems_(problems), memory_(memory), batch_{.shape = problems.front()->shape} {}
+  Planner(std::span<const AttentionProblem* const> problems,
+          std::span<const absl::Cord* const> payloads, std::span<std::byte> memory)
+      : problems_(problems), builder_(payloads, memory), batch_{.shape = problems.front()->shape} {}
 
-  BatchPlan Build(std::span<const absl::Cord* const> payloads, const AttentionKernel& kernel) && {
-    plan_.kernel = kernel.name();
-    plan_.tables = tables_;
-    for (const absl::Cord* payload : payloads) plan_.sources.emplace_back(*payload);
+  BatchPlan Build(const AttentionKernel& kernel) && {
     for (int32_t job = 0; job < std::ssize(problems_); ++job) AddSequences(job);
-    batch_.q = AddInput(&AttentionProblem::q, ForEachQueryRange, KeyPitch(batch_.shape));
-    batch_.k = AddInput(&AttentionProblem::k, ForEachKeyRange, KeyPitch(batch_.shape));
-    batch_.v = AddInput(&AttentionProblem::v, ForEachKeyRange, ValuePitch(batch_.shape));
+    batch_.q = AddInput(&AttentionProblem::q, ForEachQueryRange);
+    batch_.k = AddInput(&AttentionProblem::k, ForEachKeyRange);
+    batch_.v = AddInput(&AttentionProblem::v, ForEachKeyRange);
 
     tables_->schedule =
         ScheduleAttention(batch_.shape, kernel.Traits(batch_.shape), tables_->sequences);
-    batch_.sequences = AddTable<AttentionSequence>(tables_->sequences);
-    batch_.tiles = AddTable<AttentionTile>(tables_->schedule.tiles);
-    batch_.tile_counter = AddTable<uint32_t>({&tables_->tile_counter, 1});
-    plan_.input = memory_.first(used_);
-
+    batch_.sequences = builder_.UploadTable<AttentionSequence>(tables_->sequences);
+    batch_.tiles = builder_.UploadTable<AttentionTile>(tables_->schedule.tiles);
+    batch_.tile_counter = builder_.UploadTable<uint32_t>({&tables_->tile_counter, 1});
     AddOutputs();
+
+    BatchPlan plan = std::move(builder_).Finish();
+    plan.kernels.assign(problems_.size(), kernel.name());
+    plan.tables = tables_;
     for (const int32_t tile_count : tables_->schedule.launch_sizes) {
       batch_.tile_count = tile_count;
-      plan_.launches.emplace_back(
+      plan.launches.emplace_back(
           [&kernel, batch = batch_](StreamHandle stream) { return kernel.Run(batch, stream); });
       batch_.tiles += tile_count;
     }
-    return std::move(plan_);
+    return plan;
   }
 
  private:
-  std::byte* Align(int64_t alignment) {
-    Use(RoundUp(used_, alignment));
-    return memory_.data() + used_;
-  }
-
-  void Use(int64_t end) {
-    ABSL_CHECK_LE(end, std::ssize(memory_)) << "AttentionCost is too low";
-    used_ = end;
-  }
-
-  void Upload(const Region& region) {
-    plan_.uploads.Add(region);
-    Use(region.end());
-  }
-
-  template <typename T>
-  T* AddTable(std::span<const T> table) {
-    if (table.empty()) return nullptr;
-    auto* data = reinterpret_cast<T*>(Align(kRowAlignment));
-    const auto bytes = static_cast<int64_t>(table.size_bytes());
-    Upload({.offset = used_,
-            .run_bytes = bytes,
-            .pitch = bytes,
-            .buffer = static_cast<int32_t>(plan_.sources.size())});
-    plan_.sources.emplace_back(std::as_bytes(table));
-    return data;
-  }
-
   void AddSequences(int32_t job) {
     const AttentionProblem& problem = *problems_[job];
-    const float* alibi_slopes = AddTable<float>(problem.options.alibi_slopes);
-    const float* sinks = AddTable<float>(problem.options.sinks);
+    const float* alibi_slopes = builder_.UploadTable<float>(problem.options.alibi_slopes);
+    const float* sinks = builder_.UploadTable<float>(problem.options.sinks);
     std::vector<Mask> masks;
     for (const MaskTensor& mask : problem.masks) {
-      masks.push_back(mask.OnDevice(Align(kRowAlignment)));
-      Upload(mask.Rows(job, used_));
+      masks.push_back(mask.OnDevice(builder_.Align(kRowAlignment), mask.aligned_pitch()));
+      builder_.Upload(mask.Rows(job, mask.aligned_pitch()));
     }
     const int32_t first_kv_row = batch_.kv_rows;
     problem.ForEachSequence([&](const RequestSequence& request) {
@@ -129,44 +95,44 @@ class Planner {
     });
   }
 
-  const void* AddInput(TokenTensor AttentionProblem::* tensor, decltype(ForEachKeyRange) ranges,
-                       int64_t pitch) {
-    const std::byte* data = Align(kDeviceAlignment);
+  const void* AddInput(TokenTensor AttentionProblem::* member, decltype(ForEachKeyRange) ranges) {
+    const std::byte* data = builder_.Align(kDeviceAlignment);
     for (int32_t job = 0; job < std::ssize(problems_); ++job) {
+      const TokenTensor& tensor = problems_[job]->*member;
       ranges(*problems_[job], [&](const TokenRange& range) {
-        Upload((problems_[job]->*tensor).Rows(range, job, used_, pitch));
+        builder_.Upload(tensor.Rows(range, job, tensor.device_pitch()));
       });
     }
     return data;
   }
 
   void AddOutputs() {
-    batch_.out = Align(kDeviceAlignment);
-    const int64_t start = used_;
     const auto add = [&](TokenTensor AttentionProblem::* tensor, int64_t pitch, auto wanted) {
       for (int32_t job = 0; job < std::ssize(problems_); ++job) {
         ForEachQueryRange(*problems_[job], [&](const TokenRange& range) {
-          const Region region = (problems_[job]->*tensor).Rows(range, job, used_ - start, pitch);
-          if (wanted(problems_[job])) plan_.downloads.Add(region);
-          Use(start + region.end());
+          const Region region = (problems_[job]->*tensor).Rows(range, job, pitch);
+          if (wanted(problems_[job])) {
+            builder_.Download(region);
+          } else {
+            builder_.Reserve(region.runs * pitch);
+          }
         });
       }
     };
-    add(&AttentionProblem::out, ValuePitch(batch_.shape), [](const auto*) { return true; });
+    batch_.out = builder_.BeginOutputs();
+    add(&AttentionProblem::out, problems_.front()->out.device_pitch(),
+        [](const auto*) { return true; });
     const auto wants_lse = [](const auto* problem) { return problem->options.return_lse; };
     if (std::ranges::any_of(problems_, wants_lse)) {
-      batch_.lse = reinterpret_cast<float*>(Align(kDeviceAlignment));
+      batch_.lse = reinterpret_cast<float*>(builder_.Align(kDeviceAlignment));
       add(&AttentionProblem::lse, sizeof(float), wants_lse);
     }
-    plan_.output = memory_.subspan(start, used_ - start);
   }
 
   std::span<const AttentionProblem* const> problems_;
-  std::span<std::byte> memory_;
-  int64_t used_ = 0;
+  PlanBuilder builder_;
   AttentionBatch batch_;
   std::shared_ptr<Tables> tables_ = std::make_shared<Tables>();
-  BatchPlan plan_;
 };
 
 }  // namespace
@@ -174,7 +140,7 @@ class Planner {
 Cost AttentionCost(const AttentionProblem& problem, const AttentionKernel& kernel) {
   const AttentionShape& shape = problem.shape;
   const AttentionTraits traits = kernel.Traits(shape);
-  const int64_t head_bytes = KeyPitch(shape) + ValuePitch(shape);
+  const int64_t head_bytes = problem.k.device_pitch() + problem.v.device_pitch();
   const int64_t float_per_head = ByteCount(DType::kFloat32, shape.q_heads);
   int64_t bytes = kAlignmentBytes;
   int64_t lse_bytes = 0;
@@ -189,7 +155,7 @@ Cost AttentionCost(const AttentionProblem& problem, const AttentionKernel& kerne
   });
   ForEachKeyRange(
       problem, [&](const TokenRange& keys) { bytes += head_bytes * shape.kv_heads * keys.count; });
-  for (const MaskTensor& mask : problem.masks) bytes += mask.device_bytes();
+  for (const MaskTensor& mask : problem.masks) bytes += mask.row_count() * mask.aligned_pitch();
   if (!problem.options.alibi_slopes.empty()) bytes += float_per_head;
   if (!problem.options.sinks.empty()) bytes += float_per_head;
   if (problem.options.return_lse) bytes += std::exchange(lse_bytes, 0);
@@ -201,7 +167,7 @@ Cost AttentionCost(const AttentionProblem& problem, const AttentionKernel& kerne
 BatchPlan PlanAttention(std::span<const AttentionProblem* const> problems,
                         std::span<const absl::Cord* const> payloads, const AttentionKernel& kernel,
                         std::span<std::byte> memory) {
-  return Planner(problems, memory).Build(payloads, kernel);
+  return Planner(problems, payloads, memory).Build(kernel);
 }
 
 }  // namespace attnd::engine

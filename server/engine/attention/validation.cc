@@ -1,39 +1,16 @@
-#include <algorithm>
 #include <array>
-#include <cmath>
 #include <iterator>
 #include <span>
-#include <string>
 #include <string_view>
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "server/engine/attention_problem.h"
+#include "server/engine/attention/problem.h"
 #include "server/engine/errors.h"
+#include "server/engine/header_checks.h"
 
 namespace attnd::engine {
 namespace {
-
-std::string Shaped(std::string_view name, const TokenTensor& tensor) {
-  return absl::StrCat(name, " has shape ", ShapeText(tensor.spec().shape));
-}
-
-absl::StatusOr<TokenTensor> AddInput(std::string_view name, const TensorSpec& spec,
-                                     const Limits& limits, AttentionProblem& problem) {
-  ABSL_ASSIGN_OR_RETURN(
-      const TokenTensor tensor,
-      TokenTensor::From(name, spec, problem.options.layout, TotalBytes(problem.inputs), limits));
-  if (tensor.size < 1 || tensor.size > kMaxHeadSize) {
-    return Invalid(Shaped(name, tensor), " with head size ", tensor.size,
-                   ", but the limit is 1 to ", kMaxHeadSize);
-  }
-  if (!problem.inputs.empty() && tensor.dtype != problem.q.dtype) {
-    return Invalid(name, " has dtype ", DTypeName(tensor.dtype), ", but must have q's, ",
-                   DTypeName(problem.q.dtype));
-  }
-  problem.inputs.push_back({name, spec, tensor.bytes()});
-  return tensor;
-}
 
 absl::Status CheckShapesAgree(const TokenTensor& q, const TokenTensor& k, const TokenTensor& v) {
   const auto refuse = [&](const auto&... why) {
@@ -56,43 +33,11 @@ absl::Status CheckShapesAgree(const TokenTensor& q, const TokenTensor& k, const 
   return absl::OkStatus();
 }
 
-absl::Status CheckLengths(std::string_view name, std::span<const int32_t> lengths,
-                          int64_t sequences, std::string_view tensor_name,
-                          const TokenTensor& tensor) {
-  if (!lengths.empty() && std::ssize(lengths) != sequences) {
-    return Invalid(name, " has ", lengths.size(), " entries, but the batch has ", sequences,
-                   " sequences, going by ",
-                   tensor.layout == Layout::kPacked ? "q_lens (one if unset)" : "q's batch axis");
-  }
-  int64_t sum = 0;
-  for (size_t i = 0; i < lengths.size(); ++i) {
-    if (lengths[i] < 0) {
-      return Invalid(name, "[", i, "] is ", lengths[i], ", but a length cannot be negative");
-    }
-    if (tensor.layout != Layout::kPacked && lengths[i] > tensor.tokens) {
-      return Invalid(name, "[", i, "] is ", lengths[i], ", but ", Shaped(tensor_name, tensor),
-                     " with room for ", tensor.tokens, " tokens a sequence");
-    }
-    sum += lengths[i];
-  }
-  if (tensor.layout == Layout::kPacked && sum > tensor.tokens) {
-    const bool cumulative = lengths.back() == tensor.tokens && std::ranges::is_sorted(lengths);
-    return Invalid(name, " adds up to ", sum, ", but ", Shaped(tensor_name, tensor), " with ",
-                   tensor.tokens, " tokens", cumulative ? "; are these cumulative offsets?" : "");
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<int32_t> CountSequences(const AttentionProblem& problem, const Limits& limits) {
+absl::StatusOr<int32_t> CheckSequences(const AttentionProblem& problem, const Limits& limits) {
   const AttentionOptions& options = problem.options;
   const bool packed = options.layout == Layout::kPacked;
-  const int64_t count =
-      packed ? std::max<int64_t>(1, std::ssize(options.q_lens)) : problem.q.batches;
-  if (count > limits.sequences) {
-    return Invalid("the request has ", count, " sequences, past the limit of ", limits.sequences,
-                   " (--max-sequences)");
-  }
-  ABSL_RETURN_IF_ERROR(CheckLengths("q_lens", options.q_lens, count, "q", problem.q));
+  ABSL_ASSIGN_OR_RETURN(const int32_t count,
+                        CountSequences("q_lens", options.q_lens, problem.q, limits));
   ABSL_RETURN_IF_ERROR(CheckLengths("kv_lens", options.kv_lens, count, "k", problem.k));
   if (!options.q_lens.empty() && options.kv_lens.empty() &&
       (!packed || problem.k.tokens != problem.q.tokens)) {
@@ -104,7 +49,7 @@ absl::StatusOr<int32_t> CountSequences(const AttentionProblem& problem, const Li
     return Invalid("q_offsets has ", options.q_offsets.size(), " entries, but needs 1, or ", count,
                    " for one a sequence");
   }
-  return static_cast<int32_t>(count);
+  return count;
 }
 
 absl::Status CheckWindow(std::string_view name, std::optional<int32_t> bound) {
@@ -113,37 +58,15 @@ absl::Status CheckWindow(std::string_view name, std::optional<int32_t> bound) {
                  ", but cannot be negative; for no bound, leave it unset (None in Python)");
 }
 
-absl::Status CheckSwitch(std::string_view name, float value) {
-  if (std::isfinite(value) && value >= 0) return absl::OkStatus();
-  return Invalid(name, " is ", value, ", but must be finite and at least 0; 0 turns it off");
-}
-
-absl::Status CheckPerHead(std::string_view name, std::span<const float> values, int32_t heads,
-                          bool may_be_off) {
-  if (!values.empty() && std::ssize(values) != heads) {
-    return Invalid(name, " has ", values.size(), " entries, but needs one for each of q's ", heads,
-                   " heads");
-  }
-  for (size_t i = 0; i < values.size(); ++i) {
-    if (std::isfinite(values[i]) || (may_be_off && values[i] < 0)) continue;
-    return Invalid(name, "[", i, "] is ", values[i], ", but must be finite",
-                   may_be_off ? " or -inf" : "");
-  }
-  return absl::OkStatus();
-}
-
 absl::Status CheckOptions(const AttentionOptions& options, int32_t heads) {
-  if (options.scale && !std::isfinite(*options.scale)) {
-    return Invalid("scale is ", *options.scale,
-                   ", but must be finite; leave it unset for 1 / sqrt(head size)");
-  }
+  ABSL_RETURN_IF_ERROR(CheckScale(options.scale, "1 / sqrt(head size)"));
   ABSL_RETURN_IF_ERROR(CheckWindow("window_left", options.window_left));
   ABSL_RETURN_IF_ERROR(CheckWindow("window_right", options.window_right));
   ABSL_RETURN_IF_ERROR(CheckSwitch("softcap", options.softcap));
   ABSL_RETURN_IF_ERROR(CheckSwitch("max_bias", options.max_bias));
   ABSL_RETURN_IF_ERROR(
-      CheckPerHead("alibi_slopes", options.alibi_slopes, heads, /*may_be_off=*/false));
-  return CheckPerHead("sinks", options.sinks, heads, /*may_be_off=*/true);
+      CheckPerHead("alibi_slopes", options.alibi_slopes, "q", heads, /*may_be_off=*/false));
+  return CheckPerHead("sinks", options.sinks, "q", heads, /*may_be_off=*/true);
 }
 
 std::array<int64_t, 3> ScoresOf(const AttentionProblem& problem, int32_t sequence) {
@@ -164,7 +87,7 @@ absl::Status AddMask(const TensorSpec& spec, const Limits& limits, AttentionProb
                    " sequences; give masks, a list with one for each");
   }
   problem.masks = {mask};
-  problem.inputs.push_back({"mask", spec, mask.end() - mask.start});
+  problem.inputs.push_back({"mask", spec, mask.bytes()});
   return absl::OkStatus();
 }
 
@@ -230,25 +153,26 @@ void AddOutputs(AttentionProblem& problem) {
   problem.lse.size = 1;
   problem.lse.start = problem.out.end();
   if (!problem.options.return_lse) return;
-  TensorSpec spec = problem.lse.spec();
-  spec.shape.pop_back();
-  problem.outputs.push_back({"lse", std::move(spec), problem.lse.bytes()});
+  problem.outputs.push_back({"lse", problem.lse.spec_without_size(), problem.lse.bytes()});
 }
 
 }  // namespace
 
 absl::StatusOr<AttentionProblem> ValidateAttention(AttentionHeader header, const Limits& limits) {
   AttentionProblem problem{.options = std::move(header.options)};
-  ABSL_ASSIGN_OR_RETURN(problem.q, AddInput("q", header.q, limits, problem));
-  ABSL_ASSIGN_OR_RETURN(problem.k, AddInput("k", header.k, limits, problem));
-  ABSL_ASSIGN_OR_RETURN(problem.v, AddInput("v", header.v, limits, problem));
+  const auto add = [&](std::string_view name, const TensorSpec& spec) {
+    return AddHeads(name, spec, problem.options.layout, kMaxHeadSize, limits, problem.inputs);
+  };
+  ABSL_ASSIGN_OR_RETURN(problem.q, add("q", header.q));
+  ABSL_ASSIGN_OR_RETURN(problem.k, add("k", header.k));
+  ABSL_ASSIGN_OR_RETURN(problem.v, add("v", header.v));
   ABSL_RETURN_IF_ERROR(CheckShapesAgree(problem.q, problem.k, problem.v));
   problem.shape = {.dtype = problem.q.dtype,
                    .q_heads = problem.q.heads,
                    .kv_heads = problem.k.heads,
                    .key_size = problem.k.size,
                    .value_size = problem.v.size};
-  ABSL_ASSIGN_OR_RETURN(problem.sequence_count, CountSequences(problem, limits));
+  ABSL_ASSIGN_OR_RETURN(problem.sequence_count, CheckSequences(problem, limits));
   ABSL_RETURN_IF_ERROR(CheckOptions(problem.options, problem.q.heads));
   if (header.mask) {
     ABSL_RETURN_IF_ERROR(AddMask(*header.mask, limits, problem));

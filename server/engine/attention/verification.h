@@ -7,7 +7,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
-#include "server/engine/attention_problem.h"
+#include "server/engine/attention/problem.h"
 #include "server/engine/verification.h"
 
 namespace attnd::engine {

@@ -1,4 +1,4 @@
-#include "server/engine/attention_problem.h"
+#include "server/engine/attention/problem.h"
 
 #include <cmath>
 

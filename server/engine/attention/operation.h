@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "server/engine/attention_problem.h"
+#include "server/engine/attention/problem.h"
 #include "server/engine/limits.h"
 #include "server/engine/operation.h"
 

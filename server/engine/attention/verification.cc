@@ -1,4 +1,4 @@
-#include "server/engine/attention_verification.h"
+#include "server/engine/attention/verification.h"
 
 #include <algorithm>
 #include <cstddef>
@@ -75,8 +75,8 @@ class RowChecker {
                                         problem.q.head_bytes()));
     const int32_t kv_head = row.head / problem.shape.group_size();
     if (const std::pair head(row.sequence->index, kv_head); head != loaded_) {
-      LoadHead(problem.k, row.sequence->keys, kv_head, shape_.key_pitch(), k_);
-      LoadHead(problem.v, row.sequence->keys, kv_head, shape_.value_pitch(), v_);
+      problem.k.ReadHead(payload_, row.sequence->keys, kv_head, problem.k.device_pitch(), k_);
+      problem.v.ReadHead(payload_, row.sequence->keys, kv_head, problem.v.device_pitch(), v_);
       loaded_ = head;
     }
 
@@ -96,16 +96,6 @@ class RowChecker {
   }
 
  private:
-  void LoadHead(const TokenTensor& tensor, const TokenRange& keys, int32_t head, int32_t pitch,
-                std::vector<std::byte>& rows) {
-    const int64_t pitch_bytes = ByteCount(tensor.dtype, pitch);
-    rows.resize(keys.count * pitch_bytes);
-    for (int64_t key = 0; key < keys.count; ++key) {
-      payload_.Read(tensor.Offset(keys.batch, keys.first + key, head),
-                    std::span(rows).subspan(key * pitch_bytes, tensor.head_bytes()));
-    }
-  }
-
   Mask LoadMaskRow(const Row& row) {
     const MaskTensor& mask = problem_->masks[row.sequence->mask];
     const int64_t matrix =
@@ -144,7 +134,7 @@ absl::StatusOr<Verification> VerifyAttention(const AttentionProblem& problem,
                                              const absl::Cord& payload, const absl::Cord& reply,
                                              absl::FunctionRef<absl::Status()> still_wanted) {
   const double tolerance = Tolerance(problem.shape.dtype);
-  ErrorMeter meter;
+  ErrorMeter meter(problem.shape.dtype);
   // An empty q may have any number of heads, for which the checker would make room.
   if (problem.q.bytes() == 0) return meter.Report(tolerance, 0, 0);
 

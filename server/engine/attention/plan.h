@@ -6,7 +6,7 @@
 
 #include "absl/strings/cord.h"
 #include "kernels/attention_kernel.h"
-#include "server/engine/attention_problem.h"
+#include "server/engine/attention/problem.h"
 #include "server/engine/operation.h"
 
 namespace attnd::engine {

@@ -1,0 +1,75 @@
+#include "server/engine/attention/operation.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "server/engine/attention/plan.h"
+#include "server/engine/attention/verification.h"
+#include "server/engine/problem_operation.h"
+
+namespace attnd::engine {
+namespace {
+
+class AttentionOperation final : public ProblemOperation<AttentionProblem> {
+ public:
+  using ProblemOperation::ProblemOperation;
+
+  int64_t header_bytes() const override {
+    const AttentionOptions& options = problem().options;
+    return ListBytes(options.q_lens, options.kv_lens, options.q_offsets, options.alibi_slopes,
+                     options.sinks, problem().masks, problem().mask_indices);
+  }
+
+  Cost CostOn(const Device& device) const override {
+    return AttentionCost(problem(), *KernelFor(device));
+  }
+  const void* KernelOn(const Device& device) const override { return KernelFor(device); }
+
+  bool CanShareBatchWith(const Operation& other) const override {
+    const AttentionProblem* theirs = ProblemOf(other);
+    return theirs != nullptr && theirs->shape == problem().shape;
+  }
+
+  BatchPlan Plan(std::span<const Operation* const> batch,
+                 std::span<const absl::Cord* const> payloads, const Device& device,
+                 std::span<std::byte> memory) const override {
+    return PlanAttention(ProblemsOf(batch), payloads, *KernelFor(device), memory);
+  }
+
+  void FillPadding(std::span<std::byte> reply) const override {
+    int64_t padding = int64_t{problem().q.batches} * problem().q.tokens;
+    problem().ForEachSequence(
+        [&](const RequestSequence& sequence) { padding -= sequence.queries.count; });
+    if (padding == 0) return;
+    std::ranges::fill(reply.first(problem().out.bytes()), std::byte{0});
+    constexpr float kEmptyRow = -INFINITY;
+    for (size_t at = problem().lse.start; at < reply.size(); at += sizeof(kEmptyRow)) {
+      std::memcpy(&reply[at], &kEmptyRow, sizeof(kEmptyRow));
+    }
+  }
+
+  double VerificationSeconds() const override { return AttentionVerificationSeconds(problem()); }
+  absl::StatusOr<Verification> Verify(
+      const absl::Cord& payload, const absl::Cord& reply,
+      absl::FunctionRef<absl::Status()> still_wanted) const override {
+    return VerifyAttention(problem(), payload, reply, still_wanted);
+  }
+
+ private:
+  const AttentionKernel* KernelFor(const Device& device) const {
+    return &device.AttentionKernelFor(problem().shape);
+  }
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<const Operation>> MakeAttention(AttentionHeader header,
+                                                               const Limits& limits) {
+  ABSL_ASSIGN_OR_RETURN(AttentionProblem problem, ValidateAttention(std::move(header), limits));
+  return std::make_unique<AttentionOperation>(std::move(problem));
+}
+
+}  // namespace attnd::engine

@@ -1,0 +1,69 @@
+#include "server/engine/gated_delta/operation.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "server/engine/gated_delta/plan.h"
+#include "server/engine/gated_delta/verification.h"
+#include "server/engine/problem_operation.h"
+
+namespace attnd::engine {
+namespace {
+
+class GatedDeltaOperation final : public ProblemOperation<GatedDeltaProblem> {
+ public:
+  using ProblemOperation::ProblemOperation;
+
+  int64_t header_bytes() const override { return ListBytes(problem().options.lens); }
+
+  absl::Status CheckPayload(const absl::Cord& payload) const override {
+    return CheckDecay(problem(), payload);
+  }
+
+  Cost CostOn(const Device& device) const override {
+    return GatedDeltaCost(problem(), *KernelFor(device));
+  }
+  const void* KernelOn(const Device& device) const override { return KernelFor(device); }
+
+  bool CanShareBatchWith(const Operation& other) const override {
+    const GatedDeltaProblem* theirs = ProblemOf(other);
+    return theirs != nullptr && theirs->shape == problem().shape;
+  }
+
+  BatchPlan Plan(std::span<const Operation* const> batch,
+                 std::span<const absl::Cord* const> payloads, const Device& device,
+                 std::span<std::byte> memory) const override {
+    return PlanGatedDelta(ProblemsOf(batch), payloads, *KernelFor(device), memory);
+  }
+
+  void FillPadding(std::span<std::byte> reply) const override {
+    const TokenTensor& out = problem().out;
+    int64_t padding = int64_t{out.batches} * out.tokens;
+    problem().ForEachSequence(
+        [&](int32_t /*index*/, const TokenRange& tokens) { padding -= tokens.count; });
+    if (padding > 0) std::ranges::fill(reply.first(out.bytes()), std::byte{0});
+  }
+
+  double VerificationSeconds() const override { return GatedDeltaVerificationSeconds(problem()); }
+  absl::StatusOr<Verification> Verify(
+      const absl::Cord& payload, const absl::Cord& reply,
+      absl::FunctionRef<absl::Status()> still_wanted) const override {
+    return VerifyGatedDelta(problem(), payload, reply, still_wanted);
+  }
+
+ private:
+  const GatedDeltaKernel* KernelFor(const Device& device) const {
+    return &device.GatedDeltaKernelFor(problem().shape, problem().Lengths());
+  }
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<const Operation>> MakeGatedDelta(GatedDeltaHeader header,
+                                                                const Limits& limits) {
+  ABSL_ASSIGN_OR_RETURN(GatedDeltaProblem problem, ValidateGatedDelta(std::move(header), limits));
+  return std::make_unique<GatedDeltaOperation>(std::move(problem));
+}
+
+}  // namespace attnd::engine
