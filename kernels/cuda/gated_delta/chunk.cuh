@@ -12,6 +12,7 @@
 #ifndef ATTND_KERNELS_CUDA_GATED_DELTA_CHUNK_CUH_
 #define ATTND_KERNELS_CUDA_GATED_DELTA_CHUNK_CUH_
 
+#include "kernels/cuda/fragment.cuh"
 #include "kernels/cuda/gated_delta/launch.h"
 #include "kernels/cuda/hopper/shared_tile.cuh"
 #include "kernels/cuda/warp.cuh"
@@ -31,12 +32,31 @@ struct ChunkTiles {
 // A number for each token of a chunk.
 struct alignas(8) PerToken {
   float values[kChunkTokens];
+};
 
-  // At a thread's element `i` of a Fragment whose columns are tokens.
-  __device__ __forceinline__ float AtColumn(int i) const {
-    const float2 pair = reinterpret_cast<const float2*>(values)[i / 2 * 4 + Lane() % 4];
-    return i % 2 == 0 ? pair.x : pair.y;
+// Those of them that a thread needs for a Fragment whose columns are tokens. Shared memory is slow
+// to answer while the tensor cores read it, so they are fetched together and ahead of their use.
+class PerColumn {
+ public:
+  __device__ __forceinline__ explicit PerColumn(const PerToken& tokens) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) {
+      const float2 pair = reinterpret_cast<const float2*>(tokens.values)[2 * i + Lane() % 4];
+      values_[i] = pair.x;
+      values_[i + 1] = pair.y;
+    }
   }
+
+  __device__ float operator[](int i) const { return values_[i]; }
+
+  __device__ __forceinline__ void Scale(Fragment<kChunkTokens>& matrix) const {
+    matrix.ForEach([&](float& value, int /*half*/, int i) { value *= values_[i]; });
+  }
+
+ private:
+  static constexpr int kCount = Fragment<kChunkTokens>::kPerRow;
+
+  float values_[kCount];
 };
 
 // Below, |q| and |k| are 1 without l2norm. A token that is not live has g = 0, beta = 0 and zeros

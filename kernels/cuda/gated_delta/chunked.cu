@@ -7,6 +7,7 @@
 //   the others    64 columns of the state each, in registers from the first chunk to the last
 // The state is held transposed, as are U and the output. Each is then the left operand of the next
 // product, which wgmma takes from registers, and the state's warpgroups never wait for each other.
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
@@ -102,26 +103,32 @@ class Block {
       PackedTokens packed;
       shared_.prepared[stage].Wait(Parity(chunk));
       StartProductTransposed<kDType>(lower, tiles.k, 0, tiles.k);
-      if constexpr (kOutputs) {
-        StartProductTransposed<kDType>(attend, tiles.q, 0, tiles.k);
-        AwaitProduct<0>(attend);
-      }
+      if constexpr (kOutputs) StartProductTransposed<kDType>(attend, tiles.q, 0, tiles.k);
+      const PerColumn column_exponent(factors.column_exponent);
+      const int top = first_row + Tokens::Row(0);
+      const auto per_row = [&](const PerToken& tokens) {
+        return float2{tokens.values[top], tokens.values[top + 8]};
+      };
+      const float2 row_exponent = per_row(factors.row_exponent);
+      const float2 lower_factor = per_row(factors.lower);
+      const float2 attend_factor = per_row(factors.attend);
       AwaitProduct<0>(lower);
+      if constexpr (kOutputs) AwaitProduct<0>(attend);
 
+      const int past_diagonal = top - Tokens::Column(0);
       lower.ForEach([&](float& value, int half, int i) {
-        const int t = first_row + Tokens::Row(half);
-        const int j = Tokens::Column(i);
-        const float exponent = factors.row_exponent.values[t] - factors.column_exponent.AtColumn(i);
-        const float decay = j <= t ? FastExp2(exponent) : 0;
-        value *= j < t ? decay * factors.lower.values[t] : 0;
-        if constexpr (kOutputs) attend(half, i) *= decay * factors.attend.values[t];
+        const auto own = [&](float2 rows) { return half == 0 ? rows.x : rows.y; };
+        const bool causal = i / 2 * 8 + i % 2 - 8 * half <= past_diagonal;
+        const float decay = FastExp2(causal ? own(row_exponent) - column_exponent[i] : -INFINITY);
+        value *= decay * own(lower_factor);
+        if constexpr (kOutputs) attend(half, i) *= decay * own(attend_factor);
       });
       if constexpr (kOutputs) {
         packed.Pack(attend);
         StoreFragment(packed, tiles.attend, first_row);
       }
       InvertTriangular(lower, warp, shared_.exchanges[chunk % 2], kSolverBarrier);
-      ScaleColumns(lower, factors.beta);
+      PerColumn(factors.beta).Scale(lower);
       packed.Pack(lower);
       StoreFragment(packed, tiles.solve, first_row);
       Announce(shared_.solved[stage]);
@@ -139,7 +146,6 @@ class Block {
       Tokens update;
       Tokens out;
       PackedTokens packed;
-      PackedTokens packed_for_state;
 
       PackedFragment<kDType, kSize> packed_state;
       packed_state.Pack(state);
@@ -152,9 +158,9 @@ class Block {
       } else {
         LoadTransposed(packed, tiles.v, first_column);
       }
-      update.ForEach([&](float& value, int half, int i) {
-        value = fmaf(value, factors.recall.AtColumn(i), packed(half, i));
-      });
+      const PerColumn recall(factors.recall);
+      update.ForEach(
+          [&](float& value, int half, int i) { value = fmaf(value, recall[i], packed(half, i)); });
       packed.Pack(update);
       // Only now are there registers for it.
       if constexpr (kOutputs) {
@@ -162,23 +168,25 @@ class Block {
         AwaitProduct<0>(out);
       }
       shared_.solved[stage].Wait(Parity(chunk));
-      StartProductTransposed<false>(update, packed, tiles.solve);
-      if constexpr (kOutputs) ScaleColumns(out, factors.out);
       const float decay = factors.state_decay;
+      StartProductTransposed<false>(update, packed, tiles.solve);
+      if constexpr (kOutputs) PerColumn(factors.out).Scale(out);
       state.ForEach([&](float& value, int, int) { value *= decay; });
       AwaitProduct<0>(update);
 
       if constexpr (kOutputs) {
         packed.Pack(update);
+        const PackedTokens rest = RestOf(update, packed);
         StartProductTransposed<true>(out, packed, tiles.attend);
+        if constexpr (kSplitsUpdate) StartProductTransposed<true>(out, rest, tiles.attend);
       }
-      ScaleColumns(update, factors.update);
-      packed_for_state.Pack(update);
-      StartAddingProduct(state, packed_for_state, tiles.k);
-      if constexpr (kOutputs) {
-        AwaitProduct<1>(out);
-        StoreOutputs(out, FirstToken(chunk), first_column);
-      }
+      PerColumn(factors.update).Scale(update);
+      if constexpr (kOutputs) AwaitProduct<0>(out);
+      packed.Pack(update);
+      const PackedTokens rest = RestOf(update, packed);
+      StartAddingProduct(state, packed, tiles.k);
+      if constexpr (kSplitsUpdate) StartAddingProduct(state, rest, tiles.k);
+      if constexpr (kOutputs) StoreOutputs(out, FirstToken(chunk), first_column);
       AwaitProduct<0>(state);
       if (ElectOne()) shared_.used[stage].Arrive();
     }
@@ -188,6 +196,10 @@ class Block {
  private:
   using Tokens = Fragment<kChunkTokens>;
   using PackedTokens = PackedFragment<kDType, kChunkTokens>;
+
+  // When a chunk's keys are alike, its updates nearly cancel but their rounding errors do not. In
+  // bfloat16 that is too much, so U goes to the tensor cores as the sum of two matrices.
+  static constexpr bool kSplitsUpdate = kDType == DType::kBFloat16;
 
   __device__ int FirstToken(uint32_t chunk) const {
     return segment_.first_token + static_cast<int>(chunk) * kChunkTokens;
@@ -200,18 +212,16 @@ class Block {
     if (ElectOne()) barrier.Arrive();
   }
 
-  __device__ __forceinline__ static void ScaleColumns(Tokens& matrix, const PerToken& factors) {
-    matrix.ForEach([&](float& value, int /*half*/, int i) { value *= factors.AtColumn(i); });
+  // What rounding left out.
+  __device__ __forceinline__ static PackedTokens RestOf(Tokens exact, PackedTokens rounded) {
+    exact.ForEach([&](float& value, int half, int i) { value -= rounded(half, i); });
+    rounded.Pack(exact);
+    return rounded;
   }
 
   // Through the warp's own columns of shared memory, which turns tokens back into rows.
   __device__ __forceinline__ void StoreOutputs(const Tokens& out, int first_token,
                                                int first_column) {
-    PackedTokens packed;
-    packed.Pack(out);
-    __syncwarp();
-    StoreTransposed(packed, shared_.out, first_column);
-    __syncwarp();
     const int pitch = HeadPitch(kDType, shape_.value_size);
     const int column = first_column + Lane() % 2 * 8;
     const int token = Lane() / 2;
@@ -220,11 +230,18 @@ class Block {
     uint16_t* target = static_cast<uint16_t*>(arguments_.batch.out) +
                        (segment_.sequence.row + first_token + token) * row_pitch +
                        segment_.head * pitch + column;
+    PackedTokens packed;
+    packed.Pack(out);
+    __syncwarp();
+    StoreTransposed(packed, shared_.out, first_column);
+    __syncwarp();
+    uint4 pieces[kChunkTokens / 16];
 #pragma unroll
-    for (int later = 0; later < kChunkTokens; later += 16) {
-      if (later >= tokens) break;
-      *reinterpret_cast<uint4*>(target + later * row_pitch) =
-          shared_.out.Piece(token + later, column);
+    for (int i = 0; i < kChunkTokens / 16; ++i)
+      pieces[i] = shared_.out.Piece(token + 16 * i, column);
+#pragma unroll
+    for (int i = 0; i < kChunkTokens / 16; ++i) {
+      if (16 * i < tokens) *reinterpret_cast<uint4*>(target + 16 * i * row_pitch) = pieces[i];
     }
   }
 
@@ -255,7 +272,7 @@ __global__ void __launch_bounds__(Shared<kSize>::kThreads, 1)
   using Work = Block<kDType, kSize, kOutputs>;
   const int warp = Uniform(static_cast<int>(threadIdx.x / kWarpSize));
   if (warp < kWarpsPerGroup) {
-    GiveUpRegisters<40>();
+    GiveUpRegisters<32>();
     Work block(arguments, shared);
     if (warp < kStages) {
       block.Prepare(warp);
@@ -263,10 +280,10 @@ __global__ void __launch_bounds__(Shared<kSize>::kThreads, 1)
       block.Load();
     }
   } else if (warp < 2 * kWarpsPerGroup) {
-    GiveUpRegisters<120>();
+    GiveUpRegisters<96>();
     Work(arguments, shared).Solve(warp - kWarpsPerGroup);
   } else {
-    ClaimRegisters<176>();
+    ClaimRegisters<192>();
     Work(arguments, shared).Advance(16 * (warp - 2 * kWarpsPerGroup));
   }
 }

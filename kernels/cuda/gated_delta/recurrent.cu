@@ -31,7 +31,7 @@ class Block {
     float4 k[kKeySize / 4];
     // exp(g) - 1. A decay near 1 would be rounded the same way at every token, and that adds up.
     float4 fade[kKeySize / 4];
-    float v[kColumns];
+    float4 v[kColumns / 4];
     float beta;
     bool live;
   };
@@ -50,7 +50,7 @@ class Block {
     for (int first = 0; first < length; first += kStagedTokens) {
       const int count = min(kStagedTokens, length - first);
       if (first > 0) __syncthreads();
-      for (int i = Warp(); i < count; i += kWarps) Stage(first + i, tokens[i]);
+      for (int i = 0; i < count; ++i) Stage(first + i, tokens[i]);
       __syncthreads();
       for (int i = 0; i < count; ++i) Step(first + i, tokens[i]);
     }
@@ -86,19 +86,19 @@ class Block {
   __device__ __forceinline__ void VisitState(Vector vector, Element element) {
     const int64_t start = state_head_ * shape_.state_size() + Column();
     const int columns = shape_.value_size - Column();
-    const bool aligned = kOwnColumns == 4 && shape_.value_size % 4 == 0;
+    const int rows = columns > 0 ? shape_.key_size : 0;
+    if constexpr (kOwnColumns == 4) {
+      if (shape_.value_size % 4 == 0) {
 #pragma unroll
-    for (int own = 0; own < kOwnRows; ++own) {
-      if (Row(own) >= shape_.key_size || columns <= 0) break;
-      const int64_t offset = start + Row(own) * shape_.value_size;
-      if constexpr (kOwnColumns == 4) {
-        if (aligned) vector(offset, state_[own]);
-      }
-#pragma unroll
-      for (int c = 0; c < kOwnColumns; ++c) {
-        if (!aligned && c < columns) element(offset + c, state_[own][c]);
+        for (int own = 0; own < kOwnRows; ++own) {
+          if (Row(own) < rows) vector(start + Row(own) * shape_.value_size, state_[own]);
+        }
+        return;
       }
     }
+    ForEachElement([&](float& value, int own, int c) {
+      if (Row(own) < rows && c < columns) element(start + Row(own) * shape_.value_size + c, value);
+    });
   }
 
   __device__ __forceinline__ void LoadState() {
@@ -147,28 +147,44 @@ class Block {
     }
   }
 
-  // Run by one warp.
+  __device__ __forceinline__ void StageValues(int index, Token& token) const {
+    const int column = first_column_ + 4 * Lane();
+    if (Lane() >= kColumns / 4 || column >= shape_.value_size) return;
+    const int64_t head = HeadAt(index, shape_.v_heads);
+    token.v[Lane()] = LoadFour(shape_.dtype, batch_.v, head * shape_.value_pitch() + column);
+  }
+
+  __device__ __forceinline__ void StageGates(int index, Token& token) const {
+    constexpr int kOwn = kKeySize / kWarpSize;
+    const float beta = LoadGate(sequence_.beta, index, state_head_, 0, 1);
+    const int last_channel = shape_.gate_per_channel ? shape_.key_size - 1 : 0;
+    float g[kOwn];
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) {
+      g[i] =
+          LoadGate(sequence_.g, index, state_head_, min(i * kWarpSize + Lane(), last_channel), 0);
+    }
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i)
+      reinterpret_cast<float*>(token.fade)[i * kWarpSize + Lane()] = expm1f(g[i]);
+    if (Lane() == 0) token.beta = beta;
+  }
+
+  // Each warp fetches one part of the token, so that their waits for memory overlap.
   __device__ __forceinline__ void Stage(int index, Token& token) const {
     const bool live = sequence_.IsLive(index);
-    if (Lane() == 0) token.live = live;
+    if (threadIdx.x == 0) token.live = live;
     if (!live) return;
-    const float beta = LoadGate(sequence_.beta, index, state_head_, 0, 1);
-    const int64_t values = HeadAt(index, shape_.v_heads) * shape_.value_pitch() + first_column_;
-    for (int c = Lane(); c < kColumns; c += kWarpSize) {
-      token.v[c] =
-          first_column_ + c < shape_.value_size ? LoadOne(shape_.dtype, batch_.v, values + c) : 0;
+    switch (Warp()) {
+      case 0:
+        return StageHead(batch_.q, HeadAt(index, shape_.q_heads), sequence_.scale, token.q);
+      case 1:
+        return StageHead(batch_.k, HeadAt(index, shape_.k_heads), 1, token.k);
+      case 2:
+        return StageValues(index, token);
+      default:
+        return StageGates(index, token);
     }
-    float fade =
-        shape_.gate_per_channel ? 0 : expm1f(LoadGate(sequence_.g, index, state_head_, 0, 0));
-    for (int row = Lane(); row < kKeySize; row += kWarpSize) {
-      if (shape_.gate_per_channel && row < shape_.key_size) {
-        fade = expm1f(LoadGate(sequence_.g, index, state_head_, row, 0));
-      }
-      reinterpret_cast<float*>(token.fade)[row] = fade;
-    }
-    StageHead(batch_.q, HeadAt(index, shape_.q_heads), sequence_.scale, token.q);
-    StageHead(batch_.k, HeadAt(index, shape_.k_heads), 1, token.k);
-    if (Lane() == 0) token.beta = beta;
   }
 
   __device__ __forceinline__ void Step(int index, const Token& token) {
@@ -182,7 +198,8 @@ class Block {
 #pragma unroll
       for (int c = 0; c < kOwnColumns; ++c) {
         const float recalled = SumDown(update[c]);
-        update[c] = token.beta * (token.v[ColumnInBlock() + c] - (sequence_.delta ? recalled : 0));
+        update[c] = token.beta * (reinterpret_cast<const float*>(token.v)[ColumnInBlock() + c] -
+                                  (sequence_.delta ? recalled : 0));
       }
       ForEachElement([&](float& state, int own, int c) {
         state = fmaf(OwnElement(token.k, own), update[c], state);
@@ -245,11 +262,11 @@ cudaError_t LaunchForSize(const GatedDeltaBatch& batch, cudaStream_t stream) {
 }  // namespace
 
 cudaError_t LaunchDecodeGatedDelta(const GatedDeltaBatch& batch, cudaStream_t stream) {
-  return LaunchForSize<4, kWarps>(batch, stream);
+  return LaunchForSize<4, 4>(batch, stream);
 }
 
 cudaError_t LaunchGeneralGatedDelta(const GatedDeltaBatch& batch, cudaStream_t stream) {
-  return LaunchForSize<2, 3 * kWarps>(batch, stream);
+  return LaunchForSize<2, 12>(batch, stream);
 }
 
 }  // namespace attnd::cuda

@@ -89,7 +89,7 @@ __device__ __forceinline__ void InvertDiagonal(Fragment<16>& square) {
   }
 }
 
-// Replaces warp `warp`'s rows of N, zeros included, by those of the inverse T. Then
+// Replaces warp `warp`'s rows of N, whose diagonal is ignored, by those of the inverse T:
 // T[i, j] = (sum over k > j of T[i, k] N[k, j]) T[j, j], from the diagonal leftwards.
 __device__ __forceinline__ void InvertTriangular(Fragment<64>& rows, int warp,
                                                  SquareExchange& exchange, int barrier) {

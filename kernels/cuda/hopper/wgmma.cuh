@@ -63,7 +63,8 @@ __device__ __forceinline__ void StartProductTransposed(Fragment<kRowsOfB>& sums,
   BeginProduct();
 #pragma unroll
   for (int term = 0; term < kTerms; term += kTermsPerWgmma) {
-    WgmmaShared<kDType>(sums.values, left.At(a.OffsetOf(term)), right.At(b.OffsetOf(term)), term);
+    WgmmaTransposed<kDType>(sums.values, left.At(a.OffsetOf(term)), right.At(b.OffsetOf(term)),
+                            term > 0);
   }
   CommitProduct();
 }
@@ -78,8 +79,8 @@ __device__ __forceinline__ void StartProductTransposed(Fragment<kRowsOfB>& sums,
   BeginProduct();
 #pragma unroll
   for (int term = 0; term < kTerms; term += kTermsPerWgmma) {
-    WgmmaRegistersTransposed<kDType>(sums.values, &a.pairs[term / 4], right.At(b.OffsetOf(term)),
-                                     kAdd || term > 0);
+    WgmmaTransposed<kDType>(sums.values, &a.pairs[term / 4], right.At(b.OffsetOf(term)),
+                            kAdd || term > 0);
   }
   CommitProduct();
 }
@@ -94,7 +95,7 @@ __device__ __forceinline__ void StartAddingProduct(Fragment<kColumns>& sums,
   BeginProduct();
 #pragma unroll
   for (int term = 0; term < kTerms; term += kTermsPerWgmma) {
-    WgmmaRegisters<kDType>(sums.values, &a.pairs[term / 4], right.At(term * kLineBytes));
+    Wgmma<kDType>(sums.values, &a.pairs[term / 4], right.At(term * kLineBytes), true);
   }
   CommitProduct();
 }

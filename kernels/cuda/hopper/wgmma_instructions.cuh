@@ -21,64 +21,75 @@
   "%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123," \
   "%124,%125,%126,%127"
 
-#define ATTND_SUMS_4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
-#define ATTND_SUMS_8(i) ATTND_SUMS_4(i), ATTND_SUMS_4((i) + 4)
-#define ATTND_SUMS_16(i) ATTND_SUMS_8(i), ATTND_SUMS_8((i) + 8)
-#define ATTND_SUMS_32(i) ATTND_SUMS_16(i), ATTND_SUMS_16((i) + 16)
-#define ATTND_SUMS_40(i) ATTND_SUMS_32(i), ATTND_SUMS_8((i) + 32)
-#define ATTND_SUMS_64(i) ATTND_SUMS_32(i), ATTND_SUMS_32((i) + 32)
-#define ATTND_SUMS_128(i) ATTND_SUMS_64(i), ATTND_SUMS_64((i) + 64)
+#define ATTND_SUMS_4(as, i) as(d[i]), as(d[(i) + 1]), as(d[(i) + 2]), as(d[(i) + 3])
+#define ATTND_SUMS_8(as, i) ATTND_SUMS_4(as, i), ATTND_SUMS_4(as, (i) + 4)
+#define ATTND_SUMS_16(as, i) ATTND_SUMS_8(as, i), ATTND_SUMS_8(as, (i) + 8)
+#define ATTND_SUMS_32(as, i) ATTND_SUMS_16(as, i), ATTND_SUMS_16(as, (i) + 16)
+#define ATTND_SUMS_40(as, i) ATTND_SUMS_32(as, i), ATTND_SUMS_8(as, (i) + 32)
+#define ATTND_SUMS_64(as, i) ATTND_SUMS_32(as, i), ATTND_SUMS_32(as, (i) + 32)
+#define ATTND_SUMS_128(as, i) ATTND_SUMS_64(as, i), ATTND_SUMS_64(as, (i) + 64)
 
-#define ATTND_WGMMA_AS(type, columns, count, add, operands, ...)                     \
+#define ATTND_WGMMA_ASM(type, as, add, columns, count, operands, ...)                \
   asm volatile("{ .reg .pred add; setp.ne.u32 add, " add ", 0;\n"                    \
                "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type \
                " {" ATTND_SLOTS_##count "}, " operands "; }"                         \
-               : ATTND_SUMS_##count(0) : __VA_ARGS__)
+               : ATTND_SUMS_##count(as, 0) : __VA_ARGS__)
+
+// Sums that are not added to are pure outputs, or ptxas would keep their registers all along.
+#define ATTND_WGMMA_OF(type, ...)                  \
+  if (add) {                                       \
+    ATTND_WGMMA_ASM(type, "+f", "1", __VA_ARGS__); \
+  } else {                                         \
+    ATTND_WGMMA_ASM(type, "=f", "0", __VA_ARGS__); \
+  }
 
 #define ATTND_WGMMA(...)                     \
   if constexpr (kDType == DType::kFloat16) { \
-    ATTND_WGMMA_AS("f16", __VA_ARGS__);      \
+    ATTND_WGMMA_OF("f16", __VA_ARGS__)       \
   } else {                                   \
-    ATTND_WGMMA_AS("bf16", __VA_ARGS__);     \
+    ATTND_WGMMA_OF("bf16", __VA_ARGS__)      \
   }
+
+#define ATTND_REGISTERS_OF_A "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
 // clang-format on
 
 namespace attnd::cuda {
 
-// d = a b^T, added to d if `add`. `a` and `b` are descriptors of shared memory.
+// In each of these, `add` must be known at compile time and says whether the product is added to
+// `d`. A uint64_t is a descriptor of shared memory.
+
+// d = a b^T
 template <DType kDType, int kCount>
-__device__ __forceinline__ void WgmmaShared(float (&d)[kCount], uint64_t a, uint64_t b, int add) {
+__device__ __forceinline__ void WgmmaTransposed(float (&d)[kCount], uint64_t a, uint64_t b,
+                                                bool add) {
   if constexpr (kCount == 32) {
-    ATTND_WGMMA(64, 32, "%34", "%32, %33, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(add))
+    ATTND_WGMMA(64, 32, "%32, %33, add, 1, 1, 0, 0", "l"(a), "l"(b))
   } else if constexpr (kCount == 40) {
-    ATTND_WGMMA(80, 40, "%42", "%40, %41, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(add))
+    ATTND_WGMMA(80, 40, "%40, %41, add, 1, 1, 0, 0", "l"(a), "l"(b))
   } else {
     static_assert(kCount == 64);
-    ATTND_WGMMA(128, 64, "%66", "%64, %65, add, 1, 1, 0, 0", "l"(a), "l"(b), "r"(add))
+    ATTND_WGMMA(128, 64, "%64, %65, add, 1, 1, 0, 0", "l"(a), "l"(b))
   }
 }
 
-// The same, with `a` in four registers.
 template <DType kDType>
-__device__ __forceinline__ void WgmmaRegistersTransposed(float (&d)[32], const uint32_t* a,
-                                                         uint64_t b, int add) {
-  ATTND_WGMMA(64, 32, "%37", "{%32, %33, %34, %35}, %36, add, 1, 1, 0", "r"(a[0]), "r"(a[1]),
-              "r"(a[2]), "r"(a[3]), "l"(b), "r"(add))
+__device__ __forceinline__ void WgmmaTransposed(float (&d)[32], const uint32_t* a, uint64_t b,
+                                                bool add) {
+  ATTND_WGMMA(64, 32, "{%32, %33, %34, %35}, %36, add, 1, 1, 0", ATTND_REGISTERS_OF_A, "l"(b))
 }
 
-// d += a b, with `a` in four registers.
+// d = a b
 template <DType kDType, int kCount>
-__device__ __forceinline__ void WgmmaRegisters(float (&d)[kCount], const uint32_t* a, uint64_t b) {
-#define ATTND_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
+__device__ __forceinline__ void Wgmma(float (&d)[kCount], const uint32_t* a, uint64_t b, bool add) {
   if constexpr (kCount == 32) {
-    ATTND_WGMMA(64, 32, "1", "{%32, %33, %34, %35}, %36, add, 1, 1, 1", ATTND_INPUTS)
+    ATTND_WGMMA(64, 32, "{%32, %33, %34, %35}, %36, add, 1, 1, 1", ATTND_REGISTERS_OF_A, "l"(b))
   } else if constexpr (kCount == 64) {
-    ATTND_WGMMA(128, 64, "1", "{%64, %65, %66, %67}, %68, add, 1, 1, 1", ATTND_INPUTS)
+    ATTND_WGMMA(128, 64, "{%64, %65, %66, %67}, %68, add, 1, 1, 1", ATTND_REGISTERS_OF_A, "l"(b))
   } else {
     static_assert(kCount == 128);
-    ATTND_WGMMA(256, 128, "1", "{%128, %129, %130, %131}, %132, add, 1, 1, 1", ATTND_INPUTS)
+    ATTND_WGMMA(256, 128, "{%128, %129, %130, %131}, %132, add, 1, 1, 1", ATTND_REGISTERS_OF_A,
+                "l"(b))
   }
-#undef ATTND_INPUTS
 }
 
 }  // namespace attnd::cuda
