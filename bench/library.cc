@@ -72,8 +72,6 @@ const char* ErrorText(Kernels& kernels, const absl::Status& status) {
   return status.ok() ? nullptr : kernels.text.c_str();
 }
 
-}  // namespace
-
 struct ScheduleView {
   const char* kernel;
   const AttentionTile* tiles;
@@ -90,6 +88,8 @@ struct DeltaPlanView {
   const GatedDeltaSchedule::Launch* launches;
   int64_t launch_count;
 };
+
+}  // namespace
 
 // Unless it says otherwise, a function that returns text returns null, or why it failed.
 extern "C" {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
 #include <memory>
 #include <vector>
 
@@ -95,13 +96,13 @@ SoftmaxTraits Softmax::Traits(const SoftmaxProblem& problem) const {
 absl::Status Softmax::Run(std::span<const SoftmaxProblem> problems, void* scratch,
                           StreamHandle /*stream*/) const {
   std::vector<SoftmaxPlan> plans;
-  auto* free_scratch = static_cast<float*>(scratch);
+  auto* free_scratch = static_cast<std::byte*>(scratch);
   double seconds = 0;
   for (const SoftmaxProblem& problem : problems) {
     if (absl::Status status = CheckSoftmax(problem); !status.ok()) return status;
     SoftmaxPlan& plan = plans.emplace_back(HWY_DYNAMIC_DISPATCH(PlanSoftmax)(problem));
-    plan.scratch = free_scratch;
-    free_scratch += plan.ScratchBytes() / sizeof(float);
+    plan.scratch = reinterpret_cast<float*>(free_scratch);
+    free_scratch += plan.ScratchBytes();
     seconds += plan.SecondsOnOneCore();
   }
 

@@ -1,4 +1,5 @@
 #include <memory>
+#include <utility>
 
 #include "gtest/gtest.h"
 #include "kernels/cuda/gated_delta.h"
@@ -17,8 +18,8 @@ constexpr int32_t kMixed = -2;
 // The chunked kernel, made to cut sequences that it would find too short.
 class Segmented final : public GatedDeltaKernel {
  public:
-  Segmented(const cuda::ChunkedGatedDelta& kernel, int32_t segment_length)
-      : kernel_(kernel), segment_length_(segment_length) {}
+  Segmented(cuda::ChunkedGatedDelta kernel, int32_t segment_length)
+      : kernel_(std::move(kernel)), segment_length_(segment_length) {}
 
   GatedDeltaTraits Traits(const GatedDeltaShape& shape,
                           std::span<const int32_t> lengths) const override {

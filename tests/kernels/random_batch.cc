@@ -68,7 +68,7 @@ void RandomBatch::DrawMask(Sequence& sequence) {
   if (dice_.OneIn(3)) options.max_bias = 8;
   const int rows = dice_.OneIn(2) ? 1 : std::max(1, options.q_len);
   const int columns = dice_.OneIn(8) ? 1 : std::max(1, options.kv_len);
-  const int64_t pitch = RoundUp<int64_t>(columns, kRowAlignment * 8 / BitsPerElement(mask.dtype));
+  const auto pitch = RoundUp<int64_t>(columns, kRowAlignment * 8 / BitsPerElement(mask.dtype));
   mask.column_stride = columns == 1 ? 0 : 1;
   mask.row_stride = rows == 1 ? 0 : pitch;
   mask.head_stride = rows * pitch;
