@@ -1,4 +1,4 @@
-"""Attention with every option, in float64 PyTorch, sharing no code with the server or client."""
+"""The operations in float64 PyTorch, sharing no code with the server or client."""
 
 import numpy as np
 import torch
@@ -106,3 +106,54 @@ def padded_attention(q, k, v, *, q_lens=None, kv_lens=None, mask=None, q_offset=
         )
         out[b, :, :q_len], lse[b, :, :q_len] = rows.transpose(0, 1), row_lse.T
     return out, lse
+
+
+def softmax(x, *, mask=None, scale=1.0, max_bias=None, sinks=None, axis=-1):
+    """`x` has the last 1 to 4 axes of [B, H, rows, cols]."""
+    x = exact(x)
+    scores = scale * x[(None,) * (4 - x.ndim)]
+    axis = axis % x.ndim - x.ndim
+    batch, heads = scores.shape[:2]
+    if mask is not None:
+        mask = exact(mask)
+        mask = mask[(None,) * (4 - mask.ndim)]
+        mask = mask.repeat(batch // mask.shape[0], heads // mask.shape[1], 1, 1)
+        visible = mask
+        if mask.dtype != torch.bool:
+            visible = mask != -torch.inf
+            scores = scores + mask_slopes(max_bias or 0, heads)[:, None, None] * mask
+        scores = scores.masked_fill(~visible, -torch.inf)
+    lse = scores.logsumexp(axis, keepdim=True)
+    if sinks is not None:
+        lse = torch.logaddexp(lse, exact(sinks)[:, None, None])
+    return (scores - lse).exp().masked_fill(lse == -torch.inf, 0).reshape(x.shape)
+
+
+def gated_delta(
+    q, k, v, g, beta, *, initial_state=None, scale=None, l2norm=False, token_mask=None, delta=True
+):
+    """One sequence of [L, heads, size] tensors to out [L, Ho, Dv] and state [Hs, Dk, Dv]."""
+    q, k, v = exact(q), exact(k), exact(v)
+    length, _, size = q.shape
+    heads = max(k.shape[1], v.shape[1])
+    out_heads = max(q.shape[1], heads)
+
+    def spread(x, count):
+        return x.repeat_interleave(count // x.shape[1], dim=1)
+
+    if l2norm:
+        q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+    q, k, v = spread(q, out_heads), spread(k, heads), spread(v, heads)
+    g = exact(np.zeros((length, 1)) if g is None else g)
+    decay = (g if g.ndim == 3 else g[..., None]).exp()
+    beta = exact(np.ones((length, 1)) if beta is None else beta)
+    state = q.new_zeros(heads, size, v.shape[2]) if initial_state is None else exact(initial_state)
+    out = q.new_zeros(length, out_heads, v.shape[2])
+    for t in range(length):
+        if token_mask is not None and not token_mask[t]:
+            continue
+        state = decay[t, :, :, None] * state
+        recalled = (k[t, :, None] @ state)[:, 0] if delta else 0
+        state = state + k[t, :, :, None] * (beta[t].reshape(-1, 1) * (v[t] - recalled))[:, None]
+        out[t] = (q[t, :, None] @ state.repeat_interleave(out_heads // heads, dim=0))[:, 0]
+    return out * (size**-0.5 if scale is None else scale), state

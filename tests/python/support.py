@@ -92,9 +92,44 @@ def sequences(q_lens, kv_lens, dtype=np.float32):
     ]
 
 
+def random_mask(shape, dtype):
+    values = normal(*shape, seed=7)
+    return (
+        values > -0.5 if dtype is bool else np.where(values > -0.5, values, -np.inf).astype(dtype)
+    )
+
+
+def delta_inputs(length, heads=(2, 2, 4), sizes=(16, 8), dtype=np.float32, seed=0):
+    """One sequence's q, k, v, g and beta, with unit-length k. `heads` are q's, k's and v's."""
+    q, k, v = (
+        normal(length, count, size, seed=3 * seed + i)
+        for i, (count, size) in enumerate(zip(heads, (sizes[0], *sizes), strict=True))
+    )
+    k /= np.linalg.norm(k, axis=-1, keepdims=True)
+    fall, beta = np.random.default_rng(seed).random((2, length, max(heads[1:])), np.float32)
+    return [q.astype(dtype), k.astype(dtype), v.astype(dtype), -0.2 * fall, beta]
+
+
+def pad(arrays, length):
+    """A [batch, length, ...] array whose padding is NaN, or True."""
+    padded = np.full((len(arrays), length, *arrays[0].shape[1:]), np.nan, arrays[0].dtype)
+    for row, array in zip(padded, arrays, strict=True):
+        row[: len(array)] = array
+    return padded
+
+
+def tolerance(out):
+    return oracle.TOLERANCES[str(out.dtype).removeprefix("torch.")]
+
+
 def assert_close(out, reference):
-    tolerance = oracle.TOLERANCES[str(out.dtype).removeprefix("torch.")]
-    assert oracle.relative_error(out, reference) < tolerance
+    assert oracle.relative_error(out, reference) < tolerance(out)
+
+
+def assert_delta_close(results, references):
+    """For pairs of out and state, which are both promised twice the tolerance of out's dtype."""
+    for result, reference in zip(results, references, strict=True):
+        assert oracle.relative_error(result, reference) < 2 * tolerance(results[0])
 
 
 def assert_matches(results, references):

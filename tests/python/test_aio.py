@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import oracle
 import pytest
-from support import assert_close, assert_same, normal, qkv, stub_server
+from support import assert_close, assert_same, delta_inputs, normal, qkv, stub_server
 
 import attnd
 
@@ -36,6 +36,21 @@ def test_one_client_serves_many_event_loops_as_the_blocking_one_would(server, cl
     asyncio.run(awaited.close())
     with pytest.raises(attnd.Cancelled, match="closed"):
         asyncio.run(awaited.attention(*SMALL))
+
+
+def test_every_operation_can_be_awaited(server, client):
+    x, tokens = normal(3, 7), delta_inputs(5)
+
+    async def send_all():
+        async with attnd.aio.Client(server.address) as client:
+            return await asyncio.gather(
+                client.softmax(x, axis=0, timeout=30), client.gated_delta(*tokens, timeout=30)
+            )
+
+    weights, results = asyncio.run(send_all())
+    assert_same(weights, client.softmax(x, axis=0))
+    for result, expected in zip(results, client.gated_delta(*tokens), strict=True):
+        assert_same(result, expected)
 
 
 def test_a_refused_upload_keeps_the_servers_message(server):

@@ -8,7 +8,7 @@ import grpc
 import numpy as np
 import oracle
 import pytest
-from support import DEVICE, assert_close, assert_same, qkv, stub_server
+from support import DEVICE, assert_close, assert_same, delta_inputs, qkv, stub_server
 
 import attnd
 from attnd.v1 import attention_pb2, attnd_pb2, tensor_pb2
@@ -114,8 +114,16 @@ def test_each_status_has_its_exception(inputs, code, kind):
     assert (copy.code, str(copy)) == (code, str(raised.value))
 
 
-@pytest.mark.parametrize("inputs", [SMALL, CHUNKED], ids=["unary", "chunked"])
-def test_a_silent_server_ends_in_the_timeout(inputs):
+@pytest.mark.parametrize(
+    ("operation", "inputs"),
+    [
+        ("attention", SMALL),
+        ("attention", CHUNKED),
+        ("softmax", SMALL[:1]),
+        ("gated_delta", delta_inputs(3)),
+    ],
+)
+def test_a_silent_server_ends_in_the_timeout(operation, inputs):
     def hang(path, messages, context):
         ended = threading.Event()
         if context.add_callback(ended.set):
@@ -127,7 +135,7 @@ def test_a_silent_server_ends_in_the_timeout(inputs):
         attnd.Client(address) as client,
         pytest.raises(attnd.DeadlineExceeded),
     ):
-        client.attention(*inputs, timeout=0.1)
+        getattr(client, operation)(*inputs, timeout=0.1)
 
 
 def test_a_missing_server_is_named(tmp_path):

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import oracle
 import pytest
-from support import assert_close, assert_matches, assert_same, normal, qkv, sequences
+from support import assert_close, assert_matches, assert_same, normal, pad, qkv, sequences
 
 Q_LENS, KV_LENS = [3, 0, 17, 2], [9, 4, 17, 0]
 OPTIONS = [
@@ -22,14 +22,6 @@ OPTIONS = [
     {"sinks": [1.0, -np.inf, 0.0, -2.0]},
     {"causal": True, "window": (4, 3), "softcap": 2, "alibi_slopes": [0.1] * 4, "sinks": [0] * 4},
 ]
-
-
-def pad(arrays, length):
-    """A blhd batch whose padding is NaN."""
-    padded = np.full((len(arrays), length, *arrays[0].shape[1:]), np.nan, arrays[0].dtype)
-    for row, array in zip(padded, arrays, strict=True):
-        row[: len(array)] = array
-    return padded
 
 
 def as_list(client, q, k, v, **options):
@@ -138,10 +130,15 @@ def test_no_sequences_make_every_packed_row_padding(client):
     assert_same(client.attention(*qkv(5, 2, 8), q_lens=[]), np.zeros((5, 2, 8)))
 
 
-@pytest.mark.parametrize("bound", [2**31 - 1, 2**31, 10**30, np.inf])
+@pytest.mark.parametrize("bound", [2**31 - 1, 2**31, 10**30, np.inf, np.float32(np.inf)])
 def test_a_window_wider_than_any_sequence_hides_nothing(client, bound):
     q, k, v = qkv(6, 2, 8)
     assert_close(client.attention(q, k, v, window=(bound, bound)), oracle.attention(q, k, v)[0])
+
+
+def test_the_lowest_float32_is_accepted_as_it_prints(client):
+    q, k, v = qkv(6, 1, 8)
+    assert_close(client.attention(q, k, v, sinks=[-3.4028235e38]), oracle.attention(q, k, v)[0])
 
 
 def test_many_one_token_sequences_return_their_values(client):

@@ -7,7 +7,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from support import assert_close, assert_matches, assert_same, normal, qkv, sequences
+from support import assert_close, assert_matches, assert_same, normal, qkv, random_mask, sequences
 
 from attnd.v1 import attention_pb2
 
@@ -16,13 +16,6 @@ SCORES = (4, 8, 5, 43)
 
 def padded_inputs():
     return normal(4, 8, 5, 16, dtype=np.float16), *qkv(4, 2, 43, 16, dtype=np.float16)[1:]
-
-
-def random_mask(shape, dtype):
-    values = normal(*shape, seed=7)
-    return (
-        values > -0.5 if dtype is bool else np.where(values > -0.5, values, -np.inf).astype(dtype)
-    )
 
 
 def last_request(sent):

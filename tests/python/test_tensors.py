@@ -8,7 +8,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from support import assert_close, assert_same, qkv
+from support import assert_close, assert_delta_close, assert_same, delta_inputs, normal, qkv
 
 NUMPY_DTYPES = [np.float32, np.float16, ml_dtypes.bfloat16]
 TORCH_DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -124,6 +124,49 @@ def test_dlpack_tensors_of_a_library_that_cannot_import_come_back_as_numpy(clien
     out = client.attention(*map(Foreign, tensors))
     assert out.dtype == ml_dtypes.bfloat16
     assert_same(out, client.attention(*tensors))
+
+
+@pytest.mark.parametrize("device", TORCH_DEVICES)
+@pytest.mark.parametrize("dtype", TORCH_DTYPES)
+def test_softmax_and_gated_delta_answer_in_torch(client, dtype, device):
+    tokens = [torch.from_numpy(x).to(device, dtype).requires_grad_() for x in delta_inputs(9)]
+    weights = client.softmax(tokens[0].mT)
+    assert (weights.dtype, weights.device) == (dtype, tokens[0].device)
+    assert_close(weights, oracle.softmax(tokens[0].mT))
+    [out], state = client.gated_delta(*([x] for x in tokens))
+    assert (out.dtype, state.dtype, state.device) == (dtype, torch.float32, tokens[0].device)
+    assert_delta_close((out, state[0]), oracle.gated_delta(*tokens))
+
+
+def test_softmax_and_gated_delta_answer_in_a_dlpack_library(client):
+    tokens = [torch.from_numpy(x).bfloat16() for x in delta_inputs(9)]
+    assert_same(client.softmax(ArrayApi(tokens[0])).tensor, client.softmax(tokens[0]))
+    _, state = client.gated_delta(*map(ArrayApi, tokens))
+    out, _ = client.gated_delta(*map(ArrayApi, tokens), initial_state=state)
+    assert_same(out.tensor, client.gated_delta(*tokens, initial_state=state.tensor)[0])
+
+
+@pytest.mark.parametrize(
+    "narrow",
+    [
+        lambda x: x.astype(ml_dtypes.float8_e4m3fn),
+        lambda x: torch.from_numpy(x).to(torch.float8_e5m2),
+    ],
+    ids=["numpy", "torch"],
+)
+def test_a_float8_mask_is_widened(client, narrow):
+    inputs, mask = qkv(7, 2, 16), narrow(normal(7, 7)).T
+    out = client.attention(*inputs, mask=mask)
+    assert_same(out, client.attention(*inputs, mask=oracle.exact(mask).float()))
+
+
+def test_rounding_a_mask_trips_none_of_numpys_alarms(client):
+    inputs = qkv(1, 2, 1, 8)
+    signalling_nan = np.uint64(0x7FF0000000000001).view(np.float64)
+    mask = np.array([1e-300, signalling_nan])
+    with np.errstate(all="raise"):
+        out = client.attention(*inputs, layout="blhd", kv_lens=[1], mask=mask, scale=1e-40)
+    assert_close(out[0, 1], inputs[2][0, 0])
 
 
 def test_numpy_callers_never_import_torch(server):
