@@ -15,6 +15,12 @@ __device__ __forceinline__ int Lane() { return static_cast<int>(threadIdx.x % kW
 // Tells the compiler that every lane holds `value`, so that it can live in a uniform register.
 __device__ __forceinline__ int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// The warp's index in its block. The compiler does not move this out of a loop, nor what is worked
+// out from it, which saves registers where they are scarcer than instructions.
+__device__ __forceinline__ int FreshWarp() {
+  return Uniform(static_cast<int>(threadIdx.x / kWarpSize));
+}
+
 // Over each aligned group of kLanes lanes.
 template <int kLanes>
 __device__ __forceinline__ float MaxOverLanes(float value) {

@@ -92,9 +92,10 @@ class Block {
     }
   }
 
-  __device__ __forceinline__ void Solve(int warp) {
-    const int first_row = 16 * warp;
+  __device__ __forceinline__ void Solve() {
     for (uint32_t chunk = 0; chunk < chunks_; ++chunk) {
+      const int warp = FreshWarp() - kWarpsPerGroup;
+      const int first_row = 16 * warp;
       const uint32_t stage = chunk % kStages;
       ChunkTiles<kSize>& tiles = shared_.tiles[stage];
       const ChunkFactors& factors = shared_.factors[stage];
@@ -113,7 +114,7 @@ class Block {
       const float2 lower_factor = per_row(factors.lower);
       const float2 attend_factor = per_row(factors.attend);
       AwaitProduct<0>(lower);
-      if constexpr (kOutputs) AwaitProduct<0>(attend);
+      if constexpr (kOutputs) Pin(attend);
 
       const int past_diagonal = top - Tokens::Column(0);
       lower.ForEach([&](float& value, int half, int i) {
@@ -135,10 +136,9 @@ class Block {
     }
   }
 
-  // The warp has 16 of the state's columns.
-  __device__ __forceinline__ void Advance(int first_column) {
+  __device__ __forceinline__ void Advance() {
     Fragment<kSize> state;
-    segment_.LoadState(shape_, first_column, state);
+    segment_.LoadState(shape_, FirstColumn(), state);
     for (uint32_t chunk = 0; chunk < chunks_; ++chunk) {
       const uint32_t stage = chunk % kStages;
       ChunkTiles<kSize>& tiles = shared_.tiles[stage];
@@ -156,7 +156,7 @@ class Block {
       if (!kOutputs && segment_.transition) {
         packed = {};
       } else {
-        LoadTransposed(packed, tiles.v, first_column);
+        LoadTransposed(packed, tiles.v, FirstColumn());
       }
       const PerColumn recall(factors.recall);
       update.ForEach(
@@ -186,11 +186,11 @@ class Block {
       const PackedTokens rest = RestOf(update, packed);
       StartAddingProduct(state, packed, tiles.k);
       if constexpr (kSplitsUpdate) StartAddingProduct(state, rest, tiles.k);
-      if constexpr (kOutputs) StoreOutputs(out, FirstToken(chunk), first_column);
+      if constexpr (kOutputs) StoreOutputs(out, FirstToken(chunk), FirstColumn());
       AwaitProduct<0>(state);
       if (ElectOne()) shared_.used[stage].Arrive();
     }
-    segment_.StoreState(shape_, first_column, state);
+    segment_.StoreState(shape_, FirstColumn(), state);
   }
 
  private:
@@ -200,6 +200,9 @@ class Block {
   // When a chunk's keys are alike, its updates nearly cancel but their rounding errors do not. In
   // bfloat16 that is too much, so U goes to the tensor cores as the sum of two matrices.
   static constexpr bool kSplitsUpdate = kDType == DType::kBFloat16;
+
+  // Of the 16 that a warp has of the state.
+  __device__ static int FirstColumn() { return 16 * (FreshWarp() - 2 * kWarpsPerGroup); }
 
   __device__ int FirstToken(uint32_t chunk) const {
     return segment_.first_token + static_cast<int>(chunk) * kChunkTokens;
@@ -270,7 +273,7 @@ __global__ void __launch_bounds__(Shared<kSize>::kThreads, 1)
   __syncthreads();
 
   using Work = Block<kDType, kSize, kOutputs>;
-  const int warp = Uniform(static_cast<int>(threadIdx.x / kWarpSize));
+  const int warp = FreshWarp();
   if (warp < kWarpsPerGroup) {
     GiveUpRegisters<32>();
     Work block(arguments, shared);
@@ -281,10 +284,10 @@ __global__ void __launch_bounds__(Shared<kSize>::kThreads, 1)
     }
   } else if (warp < 2 * kWarpsPerGroup) {
     GiveUpRegisters<96>();
-    Work(arguments, shared).Solve(warp - kWarpsPerGroup);
+    Work(arguments, shared).Solve();
   } else {
     ClaimRegisters<192>();
-    Work(arguments, shared).Advance(16 * (warp - 2 * kWarpsPerGroup));
+    Work(arguments, shared).Advance();
   }
 }
 

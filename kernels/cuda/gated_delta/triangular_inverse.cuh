@@ -14,6 +14,18 @@
 
 namespace attnd::cuda {
 
+// The row of each of a thread's elements XOR its column: how large a diagonal block must be to hold
+// it. Passing through a shuffle keeps a dozen masks made from it out of the chunk loop's registers.
+class Apartness {
+ public:
+  __device__ int operator()(int half, int i) const {
+    return first_ ^ 8 * half ^ (i / 2 * 8 + i % 2);
+  }
+
+ private:
+  int first_ = __shfl_sync(kAllLanes, Fragment<16>::Row(0) ^ Fragment<16>::Column(0), Lane());
+};
+
 // A warp's 16 x 16 matrix in float16.
 class Square {
  public:
@@ -36,12 +48,11 @@ class Square {
   }
 
   // Only the elements that join two neighbouring diagonal blocks of `size`, which is even.
-  __device__ __forceinline__ Square Joining(int size) const {
+  __device__ __forceinline__ Square Joining(int size, Apartness apart) const {
     Square result;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int apart = Fragment<16>::Row(i % 2) ^ Fragment<16>::Column(i / 2 * 2);
-      result.pairs_[i] = apart / size == 1 ? pairs_[i] : 0;
+      result.pairs_[i] = (apart(i % 2, i / 2 * 2) & -size) == size ? pairs_[i] : 0;
     }
     return result;
   }
@@ -76,15 +87,15 @@ struct SquareExchange {
 // Replaces a square of N on the diagonal by the inverse's, doubling the size of solved blocks.
 __device__ __forceinline__ void InvertDiagonal(Fragment<16>& square) {
   const Square transposed = Square(square.values).Transposed();
-  square.ForEach([](float& value, int half, int i) {
-    const int apart = Fragment<16>::Row(half) ^ Fragment<16>::Column(i);
-    if (apart != 1) value = apart == 0 ? 1 : 0;
+  const Apartness apart;
+  square.ForEach([&](float& value, int half, int i) {
+    if (apart(half, i) != 1) value = apart(half, i) == 0 ? 1 : 0;
   });
 #pragma unroll
   for (int size = 2; size < 16; size *= 2) {
     const Square inverse(square.values);
     float left[8] = {};
-    inverse.AddProductTo(left, transposed.Joining(size));
+    inverse.AddProductTo(left, transposed.Joining(size, apart));
     Square(left).AddProductTo(square.values, inverse.Transposed());
   }
 }
