@@ -1,4 +1,4 @@
-// All that the engine knows of attention or any other operation.
+// All that the engine knows of an operation.
 #ifndef ATTND_SERVER_ENGINE_OPERATION_H_
 #define ATTND_SERVER_ENGINE_OPERATION_H_
 

@@ -1,4 +1,4 @@
 attnd_add_test(contract_test
-  SOURCES contract.cc formula_test.cc isolation_test.cc random_request.cc shapes_test.cc
-          traffic_test.cc
+  SOURCES contract.cc formula_test.cc gated_delta_test.cc isolation_test.cc random_request.cc
+          shapes_test.cc softmax_test.cc traffic_test.cc
   LIBRARIES attnd_test_support)

@@ -18,8 +18,6 @@ namespace attnd::testing {
 namespace {
 
 using ::testing::AnyOf;
-using ::testing::Combine;
-using ::testing::Values;
 using OpenedDevice = absl::StatusOr<std::unique_ptr<Device>>;
 
 constexpr Backend kFake = {.open = [](int64_t bytes) -> OpenedDevice {
@@ -70,7 +68,7 @@ class Servers final : public ::testing::Environment {
     if (!device.ok()) return entry;
     auto gated = std::make_unique<GatedDevice>(*std::move(device));
     entry.device = gated.get();
-    // Roomy batches, so that what AttendTogether joins does not depend on the device's speed.
+    // Roomy batches, so that what CallTogether joins does not depend on the device's speed.
     entry.server = std::make_unique<TestServer>(
         std::move(gated), ServerOptions{.batch = {.bytes = 256 << 20, .seconds = 10}});
     return entry;
@@ -84,19 +82,9 @@ class Servers final : public ::testing::Environment {
 
 Servers& servers = *static_cast<Servers*>(::testing::AddGlobalTestEnvironment(new Servers));
 
-void ExpectRightKernel(const Device& device, const Request& request, const v1::Stats& stats) {
-  EXPECT_EQ(stats.device(), device.name());
-  if (!absl::StartsWith(device.name(), "cuda")) return;
-  const int64_t size = std::max(*request.k().shape().rbegin(), *request.v().shape().rbegin());
-  if (request.q().dtype() == v1::DTYPE_FLOAT32 || size > 256) {
-    EXPECT_EQ(stats.kernel(), "general");
-  } else if (absl::StrContains(device.description(), "H100") ||
-             absl::StrContains(device.description(), "H200")) {
-    EXPECT_EQ(stats.kernel(), "hopper");
-  } else {
-    EXPECT_THAT(stats.kernel(), AnyOf("hopper", "general"));
-  }
-}
+ATTND_INSTANTIATE_CONTRACT(AttentionContract);
+
+}  // namespace
 
 void ExpectNear(const char* name, const v1::Tensor& tensor, const std::vector<double>& expected,
                 double tolerance) {
@@ -113,26 +101,22 @@ void ExpectNear(const char* name, const v1::Tensor& tensor, const std::vector<do
   }
 }
 
-std::string NameOfDType(const ::testing::TestParamInfo<AttentionContract::ParamType>& info) {
+std::vector<Contract::ParamType> OnBackend(std::string_view name) {
+  if (name == "CudaOddStaging") return {{&kCudaOddStaging, v1::DTYPE_BFLOAT16}};
+  const Backend* backend = std::map<std::string_view, const Backend*>{
+      {"Fake", &kFake},
+      {"Cpu", &kCpu},
+      {"Cuda", &kCuda}}.at(name);
+  return {
+      {backend, v1::DTYPE_FLOAT32}, {backend, v1::DTYPE_FLOAT16}, {backend, v1::DTYPE_BFLOAT16}};
+}
+
+std::string NameOfDType(const ::testing::TestParamInfo<Contract::ParamType>& info) {
   return absl::AsciiStrToLower(
       absl::StripPrefix(v1::DType_Name(std::get<1>(info.param)), "DTYPE_"));
 }
 
-auto EveryDType(const Backend& backend) {
-  return Combine(Values(&backend),
-                 Values(v1::DTYPE_FLOAT32, v1::DTYPE_FLOAT16, v1::DTYPE_BFLOAT16));
-}
-
-INSTANTIATE_TEST_SUITE_P(Fake, AttentionContract, EveryDType(kFake), NameOfDType);
-INSTANTIATE_TEST_SUITE_P(Cpu, AttentionContract, EveryDType(kCpu), NameOfDType);
-INSTANTIATE_TEST_SUITE_P(Cuda, AttentionContract, EveryDType(kCuda), NameOfDType);
-INSTANTIATE_TEST_SUITE_P(CudaOddStaging, AttentionContract,
-                         Combine(Values(&kCudaOddStaging), Values(v1::DTYPE_BFLOAT16)),
-                         NameOfDType);
-
-}  // namespace
-
-void AttentionContract::SetUp() {
+void Contract::SetUp() {
   const Servers::Entry& entry = servers.For(backend());
   server_ = entry.server.get();
   device_ = entry.device;
@@ -141,39 +125,50 @@ void AttentionContract::SetUp() {
   SkipForLackOfGpu(entry.status);
 }
 
-Request AttentionContract::Normal(RequestSpec spec) {
-  spec.dtype = dtype();
-  return NormalRequest(spec);
+const Device& Contract::device() const { return *device_; }
+bool Contract::OnGpu() const { return absl::StartsWith(device_->name(), "cuda"); }
+bool Contract::OnHopper() const { return absl::EndsWith(device_->description(), "sm_90"); }
+
+void Contract::ExpectRightKernel(const Request& request, const std::string& kernel) const {
+  if (!OnGpu()) return;
+  const int64_t size = std::max(*request.k().shape().rbegin(), *request.v().shape().rbegin());
+  const bool fast = OnHopper() && request.q().dtype() != v1::DTYPE_FLOAT32 && size <= 256;
+  EXPECT_EQ(kernel, fast ? "hopper" : "general");
 }
 
-Answer AttentionContract::Attend(const Request& request) {
-  Answer answer = server_->Attend(request);
-  if (answer.ok()) ExpectRightKernel(*device_, request, answer->stats());
-  return answer;
+void Contract::ExpectRightKernel(const v1::SoftmaxRequest& request, const std::string& kernel) {
+  EXPECT_NE(kernel, "");
+  EXPECT_EQ(kernel == "none", request.x().data().empty()) << kernel;
 }
 
-std::vector<Answer> AttentionContract::AttendTogether(const std::vector<Request>& requests) {
+void Contract::ExpectRightKernel(const v1::GatedDeltaRequest& request,
+                                 const std::string& kernel) const {
+  if (!OnGpu()) return;
+  const int64_t size = std::max(*request.k().shape().rbegin(), *request.v().shape().rbegin());
+  const bool per_channel = request.has_g() && Axes(request.g(), request.layout()).size > 1;
+  if (OnHopper() && request.q().dtype() != v1::DTYPE_FLOAT32 && size <= 128 && !per_channel) {
+    EXPECT_THAT(kernel, AnyOf("recurrent", "chunked", "context-parallel"));
+  } else {
+    EXPECT_THAT(kernel, AnyOf("recurrent", "general"));
+  }
+}
+
+void Contract::WhileSlotsAreBusy(absl::FunctionRef<void()> queue) {
   std::vector<Pending> blockers;
-  std::vector<Pending> calls;
   EXPECT_TRUE(server_->WaitUntilIdle());
   device_->Shut();
   while (std::ssize(blockers) < device_->slot_count()) {
-    blockers.push_back(Send(client(), Flat(1, 1)));
+    blockers.push_back(Send(client(), FlatRequest(dtype(), 1, 1)));
     EXPECT_TRUE(Eventually([&] { return device_->waiting() == std::ssize(blockers); }));
   }
-  for (const Request& request : requests) {
-    calls.push_back(Send(client(), request));
-    EXPECT_TRUE(server_->WaitUntilQueued(std::ssize(calls)));
-  }
+  queue();
   device_->Open();
-
   for (Pending& blocker : blockers) EXPECT_EQ(blocker.answer.get().status(), absl::OkStatus());
-  std::vector<Answer> answers;
-  for (Pending& call : calls) {
-    const Answer& answer = answers.emplace_back(call.answer.get());
-    EXPECT_EQ(answer.ok() ? answer->stats().batch_size() : 0, requests.size()) << answer.status();
-  }
-  return answers;
+}
+
+Request AttentionContract::Normal(RequestSpec spec) {
+  spec.dtype = dtype();
+  return NormalRequest(spec);
 }
 
 void AttentionContract::ExpectResult(const Request& request, const std::vector<double>& out,

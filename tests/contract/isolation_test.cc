@@ -7,8 +7,6 @@
 namespace attnd::testing {
 namespace {
 
-// The last is finite in every dtype.
-constexpr std::array kPoisons = {kNan, kInf, -kInf, 6e4f};
 // One for each size of tile.
 constexpr std::array kHeadSizes = {24, 128, 160};
 
@@ -155,7 +153,7 @@ TEST_P(AttentionContract, PoisonInAnotherRequestOfTheBatchChangesNoBit) {
     for (const float poison : {kNan, kInf}) {
       const Request neighbour = Poisoned(
           Normal({.q_lens = {1}, .kv_lens = {130}, .kv_heads = 1, .key_size = head_size}), poison);
-      EXPECT_TRUE(SameBits(alone, AttendTogether({neighbour, request, neighbour})[1]))
+      EXPECT_TRUE(SameBits(alone, CallTogether<Request>({neighbour, request, neighbour})[1]))
           << "head size " << head_size << ", " << poison;
     }
   }

@@ -159,18 +159,7 @@ TEST_P(AttentionContract, VerifyReportsTheErrorAndChangesNoBit) {
     Request request =
         Normal({.layout = layout, .q_lens = {9, 4}, .kv_lens = {30, 41}, .spare_rows = 2});
     request.set_causal(true);
-    const Answer plain = Attend(request);
-    request.set_verify(true);
-    const Answer verified = Attend(request);
-    ASSERT_TRUE(SameBits(plain, verified));
-    const v1::Verification& report = verified->verification();
-    EXPECT_TRUE(report.passed());
-    EXPECT_EQ(report.tolerance(), Tolerance(dtype()));
-    EXPECT_GT(report.relative_error(), 0);
-    EXPECT_LT(report.relative_error(), report.tolerance());
-    EXPECT_GT(report.max_absolute_error(), 0);
-    EXPECT_EQ(report.rows_total(), 26);
-    EXPECT_EQ(report.rows_checked(), 26);
+    ExpectVerified(request, Tolerance(dtype()), /*rows=*/26);
   }
 }
 

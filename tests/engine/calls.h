@@ -4,12 +4,16 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <numeric>
 #include <random>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/cord.h"
 #include "server/engine/attention/operation.h"
+#include "server/engine/gated_delta/operation.h"
+#include "server/engine/softmax/operation.h"
 
 namespace attnd::engine {
 
@@ -21,6 +25,23 @@ inline AttentionHeader SelfAttention(int64_t tokens, int64_t heads = 2, int64_t 
 
 inline std::unique_ptr<const Operation> OperationOf(AttentionHeader header) {
   return MakeAttention(std::move(header), Limits()).value();
+}
+
+// Packed float32 sequences. With random payloads, only l2norm keeps the state bounded.
+inline std::unique_ptr<const Operation> GatedDeltaOf(std::vector<int32_t> lens) {
+  const TensorSpec spec{DType::kFloat32, {std::reduce(lens.begin(), lens.end()), 2, 8}};
+  return MakeGatedDelta({.q = spec,
+                         .k = spec,
+                         .v = spec,
+                         .options = {.lens = std::move(lens), .l2norm = true}},
+                        Limits())
+      .value();
+}
+
+inline std::unique_ptr<const Operation> SoftmaxOf(std::vector<int64_t> shape, int32_t axis = -1) {
+  return MakeSoftmax({.x = {DType::kFloat32, std::move(shape)}, .options = {.axis = axis}},
+                     Limits())
+      .value();
 }
 
 // The same bytes in chunks of `size`, as they come from gRPC.

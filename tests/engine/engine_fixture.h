@@ -65,6 +65,9 @@ class EngineFixture : public ::testing::Test {
   Pending Send(AttentionHeader header, absl::Time deadline = absl::InfiniteFuture()) {
     return Submit(Admit(std::move(header)).value(), deadline);
   }
+  Pending Send(std::unique_ptr<const Operation> operation) {
+    return Submit(engine->Admit(std::move(operation)).value());
+  }
   absl::StatusOr<Outcome> Call(AttentionHeader header) {
     return Send(std::move(header)).outcome.get();
   }

@@ -1,3 +1,4 @@
+#include <array>
 #include <cmath>
 #include <string>
 #include <vector>
@@ -107,6 +108,53 @@ TEST_F(Plan, RequestWithNoQueriesNeverReachesTheDevice) {
   EXPECT_TRUE(pending.outcome.get().value().verification->passed);
   EXPECT_EQ(engine->load().in_flight_bytes, 0);
   EXPECT_EQ(fake().uploads(), 0);
+}
+
+TEST_F(Plan, SoftmaxesShareOneLaunchAndReportTheirOwnStrategies) {
+  Start(1);
+  OccupySlot();
+  std::array calls = {Send(SoftmaxOf({3, 7})), Send(SoftmaxOf({0})), Send(SoftmaxOf({2000}))};
+  fake().Release();
+  std::vector<std::string> strategies;
+  for (Pending& call : calls) {
+    const Stats stats = call.outcome.get().value().stats;
+    EXPECT_EQ(stats.batch_size, 3);
+    strategies.push_back(stats.kernel);
+  }
+  EXPECT_THAT(strategies, ::testing::ElementsAre("reference", "none", "scratch"));
+  EXPECT_EQ(fake().launches(), 2);
+}
+
+TEST_F(Plan, GatedDeltasShareABatchOnlyWithTheirOwnKernel) {
+  batch_limits.seconds = 1;
+  Start(1);
+  OccupySlot();
+  std::array calls = {Send(GatedDeltaOf({5})), Send(GatedDeltaOf({1, 1})),
+                      Send(SoftmaxOf({2, 8})), Send(GatedDeltaOf({3, 400})),
+                      Send(GatedDeltaOf({1})), Send(GatedDeltaOf({1, 2}))};
+  fake().Release();
+  std::vector<std::string> batches;
+  for (Pending& call : calls) {
+    const Stats stats = call.outcome.get().value().stats;
+    batches.push_back(stats.kernel + " of " + std::to_string(stats.batch_size));
+  }
+  EXPECT_THAT(batches, ::testing::ElementsAre("prefill of 3", "decode of 2", "reference of 1",
+                                              "segments of 3", "decode of 2", "prefill of 3"));
+}
+
+TEST_F(Plan, PaddingAndSharedGatesTakeNoDeviceMemory) {
+  Start(1);
+  // 100 valid tokens of 10,000. A token is 512 bytes in q, k, v and out, and 2 in beta.
+  const TensorSpec heads{DType::kFloat32, {1, 16, 10'000, 8}};
+  const auto operation = MakeGatedDelta({.q = heads,
+                                         .k = heads,
+                                         .v = heads,
+                                         .beta = TensorSpec{DType::kFloat16, {1, 1, 10'000}},
+                                         .options = {.layout = Layout::kBhld, .lens = {100}}},
+                                        limits)
+                             .value();
+  const int64_t tensors = 100 * (4 * 512 + 2) + 16 * 8 * 8 * 4;
+  EXPECT_NEAR(operation->CostOn(fake()).device_bytes, tensors + 1024, 1024);
 }
 
 }  // namespace

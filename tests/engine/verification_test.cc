@@ -1,3 +1,4 @@
+#include <array>
 #include <cmath>
 #include <future>
 #include <set>
@@ -32,6 +33,14 @@ TEST(ErrorMeter, OnlyZerosMatchAReferenceOfZeros) {
   EXPECT_FALSE(meter.Report(1e-5, 1, 1).passed);
 }
 
+TEST(ErrorMeter, ForgivesOneStepOfAResultThatUnderflowsAndNoMore) {
+  ErrorMeter meter(DType::kFloat16);
+  meter.Add(0x1p-24, 0x1.6p-24);
+  EXPECT_TRUE(meter.Report(1e-3, 1, 1).passed);
+  meter.Add(0x3p-24, 0x1.6p-24);
+  EXPECT_FALSE(meter.Report(1e-3, 1, 1).passed);
+}
+
 TEST(RowSample, SpreadsOverHeadsAndPositions) {
   // 16 heads of 4,096 queries, which a plain stride would sample at one position.
   const RowSample sample(16 * 4096, /*seconds=*/1e6);
@@ -56,6 +65,32 @@ TEST_F(Verifying, CatchesOneWrongElementAndStillReturnsTheResult) {
   EXPECT_FALSE(wrong.verification->passed);
   EXPECT_NEAR(wrong.verification->max_absolute_error, 0.001, 1e-6);
   EXPECT_EQ(wrong.payload.size(), right.payload.size());
+}
+
+TEST_F(Verifying, CatchesAnyWrongElementOfASoftmaxOrAGatedDeltaAndItsState) {
+  Start(1);
+  std::array calls = {Send(SoftmaxOf({3, 7})), Send(SoftmaxOf({2, 3, 7}, /*axis=*/0)),
+                      Send(GatedDeltaOf({3, 0, 2}))};
+  for (Pending& call : calls) {
+    const std::string right(call.outcome.get().value().payload);
+    const auto verify = [&](const std::string& reply) {
+      return call.job->operation->Verify(call.job->payload, absl::Cord(reply), absl::OkStatus)
+          .value();
+    };
+    EXPECT_TRUE(verify(right).passed);
+    for (int64_t i = 0; i < std::ssize(right) / 4; ++i) {
+      for (const float error : {0.01F, NAN}) {
+        std::string wrong = right;
+        StoreFloat(DType::kFloat32, wrong.data(), i,
+                   LoadFloat(DType::kFloat32, right.data(), i) + error);
+        const Verification report = verify(wrong);
+        ASSERT_FALSE(report.passed || report.relative_error < report.tolerance) << i;
+      }
+    }
+    EXPECT_THAT(call.job->operation->Verify(call.job->payload, absl::Cord(right),
+                                            [] { return absl::CancelledError(); }),
+                FailsWith(absl::StatusCode::kCancelled, ""));
+  }
 }
 
 TEST_F(Verifying, NanNeverPasses) {

@@ -1,3 +1,4 @@
 attnd_add_test(service_test
-  SOURCES bad_input_test.cc chunked_test.cc large_test.cc queue_test.cc server_test.cc
+  SOURCES bad_input_test.cc chunked_test.cc large_test.cc operation_input_test.cc
+          queue_test.cc server_test.cc
   LIBRARIES attnd_test_support)

@@ -3,25 +3,10 @@
 #include <string>
 #include <vector>
 
-#include "tests/support/test_server.h"
+#include "tests/service/faults.h"
 
 namespace attnd::testing {
 namespace {
-
-struct Fault {
-  const char* name;
-  void (*spoil)(Request&);
-  // What the message must hold.
-  std::vector<std::string> words;
-};
-
-void Reshape(v1::Tensor* tensor, const std::vector<int64_t>& shape) {
-  Assign(tensor->mutable_shape(), shape);
-}
-
-void Resize(v1::Tensor* tensor, size_t bytes) { tensor->set_data(std::string(bytes, '\0')); }
-
-v1::Tensor Half(Shape shape) { return NormalTensor(v1::DTYPE_FLOAT16, shape, 1); }
 
 // q [8, 4, 16], k and v [11, 2, 16], in two sequences.
 Request Packed() {
@@ -37,18 +22,6 @@ Request Padded() {
                         .kv_lens = {4, 7},
                         .heads = 4,
                         .kv_heads = 2});
-}
-
-void ExpectEachRefused(const Request& good, const std::vector<Fault>& faults) {
-  FakeServer server;
-  for (const Fault& fault : faults) {
-    Request request = good;
-    fault.spoil(request);
-    EXPECT_TRUE(IsInvalid(server.Attend(request), fault.words)) << fault.name;
-  }
-  EXPECT_EQ(server.device().uploads(), 0);
-  EXPECT_TRUE(MatchesReference(good, server.Attend(good)));
-  EXPECT_TRUE(server.WaitUntilIdle());
 }
 
 TEST(BadInput, Tensors) {

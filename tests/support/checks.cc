@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cmath>
 #include <future>
+#include <initializer_list>
 #include <thread>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
@@ -25,6 +27,54 @@ struct Tally {
   // The first element that is wrong by itself.
   std::string fault;
 };
+
+// The promise leaves out results that underflow, which are off by up to this much.
+double UnderflowError(v1::DType dtype) { return dtype == v1::DTYPE_FLOAT16 ? 0x1p-25 : 0x1p-126; }
+
+AssertionResult KeepsPromise(const Tally& total, v1::DType dtype, double tolerance) {
+  const double error = std::sqrt(total.squared_error);
+  const double norm = std::sqrt(total.squared_reference);
+  if (error <= std::max(tolerance * norm, std::sqrt(total.elements) * UnderflowError(dtype))) {
+    return AssertionSuccess();
+  }
+  return AssertionFailure() << "relative error " << error / norm << " over " << total.elements
+                            << " elements, but " << tolerance << " is promised";
+}
+
+// Each element may be off in proportion to its own size plus `scale`.
+AssertionResult Compare(const char* name, const v1::Tensor& result,
+                        const std::vector<double>& expected, double tolerance, double scale) {
+  const std::vector<float> values = Floats(result);
+  if (values.size() != expected.size()) return AssertionFailure() << name << " has the wrong size";
+  Tally total;
+  for (size_t i = 0; i < values.size(); ++i) {
+    const double error = std::abs(values[i] - expected[i]);
+    const double slack =
+        3 * tolerance * (std::abs(expected[i]) + scale) + UnderflowError(result.dtype());
+    if (std::isnan(error) || error > (expected[i] == 0 ? 0 : slack)) {
+      return AssertionFailure() << "element " << i << " of " << name << " ["
+                                << absl::StrJoin(result.shape(), ", ") << "] is " << values[i]
+                                << " for " << expected[i];
+    }
+    total.squared_error += error * error;
+    total.squared_reference += expected[i] * expected[i];
+    total.elements += expected[i] != 0 ? 1 : 0;
+  }
+  return KeepsPromise(total, result.dtype(), tolerance) << " (" << name << ")";
+}
+
+template <typename Reply>
+AssertionResult SameTensors(
+    const absl::StatusOr<Reply>& a, const absl::StatusOr<Reply>& b,
+    std::initializer_list<std::pair<const char*, const v1::Tensor& (Reply::*)() const>> tensors) {
+  if (!a.ok()) return AssertionFailure() << a.status();
+  if (!b.ok()) return AssertionFailure() << b.status();
+  for (const auto& [name, tensor] : tensors) {
+    if ((*a.*tensor)().data() != (*b.*tensor)().data())
+      return AssertionFailure() << name << " differs";
+  }
+  return AssertionSuccess();
+}
 
 class Comparison {
  public:
@@ -133,23 +183,47 @@ AssertionResult MatchesReference(const Request& request, const Answer& answer, i
     total.squared_reference += part.squared_reference;
     total.elements += part.elements;
   }
+  return KeepsPromise(total, request.q().dtype(), Tolerance(request.q().dtype()));
+}
+
+AssertionResult MatchesReference(const v1::SoftmaxRequest& request, const SoftmaxAnswer& answer) {
+  if (!answer.ok()) return AssertionFailure() << answer.status();
+  const v1::Tensor& x = request.x();
+  if (AssertionResult form = HasForm("out", answer->out(), x.dtype(), x.shape()); !form)
+    return form;
+  return Compare("out", answer->out(), ExpectedOut(request), Tolerance(x.dtype()), /*scale=*/0);
+}
+
+AssertionResult MatchesReference(const v1::GatedDeltaRequest& request,
+                                 const GatedDeltaAnswer& answer) {
+  if (!answer.ok()) return AssertionFailure() << answer.status();
   const v1::DType dtype = request.q().dtype();
-  const double error = std::sqrt(total.squared_error);
-  const double norm = std::sqrt(total.squared_reference);
-  // The promise leaves out results that underflow, which are off by the dtype's smallest step.
-  const double underflow =
-      std::sqrt(total.elements) * (dtype == v1::DTYPE_FLOAT16 ? 0x1p-25 : 0x1p-126);
-  if (error <= std::max(Tolerance(dtype) * norm, underflow)) return AssertionSuccess();
-  return AssertionFailure() << "relative error " << error / norm << " over " << total.elements
-                            << " elements, but " << Tolerance(dtype) << " is promised";
+  const GatedDeltaResult expected = ExpectedResult(request);
+  AssertionResult right = HasForm("out", answer->out(), dtype, expected.out_shape);
+  if (right) right = HasForm("state", answer->state(), v1::DTYPE_FLOAT32, expected.state_shape);
+  if (right) right = IsCloseTo("out", answer->out(), expected.out, dtype);
+  return right ? IsCloseTo("state", answer->state(), expected.state, dtype) : right;
+}
+
+AssertionResult IsCloseTo(const char* name, const v1::Tensor& result,
+                          const std::vector<double>& expected, v1::DType dtype) {
+  // An element is a sum whose terms may cancel, so its error goes with the largest ones.
+  double largest = 0;
+  for (const double value : expected) largest = std::max(largest, std::abs(value));
+  return Compare(name, result, expected, 2 * Tolerance(dtype), largest);
 }
 
 AssertionResult SameBits(const Answer& a, const Answer& b) {
-  if (!a.ok()) return AssertionFailure() << a.status();
-  if (!b.ok()) return AssertionFailure() << b.status();
-  if (a->out().data() != b->out().data()) return AssertionFailure() << "out differs";
-  if (a->lse().data() != b->lse().data()) return AssertionFailure() << "lse differs";
-  return AssertionSuccess();
+  return SameTensors(a, b, {{"out", &v1::AttentionReply::out}, {"lse", &v1::AttentionReply::lse}});
+}
+
+AssertionResult SameBits(const SoftmaxAnswer& a, const SoftmaxAnswer& b) {
+  return SameTensors(a, b, {{"out", &v1::SoftmaxReply::out}});
+}
+
+AssertionResult SameBits(const GatedDeltaAnswer& a, const GatedDeltaAnswer& b) {
+  return SameTensors(a, b,
+                     {{"out", &v1::GatedDeltaReply::out}, {"state", &v1::GatedDeltaReply::state}});
 }
 
 AssertionResult FailsWith(const absl::Status& status, absl::StatusCode code,

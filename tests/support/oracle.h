@@ -37,6 +37,18 @@ class Oracle {
   std::vector<int32_t> sequence_of_row_;
 };
 
+// The elements of each tensor of the reply, found in the same way.
+std::vector<double> ExpectedOut(const v1::SoftmaxRequest& request);
+
+struct GatedDeltaResult {
+  std::vector<int64_t> out_shape;
+  std::vector<double> out;
+  std::vector<int64_t> state_shape;
+  std::vector<double> state;
+};
+
+GatedDeltaResult ExpectedResult(const v1::GatedDeltaRequest& request);
+
 }  // namespace attnd::testing
 
 #endif  // ATTND_TESTS_SUPPORT_ORACLE_H_

@@ -1,18 +1,16 @@
 #include "tests/support/requests.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <numeric>
 #include <random>
+#include <utility>
 
 #include "attnd/tensor.h"
 
 namespace attnd::testing {
 namespace {
-
-int64_t ElementCount(Shape shape) {
-  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
-}
 
 std::vector<float> NormalValues(Shape shape, uint32_t seed) {
   std::mt19937 random(seed);
@@ -22,7 +20,8 @@ std::vector<float> NormalValues(Shape shape, uint32_t seed) {
   return values;
 }
 
-std::vector<int64_t> ShapeOf(const RequestSpec& spec, const std::vector<int32_t>& lens, bool shared,
+template <typename Spec>
+std::vector<int64_t> ShapeOf(const Spec& spec, const std::vector<int32_t>& lens, bool shared,
                              int64_t heads, int64_t size) {
   if (spec.layout == v1::LAYOUT_PACKED) {
     return {std::accumulate(lens.begin(), lens.end(), spec.spare_rows), heads, size};
@@ -33,7 +32,34 @@ std::vector<int64_t> ShapeOf(const RequestSpec& spec, const std::vector<int32_t>
   return {batch, length, heads, size};
 }
 
+v1::Tensor UniformTensor(v1::DType dtype, Shape shape, float low, float high, uint32_t seed) {
+  std::mt19937 random(seed);
+  std::uniform_real_distribution<float> uniform(low, high);
+  std::vector<float> values(ElementCount(shape));
+  for (float& value : values) value = uniform(random);
+  return TensorFromFloats(dtype, shape, values);
+}
+
+v1::Tensor UnitHeads(v1::DType dtype, Shape shape, uint32_t seed) {
+  std::vector<float> values = NormalValues(shape, seed);
+  for (auto head = values.begin(); head != values.end(); head += shape.back()) {
+    const float length = std::sqrt(std::inner_product(head, head + shape.back(), head, 0.0F));
+    std::for_each_n(head, shape.back(), [&](float& value) { value /= length; });
+  }
+  return TensorFromFloats(dtype, shape, values);
+}
+
 }  // namespace
+
+DType KernelDType(int dtype) {
+  if (dtype == v1::DTYPE_FLOAT32) return DType::kFloat32;
+  if (dtype == v1::DTYPE_FLOAT16) return DType::kFloat16;
+  return dtype == v1::DTYPE_BFLOAT16 ? DType::kBFloat16 : DType::kBool;
+}
+
+int64_t ElementCount(Shape shape) {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+}
 
 v1::Tensor NormalTensor(v1::DType dtype, Shape shape, uint32_t seed) {
   return TensorFromFloats(dtype, shape, NormalValues(shape, seed));
@@ -67,6 +93,39 @@ Request FlatRequest(v1::DType dtype, int32_t q_len, int32_t kv_len, int64_t head
   return request;
 }
 
+v1::SoftmaxRequest NormalSoftmax(v1::DType dtype, Shape shape, uint32_t seed) {
+  v1::SoftmaxRequest request;
+  *request.mutable_x() = NormalTensor(dtype, shape, seed);
+  return request;
+}
+
+v1::GatedDeltaRequest NormalGatedDelta(const GatedDeltaSpec& spec) {
+  const int64_t state_heads = std::max(spec.k_heads, spec.v_heads);
+  const auto shape = [&](int64_t heads, int64_t size) {
+    return ShapeOf(spec, spec.lens, /*shared=*/false, heads, size);
+  };
+  const auto gate_shape = [&](bool shared, bool per_channel) {
+    std::vector<int64_t> axes = shape(shared ? 1 : state_heads, spec.key_size);
+    if (!per_channel) axes.pop_back();
+    return axes;
+  };
+  uint32_t seed = 6 * spec.seed;
+  v1::GatedDeltaRequest request;
+  *request.mutable_q() = NormalTensor(spec.dtype, shape(spec.q_heads, spec.key_size), seed++);
+  *request.mutable_k() = UnitHeads(spec.dtype, shape(spec.k_heads, spec.key_size), seed++);
+  *request.mutable_v() = NormalTensor(spec.dtype, shape(spec.v_heads, spec.value_size), seed++);
+  *request.mutable_g() = UniformTensor(spec.g_dtype, gate_shape(spec.shared_g, spec.g_per_channel),
+                                       spec.least_g, 0, seed++);
+  *request.mutable_beta() = UniformTensor(spec.beta_dtype, gate_shape(spec.shared_beta, false), 0,
+                                          spec.most_beta, seed++);
+  *request.mutable_initial_state() =
+      NormalTensor(v1::DTYPE_FLOAT32,
+                   {std::ssize(spec.lens), state_heads, spec.key_size, spec.value_size}, seed);
+  request.set_layout(spec.layout);
+  Assign(request.mutable_lens(), spec.lens);
+  return request;
+}
+
 v1::Tensor MaskWhere(v1::DType dtype, Shape shape, absl::FunctionRef<bool(int64_t)> hidden,
                      uint32_t seed) {
   if (dtype == v1::DTYPE_BOOL) {
@@ -88,12 +147,14 @@ v1::Tensor RandomMask(v1::DType dtype, Shape shape, uint32_t seed) {
 
 std::vector<float> Floats(const v1::Tensor& tensor) { return TensorToFloats(tensor).value(); }
 
-Axes::Axes(const v1::Tensor& tensor, v1::Layout layout)
-    : heads_first(layout == v1::LAYOUT_BHLD),
-      batch(layout == v1::LAYOUT_PACKED ? 1 : tensor.shape(0)),
-      length(tensor.shape(tensor.shape_size() - (heads_first ? 2 : 3))),
-      heads(tensor.shape(tensor.shape_size() - (heads_first ? 3 : 2))),
-      size(tensor.shape(tensor.shape_size() - 1)) {}
+Axes::Axes(const v1::Tensor& tensor, v1::Layout layout) : heads_first(layout == v1::LAYOUT_BHLD) {
+  int axis = 0;
+  batch = layout == v1::LAYOUT_PACKED ? 1 : tensor.shape(axis++);
+  length = tensor.shape(axis++);
+  heads = tensor.shape(axis++);
+  if (heads_first) std::swap(length, heads);
+  size = axis < tensor.shape_size() ? tensor.shape(axis) : 1;
+}
 
 int64_t Axes::HeadIndex(int64_t row, int64_t head) const {
   return heads_first ? (row / length * heads + head) * length + row % length : row * heads + head;

@@ -9,6 +9,9 @@
 #include "absl/functional/function_ref.h"
 #include "absl/types/span.h"
 #include "attnd/v1/attention.pb.h"
+#include "attnd/v1/gated_delta.pb.h"
+#include "attnd/v1/softmax.pb.h"
+#include "kernels/dtype.h"
 
 namespace attnd::testing {
 
@@ -41,6 +44,38 @@ Request NormalRequest(const RequestSpec& spec = {});
 // visible keys.
 Request FlatRequest(v1::DType dtype, int32_t q_len, int32_t kv_len, int64_t heads = 1);
 
+// Unit-normal x.
+v1::SoftmaxRequest NormalSoftmax(v1::DType dtype, Shape shape, uint32_t seed = 1);
+
+struct GatedDeltaSpec {
+  v1::DType dtype = v1::DTYPE_FLOAT32;
+  v1::Layout layout = v1::LAYOUT_PACKED;
+  std::vector<int32_t> lens = {5};
+  int64_t q_heads = 2;
+  int64_t k_heads = q_heads;
+  int64_t v_heads = k_heads;
+  int64_t key_size = 32;
+  int64_t value_size = key_size;
+  int64_t spare_rows = 0;
+  v1::DType g_dtype = v1::DTYPE_FLOAT32;
+  v1::DType beta_dtype = v1::DTYPE_FLOAT32;
+  bool g_per_channel = false;
+  // Whether the gate has a head axis of 1.
+  bool shared_g = false;
+  bool shared_beta = false;
+  // g is uniform in [least_g, 0] and beta in [0, most_beta]. Small ones make memory long.
+  float least_g = -0.1F;
+  float most_beta = 1;
+  uint32_t seed = 1;
+};
+
+// Unit-normal q, v and initial state, k of unit length, and both gates.
+v1::GatedDeltaRequest NormalGatedDelta(const GatedDeltaSpec& spec = {});
+
+DType KernelDType(int dtype);
+
+int64_t ElementCount(Shape shape);
+
 v1::Tensor NormalTensor(v1::DType dtype, Shape shape, uint32_t seed);
 
 // A mask that hides each element for whose index `hidden` is true. The other elements of a float
@@ -53,7 +88,8 @@ v1::Tensor RandomMask(v1::DType dtype, Shape shape, uint32_t seed = 1);
 
 std::vector<float> Floats(const v1::Tensor& tensor);
 
-// The axes of q, k, v or out in any layout. A packed tensor has a batch size of 1.
+// The axes of q, k, v, out or a gate in any layout. A packed tensor has a batch size of 1, and a
+// gate without a last axis a size of 1.
 struct Axes {
   Axes(const v1::Tensor& tensor, v1::Layout layout);
 

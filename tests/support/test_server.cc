@@ -27,18 +27,6 @@ bool Eventually(absl::FunctionRef<bool()> condition) {
   return true;
 }
 
-Pending Send(Client& client, const Request& request, const CallOptions& options) {
-  std::promise<Answer> promise;
-  Pending pending{.answer = promise.get_future()};
-  pending.handle = client.AttentionAsync(
-      request,
-      [promise = std::move(promise)](Answer answer) mutable {
-        promise.set_value(std::move(answer));
-      },
-      options);
-  return pending;
-}
-
 TestServer::TestServer(std::unique_ptr<Device> device, ServerOptions options)
     : server_(StartOnFreePort(std::move(device), std::move(options))),
       client_({.address = server_->address()}) {}

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <future>
 #include <memory>
+#include <utility>
 
 #include "absl/functional/function_ref.h"
 #include "attnd/client.h"
@@ -17,13 +18,55 @@ namespace attnd::testing {
 // Polls until `condition` holds. It gives up, returning false, only when a test has surely hung.
 [[nodiscard]] bool Eventually(absl::FunctionRef<bool()> condition);
 
-// A call under way.
-struct Pending {
-  CallHandle handle;
-  std::future<Answer> answer;
+// The client's methods for a kind of request.
+template <typename AnyRequest>
+struct Methods;
+
+template <>
+struct Methods<v1::AttentionRequest> {
+  using Answer = absl::StatusOr<v1::AttentionReply>;
+  static constexpr auto kSync = &Client::Attention;
+  static constexpr auto kAsync = &Client::AttentionAsync;
 };
 
-Pending Send(Client& client, const Request& request, const CallOptions& options = {});
+template <>
+struct Methods<v1::SoftmaxRequest> {
+  using Answer = absl::StatusOr<v1::SoftmaxReply>;
+  static constexpr auto kSync = &Client::Softmax;
+  static constexpr auto kAsync = &Client::SoftmaxAsync;
+};
+
+template <>
+struct Methods<v1::GatedDeltaRequest> {
+  using Answer = absl::StatusOr<v1::GatedDeltaReply>;
+  static constexpr auto kSync = &Client::GatedDelta;
+  static constexpr auto kAsync = &Client::GatedDeltaAsync;
+};
+
+template <typename AnyRequest>
+using AnswerTo = Methods<AnyRequest>::Answer;
+
+// A call under way.
+template <typename AnyRequest>
+struct PendingCall {
+  CallHandle handle;
+  std::future<AnswerTo<AnyRequest>> answer;
+};
+using Pending = PendingCall<Request>;
+
+template <typename AnyRequest>
+PendingCall<AnyRequest> Send(Client& client, const AnyRequest& request,
+                             const CallOptions& options = {}) {
+  std::promise<AnswerTo<AnyRequest>> promise;
+  PendingCall<AnyRequest> pending{.answer = promise.get_future()};
+  pending.handle = (client.*Methods<AnyRequest>::kAsync)(
+      request,
+      [promise = std::move(promise)](AnswerTo<AnyRequest> answer) mutable {
+        promise.set_value(std::move(answer));
+      },
+      options);
+  return pending;
+}
 
 // A server in this process on a free loopback port, and a client of it.
 class TestServer {
@@ -33,6 +76,10 @@ class TestServer {
   Server& server() { return *server_; }
   Client& client() { return client_; }
   Answer Attend(const Request& request) { return client_.Attention(request); }
+  template <typename AnyRequest>
+  AnswerTo<AnyRequest> Call(const AnyRequest& request) {
+    return (client_.*Methods<AnyRequest>::kSync)(request, {});
+  }
 
   [[nodiscard]] bool WaitUntilQueued(int64_t count);
   // Until no request holds any of the server's budget.

@@ -21,7 +21,7 @@ struct Row {
 
 // The reference looks at every key of the sequence, even outside its window.
 double RowSeconds(const AttentionTraits& reference, const RequestSequence& sequence) {
-  return reference.seconds_per_tile + reference.seconds_per_key * sequence.keys.count;
+  return reference.TileSeconds(1, sequence.keys.count);
 }
 
 // Visits the sample in order of sequence, head and query, and returns the rows it was drawn from.
