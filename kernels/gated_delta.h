@@ -43,9 +43,12 @@ struct GatedDeltaShape {
   }
   // The elements of one head's state.
   ATTND_HOST_DEVICE int64_t state_size() const { return int64_t{key_size} * value_size; }
-  // The elements of one segment's N and M together, in scratch memory.
+  // A segment's summary in scratch memory, in elements: N like a state, and then M transposed, with
+  // aligned rows.
+  ATTND_HOST_DEVICE int64_t transition_start() const { return RoundUp(state_size(), 4); }
+  ATTND_HOST_DEVICE int32_t transition_pitch() const { return RoundUp(key_size, 4); }
   ATTND_HOST_DEVICE int64_t summary_size() const {
-    return RoundUp(state_size() + int64_t{key_size} * key_size, 4);
+    return transition_start() + int64_t{key_size} * transition_pitch();
   }
   // Elements from one head to the next: key_pitch in q and k, value_pitch in v and out.
   ATTND_HOST_DEVICE int32_t key_pitch() const { return HeadPitch(dtype, key_size); }

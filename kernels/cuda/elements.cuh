@@ -68,6 +68,12 @@ __device__ __forceinline__ void StoreFour(DType dtype, void* data, int64_t index
   }
 }
 
+// factor * a + b
+__device__ __forceinline__ float4 MultiplyAdd(float factor, float4 a, float4 b) {
+  return {fmaf(factor, a.x, b.x), fmaf(factor, a.y, b.y), fmaf(factor, a.z, b.z),
+          fmaf(factor, a.w, b.w)};
+}
+
 // Between 16 bytes and the 4 or 8 floats that they hold.
 template <DType kDType>
 __device__ __forceinline__ void UnpackVector(uint4 vector, float* values) {

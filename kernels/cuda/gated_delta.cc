@@ -40,8 +40,8 @@ GatedDeltaTraits ChunkedGatedDelta::Traits(const GatedDeltaShape& shape,
                                            std::span<const int32_t> lengths) const {
   GatedDeltaTraits best = {.path = "chunked",
                            .concurrent_tiles = multiprocessors_,
-                           .seconds_per_tile = 6e-6,
-                           .seconds_per_token = 2e-6 / kChunkTokens};
+                           .seconds_per_tile = 1.2e-5,
+                           .seconds_per_token = 3.5e-6 / kChunkTokens};
   // Segments cost three times the work, so they pay only where most of the GPU would stand idle.
   if (std::ssize(lengths) * shape.out_heads() > multiprocessors_ / 2) return best;
   const int32_t longest = Longest(lengths);

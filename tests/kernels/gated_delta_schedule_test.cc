@@ -90,9 +90,9 @@ TEST(GatedDeltaSchedule, LongWorkIsCutIntoLaunchesThatFillTheDevice) {
 }
 
 TEST(GatedDeltaSchedule, ScratchHoldsASummaryOfEachSegmentButTheLast) {
-  // N is 3 x 2 and M 3 x 3, which is 16 floats once aligned. Four query heads share two states.
+  // N is 3 x 2 and M 3 x 3, which take 8 and 12 floats once aligned. There are two states.
   constexpr GatedDeltaShape kShape = {DType::kFloat16, 4, 1, 2, 3, 2};
-  EXPECT_EQ(ScratchBytes(kShape, {.length = 129, .segment_length = 64}), 2 * 2 * 16 * 4);
+  EXPECT_EQ(ScratchBytes(kShape, {.length = 129, .segment_length = 64}), 2 * 2 * (8 + 12) * 4);
   EXPECT_EQ(ScratchBytes(kShape, {.length = 64, .segment_length = 64}), 0);
   EXPECT_EQ(ScratchBytes(kShape, {.length = 0, .segment_length = 64}), 0);
   EXPECT_EQ(ScratchBytes(kShape, {.length = 1000}), 0);

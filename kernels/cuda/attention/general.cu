@@ -43,11 +43,6 @@ __device__ __forceinline__ void LoadSlice(SliceRow (&slice)[kRows], DType dtype,
   }
 }
 
-__device__ __forceinline__ float4 MultiplyAdd(float factor, float4 a, float4 b) {
-  return {fmaf(factor, a.x, b.x), fmaf(factor, a.y, b.y), fmaf(factor, a.z, b.z),
-          fmaf(factor, a.w, b.w)};
-}
-
 // The score of a dot product, or -inf if the key is hidden.
 __device__ __forceinline__ float Score(const AttentionSequence& sequence, const RowOptions& row,
                                        int32_t query, int32_t key, float dot) {

@@ -275,7 +275,7 @@ __global__ void __launch_bounds__(Shared<kSize>::kThreads, 1)
   using Work = Block<kDType, kSize, kOutputs>;
   const int warp = FreshWarp();
   if (warp < kWarpsPerGroup) {
-    GiveUpRegisters<32>();
+    GiveUpRegisters<kOutputs ? 32 : 48>();
     Work block(arguments, shared);
     if (warp < kStages) {
       block.Prepare(warp);
@@ -283,10 +283,10 @@ __global__ void __launch_bounds__(Shared<kSize>::kThreads, 1)
       block.Load();
     }
   } else if (warp < 2 * kWarpsPerGroup) {
-    GiveUpRegisters<96>();
+    GiveUpRegisters<kOutputs ? 96 : 112>();
     Work(arguments, shared).Solve();
   } else {
-    ClaimRegisters<192>();
+    ClaimRegisters<kOutputs ? 192 : 176>();
     Work(arguments, shared).Advance();
   }
 }

@@ -22,8 +22,7 @@ cudaError_t LaunchJoinSegments(const GatedDeltaBatch& batch, cudaStream_t stream
 cudaError_t LaunchDecodeGatedDelta(const GatedDeltaBatch& batch, cudaStream_t stream);
 cudaError_t LaunchGeneralGatedDelta(const GatedDeltaBatch& batch, cudaStream_t stream);
 
-// A segment's place in its sequence's scratch memory: N [key_size, value_size], which the join
-// replaces with the state after the segment, and then M transposed.
+// The join replaces a summary's N with the state after its segment.
 ATTND_HOST_DEVICE inline float* SummaryOf(const GatedDeltaShape& shape,
                                           const GatedDeltaSequence& sequence, int32_t segment,
                                           int32_t state_head) {

@@ -38,7 +38,7 @@ struct Segment {
     }
     if (batch.phase == GatedDeltaPhase::kSummarise) {
       to = SummaryOf(shape, sequence, tile.segment, state_head) +
-           (transition ? shape.state_size() : 0);
+           (transition ? shape.transition_start() : 0);
     } else {
       if (tile.segment > 0) from = SummaryOf(shape, sequence, tile.segment - 1, state_head);
       if (last && shape.OwnsState(head)) to = sequence.final_state + own_state;
@@ -69,7 +69,7 @@ struct Segment {
     if (target == nullptr) return;
     const int columns = transition ? shape.key_size : shape.value_size;
     const int key_stride = transition ? 1 : columns;
-    const int column_stride = transition ? columns : 1;
+    const int column_stride = transition ? shape.transition_pitch() : 1;
     state.ForEach([&](float& value, int half, int i) {
       const int column = first_column + Fragment<kSize>::Row(half);
       const int key = Fragment<kSize>::Column(i);
