@@ -16,6 +16,7 @@ from row import DTYPES, OURS
 from softmax_peers import compiled
 from softmax_rows import SoftmaxRow, make_softmax
 from timing import copy_rate, describe, race
+from torch._inductor import config as inductor_config
 
 ODD_LENGTHS = [
     33,
@@ -62,7 +63,9 @@ def compile_ahead(points: list[dict[str, Any]]) -> None:
 
 
 def _compile(point: dict[str, Any]) -> None:
-    compiled(make_softmax(point, GPU)).run()
+    # Inductor times its candidates on the first run, and here other workers share the GPU.
+    with inductor_config.patch(autotune_local_cache=False):
+        compiled(make_softmax(point, GPU)).run()
     torch.cuda.empty_cache()
 
 
