@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
@@ -38,12 +39,21 @@ class DecayChecker {
 
  private:
   static constexpr int64_t kBlock = 4096;
+  static constexpr int64_t kLanes = 16 / sizeof(Bits);
   static constexpr Bits kSign = Bits{1} << (std::numeric_limits<Bits>::digits - 1);
 
   // All but 0, and the run of bit patterns from -0 to -inf.
   bool IsRefused(Bits bits) const {
     return (bits != 0) &
            (static_cast<Bits>(bits - kSign) > static_cast<Bits>(minus_infinity_ - kSign));
+  }
+
+  bool BlockHasRefused() const {
+    std::array<Bits, kLanes> any{};
+    for (size_t first = 0; first < block_.size(); first += kLanes) {
+      for (size_t i = 0; i < kLanes; ++i) any[i] |= static_cast<Bits>(IsRefused(block_[first + i]));
+    }
+    return any != std::array<Bits, kLanes>{};
   }
 
   absl::Status CheckRun(int32_t index, const TokenRange& tokens, int32_t first_head,
@@ -53,11 +63,12 @@ class DecayChecker {
     const int64_t per_token = int64_t{heads} * g_.size;
     const int64_t count = per_token * tokens.count;
     for (int64_t first = 0; first < count; first += kBlock) {
-      block_.resize(std::min(kBlock, count - first));
-      payload_.Read(start + ByteCount(g_.dtype, first), std::as_writable_bytes(std::span(block_)));
-      Bits any = 0;
-      for (const Bits bits : block_) any |= static_cast<Bits>(IsRefused(bits));
-      for (int64_t i = 0; any != 0 && i < std::ssize(block_); ++i) {
+      const int64_t size = std::min(kBlock, count - first);
+      block_.assign(RoundUp(size, kLanes), 0);
+      payload_.Read(start + ByteCount(g_.dtype, first),
+                    std::as_writable_bytes(std::span(block_).first(size)));
+      if (!BlockHasRefused()) continue;
+      for (int64_t i = 0; i < size; ++i) {
         const int64_t element = first + i;
         const auto token = static_cast<int32_t>(element / per_token);
         if (!IsRefused(block_[i]) || !sequence.IsLive(token)) continue;
