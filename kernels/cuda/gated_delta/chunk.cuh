@@ -20,12 +20,20 @@
 namespace attnd::cuda {
 
 template <int kSize>
-struct ChunkTiles {
-  SharedTile<kChunkTokens, kSize> q;
+struct StateTiles {
   SharedTile<kChunkTokens, kSize> k;
   SharedTile<kChunkTokens, kSize> v;
-  // (I + L)^-1 beta, and A.
+  // (I + L)^-1 beta
   SharedTile<kChunkTokens, kChunkTokens> solve;
+};
+
+// Summarising a segment needs neither Q nor A.
+template <int kSize, bool kOutputs>
+struct ChunkTiles : StateTiles<kSize> {};
+
+template <int kSize>
+struct ChunkTiles<kSize, true> : StateTiles<kSize> {
+  SharedTile<kChunkTokens, kSize> q;
   SharedTile<kChunkTokens, kChunkTokens> attend;
 };
 
@@ -36,12 +44,14 @@ struct alignas(8) PerToken {
 
 // Those of them that a thread needs for a Fragment whose columns are tokens. Shared memory is slow
 // to answer while the tensor cores read it, so they are fetched together and ahead of their use.
+template <int kColumns = kChunkTokens>
 class PerColumn {
  public:
-  __device__ __forceinline__ explicit PerColumn(const PerToken& tokens) {
+  __device__ __forceinline__ explicit PerColumn(const PerToken& tokens, int first_token = 0) {
 #pragma unroll
     for (int i = 0; i < kCount; i += 2) {
-      const float2 pair = reinterpret_cast<const float2*>(tokens.values)[2 * i + Lane() % 4];
+      const float2 pair =
+          reinterpret_cast<const float2*>(tokens.values + first_token)[2 * i + Lane() % 4];
       values_[i] = pair.x;
       values_[i + 1] = pair.y;
     }
@@ -49,12 +59,12 @@ class PerColumn {
 
   __device__ float operator[](int i) const { return values_[i]; }
 
-  __device__ __forceinline__ void Scale(Fragment<kChunkTokens>& matrix) const {
+  __device__ __forceinline__ void Scale(Fragment<kColumns>& matrix) const {
     matrix.ForEach([&](float& value, int /*half*/, int i) { value *= values_[i]; });
   }
 
  private:
-  static constexpr int kCount = Fragment<kChunkTokens>::kPerRow;
+  static constexpr int kCount = Fragment<kColumns>::kPerRow;
 
   float values_[kCount];
 };

@@ -2,7 +2,7 @@
 //
 // A block takes one head of one segment. Chunks pass through a ring in shared memory, and nothing
 // but the outputs and the last state is written to device memory.
-//   warpgroup 0   one warp loads Q, K and V; one for each stage works out that chunk's factors
+//   warpgroup 0   one warp loads Q, K and V; others work out each chunk's factors
 //   warpgroup 1   (I + L)^-1 and A, which do not depend on the state
 //   the others    64 columns of the state each, in registers from the first chunk to the last
 // The state is held transposed, as are U and the output. Each is then the left operand of the next
@@ -23,7 +23,6 @@
 namespace attnd::cuda {
 namespace {
 
-constexpr int kStages = 3;
 constexpr int kWarpsPerGroup = kWarpgroupSize / kWarpSize;
 constexpr int kSolverBarrier = 1;
 
@@ -34,15 +33,22 @@ struct Arguments {
   GatedDeltaBatch batch;
 };
 
-template <int kSize>
+// Without kOutputs, a block only summarises its segment. That leaves the state so little to do that
+// it takes two solvers, on alternate chunks, to keep up.
+template <int kSize, bool kOutputs>
 struct Shared {
+  static constexpr int kStages = kOutputs ? 3 : 4;
+  // Each of these keeps to its own stages.
+  static constexpr int kPreparers = kOutputs ? 3 : 2;
+  static constexpr int kSolvers = kOutputs ? 1 : 2;
   static constexpr int kStateGroups = kSize / kWarpgroupRows;
-  static constexpr int kThreads = (2 + kStateGroups) * kWarpgroupSize;
+  static constexpr int kFirstStateWarp = (1 + kSolvers) * kWarpsPerGroup;
+  static constexpr int kThreads = (1 + kSolvers + kStateGroups) * kWarpgroupSize;
 
-  ChunkTiles<kSize> tiles[kStages];
+  ChunkTiles<kSize, kOutputs> tiles[kStages];
   SharedTile<kChunkTokens, kSize> out;
-  // Two, as a fast warp may be a chunk ahead of a slow one.
-  SquareExchange exchanges[2];
+  // Two for each solver, as a fast warp may be a chunk ahead of a slow one.
+  SquareExchange exchanges[2 * kSolvers];
   ChunkFactors factors[kStages];
   Segment segment;
   // A chunk's milestones, in order.
@@ -52,13 +58,10 @@ struct Shared {
   Barrier used[kStages];
 };
 
-__device__ __forceinline__ uint32_t Parity(uint32_t chunk) { return chunk / kStages % 2; }
-
-// Without kOutputs, it only summarises the segment.
 template <DType kDType, int kSize, bool kOutputs>
 class Block {
  public:
-  __device__ Block(const Arguments& arguments, Shared<kSize>& shared)
+  __device__ Block(const Arguments& arguments, Shared<kSize, kOutputs>& shared)
       : arguments_(arguments),
         shape_(arguments.batch.shape),
         shared_(shared),
@@ -67,45 +70,45 @@ class Block {
 
   // Run by one thread.
   __device__ __forceinline__ void Load() {
-    const int q_head = shape_.HeadOf(segment_.head, shape_.q_heads);
+    [[maybe_unused]] const int q_head = shape_.HeadOf(segment_.head, shape_.q_heads);
     const int k_head = shape_.HeadOf(segment_.head, shape_.k_heads);
     const int v_head = shape_.HeadOf(segment_.head, shape_.v_heads);
 #pragma unroll 1
     for (uint32_t chunk = 0; chunk < chunks_; ++chunk) {
       const uint32_t stage = chunk % kStages;
       const int row = segment_.sequence.row + FirstToken(chunk);
-      ChunkTiles<kSize>& tiles = shared_.tiles[stage];
+      auto& tiles = shared_.tiles[stage];
       Barrier& loaded = shared_.loaded[stage];
       shared_.used[stage].Wait(Parity(chunk) ^ 1);
       tiles.k.Load(arguments_.k, row, k_head, loaded);
-      kOutputs ? tiles.q.Load(arguments_.q, row, q_head, loaded) : loaded.Arrive();
+      if constexpr (kOutputs) tiles.q.Load(arguments_.q, row, q_head, loaded);
       segment_.transition ? loaded.Arrive() : tiles.v.Load(arguments_.v, row, v_head, loaded);
     }
   }
 
-  __device__ __forceinline__ void Prepare(uint32_t stage) {
-    for (uint32_t chunk = stage; chunk < chunks_; chunk += kStages) {
+  __device__ __forceinline__ void Prepare(uint32_t first_chunk) {
+    for (uint32_t chunk = first_chunk; chunk < chunks_; chunk += Layout::kPreparers) {
+      const uint32_t stage = chunk % kStages;
       const ChunkPreparation preparation(segment_.sequence, segment_.state_head, FirstToken(chunk));
       shared_.loaded[stage].Wait(Parity(chunk));
-      preparation.Finish<kDType>(shared_.tiles[stage], shared_.factors[stage], kOutputs);
+      preparation.Finish<kDType>(shared_.tiles[stage], shared_.factors[stage]);
       Announce(shared_.prepared[stage]);
     }
   }
 
-  __device__ __forceinline__ void Solve() {
-    for (uint32_t chunk = 0; chunk < chunks_; ++chunk) {
-      const int warp = FreshWarp() - kWarpsPerGroup;
+  __device__ __forceinline__ void Solve(uint32_t first_chunk) {
+    for (uint32_t chunk = first_chunk; chunk < chunks_; chunk += Layout::kSolvers) {
+      const int warp = FreshWarp() & (kWarpsPerGroup - 1);
       const int first_row = 16 * warp;
       const uint32_t stage = chunk % kStages;
-      ChunkTiles<kSize>& tiles = shared_.tiles[stage];
+      auto& tiles = shared_.tiles[stage];
       const ChunkFactors& factors = shared_.factors[stage];
       Tokens lower;
       Tokens attend;
-      PackedTokens packed;
       shared_.prepared[stage].Wait(Parity(chunk));
       StartProductTransposed<kDType>(lower, tiles.k, 0, tiles.k);
       if constexpr (kOutputs) StartProductTransposed<kDType>(attend, tiles.q, 0, tiles.k);
-      const PerColumn column_exponent(factors.column_exponent);
+      const PerColumn<> column_exponent(factors.column_exponent);
       const int top = first_row + Tokens::Row(0);
       const auto per_row = [&](const PerToken& tokens) {
         return float2{tokens.values[top], tokens.values[top + 8]};
@@ -125,13 +128,18 @@ class Block {
         if constexpr (kOutputs) attend(half, i) *= decay * own(attend_factor);
       });
       if constexpr (kOutputs) {
+        PackedTokens packed;
         packed.Pack(attend);
-        StoreFragment(packed, tiles.attend, first_row);
+        StoreFragment(packed, tiles.attend, first_row, 0);
       }
-      InvertTriangular(lower, warp, shared_.exchanges[chunk % 2], kSolverBarrier);
-      PerColumn(factors.beta).Scale(lower);
-      packed.Pack(lower);
-      StoreFragment(packed, tiles.solve, first_row);
+      InvertTriangular(lower, warp, shared_.exchanges[chunk % (2 * Layout::kSolvers)],
+                       kSolverBarrier + static_cast<int>(chunk % Layout::kSolvers),
+                       [&](int first_column, Fragment<16>& square) {
+                         PerColumn<16>(factors.beta, first_column).Scale(square);
+                         PackedFragment<kDType, 16> packed;
+                         packed.Pack(square);
+                         StoreFragment(packed, tiles.solve, first_row, first_column);
+                       });
       Announce(shared_.solved[stage]);
     }
   }
@@ -141,7 +149,7 @@ class Block {
     segment_.LoadState(shape_, FirstColumn(), state);
     for (uint32_t chunk = 0; chunk < chunks_; ++chunk) {
       const uint32_t stage = chunk % kStages;
-      ChunkTiles<kSize>& tiles = shared_.tiles[stage];
+      auto& tiles = shared_.tiles[stage];
       const ChunkFactors& factors = shared_.factors[stage];
       Tokens update;
       Tokens out;
@@ -158,7 +166,7 @@ class Block {
       } else {
         LoadTransposed(packed, tiles.v, FirstColumn());
       }
-      const PerColumn recall(factors.recall);
+      const PerColumn<> recall(factors.recall);
       update.ForEach(
           [&](float& value, int half, int i) { value = fmaf(value, recall[i], packed(half, i)); });
       packed.Pack(update);
@@ -170,7 +178,7 @@ class Block {
       shared_.solved[stage].Wait(Parity(chunk));
       const float decay = factors.state_decay;
       StartProductTransposed<false>(update, packed, tiles.solve);
-      if constexpr (kOutputs) PerColumn(factors.out).Scale(out);
+      if constexpr (kOutputs) PerColumn<>(factors.out).Scale(out);
       state.ForEach([&](float& value, int, int) { value *= decay; });
       AwaitProduct<0>(update);
 
@@ -180,7 +188,7 @@ class Block {
         StartProductTransposed<true>(out, packed, tiles.attend);
         if constexpr (kSplitsUpdate) StartProductTransposed<true>(out, rest, tiles.attend);
       }
-      PerColumn(factors.update).Scale(update);
+      PerColumn<>(factors.update).Scale(update);
       if constexpr (kOutputs) AwaitProduct<0>(out);
       packed.Pack(update);
       const PackedTokens rest = RestOf(update, packed);
@@ -194,16 +202,19 @@ class Block {
   }
 
  private:
+  using Layout = Shared<kSize, kOutputs>;
   using Tokens = Fragment<kChunkTokens>;
   using PackedTokens = PackedFragment<kDType, kChunkTokens>;
 
+  static constexpr int kStages = Layout::kStages;
   // When a chunk's keys are alike, its updates nearly cancel but their rounding errors do not. In
   // bfloat16 that is too much, so U goes to the tensor cores as the sum of two matrices.
   static constexpr bool kSplitsUpdate = kDType == DType::kBFloat16;
 
   // Of the 16 that a warp has of the state.
-  __device__ static int FirstColumn() { return 16 * (FreshWarp() - 2 * kWarpsPerGroup); }
+  __device__ static int FirstColumn() { return 16 * (FreshWarp() - Layout::kFirstStateWarp); }
 
+  __device__ static uint32_t Parity(uint32_t chunk) { return chunk / kStages % 2; }
   __device__ int FirstToken(uint32_t chunk) const {
     return segment_.first_token + static_cast<int>(chunk) * kChunkTokens;
   }
@@ -250,20 +261,20 @@ class Block {
 
   const Arguments& arguments_;
   const GatedDeltaShape& shape_;
-  Shared<kSize>& shared_;
+  Shared<kSize, kOutputs>& shared_;
   const Segment& segment_;
   uint32_t chunks_;
 };
 
 template <DType kDType, int kSize, bool kOutputs>
-__global__ void __launch_bounds__(Shared<kSize>::kThreads, 1)
+__global__ void __launch_bounds__(Shared<kSize, kOutputs>::kThreads, 1)
     ChunkedGatedDelta(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(kSwizzleBytes) std::byte memory[];
-  auto& shared = *reinterpret_cast<Shared<kSize>*>(memory);
+  auto& shared = *reinterpret_cast<Shared<kSize, kOutputs>*>(memory);
   if (threadIdx.x == 0) {
     shared.segment.Plan(arguments.batch, arguments.batch.tiles[blockIdx.x]);
-    for (int stage = 0; stage < kStages; ++stage) {
-      shared.loaded[stage].Init(3);
+    for (int stage = 0; stage < shared.kStages; ++stage) {
+      shared.loaded[stage].Init(kOutputs ? 3 : 2);
       shared.prepared[stage].Init(1);
       shared.solved[stage].Init(kWarpsPerGroup);
       shared.used[stage].Init(shared.kStateGroups * kWarpsPerGroup);
@@ -275,18 +286,18 @@ __global__ void __launch_bounds__(Shared<kSize>::kThreads, 1)
   using Work = Block<kDType, kSize, kOutputs>;
   const int warp = FreshWarp();
   if (warp < kWarpsPerGroup) {
-    GiveUpRegisters<kOutputs ? 32 : 48>();
+    GiveUpRegisters<32>();
     Work block(arguments, shared);
-    if (warp < kStages) {
+    if (warp < shared.kPreparers) {
       block.Prepare(warp);
-    } else if (ElectOne()) {
+    } else if (warp == kWarpsPerGroup - 1 && ElectOne()) {
       block.Load();
     }
-  } else if (warp < 2 * kWarpsPerGroup) {
-    GiveUpRegisters<kOutputs ? 96 : 112>();
-    Work(arguments, shared).Solve();
+  } else if (warp < shared.kFirstStateWarp) {
+    GiveUpRegisters<kOutputs ? 96 : 64>();
+    Work(arguments, shared).Solve(warp / kWarpsPerGroup - 1);
   } else {
-    ClaimRegisters<kOutputs ? 192 : 176>();
+    ClaimRegisters<kOutputs ? 192 : 160>();
     Work(arguments, shared).Advance();
   }
 }
@@ -302,7 +313,7 @@ cudaError_t Launch(const GatedDeltaBatch& batch, cudaStream_t stream) {
   const auto kernel = shape.dtype == DType::kFloat16
                           ? ChunkedGatedDelta<DType::kFloat16, kSize, kOutputs>
                           : ChunkedGatedDelta<DType::kBFloat16, kSize, kOutputs>;
-  constexpr int kBytes = sizeof(Shared<kSize>);
+  constexpr int kBytes = sizeof(Shared<kSize, kOutputs>);
   static_assert(kBytes <= kMostSharedBytes);
   for (const cudaError_t error :
        {map({batch.q, batch.rows, shape.q_heads, shape.key_size, shape.key_pitch()}, arguments.q),
@@ -312,7 +323,7 @@ cudaError_t Launch(const GatedDeltaBatch& batch, cudaStream_t stream) {
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes)}) {
     if (error != cudaSuccess) return error;
   }
-  kernel<<<batch.tile_count, Shared<kSize>::kThreads, kBytes, stream>>>(arguments);
+  kernel<<<batch.tile_count, Shared<kSize, kOutputs>::kThreads, kBytes, stream>>>(arguments);
   return cudaGetLastError();
 }
 

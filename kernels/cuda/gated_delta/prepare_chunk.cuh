@@ -39,32 +39,34 @@ class ChunkPreparation {
   }
 
   // Rows that are not live may hold anything, a neighbour's tokens too, and are replaced by zeros.
-  template <DType kDType, int kSize>
-  __device__ __forceinline__ void Finish(ChunkTiles<kSize>& tiles, ChunkFactors& factors,
-                                         bool has_queries) const {
+  template <DType kDType, int kSize, bool kOutputs>
+  __device__ __forceinline__ void Finish(ChunkTiles<kSize, kOutputs>& tiles,
+                                         ChunkFactors& factors) const {
     const float total = __shfl_sync(kAllLanes, exponent_[1], kWarpSize - 1);
     if (Lane() == 0) factors.state_decay = FastExp2(total);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int t = Token(i);
       if (!live_[i]) {
-        tiles.q.ZeroRow(t);
         tiles.k.ZeroRow(t);
         tiles.v.ZeroRow(t);
       }
       const float k_factor = sequence_.l2norm ? InverseNorm<kDType>(tiles.k, t) : 1;
-      const float q_factor =
-          sequence_.scale * (sequence_.l2norm && has_queries ? InverseNorm<kDType>(tiles.q, t) : 1);
       const float recall = sequence_.delta ? -k_factor : 0;
       const float decay = FastExp2(exponent_[i]);
       factors.row_exponent.values[t] = exponent_[i];
       factors.column_exponent.values[t] = exponent_[i] - log2f(k_factor);
       factors.beta.values[t] = beta_[i];
       factors.lower.values[t] = recall * beta_[i];
-      factors.attend.values[t] = q_factor;
       factors.recall.values[t] = recall * decay;
-      factors.out.values[t] = q_factor * decay;
       factors.update.values[t] = k_factor * FastExp2(total - exponent_[i]);
+      if constexpr (kOutputs) {
+        if (!live_[i]) tiles.q.ZeroRow(t);
+        const float q_factor =
+            sequence_.scale * (sequence_.l2norm ? InverseNorm<kDType>(tiles.q, t) : 1);
+        factors.attend.values[t] = q_factor;
+        factors.out.values[t] = q_factor * decay;
+      }
     }
   }
 

@@ -100,10 +100,12 @@ __device__ __forceinline__ void InvertDiagonal(Fragment<16>& square) {
   }
 }
 
-// Replaces warp `warp`'s rows of N, whose diagonal is ignored, by those of the inverse T:
-// T[i, j] = (sum over k > j of T[i, k] N[k, j]) T[j, j], from the diagonal leftwards.
-__device__ __forceinline__ void InvertTriangular(Fragment<64>& rows, int warp,
-                                                 SquareExchange& exchange, int barrier) {
+// Takes warp `warp`'s rows of N, whose diagonal is ignored, and calls `use(column, square)` on each
+// square of its rows of the inverse T, from the right:
+//   T[i, j] = (sum over k > j of T[i, k] N[k, j]) T[j, j]
+template <typename Use>
+__device__ __forceinline__ void InvertTriangular(const Fragment<64>& rows, int warp,
+                                                 SquareExchange& exchange, int barrier, Use use) {
   const auto square_of = [&](int column) { return &rows.values[8 * column]; };
   Fragment<16> diagonal = {};
 #pragma unroll
@@ -121,15 +123,15 @@ __device__ __forceinline__ void InvertTriangular(Fragment<64>& rows, int warp,
   Square solved[4];
 #pragma unroll
   for (int column = 3; column >= 0; --column) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) square_of(column)[i] = column == warp ? diagonal.values[i] : 0;
+    Fragment<16> square = column == warp ? diagonal : Fragment<16>{};
     if (column < 3 && column < warp) {
       float sum[8] = {};
 #pragma unroll
       for (int k = 3; k > column; --k) solved[k].AddProductTo(sum, exchange.At(k, column));
-      Square(sum).AddProductTo(square_of(column), exchange.At(column, column));
+      Square(sum).AddProductTo(square.values, exchange.At(column, column));
     }
-    solved[column] = Square(square_of(column));
+    solved[column] = Square(square.values);
+    use(16 * column, square);
   }
 }
 

@@ -9,14 +9,14 @@
 
 namespace attnd::cuda {
 
-// Into rows [first_row, first_row + 16).
-template <DType kDType, int kRows, int kColumns>
+template <DType kDType, int kColumns, typename Tile>
 __device__ __forceinline__ void StoreFragment(const PackedFragment<kDType, kColumns>& fragment,
-                                              SharedTile<kRows, kColumns>& tile, int first_row) {
+                                              Tile& tile, int first_row, int first_column) {
 #pragma unroll
   for (int column = 0; column < kColumns; column += 16) {
     const uint32_t* pairs = &fragment.pairs[column / 4];
-    const uint4& piece = tile.Piece(first_row + Lane() % 16, column + Lane() / 16 * 8);
+    const uint4& piece =
+        tile.Piece(first_row + Lane() % 16, first_column + column + Lane() / 16 * 8);
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                      SharedAddress(&piece)),
                  "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
