@@ -15,8 +15,7 @@ void LoadDoubles(DType dtype, const void* data, int64_t start, std::span<double>
 void Normalise(std::span<double> x) {
   constexpr double kEpsilon = 1e-6;
   static_assert(static_cast<float>(kEpsilon) == kL2NormEpsilon);
-  const double norm =
-      std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0) + kEpsilon);
+  const double norm = std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0) + kEpsilon);
   for (double& value : x) value /= norm;
 }
 

@@ -24,12 +24,15 @@ namespace attnd::cuda {
 namespace {
 
 constexpr int kWarpsPerGroup = kWarpgroupSize / kWarpSize;
+// Named barriers, one for each warpgroup of that kind.
 constexpr int kSolverBarrier = 1;
+constexpr int kStateBarrier = 3;
 
 struct Arguments {
   CUtensorMap q;
   CUtensorMap k;
   CUtensorMap v;
+  CUtensorMap out;
   GatedDeltaBatch batch;
 };
 
@@ -199,6 +202,7 @@ class Block {
       if (ElectOne()) shared_.used[stage].Arrive();
     }
     segment_.StoreState(shape_, FirstColumn(), state);
+    if constexpr (kOutputs) AwaitStores();
   }
 
  private:
@@ -233,29 +237,31 @@ class Block {
     return rounded;
   }
 
-  // Through the warp's own columns of shared memory, which turns tokens back into rows.
+  // Through the warpgroup's own panel of shared memory, which turns tokens back into rows.
   __device__ __forceinline__ void StoreOutputs(const Tokens& out, int first_token,
                                                int first_column) {
-    const int pitch = HeadPitch(kDType, shape_.value_size);
-    const int column = first_column + Lane() % 2 * 8;
-    const int token = Lane() / 2;
-    const int tokens = column < pitch ? segment_.end_token - first_token - token : 0;
-    const int64_t row_pitch = int64_t{shape_.out_heads()} * pitch;
-    uint16_t* target = static_cast<uint16_t*>(arguments_.batch.out) +
-                       (segment_.sequence.row + first_token + token) * row_pitch +
-                       segment_.head * pitch + column;
+    const int panel = first_column / kPanelColumns;
+    const bool leads = threadIdx.x % kWarpgroupSize == 0;
+    const int row = segment_.sequence.row + first_token;
+    const int tokens = segment_.end_token - first_token;
     PackedTokens packed;
     packed.Pack(out);
-    __syncwarp();
+    if (leads) AwaitStores();
+    SyncNamed(kStateBarrier + panel, kWarpgroupSize);
     StoreTransposed(packed, shared_.out, first_column);
-    __syncwarp();
-    uint4 pieces[kChunkTokens / 16];
-#pragma unroll
-    for (int i = 0; i < kChunkTokens / 16; ++i)
-      pieces[i] = shared_.out.Piece(token + 16 * i, column);
-#pragma unroll
-    for (int i = 0; i < kChunkTokens / 16; ++i) {
-      if (16 * i < tokens) *reinterpret_cast<uint4*>(target + 16 * i * row_pitch) = pieces[i];
+    FenceSharedWrites();
+    SyncNamed(kStateBarrier + panel, kWarpgroupSize);
+    if (tokens >= kChunkTokens) {
+      if (leads) shared_.out.Store(arguments_.out, panel, row, segment_.head);
+      return;
+    }
+    // The copy engine would write on into the next sequence.
+    const int pitch = HeadPitch(kDType, shape_.value_size);
+    const int column = first_column + Lane() % 2 * 8;
+    for (int token = Lane() / 2; token < tokens && column < pitch; token += kWarpSize / 2) {
+      const int64_t head = int64_t{row + token} * shape_.out_heads() + segment_.head;
+      *reinterpret_cast<uint4*>(static_cast<uint16_t*>(arguments_.batch.out) + head * pitch +
+                                column) = shared_.out.Piece(token, column);
     }
   }
 
@@ -320,6 +326,8 @@ cudaError_t Launch(const GatedDeltaBatch& batch, cudaStream_t stream) {
         map({batch.k, batch.rows, shape.k_heads, shape.key_size, shape.key_pitch()}, arguments.k),
         map({batch.v, batch.rows, shape.v_heads, shape.value_size, shape.value_pitch()},
             arguments.v),
+        map({batch.out, batch.rows, shape.out_heads(), shape.value_size, shape.value_pitch()},
+            arguments.out),
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes)}) {
     if (error != cudaSuccess) return error;
   }

@@ -40,6 +40,16 @@ struct alignas(kSwizzleBytes) SharedTile {
     }
   }
 
+  // Starts copying one panel out to the box of `map` at `row` and `head`. Called by one thread,
+  // which must call AwaitStores before the panel is written again or the block ends.
+  __device__ void Store(const CUtensorMap& map, int panel, int row, int head) const {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
+        "cp.async.bulk.commit_group;" ::"l"(&map),
+        "r"(panel * kPanelColumns), "r"(head), "r"(row), "r"(SharedAddress(pieces[panel]))
+        : "memory");
+  }
+
   // The byte at which a column starts, before the swizzle.
   __device__ static constexpr int OffsetOf(int column) {
     return column / kPanelColumns * kPanelBytes + column % kPanelColumns * 2;
@@ -61,6 +71,11 @@ struct alignas(kSwizzleBytes) SharedTile {
     }
   }
 };
+
+// Waits until this thread's stores have read their shared memory.
+__device__ __forceinline__ void AwaitStores() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
 
 }  // namespace attnd::cuda
 
