@@ -89,7 +89,7 @@ double EstimateSeconds(const AttentionShape& shape, const AttentionTraits& trait
                        const AttentionSequence& sequence) {
   // A window's width is piecewise linear in the query, so a few evenly spread tiles give its mean.
   constexpr int64_t kMostSamples = 16;
-  const int64_t query_tiles = CeilDiv<int64_t>(sequence.q_len, traits.tile.queries);
+  const auto query_tiles = CeilDiv<int64_t>(sequence.q_len, traits.tile.queries);
   if (query_tiles == 0) return 0;
   const int64_t samples = std::min(query_tiles, kMostSamples);
   double mean_keys = 0;

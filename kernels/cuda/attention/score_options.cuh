@@ -150,7 +150,7 @@ class ScoreOptions {
     const int keys = sequence().kv_len - first;
 #pragma unroll
     for (int key = 0; key < kKeys; key += 32) {
-      const uint4 piece = LoadIf<uint4>(key < keys, values + key);
+      const auto piece = LoadIf<uint4>(key < keys, values + key);
       uint32_t pairs[4] = {piece.x, piece.y, piece.z, piece.w};
       TransposeInQuads(pairs);
 #pragma unroll

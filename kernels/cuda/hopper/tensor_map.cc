@@ -19,8 +19,8 @@ Encode FindEncode() {
 }  // namespace
 
 cudaError_t MakeTensorMap(const HeadTensor& tensor, int box_rows, int box_heads, CUtensorMap& map) {
-  static const Encode kEncode = FindEncode();
-  if (kEncode == nullptr) return cudaErrorSymbolNotFound;
+  static const Encode encode = FindEncode();
+  if (encode == nullptr) return cudaErrorSymbolNotFound;
 
   const cuuint64_t head_bytes = tensor.pitch * sizeof(uint16_t);
   const std::array sizes = {static_cast<cuuint64_t>(tensor.size),
@@ -31,10 +31,10 @@ cudaError_t MakeTensorMap(const HeadTensor& tensor, int box_rows, int box_heads,
                           static_cast<cuuint32_t>(box_rows)};
   const std::array<cuuint32_t, 3> steps = {1, 1, 1};
   const CUresult result =
-      kEncode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), const_cast<void*>(tensor.data),
-              sizes.data(), strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-              CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), const_cast<void*>(tensor.data),
+             sizes.data(), strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 

@@ -94,7 +94,7 @@ class Slice {
   uint32_t line_;
   int index_;
   Row<Place> row_;
-  typename Place::Mask mask_;
+  Place::Mask mask_;
   int begin_;
   int end_;
   int edge_column_;

@@ -16,7 +16,7 @@ namespace attnd::cuda {
 template <typename Place>
 class Row {
  public:
-  using Mask = typename Place::Mask;
+  using Mask = Place::Mask;
   static constexpr DType kDType = Place::kDType;
   static constexpr int kSize = VectorSize(kDType);
   static constexpr int kBytes = kVectorBytes / kSize;

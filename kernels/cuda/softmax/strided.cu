@@ -69,7 +69,10 @@ class Walk {
       scores[i] = !runs.Has(i) ? -INFINITY : scores[i] * problem_.scale;
     }
     if (problem_.mask.data == nullptr) return;
-    if (problem_.axis == SoftmaxAxis::kColumn) return mask_.Apply<1>(scores, runs);
+    if (problem_.axis == SoftmaxAxis::kColumn) {
+      mask_.Apply<1>(scores, runs);
+      return;
+    }
     // Along the batch or head axis, each element has a mask row and a slope of its own.
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {

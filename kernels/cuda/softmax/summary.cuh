@@ -79,6 +79,7 @@ __device__ __forceinline__ Summary MergeOverWarp(Summary summary) {
 
 // Every thread of the block passes its warp's summary, at most once in a kernel.
 __device__ __forceinline__ Summary MergeWarps(Summary warp_summary) {
+  // NOLINTNEXTLINE(bugprone-dynamic-static-initializers): shared memory is never initialised.
   __shared__ Summary warps[kWarpSize];
   if (Lane() == 0) warps[threadIdx.x / kWarpSize] = warp_summary;
   __syncthreads();
