@@ -29,11 +29,10 @@ void AddPieces(GatedDeltaPhase phase, int32_t index, const GatedDeltaSequence& s
     if (last > 1) add(0, 0, false);
     return;
   }
-  for (int32_t segment = 0; segment < last; ++segment) {
-    add(segment, sequence.segment_length, false);
-    if (phase == GatedDeltaPhase::kSummarise && segment > 0) {
-      add(segment, sequence.segment_length, true);
-    }
+  for (int32_t segment = 0; segment < last; ++segment) add(segment, sequence.segment_length, false);
+  // An M takes less time than an N, so they come last.
+  for (int32_t segment = 1; phase == GatedDeltaPhase::kSummarise && segment < last; ++segment) {
+    add(segment, sequence.segment_length, true);
   }
   if (phase == GatedDeltaPhase::kOutput) {
     add(last, sequence.length - last * sequence.segment_length, false);

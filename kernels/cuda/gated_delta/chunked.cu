@@ -16,6 +16,7 @@
 #include "kernels/cuda/gated_delta/prepare_chunk.cuh"
 #include "kernels/cuda/gated_delta/segment.cuh"
 #include "kernels/cuda/gated_delta/triangular_inverse.cuh"
+#include "kernels/cuda/hopper/early_launch.cuh"
 #include "kernels/cuda/hopper/move_fragment.cuh"
 #include "kernels/cuda/hopper/sync.cuh"
 #include "kernels/cuda/hopper/wgmma.cuh"
@@ -148,6 +149,7 @@ class Block {
   }
 
   __device__ __forceinline__ void Advance() {
+    const bool transition = !kOutputs && Uniform(static_cast<int>(segment_.transition)) != 0;
     Fragment<kSize> state;
     segment_.LoadState(shape_, FirstColumn(), state);
     for (uint32_t chunk = 0; chunk < chunks_; ++chunk) {
@@ -164,7 +166,7 @@ class Block {
       StartProductTransposed<false>(update, packed_state, tiles.k);
       AwaitProduct<0>(update);
 
-      if (!kOutputs && segment_.transition) {
+      if (transition) {
         packed = {};
       } else {
         LoadTransposed(packed, tiles.v, FirstColumn());
@@ -194,11 +196,20 @@ class Block {
       PerColumn<>(factors.update).Scale(update);
       if constexpr (kOutputs) AwaitProduct<0>(out);
       packed.Pack(update);
-      const PackedTokens rest = RestOf(update, packed);
-      StartAddingProduct(state, packed, tiles.k);
-      if constexpr (kSplitsUpdate) StartAddingProduct(state, rest, tiles.k);
-      if constexpr (kOutputs) StoreOutputs(out, FirstToken(chunk), FirstColumn());
-      AwaitProduct<0>(state);
+      // With no V, a key's first update is its only large one, and nothing cancels.
+      if (kSplitsUpdate && !transition) {
+        const PackedTokens rest = RestOf(update, packed);
+        StartAddingProduct(state, packed, tiles.k);
+        StartAddingProduct(state, rest, tiles.k);
+        if constexpr (!kOutputs) AwaitProduct<0>(state);
+      } else {
+        StartAddingProduct(state, packed, tiles.k);
+        if constexpr (!kOutputs) AwaitProduct<0>(state);
+      }
+      if constexpr (kOutputs) {
+        StoreOutputs(out, FirstToken(chunk), FirstColumn());
+        AwaitProduct<0>(state);
+      }
       if (ElectOne()) shared_.used[stage].Arrive();
     }
     segment_.StoreState(shape_, FirstColumn(), state);
@@ -277,8 +288,7 @@ __global__ void __launch_bounds__(Shared<kSize, kOutputs>::kThreads, 1)
     ChunkedGatedDelta(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(kSwizzleBytes) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared<kSize, kOutputs>*>(memory);
-  if (threadIdx.x == 0) {
-    shared.segment.Plan(arguments.batch, arguments.batch.tiles[blockIdx.x]);
+  if (threadIdx.x == kWarpSize) {
     for (int stage = 0; stage < shared.kStages; ++stage) {
       shared.loaded[stage].Init(kOutputs ? 3 : 2);
       shared.prepared[stage].Init(1);
@@ -287,6 +297,9 @@ __global__ void __launch_bounds__(Shared<kSize, kOutputs>::kThreads, 1)
     }
     FenceSharedWrites();
   }
+  AwaitPreviousKernel();
+  if constexpr (!kOutputs) AdmitNextKernel();
+  if (threadIdx.x == 0) shared.segment.Plan(arguments.batch, arguments.batch.tiles[blockIdx.x]);
   __syncthreads();
 
   using Work = Block<kDType, kSize, kOutputs>;
@@ -327,12 +340,11 @@ cudaError_t Launch(const GatedDeltaBatch& batch, cudaStream_t stream) {
         map({batch.v, batch.rows, shape.v_heads, shape.value_size, shape.value_pitch()},
             arguments.v),
         map({batch.out, batch.rows, shape.out_heads(), shape.value_size, shape.value_pitch()},
-            arguments.out),
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes)}) {
+            arguments.out)}) {
     if (error != cudaSuccess) return error;
   }
-  kernel<<<batch.tile_count, Shared<kSize, kOutputs>::kThreads, kBytes, stream>>>(arguments);
-  return cudaGetLastError();
+  return LaunchEarly(kernel, batch.tile_count, Shared<kSize, kOutputs>::kThreads, kBytes, stream,
+                     arguments);
 }
 
 template <bool kOutputs>

@@ -1,19 +1,21 @@
 // Joins the segments of a sequence: the state after each is its M times the state before, plus N.
 //
 // That is a chain of small float32 products, but the state's columns are independent. A block takes
-// eight of them through the whole chain. A lane has four rows of M and a warp an eighth of each
+// a few of them through the whole chain. A lane has four rows of M and a warp an eighth of each
 // sum.
 #include <cstdint>
 
 #include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/gated_delta/launch.h"
+#include "kernels/cuda/hopper/early_launch.cuh"
 #include "kernels/cuda/warp.cuh"
 
 namespace attnd::cuda {
 namespace {
 
 constexpr int kRows = kLargestChunkedHead;
-constexpr int kColumns = 8;
+// Every block reads all of each M. With fewer columns L2 sets the pace; with more, the arithmetic.
+constexpr int kColumns = 12;
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kOwnTerms = kRows / kWarps;
@@ -22,7 +24,7 @@ static_assert(kRows == 4 * kWarpSize);
 
 struct Shared {
   alignas(16) float state[kRows][kColumns];
-  // Padded, so that 8 columns of 4 rows lie in 32 banks.
+  // Padded, so that columns start in different banks.
   alignas(16) float sums[kWarps][kColumns][kRows + 4];
 };
 
@@ -69,15 +71,14 @@ class Block {
   // Replaces N by the state after its segment. Rows past the state's own stay zero.
   __device__ __forceinline__ void Finish(float (&after)[kOwnElements], bool with_product,
                                          float* summary, Shared& shared) const {
-    const unsigned column = threadIdx.x % kColumns;
 #pragma unroll
     for (int i = 0; i < kOwnElements; ++i) {
       for (int warp = 0; with_product && warp < kWarps; ++warp)
-        after[i] += shared.sums[warp][column][Row(i)];
+        after[i] += shared.sums[warp][OwnColumn(i)][Row(i)];
     }
 #pragma unroll
     for (int i = 0; i < kOwnElements; ++i) {
-      shared.state[Row(i)][column] = Exists(i) ? after[i] : 0;
+      shared.state[Row(i)][OwnColumn(i)] = Exists(i) ? after[i] : 0;
       if (Exists(i)) summary[Index(i)] = after[i];
     }
   }
@@ -87,20 +88,24 @@ class Block {
   __device__ static int Row(int i) {
     return static_cast<int>((i * kThreads + threadIdx.x) / kColumns);
   }
-  __device__ static int Column() {
-    return static_cast<int>(blockIdx.y * kColumns + threadIdx.x % kColumns);
+  __device__ static unsigned OwnColumn(int i) { return (i * kThreads + threadIdx.x) % kColumns; }
+  __device__ static int Column(int i) {
+    return static_cast<int>(blockIdx.y * kColumns + OwnColumn(i));
   }
   __device__ bool Exists(int i) const {
-    return Row(i) < shape_.key_size && Column() < shape_.value_size;
+    return Row(i) < shape_.key_size && Column(i) < shape_.value_size;
   }
-  __device__ int Index(int i) const { return Row(i) * shape_.value_size + Column(); }
+  __device__ int Index(int i) const { return Row(i) * shape_.value_size + Column(i); }
 
   const GatedDeltaShape& shape_;
 };
 
 __global__ void __launch_bounds__(kThreads, 1)
     JoinSegments(const __grid_constant__ GatedDeltaBatch batch) {
-  __shared__ Shared shared;
+  extern __shared__ uint4 memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  AwaitPreviousKernel();
+  AdmitNextKernel();
   const GatedDeltaShape& shape = batch.shape;
   const GatedDeltaTile tile = batch.tiles[blockIdx.x];
   const GatedDeltaSequence sequence = batch.sequences[tile.sequence];
@@ -126,8 +131,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 cudaError_t LaunchJoinSegments(const GatedDeltaBatch& batch, cudaStream_t stream) {
   const dim3 blocks(batch.tile_count, CeilDiv(batch.shape.value_size, kColumns));
-  JoinSegments<<<blocks, kThreads, 0, stream>>>(batch);
-  return cudaGetLastError();
+  return LaunchEarly(JoinSegments, blocks, kThreads, sizeof(Shared), stream, batch);
 }
 
 }  // namespace attnd::cuda

@@ -67,16 +67,29 @@ struct Segment {
                                              Fragment<kSize>& state) const {
     float* target = to;
     if (target == nullptr) return;
-    const int columns = transition ? shape.key_size : shape.value_size;
-    const int key_stride = transition ? 1 : columns;
-    const int column_stride = transition ? shape.transition_pitch() : 1;
-    state.ForEach([&](float& value, int half, int i) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
       const int column = first_column + Fragment<kSize>::Row(half);
-      const int key = Fragment<kSize>::Column(i);
-      if (key < shape.key_size && column < columns) {
-        target[key * key_stride + column * column_stride] = value;
+      const int first_key = Fragment<kSize>::Column(0);
+      const int keys = shape.key_size - first_key;
+      if (transition && column < shape.key_size) {
+        // In pairs, so that a quad writes a whole sector. An odd row's last pair ends in its
+        // padding.
+        auto* pairs =
+            reinterpret_cast<float2*>(target + column * shape.transition_pitch() + first_key);
+#pragma unroll
+        for (int i = 0; i < state.kPerRow; i += 2) {
+          if (4 * i < keys) pairs[2 * i] = {state(half, i), state(half, i + 1)};
+        }
+      } else if (!transition && column < shape.value_size) {
+        float* first = target + first_key * shape.value_size + column;
+#pragma unroll
+        for (int i = 0; i < state.kPerRow; ++i) {
+          const int key = i / 2 * 8 + i % 2;
+          if (key < keys) first[key * shape.value_size] = state(half, i);
+        }
       }
-    });
+    }
   }
 };
 
