@@ -1,24 +1,61 @@
 """The attention operation: arguments to a request, and its reply to results."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
-from attnd import _batch, _masks, _reports, _transport, _values, _wire
+from attnd import _batch, _masks, _reports, _values, _wire
 from attnd._batch import Operand
 from attnd._errors import InvalidArgument
 from attnd._payload import Piece
 from attnd.v1 import attention_pb2
 
+_MOST_HEAD_SIZE = 576
 
-def prepare(q: Any, k: Any, v: Any, **options: Any) -> _transport.Exchange:
-    """Takes every option of Client.attention but the timeout."""
-    q, k, v = _batch.operands(options["layout"], q=q, k=k, v=v)
-    _batch.check_same_rows("v", v, "k", k)
-    q_lens, kv_lens = _lengths(q, k, options["q_lens"], options["kv_lens"])
-    k, v = _batch.share_if_expanded(q.shape[0], k, v)
-    offsets = _offsets(options["q_offset"], q.sequences(q_lens))
-    reach = q.rows + k.rows + max(map(abs, offsets), default=0)
-    left, right = _window(options["window"], reach)
+
+@dataclass(frozen=True)
+class Batch:
+    """A call's tensors and valid rows. One that only attends to caches has no k, v or kv_lens."""
+
+    q: Operand
+    k: Operand | None
+    v: Operand | None
+    q_lens: list[int]
+    kv_lens: list[int]
+
+
+def read_batch(
+    q: Any, k: Any, v: Any, caches: int | None, layout: Any, q_lens: Any, kv_lens: Any
+) -> Batch:
+    if caches is not None and (k is None) != (v is None):
+        raise InvalidArgument(
+            f"{'k' if k is None else 'v'} is None; pass both k and v to append them, or neither to "
+            "attend to what the cache holds"
+        )
+    if caches is not None and k is None:
+        if kv_lens is not None:
+            raise InvalidArgument("kv_lens counts the rows of k, which is None; leave kv_lens out")
+        (q,) = _batch.operands(layout, q=q)
+        q_lens, kv_lens = q.lengths("q_lens", q_lens), []
+        # With no caches the call is an ordinary one of no sequences, and any keys will do.
+        k = v = None if caches else q
+    else:
+        q, k, v = _batch.operands(layout, q=q, k=k, v=v)
+        _batch.check_same_rows("v", v, "k", k)
+        q_lens, kv_lens = _lengths(q, k, q_lens, kv_lens)
+        k, v = _batch.share_if_expanded(q.shape[0], k, v)
+    if caches is not None:
+        _batch.check_one_cache_each(q.sequences(q_lens), caches)
+    return Batch(q, k, v, q_lens, kv_lens)
+
+
+def prepare(q: Any, k: Any, v: Any, caches: int | None, **options: Any) -> _wire.Prepared:
+    """Takes the number of caches, if any, and Client.attention's options for the arithmetic."""
+    batch = read_batch(q, k, v, caches, options["layout"], options["q_lens"], options["kv_lens"])
+    q, k, v, q_lens, kv_lens = batch.q, batch.k, batch.v, batch.q_lens, batch.kv_lens
+    offsets = read_offsets(options["q_offset"], q.sequences(q_lens))
+    reach = q.rows + (_values.INT32_MAX if caches else k.rows) + max(map(abs, offsets), default=0)
+    left, right = read_window(options["window"], reach)
     # An empty list has no head count to hold these against.
     per_head = {
         name: _values.per_head(name, options[name], q.heads, "q")
@@ -28,7 +65,7 @@ def prepare(q: Any, k: Any, v: Any, **options: Any) -> _transport.Exchange:
     fields: dict[str, Any] = {
         "layout": q.layout,
         "q_lens": q.wire_lengths(q_lens),
-        "kv_lens": q.wire_lengths(kv_lens),
+        "kv_lens": [] if k is None else q.wire_lengths(kv_lens),
         "q_offsets": offsets,
         "window_left": left,
         "window_right": right,
@@ -42,14 +79,18 @@ def prepare(q: Any, k: Any, v: Any, **options: Any) -> _transport.Exchange:
 
     tensors = {"q": q, "k": k, "v": v}
     mask_pieces: list[Piece] = []
+    # Only the server knows how many keys a cache has.
     if (mask := options["mask"]) is not None and q.is_padded:
-        tensors["mask"] = _masks.padded_mask(mask, (q.shape[0], q.heads, q.rows, k.rows))
+        scores = (q.shape[0], q.heads, q.rows, None if caches is not None else k.rows)
+        tensors["mask"] = _masks.padded_mask(mask, scores)
     elif mask is not None:
-        masks, mask_pieces = _masks.mask_list(mask, q.heads, q_lens, kv_lens)
+        keys = [None] * caches if caches else kv_lens
+        masks, mask_pieces = _masks.mask_list(mask, q.heads, q_lens, keys)
         fields["masks"] = masks if mask_pieces else None
 
     header = attention_pb2.AttentionRequest(**fields)
-    row_bytes = v.shape[-1] * q.dtype.itemsize + (4 if header.return_lse else 0)
+    value_size = _MOST_HEAD_SIZE if v is None else v.shape[-1]
+    row_bytes = value_size * q.dtype.itemsize + (4 if header.return_lse else 0)
     request = _wire.request("attention", header, tensors, math.prod(q.shape[:-1]) * row_bytes)
     request.payload["masks"] = mask_pieces
 
@@ -58,7 +99,7 @@ def prepare(q: Any, k: Any, v: Any, **options: Any) -> _transport.Exchange:
         results = [q.restore(reply.tensors[name]) for name in names]
         return _reports.outcome(results, reply.header, return_report)
 
-    return _transport.exchange(request, finish)
+    return _wire.Prepared(request, finish)
 
 
 def _lengths(q: Operand, k: Operand, q_lens: Any, kv_lens: Any) -> tuple[list[int], list[int]]:
@@ -78,7 +119,7 @@ def _lengths(q: Operand, k: Operand, q_lens: Any, kv_lens: Any) -> tuple[list[in
     return queries, keys
 
 
-def _offsets(q_offset: Any, sequences: int) -> list[int]:
+def read_offsets(q_offset: Any, sequences: int) -> list[int]:
     if q_offset is None:
         return []
     q_offset = _values.plain("q_offset", q_offset)
@@ -91,7 +132,7 @@ def _offsets(q_offset: Any, sequences: int) -> list[int]:
     return _values.int32s("q_offset", q_offset)
 
 
-def _window(window: Any, reach: int) -> tuple[int | None, int | None]:
+def read_window(window: Any, reach: int) -> tuple[int | None, int | None]:
     """`reach` is at least the distance from any query's position to any key."""
     if window is None:
         return None, None

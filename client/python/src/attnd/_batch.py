@@ -125,6 +125,14 @@ def check_same_rows(name: str, operand: Operand, model_name: str, model: Operand
             )
 
 
+def check_one_cache_each(sequences: int, caches: int) -> None:
+    if sequences != caches:
+        raise InvalidArgument(
+            f"the batch has {sequences} sequences, but the call has {caches} caches; a cache holds "
+            "one sequence, and client.attention and client.gated_delta take a list of caches"
+        )
+
+
 def share_if_expanded(batch_size: int, *group: Operand) -> list[Operand]:
     """Cuts padded operands to a batch size of 1, if every one repeats a single sequence."""
     if not all(

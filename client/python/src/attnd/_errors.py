@@ -39,6 +39,30 @@ class Cancelled(Error):
     code = grpc.StatusCode.CANCELLED
 
 
+class NotFound(Error):
+    """The cache is closed, has expired, or belongs to another server."""
+
+    code = grpc.StatusCode.NOT_FOUND
+
+
+class FailedPrecondition(Error):
+    """The cache's layer does not hold what the call needs."""
+
+    code = grpc.StatusCode.FAILED_PRECONDITION
+
+
+class Aborted(Error):
+    """Another change to the cache is under way or came first. This call changed nothing."""
+
+    code = grpc.StatusCode.ABORTED
+
+
+class AlreadyExists(Error):
+    """An earlier attempt made this change, and its reply was too large for the server to keep."""
+
+    code = grpc.StatusCode.ALREADY_EXISTS
+
+
 class VerificationFailed(Error):
     """With `verify=True` and no report to say so in: the result is too far from the reference."""
 
@@ -53,13 +77,28 @@ class ServerError(Error):
 
 _BY_CODE = {
     kind.code: kind
-    for kind in (InvalidArgument, ResourceExhausted, Unavailable, DeadlineExceeded, Cancelled)
+    for kind in (
+        InvalidArgument,
+        ResourceExhausted,
+        Unavailable,
+        DeadlineExceeded,
+        Cancelled,
+        NotFound,
+        FailedPrecondition,
+        Aborted,
+        AlreadyExists,
+    )
 }
+_CODE_BY_NUMBER = {code.value[0]: code for code in grpc.StatusCode}
 
 
 def from_rpc_error(failure: grpc.RpcError, address: str) -> Error:
-    code = failure.code()
-    message = failure.details() or code.name
+    return from_status(failure.code().value[0], failure.details() or "", address)
+
+
+def from_status(number: int, message: str, address: str) -> Error:
+    code = _CODE_BY_NUMBER.get(number, grpc.StatusCode.UNKNOWN)
+    message = message or code.name
     if code == grpc.StatusCode.UNAVAILABLE:
         message = f"attnd at {address} is unavailable: {message}"
     error = _BY_CODE.get(code, ServerError)(message)

@@ -5,15 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from attnd import _arrays, _batch, _gates, _reports, _transport, _values, _wire
+from attnd import _arrays, _batch, _gates, _reports, _values, _wire
 from attnd._arrays import FLOAT32, Array
 from attnd._errors import InvalidArgument
 from attnd._payload import WireTensor
 from attnd.v1 import gated_delta_pb2
 
 
-def prepare(q: Any, k: Any, v: Any, g: Any, beta: Any, **options: Any) -> _transport.Exchange:
-    """Takes every option of Client.gated_delta but the timeout."""
+def prepare(
+    q: Any, k: Any, v: Any, g: Any, beta: Any, caches: int | None, **options: Any
+) -> _wire.Prepared:
+    """Takes the number of caches, if any, and Client.gated_delta's options for the arithmetic."""
     q, k, v = _batch.operands(options["layout"], q=q, k=k, v=v)
     _batch.check_same_rows("k", k, "q", q)
     _batch.check_same_rows("v", v, "q", q)
@@ -22,6 +24,13 @@ def prepare(q: Any, k: Any, v: Any, g: Any, beta: Any, **options: Any) -> _trans
     state_shape: tuple[int, ...] = (sequences, heads, k.shape[-1], v.shape[-1])
     state_kind = q.given[0] if q.is_list and q.arrays else q.given
     initial_state = options["initial_state"]
+    if caches is not None:
+        _batch.check_one_cache_each(sequences, caches)
+        if initial_state is not None:
+            raise InvalidArgument(
+                "initial_state is given, but with a cache the state comes from its layer; leave "
+                "initial_state out"
+            )
     if not q.arrays:
         # An empty list has neither sizes nor a kind, so only a state that came in can give them.
         state_kind = initial_state if _arrays.is_tensor(initial_state) else np.empty(0, FLOAT32)
@@ -50,12 +59,14 @@ def prepare(q: Any, k: Any, v: Any, g: Any, beta: Any, **options: Any) -> _trans
     state_bytes = max(sequences, 1) * math.prod(state_shape[1:]) * FLOAT32.itemsize
 
     def finish(reply: _wire.Reply) -> Any:
-        state = reply.tensors["state"] if sequences else np.empty(state_shape, FLOAT32)
-        results = [q.restore(reply.tensors["out"]), _arrays.from_numpy(state, state_kind)]
+        results = [q.restore(reply.tensors["out"])]
+        if caches is None:
+            state = reply.tensors["state"] if sequences else np.empty(state_shape, FLOAT32)
+            results.append(_arrays.from_numpy(state, state_kind))
         return _reports.outcome(results, reply.header, return_report)
 
-    request = _wire.request("gated_delta", header, tensors, out_bytes + state_bytes)
-    return _transport.exchange(request, finish)
+    reply_bytes = out_bytes if caches else out_bytes + state_bytes
+    return _wire.Prepared(_wire.request("gated_delta", header, tensors, reply_bytes), finish)
 
 
 def _initial_state(given: Any, shape: tuple[int, ...]) -> WireTensor | None:

@@ -1,10 +1,13 @@
 """Masks, checked against their scores and cut down to what they really store."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from attnd import _arrays, _values
-from attnd._arrays import BOOL
+from attnd._arrays import BOOL, Array
+from attnd._batch import Operand
 from attnd._errors import InvalidArgument
 from attnd._payload import WIRE_DTYPES, Piece, WireTensor
 from attnd.v1 import tensor_pb2
@@ -12,13 +15,16 @@ from attnd.v1 import tensor_pb2
 _ATTENTION_AXES = ("B", "H", "Lq", "Lk")
 _SOFTMAX_AXES = ("B", "H", "rows", "cols")
 
+# The shape of the scores. None is a number of keys that the server is left to check.
+Scores: TypeAlias = tuple[int | None, ...]
 
-def padded_mask(mask: Any, scores: tuple[int, ...]) -> WireTensor:
+
+def padded_mask(mask: Any, scores: Scores) -> WireTensor:
     """One mask for scores of shape [B, H, Lq, Lk]."""
     if isinstance(mask, list | tuple):
         raise InvalidArgument(
             "mask is a list, but a padded batch takes one array, broadcastable to "
-            f"[B, H, Lq, Lk] = {list(scores)}"
+            f"[B, H, Lq, Lk] = {_show(scores)}"
         )
     piece = _read("mask", mask)
     _check_shape("mask", piece.array.shape, scores, _ATTENTION_AXES)
@@ -37,7 +43,7 @@ def softmax_mask(mask: Any, x_shape: tuple[int, ...]) -> WireTensor:
 
 
 def mask_list(
-    masks: Any, heads: int, q_lens: Sequence[int], kv_lens: Sequence[int]
+    masks: Any, heads: int, q_lens: Sequence[int], kv_lens: Sequence[int | None]
 ) -> tuple[tensor_pb2.MaskList, list[Piece]]:
     """A mask or None for each sequence. An object that appears many times is sent once."""
     is_list = isinstance(masks, list | tuple)
@@ -74,6 +80,14 @@ def mask_list(
     return header, pieces
 
 
+def of_one_sequence(mask: Any, q: Operand, q_len: int, keys: int) -> Array:
+    """The mask of a batch of one, in any form, as [H or a divisor, q's rows or 1, keys or 1]."""
+    if q.is_padded:
+        return np.asarray(padded_mask(mask, (1, q.heads, q.rows, keys)).arrays[0][0])
+    _, pieces = mask_list(mask, q.heads, [q_len], [keys])
+    return pieces[0].array if pieces else np.ones((1, 1, 1), BOOL)
+
+
 def _read(name: str, mask: Any) -> Piece:
     array = _arrays.to_numpy(name, mask)
     if array.dtype == BOOL:
@@ -93,7 +107,7 @@ def _read(name: str, mask: Any) -> Piece:
 
 
 def _check_shape(
-    name: str, shape: tuple[int, ...], scores: tuple[int, ...], axis_names: tuple[str, ...]
+    name: str, shape: tuple[int, ...], scores: Scores, axis_names: tuple[str, ...]
 ) -> None:
     """Done here as well as in the server, which never sees the axes that _collapse removes."""
     if _broadcasts(shape, scores):
@@ -102,19 +116,23 @@ def _check_shape(
     advice = "the last two axes must be 1 or full, and the others must divide theirs"
     if len(shape) > len(scores):
         advice = "it has too many axes"
-    elif len(scores) == 4 and shape == (scores[0], scores[3]):
+    elif len(scores) == 4 and shape == (scores[0], scores[3] or shape[-1]):
         advice = f"if it is [B, {axis_names[-1]}], pass {name}[:, None, None, :]"
     elif _broadcasts(shape[:-2] + shape[:-3:-1], scores):
         advice = "are its last two axes swapped?"
     raise InvalidArgument(
-        f"{name} has shape {list(shape)}, which does not broadcast to [{axes}] = {list(scores)}; "
+        f"{name} has shape {list(shape)}, which does not broadcast to [{axes}] = {_show(scores)}; "
         f"{advice}"
     )
 
 
-def _broadcasts(shape: tuple[int, ...], scores: tuple[int, ...]) -> bool:
+def _show(scores: Scores) -> str:
+    return str(list(scores)).replace("None", "Lk")
+
+
+def _broadcasts(shape: tuple[int, ...], scores: Scores) -> bool:
     return len(shape) <= len(scores) and all(
-        size in (1, full) or (from_right >= 2 and size > 0 and full % size == 0)
+        full is None or size in (1, full) or (from_right >= 2 and size > 0 and full % size == 0)
         for from_right, (size, full) in enumerate(zip(shape[::-1], scores[::-1], strict=False))
     )
 

@@ -2,13 +2,25 @@
 
 import abc
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
-from attnd import _attention, _gated_delta, _reports, _softmax, _values
-from attnd._transport import Exchange, Transport
-from attnd.v1 import attnd_pb2
+from attnd import (
+    _attention,
+    _cache,
+    _cache_calls,
+    _export,
+    _gated_delta,
+    _softmax,
+    _steps,
+    _transport,
+    _values,
+    _wire,
+)
+from attnd._reports import ServerInfo
+from attnd._steps import Handle
+from attnd._waiting import Procedure, Waiter
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
@@ -28,14 +40,16 @@ class Operations(abc.ABC, Generic[Outcome]):
         if not isinstance(address, str) or not address:
             raise _values.refusal("address", address, f'a string such as "{DEFAULT_ADDRESS}"')
         self.address = address
-        self._transport = Transport(address)
+        self._connections = _transport.Connections(address)
 
     def attention(
         self,
         q: Any,
-        k: Any,
-        v: Any,
+        k: Any = None,
+        v: Any = None,
         *,
+        caches: Sequence[_cache.CacheOperations[Any]] | None = None,
+        layer: int = 0,
         layout: Literal["bhld", "blhd"] | None = None,
         q_lens: Any = None,
         kv_lens: Any = None,
@@ -59,6 +73,10 @@ class Operations(abc.ABC, Generic[Outcome]):
             q, k, v: Lists of [L, H, D] tensors, packed [T, H, D] tensors, or padded 4-D ones; in
                 float32, float16 or bfloat16; from NumPy, PyTorch or any DLPack library. k and v
                 may have fewer heads than q, and v its own head size.
+            caches: One for each sequence, all of one server. Each sequence's k and v are appended
+                to its cache, and its queries attend to the whole layer, whose length is then Lk.
+                With k and v left out, nothing is appended.
+            layer: The layer of the caches.
             layout: The axes of 4-D tensors, which are never guessed.
             q_lens, kv_lens: Each sequence's valid rows. Default: one sequence if packed, whole
                 rows if padded.
@@ -107,7 +125,7 @@ class Operations(abc.ABC, Generic[Outcome]):
             verify=verify,
             return_report=return_report,
         )
-        return self._call(prepare, timeout)
+        return self._run(partial(self._compute, prepare, caches, layer, k is not None), timeout)
 
     def softmax(
         self,
@@ -148,7 +166,7 @@ class Operations(abc.ABC, Generic[Outcome]):
             verify=verify,
             return_report=return_report,
         )
-        return self._call(prepare, timeout)
+        return self._run(lambda waiter: self._send(waiter, prepare()), timeout)
 
     def gated_delta(
         self,
@@ -158,6 +176,8 @@ class Operations(abc.ABC, Generic[Outcome]):
         g: Any,
         beta: Any,
         *,
+        caches: Sequence[_cache.CacheOperations[Any]] | None = None,
+        layer: int = 0,
         layout: Literal["bhld", "blhd"] | None = None,
         lens: Any = None,
         initial_state: Any = None,
@@ -179,6 +199,9 @@ class Operations(abc.ABC, Generic[Outcome]):
             g: The logarithm of the decay, so at most 0; None for 0. In q's form and layout with Hs
                 heads or 1, and a last axis of Dk only for a gate per channel. Any float dtype.
             beta: Like a g per head; None for 1.
+            caches: One for each sequence, all of one server. Each sequence starts from its cache's
+                state, or from 0 in a new layer, and leaves its final state there.
+            layer: The layer of the caches.
             layout: The axes of 4-D tensors, which are never guessed.
             lens: Each sequence's valid rows. Default: one sequence if packed, whole rows if padded.
             initial_state: [sequences, Hs, Dk, Dv] in any float dtype, or a list of each sequence's
@@ -193,7 +216,7 @@ class Operations(abc.ABC, Generic[Outcome]):
         Returns:
             `out`, in q's form, kind, dtype and layout; `state`, one float32 [sequences, Hs, Dk, Dv]
             tensor of q's kind, which can be the next call's `initial_state`; and the report if
-            asked for.
+            asked for. With `caches` there is no `state`.
         """
         prepare = partial(
             _gated_delta.prepare,
@@ -212,16 +235,41 @@ class Operations(abc.ABC, Generic[Outcome]):
             verify=verify,
             return_report=return_report,
         )
-        return self._call(prepare, timeout)
+        return self._run(partial(self._compute, prepare, caches, layer, True), timeout)
 
     @abc.abstractmethod
-    def _call(self, prepare: Callable[[], Exchange], timeout: float | None) -> Outcome:
+    def _run(self, procedure: Procedure[Any], timeout: float | None) -> Outcome:
         """Arguments are read inside this, so that an awaited call fails only when awaited."""
 
+    async def _send(self, waiter: Waiter, prepared: _wire.Prepared) -> Any:
+        exchange = _transport.exchange(prepared.request)
+        return prepared.finish(await waiter.call(self._connections.own, exchange))
 
-def info_exchange() -> Exchange:
-    return Exchange(
-        "Info",
-        attnd_pb2.InfoRequest().SerializeToString(),
-        lambda message: _reports.server_info(attnd_pb2.InfoReply.FromString(message)),
-    )
+    async def _compute(
+        self,
+        prepare: Callable[[int | None], _wire.Prepared],
+        caches: Any,
+        layer: Any,
+        changes: bool,
+        waiter: Waiter,
+    ) -> Any:
+        layer = _values.layer(layer)
+        if caches is None:
+            if layer:
+                raise _values.refusal("layer", layer, "left out, as the call has no caches")
+            return await self._send(waiter, prepare(None))
+        handles = _cache.handles(caches)
+        prepared = prepare(len(handles))
+        if not handles:
+            return await self._send(waiter, prepared)
+        send = _steps.change if changes else _steps.read
+        transport = self._connections.to(handles[0].address)
+        return prepared.finish(await send(waiter, transport, handles, layer, prepared.request))
+
+    async def _info(self, waiter: Waiter) -> ServerInfo:
+        return await _cache_calls.server_info(waiter, self._connections.own)
+
+    async def _open(self, exported: Mapping[str, Any] | None, keep: Any, waiter: Waiter) -> Handle:
+        if exported is None:
+            return await _cache_calls.open_cache(waiter, self._connections, keep)
+        return await _export.load(waiter, self._connections, exported, keep)

@@ -1,10 +1,12 @@
-"""What a server says about itself and about a call, as plain frozen values."""
+"""What a server says about itself, a cache or a call, as plain frozen values."""
 
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from attnd._arrays import DType
 from attnd._errors import VerificationFailed
-from attnd.v1 import attnd_pb2
+from attnd._wire import NUMPY_DTYPES
+from attnd.v1 import attnd_pb2, cache_pb2
 
 T = TypeVar("T")
 
@@ -43,6 +45,9 @@ class DeviceInfo:
     description: str
     memory_bytes: int
     slots: int
+    cache_bytes: int
+    cache_bytes_used: int
+    caches: int
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,9 @@ class Limits:
     compute_seconds: float
     queued_requests: int
     in_flight_bytes: int
+    cache_idle_seconds: float
+    kept_reply_bytes: int
+    cache_host_bytes: int
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,38 @@ class ServerInfo:
     version: str
     devices: tuple[DeviceInfo, ...]
     limits: Limits
+
+
+@dataclass(frozen=True)
+class LayerInfo:
+    """One layer of a cache: keys and values from `first_kept` to `length`, or a recurrent state."""
+
+    recurrent: bool
+    length: int
+    first_kept: int
+    dtype: DType
+    heads: int
+    key_size: int
+    value_size: int
+
+
+@dataclass(frozen=True)
+class CacheInfo:
+    """Where a cache lies and what it holds. `keep` and `layers` are by layer number."""
+
+    address: str
+    device: str
+    keep: dict[int, int]
+    layers: dict[int, LayerInfo]
+
+
+def cache_info(reply: cache_pb2.CacheInfo, address: str) -> CacheInfo:
+    keep = dict(zip(reply.keep_layers, reply.keep_tokens, strict=True))
+    layers = {
+        each.layer: _copy_fields(LayerInfo, each, dtype=NUMPY_DTYPES[each.dtype])
+        for each in reply.layers
+    }
+    return CacheInfo(address, reply.device, keep, layers)
 
 
 def server_info(reply: attnd_pb2.InfoReply) -> ServerInfo:

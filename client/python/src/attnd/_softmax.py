@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from attnd import _arrays, _masks, _reports, _transport, _values, _wire
+from attnd import _arrays, _masks, _reports, _values, _wire
 from attnd._errors import InvalidArgument
 from attnd._payload import WireTensor
 from attnd.v1 import softmax_pb2
 
 
-def prepare(x: Any, **options: Any) -> _transport.Exchange:
+def prepare(x: Any, **options: Any) -> _wire.Prepared:
     """Takes every option of Client.softmax but the timeout."""
     array = _arrays.kernel_input("x", x)
     if not 1 <= array.ndim <= 4:
@@ -33,4 +33,4 @@ def prepare(x: Any, **options: Any) -> _transport.Exchange:
         out = _arrays.from_numpy(reply.tensors["out"], x)
         return _reports.outcome([out], reply.header, return_report)
 
-    return _transport.exchange(_wire.request("softmax", header, tensors, array.nbytes), finish)
+    return _wire.Prepared(_wire.request("softmax", header, tensors, array.nbytes), finish)

@@ -69,6 +69,10 @@ def int32s(name: str, values: Any, least: int = -INT32_MAX - 1) -> list[int]:
     return [int32(f"{name}[{i}]", value, least) for i, value in enumerate(values)]
 
 
+def layer(value: Any) -> int:
+    return int32("layer", value, least=0)
+
+
 def float32(name: str, value: Any) -> float:
     """Refuses what rounding would make infinite. Infinity and NaN are the server's to judge."""
     value = plain(name, value)

@@ -5,20 +5,20 @@ fields are framed here: one copy into the message that grpcio takes, one out of 
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from attnd import _framing
+from attnd import _errors, _framing
 from attnd._arrays import Array
 from attnd._errors import ServerError
 from attnd._payload import WIRE_DTYPES, Piece, WireTensor
 from attnd.v1 import attnd_pb2, tensor_pb2
 
 _CHUNK_BYTES = 1 << 20
-_NUMPY_DTYPES = {wire: dtype.newbyteorder("<") for dtype, wire in WIRE_DTYPES.items()}
+NUMPY_DTYPES = {wire: dtype.newbyteorder("<") for dtype, wire in WIRE_DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Request:
     header: Any
     # The `data` of each of the header's tensors, by field name.
     payload: dict[str, list[Piece]]
-    # About how large the reply's tensors will be.
+    # The size of the reply's tensors, or the most that it can be.
     reply_bytes: int
 
     def size(self) -> int:
@@ -51,6 +51,14 @@ class Reply:
     tensors: dict[str, Array]
 
 
+@dataclass(frozen=True)
+class Prepared:
+    """A request, and what makes the caller's result of its reply."""
+
+    request: Request
+    finish: Callable[[Reply], Any]
+
+
 def request(
     operation: str, header: Any, tensors: Mapping[str, WireTensor | None], reply_bytes: int
 ) -> Request:
@@ -64,6 +72,16 @@ def request(
 
 
 def encode_whole(request: Request) -> bytes:
+    return b"".join(_whole_parts(request))
+
+
+def encode_step(request: Request) -> bytes:
+    parts = _whole_parts(request)
+    number = attnd_pb2.Call.DESCRIPTOR.fields_by_name[request.operation].number
+    return b"".join([_framing.field_start(number, sum(map(len, parts))), *parts])
+
+
+def _whole_parts(request: Request) -> list[bytes | memoryview]:
     # A message field that occurs twice is merged, so each tensor's data can follow the header.
     parts = [request.header.SerializeToString()]
     for field, pieces in request.fields():
@@ -71,7 +89,7 @@ def encode_whole(request: Request) -> bytes:
         data = _framing.field_start(field.message_type.fields_by_name["data"].number, size)
         parts += [_framing.field_start(field.number, len(data) + size), data]
         parts += [buffer for piece in pieces for buffer in piece.buffers()]
-    return b"".join(parts)
+    return parts
 
 
 def encode_chunks(request: Request) -> Iterator[bytes]:
@@ -90,7 +108,7 @@ def encode_chunks(request: Request) -> Iterator[bytes]:
         yield _chunk(parts)
 
 
-def decode_whole(operation: str, message: bytes) -> Reply:
+def decode_whole(operation: str, message: bytes | memoryview) -> Reply:
     header = getattr(attnd_pb2.Result(), operation)
     data = {}
     for number, field, value in _framing.fields(memoryview(message)):
@@ -104,6 +122,23 @@ def decode_whole(operation: str, message: bytes) -> Reply:
             else:
                 getattr(header, descriptor.name).MergeFromString(bytes(tensor_field))
     return _assemble(header, (data[number] for number in sorted(data)))
+
+
+def decode_step(operation: str, message: bytes, address: str) -> Reply:
+    """Raises the call's status, if it failed."""
+    status = attnd_pb2.StepReply()
+    wanted = attnd_pb2.Result.DESCRIPTOR.fields_by_name[operation].number
+    replies = []
+    for number, field, value in _framing.fields(memoryview(message)):
+        if number == attnd_pb2.StepReply.RESULT_FIELD_NUMBER:
+            replies += [reply for member, _, reply in _framing.fields(value) if member == wanted]
+        else:
+            status.MergeFromString(bytes(field))
+    if status.code:
+        raise _errors.from_status(status.code, status.message, address)
+    if not replies:
+        raise ServerError(f"the step's reply holds neither a status nor a result of {operation}")
+    return decode_whole(operation, replies[0] if len(replies) == 1 else b"".join(replies))
 
 
 def decode_chunks(operation: str, messages: Iterator[bytes]) -> Reply:
@@ -124,7 +159,7 @@ def _assemble(header: Any, chunks: Iterable[memoryview]) -> Reply:
     tensors, unfilled = {}, []
     for field, tensor in header.ListFields():
         if _is_tensor(field):
-            flat = np.empty(math.prod(tensor.shape), _NUMPY_DTYPES[tensor.dtype])
+            flat = np.empty(math.prod(tensor.shape), NUMPY_DTYPES[tensor.dtype])
             tensors[field.name] = flat.reshape(tuple(tensor.shape))
             unfilled.append(flat.view(np.uint8))
     expected, received = sum(map(len, unfilled)), 0

@@ -1,27 +1,120 @@
-"""The client for asyncio."""
+"""The client for asyncio, and its caches."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine, Generator, Mapping
 from typing import Any, Self
 
-from attnd import _values
-from attnd._operations import Operations, info_exchange
-from attnd._reports import ServerInfo
-from attnd._transport import Exchange
+from attnd import _cache_calls, _export
+from attnd._arrays import Array
+from attnd._cache import CacheOperations
+from attnd._operations import Operations
+from attnd._reports import CacheInfo, ServerInfo
+from attnd._sharded import ShardedOperations
+from attnd._waiting import Procedure, Suspending
 
-__all__ = ["Client"]
+__all__ = ["Cache", "Client", "ShardedCache"]
+
+
+class Cache(CacheOperations[Coroutine[Any, Any, Any]]):
+    """attnd.Cache with `await`."""
+
+    def fork(self, *, timeout: float | None = None) -> "_Opening":
+        """A cache with the same contents and a life of its own, to `await` or for `async with`."""
+        return _Opening(self._client._run(self._fork, timeout))
+
+    async def length(self, layer: int = 0, *, timeout: float | None = None) -> int:
+        """The tokens that the layer has taken in, freed ones included. 0 if it does not exist."""
+        return await self._length(layer, Suspending(timeout))
+
+    async def info(self, *, timeout: float | None = None) -> CacheInfo:
+        """The cache's address, device, `keep` and layers."""
+        return await _cache_calls.describe(Suspending(timeout), self._handle)
+
+    async def export(self, *, timeout: float | None = None) -> dict[str, Array]:
+        """The contents at one moment, as plain arrays for np.savez and for any client's cache()."""
+        return await _export.save(Suspending(timeout), self._handle)
+
+    async def close(self, *, timeout: float | None = None) -> None:
+        """Frees the cache, unless it is closed or has expired. Later calls raise NotFound."""
+        await _cache_calls.close(Suspending(timeout), self._handle)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await _cache_calls.discard(Suspending(None), self._handle)
+
+
+class _Opening(Coroutine[Any, Any, Cache]):
+    """A coroutine that gives a cache, and that `async with` takes too."""
+
+    def __init__(self, opening: Coroutine[Any, Any, Cache]) -> None:
+        self._opening = opening
+
+    def __await__(self) -> Generator[Any, None, Cache]:
+        return self._opening.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._opening.send(value)
+
+    def throw(self, *exception: Any) -> Any:
+        return self._opening.throw(*exception)
+
+    def close(self) -> None:
+        self._opening.close()
+
+    async def __aenter__(self) -> Cache:
+        self._cache = await self._opening
+        return self._cache
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._cache.__aexit__(*exception)
+
+
+class ShardedCache(ShardedOperations[Coroutine[Any, Any, Any]]):
+    """attnd.ShardedCache with `await`."""
+
+    async def length(self, layer: int = 0) -> int:
+        """The tokens that the layer has taken in. 0 if it does not exist."""
+        return self._length(layer)
+
+    async def close(self, *, timeout: float | None = None) -> None:
+        """Frees every server's share. The clients stay open."""
+        await self._run(self._close, timeout)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._run(self._discard, None)
+
+    async def _run(self, procedure: Procedure[Any], timeout: float | None) -> Any:
+        return await procedure(Suspending(timeout))
 
 
 class Client(Operations[Coroutine[Any, Any, Any]]):
     """attnd.Client with `await`. Cancelling a task cancels its call on the server."""
 
+    def cache(
+        self,
+        exported: Mapping[str, Any] | None = None,
+        *,
+        keep: Mapping[int, int] | None = None,
+        timeout: float | None = None,
+    ) -> _Opening:
+        """Opens a cache as attnd.Client.cache does, to `await` or for `async with`."""
+
+        async def open_cache() -> Cache:
+            return Cache(self, await self._open(exported, keep, Suspending(timeout)))
+
+        return _Opening(open_cache())
+
     async def info(self, *, timeout: float | None = None) -> ServerInfo:
         """The server's version, devices and limits."""
-        info: ServerInfo = await self._call(info_exchange, timeout)
-        return info
+        return await self._info(Suspending(timeout))
 
     async def close(self) -> None:
-        """Drops the connection. Calls under way, and later ones, raise Cancelled."""
-        self._transport.close()
+        """Drops the connections. Calls under way, and later ones, raise Cancelled."""
+        self._connections.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -29,5 +122,5 @@ class Client(Operations[Coroutine[Any, Any, Any]]):
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    async def _call(self, prepare: Callable[[], Exchange], timeout: float | None) -> Any:
-        return await self._transport.run_async(prepare(), _values.timeout_seconds(timeout))
+    async def _run(self, procedure: Procedure[Any], timeout: float | None) -> Any:
+        return await procedure(Suspending(timeout))

@@ -1,0 +1,119 @@
+"""The RPCs that manage caches, and move tensors in and out of them without computing."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from attnd import _batch, _errors, _reports, _steps, _values, _wire
+from attnd._arrays import FLOAT32, Array
+from attnd._payload import WireTensor
+from attnd._steps import Handle
+from attnd._transport import Connections, Exchange, Transport
+from attnd._waiting import Waiter
+from attnd.v1 import attnd_pb2, cache_pb2
+
+# How long to try to close a cache that nobody will ask after. Failing that, it expires.
+DISCARD_SECONDS = 5
+
+
+async def server_info(waiter: Waiter, transport: Transport) -> _reports.ServerInfo:
+    request = attnd_pb2.InfoRequest().SerializeToString()
+    exchange = Exchange("Info", request, attnd_pb2.InfoReply.FromString)
+    return _reports.server_info(await waiter.call(transport, exchange))
+
+
+async def open_cache(
+    waiter: Waiter, connections: Connections, keep: Any, address: str = ""
+) -> Handle:
+    request = cache_pb2.OpenCacheRequest()
+    if keep is not None and not isinstance(keep, Mapping):
+        raise _values.refusal("keep", keep, "a dict from layers to how many keys each keeps")
+    for layer, tokens in (keep or {}).items():
+        request.keep_layers.append(_values.int32("a layer in keep", layer, least=0))
+        request.keep_tokens.append(_values.int32(f"keep[{layer}]", tokens, least=0))
+    exchange = Exchange("OpenCache", request.SerializeToString(), cache_pb2.CacheInfo.FromString)
+    return Handle(await waiter.call(connections.to(address), exchange), connections)
+
+
+async def fork(waiter: Waiter, handle: Handle) -> Handle:
+    info = await waiter.call(handle.transport, handle.exchange("ForkCache"))
+    return Handle(info, handle.connections)
+
+
+async def describe(waiter: Waiter, handle: Handle) -> _reports.CacheInfo:
+    info = await waiter.call(handle.transport, handle.exchange("DescribeCache"))
+    return _reports.cache_info(info, handle.transport.address)
+
+
+async def close(waiter: Waiter, handle: Handle) -> None:
+    """The handle is closed even if this fails, and closing it again then tries again."""
+    handle.closed = True
+    if not handle.freed:
+        request = cache_pb2.CacheRequest(id=handle.id).SerializeToString()
+        with contextlib.suppress(_errors.NotFound):
+            await waiter.call(handle.transport, Exchange("CloseCache", request, bytes))
+        handle.freed = True
+
+
+async def discard(waiter: Waiter, handle: Handle) -> None:
+    """Closes the cache without hiding a failure that may be on its way up."""
+    with contextlib.suppress(_errors.Error):
+        await close(waiter.anew(DISCARD_SECONDS), handle)
+
+
+async def truncate(waiter: Waiter, handle: Handle, length: int, layer: int | None) -> None:
+    header = cache_pb2.TruncateCacheRequest(lengths=[length])
+    request = _wire.request("truncate_cache", header, {}, 0)
+    await _steps.change(waiter, handle.transport, [handle], layer, request)
+
+
+def truncation(n: Any, layer: Any) -> tuple[int, int | None]:
+    """The arguments of a caller's truncate."""
+    if (length := _values.integer("n", n)) < 0:
+        raise _values.refusal("n", length, "at least 0: it counts the tokens that stay")
+    return min(length, _values.INT32_MAX), None if layer is None else _values.layer(layer)
+
+
+def read_keys(
+    k: Any, v: Any, layout: Any, kv_lens: Any, caches: int
+) -> tuple[_batch.Operand, _batch.Operand, list[int]]:
+    """The arguments of a caller's append."""
+    keys, values = _batch.operands(layout, k=k, v=v)
+    _batch.check_same_rows("v", values, "k", keys)
+    lens = keys.lengths("kv_lens", kv_lens)
+    _batch.check_one_cache_each(keys.sequences(lens), caches)
+    return keys, values, lens
+
+
+async def append(
+    waiter: Waiter,
+    handles: Sequence[Handle],
+    layer: int,
+    k: Any,
+    v: Any,
+    *,
+    layout: Any = None,
+    kv_lens: Any = None,
+    first_position: int | None = None,
+) -> None:
+    k, v, lens = read_keys(k, v, layout, kv_lens, len(handles))
+    header = cache_pb2.WriteCacheRequest(layout=k.layout, lens=lens, first_position=first_position)
+    request = _wire.request("write_cache", header, {"k": k, "v": v}, 0)
+    await _steps.change(waiter, handles[0].transport, handles, layer, request)
+
+
+async def write_state(
+    waiter: Waiter, handle: Handle, layer: int, state: Array, length: int
+) -> None:
+    header = cache_pb2.WriteCacheRequest(lens=[length])
+    tensors = {"state": WireTensor.of(state[None], FLOAT32)}
+    request = _wire.request("write_cache", header, tensors, 0)
+    await _steps.change(waiter, handle.transport, [handle], layer, request)
+
+
+async def read(
+    waiter: Waiter, handle: Handle, layer: int, reply_bytes: int, **span: Any
+) -> dict[str, Array]:
+    """A layer's `state`, or its `k` and `v` at the `count` positions from `first`."""
+    request = _wire.request("read_cache", cache_pb2.ReadCacheRequest(**span), {}, reply_bytes)
+    return (await _steps.read(waiter, handle.transport, [handle], layer, request)).tensors

@@ -1,0 +1,320 @@
+"""The calls that the sharded caches of both clients offer.
+
+What the cache holds is what its layers' segments say, and those change only once a call has
+succeeded on every server. Whatever else a server may have taken in is cut off before the next call.
+"""
+
+import abc
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Generic, Literal, TypeVar
+
+from attnd import _arrays, _attention, _cache_calls, _errors, _segments, _sequence, _steps, _values
+from attnd._arrays import Array
+from attnd._operations import Operations
+from attnd._segments import Segment
+from attnd._shard import Shard
+from attnd._waiting import Procedure, Waiter
+
+Outcome = TypeVar("Outcome")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Layer:
+    # Its number on the servers. A first append that fails fixes a dtype and sizes on some of them,
+    # so the next attempt takes a new one.
+    number: int
+    # The dtype and shapes of its keys and values, in words.
+    geometry: str
+    value_size: int
+    segments: list[Segment]
+
+    @property
+    def length(self) -> int:
+        return _segments.length(self.segments)
+
+
+@dataclass(frozen=True)
+class _Addition:
+    """New keys and values, and the position of the first."""
+
+    k: Array
+    v: Array
+    start: int
+
+    def reaches(self, segment: Segment) -> bool:
+        return segment.end > self.start
+
+    def cut(self, segments: list[Segment]) -> tuple[list[Array], list[Array]]:
+        rows = [slice(max(s.start - self.start, 0), max(s.end - self.start, 0)) for s in segments]
+        return [self.k[each] for each in rows], [self.v[each] for each in rows]
+
+
+class ShardedOperations(abc.ABC, Generic[Outcome]):
+    """`Outcome` is a call's result, or a coroutine that gives it."""
+
+    def __init__(self, clients: Sequence[Operations[Any]]) -> None:
+        """Takes a client for each server. Nothing is sent until the first keys come."""
+        if not (
+            _values.is_sequence(clients)
+            and clients
+            and all(isinstance(client, Operations) for client in clients)
+        ):
+            raise _values.refusal("clients", clients, "a list with a client for each server")
+        self._shards = [Shard(client._connections) for client in clients]
+        self._layers: dict[int, _Layer] = {}
+        self._numbers = itertools.count()
+        self._busy = threading.Lock()
+        self._closed = False
+
+    def attention(
+        self,
+        q: Any,
+        k: Any = None,
+        v: Any = None,
+        *,
+        layer: int = 0,
+        layout: Literal["bhld", "blhd"] | None = None,
+        q_lens: Any = None,
+        kv_lens: Any = None,
+        mask: Any = None,
+        causal: bool = False,
+        q_offset: Any = None,
+        window: Sequence[int | None] | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
+        alibi_slopes: Any = None,
+        max_bias: float | None = None,
+        sinks: Any = None,
+        return_lse: bool = False,
+        verify: bool = False,
+        timeout: float | None = None,
+    ) -> Outcome:
+        """As Cache.attention: positions and masks are those of the whole layer.
+
+        Every server attends to its keys at the same time, and their results are merged. If any
+        fails, nothing is appended.
+        """
+        options = {
+            "mask": mask,
+            "causal": causal,
+            "q_offset": q_offset,
+            "window": window,
+            "scale": scale,
+            "softcap": softcap,
+            "alibi_slopes": alibi_slopes,
+            "max_bias": max_bias,
+            "sinks": sinks,
+            "verify": verify,
+        }
+
+        async def attend(waiter: Waiter) -> Any:
+            batch = _attention.read_batch(q, k, v, 1, layout, q_lens, kv_lens)
+            wants_lse = _values.flag("return_lse", return_lse)
+            out, lse = await self._attend(waiter, _values.layer(layer), batch, options)
+            return (out, lse) if wants_lse else out
+
+        return self._run(attend, timeout)
+
+    def append(
+        self,
+        k: Any,
+        v: Any,
+        *,
+        layer: int = 0,
+        layout: Literal["bhld", "blhd"] | None = None,
+        kv_lens: Any = None,
+        timeout: float | None = None,
+    ) -> Outcome:
+        """As Cache.append. If any server fails, nothing is appended."""
+
+        async def append(waiter: Waiter) -> None:
+            rows = _sequence.keys_and_values(*_cache_calls.read_keys(k, v, layout, kv_lens, 1))
+            await self._append(waiter, _values.layer(layer), *rows)
+
+        return self._run(append, timeout)
+
+    def truncate(
+        self, n: int, layer: int | None = None, *, timeout: float | None = None
+    ) -> Outcome:
+        """Keeps the first `n` tokens of that layer, or of each, even if a server then fails."""
+        return self._run(
+            lambda waiter: self._truncate(waiter, *_cache_calls.truncation(n, layer)), timeout
+        )
+
+    @abc.abstractmethod
+    def _run(self, procedure: Procedure[Any], timeout: float | None) -> Outcome: ...
+
+    def _length(self, layer: Any) -> int:
+        self._check_open()
+        held = self._layers.get(_values.layer(layer))
+        return held.length if held else 0
+
+    async def _close(self, waiter: Waiter) -> None:
+        self._closed = True
+        await _on_each(waiter, {shard: shard.close for shard in self._shards})
+
+    async def _discard(self, waiter: Waiter) -> None:
+        with contextlib.suppress(_errors.Error):
+            await self._close(waiter.anew(_cache_calls.DISCARD_SECONDS))
+
+    async def _attend(
+        self, waiter: Waiter, index: int, batch: _attention.Batch, options: dict[str, Any]
+    ) -> tuple[Any, Any]:
+        with self._turn():
+            layer, addition = self._layers.get(index), None
+            if batch.k is not None and batch.v is not None:
+                rows = _sequence.keys_and_values(batch.k, batch.v, batch.kv_lens)
+                layer, addition = self._extended(index, *rows)
+            if layer is None:
+                raise _errors.FailedPrecondition(
+                    f"the cache has no layer {index}; append keys and values to it first"
+                )
+            queries = _sequence.Queries(batch, layer.length, layer.value_size, options)
+            work = partial(_attend_on_shard, layer.number, queries, options, addition)
+            # In the order of the shards, so that the sums do not depend on who answers first.
+            for results in await self._apply(waiter, index, layer, addition, layer.segments, work):
+                for result in results:
+                    queries.add(*result)
+            return queries.results()
+
+    async def _append(self, waiter: Waiter, index: int, k: Array, v: Array) -> None:
+        with self._turn():
+            layer, addition = self._extended(index, k, v)
+
+            async def store(shard: Shard, segments: list[Segment], waiter: Waiter) -> None:
+                handles = [shard.lanes[segment.lane] for segment in segments]
+                await _cache_calls.append(waiter, handles, layer.number, *addition.cut(segments))
+
+            reached = list(filter(addition.reaches, layer.segments))
+            await self._apply(waiter, index, layer, addition, reached, store)
+
+    async def _truncate(self, waiter: Waiter, n: int, index: int | None) -> None:
+        with self._turn():
+            for i, layer in list(self._layers.items()):
+                if index in (None, i):
+                    self._layers[i] = replace(
+                        layer, segments=_segments.truncated(layer.segments, n)
+                    )
+                    self._mark_overlong(layer, n)
+            await self._tend(waiter)
+
+    def _extended(self, index: int, k: Array, v: Array) -> tuple[_Layer, _Addition]:
+        """What the layer will be once it has k and v."""
+        dtype, (heads, key_size), value_size = _arrays.native_dtype(k), k.shape[1:], v.shape[2]
+        geometry = f"{dtype.name} with {heads} heads of sizes {key_size} and {value_size}"
+        layer = self._layers.get(index) or _Layer(next(self._numbers), geometry, value_size, [])
+        if geometry != layer.geometry:
+            raise _errors.InvalidArgument(
+                f"k and v are {geometry}, but layer {index} holds {layer.geometry}"
+            )
+        _values.int32("the layer's length after appending", layer.length + len(k))
+        # Layers start on different servers, so that short contexts are spread too.
+        shards = len(self._shards)
+        segments = _segments.extended(layer.segments, len(k), shards, index % shards)
+        return replace(layer, segments=segments), _Addition(k, v, layer.length)
+
+    async def _apply(
+        self,
+        waiter: Waiter,
+        index: int,
+        layer: _Layer,
+        addition: _Addition | None,
+        segments: list[Segment],
+        work: Callable[[Shard, list[Segment], Waiter], Coroutine[Any, Any, T]],
+    ) -> list[T]:
+        """Has every shard with some of `segments` do `work`, and then makes `layer` current."""
+
+        async def work_on(shard: Shard, own: list[Segment], waiter: Waiter) -> T:
+            await shard.open_lanes(waiter, own[-1].lane + 1)
+            return await work(shard, own, waiter)
+
+        await self._tend(waiter)
+        if addition is not None:
+            self._mark_overlong(layer, addition.start)
+        procedures: dict[Shard, Procedure[T]] = {
+            shard: partial(work_on, shard, own)
+            for i, shard in enumerate(self._shards)
+            if (own := [segment for segment in segments if segment.shard == i])
+        }
+        try:
+            results = await _on_each(waiter, procedures)
+        finally:
+            if self._closed:
+                # It was closed meanwhile, perhaps before this call had opened its lanes.
+                await self._discard(waiter)
+        for shard in self._shards:
+            shard.overlong.clear()
+        self._layers[index] = layer
+        return results
+
+    def _mark_overlong(self, layer: _Layer, length: int) -> None:
+        for segment in layer.segments:
+            if segment.end > length:
+                overlong = self._shards[segment.shard].overlong
+                overlong[segment.lane, layer.number] = max(length - segment.start, 0)
+
+    async def _tend(self, waiter: Waiter) -> None:
+        await _on_each(waiter, {s: s.tend for s in self._shards if s.needs_tending()})
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise _errors.NotFound("the cache is closed")
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Even a read needs one: it would see another call's keys on some servers only."""
+        self._check_open()
+        if not self._busy.acquire(blocking=False):
+            raise _errors.Aborted(
+                "another call on the sharded cache is under way; it takes one at a time"
+            )
+        try:
+            yield
+        finally:
+            self._busy.release()
+
+
+async def _on_each(waiter: Waiter, procedures: dict[Shard, Procedure[T]]) -> list[T]:
+    async def on(shard: Shard, waiter: Waiter) -> T:
+        try:
+            return await procedures[shard](waiter)
+        except _errors.Error as failure:
+            failure.args = (f"shard {shard.address}: {failure}",)
+            raise
+
+    return await waiter.gather([partial(on, shard) for shard in procedures])
+
+
+async def _attend_on_shard(
+    layer: int,
+    queries: _sequence.Queries,
+    options: dict[str, Any],
+    addition: _Addition | None,
+    shard: Shard,
+    segments: list[Segment],
+    waiter: Waiter,
+) -> list[tuple[_sequence.Part, Array, Array]]:
+    """One call, with a sequence for each segment."""
+    parts = [queries.part(segment.start, segment.end) for segment in segments]
+    k = v = None
+    if addition is not None and any(map(addition.reaches, segments)):
+        k, v = addition.cut(segments)
+    for_parts = {
+        "mask": [part.mask for part in parts],
+        "q_offset": [part.q_offset for part in parts],
+        "window": queries.window,
+        "return_lse": True,
+        "return_report": False,
+        **dict.fromkeys(("sinks", "layout", "q_lens", "kv_lens")),
+    }
+    prepared = _attention.prepare([p.q for p in parts], k, v, len(parts), **options | for_parts)
+    handles = [shard.lanes[segment.lane] for segment in segments]
+    send = _steps.read if k is None else _steps.change
+    reply = await send(waiter, handles[0].transport, handles, layer, prepared.request)
+    return list(zip(parts, *prepared.finish(reply), strict=True))
