@@ -6,3 +6,7 @@ if(ATTND_CUDA)
   target_link_libraries(attnd_bench PRIVATE attnd_kernels_cuda)
   target_compile_definitions(attnd_bench PRIVATE ATTND_CUDA)
 endif()
+
+add_executable(step_latency step_latency.cc)
+target_link_libraries(step_latency
+  PRIVATE attnd_client absl::status_macros absl::str_format CLI11::CLI11)

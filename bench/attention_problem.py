@@ -10,12 +10,15 @@ from library import Kernels
 from memory import Memory, align_rows
 from structures import (
     DTYPE_CODES,
+    PAGE_TOKENS,
+    POOL_UNIT,
     TILE_BYTES,
     AttentionBatch,
     AttentionSequence,
     AttentionShape,
     Mask,
 )
+from torch.nn.functional import pad
 
 UNBOUNDED = -1
 
@@ -67,6 +70,27 @@ class Packed(Memory):
             sequences=self.keep_bytes(bytes(self.sequences)),
         )
 
+    def move_to_pages(self, problem: Problem) -> None:
+        """As a cache holds k and v, with the pages in random order and NaN in their spare slots."""
+
+        def pages_of(tensor: torch.Tensor) -> torch.Tensor:
+            padded = [
+                pad(rows, (0, 0, 0, 0, 0, -len(rows) % PAGE_TOKENS), value=torch.nan)
+                for rows in align_rows(tensor).split_with_sizes(problem.kv_lens)
+            ]
+            return torch.unflatten(torch.cat(padded), 0, (-1, PAGE_TOKENS)).transpose(1, 2).flatten(1)
+
+        pages = torch.cat([pages_of(problem.k), pages_of(problem.v)], dim=1)
+        places = torch.randperm(len(pages), device=pages.device)
+        pool = torch.empty_like(pages).index_copy_(0, places, pages)
+        units = (places * (pages[0].nbytes // POOL_UNIT)).int()
+        counts = [-(-length // PAGE_TOKENS) for length in problem.kv_lens]
+        for sequence, table in zip(self.sequences, units.split_with_sizes(counts), strict=True):
+            sequence.pages = self.keep(table)
+        self.batch.pool, self.batch.pool_bytes = self.keep(pool), pool.nbytes
+        self.batch.k = self.batch.v = None
+        self.batch.kv_rows = 0
+
     def _pack_sequences(self, problem: Problem) -> ctypes.Array[AttentionSequence]:
         left, right = (UNBOUNDED if bound is None else bound for bound in problem.window)
         shared = {
@@ -110,7 +134,7 @@ class Packed(Memory):
 class Launches:
     """Every launch that a problem needs. Calling it runs them and returns the output."""
 
-    def __init__(self, problem: Problem, kernels: Kernels) -> None:
+    def __init__(self, problem: Problem, kernels: Kernels, *, paged: bool = False) -> None:
         self._kernels = kernels
         self._packed = packed = Packed(problem, kernels.device)
         value_size = problem.v.shape[2]
@@ -118,15 +142,17 @@ class Launches:
         self._out = out[..., :value_size]
         packed.batch.out = packed.keep(out)
         packed.batch.tile_counter = packed.keep(torch.zeros(1, dtype=torch.int32))
-        self.kernel, tiles, sizes = kernels.schedule(packed.batch.shape, packed.sequences)
-        self._batches = []
-        for end, size in zip(accumulate(sizes), sizes, strict=True):
-            batch = AttentionBatch.from_buffer_copy(packed.batch)
-            batch.tiles = packed.keep_bytes(tiles[(end - size) * TILE_BYTES : end * TILE_BYTES])
-            batch.tile_count = size
-            self._batches.append(batch)
+        if paged:
+            packed.move_to_pages(problem)
+        self.plan = kernels.plan_attention(packed.batch.shape, packed.sequences)
+        for sequence, size in zip(packed.sequences, self.plan.scratch_bytes, strict=True):
+            sequence.parts = packed.keep(problem.q.new_empty(size, dtype=torch.uint8))
+        packed.batch.sequences = packed.keep_bytes(bytes(packed.sequences))
+        packed.batch.tiles = packed.keep_bytes(self.plan.tiles)
 
     def __call__(self) -> torch.Tensor:
-        for batch in self._batches:
-            self._kernels.run(batch)
+        batch = AttentionBatch.from_buffer_copy(self._packed.batch)
+        for batch.phase, batch.tile_count in self.plan.launches:
+            self._kernels.run_attention(self.plan, batch)
+            batch.tiles += batch.tile_count * TILE_BYTES
         return self._out

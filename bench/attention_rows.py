@@ -23,6 +23,7 @@ class AttentionRow(Row[torch.Tensor]):
         self.tolerance = TOLERANCES[self.dtype]
         q_lens = row["q_lens"]
         self.memory_bound = max(q_lens) == 1
+        self._paged = row.get("paged", False)
         kv_lens = row.get("kv_lens", q_lens)
 
         def normal(lens: list[int], heads: int) -> torch.Tensor:
@@ -43,8 +44,8 @@ class AttentionRow(Row[torch.Tensor]):
         self._rows, self._heads, self._expected = self._sample_reference()
 
     def ours(self, kernels: Kernels) -> tuple[str, Contender[torch.Tensor]]:
-        launches = Launches(self._problem, kernels)
-        return launches.kernel, Contender(launches)
+        launches = Launches(self._problem, kernels, paged=self._paged)
+        return launches.plan.name, Contender(launches)
 
     def peers(self) -> dict[str, Callable[[], Contender[torch.Tensor]]]:
         return peers(self._problem)

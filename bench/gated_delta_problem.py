@@ -8,8 +8,8 @@ import torch
 from library import Kernels
 from memory import Memory, align_rows
 from structures import (
-    DELTA_TILE_BYTES,
     DTYPE_CODES,
+    TILE_BYTES,
     Gate,
     GatedDeltaBatch,
     GatedDeltaSequence,
@@ -113,7 +113,7 @@ class DeltaLaunches:
         batch = GatedDeltaBatch.from_buffer_copy(self._packed.batch)
         for batch.phase, batch.tile_count in self.plan.launches:
             self._kernels.run_gated_delta(self.plan, batch)
-            batch.tiles += batch.tile_count * DELTA_TILE_BYTES
+            batch.tiles += batch.tile_count * TILE_BYTES
         return self._out, self._states
 
 

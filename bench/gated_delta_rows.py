@@ -62,7 +62,7 @@ class GatedDeltaRow(Row[OutAndState]):
     def ours(self, kernels: Kernels) -> tuple[str, Contender[OutAndState]]:
         launches = DeltaLaunches(self._problem, kernels)
         self._scratch_bytes = sum(launches.plan.scratch_bytes)
-        return launches.plan.path, Contender(launches)
+        return launches.plan.name, Contender(launches)
 
     def peers(self) -> dict[str, Callable[[], Contender[OutAndState]]]:
         return {FLA: lambda: fla(self._problem)} if self._problem.q.is_cuda and has_fla() else {}

@@ -30,9 +30,10 @@ struct Kernels {
   explicit Kernels(int threads)
       : pool(threads), cpu_attention(pool), cpu_softmax(pool), cpu_gated_delta(pool) {}
 
-  const AttentionKernel& For([[maybe_unused]] const AttentionShape& shape) const {
+  const AttentionKernel& For([[maybe_unused]] const AttentionShape& shape,
+                             [[maybe_unused]] const AttentionExtent& extent) const {
 #ifdef ATTND_CUDA
-    if (cuda_attention) return cuda_attention->For(shape);
+    if (cuda_attention) return cuda_attention->For(shape, extent);
 #endif
     return cpu_attention;
   }
@@ -72,21 +73,23 @@ const char* ErrorText(Kernels& kernels, const absl::Status& status) {
   return status.ok() ? nullptr : kernels.text.c_str();
 }
 
-struct ScheduleView {
-  const char* kernel;
-  const AttentionTile* tiles;
+// Of attention or the gated delta rule.
+struct PlanView {
+  const void* kernel;
+  const char* name;
+  const void* tiles;
   int64_t tile_count;
-  const int32_t* launch_sizes;
+  const void* launches;
   int64_t launch_count;
-};
 
-struct DeltaPlanView {
-  const GatedDeltaKernel* kernel;
-  const char* path;
-  const GatedDeltaTile* tiles;
-  int64_t tile_count;
-  const GatedDeltaSchedule::Launch* launches;
-  int64_t launch_count;
+  static PlanView Of(const void* kernel, const std::string& name, const auto& schedule) {
+    return {kernel,
+            name.c_str(),
+            schedule.tiles.data(),
+            std::ssize(schedule.tiles),
+            schedule.launches.data(),
+            std::ssize(schedule.launches)};
+  }
 };
 
 }  // namespace
@@ -124,23 +127,26 @@ const char* AttndUseGpu([[maybe_unused]] void* handle, [[maybe_unused]] int ordi
 #endif
 }
 
-void AttndScheduleAttention(void* handle, const AttentionShape* shape,
-                            const AttentionSequence* sequences, int count, ScheduleView* view) {
+// Takes the sequences as one request, sets their split_keys and gives each one's bytes of parts.
+void AttndPlanAttention(void* handle, const AttentionShape* shape, AttentionSequence* sequences,
+                        int count, int64_t* part_bytes, PlanView* view) {
   Kernels& kernels = *static_cast<Kernels*>(handle);
-  const AttentionKernel& kernel = kernels.For(*shape);
+  AttentionExtent extent;
+  for (const AttentionSequence& sequence : std::span(sequences, count)) extent.Add(sequence);
+  const AttentionKernel& kernel = kernels.For(*shape, extent);
+  const AttentionTraits traits = kernel.Traits(*shape);
+  for (int i = 0; i < count; ++i) {
+    sequences[i].split_keys = SplitKeysFor(*shape, traits, sequences[i]);
+    part_bytes[i] = PartBytes(*shape, sequences[i]);
+  }
   kernels.text = kernel.name();
-  kernels.schedule = ScheduleAttention(*shape, kernel.Traits(*shape), std::span(sequences, count));
-  const AttentionSchedule& schedule = kernels.schedule;
-  *view = {.kernel = kernels.text.c_str(),
-           .tiles = schedule.tiles.data(),
-           .tile_count = std::ssize(schedule.tiles),
-           .launch_sizes = schedule.launch_sizes.data(),
-           .launch_count = std::ssize(schedule.launch_sizes)};
+  kernels.schedule = ScheduleAttention(*shape, traits, std::span(sequences, count));
+  *view = PlanView::Of(&kernel, kernels.text, kernels.schedule);
 }
 
-const char* AttndRunAttention(void* handle, const AttentionBatch* batch, void* stream) {
-  Kernels& kernels = *static_cast<Kernels*>(handle);
-  return ErrorText(kernels, kernels.For(batch->shape).Run(*batch, stream));
+const char* AttndRunAttention(void* handle, const AttentionKernel* kernel,
+                              const AttentionBatch* batch, void* stream) {
+  return ErrorText(*static_cast<Kernels*>(handle), kernel->Run(*batch, stream));
 }
 
 double AttndReferenceRow(const AttentionBatch* batch, int sequence, int query, int head,
@@ -174,7 +180,7 @@ void AttndReferenceSoftmax(const SoftmaxProblem* problem, double* out) {
 
 // Takes the sequences as one request, sets their segment_length and gives each one's scratch bytes.
 void AttndPlanGatedDelta(void* handle, const GatedDeltaShape* shape, GatedDeltaSequence* sequences,
-                         int count, int64_t* scratch_bytes, DeltaPlanView* view) {
+                         int count, int64_t* scratch_bytes, PlanView* view) {
   Kernels& kernels = *static_cast<Kernels*>(handle);
   std::vector<int32_t> lengths(count);
   for (int i = 0; i < count; ++i) lengths[i] = sequences[i].length;
@@ -186,13 +192,7 @@ void AttndPlanGatedDelta(void* handle, const GatedDeltaShape* shape, GatedDeltaS
   }
   kernels.text = traits.path;
   kernels.delta_schedule = ScheduleGatedDelta(*shape, traits, std::span(sequences, count));
-  const GatedDeltaSchedule& schedule = kernels.delta_schedule;
-  *view = {.kernel = &kernel,
-           .path = kernels.text.c_str(),
-           .tiles = schedule.tiles.data(),
-           .tile_count = std::ssize(schedule.tiles),
-           .launches = schedule.launches.data(),
-           .launch_count = std::ssize(schedule.launches)};
+  *view = PlanView::Of(&kernel, kernels.text, kernels.delta_schedule);
 }
 
 const char* AttndRunGatedDelta(void* handle, const GatedDeltaKernel* kernel,

@@ -2,52 +2,45 @@
 
 import ctypes
 import weakref
-from ctypes import c_char_p, c_double, c_int32, c_int64, c_void_p
+from collections.abc import Callable
+from ctypes import c_char_p, c_double, c_int64, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from structures import (
-    DELTA_TILE_BYTES,
     TILE_BYTES,
     AttentionBatch,
     AttentionSequence,
     AttentionShape,
     GatedDeltaBatch,
-    GatedDeltaLaunch,
     GatedDeltaSequence,
     GatedDeltaShape,
+    Launch,
     SoftmaxProblem,
 )
 
 NO_LIMIT = 2**31 - 1
 
 
-class _ScheduleView(ctypes.Structure):
-    _fields_ = (
-        ("kernel", c_char_p),
-        ("tiles", c_void_p),
-        ("tile_count", c_int64),
-        ("launch_sizes", ctypes.POINTER(c_int32)),
-        ("launch_count", c_int64),
-    )
-
-
-class _DeltaPlanView(ctypes.Structure):
+class _PlanView(ctypes.Structure):
     _fields_ = (
         ("kernel", c_void_p),
-        ("path", c_char_p),
+        ("name", c_char_p),
         ("tiles", c_void_p),
         ("tile_count", c_int64),
-        ("launches", ctypes.POINTER(GatedDeltaLaunch)),
+        ("launches", ctypes.POINTER(Launch)),
         ("launch_count", c_int64),
     )
 
 
 @dataclass(frozen=True)
-class DeltaPlan:
+class Plan:
+    """Of attention or the gated delta rule."""
+
     kernel: c_void_p
-    path: str
+    name: str
     # For each sequence.
     scratch_bytes: list[int]
     tiles: bytes
@@ -99,19 +92,15 @@ class Kernels:
             ordinal = device.index or 0
             _check(self._calls.AttndUseGpu(self._handle, ordinal, shared_bytes, cluster_blocks))
 
-    def schedule(
+    def plan_attention(
         self, shape: AttentionShape, sequences: ctypes.Array[AttentionSequence]
-    ) -> tuple[str, bytes, list[int]]:
-        """The kernel's name, its tiles, and how many of them each launch takes."""
-        view = _ScheduleView()
-        self._calls.AttndScheduleAttention(
-            self._handle, ctypes.byref(shape), sequences, len(sequences), ctypes.byref(view)
-        )
-        tiles = ctypes.string_at(view.tiles, view.tile_count * TILE_BYTES)
-        return view.kernel.decode(), tiles, view.launch_sizes[: view.launch_count]
+    ) -> Plan:
+        """Also sets the split_keys of `sequences`, which are one request."""
+        return self._plan(self._calls.AttndPlanAttention, shape, sequences)
 
-    def run(self, batch: AttentionBatch) -> None:
-        _check(self._calls.AttndRunAttention(self._handle, ctypes.byref(batch), self._stream()))
+    def run_attention(self, plan: Plan, batch: AttentionBatch) -> None:
+        arguments = plan.kernel, ctypes.byref(batch), self._stream()
+        _check(self._calls.AttndRunAttention(self._handle, *arguments))
 
     def reference_row(
         self, batch: AttentionBatch, sequence: int, query: int, head: int
@@ -143,27 +132,11 @@ class Kernels:
 
     def plan_gated_delta(
         self, shape: GatedDeltaShape, sequences: ctypes.Array[GatedDeltaSequence]
-    ) -> DeltaPlan:
+    ) -> Plan:
         """Also sets the segment_length of `sequences`, which are one request."""
-        view = _DeltaPlanView()
-        scratch = (c_int64 * len(sequences))()
-        self._calls.AttndPlanGatedDelta(
-            self._handle,
-            ctypes.byref(shape),
-            sequences,
-            len(sequences),
-            scratch,
-            ctypes.byref(view),
-        )
-        return DeltaPlan(
-            kernel=c_void_p(view.kernel),
-            path=view.path.decode(),
-            scratch_bytes=list(scratch),
-            tiles=ctypes.string_at(view.tiles, view.tile_count * DELTA_TILE_BYTES),
-            launches=[(each.phase, each.tile_count) for each in view.launches[: view.launch_count]],
-        )
+        return self._plan(self._calls.AttndPlanGatedDelta, shape, sequences)
 
-    def run_gated_delta(self, plan: DeltaPlan, batch: GatedDeltaBatch) -> None:
+    def run_gated_delta(self, plan: Plan, batch: GatedDeltaBatch) -> None:
         arguments = plan.kernel, ctypes.byref(batch), self._stream()
         _check(self._calls.AttndRunGatedDelta(self._handle, *arguments))
 
@@ -179,6 +152,20 @@ class Kernels:
             ctypes.byref(batch), *where, _address(out), _address(state)
         )
         return out, state
+
+    def _plan(
+        self, call: Callable[..., None], shape: ctypes.Structure, sequences: ctypes.Array[Any]
+    ) -> Plan:
+        view = _PlanView()
+        scratch = (c_int64 * len(sequences))()
+        call(self._handle, ctypes.byref(shape), sequences, len(sequences), scratch, ctypes.byref(view))
+        return Plan(
+            kernel=c_void_p(view.kernel),
+            name=view.name.decode(),
+            scratch_bytes=list(scratch),
+            tiles=ctypes.string_at(view.tiles, view.tile_count * TILE_BYTES),
+            launches=[(each.phase, each.tile_count) for each in view.launches[: view.launch_count]],
+        )
 
     def _stream(self) -> c_void_p:
         on_gpu = self.device.type == "cuda"

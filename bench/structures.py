@@ -6,8 +6,10 @@ from ctypes import c_bool, c_float, c_int32, c_int64, c_uint8, c_void_p
 import torch
 
 DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.bool: 3}
-TILE_BYTES = 12
-DELTA_TILE_BYTES = 16
+# Of either operation.
+TILE_BYTES = 16
+PAGE_TOKENS = 64
+POOL_UNIT = 256
 
 
 def fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -31,9 +33,10 @@ class AttentionSequence(ctypes.Structure):
     _fields_ = (
         *fields(c_int32, "q_row kv_row q_len kv_len q_offset window_left window_right"),
         *fields(c_float, "scale softcap max_bias"),
-        ("mask_batch", c_int32),
+        *fields(c_int32, "mask_batch first_kept split_keys"),
         *fields(c_void_p, "alibi_slopes sinks"),
         ("mask", Mask),
+        *fields(c_void_p, "pages parts"),
     )
 
 
@@ -44,7 +47,9 @@ class AttentionBatch(ctypes.Structure):
         *fields(c_int32, "q_rows kv_rows"),
         *fields(c_void_p, "sequences tiles"),
         ("tile_count", c_int32),
-        ("tile_counter", c_void_p),
+        *fields(c_void_p, "tile_counter pool"),
+        ("pool_bytes", c_int64),
+        ("phase", c_uint8),
     )
 
 
@@ -104,5 +109,5 @@ class GatedDeltaBatch(ctypes.Structure):
     )
 
 
-class GatedDeltaLaunch(ctypes.Structure):
+class Launch(ctypes.Structure):
     _fields_ = (("phase", c_uint8), ("tile_count", c_int32))

@@ -2,6 +2,7 @@
 #ifndef ATTND_KERNELS_ATTENTION_H_
 #define ATTND_KERNELS_ATTENTION_H_
 
+#include <cstddef>
 #include <cstdint>
 
 #include "kernels/dtype.h"
@@ -13,8 +14,11 @@ namespace attnd {
 
 inline constexpr int32_t kMaxHeadSize = 576;
 inline constexpr int32_t kUnbounded = -1;
+// pages.h has the layout of a page.
+inline constexpr int32_t kPageTokens = 64;
+inline constexpr int32_t kNoPage = -1;
 
-// What the sequences of one launch have in common. It alone chooses the kernel and its tiles.
+// What the sequences of one launch have in common. With the kernel, it chooses the tiles.
 struct AttentionShape {
   DType dtype = DType::kFloat32;
   int32_t q_heads = 0;
@@ -29,6 +33,31 @@ struct AttentionShape {
   // Elements from one head to the next: key_pitch in q and k, value_pitch in v and out.
   ATTND_HOST_DEVICE int32_t key_pitch() const { return HeadPitch(dtype, key_size); }
   ATTND_HOST_DEVICE int32_t value_pitch() const { return HeadPitch(dtype, value_size); }
+  // The floats that one split leaves for one row: value_pitch weighted values, the score that has
+  // weight 1, and the sum of the weights. With no key, they are zeros, -inf and 0.
+  ATTND_HOST_DEVICE int32_t part_size() const { return value_pitch() + 4; }
+};
+
+// The extent of a kernel's unit of work. `heads` divides the group size, so a tile reads one
+// key/value head.
+struct TileShape {
+  int32_t queries = 1;
+  int32_t heads = 1;
+};
+
+// One unit of work. It is cut short where its sequence ends.
+struct AttentionTile {
+  int32_t sequence = 0;
+  int32_t first_query = 0;
+  int32_t first_head = 0;
+  int32_t split = 0;
+};
+
+enum class AttentionPhase : uint8_t {
+  // Writes out and lse, or for a sequence that is split, its parts.
+  kAttend,
+  // Merges those parts. A tile is then one row.
+  kMerge,
 };
 
 // Keys [begin, end), with 0 <= begin <= end <= kv_len.
@@ -57,19 +86,29 @@ struct AttentionSequence {
   float max_bias = 0;
   // The batch index at which this sequence reads `mask`.
   int32_t mask_batch = 0;
+  // The keys before this one are gone, and no query sees them.
+  int32_t first_kept = 0;
+  // SplitKeysFor the sequence. Unless it is 0, it is a multiple of 128 at whose multiples the keys
+  // are cut, and each piece that a query can see has tiles of its own.
+  int32_t split_keys = 0;
   // [q_heads] each, or null.
   const float* alibi_slopes = nullptr;
   const float* sinks = nullptr;
   // Rows are queries and columns keys. The column stride is 0 or 1. Each row is aligned to
   // kRowAlignment and may be read, to no effect, up to the next multiple of it.
   Mask mask;
+  // Null if the keys and values are rows of k and v. Otherwise the pages that hold positions
+  // [first_kept, kv_len), in order. Their other slots may hold anything.
+  const int32_t* pages = nullptr;
+  // PartBytes of scratch memory, 16-byte aligned: [q_len, q_heads, splits(), part_size].
+  float* parts = nullptr;
 
   ATTND_HOST_DEVICE int64_t Position(int32_t query) const { return int64_t{query} + q_offset; }
 
   // The keys that the window lets at least one of queries [first, last] see.
   ATTND_HOST_DEVICE KeyRange Window(int32_t first, int32_t last) const {
-    return {window_left == kUnbounded ? 0 : Clamp(Position(first) - window_left, kv_len),
-            window_right == kUnbounded ? kv_len : Clamp(Position(last) + window_right + 1, kv_len)};
+    return {window_left == kUnbounded ? first_kept : Kept(Position(first) - window_left),
+            window_right == kUnbounded ? kv_len : Kept(Position(last) + window_right + 1)};
   }
   ATTND_HOST_DEVICE KeyRange Window(int32_t query) const { return Window(query, query); }
 
@@ -77,28 +116,43 @@ struct AttentionSequence {
   // rest, which is the same for the whole row, to FinishRow: far from the keys, float32 could not
   // hold the scores beside it.
   ATTND_HOST_DEVICE int32_t NearestKey(int32_t query) const {
-    return Clamp(Position(query), kv_len > 0 ? kv_len - 1 : 0);
+    return Clamp(Position(query), 0, kv_len > 0 ? kv_len - 1 : 0);
+  }
+
+  // In a sequence with pages.
+  ATTND_HOST_DEVICE int32_t PageOf(int32_t key) const {
+    const auto number = [](uint32_t position) {
+      return static_cast<int32_t>(position / kPageTokens);
+    };
+    const int32_t index = number(key) - number(first_kept);
+    return index < 0 || key >= kv_len ? kNoPage : pages[index];
+  }
+
+  ATTND_HOST_DEVICE int32_t splits() const {
+    if (split_keys == 0) return 1;
+    const KeyRange keys = Window(0, q_len - 1);
+    return keys.size() == 0 ? 1 : (keys.end - 1) / split_keys - keys.begin / split_keys + 1;
+  }
+
+  // Those of `keys` that belong to a split.
+  ATTND_HOST_DEVICE KeyRange InSplit(KeyRange keys, int32_t split) const {
+    if (split_keys == 0) return keys;
+    const int64_t first = (int64_t{Window(0).begin / split_keys} + split) * split_keys;
+    return {Clamp(first, keys.begin, keys.end), Clamp(first + split_keys, keys.begin, keys.end)};
+  }
+
+  // For a tile's first row.
+  ATTND_HOST_DEVICE float* PartOf(const AttentionShape& shape, const AttentionTile& tile) const {
+    const int64_t row = int64_t{tile.first_query} * shape.q_heads + tile.first_head;
+    return parts + (row * splits() + tile.split) * shape.part_size();
   }
 
  private:
-  ATTND_HOST_DEVICE static int32_t Clamp(int64_t key, int32_t most) {
-    if (key < 0) return 0;
+  ATTND_HOST_DEVICE static int32_t Clamp(int64_t key, int32_t least, int32_t most) {
+    if (key < least) return least;
     return key > most ? most : static_cast<int32_t>(key);
   }
-};
-
-// The extent of a kernel's unit of work. `heads` divides the group size, so a tile reads one
-// key/value head.
-struct TileShape {
-  int32_t queries = 1;
-  int32_t heads = 1;
-};
-
-// One unit of work. It is cut short where its sequence ends.
-struct AttentionTile {
-  int32_t sequence = 0;
-  int32_t first_query = 0;
-  int32_t first_head = 0;
+  ATTND_HOST_DEVICE int32_t Kept(int64_t key) const { return Clamp(key, first_kept, kv_len); }
 };
 
 // One launch. Every pointer, those inside `sequences` too, is to memory of the kernel's device.
@@ -123,6 +177,10 @@ struct AttentionBatch {
   int32_t tile_count = 0;
   // Holds 0 before and after the launch, which may use it to hand out tiles.
   uint32_t* tile_counter = nullptr;
+  // Where sequences' pages are. Aligned to kPoolUnit, or null if none has any.
+  const std::byte* pool = nullptr;
+  int64_t pool_bytes = 0;
+  AttentionPhase phase = AttentionPhase::kAttend;
 };
 
 }  // namespace attnd

@@ -1,6 +1,7 @@
 #ifndef ATTND_KERNELS_ATTENTION_KERNEL_H_
 #define ATTND_KERNELS_ATTENTION_KERNEL_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <string_view>
 
@@ -21,11 +22,25 @@ struct AttentionTraits {
   double seconds_per_key = 0;
   double seconds_per_row = 0;
   double seconds_per_score = 0;
+  // Where the keys of a sequence with few queries are cut, so that it can fill the device. 0 if the
+  // kernel cannot split. It never follows the load, which would change the order of the sums.
+  int32_t split_keys = 0;
 
   // `keys` are those in the tile's window.
   double TileSeconds(double rows, double keys) const {
     return seconds_per_tile + seconds_per_key * keys +
            rows * (seconds_per_row + seconds_per_score * keys);
+  }
+};
+
+// The longest sequences of one request, which with its shape choose the kernel.
+struct AttentionExtent {
+  int32_t queries = 0;
+  int32_t keys = 0;
+
+  void Add(const AttentionSequence& sequence) {
+    queries = std::max(queries, sequence.q_len);
+    keys = std::max(keys, sequence.kv_len - sequence.first_kept);
   }
 };
 
@@ -38,8 +53,8 @@ class AttentionKernel {
   virtual std::string_view name() const = 0;
   virtual AttentionTraits Traits(const AttentionShape& shape) const = 0;
 
-  // Writes out and lse for every row of batch.tiles, which have the shape that Traits gives, and
-  // for no other.
+  // Computes every row of batch.tiles, which have the shape that Traits gives, and no other. A
+  // schedule's launches go in order on one stream.
   virtual absl::Status Run(const AttentionBatch& batch, StreamHandle stream) const = 0;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <numeric>
+#include <utility>
 
 #include "kernels/launch_cutter.h"
 
@@ -12,77 +13,148 @@ namespace {
 // Keys and values that the tiles under way may read between them. An H100's 50 MB of L2 is two
 // halves that each keep their own copy of what all blocks read, and q and out pass through too.
 constexpr int64_t kGroupBytes = int64_t{16} << 20;
-
-struct WeighedTile {
-  AttentionTile tile;
-  int32_t keys;
-};
+// With more rows to a key/value head, their parts would be as large as the keys and values.
+constexpr int64_t kMostSplitRows = 512;
 
 int32_t QueriesOfTile(const AttentionSequence& sequence, const TileShape& tile,
                       int32_t first_query) {
   return std::min(tile.queries, sequence.q_len - first_query);
 }
 
-int32_t KeysOfTile(const AttentionSequence& sequence, const TileShape& tile, int32_t first_query) {
-  return sequence.Window(first_query, first_query + QueriesOfTile(sequence, tile, first_query) - 1)
-      .size();
+KeyRange WindowOfTile(const AttentionSequence& sequence, const TileShape& tile,
+                      int32_t first_query) {
+  return sequence.Window(first_query, first_query + QueriesOfTile(sequence, tile, first_query) - 1);
 }
 
-}  // namespace
+int64_t SplitRows(const AttentionShape& shape, const AttentionSequence& sequence) {
+  return sequence.split_keys == 0 ? 0 : int64_t{sequence.q_len} * shape.q_heads;
+}
 
-AttentionSchedule ScheduleAttention(const AttentionShape& shape, const AttentionTraits& traits,
-                                    std::span<const AttentionSequence> sequences) {
-  std::vector<int32_t> order(sequences.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](int32_t i) { return sequences[i].kv_len; });
+class Scheduler {
+ public:
+  Scheduler(const AttentionShape& shape, const AttentionTraits& traits,
+            std::span<const AttentionSequence> sequences)
+      : shape_(shape), traits_(traits), sequences_(sequences), cutter_(traits.concurrent_tiles) {}
 
-  const TileShape tile = traits.tile;
-  const int64_t key_bytes = ByteCount(shape.dtype, shape.key_pitch() + shape.value_pitch());
-  AttentionSchedule schedule;
-  LaunchCutter cutter(traits.concurrent_tiles);
-  std::vector<WeighedTile> group;
-  const auto end_group = [&] {
-    std::ranges::stable_sort(group, std::greater(), &WeighedTile::keys);
-    for (const WeighedTile& entry : group) {
-      schedule.tiles.push_back(entry.tile);
-      cutter.AddTile(EstimateTileSeconds(traits, sequences[entry.tile.sequence], entry.tile));
+  AttentionSchedule Build() && {
+    std::vector<int32_t> order(sequences_.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, std::greater(),
+                             [&](int32_t i) { return sequences_[i].kv_len; });
+    for (const int32_t index : order) {
+      if (sequences_[index].q_len > 0) AddSequence(index);
     }
-    group.clear();
+    EndGroup();
+    for (const int32_t size : cutter_.sizes()) {
+      schedule_.launches.push_back({AttentionPhase::kAttend, size});
+    }
+    AddMerges();
+    return std::move(schedule_);
+  }
+
+ private:
+  struct WeighedTile {
+    AttentionTile tile;
+    int32_t keys;
   };
-  int64_t group_bytes = 0;
-  for (const int32_t index : order) {
-    const AttentionSequence& sequence = sequences[index];
-    if (sequence.q_len == 0) continue;
-    const int64_t head_bytes = key_bytes * sequence.kv_len;
-    for (int32_t kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
-      if (group_bytes + head_bytes > kGroupBytes) {
-        end_group();
-        group_bytes = 0;
-      }
-      group_bytes += head_bytes;
-      const int32_t first_head = kv_head * shape.group_size();
-      for (int64_t query = 0; query < sequence.q_len; query += tile.queries) {
-        const auto first_query = static_cast<int32_t>(query);
-        const int32_t keys = KeysOfTile(sequence, tile, first_query);
-        for (int32_t head = 0; head < shape.group_size(); head += tile.heads) {
-          group.push_back({{index, first_query, first_head + head}, keys});
-        }
+
+  // Heads are innermost, as they are in memory.
+  void AddSequence(int32_t index) {
+    const AttentionSequence& sequence = sequences_[index];
+    const int64_t key_bytes = ByteCount(shape_.dtype, shape_.key_pitch() + shape_.value_pitch());
+    for (int32_t split = 0, splits = sequence.splits(); split < splits; ++split) {
+      const int64_t head_bytes = key_bytes * sequence.InSplit({0, sequence.kv_len}, split).size();
+      for (int32_t kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
+        if (group_bytes_ + head_bytes > kGroupBytes) EndGroup();
+        group_bytes_ += head_bytes;
+        AddTiles({.sequence = index, .first_head = kv_head * shape_.group_size(), .split = split});
       }
     }
   }
-  end_group();
-  schedule.launch_sizes = cutter.sizes();
-  return schedule;
+
+  // All that read the same keys as `first`.
+  void AddTiles(const AttentionTile& first) {
+    const AttentionSequence& sequence = sequences_[first.sequence];
+    for (int64_t query = 0; query < sequence.q_len; query += traits_.tile.queries) {
+      AttentionTile tile = first;
+      tile.first_query = static_cast<int32_t>(query);
+      const int32_t keys =
+          sequence.InSplit(WindowOfTile(sequence, traits_.tile, tile.first_query), tile.split)
+              .size();
+      for (; tile.first_head < first.first_head + shape_.group_size();
+           tile.first_head += traits_.tile.heads) {
+        group_.push_back({tile, keys});
+      }
+    }
+  }
+
+  void EndGroup() {
+    std::ranges::stable_sort(group_, std::greater(), &WeighedTile::keys);
+    for (const auto& [tile, keys] : group_) {
+      schedule_.tiles.push_back(tile);
+      const int32_t queries =
+          QueriesOfTile(sequences_[tile.sequence], traits_.tile, tile.first_query);
+      cutter_.AddTile(traits_.TileSeconds(queries * traits_.tile.heads, keys));
+    }
+    group_.clear();
+    group_bytes_ = 0;
+  }
+
+  void AddMerges() {
+    const size_t first = schedule_.tiles.size();
+    for (int32_t index = 0; index < std::ssize(sequences_); ++index) {
+      if (sequences_[index].split_keys == 0) continue;
+      for (int32_t query = 0; query < sequences_[index].q_len; ++query) {
+        for (int32_t head = 0; head < shape_.q_heads; ++head) {
+          schedule_.tiles.push_back({index, query, head});
+        }
+      }
+    }
+    const auto rows = static_cast<int32_t>(schedule_.tiles.size() - first);
+    if (rows > 0) schedule_.launches.push_back({AttentionPhase::kMerge, rows});
+  }
+
+  AttentionShape shape_;
+  AttentionTraits traits_;
+  std::span<const AttentionSequence> sequences_;
+  AttentionSchedule schedule_;
+  LaunchCutter cutter_;
+  std::vector<WeighedTile> group_;
+  int64_t group_bytes_ = 0;
+};
+
+}  // namespace
+
+int32_t SplitKeysFor(const AttentionShape& shape, const AttentionTraits& traits,
+                     AttentionSequence sequence) {
+  if (sequence.q_len == 0 || int64_t{sequence.q_len} * shape.group_size() > kMostSplitRows)
+    return 0;
+  sequence.split_keys = traits.split_keys;
+  return sequence.splits() > 1 ? traits.split_keys : 0;
 }
 
-int64_t CountTiles(const AttentionShape& shape, const TileShape& tile, int32_t q_len) {
-  return CeilDiv<int64_t>(q_len, tile.queries) * (shape.q_heads / tile.heads);
+int64_t PartBytes(const AttentionShape& shape, const AttentionSequence& sequence) {
+  return ByteCount(DType::kFloat32,
+                   SplitRows(shape, sequence) * sequence.splits() * shape.part_size());
+}
+
+AttentionSchedule ScheduleAttention(const AttentionShape& shape, const AttentionTraits& traits,
+                                    std::span<const AttentionSequence> sequences) {
+  return Scheduler(shape, traits, sequences).Build();
+}
+
+int64_t CountTiles(const AttentionShape& shape, const TileShape& tile,
+                   const AttentionSequence& sequence) {
+  return CeilDiv<int64_t>(sequence.q_len, tile.queries) * (shape.q_heads / tile.heads) *
+             sequence.splits() +
+         SplitRows(shape, sequence);
 }
 
 double EstimateTileSeconds(const AttentionTraits& traits, const AttentionSequence& sequence,
                            const AttentionTile& tile) {
   const int32_t rows = QueriesOfTile(sequence, traits.tile, tile.first_query) * traits.tile.heads;
-  return traits.TileSeconds(rows, KeysOfTile(sequence, traits.tile, tile.first_query));
+  const KeyRange window = WindowOfTile(sequence, traits.tile, tile.first_query);
+  return traits.TileSeconds(rows, sequence.InSplit(window, tile.split).size());
 }
 
 double EstimateSeconds(const AttentionShape& shape, const AttentionTraits& traits,
@@ -96,11 +168,13 @@ double EstimateSeconds(const AttentionShape& shape, const AttentionTraits& trait
   for (int64_t sample = 0; sample < samples; ++sample) {
     const int64_t query_tile = (2 * sample + 1) * query_tiles / (2 * samples);
     const auto first_query = static_cast<int32_t>(query_tile * traits.tile.queries);
-    mean_keys += KeysOfTile(sequence, traits.tile, first_query) / static_cast<double>(samples);
+    mean_keys +=
+        WindowOfTile(sequence, traits.tile, first_query).size() / static_cast<double>(samples);
   }
   const double mean_rows = sequence.q_len / static_cast<double>(query_tiles) * traits.tile.heads;
-  return static_cast<double>(CountTiles(shape, traits.tile, sequence.q_len)) *
-         traits.TileSeconds(mean_rows, mean_keys) / traits.concurrent_tiles;
+  const int64_t tiles = query_tiles * (shape.q_heads / traits.tile.heads) * sequence.splits();
+  return static_cast<double>(tiles) * traits.TileSeconds(mean_rows, mean_keys / sequence.splits()) /
+         traits.concurrent_tiles;
 }
 
 }  // namespace attnd

@@ -12,18 +12,32 @@
 namespace attnd {
 
 struct AttentionSchedule {
-  // Covers every query of every head once. Longest first within groups whose keys and values fit
-  // in a cache together.
+  struct Launch {
+    AttentionPhase phase = AttentionPhase::kAttend;
+    int32_t tile_count = 0;
+  };
+
+  // Covers every query of every head once for each split, longest first within groups whose keys
+  // and values fit in a cache together. Then come the rows to merge.
   std::vector<AttentionTile> tiles;
-  // How many tiles each launch takes in turn. Where the list is cut changes no result.
-  std::vector<int32_t> launch_sizes;
+  // Each takes the next tiles. Where the list is cut changes no result.
+  std::vector<Launch> launches;
 };
+
+// What a sequence's split_keys should be: traits.split_keys, or 0 if it has many queries or few
+// keys.
+int32_t SplitKeysFor(const AttentionShape& shape, const AttentionTraits& traits,
+                     AttentionSequence sequence);
+
+// The scratch memory that a sequence needs once that is set. A multiple of 16.
+int64_t PartBytes(const AttentionShape& shape, const AttentionSequence& sequence);
 
 AttentionSchedule ScheduleAttention(const AttentionShape& shape, const AttentionTraits& traits,
                                     std::span<const AttentionSequence> sequences);
 
-// The tiles that ScheduleAttention lists for a sequence of `q_len` queries.
-int64_t CountTiles(const AttentionShape& shape, const TileShape& tile, int32_t q_len);
+// The tiles that ScheduleAttention lists for a sequence.
+int64_t CountTiles(const AttentionShape& shape, const TileShape& tile,
+                   const AttentionSequence& sequence);
 
 // An estimate of one worker's time for one tile of `sequence`.
 double EstimateTileSeconds(const AttentionTraits& traits, const AttentionSequence& sequence,

@@ -6,6 +6,7 @@
 
 #include "kernels/attention_schedule.h"
 #include "kernels/cpu/flush_denormals.h"
+#include "kernels/cpu/merge_splits.h"
 #include "kernels/cpu/tile_size.h"
 
 // Highway includes this file again for each instruction set.
@@ -48,16 +49,26 @@ AttentionTraits Attention::Traits(const AttentionShape& shape) const {
   constexpr double kSecondsPerRow = 60e-9;
   // Each score also pays for its exp.
   constexpr int32_t kExpVectors = 24;
+  // A few tenths of a millisecond, beside which a tile's start and its merge are nothing.
+  constexpr int32_t kSplitKeys = 2048;
   const int32_t lanes = HWY_DYNAMIC_DISPATCH(VectorLanes)();
   const double floats = shape.key_size + RoundUp(shape.value_size, lanes);
   return {.tile = TileFor(shape),
           .concurrent_tiles = pool_->threads(),
           .seconds_per_key = kSecondsPerFetchedFloat * floats,
           .seconds_per_row = kSecondsPerRow + kSecondsPerFetchedFloat * floats,
-          .seconds_per_score = kSecondsPerVector * (floats + kExpVectors) / lanes};
+          .seconds_per_score = kSecondsPerVector * (floats + kExpVectors) / lanes,
+          .split_keys = kSplitKeys};
 }
 
 absl::Status Attention::Run(const AttentionBatch& batch, StreamHandle /*stream*/) const {
+  if (batch.phase == AttentionPhase::kMerge) {
+    constexpr double kSecondsPerElement = 2e-8;
+    pool_->ShareIfWorthIt(kSecondsPerElement * batch.tile_count * batch.shape.value_size,
+                          batch.tile_count,
+                          [&](int64_t index) { MergeSplits(batch, batch.tiles[index]); });
+    return absl::OkStatus();
+  }
   const AttentionTraits traits = Traits(batch.shape);
   double seconds_on_one_core = 0;
   for (const AttentionTile& tile : std::span(batch.tiles, batch.tile_count)) {

@@ -16,6 +16,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
@@ -41,9 +42,12 @@ class TileWorker {
     sequence_ = &batch.sequences[tile.sequence];
     const int32_t queries = std::min(shape.queries, sequence_->q_len - tile.first_query);
     StartRows(tile, queries, shape.heads);
-    step_.Start(batch, sequence_->kv_row, tile.first_head / batch.shape.group_size());
+    step_.Start(batch, *sequence_, tile.first_head / batch.shape.group_size());
 
-    window_ = sequence_->Window(tile.first_query, tile.first_query + queries - 1);
+    window_ = sequence_->InSplit(
+        sequence_->Window(tile.first_query, tile.first_query + queries - 1), tile.split);
+    // An empty range may lie in the middle of a step that is another split's.
+    if (window_.size() == 0) window_ = {};
     int32_t steps = 0;
     for (int32_t step = window_.begin / kStepKeys; int64_t{step} * kStepKeys < window_.end;
          ++step) {
@@ -58,7 +62,11 @@ class TileWorker {
         for (int32_t r = 0; r < row_count_; ++r) rows_[r].softmax.Settle();
       }
     }
-    FinishRows();
+    if (sequence_->split_keys == 0) {
+      FinishRows();
+    } else {
+      LeaveParts(tile.split);
+    }
   }
 
  private:
@@ -154,10 +162,11 @@ class TileWorker {
   // A little for each row, so that the wait for memory hides behind arithmetic.
   HWY_INLINE void PrefetchShareOfNextStep(int32_t r) const {
     const int32_t count = std::min(kStepKeys, window_.end - first_key_ - kStepKeys);
-    const int64_t first_key = int64_t{first_key_} + kStepKeys;
+    if (count <= 0) return;
+    const int32_t first_key = first_key_ + kStepKeys;
     if (r % 2 == 0 && r / 2 < count) step_.Prefetch(first_key + r / 2);
     const Mask& mask = sequence_->mask;
-    if (count > 0 && mask.IsAdditive() && mask.column_stride != 0) {
+    if (mask.IsAdditive() && mask.column_stride != 0) {
       PrefetchElements(mask.dtype, mask.data, rows_[r].mask_start + first_key, count);
     }
   }
@@ -211,6 +220,19 @@ class TileWorker {
       FromFloats(Sums(r), shape.value_size, shape.dtype, batch_->out,
                  IndexInBatch(row) * shape.value_pitch());
       if (batch_->lse != nullptr) batch_->lse[IndexInBatch(row)] = result.lse;
+    }
+  }
+
+  void LeaveParts(int32_t split) {
+    const AttentionShape& shape = batch_->shape;
+    for (int32_t r = 0; r < row_count_; ++r) {
+      Row& row = rows_[r];
+      const float total = row.softmax.Finish();
+      float* part = sequence_->PartOf(shape, {0, row.query, row.head, split});
+      std::fill_n(part, shape.part_size(), 0.0F);
+      if (total != 0) std::copy_n(Sums(r), shape.value_size, part);
+      part[shape.value_pitch()] = total == 0 ? -INFINITY : row.softmax.max();
+      part[shape.value_pitch() + 1] = total;
     }
   }
 

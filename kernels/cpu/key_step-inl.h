@@ -17,6 +17,7 @@
 #include "kernels/cpu/key_set.h"
 #include "kernels/cpu/panel-inl.h"
 #include "kernels/cpu/vector-inl.h"
+#include "kernels/pages.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace attnd::cpu::HWY_NAMESPACE {
@@ -30,44 +31,38 @@ inline KeyRange WholeVectors(KeyRange keys) {
 class KeyStep {
  public:
   // Chooses the key/value head that the calls below read.
-  void Start(const AttentionBatch& batch, int32_t kv_row, int32_t kv_head) {
-    const AttentionShape& shape = batch.shape;
-    const int64_t first_head = int64_t{kv_row} * shape.kv_heads + kv_head;
-    const auto head_of = [&](const void* data, int32_t size, int64_t pitch) HWY_ATTR {
-      return Head{.data = data,
-                  .start = first_head * pitch,
-                  .stride = shape.kv_heads * pitch,
-                  .size = size};
-    };
-    dtype_ = shape.dtype;
-    k_ = head_of(batch.k, shape.key_size, shape.key_pitch());
-    v_ = head_of(batch.v, shape.value_size, shape.value_pitch());
-    key_pitch_ = RoundUp(shape.key_size, kLanes);
+  void Start(const AttentionBatch& batch, const AttentionSequence& sequence, int32_t kv_head) {
+    batch_ = &batch;
+    sequence_ = &sequence;
+    kv_head_ = kv_head;
+    key_pitch_ = RoundUp(batch.shape.key_size, kLanes);
   }
 
   // Packs the span of `keys`. Keys not in the set are never read: zeros stand in for them.
-  void Load(int64_t first_key, KeySet keys) {
+  void Load(int32_t first_key, KeySet keys) {
+    const AttentionShape& shape = batch_->shape;
     const KeyRange span = keys.Span();
     const KeyRange vectors = WholeVectors(span);
     for (int32_t key = vectors.begin; key < vectors.end; key += kLanes) {
       for (int32_t lane = 0; lane < kLanes; ++lane) {
-        Read(k_, first_key + key + lane, keys.Contains(key + lane), 0, k_.size,
+        Read(KeyOrValue::kKey, first_key + key + lane, keys.Contains(key + lane), 0, shape.key_size,
              &staging_[lane * key_pitch_]);
       }
-      TransposeIntoPanel(staging_.data(), key_pitch_, k_.size, KeyPanel(key));
+      TransposeIntoPanel(staging_.data(), key_pitch_, shape.key_size, KeyPanel(key));
     }
     for (int32_t key = span.begin; key < span.end; ++key) {
-      for (int32_t column = 0; column < v_.size; column += kPanelWidth) {
-        Read(v_, first_key + key, keys.Contains(key), column,
-             std::min(kPanelWidth, v_.size - column), ValuePanel(key, column));
+      for (int32_t column = 0; column < shape.value_size; column += kPanelWidth) {
+        Read(KeyOrValue::kValue, first_key + key, keys.Contains(key), column,
+             std::min(kPanelWidth, shape.value_size - column), ValuePanel(key, column));
       }
     }
   }
 
   // One head's rows lie too far apart for the processor to see the next one coming.
-  HWY_INLINE void Prefetch(int64_t key) const {
-    Prefetch(k_, key);
-    Prefetch(v_, key);
+  HWY_INLINE void Prefetch(int32_t key) const {
+    const AttentionShape& shape = batch_->shape;
+    PrefetchElements(shape.dtype, HeadOf(KeyOrValue::kKey, key), 0, shape.key_size);
+    PrefetchElements(shape.dtype, HeadOf(KeyOrValue::kValue, key), 0, shape.value_size);
   }
 
   // K transposed, from column `key` to the end of its panel.
@@ -82,30 +77,22 @@ class KeyStep {
   }
 
  private:
-  // One head of k or v, in elements.
-  struct Head {
-    const void* data;
-    int64_t start;
-    int64_t stride;
-    int32_t size;
-  };
+  HWY_INLINE const std::byte* HeadOf(KeyOrValue which, int32_t key) const {
+    return RowsOf(which, *batch_, *sequence_, kv_head_, key).first;
+  }
 
-  HWY_INLINE void Read(const Head& head, int64_t key, bool wanted, int32_t column, int32_t count,
+  HWY_INLINE void Read(KeyOrValue which, int32_t key, bool wanted, int32_t column, int32_t count,
                        float* to) const {
     if (wanted) {
-      ToFloats(dtype_, head.data, head.start + key * head.stride + column, count, to);
+      ToFloats(batch_->shape.dtype, HeadOf(which, key), column, count, to);
     } else {
       std::fill_n(to, RoundUp(count, kLanes), 0.0F);
     }
   }
 
-  HWY_INLINE void Prefetch(const Head& head, int64_t key) const {
-    PrefetchElements(dtype_, head.data, head.start + key * head.stride, head.size);
-  }
-
-  DType dtype_;
-  Head k_;
-  Head v_;
+  const AttentionBatch* batch_;
+  const AttentionSequence* sequence_;
+  int32_t kv_head_;
   int64_t key_pitch_;
   HWY_ALIGN std::array<float, size_t{kLanes} * kMaxHeadSize> staging_;
   HWY_ALIGN std::array<float, size_t{kStepKeys} * kMaxHeadSize> keys_;

@@ -11,7 +11,7 @@ function(attnd_add_cuda name)
 endfunction()
 
 add_library(attnd_kernels_cuda STATIC
-  attention.cc gated_delta.cc gpu.cc hopper/tensor_map.cc softmax.cc softmax/plan.cc)
+  attention.cc copy.cc gated_delta.cc gpu.cc hopper/tensor_map.cc softmax.cc softmax/plan.cc)
 target_link_libraries(attnd_kernels_cuda
   PUBLIC attnd_kernels absl::statusor CUDA::cudart_static PRIVATE absl::status_macros absl::strings)
 
@@ -25,7 +25,9 @@ set(quick_division --prec-div=false)
 set(no_spills -Xptxas=--warn-on-spills,--warning-as-error)
 
 attnd_add_cuda(general ARCHITECTURES ${every_gpu}
-  SOURCES attention/general.cu gated_delta/recurrent.cu)
+  SOURCES attention/general.cu attention/merge.cu copy/strided.cu gated_delta/recurrent.cu)
+attnd_add_cuda(decode ARCHITECTURES ${every_gpu} OPTIONS ${quick_division} ${no_spills}
+  SOURCES attention/decode.cu)
 attnd_add_cuda(softmax ARCHITECTURES ${every_gpu} OPTIONS ${quick_division}
   SOURCES softmax/long_rows.cu softmax/registers.cu softmax/short_rows.cu softmax/strided.cu)
 attnd_add_cuda(attention ARCHITECTURES ${hopper} OPTIONS ${quick_division} ${no_spills}

@@ -25,6 +25,26 @@ class HopperAttention final : public AttentionKernel {
   int multiprocessors_;
 };
 
+// Few queries and many keys, which it splits, on the tensor cores of any GPU.
+class DecodeAttention final : public AttentionKernel {
+ public:
+  explicit DecodeAttention(const Gpu& gpu)
+      : has_early_launch_(gpu.capability >= 90), multiprocessors_(gpu.multiprocessors) {}
+
+  // float16 and bfloat16 with head sizes up to 256.
+  static bool Takes(const AttentionShape& shape);
+  // Whether it beats a kernel with larger tiles.
+  static bool Suits(const AttentionShape& shape, const AttentionExtent& extent);
+
+  std::string_view name() const override { return "decode"; }
+  AttentionTraits Traits(const AttentionShape& shape) const override;
+  absl::Status Run(const AttentionBatch& batch, StreamHandle stream) const override;
+
+ private:
+  bool has_early_launch_;
+  int multiprocessors_;
+};
+
 // Float32 arithmetic for every shape and GPU.
 class GeneralAttention final : public AttentionKernel {
  public:
@@ -41,16 +61,18 @@ class GeneralAttention final : public AttentionKernel {
 // All of them, for one GPU.
 class AttentionKernels {
  public:
-  explicit AttentionKernels(const Gpu& gpu) : hopper_(gpu), general_(gpu) {}
+  explicit AttentionKernels(const Gpu& gpu) : hopper_(gpu), decode_(gpu), general_(gpu) {}
 
-  // The fastest that takes `shape`.
-  const AttentionKernel& For(const AttentionShape& shape) const {
+  // The fastest for one request.
+  const AttentionKernel& For(const AttentionShape& shape, const AttentionExtent& extent) const {
+    if (DecodeAttention::Takes(shape) && DecodeAttention::Suits(shape, extent)) return decode_;
     if (hopper_.Takes(shape)) return hopper_;
     return general_;
   }
 
  private:
   HopperAttention hopper_;
+  DecodeAttention decode_;
   GeneralAttention general_;
 };
 

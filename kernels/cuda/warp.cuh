@@ -12,6 +12,10 @@ inline constexpr float kLog2E = 1.4426950408889634F;
 
 __device__ __forceinline__ int Lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
+__device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
 // Tells the compiler that every lane holds `value`, so that it can live in a uniform register.
 __device__ __forceinline__ int Uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 

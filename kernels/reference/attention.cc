@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <vector>
 
+#include "kernels/pages.h"
 #include "kernels/reference/mask_value.h"
 
 namespace attnd::reference {
@@ -25,8 +26,8 @@ double AttendRow(const AttentionBatch& batch, const AttentionSequence& sequence,
   const auto mask_slope = MaskSlope<double>(sequence.max_bias, head, shape.q_heads);
   const double alibi_slope = sequence.alibi_slopes != nullptr ? sequence.alibi_slopes[head] : 0;
   const double sink = sequence.sinks != nullptr ? sequence.sinks[head] : kHidden;
-  const auto kv_head_of = [&](int64_t key) {
-    return (sequence.kv_row + key) * shape.kv_heads + head / shape.group_size();
+  const auto head_of = [&](KeyOrValue which, int32_t key) {
+    return RowsOf(which, batch, sequence, head / shape.group_size(), key).first;
   };
 
   std::vector<double> q(shape.key_size);
@@ -35,33 +36,34 @@ double AttendRow(const AttentionBatch& batch, const AttentionSequence& sequence,
     q[d] = LoadFloat(shape.dtype, batch.q, q_head * shape.key_pitch() + d);
   }
 
-  std::vector<double> scores(sequence.kv_len, kHidden);
+  std::vector<double> scores(sequence.kv_len - sequence.first_kept, kHidden);
+  const auto score_of = [&](int32_t key) -> double& { return scores[key - sequence.first_kept]; };
   double max = sink;
-  for (int64_t key = 0; key < sequence.kv_len; ++key) {
+  for (int32_t key = sequence.first_kept; key < sequence.kv_len; ++key) {
     const double mask = MaskValue(sequence.mask, mask_row + key * sequence.mask.column_stride);
     if (mask == kHidden || !InWindow(sequence, position, key)) continue;
-    const int64_t k_start = kv_head_of(key) * shape.key_pitch();
+    const std::byte* k = head_of(KeyOrValue::kKey, key);
     double score = 0;
     for (int32_t d = 0; d < shape.key_size; ++d) {
-      score += q[d] * LoadFloat(shape.dtype, batch.k, k_start + d);
+      score += q[d] * LoadFloat(shape.dtype, k, d);
     }
     score *= sequence.scale;
     if (sequence.softcap != 0) score = sequence.softcap * std::tanh(score / sequence.softcap);
     score += mask_slope * mask;
     score -= alibi_slope * static_cast<double>(std::abs(position - key));
-    scores[key] = score;
+    score_of(key) = score;
     max = std::max(max, score);
   }
 
   std::ranges::fill(out, 0);
   double sum = sink == kHidden ? 0 : std::exp(sink - max);
-  for (int64_t key = 0; key < sequence.kv_len; ++key) {
-    if (scores[key] == kHidden) continue;
-    const double weight = std::exp(scores[key] - max);
+  for (int32_t key = sequence.first_kept; key < sequence.kv_len; ++key) {
+    if (score_of(key) == kHidden) continue;
+    const double weight = std::exp(score_of(key) - max);
     sum += weight;
-    const int64_t v_start = kv_head_of(key) * shape.value_pitch();
+    const std::byte* v = head_of(KeyOrValue::kValue, key);
     for (int32_t d = 0; d < shape.value_size; ++d) {
-      out[d] += weight * LoadFloat(shape.dtype, batch.v, v_start + d);
+      out[d] += weight * LoadFloat(shape.dtype, v, d);
     }
   }
   if (sum == 0) return kHidden;

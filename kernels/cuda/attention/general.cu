@@ -7,12 +7,13 @@
 #include <cmath>
 #include <cstdint>
 
-#include "kernels/attention_row.h"
 #include "kernels/cuda/attention/launch.h"
 #include "kernels/cuda/attention/padding.cuh"
+#include "kernels/cuda/attention/row_writer.cuh"
 #include "kernels/cuda/attention/tile_work.cuh"
 #include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/warp.cuh"
+#include "kernels/pages.h"
 
 namespace attnd::cuda {
 namespace {
@@ -22,6 +23,7 @@ constexpr int kThreads = kSide * kSide;
 constexpr int kKeys = kGeneralTileKeys;
 constexpr int kSliceColumns = 4 * kSide;
 constexpr int kOwnKeys = kKeys / kSide;
+static_assert(kPageTokens % kKeys == 0);
 
 // The spare float4 starts each row in another bank.
 using SliceRow = float4[kSide + 1];
@@ -29,17 +31,17 @@ using SliceRow = float4[kSide + 1];
 __device__ int Across() { return static_cast<int>(threadIdx.x % kSide); }
 __device__ int Down() { return static_cast<int>(threadIdx.x / kSide); }
 
-// `head_of(row)` is the index of a row's head in `data`, or -1 for a row of zeros.
+// `head_of(row)` is the address of a row's head, or null for a row of zeros.
 template <int kRows, typename HeadOf>
-__device__ __forceinline__ void LoadSlice(SliceRow (&slice)[kRows], DType dtype, const void* data,
-                                          int pitch, int first_column, HeadOf head_of) {
+__device__ __forceinline__ void LoadSlice(SliceRow (&slice)[kRows], DType dtype, int pitch,
+                                          int first_column, HeadOf head_of) {
   const int column = first_column + 4 * Across();
 #pragma unroll
   for (int step = 0; step < kRows / kSide; ++step) {
     const int row = step * kSide + Down();
-    const int64_t head = head_of(row);
+    const void* head = head_of(row);
     slice[row][Across()] =
-        head >= 0 && column < pitch ? LoadFour(dtype, data, head * pitch + column) : float4{};
+        head != nullptr && column < pitch ? LoadFour(dtype, head, column) : float4{};
   }
 }
 
@@ -105,20 +107,23 @@ class Block {
   }
 
   // Waits until no thread still reads shared_.right, and loads a slice of K or V there.
-  __device__ __forceinline__ void LoadKeys(const void* data, int pitch, int first_key, int column) {
+  __device__ __forceinline__ void LoadKeys(KeyOrValue which, int pitch, int first_key, int column) {
     __syncthreads();
     const int kv_head = work_.first_head / shape_.group_size();
-    LoadSlice(shared_.right, shape_.dtype, data, pitch, column, [&](int row) -> int64_t {
-      if (IsPadding(work_.sequence, first_key + row)) return -1;
-      return int64_t{work_.sequence.kv_row + first_key + row} * shape_.kv_heads + kv_head;
+    const HeadRows rows = RowsOf(which, batch_, work_.sequence, kv_head, first_key);
+    LoadSlice(shared_.right, shape_.dtype, pitch, column, [&](int row) {
+      return IsPadding(work_.sequence, first_key + row) ? nullptr
+                                                        : rows.first + int64_t{row} * rows.stride;
     });
   }
 
   __device__ __forceinline__ void AddDots(float (&dots)[kOwnRows][kOwnKeys], int first_key,
                                           int column) {
-    LoadKeys(batch_.k, shape_.key_pitch(), first_key, column);
-    LoadSlice(shared_.left, shape_.dtype, batch_.q, shape_.key_pitch(), column,
-              [&](int row) { return QueryHead(row); });
+    LoadKeys(KeyOrValue::kKey, shape_.key_pitch(), first_key, column);
+    LoadSlice(shared_.left, shape_.dtype, shape_.key_pitch(), column, [&](int row) {
+      return static_cast<const std::byte*>(batch_.q) +
+             QueryHead(row) * PageLayout::Of(shape_).key_bytes;
+    });
     __syncthreads();
     const int quads = min(kSide, CeilDiv(shape_.key_size - column, 4));
 #pragma unroll 2
@@ -165,7 +170,7 @@ class Block {
 
   // A tile's values are summed on their own first, which keeps long rows accurate.
   __device__ __forceinline__ void AddValues(int slice, int first_key) {
-    LoadKeys(batch_.v, shape_.value_pitch(), first_key, slice * kSliceColumns);
+    LoadKeys(KeyOrValue::kValue, shape_.value_pitch(), first_key, slice * kSliceColumns);
     __syncthreads();
     float4 sums[kOwnRows] = {};
 #pragma unroll 2
@@ -189,18 +194,14 @@ class Block {
 #pragma unroll
     for (int own = 0; own < kOwnRows; ++own) {
       const int row = Row(own);
-      const RowResult result = FinishRow(work_.sequence, work_.Query(row), work_.Head(row),
-                                         max_[own], SumOverLanes<kSide>(sum_[own]));
+      const float sum = SumOverLanes<kSide>(sum_[own]);
       if (row >= work_.rows) continue;
-      if (batch_.lse != nullptr && Across() == 0) batch_.lse[QueryHead(row)] = result.lse;
+      const RowWriter writer(batch_, work_.sequence, work_.RowAsTile(row), max_[own], sum,
+                             Across() == 0);
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
         const int column = slice * kSliceColumns + 4 * Across();
-        if (column >= shape_.value_pitch()) continue;
-        // A row that saw no key is zero, whatever the values that it gave no weight.
-        const float4 out =
-            result.out_scale == 0 ? float4{} : MultiplyAdd(result.out_scale, out_[own][slice], {});
-        StoreFour(shape_.dtype, batch_.out, QueryHead(row) * shape_.value_pitch() + column, out);
+        if (column < shape_.value_pitch()) writer.Write(column, out_[own][slice]);
       }
     }
   }
@@ -226,6 +227,7 @@ __global__ void __launch_bounds__(kThreads)
     const AttentionTile tile = batch.tiles[blockIdx.x];
     work.sequence = batch.sequences[tile.sequence];
     work.Plan<kKeys>(tile, tile_shape);
+    work.KeepToSplit(tile.split);
   }
   __syncthreads();
   Block<kSlices>(batch, work, shared).Run();

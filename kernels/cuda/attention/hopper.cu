@@ -7,6 +7,8 @@
 // doing so. One's softmax thus runs while the tensor cores work for the others.
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
+#include <span>
 
 #include "kernels/cuda/attention/launch.h"
 #include "kernels/cuda/attention/online_softmax.cuh"
@@ -17,6 +19,7 @@
 #include "kernels/cuda/hopper/shared_tile.cuh"
 #include "kernels/cuda/hopper/sync.cuh"
 #include "kernels/cuda/hopper/wgmma.cuh"
+#include "kernels/pages.h"
 
 namespace attnd::cuda {
 namespace {
@@ -27,6 +30,8 @@ template <int kSize>
 struct Tiles {
   static constexpr int kRows = HopperTileRows(kSize);
   static constexpr int kKeys = HopperTileKeys(kSize);
+  // Paged keys come in boxes that no page boundary cuts.
+  static constexpr int kPageBox = std::gcd(kKeys, kPageTokens);
   static constexpr int kWorkStages = 4;
   static constexpr int kQueryStages = kSize == 256 ? 1 : 2;
   static constexpr int kKeyStages = kSize == 64 ? 4 : 2;
@@ -50,9 +55,39 @@ struct Arguments {
   CUtensorMap q;
   CUtensorMap k;
   CUtensorMap v;
+  CUtensorMap k_pages;
+  CUtensorMap v_pages;
   AttentionBatch batch;
   TileShape tile;
+  PageLayout page;
 };
+
+// Starts copying item `number` of a ring, which is the tile of keys or values from `key`.
+template <KeyOrValue kWhich, int kSize>
+__device__ __forceinline__ void LoadKeys(const Arguments& arguments, Tiles<kSize>& shared,
+                                         const AttentionSequence& sequence, int kv_head,
+                                         uint32_t number, int key) {
+  constexpr bool kIsKey = kWhich == KeyOrValue::kKey;
+  auto& ring = kIsKey ? shared.k_ring : shared.v_ring;
+  auto& tile = (kIsKey ? shared.k : shared.v)[ring.Stage(number)];
+  Barrier& arrival = ring.Reserve(number);
+  if (sequence.pages == nullptr) {
+    tile.Load(kIsKey ? arguments.k : arguments.v, sequence.kv_row + key, kv_head, arrival);
+    return;
+  }
+  const int64_t start =
+      kIsKey ? arguments.page.KeyStart(kv_head) : arguments.page.ValueStart(kv_head);
+  const auto head = static_cast<int32_t>(static_cast<uint64_t>(start) / kPoolUnit);
+  arrival.ArriveExpecting(sizeof(tile));
+#pragma unroll 1
+  for (int row = 0; row < Tiles<kSize>::kKeys; row += Tiles<kSize>::kPageBox) {
+    const int32_t page = sequence.PageOf(key + row);
+    // kNoPage lies outside the map, and so reads as zeros.
+    tile.LoadRows(row, kIsKey ? arguments.k_pages : arguments.v_pages,
+                  (key + row) & (kPageTokens - 1), page == kNoPage ? kNoPage : page + head,
+                  arrival);
+  }
+}
 
 // Run by one thread.
 template <int kSize>
@@ -75,23 +110,24 @@ __device__ __forceinline__ void LoadTiles(const Arguments& arguments, Tiles<kSiz
     work_ready.Arrive();
 
     const int kv_head = tile.first_head / batch.shape.group_size();
-    int row = work.sequence.kv_row + work.first_key;
-    const int last_row = work.sequence.kv_row + work.end_key - kKeys;
-    const auto load = [&](auto& tiles, auto& ring, const CUtensorMap& map, uint32_t number,
-                          int at) {
-      tiles[ring.Stage(number)].Load(map, at, kv_head, ring.Reserve(number));
+    int key = work.first_key;
+    const auto load_keys = [&](uint32_t number, int from) {
+      LoadKeys<KeyOrValue::kKey>(arguments, shared, work.sequence, kv_head, number, from);
     };
-    load(shared.k, shared.k_ring, arguments.k, key_tile, row);
+    const auto load_values = [&](uint32_t number) {
+      LoadKeys<KeyOrValue::kValue>(arguments, shared, work.sequence, kv_head, number, key);
+    };
+    load_keys(key_tile, key);
     shared.q[shared.q_ring.Stage(item)].Load(arguments.q, work.sequence.q_row + work.first_query,
                                              work.first_head, shared.q_ring.Reserve(item));
     // Keys run one tile ahead of values, as the products do.
-    for (; row < last_row; row += kKeys, ++key_tile) {
-      load(shared.k, shared.k_ring, arguments.k, key_tile + 1, row + kKeys);
-      load(shared.v, shared.v_ring, arguments.v, key_tile, row);
+    for (; key + kKeys < work.end_key; key += kKeys, ++key_tile) {
+      load_keys(key_tile + 1, key + kKeys);
+      load_values(key_tile);
     }
     // Every tile is followed by one draw, so the last draw wraps the counter back to 0.
     index = gridDim.x + atomicInc(batch.tile_counter, batch.tile_count - 1);
-    load(shared.v, shared.v_ring, arguments.v, key_tile++, row);
+    load_values(key_tile++);
   }
 }
 
@@ -137,6 +173,7 @@ class MathGroup {
     const int end_key = Uniform(work.end_key);
     int key = Uniform(work.first_key);
     if (work.biased || work.sequence.mask.data != nullptr) PrepareRowOptions(work);
+    if (key < work.sequence.first_kept) ZeroPadding(work, key);
     Registers r = {.softmax = OnlineSoftmax(work.unit)};
 
     shared_.q_ring.Await(item_);
@@ -222,7 +259,7 @@ class MathGroup {
 
   // In the current tile of values. Each warpgroup writes the same zeros, so none waits for another.
   __device__ __forceinline__ void ZeroPadding(const TileWork& work, int first_key) {
-    const int row = static_cast<int>(threadIdx.x % kWarpgroupSize);
+    const int row = (FreshWarp() * kWarpSize + Lane()) & (kWarpgroupSize - 1);
     const bool padding = row < kKeys && IsPadding(work.sequence, first_key + row);
     shared_.v_ring.Await(key_tile_);
     if (padding) shared_.v[shared_.v_ring.Stage(key_tile_)].ZeroRow(row);
@@ -237,9 +274,7 @@ class MathGroup {
   }
 
   // The first of this warp's 16 rows.
-  __device__ static int FirstRow() {
-    return static_cast<int>((threadIdx.x - kWarpgroupSize) / kWarpSize * 16);
-  }
+  __device__ static int FirstRow() { return 16 * (FreshWarp() - 4); }
 
   __device__ void TakeTurn() {
     if (kTakesTurns) SyncNamed(kTurnBarrier + group_, 2 * kWarpgroupSize);
@@ -287,12 +322,18 @@ template <int kSize>
 cudaError_t Launch(const AttentionBatch& batch, int blocks, cudaStream_t stream) {
   using Shared = Tiles<kSize>;
   const AttentionShape& shape = batch.shape;
-  Arguments arguments = {.batch = batch, .tile = PackHeads(shape, Shared::kRows)};
+  Arguments arguments = {
+      .batch = batch, .tile = PackHeads(shape, Shared::kRows), .page = PageLayout::Of(shape)};
   const HeadTensor q = {batch.q, batch.q_rows, shape.q_heads, shape.key_size, shape.key_pitch()};
   HeadTensor k = {batch.k, batch.kv_rows, shape.kv_heads, shape.key_size, shape.key_pitch()};
   HeadTensor v = {batch.v, batch.kv_rows, shape.kv_heads, shape.value_size, shape.value_pitch()};
   // A tensor map cannot be empty. With no keys, all that is loaded through these is padding.
   if (batch.kv_rows == 0) k = v = q;
+  const auto map_pages = [&](int32_t size, int32_t pitch, CUtensorMap& map) {
+    if (batch.pool == nullptr) return cudaSuccess;
+    return MakePageMap(std::span(batch.pool, batch.pool_bytes), size, pitch, Shared::kPageBox, map);
+  };
+  static_assert(sizeof(Shared) <= kMostSharedBytes);
 
   const auto kernel = shape.dtype == DType::kFloat16 ? HopperAttention<DType::kFloat16, kSize>
                                                      : HopperAttention<DType::kBFloat16, kSize>;
@@ -300,6 +341,8 @@ cudaError_t Launch(const AttentionBatch& batch, int blocks, cudaStream_t stream)
        {MakeTensorMap(q, arguments.tile.queries, arguments.tile.heads, arguments.q),
         MakeTensorMap(k, Shared::kKeys, 1, arguments.k),
         MakeTensorMap(v, Shared::kKeys, 1, arguments.v),
+        map_pages(shape.key_size, shape.key_pitch(), arguments.k_pages),
+        map_pages(shape.value_size, shape.value_pitch(), arguments.v_pages),
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                              sizeof(Shared))}) {
     if (error != cudaSuccess) return error;
@@ -312,7 +355,7 @@ cudaError_t Launch(const AttentionBatch& batch, int blocks, cudaStream_t stream)
 }  // namespace
 
 cudaError_t LaunchHopperAttention(const AttentionBatch& batch, int blocks, cudaStream_t stream) {
-  const int32_t size = HopperHeadSize(batch.shape);
+  const int32_t size = CompiledHeadSize(batch.shape);
   if (size == 64) return Launch<64>(batch, blocks, stream);
   return size == 128 ? Launch<128>(batch, blocks, stream) : Launch<256>(batch, blocks, stream);
 }

@@ -19,8 +19,8 @@ inline TileShape PackHeads(const AttentionShape& shape, int32_t rows) {
   return {.queries = rows / heads, .heads = heads};
 }
 
-// The Hopper kernel is compiled for three head sizes, and pads others up.
-inline int32_t HopperHeadSize(const AttentionShape& shape) {
+// The tensor-core kernels are compiled for three head sizes, and pad others up.
+inline int32_t CompiledHeadSize(const AttentionShape& shape) {
   const int32_t size = std::max(shape.key_size, shape.value_size);
   if (size <= 64) return 64;
   return size <= 128 ? 128 : 256;
@@ -36,6 +36,19 @@ constexpr int32_t GeneralTileRows(int32_t value_size) { return value_size <= 256
 inline constexpr int32_t kGeneralTileKeys = 64;
 
 cudaError_t LaunchGeneralAttention(const AttentionBatch& batch, cudaStream_t stream);
+
+// One tensor-core instruction's rows. They take as much of a group as they can, whatever its size.
+inline constexpr int32_t kDecodeTileRows = 16;
+inline TileShape DecodeTile(const AttentionShape& shape) {
+  int32_t heads = std::min(shape.group_size(), kDecodeTileRows);
+  while (shape.group_size() % heads != 0) --heads;
+  return {.queries = kDecodeTileRows / heads, .heads = heads};
+}
+
+cudaError_t LaunchDecodeAttention(const AttentionBatch& batch, cudaStream_t stream);
+
+// AttentionPhase::kMerge, for either of the last two. `early` needs sm_90.
+cudaError_t LaunchMergeSplits(const AttentionBatch& batch, bool early, cudaStream_t stream);
 
 }  // namespace attnd::cuda
 

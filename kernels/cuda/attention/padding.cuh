@@ -9,10 +9,11 @@
 
 namespace attnd::cuda {
 
-// Whether a key lies past the sequence's end or is hidden by a padding mask. Its value may then be
-// anything, and must be replaced by zero: a weight of zero is not enough, as 0 x NaN is NaN.
+// Whether a key is gone, lies past the sequence's end or is hidden by a padding mask. Its value may
+// then be anything, and must be replaced by zero: a weight of zero is not enough, as 0 x NaN is
+// NaN.
 __device__ __forceinline__ bool IsPadding(const AttentionSequence& sequence, int32_t key) {
-  if (key >= sequence.kv_len) return true;
+  if (key < sequence.first_kept || key >= sequence.kv_len) return true;
   const Mask& mask = sequence.mask;
   if (!mask.DependsOnColumnOnly()) return false;
   const int64_t index = mask.RowStart(sequence.mask_batch, 0, 0) + key * mask.column_stride;

@@ -15,8 +15,10 @@ struct TileWork {
   AttentionSequence sequence;
   int32_t first_query;
   int32_t first_head;
-  // log2 of the heads in a tile.
-  int32_t head_bits;
+  int32_t split;
+  // The heads in a tile, and 2^16 over that, rounded up.
+  int32_t heads;
+  int32_t inverse_heads;
   // The rows that lie within the sequence. 0 says that no tiles are left.
   int32_t rows;
   // The key tiles to walk start at keys [first_key, end_key). There is at least one, so that a tile
@@ -38,7 +40,8 @@ struct TileWork {
     const int32_t last_query = tile.first_query + queries - 1;
     first_query = tile.first_query;
     first_head = tile.first_head;
-    head_bits = __ffs(shape.heads) - 1;
+    heads = shape.heads;
+    inverse_heads = CeilDiv(1 << 16, shape.heads);
     rows = queries * shape.heads;
 
     // A scale that is not positive would upset the maximum, so it is applied like a bias.
@@ -54,15 +57,27 @@ struct TileWork {
     end_plain_key = has_plain ? top.end - kKeys + 1 : 0;
   }
 
+  // For a kernel that splits, after Plan. This may leave no key tile to walk.
+  __device__ void KeepToSplit(int32_t tile_split) {
+    const KeyRange keys = sequence.InSplit({first_key, end_key}, tile_split);
+    split = tile_split;
+    first_key = keys.begin;
+    end_key = keys.end;
+  }
+
   __device__ float UnbiasedUnit() const {
     return sequence.softcap != 0 ? sequence.softcap : sequence.scale;
   }
 
-  // Rows past the sequence's end stand in for its last query, which keeps their reads in bounds.
-  __device__ int32_t Query(int row) const {
-    return first_query + (min(row, rows - 1) >> head_bits);
+  // Rows past the sequence's end stand in for its last row, which keeps their reads in bounds.
+  __device__ int32_t Query(int row) const { return first_query + QueriesBefore(row); }
+  __device__ int32_t Head(int row) const {
+    return first_head + min(row, rows - 1) - QueriesBefore(row) * heads;
   }
-  __device__ int32_t Head(int row) const { return first_head + (row & ((1 << head_bits) - 1)); }
+  __device__ int32_t QueriesBefore(int row) const {
+    return min(row, rows - 1) * inverse_heads >> 16;
+  }
+  __device__ AttentionTile RowAsTile(int row) const { return {0, Query(row), Head(row), split}; }
 };
 
 // The options that differ from row to row and are slow to work out.

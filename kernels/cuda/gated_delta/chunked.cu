@@ -11,12 +11,12 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/cuda/early_launch.cuh"
 #include "kernels/cuda/gated_delta/chunk.cuh"
 #include "kernels/cuda/gated_delta/launch.h"
 #include "kernels/cuda/gated_delta/prepare_chunk.cuh"
 #include "kernels/cuda/gated_delta/segment.cuh"
 #include "kernels/cuda/gated_delta/triangular_inverse.cuh"
-#include "kernels/cuda/hopper/early_launch.cuh"
 #include "kernels/cuda/hopper/move_fragment.cuh"
 #include "kernels/cuda/hopper/sync.cuh"
 #include "kernels/cuda/hopper/wgmma.cuh"

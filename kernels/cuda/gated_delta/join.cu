@@ -5,9 +5,9 @@
 // sum.
 #include <cstdint>
 
+#include "kernels/cuda/early_launch.cuh"
 #include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/gated_delta/launch.h"
-#include "kernels/cuda/hopper/early_launch.cuh"
 #include "kernels/cuda/warp.cuh"
 
 namespace attnd::cuda {

@@ -30,11 +30,18 @@ struct alignas(kSwizzleBytes) SharedTile {
   // done. Called by one thread.
   __device__ void Load(const CUtensorMap& map, int row, int head, Barrier& arrival) {
     arrival.ArriveExpecting(sizeof(pieces));
+    LoadRows(0, map, row, head, arrival);
+  }
+
+  // For a box that has only some of the rows, from `first_row`, which is a multiple of 8. `arrival`
+  // must already expect its bytes.
+  __device__ void LoadRows(int first_row, const CUtensorMap& map, int row, int head,
+                           Barrier& arrival) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       asm volatile(
           "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(SharedAddress(pieces[panel])),
+          " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(SharedAddress(pieces[panel][first_row])),
           "l"(&map), "r"(panel * kPanelColumns), "r"(head), "r"(row), "r"(arrival.address())
           : "memory");
     }

@@ -10,10 +10,6 @@ namespace attnd::cuda {
 
 inline constexpr int kWarpgroupSize = 128;
 
-__device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
 // True in one lane of a converged warp.
 __device__ __forceinline__ bool ElectOne() {
   uint32_t elected = 0;

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "kernels/pages.h"
+
 namespace attnd::cuda {
 namespace {
 
@@ -16,17 +18,15 @@ Encode FindEncode() {
   return reinterpret_cast<Encode>(function);
 }
 
-}  // namespace
-
-cudaError_t MakeTensorMap(const HeadTensor& tensor, int box_rows, int box_heads, CUtensorMap& map) {
+// `strides` are the bytes from head to head and from row to row.
+cudaError_t MakeMap(const HeadTensor& tensor, std::array<cuuint64_t, 2> strides, int box_rows,
+                    int box_heads, CUtensorMap& map) {
   static const Encode encode = FindEncode();
   if (encode == nullptr) return cudaErrorSymbolNotFound;
 
-  const cuuint64_t head_bytes = tensor.pitch * sizeof(uint16_t);
   const std::array sizes = {static_cast<cuuint64_t>(tensor.size),
                             static_cast<cuuint64_t>(tensor.heads),
                             static_cast<cuuint64_t>(tensor.rows)};
-  const std::array strides = {head_bytes, head_bytes * tensor.heads};
   const std::array box = {cuuint32_t{kPanelColumns}, static_cast<cuuint32_t>(box_heads),
                           static_cast<cuuint32_t>(box_rows)};
   const std::array<cuuint32_t, 3> steps = {1, 1, 1};
@@ -36,6 +36,20 @@ cudaError_t MakeTensorMap(const HeadTensor& tensor, int box_rows, int box_heads,
              CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+}  // namespace
+
+cudaError_t MakeTensorMap(const HeadTensor& tensor, int box_rows, int box_heads, CUtensorMap& map) {
+  const cuuint64_t head_bytes = tensor.pitch * sizeof(uint16_t);
+  return MakeMap(tensor, {head_bytes, head_bytes * tensor.heads}, box_rows, box_heads, map);
+}
+
+cudaError_t MakePageMap(std::span<const std::byte> pool, int32_t size, int32_t pitch, int box_rows,
+                        CUtensorMap& map) {
+  const auto units = static_cast<int32_t>(std::ssize(pool) / kPoolUnit);
+  return MakeMap({pool.data(), kPageTokens, units, size, pitch},
+                 {kPoolUnit, pitch * sizeof(uint16_t)}, box_rows, 1, map);
 }
 
 }  // namespace attnd::cuda

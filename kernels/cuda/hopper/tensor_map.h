@@ -4,7 +4,9 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
+#include <cstddef>
 #include <cstdint>
+#include <span>
 
 namespace attnd::cuda {
 
@@ -23,6 +25,11 @@ struct HeadTensor {
 // Describes `tensor` for copies of box_rows x box_heads x kPanelColumns. What lies outside it reads
 // as zero, which pads a head up to a kernel's size at no cost.
 cudaError_t MakeTensorMap(const HeadTensor& tensor, int box_rows, int box_heads, CUtensorMap& map);
+
+// Describes every page that could lie in `pool`, for copies of box_rows x kPanelColumns. A "head"
+// is then the unit of the pool at which one starts, and a row is a token of its page.
+cudaError_t MakePageMap(std::span<const std::byte> pool, int32_t size, int32_t pitch, int box_rows,
+                        CUtensorMap& map);
 
 }  // namespace attnd::cuda
 

@@ -1,7 +1,8 @@
 // Lets a kernel's blocks take their places while the kernel before it in the stream is finishing,
-// which hides a few microseconds between short kernels that depend on each other.
-#ifndef ATTND_KERNELS_CUDA_HOPPER_EARLY_LAUNCH_CUH_
-#define ATTND_KERNELS_CUDA_HOPPER_EARLY_LAUNCH_CUH_
+// which hides a few microseconds between short kernels that depend on each other. It came with
+// sm_90; on older GPUs the device functions do nothing, and LaunchEarly must not be called.
+#ifndef ATTND_KERNELS_CUDA_EARLY_LAUNCH_CUH_
+#define ATTND_KERNELS_CUDA_EARLY_LAUNCH_CUH_
 
 #include <cuda_runtime.h>
 
@@ -9,13 +10,16 @@
 
 namespace attnd::cuda {
 
-// The kernel must call AwaitPreviousKernel before it touches device memory.
+// The kernel must call AwaitPreviousKernel before it touches what that kernel may write.
 template <typename Arguments>
 cudaError_t LaunchEarly(void (*kernel)(Arguments), dim3 blocks, int threads, size_t shared_bytes,
                         cudaStream_t stream, const Arguments& arguments) {
-  const cudaError_t error = cudaFuncSetAttribute(
-      kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes));
-  if (error != cudaSuccess) return error;
+  // The limit belongs to the kernel, so launches that differ in their needs must not lower it.
+  if (shared_bytes > size_t{48} << 10) {
+    const cudaError_t error = cudaFuncSetAttribute(
+        kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes));
+    if (error != cudaSuccess) return error;
+  }
   cudaLaunchAttribute early = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config = {.gridDim = blocks,
@@ -29,14 +33,18 @@ cudaError_t LaunchEarly(void (*kernel)(Arguments), dim3 blocks, int threads, siz
 
 // Waits until that kernel has ended and its writes can be seen.
 __device__ __forceinline__ void AwaitPreviousKernel() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 // The next kernel may be placed once every block has said this or ended.
 __device__ __forceinline__ void AdmitNextKernel() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
+#endif
 }
 
 }  // namespace attnd::cuda
 
-#endif  // ATTND_KERNELS_CUDA_HOPPER_EARLY_LAUNCH_CUH_
+#endif  // ATTND_KERNELS_CUDA_EARLY_LAUNCH_CUH_

@@ -1,0 +1,334 @@
+// What a decode step on a resident cache costs beyond moving its bytes. Times steps from the C++
+// client against an echo of the same messages over a plain synchronous gRPC stream. The server and
+// the echo server are child processes on loopback.
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <csignal>
+#include <filesystem>
+#include <iostream>
+#include <memory>
+#include <random>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "CLI/CLI.hpp"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "attnd/client.h"
+#include "attnd/v1/attnd.grpc.pb.h"
+#include "grpcpp/grpcpp.h"
+
+namespace attnd {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int64_t kHeads = 32;
+constexpr int64_t kKvHeads = 8;
+constexpr int64_t kHeadSize = 128;
+constexpr int64_t kTokenBytes = 2 * kKvHeads * kHeadSize * 2;
+// Steps between two truncations, and so the most by which the context outgrows --tokens.
+constexpr int kBlockSteps = 100;
+constexpr std::string_view kReady = "listening on ";
+
+struct Flags {
+  std::string server;
+  std::string device = "auto";
+  int32_t tokens = 32768;
+  double seconds = 3;
+  unsigned give_up = 30;
+  bool echo = false;
+};
+
+// Answers each call with a reply like a step's: q as out, and stats.
+class EchoReactor final : public grpc::ServerBidiReactor<v1::Call, v1::StepReply> {
+ public:
+  EchoReactor() {
+    v1::Stats& stats = *reply_.mutable_result()->mutable_attention()->mutable_stats();
+    stats.set_device("cuda:0");
+    stats.set_kernel("echoed");
+    stats.set_batch_size(1);
+    stats.set_queue_seconds(1);
+    stats.set_copy_seconds(1);
+    stats.set_compute_seconds(1);
+    stats.set_device_bytes(1 << 20);
+    StartRead(&call_);
+  }
+
+  void OnReadDone(bool ok) override {
+    if (!ok) {
+      Finish(grpc::Status::OK);
+      return;
+    }
+    *reply_.mutable_result()->mutable_attention()->mutable_out() = call_.attention().q();
+    StartWrite(&reply_);
+  }
+  void OnWriteDone(bool ok) override { ok ? StartRead(&call_) : Finish(grpc::Status::CANCELLED); }
+  void OnDone() override { delete this; }
+
+ private:
+  v1::Call call_;
+  v1::StepReply reply_;
+};
+
+absl::Status ServeEchoes() {
+  struct Service final : v1::Attnd::CallbackService {
+    EchoReactor* Steps(grpc::CallbackServerContext*) override { return new EchoReactor; }
+  } service;
+  int port = 0;
+  grpc::ServerBuilder builder;
+  builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port);
+  builder.RegisterService(&service);
+  const std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
+  if (server == nullptr) return absl::UnavailableError("cannot listen on 127.0.0.1");
+  std::cout << kReady << "127.0.0.1:" << port << '\n' << std::flush;
+  server->Wait();
+  return absl::OkStatus();
+}
+
+// A server process, which dies with this object or this process. Start it before any thread.
+class Child {
+ public:
+  explicit Child(std::vector<std::string> command) : program_(command[0]) {
+    std::vector<char*> arguments(command.size() + 1);
+    std::ranges::transform(command, arguments.begin(), [](std::string& s) { return s.data(); });
+    std::array<int, 2> ends{};
+    if (pipe2(ends.data(), O_CLOEXEC) != 0) return;
+    const pid_t parent = getpid();
+    pid_ = fork();
+    if (pid_ == 0) {
+      prctl(PR_SET_PDEATHSIG, SIGKILL);
+      dup2(ends[1], STDOUT_FILENO);
+      if (getppid() == parent) execv(arguments[0], arguments.data());
+      perror(arguments[0]);
+      _exit(1);
+    }
+    close(ends[1]);
+    output_ = ends[0];
+  }
+  Child(const Child&) = delete;
+  Child& operator=(const Child&) = delete;
+
+  ~Child() {
+    if (pid_ > 0 && kill(pid_, SIGKILL) == 0) waitpid(pid_, nullptr, 0);
+    close(output_);
+  }
+
+  absl::StatusOr<std::string> AwaitAddress() const {
+    std::string line;
+    for (char next = 0; read(output_, &next, 1) == 1;) {
+      if (next != '\n') {
+        line += next;
+      } else if (const std::string whole = std::exchange(line, ""); whole.starts_with(kReady)) {
+        return whole.substr(kReady.size());
+      }
+    }
+    return absl::UnavailableError(absl::StrCat(program_, " ended before it was listening"));
+  }
+
+ private:
+  std::string program_;
+  pid_t pid_ = -1;
+  int output_ = -1;
+};
+
+class EchoStream {
+ public:
+  explicit EchoStream(const std::string& address) {
+    grpc::ChannelArguments arguments;
+    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+    stub_ = v1::Attnd::NewStub(
+        grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments));
+    stream_ = stub_->Steps(&context_);
+  }
+
+  absl::Status Exchange(const v1::Call& call, v1::StepReply& reply) {
+    if (stream_->Write(call) && stream_->Read(&reply)) return absl::OkStatus();
+    return absl::UnavailableError("the echo stream broke: " + stream_->Finish().error_message());
+  }
+
+ private:
+  std::unique_ptr<v1::Attnd::Stub> stub_;
+  grpc::ClientContext context_;
+  std::unique_ptr<grpc::ClientReaderWriter<v1::Call, v1::StepReply>> stream_;
+};
+
+v1::Tensor Normal(int64_t tokens, int64_t heads, std::mt19937& random) {
+  std::normal_distribution<float> normal;
+  std::vector<float> values(tokens * heads * kHeadSize);
+  for (float& value : values) value = normal(random);
+  return TensorFromFloats(v1::DTYPE_BFLOAT16, {tokens, heads, kHeadSize}, values);
+}
+
+// Drawing every key would take longer than the measurement, so each piece starts at another row of
+// the same numbers. No two pages are alike, which lets `verify` see a wrong one.
+absl::Status Fill(Cache& cache, int64_t tokens, std::mt19937& random) {
+  constexpr int64_t kPiece = 2048;
+  const v1::Tensor source = Normal(2 * kPiece, kKvHeads, random);
+  for (int64_t first = 0; first < tokens; first += kPiece) {
+    const int64_t rows = std::min(kPiece, tokens - first);
+    v1::WriteCacheRequest request;
+    for (v1::Tensor* tensor : {request.mutable_k(), request.mutable_v()}) {
+      *tensor = source;
+      tensor->set_shape(0, rows);
+      tensor->set_data(
+          source.data().Subcord(random() % kPiece * kTokenBytes / 2, rows * kTokenBytes / 2));
+    }
+    ABSL_RETURN_IF_ERROR(cache.Append(0, request));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Verify(Cache& cache, v1::AttentionRequest step) {
+  step.set_verify(true);
+  ABSL_ASSIGN_OR_RETURN(const v1::AttentionReply reply, cache.Attention(0, std::move(step)));
+  const v1::Verification& report = reply.verification();
+  absl::PrintF("verify: relative error %.2g, %s %.2g, over %d of %d rows; kernel %s\n",
+               report.relative_error(), report.passed() ? "under" : "NOT UNDER", report.tolerance(),
+               report.rows_checked(), report.rows_total(), reply.stats().kernel());
+  return report.passed() ? absl::OkStatus() : absl::InternalError("the step's result is wrong");
+}
+
+// In seconds.
+struct Samples {
+  std::vector<double> step;
+  std::vector<double> echo;
+  std::vector<double> queue;
+  std::vector<double> copy;
+  std::vector<double> compute;
+};
+
+double Since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+// Alternates blocks of steps and of echoes, so that a drift in the machine's speed reaches both.
+absl::StatusOr<Samples> Measure(Cache& cache, EchoStream& echo, const v1::Call& echoed,
+                                const v1::AttentionRequest& step, int32_t tokens, double seconds) {
+  Samples samples;
+  const Clock::time_point began = Clock::now();
+  do {
+    ABSL_RETURN_IF_ERROR(cache.Truncate(tokens));
+    for (int i = 0; i < kBlockSteps && (i == 0 || Since(began) < seconds); ++i) {
+      v1::AttentionRequest request = step;
+      const Clock::time_point start = Clock::now();
+      const absl::StatusOr<v1::AttentionReply> reply = cache.Attention(0, std::move(request));
+      samples.step.push_back(Since(start));
+      ABSL_RETURN_IF_ERROR(reply.status());
+      samples.queue.push_back(reply->stats().queue_seconds());
+      samples.copy.push_back(reply->stats().copy_seconds());
+      samples.compute.push_back(reply->stats().compute_seconds());
+    }
+    while (samples.echo.size() < samples.step.size()) {
+      v1::StepReply reply;
+      const Clock::time_point start = Clock::now();
+      const absl::Status status = echo.Exchange(echoed, reply);
+      samples.echo.push_back(Since(start));
+      ABSL_RETURN_IF_ERROR(status);
+    }
+  } while (Since(began) < seconds);
+  return samples;
+}
+
+double Milliseconds(std::vector<double> seconds, double quantile = 0.5) {
+  std::ranges::sort(seconds);
+  return 1e3 * seconds[static_cast<size_t>(quantile * static_cast<double>(seconds.size()))];
+}
+
+void Print(const Samples& samples) {
+  const auto row = [](const char* name, double median, double p99) {
+    absl::PrintF("%-12s %9.3f %9.3f\n", name, median, p99);
+  };
+  const auto& [step, echo, queue, copy, compute] = samples;
+  absl::PrintF("%d steps and as many echoes\n%-12s %9s %9s\n", step.size(), "ms", "median", "p99");
+  row("step", Milliseconds(step), Milliseconds(step, 0.99));
+  row("echo", Milliseconds(echo), Milliseconds(echo, 0.99));
+  row("step - echo", Milliseconds(step) - Milliseconds(echo),
+      Milliseconds(step, 0.99) - Milliseconds(echo, 0.99));
+  absl::PrintF("server medians, ms: queue %.3f, copy %.3f, compute %.3f\n", Milliseconds(queue),
+               Milliseconds(copy), Milliseconds(compute));
+}
+
+absl::Status Run(const Flags& flags, const std::string& self) {
+  // Small pools start quickly, and leave room on a GPU that is shared.
+  const int64_t cache_bytes = flags.tokens * kTokenBytes + (64 << 20);
+  const Child server({flags.server, "--listen", "127.0.0.1:0", "--device", flags.device,
+                      "--device-memory", "1GiB", "--cache-memory", absl::StrCat(cache_bytes)});
+  const Child echo_server({self, "--echo"});
+  ABSL_ASSIGN_OR_RETURN(const std::string echo_address, echo_server.AwaitAddress());
+  ABSL_ASSIGN_OR_RETURN(const std::string address, server.AwaitAddress());
+  EchoStream echo(echo_address);
+  Client client({.address = address});
+  ABSL_ASSIGN_OR_RETURN(const v1::InfoReply info, client.Info());
+  absl::PrintF("%s (%s): %d tokens, bfloat16, %d/%d heads of %d\n", info.devices(0).name(),
+               info.devices(0).description(), flags.tokens, kHeads, kKvHeads, kHeadSize);
+
+  std::mt19937 random(1);
+  ABSL_ASSIGN_OR_RETURN(Cache cache, client.OpenCache());
+  ABSL_RETURN_IF_ERROR(Fill(cache, flags.tokens, random));
+  v1::AttentionRequest step;
+  *step.mutable_q() = Normal(1, kHeads, random);
+  *step.mutable_k() = Normal(1, kKvHeads, random);
+  *step.mutable_v() = Normal(1, kKvHeads, random);
+  step.set_causal(true);
+  // A wrong result fails the run, but its times are still worth having.
+  absl::Status verdict = Verify(cache, step);
+
+  // What the client puts on the wire for a step.
+  v1::Call echoed;
+  *echoed.mutable_attention() = step;
+  v1::Caches& caches = *echoed.mutable_attention()->mutable_caches();
+  caches.set_ids(std::string(24, 'x'));
+  caches.add_changes(1);
+  caches.set_layer(0);
+
+  // A tenth as long again comes first, to warm the streams and the device's clocks.
+  ABSL_RETURN_IF_ERROR(
+      Measure(cache, echo, echoed, step, flags.tokens, flags.seconds / 10).status());
+  ABSL_ASSIGN_OR_RETURN(const Samples samples,
+                        Measure(cache, echo, echoed, step, flags.tokens, flags.seconds));
+  Print(samples);
+  return verdict;
+}
+
+void GiveUp(int /*signal*/) {
+  constexpr std::string_view kMessage = "step_latency: not done within --give-up seconds\n";
+  [[maybe_unused]] const auto written = write(STDERR_FILENO, kMessage.data(), kMessage.size());
+  _exit(1);
+}
+
+}  // namespace
+}  // namespace attnd
+
+int main(int argc, char** argv) {
+  const std::filesystem::path self = std::filesystem::read_symlink("/proc/self/exe");
+  attnd::Flags flags{.server = self.parent_path() / "attnd"};
+  CLI::App app("Times streamed decode steps against an echo of the same bytes.", "step_latency");
+  app.option_defaults()->always_capture_default();
+  app.add_option("--server", flags.server, "The attnd to start.")->check(CLI::ExistingFile);
+  app.add_option("--device", flags.device, "The server's --device.");
+  app.add_option("--tokens", flags.tokens, "Tokens in the cache.")->check(CLI::Range(1, 1 << 24));
+  app.add_option("--seconds", flags.seconds, "How long to measure.")->check(CLI::PositiveNumber);
+  app.add_option("--give-up", flags.give_up, "Seconds after which the whole run fails.")
+      ->check(CLI::PositiveNumber);
+  app.add_flag("--echo", flags.echo, "Be the echo server.")->group("");
+  CLI11_PARSE(app, argc, argv);
+
+  if (!flags.echo) {
+    // What was printed before a run gives up is not lost.
+    setlinebuf(stdout);
+    std::signal(SIGALRM, attnd::GiveUp);
+    alarm(flags.give_up);
+  }
+  const absl::Status status = flags.echo ? attnd::ServeEchoes() : attnd::Run(flags, self);
+  if (!status.ok()) std::cerr << "step_latency: " << status << '\n';
+  return status.ok() ? 0 : 1;
+}

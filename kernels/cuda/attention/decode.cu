@@ -1,0 +1,222 @@
+// Attention for a few queries over many keys, in float16 and bfloat16, on GPUs from sm_80.
+//
+// The time goes in reading K and V, so the aim is to keep reads under way. A block takes 16 rows,
+// which are the query heads that share a key/value head, and one split of the keys. Its warps take
+// alternate steps of those keys through buffers of their own, and meet only at the end.
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/cuda/ampere/warp_tile.cuh"
+#include "kernels/cuda/attention/launch.h"
+#include "kernels/cuda/attention/online_softmax.cuh"
+#include "kernels/cuda/attention/padding.cuh"
+#include "kernels/cuda/attention/row_writer.cuh"
+#include "kernels/cuda/attention/score_options.cuh"
+#include "kernels/cuda/attention/tile_work.cuh"
+#include "kernels/cuda/early_launch.cuh"
+#include "kernels/pages.h"
+
+namespace attnd::cuda {
+namespace {
+
+constexpr int kRows = kDecodeTileRows;
+constexpr int kStages = 2;
+
+// 64 KB of buffers at every size: any of these GPUs holds one block, and an H100 three.
+template <int kSize>
+struct Shared {
+  static constexpr int kKeys = kSize == 64 ? 32 : 16;
+  static constexpr int kWarps = kSize == 256 ? 2 : 4;
+  static_assert(kPageTokens % kKeys == 0);
+
+  struct Stage {
+    WarpTile<kKeys, kSize> k;
+    WarpTile<kKeys, kSize> v;
+  };
+  // A warp's result. Rows start in different banks.
+  struct Part {
+    float sums[kRows][kSize + 8];
+    float max[kRows];
+    float sum[kRows];
+  };
+  union Own {
+    Stage stages[kStages];
+    Part part;
+  };
+
+  Own warps[kWarps];
+  WarpTile<kRows, kSize> q;
+  RowOptions row_options[kRows];
+  TileWork work;
+};
+
+template <DType kDType, int kSize>
+class Warp {
+ public:
+  __device__ Warp(const AttentionBatch& batch, Shared<kSize>& shared)
+      : batch_(batch),
+        shared_(shared),
+        work_(shared.work),
+        index_(FreshWarp()),
+        kv_head_(work_.first_head / batch.shape.group_size()) {}
+
+  __device__ __forceinline__ void Run() {
+    const int first_key = work_.first_key + index_ * kKeys;
+    if (index_ == 0) LoadQueries();
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage) Load(stage, first_key + stage * kStride);
+    if (threadIdx.x < kRows) {
+      shared_.row_options[Lane()] = RowOptions::For(work_, Lane(), batch_.shape.q_heads);
+    }
+    AwaitCopies<kStages - 1>();
+    __syncthreads();
+
+    OnlineSoftmax softmax(work_.unit);
+    Fragment<kSize> out = {};
+    for (int key = first_key, stage = 0; key < work_.end_key; key += kStride) {
+      Attend(own().stages[stage], key, softmax, out);
+      __syncwarp();
+      Load(stage, key + kStages * kStride);
+      stage = stage + 1 == kStages ? 0 : stage + 1;
+      AwaitCopies<kStages - 1>();
+    }
+
+    LeavePart(softmax, out);
+    __syncthreads();
+    for (int row = index_; row < work_.rows; row += kWarps) MergeRow(row);
+  }
+
+ private:
+  static constexpr int kKeys = Shared<kSize>::kKeys;
+  static constexpr int kWarps = Shared<kSize>::kWarps;
+  static constexpr int kStride = kKeys * kWarps;
+
+  __device__ Shared<kSize>::Own& own() const { return shared_.warps[index_]; }
+
+  __device__ __forceinline__ void LoadQueries() {
+    const int bytes = PageLayout::Of(batch_.shape).key_bytes;
+    shared_.q.Load((1U << work_.rows) - 1, bytes, [&](int row) {
+      const int64_t token = work_.sequence.q_row + work_.Query(row);
+      return static_cast<const std::byte*>(batch_.q) +
+             (token * batch_.shape.q_heads + work_.Head(row)) * bytes;
+    });
+  }
+
+  // Always ends a group of copies, so that a count of groups is a count of steps.
+  __device__ __forceinline__ void Load(int stage, int key) {
+    if (key < work_.end_key) {
+      const AttentionSequence& sequence = work_.sequence;
+      const PageLayout layout = PageLayout::Of(batch_.shape);
+      const uint32_t live = __ballot_sync(kAllLanes, !IsPadding(sequence, key + Lane() % kKeys));
+      const HeadRows k = RowsOf(KeyOrValue::kKey, batch_, sequence, kv_head_, key);
+      const HeadRows v = RowsOf(KeyOrValue::kValue, batch_, sequence, kv_head_, key);
+      auto& tiles = own().stages[stage];
+      tiles.k.Load(live, layout.key_bytes, [&](int64_t row) { return k.first + row * k.stride; });
+      tiles.v.Load(live, layout.value_bytes, [&](int64_t row) { return v.first + row * v.stride; });
+    }
+    EndCopyGroup();
+  }
+
+  __device__ __forceinline__ void Attend(const Shared<kSize>::Stage& tiles, int key,
+                                         OnlineSoftmax& softmax, Fragment<kSize>& out) {
+    const bool plain = key >= work_.first_plain_key && key < work_.end_plain_key;
+    ScoreOptions<kKeys> options(work_, shared_.row_options, 0, key);
+    if (!plain) options.FindVisible();
+    Fragment<kKeys> scores = {};
+    AddProductTransposed<kDType>(scores, shared_.q, tiles.k);
+    if (!plain) options.Apply(scores);
+    softmax.Weigh(scores, work_.biased);
+    softmax.Rescale(out);
+    PackedFragment<kDType, kKeys> weights;
+    weights.Pack(scores);
+    AddProduct(out, weights, tiles.v);
+  }
+
+  __device__ __forceinline__ void LeavePart(const OnlineSoftmax& softmax, Fragment<kSize>& out) {
+    auto& part = own().part;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = out.Row(half);
+      const float sum = softmax.Sum(half);
+      if (row >= work_.rows) continue;
+      if (Lane() % 4 == 0) {
+        part.max[row] = softmax.max(half) * work_.unit;
+        part.sum[row] = sum;
+      }
+#pragma unroll
+      for (int i = 0; i < out.kPerRow; i += 2) {
+        *reinterpret_cast<float2*>(&part.sums[row][out.Column(i)]) = {out(half, i),
+                                                                      out(half, i + 1)};
+      }
+    }
+  }
+
+  __device__ __forceinline__ void MergeRow(int row) {
+    float max = -INFINITY;
+    for (const auto& warp : shared_.warps) max = fmaxf(max, warp.part.max[row]);
+    float weights[kWarps];
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kWarps; ++i) {
+      weights[i] = PartWeight(shared_.warps[i].part.max[row], max);
+      sum = fmaf(weights[i], shared_.warps[i].part.sum[row], sum);
+    }
+    const RowWriter writer(batch_, work_.sequence, work_.RowAsTile(row), max, sum, Lane() == 0);
+    for (int column = 4 * Lane(); column < batch_.shape.value_pitch(); column += 4 * kWarpSize) {
+      float4 sums = {};
+#pragma unroll
+      for (int i = 0; i < kWarps; ++i) {
+        const float* values = &shared_.warps[i].part.sums[row][column];
+        sums = MultiplyAdd(weights[i], *reinterpret_cast<const float4*>(values), sums);
+      }
+      writer.Write(column, sums);
+    }
+  }
+
+  const AttentionBatch& batch_;
+  Shared<kSize>& shared_;
+  const TileWork& work_;
+  int index_;
+  int kv_head_;
+};
+
+template <DType kDType, int kSize>
+__global__ void __launch_bounds__(Shared<kSize>::kWarps* kWarpSize, 3)
+    DecodeAttention(const __grid_constant__ AttentionBatch batch, TileShape tile_shape) {
+  extern __shared__ __align__(128) std::byte memory[];
+  auto& shared = *reinterpret_cast<Shared<kSize>*>(memory);
+  AdmitNextKernel();
+  if (threadIdx.x == 0) {
+    const AttentionTile tile = batch.tiles[blockIdx.x];
+    shared.work.sequence = batch.sequences[tile.sequence];
+    shared.work.template Plan<Shared<kSize>::kKeys>(tile, tile_shape);
+    shared.work.KeepToSplit(tile.split);
+  }
+  __syncthreads();
+  Warp<kDType, kSize>(batch, shared).Run();
+}
+
+template <int kSize>
+cudaError_t Launch(const AttentionBatch& batch, cudaStream_t stream) {
+  constexpr int kBytes = sizeof(Shared<kSize>);
+  const auto kernel = batch.shape.dtype == DType::kFloat16
+                          ? DecodeAttention<DType::kFloat16, kSize>
+                          : DecodeAttention<DType::kBFloat16, kSize>;
+  const cudaError_t error =
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
+  if (error != cudaSuccess) return error;
+  kernel<<<batch.tile_count, Shared<kSize>::kWarps * kWarpSize, kBytes, stream>>>(
+      batch, DecodeTile(batch.shape));
+  return cudaGetLastError();
+}
+
+}  // namespace
+
+cudaError_t LaunchDecodeAttention(const AttentionBatch& batch, cudaStream_t stream) {
+  const int32_t size = CompiledHeadSize(batch.shape);
+  if (size == 64) return Launch<64>(batch, stream);
+  return size == 128 ? Launch<128>(batch, stream) : Launch<256>(batch, stream);
+}
+
+}  // namespace attnd::cuda
