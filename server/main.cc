@@ -11,6 +11,7 @@
 #include "absl/log/initialize.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
+#include "kernels/pages.h"
 #include "server/device/open_devices.h"
 #include "server/rpc/server.h"
 
@@ -24,10 +25,11 @@ struct Flags {
 };
 
 void AddFlags(CLI::App& app, Flags& flags) {
-  const auto add_bytes = [&](const char* name, int64_t& value, const char* help) {
+  const auto add_bytes = [&](const char* name, int64_t& value, const char* help,
+                             int64_t most = int64_t{1} << 44) {
     app.add_option(name, value, help)
         ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
-        ->check(CLI::Range(int64_t{1}, int64_t{1} << 44).description(""))
+        ->check(CLI::Range(int64_t{1}, most).description(""))
         ->type_name("SIZE")
         ->default_str(value > 0 ? std::to_string(value >> 20) + "MiB" : "");
   };
@@ -69,8 +71,23 @@ void AddFlags(CLI::App& app, Flags& flags) {
   add_seconds("--max-batch-seconds", flags.server.batch.seconds,
               "Requests join a batch up to this much estimated arithmetic.");
 
-  app.option_defaults()->group("Limits");
+  app.option_defaults()->group("Caches");
   Limits& limits = flags.server.limits;
+  add_bytes("--cache-memory", flags.devices.cache_bytes,
+            "Memory for caches on each device. Default: 4GiB, or on a GPU a quarter of what "
+            "--device-memory leaves free.",
+            kMostPoolBytes);
+  add_bytes("--cache-host-memory", limits.cache_host_bytes,
+            "Host memory for all caches' records and kept replies.");
+  add_seconds("--cache-idle-seconds", limits.cache_idle_seconds,
+              "A cache that no call names for this long is closed.");
+  add_bytes("--max-kept-reply-bytes", limits.kept_reply_bytes,
+            "The largest reply to a change that is kept for a retry.");
+  app.add_option("--advertise", flags.server.advertise,
+                 "Where callers reach this very server, for its caches. Needed behind a balancer.")
+      ->type_name("HOST:PORT");
+
+  app.option_defaults()->group("Limits");
   add_bytes("--max-request-bytes", limits.request_bytes, "The tensors of one request.");
   add_bytes("--max-reply-bytes", limits.reply_bytes, "The tensors of one reply.");
   add_count("--max-sequences", limits.sequences, kAnyCount, "Sequences in one request.");

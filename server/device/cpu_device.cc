@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/cpu/attention.h"
+#include "kernels/cpu/copy.h"
 #include "kernels/cpu/gated_delta.h"
 #include "kernels/cpu/softmax.h"
 #include "kernels/cpu/thread_pool.h"
@@ -19,6 +20,7 @@ namespace attnd {
 namespace {
 
 constexpr int64_t kDefaultMemoryBytes = int64_t{8} << 30;
+constexpr int64_t kDefaultCacheBytes = int64_t{4} << 30;
 // A transfer this large gives its pages back afterwards. Smaller ones keep theirs for the next
 // batch, which then takes no page faults.
 constexpr size_t kReturnedBytes = size_t{128} << 20;
@@ -73,13 +75,18 @@ class CpuSlot final : public Slot {
 
 class CpuDevice final : public Device {
  public:
-  // Owns `mapping`.
-  CpuDevice(int threads, int slots, std::span<std::byte> mapping)
+  // Owns `mapping`, whose first `batch_bytes` are for batches and whose last `cache_bytes` for
+  // caches.
+  CpuDevice(int threads, int slots, std::span<std::byte> mapping, size_t batch_bytes,
+            size_t cache_bytes)
       : mapping_(mapping),
+        memory_(mapping.first(batch_bytes)),
+        cache_memory_(mapping.last(cache_bytes)),
         pool_(threads),
         attention_(pool_),
         softmax_(pool_),
         gated_delta_(pool_),
+        copier_(pool_),
         slots_(slots) {}
   ~CpuDevice() override { munmap(mapping_.data(), mapping_.size()); }
 
@@ -87,10 +94,12 @@ class CpuDevice final : public Device {
   std::string description() const override {
     return absl::StrCat("CPU, ", pool_.threads(), pool_.threads() == 1 ? " thread" : " threads");
   }
-  std::span<std::byte> memory() override { return mapping_; }
+  std::span<std::byte> memory() override { return memory_; }
+  std::span<std::byte> cache_memory() const override { return cache_memory_; }
   int slot_count() const override { return static_cast<int>(slots_.size()); }
   Slot& slot(int index) override { return slots_[index]; }
-  const AttentionKernel& AttentionKernelFor(const AttentionShape& /*shape*/) const override {
+  const AttentionKernel& AttentionKernelFor(const AttentionShape& /*shape*/,
+                                            const AttentionExtent& /*extent*/) const override {
     return attention_;
   }
   const SoftmaxKernel& softmax_kernel() const override { return softmax_; }
@@ -98,29 +107,35 @@ class CpuDevice final : public Device {
                                               std::span<const int32_t> /*lengths*/) const override {
     return gated_delta_;
   }
+  const CopyKernel& copy_kernel() const override { return copier_; }
 
  private:
   std::span<std::byte> mapping_;
+  std::span<std::byte> memory_;
+  std::span<std::byte> cache_memory_;
   cpu::ThreadPool pool_;
   cpu::Attention attention_;
   cpu::Softmax softmax_;
   cpu::GatedDelta gated_delta_;
+  cpu::Copier copier_;
   std::vector<CpuSlot> slots_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Device>> OpenCpuDevice(const CpuDeviceOptions& options) {
-  const size_t bytes = options.memory_bytes > 0 ? options.memory_bytes : kDefaultMemoryBytes;
+  const size_t batch_bytes = options.memory_bytes > 0 ? options.memory_bytes : kDefaultMemoryBytes;
+  const size_t cache_bytes = options.cache_bytes > 0 ? options.cache_bytes : kDefaultCacheBytes;
+  const size_t bytes = RoundUp(batch_bytes, kPageMultiple) + cache_bytes;
   void* mapping = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (mapping == MAP_FAILED) {
-    return absl::ErrnoToStatus(errno,
-                               absl::StrCat("cannot map ", bytes, " bytes (--device-memory)"));
+    return absl::ErrnoToStatus(
+        errno, absl::StrCat("cannot map ", bytes, " bytes (--device-memory and --cache-memory)"));
   }
-  return std::make_unique<CpuDevice>(options.threads > 0 ? options.threads : UsableProcessors(),
-                                     options.slots,
-                                     std::span(static_cast<std::byte*>(mapping), bytes));
+  return std::make_unique<CpuDevice>(
+      options.threads > 0 ? options.threads : UsableProcessors(), options.slots,
+      std::span(static_cast<std::byte*>(mapping), bytes), batch_bytes, cache_bytes);
 }
 
 }  // namespace attnd

@@ -15,6 +15,8 @@ struct CpuDeviceOptions {
   int slots = 3;
   // Address space, which becomes memory only as batches touch it. 0 takes 8 GiB.
   int64_t memory_bytes = 0;
+  // Likewise for caches. 0 takes 4 GiB.
+  int64_t cache_bytes = 0;
 };
 
 absl::StatusOr<std::unique_ptr<Device>> OpenCpuDevice(const CpuDeviceOptions& options);

@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/attention.h"
+#include "kernels/cuda/copy.h"
 #include "kernels/cuda/gated_delta.h"
 #include "kernels/cuda/gpu.h"
 #include "kernels/cuda/softmax.h"
@@ -147,7 +148,7 @@ class CudaDevice final : public Device {
       : ordinal_(ordinal), gpu_(gpu), attention_(gpu), softmax_(gpu), gated_delta_(gpu) {}
 
   absl::Status Open(const CudaDeviceOptions& options) {
-    if (absl::Status status = ReserveMemory(options.memory_bytes); !status.ok()) return status;
+    if (absl::Status status = ReserveMemory(options); !status.ok()) return status;
 
     const auto staging_bytes = static_cast<size_t>(options.staging_bytes);
     void* pinned = nullptr;
@@ -170,35 +171,49 @@ class CudaDevice final : public Device {
   std::string description() const override {
     return absl::StrCat(gpu_.name, ", sm_", gpu_.capability);
   }
-  std::span<std::byte> memory() override {
-    return {static_cast<std::byte*>(memory_.get()), memory_bytes_};
-  }
+  std::span<std::byte> memory() override { return memory_.bytes; }
+  std::span<std::byte> cache_memory() const override { return cache_memory_.bytes; }
   int slot_count() const override { return static_cast<int>(slots_.size()); }
   Slot& slot(int index) override { return *slots_[index]; }
-  const AttentionKernel& AttentionKernelFor(const AttentionShape& shape) const override {
-    return attention_.For(shape);
+  const AttentionKernel& AttentionKernelFor(const AttentionShape& shape,
+                                            const AttentionExtent& extent) const override {
+    return attention_.For(shape, extent);
   }
   const SoftmaxKernel& softmax_kernel() const override { return softmax_; }
   const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& shape,
                                               std::span<const int32_t> lengths) const override {
     return gated_delta_.For(shape, lengths);
   }
+  const CopyKernel& copy_kernel() const override { return copier_; }
 
  private:
-  absl::Status ReserveMemory(int64_t wanted) {
+  struct Reserved {
+    DeviceMemory owner;
+    std::span<std::byte> bytes;
+  };
+
+  absl::Status ReserveMemory(const CudaDeviceOptions& options) {
     constexpr size_t kDefaultBytes = size_t{8} << 30;
     size_t free = 0;
     size_t total = 0;
     ATTND_RETURN_IF_CUDA_FAILS(cudaMemGetInfo, &free, &total);
-    memory_bytes_ = wanted != 0 ? wanted : std::min(kDefaultBytes, free / 2);
-    void* memory = nullptr;
-    if (cudaMalloc(&memory, memory_bytes_) != cudaSuccess) {
-      return absl::ResourceExhaustedError(
-          absl::StrCat("cannot reserve ", memory_bytes_, " bytes on ", name(), ", which has ", free,
-                       " free: ", cudaGetErrorString(cudaGetLastError())));
-    }
-    memory_.reset(memory);
-    return absl::OkStatus();
+    const auto reserve = [&](int64_t wanted, size_t fallback, const char* flag,
+                             Reserved& reserved) {
+      const size_t bytes = wanted != 0 ? wanted : fallback;
+      void* memory = nullptr;
+      if (cudaMalloc(&memory, bytes) != cudaSuccess) {
+        return absl::ResourceExhaustedError(
+            absl::StrCat("cannot reserve ", bytes, " bytes (", flag, ") on ", name(),
+                         ", which has ", free, " free: ", cudaGetErrorString(cudaGetLastError())));
+      }
+      reserved = {DeviceMemory(memory), {static_cast<std::byte*>(memory), bytes}};
+      free -= std::min(free, bytes);
+      return absl::OkStatus();
+    };
+    const absl::Status status = reserve(options.memory_bytes, std::min(kDefaultBytes, free / 2),
+                                        "--device-memory", memory_);
+    return status.ok() ? reserve(options.cache_bytes, free / 4, "--cache-memory", cache_memory_)
+                       : status;
   }
 
   int ordinal_;
@@ -206,8 +221,9 @@ class CudaDevice final : public Device {
   cuda::AttentionKernels attention_;
   cuda::Softmax softmax_;
   cuda::GatedDeltaKernels gated_delta_;
-  DeviceMemory memory_;
-  size_t memory_bytes_ = 0;
+  cuda::Copier copier_;
+  Reserved memory_;
+  Reserved cache_memory_;
   PinnedMemory pinned_;
   std::vector<std::unique_ptr<CudaSlot>> slots_;
 };
@@ -215,7 +231,8 @@ class CudaDevice final : public Device {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(const CudaDeviceOptions& options) {
-  if (options.slots < 1 || options.memory_bytes < 0 || options.staging_bytes < 2) {
+  if (options.slots < 1 || options.memory_bytes < 0 || options.cache_bytes < 0 ||
+      options.staging_bytes < 2) {
     return absl::InvalidArgumentError(
         "a CUDA device needs a slot, memory and two bytes of staging");
   }

@@ -11,6 +11,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "kernels/attention_kernel.h"
+#include "kernels/copy_kernel.h"
 #include "kernels/gated_delta_kernel.h"
 #include "kernels/softmax_kernel.h"
 
@@ -54,16 +55,20 @@ class Device {
   // All the memory that batches may use, reserved at start-up and aligned to 256 bytes. Only slots
   // and kernels may read or write it.
   virtual std::span<std::byte> memory() = 0;
+  // Likewise for caches, and at most kMostPoolBytes.
+  virtual std::span<std::byte> cache_memory() const = 0;
 
   // Slot 0's launches go first where the device has priorities, so it suits small batches.
   virtual int slot_count() const = 0;
   virtual Slot& slot(int index) = 0;
 
-  virtual const AttentionKernel& AttentionKernelFor(const AttentionShape& shape) const = 0;
+  virtual const AttentionKernel& AttentionKernelFor(const AttentionShape& shape,
+                                                    const AttentionExtent& extent) const = 0;
   virtual const SoftmaxKernel& softmax_kernel() const = 0;
   // `lengths` are those of one request's sequences.
   virtual const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& shape,
                                                       std::span<const int32_t> lengths) const = 0;
+  virtual const CopyKernel& copy_kernel() const = 0;
 };
 
 }  // namespace attnd

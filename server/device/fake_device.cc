@@ -27,6 +27,17 @@ struct alignas(256) Block {
   std::byte bytes[256];
 };
 
+struct PoisonedMemory {
+  explicit PoisonedMemory(size_t size)
+      : blocks(std::make_unique_for_overwrite<Block[]>(size / sizeof(Block))),
+        bytes(std::as_writable_bytes(std::span(blocks.get(), size / sizeof(Block)))) {
+    std::ranges::fill(bytes, kPoison);
+  }
+
+  std::unique_ptr<Block[]> blocks;
+  std::span<std::byte> bytes;
+};
+
 // What a test has asked of the device.
 class Controls {
  public:
@@ -128,6 +139,7 @@ class FakeSlot final : public Slot, public FakeStream {
       const auto start = std::chrono::steady_clock::now();
       kernel_status_.Update(run());
       computing_ += std::chrono::steady_clock::now() - start;
+      if (out == nullptr) return;
       if (!corruption_) corruption_ = controls_->ExchangeCorruption(std::nullopt);
       if (corruption_) StoreFloat(dtype, out, 0, *corruption_);
     });
@@ -177,20 +189,18 @@ class FakeSlot final : public Slot, public FakeStream {
 class FakeDeviceImpl final : public FakeDevice {
  public:
   explicit FakeDeviceImpl(const FakeDeviceOptions& options)
-      : name_(options.name),
-        blocks_(std::make_unique_for_overwrite<Block[]>(options.memory_bytes / sizeof(Block))),
-        memory_(std::as_writable_bytes(
-            std::span(blocks_.get(), options.memory_bytes / sizeof(Block)))) {
-    std::ranges::fill(memory_, kPoison);
+      : name_(options.name), memory_(options.memory_bytes), cache_memory_(options.cache_bytes) {
     for (int i = 0; i < options.slots; ++i) slots_.emplace_back(controls_, options.seed + i);
   }
 
   std::string name() const override { return name_; }
   std::string description() const override { return "a fake for tests"; }
-  std::span<std::byte> memory() override { return memory_; }
+  std::span<std::byte> memory() override { return memory_.bytes; }
+  std::span<std::byte> cache_memory() const override { return cache_memory_.bytes; }
   int slot_count() const override { return static_cast<int>(slots_.size()); }
   Slot& slot(int index) override { return slots_[index]; }
-  const AttentionKernel& AttentionKernelFor(const AttentionShape& /*shape*/) const override {
+  const AttentionKernel& AttentionKernelFor(const AttentionShape& /*shape*/,
+                                            const AttentionExtent& /*extent*/) const override {
     return attention_;
   }
   const SoftmaxKernel& softmax_kernel() const override { return softmax_; }
@@ -199,6 +209,7 @@ class FakeDeviceImpl final : public FakeDevice {
     const bool decodes = std::ranges::all_of(lengths, [](int32_t length) { return length <= 1; });
     return decodes ? decode_ : prefill_;
   }
+  const CopyKernel& copy_kernel() const override { return copier_; }
 
   void Hold() override { controls_.SetHeld(true); }
   void Release() override { controls_.SetHeld(false); }
@@ -220,13 +231,14 @@ class FakeDeviceImpl final : public FakeDevice {
   }
 
   std::string name_;
-  std::unique_ptr<Block[]> blocks_;
-  std::span<std::byte> memory_;
+  PoisonedMemory memory_;
+  PoisonedMemory cache_memory_;
   Controls controls_;
   FakeAttention attention_;
   FakeSoftmax softmax_;
   FakeGatedDelta decode_{"decode"};
   FakeGatedDelta prefill_{"prefill"};
+  FakeCopier copier_;
   std::deque<FakeSlot> slots_;
 };
 

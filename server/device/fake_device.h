@@ -13,8 +13,9 @@ namespace attnd {
 struct FakeDeviceOptions {
   std::string name = "fake";
   int slots = 2;
-  // All of it is written at the start.
+  // All of both is written at the start.
   int64_t memory_bytes = int64_t{64} << 20;
+  int64_t cache_bytes = int64_t{8} << 20;
   // Chooses the delays and the sizes of pieces.
   uint32_t seed = 1;
 };

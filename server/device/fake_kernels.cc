@@ -101,4 +101,18 @@ absl::Status FakeGatedDelta::Run(const GatedDeltaBatch& batch, StreamHandle stre
   return absl::OkStatus();
 }
 
+absl::Status FakeCopier::Run(const Copy* copies, int32_t count, StreamHandle stream) const {
+  const auto run = [=]() -> absl::Status {
+    for (int32_t i = count - 1; i >= 0; --i) {
+      const Copy& copy = copies[i];
+      ABSL_RETURN_IF_ERROR(
+          CheckAligned(copies, copy.from.data, copy.to.data, copy.to.data + copy.bytes));
+      copy.RunOnHost();
+    }
+    return absl::OkStatus();
+  };
+  static_cast<FakeStream*>(stream)->QueueKernel(run, DType::kFloat32, nullptr);
+  return absl::OkStatus();
+}
+
 }  // namespace attnd

@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "kernels/attention_kernel.h"
+#include "kernels/copy_kernel.h"
 #include "kernels/gated_delta_kernel.h"
 #include "kernels/softmax_kernel.h"
 
@@ -22,7 +23,8 @@ class FakeStream {
  public:
   virtual ~FakeStream() = default;
 
-  // Calls `run` later, on another thread. `out` is the first element that it writes.
+  // Calls `run` later, on another thread. `out` is the first element that it writes, or null
+  // if that is no result.
   virtual void QueueKernel(std::function<absl::Status()> run, DType dtype, void* out) = 0;
 };
 
@@ -52,6 +54,13 @@ class FakeGatedDelta final : public GatedDeltaKernel {
 
  private:
   std::string_view path_;
+};
+
+// It copies last to first.
+class FakeCopier final : public CopyKernel {
+ public:
+  double SecondsPerByte() const override { return 1e-9; }
+  absl::Status Run(const Copy* copies, int32_t count, StreamHandle stream) const override;
 };
 
 }  // namespace attnd

@@ -17,13 +17,16 @@ namespace attnd {
 namespace {
 
 absl::StatusOr<std::unique_ptr<Device>> OpenCpu(const DeviceOptions& options) {
-  CpuDeviceOptions cpu{.threads = options.threads, .memory_bytes = options.memory_bytes};
+  CpuDeviceOptions cpu{.threads = options.threads,
+                       .memory_bytes = options.memory_bytes,
+                       .cache_bytes = options.cache_bytes};
   if (options.slots > 0) cpu.slots = options.slots;
   return OpenCpuDevice(cpu);
 }
 
 absl::StatusOr<std::unique_ptr<Device>> OpenCuda(int ordinal, const DeviceOptions& options) {
-  CudaDeviceOptions cuda{.ordinal = ordinal, .memory_bytes = options.memory_bytes};
+  CudaDeviceOptions cuda{
+      .ordinal = ordinal, .memory_bytes = options.memory_bytes, .cache_bytes = options.cache_bytes};
   if (options.slots > 0) cuda.slots = options.slots;
   absl::StatusOr<std::unique_ptr<Device>> device = OpenCudaDevice(cuda);
   if (device.ok()) return device;
@@ -76,7 +79,8 @@ absl::StatusOr<std::vector<std::unique_ptr<Device>>> OpenDevices(std::string_vie
   for (const auto& device : devices) {
     ABSL_LOG(INFO) << device->name() << ": " << device->description() << "; "
                    << device->slot_count() << " slots, " << (device->memory().size() >> 20)
-                   << " MiB for batches";
+                   << " MiB for batches, " << (device->cache_memory().size() >> 20)
+                   << " MiB for caches";
   }
   return devices;
 }

@@ -1,6 +1,7 @@
 add_library(attnd_engine STATIC
   admission.cc
   arena.cc
+  attention/freed_keys.cc
   attention/operation.cc
   attention/plan.cc
   attention/problem.cc
@@ -8,6 +9,14 @@ add_library(attnd_engine STATIC
   attention/verification.cc
   batcher.cc
   byte_source.cc
+  cache/copy_list.cc
+  cache/host_operations.cc
+  cache/layer.cc
+  cache/page_pool.cc
+  cache/read.cc
+  cache/store.cc
+  cache/transaction.cc
+  cache/write.cc
   engine.cc
   gated_delta/decay_check.cc
   gated_delta/operation.cc
@@ -28,6 +37,6 @@ add_library(attnd_engine STATIC
   token_tensor.cc
   verification.cc)
 target_link_libraries(attnd_engine
-  PUBLIC attnd_kernels absl::any_invocable absl::cord absl::function_ref absl::status_macros
-         absl::statusor absl::strings absl::time Threads::Threads
-  PRIVATE attnd_kernels_reference absl::absl_check absl::absl_log)
+  PUBLIC attnd_kernels absl::any_invocable absl::cord absl::flat_hash_map absl::function_ref
+         absl::status_macros absl::statusor absl::strings absl::time Threads::Threads
+  PRIVATE attnd_kernels_reference absl::absl_check absl::absl_log absl::flat_hash_set absl::hash)

@@ -1,6 +1,5 @@
 #include "server/engine/arena.h"
 
-#include <algorithm>
 #include <iterator>
 
 #include "server/engine/operation.h"
@@ -8,14 +7,11 @@
 namespace attnd::engine {
 
 Arena::Arena(std::span<std::byte> memory)
-    : memory_(memory.first(memory.size() - memory.size() % kDeviceAlignment)),
-      free_{{0, capacity()}} {}
-
-int64_t Arena::largest_free() const {
-  int64_t largest = 0;
-  for (const auto& [offset, size] : free_) largest = std::max(largest, size);
-  return largest;
+    : memory_(memory.first(memory.size() - memory.size() % kDeviceAlignment)) {
+  AddFree(0, capacity());
 }
+
+int64_t Arena::largest_free() const { return by_size_.empty() ? 0 : by_size_.rbegin()->first; }
 
 std::span<std::byte> Arena::Allocate(int64_t bytes, End end) {
   auto chosen = free_.end();
@@ -25,23 +21,47 @@ std::span<std::byte> Arena::Allocate(int64_t bytes, End end) {
     if (end == End::kLow) break;
   }
   if (chosen == free_.end()) return {};
-  const auto [offset, size] = *chosen;
+  return Carve(chosen->first, chosen->second, bytes, end);
+}
+
+std::span<std::byte> Arena::AllocateBestFit(int64_t bytes) {
+  const auto chosen = by_size_.lower_bound({bytes, 0});
+  if (chosen == by_size_.end()) return {};
+  return Carve(chosen->second, chosen->first, bytes, End::kLow);
+}
+
+std::span<std::byte> Arena::Carve(int64_t offset, int64_t size, int64_t bytes, End end) {
   const int64_t rest = size - bytes;
-  free_.erase(chosen);
-  if (rest > 0) free_.emplace(end == End::kLow ? offset + bytes : offset, rest);
+  RemoveFree(offset, size);
+  AddFree(end == End::kLow ? offset + bytes : offset, rest);
   return memory_.subspan(end == End::kLow ? offset : offset + rest, bytes);
 }
 
 void Arena::Free(std::span<std::byte> block) {
-  const auto freed = free_.emplace(block.data() - memory_.data(), std::ssize(block)).first;
-  const auto join_next = [&](auto it) {
-    const auto next = std::next(it);
-    if (next == free_.end() || it->first + it->second != next->first) return;
-    it->second += next->second;
-    free_.erase(next);
-  };
-  join_next(freed);
-  if (freed != free_.begin()) join_next(std::prev(freed));
+  int64_t begin = block.data() - memory_.data();
+  int64_t end = begin + std::ssize(block);
+  if (const auto next = free_.find(end); next != free_.end()) {
+    end += next->second;
+    RemoveFree(next->first, next->second);
+  }
+  if (const auto next = free_.lower_bound(begin); next != free_.begin()) {
+    if (const auto [offset, size] = *std::prev(next); offset + size == begin) {
+      begin = offset;
+      RemoveFree(offset, size);
+    }
+  }
+  AddFree(begin, end - begin);
+}
+
+void Arena::AddFree(int64_t offset, int64_t size) {
+  if (size == 0) return;
+  free_.emplace(offset, size);
+  by_size_.emplace(size, offset);
+}
+
+void Arena::RemoveFree(int64_t offset, int64_t size) {
+  free_.erase(offset);
+  by_size_.erase({size, offset});
 }
 
 }  // namespace attnd::engine

@@ -4,7 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <set>
 #include <span>
+#include <utility>
 
 namespace attnd::engine {
 
@@ -22,12 +24,20 @@ class Arena {
 
   // The free block nearest to one end, or an empty span if none is large enough.
   std::span<std::byte> Allocate(int64_t bytes, End end);
+  // From the smallest free block that is large enough, in logarithmic time.
+  std::span<std::byte> AllocateBestFit(int64_t bytes);
   void Free(std::span<std::byte> block);
 
  private:
+  std::span<std::byte> Carve(int64_t offset, int64_t size, int64_t bytes, End end);
+  void AddFree(int64_t offset, int64_t size);
+  void RemoveFree(int64_t offset, int64_t size);
+
   std::span<std::byte> memory_;
   // From offset to size. No two are adjacent.
   std::map<int64_t, int64_t> free_;
+  // The same, as (size, offset).
+  std::set<std::pair<int64_t, int64_t>> by_size_;
 };
 
 }  // namespace attnd::engine

@@ -21,23 +21,29 @@ bool Batcher::Remove(const Job& job) {
   return waiting_.remove_if([&](const auto& other) { return other.get() == &job; }) > 0;
 }
 
-Batch Batcher::TakeBatch(int64_t free_bytes) {
-  return Gather(waiting_.begin(), limits_, free_bytes);
+Batcher::Queue::iterator Batcher::Oldest(const Device* device) {
+  return std::ranges::find_if(waiting_, [&](const auto& job) { return job->RunsOn(device); });
 }
 
-Batch Batcher::TakeSmallBatch(int64_t free_bytes, int64_t capacity) {
+Batch Batcher::TakeBatch(const Device* device, int64_t free_bytes) {
+  return Gather(device, Oldest(device), limits_, free_bytes);
+}
+
+Batch Batcher::TakeSmallBatch(const Device* device, int64_t free_bytes, int64_t capacity) {
   const BatchLimits small{.bytes = limits_.bytes / kSmallShare,
                           .seconds = limits_.seconds / kSmallShare};
   const auto first = std::ranges::find_if(waiting_, [&](const auto& job) {
-    return job->cost.device_bytes <= small.bytes && job->cost.seconds <= small.seconds;
+    return job->RunsOn(device) && job->cost.device_bytes <= small.bytes &&
+           job->cost.seconds <= small.seconds;
   });
-  if (first != waiting_.begin()) {
-    free_bytes = std::min(free_bytes, capacity - waiting_.front()->cost.device_bytes);
+  if (const auto oldest = Oldest(device); first != oldest) {
+    free_bytes = std::min(free_bytes, capacity - (*oldest)->cost.device_bytes);
   }
-  return Gather(first, small, free_bytes);
+  return Gather(device, first, small, free_bytes);
 }
 
-Batch Batcher::Gather(Queue::iterator first, const BatchLimits& limits, int64_t free_bytes) {
+Batch Batcher::Gather(const Device* device, Queue::iterator first, const BatchLimits& limits,
+                      int64_t free_bytes) {
   if (first == waiting_.end() || (*first)->cost.device_bytes > free_bytes) return {};
   const Job& leader = **first;
   Batch batch{.jobs = {*first}, .device_bytes = leader.cost.device_bytes};
@@ -46,7 +52,7 @@ Batch Batcher::Gather(Queue::iterator first, const BatchLimits& limits, int64_t 
   for (auto it = waiting_.erase(first); it != waiting_.end();) {
     const Job& job = **it;
     const int64_t joined_bytes = bytes + job.cost.device_bytes + job.cost.batching_bytes;
-    if (joined_bytes > std::min(limits.bytes, free_bytes) ||
+    if (!job.RunsOn(device) || joined_bytes > std::min(limits.bytes, free_bytes) ||
         seconds + job.cost.seconds > limits.seconds || job.kernels != leader.kernels ||
         !leader.operation->CanShareBatchWith(*job.operation)) {
       ++it;

@@ -27,18 +27,22 @@ class Batcher {
   bool Remove(const Job& job);
   int64_t size() const { return static_cast<int64_t>(waiting_.size()); }
 
+  // Both of these see only the jobs that may run on `device`.
+  //
   // The oldest job and every one that can join it within the limits and `free_bytes`. Empty if the
   // oldest does not fit: younger jobs must not take the memory that it is waiting for.
-  Batch TakeBatch(int64_t free_bytes);
+  Batch TakeBatch(const Device* device, int64_t free_bytes);
 
   // The same among jobs within an eighth of the limits. These pass an older, larger job only by as
   // much as would still leave it room in `capacity`.
-  Batch TakeSmallBatch(int64_t free_bytes, int64_t capacity);
+  Batch TakeSmallBatch(const Device* device, int64_t free_bytes, int64_t capacity);
 
  private:
   using Queue = std::list<std::shared_ptr<Job>>;
 
-  Batch Gather(Queue::iterator first, const BatchLimits& limits, int64_t free_bytes);
+  Queue::iterator Oldest(const Device* device);
+  Batch Gather(const Device* device, Queue::iterator first, const BatchLimits& limits,
+               int64_t free_bytes);
 
   BatchLimits limits_;
   Queue waiting_;

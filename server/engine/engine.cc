@@ -1,6 +1,7 @@
 #include "server/engine/engine.h"
 
 #include <algorithm>
+#include <string>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -12,6 +13,20 @@ namespace {
 
 // Enough that one long verification does not hold up the rest, and few beside a CPU device's own.
 constexpr int kVerifierThreads = 4;
+// The longest job that may run on its submitter's thread.
+constexpr double kShortSeconds = 250e-6;
+
+// For a job that has run on several devices in turn.
+Stats Sum(const Stats& earlier, const Stats& later) {
+  const double running = earlier.copy_seconds + earlier.compute_seconds;
+  return {.device = absl::StrCat(earlier.device, ",", later.device),
+          .kernel = later.kernel,
+          .batch_size = std::max(earlier.batch_size, later.batch_size),
+          .queue_seconds = std::max(0.0, later.queue_seconds - running),
+          .copy_seconds = earlier.copy_seconds + later.copy_seconds,
+          .compute_seconds = earlier.compute_seconds + later.compute_seconds,
+          .device_bytes = earlier.device_bytes + later.device_bytes};
+}
 
 }  // namespace
 
@@ -21,6 +36,7 @@ Engine::Engine(const Limits& limits, const BatchLimits& batch_limits,
       devices_(std::move(devices)),
       clock_(std::move(clock)),
       admission_(limits),
+      caches_(limits, devices_, clock_),
       batcher_(batch_limits),
       verifiers_(kVerifierThreads) {
   int most_slots = 0;
@@ -38,6 +54,11 @@ Engine::Engine(const Limits& limits, const BatchLimits& batch_limits,
 
 Engine::~Engine() { WaitUntilIdle(); }
 
+void Engine::StopAdmitting() {
+  admission_.Close();
+  caches_.StopOpening();
+}
+
 absl::StatusOr<std::shared_ptr<Job>> Engine::Admit(std::unique_ptr<const Operation> operation) {
   const int64_t request_bytes = TotalBytes(operation->inputs());
   if (request_bytes > limits_.request_bytes) {
@@ -51,14 +72,18 @@ absl::StatusOr<std::shared_ptr<Job>> Engine::Admit(std::unique_ptr<const Operati
   }
   auto job = std::make_shared<Job>();
   ABSL_ASSIGN_OR_RETURN(job->cost, CheckedCost(*operation));
-  ABSL_ASSIGN_OR_RETURN(job->ticket,
-                        admission_.Admit(operation->header_bytes() + request_bytes + reply_bytes));
+  ABSL_ASSIGN_OR_RETURN(job->ticket, admission_.Admit(operation->header_bytes() + request_bytes +
+                                                      reply_bytes + operation->evidence_bytes()));
+  if (Transaction* transaction = operation->transaction()) {
+    ABSL_RETURN_IF_ERROR(transaction->Reserve(*operation));
+    job->devices = transaction->Devices();
+  }
   for (const auto& device : devices_) job->kernels.push_back(operation->KernelOn(*device));
   job->operation = std::move(operation);
   return job;
 }
 
-// Any device may take any job, so a job costs the most that it would on one of them.
+// A job may run on any device, so it costs the most that it would on one of them.
 absl::StatusOr<Cost> Engine::CheckedCost(const Operation& operation) const {
   Cost most;
   for (const auto& device : devices_) {
@@ -98,8 +123,16 @@ void Engine::Submit(std::shared_ptr<Job> job, absl::Cord payload, absl::Time dea
     Complete(*job, status);
     return;
   }
-  batcher_.Add(std::move(job));
-  Dispatch();
+  if (auto answer = job->operation->AnswerAtOnce(job->payload)) {
+    lock.unlock();
+    Complete(*job, *std::move(answer));
+    return;
+  }
+  const bool is_short = job->may_run_on_submitter && job->cost.seconds <= kShortSeconds;
+  batcher_.Add(job);
+  TaskQueue::Task own = Dispatch(is_short ? job.get() : nullptr);
+  lock.unlock();
+  if (own) std::move(own)();
 }
 
 void Engine::Cancel(Job& job) {
@@ -113,22 +146,30 @@ void Engine::Cancel(Job& job) {
   Complete(job, job.StillWanted(clock_()));
 }
 
-void Engine::Dispatch() {
+TaskQueue::Task Engine::Dispatch(const Job* own) {
+  TaskQueue::Task own_task;
   for (Worker& worker : workers_) {
     if (worker.busy) continue;
     Arena& arena = *worker.arena;
     // Small batches keep to the high end, where they do not split the space a large one waits for.
     const bool small = worker.slot == 0 && worker.device->slot_count() > 1;
-    Batch batch = small ? batcher_.TakeSmallBatch(arena.largest_free(), arena.capacity())
-                        : batcher_.TakeBatch(arena.largest_free());
+    Batch batch =
+        small ? batcher_.TakeSmallBatch(worker.device, arena.largest_free(), arena.capacity())
+              : batcher_.TakeBatch(worker.device, arena.largest_free());
     if (batch.jobs.empty()) continue;
     for (const auto& job : batch.jobs) job->ticket->LeaveQueue();
     const std::span<std::byte> memory =
         arena.Allocate(batch.device_bytes, small ? Arena::End::kHigh : Arena::End::kLow);
     worker.busy = true;
-    worker.thread.Push(
-        [this, &worker, batch = std::move(batch), memory] { Run(worker, batch, memory); });
+    const bool is_own = small && batch.jobs.size() == 1 && batch.jobs.front().get() == own;
+    auto task = [this, &worker, batch = std::move(batch), memory] { Run(worker, batch, memory); };
+    if (is_own) {
+      own_task = std::move(task);
+    } else {
+      worker.thread.Push(std::move(task));
+    }
   }
+  return own_task;
 }
 
 void Engine::Run(Worker& worker, const Batch& batch, std::span<std::byte> memory) {
@@ -140,20 +181,28 @@ void Engine::Run(Worker& worker, const Batch& batch, std::span<std::byte> memory
     Dispatch();
   }
   // Completions may write to sockets, so the slot stays busy and new jobs go to the others.
-  for (size_t i = 0; i < outcomes.size(); ++i) {
-    const std::shared_ptr<Job>& job = batch.jobs[i];
-    if (outcomes[i].ok() && job->operation->wants_verification()) {
-      verifiers_.Push([this, job, outcome = *std::move(outcomes[i])]() mutable {
-        VerifyAndComplete(*job, std::move(outcome));
-      });
-    } else {
-      Complete(*job, std::move(outcomes[i]));
-    }
-  }
+  for (size_t i = 0; i < outcomes.size(); ++i) Continue(batch.jobs[i], std::move(outcomes[i]));
   const std::scoped_lock lock(mutex_);
   worker.busy = false;
   Dispatch();
   idle_.notify_all();
+}
+
+void Engine::Continue(const std::shared_ptr<Job>& job, absl::StatusOr<Outcome> outcome) {
+  if (outcome.ok() && job->stats) outcome->stats = Sum(*job->stats, outcome->stats);
+  if (outcome.ok() && job->devices.size() > 1) {
+    job->stats = outcome->stats;
+    const std::scoped_lock lock(mutex_);
+    job->devices.pop_back();
+    batcher_.Add(job);
+    Dispatch();
+  } else if (outcome.ok() && job->operation->wants_verification()) {
+    verifiers_.Push([this, job, outcome = *std::move(outcome)]() mutable {
+      VerifyAndComplete(*job, std::move(outcome));
+    });
+  } else {
+    Complete(*job, std::move(outcome));
+  }
 }
 
 void Engine::VerifyAndComplete(Job& job, Outcome outcome) {
@@ -164,11 +213,17 @@ void Engine::VerifyAndComplete(Job& job, Outcome outcome) {
     return;
   }
   outcome.verification = *verification;
+  if (job.operation->evidence_bytes() > 0) {
+    // A copy, or a kept reply would hold on to the evidence.
+    outcome.payload = std::string(outcome.payload.Subcord(0, TotalBytes(job.operation->outputs())));
+  }
   Complete(job, std::move(outcome));
 }
 
 void Engine::Complete(Job& job, absl::StatusOr<Outcome> outcome) {
   job.ticket->LeaveQueue();
+  if (Transaction* transaction = job.operation->transaction())
+    transaction->End(outcome, job.payload);
   std::exchange(job.completion, nullptr)(std::move(outcome));
   const std::scoped_lock lock(mutex_);
   if (++completed_ == submitted_) idle_.notify_all();

@@ -17,6 +17,7 @@
 #include "server/engine/admission.h"
 #include "server/engine/arena.h"
 #include "server/engine/batcher.h"
+#include "server/engine/cache/store.h"
 #include "server/engine/job.h"
 #include "server/engine/limits.h"
 #include "server/engine/task_queue.h"
@@ -33,7 +34,8 @@ class Engine {
   // Completes what has been submitted. No Job may outlive the Engine.
   ~Engine();
 
-  // Checks the limits and reserves the job's share of them, before its payload need exist.
+  // Checks the limits and reserves the job's share of them and of the caches' memory, before its
+  // payload need exist.
   absl::StatusOr<std::shared_ptr<Job>> Admit(std::unique_ptr<const Operation> operation);
 
   // Checks and queues an admitted job, with as many bytes of payload as its operation's inputs
@@ -46,13 +48,14 @@ class Engine {
   // one with its batch.
   void Cancel(Job& job);
 
-  // From now on, Admit answers UNAVAILABLE.
-  void StopAdmitting() { admission_.Close(); }
+  // From now on, Admit and opening a cache answer UNAVAILABLE.
+  void StopAdmitting();
   // Then waits until all admitted jobs are gone, or for `grace` after the last work.
   void Drain(absl::Duration grace);
 
   const Limits& limits() const { return limits_; }
   std::span<const std::unique_ptr<Device>> devices() const { return devices_; }
+  CacheStore& caches() { return caches_; }
   Load load() const;
 
  private:
@@ -67,9 +70,12 @@ class Engine {
   };
 
   absl::StatusOr<Cost> CheckedCost(const Operation& operation) const;
-  // Hands batches to idle workers. Needs mutex_.
-  void Dispatch();
+  // Hands batches to idle workers. If `own` can run alone at once, its task is returned instead.
+  // Needs mutex_.
+  TaskQueue::Task Dispatch(const Job* own = nullptr);
   void Run(Worker& worker, const Batch& batch, std::span<std::byte> memory);
+  // Takes a job on to its next device, to verification, or to its end.
+  void Continue(const std::shared_ptr<Job>& job, absl::StatusOr<Outcome> outcome);
   void VerifyAndComplete(Job& job, Outcome outcome);
   void Complete(Job& job, absl::StatusOr<Outcome> outcome);
   // Returns how many jobs have ever been submitted.
@@ -79,6 +85,7 @@ class Engine {
   const std::vector<std::unique_ptr<Device>> devices_;
   const Clock clock_;
   Admission admission_;
+  CacheStore caches_;
 
   mutable std::mutex mutex_;
   std::condition_variable idle_;

@@ -23,11 +23,17 @@ absl::StatusOr<TokenTensor> AddHeads(std::string_view name, const TensorSpec& sp
                    ", but the limit is 1 to ", most_size);
   }
   if (!inputs.empty() && tensor.dtype != inputs.front().spec->dtype) {
-    return Invalid(name, " has dtype ", DTypeName(tensor.dtype), ", but must have q's, ",
-                   DTypeName(inputs.front().spec->dtype));
+    return Invalid(name, " has dtype ", DTypeName(tensor.dtype), ", but must have ",
+                   inputs.front().name, "'s, ", DTypeName(inputs.front().spec->dtype));
   }
   inputs.push_back({name, spec, tensor.bytes()});
   return tensor;
+}
+
+absl::Status CheckValuesMatchKeys(const TokenTensor& k, const TokenTensor& v) {
+  if (v.batches == k.batches && v.tokens == k.tokens && v.heads == k.heads) return absl::OkStatus();
+  return Invalid(Shaped("v", v), " and ", Shaped("k", k),
+                 ", but they may differ only in the last axis");
 }
 
 absl::Status CheckLengths(std::string_view name, std::span<const int32_t> lengths,

@@ -20,10 +20,12 @@ namespace attnd::engine {
 // Such as "q has shape [14, 8, 64]".
 std::string Shaped(std::string_view name, const TokenTensor& tensor);
 
-// Checks q, k or v and appends it to `inputs`, of which q is the first.
+// Checks q, k or v and appends it to `inputs`, whose first sets the dtype.
 absl::StatusOr<TokenTensor> AddHeads(std::string_view name, const TensorSpec& spec, Layout layout,
                                      int32_t most_size, const Limits& limits,
                                      std::vector<PayloadPart>& inputs);
+
+absl::Status CheckValuesMatchKeys(const TokenTensor& k, const TokenTensor& v);
 
 // `lengths`, if any, are one for each sequence and fit in `tensor`.
 absl::Status CheckLengths(std::string_view name, std::span<const int32_t> lengths,

@@ -2,11 +2,10 @@
 #define ATTND_SERVER_ENGINE_JOB_H_
 
 #include <atomic>
-#include <cstdint>
-#include <functional>
+#include <cstddef>
 #include <memory>
 #include <optional>
-#include <string>
+#include <span>
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
@@ -15,31 +14,11 @@
 #include "absl/strings/cord.h"
 #include "absl/time/time.h"
 #include "server/engine/admission.h"
+#include "server/engine/clock.h"
 #include "server/engine/operation.h"
-#include "server/engine/verification.h"
+#include "server/engine/outcome.h"
 
 namespace attnd::engine {
-
-// Called from any thread.
-using Clock = std::function<absl::Time()>;
-
-// As attnd.v1.Stats.
-struct Stats {
-  std::string device;
-  std::string kernel;
-  int32_t batch_size = 0;
-  double queue_seconds = 0;
-  double copy_seconds = 0;
-  double compute_seconds = 0;
-  int64_t device_bytes = 0;
-};
-
-struct Outcome {
-  // The operation's outputs, end to end.
-  absl::Cord payload;
-  Stats stats;
-  std::optional<Verification> verification;
-};
 
 using Completion = absl::AnyInvocable<void(absl::StatusOr<Outcome>) &&>;
 
@@ -52,6 +31,12 @@ struct Job {
   Cost cost;
   // Operation::KernelOn each device.
   std::vector<const void*> kernels;
+  // Those that hold its caches and that it has yet to run on, last first. If none, any will do.
+  std::vector<const Device*> devices;
+
+  // A transport may set this if its thread can spare a fraction of a millisecond. Waking another
+  // thread takes as long as a short job does.
+  bool may_run_on_submitter = false;
 
   // Set by Engine::Submit.
   absl::Cord payload;
@@ -59,7 +44,15 @@ struct Job {
   absl::Time deadline = absl::InfiniteFuture();
   Completion completion;
 
+  // The outputs and then any evidence, which each device adds to. `reply` owns the bytes.
+  absl::Cord reply;
+  std::span<std::byte> reply_bytes;
+  // Of the devices that it has run on so far.
+  std::optional<Stats> stats;
+
   std::atomic<bool> cancelled = false;
+
+  bool RunsOn(const Device* device) const { return devices.empty() || devices.back() == device; }
 
   // An error once nobody waits for the result.
   absl::Status StillWanted(absl::Time now) const {

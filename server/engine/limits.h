@@ -14,8 +14,13 @@ struct Limits {
   double compute_seconds = 30;               // --max-compute-seconds
 
   // A request that would take the server past one of these gets RESOURCE_EXHAUSTED.
-  int64_t queued_requests = 4096;              // --max-queued-requests
-  int64_t in_flight_bytes = int64_t{8} << 30;  // --max-in-flight-bytes
+  int64_t queued_requests = 4096;               // --max-queued-requests
+  int64_t in_flight_bytes = int64_t{8} << 30;   // --max-in-flight-bytes
+  int64_t cache_host_bytes = int64_t{2} << 30;  // --cache-host-memory
+
+  double cache_idle_seconds = 600;  // --cache-idle-seconds
+  // A larger reply to a change is not kept for a retry.
+  int64_t kept_reply_bytes = int64_t{4} << 20;  // --max-kept-reply-bytes
 };
 
 // Jobs join a batch while it stays within both. A job past either runs alone.

@@ -5,8 +5,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
@@ -16,11 +18,14 @@
 #include "absl/strings/cord.h"
 #include "server/device/device.h"
 #include "server/engine/byte_source.h"
+#include "server/engine/outcome.h"
 #include "server/engine/regions.h"
 #include "server/engine/tensor.h"
 #include "server/engine/verification.h"
 
 namespace attnd::engine {
+
+class Transaction;
 
 // Blocks of device memory start and end on multiples of this.
 inline constexpr int64_t kDeviceAlignment = 256;
@@ -36,6 +41,8 @@ struct Cost {
 
 // How one batch runs: one copy in, launches, and one copy out.
 struct BatchPlan {
+  using Kernel = absl::AnyInvocable<absl::Status(StreamHandle) const>;
+
   // How each job is computed, for its Stats.
   std::vector<std::string_view> kernels;
 
@@ -46,15 +53,23 @@ struct BatchPlan {
   // Keeps alive what the other sources read.
   std::shared_ptr<const void> tables;
 
-  // None if there is nothing to compute.
-  std::vector<absl::AnyInvocable<absl::Status(StreamHandle) const>> launches;
+  // The kernels of one launch are queued together. Between launches, a batch can stop. None if
+  // there is nothing to compute.
+  std::vector<std::vector<Kernel>> launches;
 
   std::span<std::byte> output;
   // Writes the jobs' replies, in order.
   RegionList downloads;
+
+  // To the last launch.
+  void AddKernel(Kernel kernel) {
+    if (launches.empty()) launches.emplace_back();
+    launches.back().push_back(std::move(kernel));
+  }
 };
 
-// A valid request, without its payload. Immutable, and no larger than a few times its header.
+// A valid request, without its payload. Immutable but for its transaction, and no larger than a few
+// times its header.
 class Operation {
  public:
   virtual ~Operation() = default;
@@ -68,6 +83,14 @@ class Operation {
   // Refuses values that a header cannot show to be wrong. One quick pass at most.
   virtual absl::Status CheckPayload(const absl::Cord& /*payload*/) const {
     return absl::OkStatus();
+  }
+
+  // Null if it names no caches. Otherwise it runs on each device that holds some of them, and the
+  // cost and the plan are for the sequences there.
+  virtual Transaction* transaction() const { return nullptr; }
+  // Set if it needs no device. It is then never planned.
+  virtual std::optional<absl::StatusOr<Outcome>> AnswerAtOnce(const absl::Cord& /*payload*/) const {
+    return std::nullopt;
   }
 
   virtual Cost CostOn(const Device& device) const = 0;
@@ -84,12 +107,16 @@ class Operation {
   // Writes the bytes of a new reply that the plan's downloads will not.
   virtual void FillPadding(std::span<std::byte> /*reply*/) const {}
 
-  virtual bool wants_verification() const = 0;
-  virtual double VerificationSeconds() const = 0;
-  // Asks `still_wanted` now and then, and gives up with its error.
+  virtual bool wants_verification() const { return false; }
+  virtual double VerificationSeconds() const { return 0; }
+  // What verification needs from caches. The plan downloads it into the reply, after the outputs.
+  virtual int64_t evidence_bytes() const { return 0; }
+  // Only if it is wanted. Asks `still_wanted` now and then, and gives up with its error.
   virtual absl::StatusOr<Verification> Verify(
-      const absl::Cord& payload, const absl::Cord& reply,
-      absl::FunctionRef<absl::Status()> still_wanted) const = 0;
+      const absl::Cord& /*payload*/, const absl::Cord& /*reply*/,
+      absl::FunctionRef<absl::Status()> /*still_wanted*/) const {
+    return absl::UnimplementedError("this operation has nothing to verify");
+  }
 };
 
 }  // namespace attnd::engine

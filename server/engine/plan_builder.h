@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "absl/strings/cord.h"
 #include "server/engine/operation.h"
@@ -46,6 +47,21 @@ class PlanBuilder {
   int64_t outputs_start_ = 0;
   BatchPlan plan_;
 };
+
+// Adds a schedule's launches, which take `batch.tiles` in turn. A schedule cuts a phase where a
+// batch should be able to stop; from one phase to the next, the device should not wait for the
+// host.
+template <typename Kernel, typename Batch, typename Launch>
+void AddScheduledLaunches(const Kernel& kernel, Batch batch, const std::vector<Launch>& launches,
+                          BatchPlan& plan) {
+  for (size_t i = 0; i < launches.size(); ++i) {
+    if (i > 0 && launches[i].phase == launches[i - 1].phase) plan.launches.emplace_back();
+    batch.phase = launches[i].phase;
+    batch.tile_count = launches[i].tile_count;
+    plan.AddKernel([&kernel, batch](StreamHandle stream) { return kernel.Run(batch, stream); });
+    batch.tiles += batch.tile_count;
+  }
+}
 
 }  // namespace attnd::engine
 

@@ -15,7 +15,8 @@ int64_t ListBytes(const Lists&... lists) {
   return static_cast<int64_t>((std::span(lists).size_bytes() + ...));
 }
 
-// An Operation that wraps a validated header, which has `inputs`, `outputs` and `options.verify`.
+// An Operation that wraps a validated header, which has `inputs` and `outputs`, and may have
+// `options.verify` and `caches`.
 template <typename Problem>
 class ProblemOperation : public Operation {
  public:
@@ -23,7 +24,14 @@ class ProblemOperation : public Operation {
 
   std::span<const PayloadPart> inputs() const final { return problem_.inputs; }
   std::span<const PayloadPart> outputs() const final { return problem_.outputs; }
-  bool wants_verification() const final { return problem_.options.verify; }
+  bool wants_verification() const final {
+    if constexpr (requires { problem_.options.verify; }) return problem_.options.verify;
+    return false;
+  }
+  Transaction* transaction() const final {
+    if constexpr (requires { problem_.caches; }) return problem_.caches.get();
+    return nullptr;
+  }
 
  protected:
   const Problem& problem() const { return problem_; }

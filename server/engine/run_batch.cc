@@ -11,15 +11,16 @@
 namespace attnd::engine {
 namespace {
 
-// Makes `payload` own new memory for a reply, which gRPC then sends without a copy.
-std::span<std::byte> NewReply(const Operation& operation, absl::Cord& payload) {
-  const auto size = static_cast<size_t>(TotalBytes(operation.outputs()));
+// New memory, which gRPC then sends without a copy.
+void MakeReply(Job& job) {
+  const int64_t outputs = TotalBytes(job.operation->outputs());
+  const auto size = static_cast<size_t>(outputs + job.operation->evidence_bytes());
+  if (size == 0) return;
   auto owner = std::make_unique_for_overwrite<char[]>(size);
   const std::span<char> chars(owner.get(), size);
-  if (size == 0) return {};
-  payload = absl::MakeCordFromExternal({chars.data(), size}, [owner = std::move(owner)] {});
-  operation.FillPadding(std::as_writable_bytes(chars));
-  return std::as_writable_bytes(chars);
+  job.reply = absl::MakeCordFromExternal({chars.data(), size}, [owner = std::move(owner)] {});
+  job.reply_bytes = std::as_writable_bytes(chars);
+  job.operation->FillPadding(job.reply_bytes.first(outputs));
 }
 
 // The jobs of a batch that were still wanted when it started.
@@ -28,7 +29,7 @@ class Run {
   Run(const Device& device, Slot& slot, const Clock& clock)
       : device_(&device), slot_(&slot), clock_(&clock), start_(clock()) {}
 
-  void Add(const Job& job, absl::StatusOr<Outcome>& outcome) {
+  void Add(Job& job, absl::StatusOr<Outcome>& outcome) {
     if (const absl::Status wanted = job.StillWanted(start_); !wanted.ok()) {
       outcome = wanted;
       return;
@@ -55,7 +56,7 @@ class Run {
 
  private:
   struct Member {
-    const Job* job;
+    Job* job;
     absl::StatusOr<Outcome>* outcome;
   };
 
@@ -89,17 +90,20 @@ class Run {
     }));
     for (const auto& launch : plan.launches) {
       if (!AnyWanted()) break;
-      ABSL_RETURN_IF_ERROR(slot_->Launch(launch));
+      ABSL_RETURN_IF_ERROR(slot_->Launch([&](StreamHandle stream) -> absl::Status {
+        for (const BatchPlan::Kernel& kernel : launch) ABSL_RETURN_IF_ERROR(kernel(stream));
+        return absl::OkStatus();
+      }));
     }
     return absl::OkStatus();
   }
 
   absl::Status Collect(const BatchPlan& plan) {
-    std::vector<absl::Cord> payloads(members_.size());
     std::vector<std::span<std::byte>> replies;
-    for (size_t i = 0; i < members_.size(); ++i) {
-      replies.push_back(NewReply(*members_[i].job->operation, payloads[i]));
-      if (members_[i].outcome->ok()) (*members_[i].outcome)->payload = payloads[i];
+    for (const auto& [job, outcome] : members_) {
+      if (job->reply.empty()) MakeReply(*job);
+      replies.push_back(job->reply_bytes);
+      if (outcome->ok()) (*outcome)->payload = job->reply;
     }
     if (plan.launches.empty()) return absl::OkStatus();
     return slot_->Download(plan.output, [&](int64_t offset, std::span<const std::byte> piece) {

@@ -30,6 +30,8 @@ class ChunkedCall final : public ChunkedReactor {
   void OnReadDone(bool ok) override {
     const absl::Status status = ok ? Accept(std::exchange(incoming_, {})) : CheckComplete();
     if (!status.ok()) {
+      // The job must let go of its caches before the caller hears of it.
+      SetJob(nullptr);
       Finish(ToGrpc(status));
     } else if (ok) {
       StartRead(&incoming_);
@@ -72,17 +74,20 @@ class ChunkedCall final : public ChunkedReactor {
   }
 
   absl::Status Admit(const v1::Call& header) {
-    ABSL_ASSIGN_OR_RETURN(DecodedCall call,
-                          Decode(header, engine_->limits(), *outgoing_.mutable_header()));
+    ABSL_ASSIGN_OR_RETURN(DecodedCall call, Decode(header, *engine_, *outgoing_.mutable_header()));
     for (size_t i = 0; i < call.data.size(); ++i) {
       if (call.data[i]->empty()) continue;
       return Invalid(call.operation->inputs()[i].name,
                      " has data in the header, but a chunked call sends all data in chunks");
     }
     ABSL_ASSIGN_OR_RETURN(auto job, engine_->Admit(std::move(call.operation)));
-    const std::scoped_lock lock(job_mutex_);
-    job_ = std::move(job);
+    SetJob(std::move(job));
     return absl::OkStatus();
+  }
+
+  void SetJob(std::shared_ptr<engine::Job> job) {
+    const std::scoped_lock lock(job_mutex_);
+    job_.swap(job);
   }
 
   absl::Status CheckComplete() const {
@@ -117,7 +122,7 @@ class ChunkedCall final : public ChunkedReactor {
 
   engine::Engine* engine_;
   grpc::CallbackServerContext* context_;
-  // Orders the one write of job_ with OnCancel's read.
+  // Orders the writes of job_ with OnCancel's read.
   std::mutex job_mutex_;
   std::shared_ptr<engine::Job> job_;
   v1::ChunkedRequest incoming_;

@@ -10,26 +10,9 @@
 namespace attnd::rpc {
 namespace {
 
-template <typename T>
-std::vector<T> ToVector(const google::protobuf::RepeatedField<T>& field) {
-  return {field.begin(), field.end()};
-}
-
-// Inputs are added in the order of their field numbers, which is that of the payload.
-absl::Status AddInput(std::string_view name, const v1::Tensor& tensor, engine::TensorSpec& spec,
-                      DecodedCall& call) {
-  ABSL_ASSIGN_OR_RETURN(spec, DecodeSpec(name, tensor));
-  call.data.push_back(&tensor.data());
-  return absl::OkStatus();
-}
-
-absl::Status AddInput(std::string_view name, const v1::Tensor& tensor,
-                      std::optional<engine::TensorSpec>& spec, DecodedCall& call) {
-  return IsSet(tensor) ? AddInput(name, tensor, spec.emplace(), call) : absl::OkStatus();
-}
-
 template <typename Request, typename Header>
-absl::Status AddHeads(const Request& request, Header& header, DecodedCall& call) {
+absl::Status AddHeadsAndCaches(const Request& request, Header& header, DecodedCall& call) {
+  if (request.has_caches()) header.caches = DecodeCaches(request.caches());
   ABSL_RETURN_IF_ERROR(AddInput("q", request.q(), header.q, call));
   ABSL_RETURN_IF_ERROR(AddInput("k", request.k(), header.k, call));
   return AddInput("v", request.v(), header.v, call);
@@ -64,21 +47,22 @@ absl::StatusOr<engine::MaskListSpec> DecodeMaskList(const v1::MaskList& masks) {
 
 }  // namespace
 
-absl::StatusOr<DecodedCall> Decode(const v1::AttentionRequest& request, const Limits& limits) {
+absl::StatusOr<DecodedCall> Decode(const v1::AttentionRequest& request, engine::Engine& engine) {
   DecodedCall call;
   engine::AttentionHeader header;
-  ABSL_RETURN_IF_ERROR(AddHeads(request, header, call));
+  ABSL_RETURN_IF_ERROR(AddHeadsAndCaches(request, header, call));
   ABSL_RETURN_IF_ERROR(AddInput("mask", request.mask(), header.mask, call));
   if (request.has_masks()) {
     ABSL_ASSIGN_OR_RETURN(header.masks, DecodeMaskList(request.masks()));
     call.data.push_back(&request.masks().data());
   }
   ABSL_ASSIGN_OR_RETURN(header.options, DecodeOptions(request));
-  ABSL_ASSIGN_OR_RETURN(call.operation, engine::MakeAttention(std::move(header), limits));
+  ABSL_ASSIGN_OR_RETURN(
+      call.operation, engine::MakeAttention(std::move(header), engine.limits(), &engine.caches()));
   return call;
 }
 
-absl::StatusOr<DecodedCall> Decode(const v1::SoftmaxRequest& request, const Limits& limits) {
+absl::StatusOr<DecodedCall> Decode(const v1::SoftmaxRequest& request, engine::Engine& engine) {
   DecodedCall call;
   engine::SoftmaxHeader header{.options = {.max_bias = request.max_bias(),
                                            .sinks = ToVector(request.sinks()),
@@ -87,16 +71,16 @@ absl::StatusOr<DecodedCall> Decode(const v1::SoftmaxRequest& request, const Limi
   ABSL_RETURN_IF_ERROR(AddInput("mask", request.mask(), header.mask, call));
   if (request.has_scale()) header.options.scale = request.scale();
   if (request.has_axis()) header.options.axis = request.axis();
-  ABSL_ASSIGN_OR_RETURN(call.operation, engine::MakeSoftmax(std::move(header), limits));
+  ABSL_ASSIGN_OR_RETURN(call.operation, engine::MakeSoftmax(std::move(header), engine.limits()));
   return call;
 }
 
-absl::StatusOr<DecodedCall> Decode(const v1::GatedDeltaRequest& request, const Limits& limits) {
+absl::StatusOr<DecodedCall> Decode(const v1::GatedDeltaRequest& request, engine::Engine& engine) {
   DecodedCall call;
   engine::GatedDeltaHeader header{.options = {.lens = ToVector(request.lens()),
                                               .l2norm = request.l2norm(),
                                               .verify = request.verify()}};
-  ABSL_RETURN_IF_ERROR(AddHeads(request, header, call));
+  ABSL_RETURN_IF_ERROR(AddHeadsAndCaches(request, header, call));
   ABSL_RETURN_IF_ERROR(AddInput("g", request.g(), header.g, call));
   ABSL_RETURN_IF_ERROR(AddInput("beta", request.beta(), header.beta, call));
   ABSL_RETURN_IF_ERROR(AddInput("token_mask", request.token_mask(), header.token_mask, call));
@@ -105,25 +89,36 @@ absl::StatusOr<DecodedCall> Decode(const v1::GatedDeltaRequest& request, const L
   ABSL_ASSIGN_OR_RETURN(header.options.layout, DecodeLayout(request.layout()));
   if (request.has_scale()) header.options.scale = request.scale();
   if (request.has_delta()) header.options.delta = request.delta();
-  ABSL_ASSIGN_OR_RETURN(call.operation, engine::MakeGatedDelta(std::move(header), limits));
+  ABSL_ASSIGN_OR_RETURN(
+      call.operation, engine::MakeGatedDelta(std::move(header), engine.limits(), &engine.caches()));
   return call;
 }
 
-absl::StatusOr<DecodedCall> Decode(const v1::Call& call, const Limits& limits, v1::Result& result) {
+absl::StatusOr<DecodedCall> Decode(const v1::Call& call, engine::Engine& engine,
+                                   v1::Result& result) {
   switch (call.operation_case()) {
     case v1::Call::kAttention:
       result.mutable_attention();
-      return Decode(call.attention(), limits);
+      return Decode(call.attention(), engine);
     case v1::Call::kSoftmax:
       result.mutable_softmax();
-      return Decode(call.softmax(), limits);
+      return Decode(call.softmax(), engine);
     case v1::Call::kGatedDelta:
       result.mutable_gated_delta();
-      return Decode(call.gated_delta(), limits);
+      return Decode(call.gated_delta(), engine);
+    case v1::Call::kWriteCache:
+      result.mutable_write_cache();
+      return Decode(call.write_cache(), engine);
+    case v1::Call::kReadCache:
+      result.mutable_read_cache();
+      return Decode(call.read_cache(), engine);
+    case v1::Call::kTruncateCache:
+      result.mutable_truncate_cache();
+      return Decode(call.truncate_cache(), engine);
     case v1::Call::OPERATION_NOT_SET:
       break;
   }
-  return engine::Invalid("the header names no operation that this server has");
+  return engine::Invalid("the call names no operation that this server has");
 }
 
 void Encode(const engine::Operation& operation, const engine::Outcome& outcome, ReplyData data,
@@ -144,7 +139,9 @@ void Encode(const engine::Operation& operation, const engine::Outcome& outcome, 
 void Encode(const engine::Operation& operation, const engine::Outcome& outcome, ReplyData data,
             v1::GatedDeltaReply& reply) {
   EncodeOutput(operation, 0, outcome, data, *reply.mutable_out());
-  EncodeOutput(operation, 1, outcome, data, *reply.mutable_state());
+  if (operation.outputs().size() > 1) {
+    EncodeOutput(operation, 1, outcome, data, *reply.mutable_state());
+  }
   EncodeReports(outcome, reply);
 }
 
@@ -159,6 +156,15 @@ void Encode(const engine::Operation& operation, const engine::Outcome& outcome, 
       break;
     case v1::Result::kGatedDelta:
       Encode(operation, outcome, data, *result.mutable_gated_delta());
+      break;
+    case v1::Result::kWriteCache:
+      Encode(operation, outcome, data, *result.mutable_write_cache());
+      break;
+    case v1::Result::kReadCache:
+      Encode(operation, outcome, data, *result.mutable_read_cache());
+      break;
+    case v1::Result::kTruncateCache:
+      Encode(operation, outcome, data, *result.mutable_truncate_cache());
       break;
     case v1::Result::OPERATION_NOT_SET:
       break;

@@ -4,17 +4,19 @@
 
 #include "absl/status/statusor.h"
 #include "attnd/v1/attnd.pb.h"
-#include "server/engine/limits.h"
+#include "server/engine/engine.h"
+#include "server/rpc/cache_messages.h"
 #include "server/rpc/wire.h"
 
 namespace attnd::rpc {
 
 // Each validates all of a request but its data, to which the result points.
-absl::StatusOr<DecodedCall> Decode(const v1::AttentionRequest& request, const Limits& limits);
-absl::StatusOr<DecodedCall> Decode(const v1::SoftmaxRequest& request, const Limits& limits);
-absl::StatusOr<DecodedCall> Decode(const v1::GatedDeltaRequest& request, const Limits& limits);
+absl::StatusOr<DecodedCall> Decode(const v1::AttentionRequest& request, engine::Engine& engine);
+absl::StatusOr<DecodedCall> Decode(const v1::SoftmaxRequest& request, engine::Engine& engine);
+absl::StatusOr<DecodedCall> Decode(const v1::GatedDeltaRequest& request, engine::Engine& engine);
 // Also makes `result` the operation's, so that Encode knows which to write.
-absl::StatusOr<DecodedCall> Decode(const v1::Call& call, const Limits& limits, v1::Result& result);
+absl::StatusOr<DecodedCall> Decode(const v1::Call& call, engine::Engine& engine,
+                                   v1::Result& result);
 
 void Encode(const engine::Operation& operation, const engine::Outcome& outcome, ReplyData data,
             v1::AttentionReply& reply);

@@ -15,6 +15,9 @@ namespace attnd {
 struct ServerOptions {
   // HOST:PORT. Port 0 takes any free one.
   std::string listen = "127.0.0.1:50051";
+  // HOST:PORT at which callers reach this very server, for the calls on its caches. Empty if they
+  // need no other address than the one they have.
+  std::string advertise;
   Limits limits;
   BatchLimits batch;
   // How long Shutdown, once no work is left, waits for callers to finish uploads and read replies.

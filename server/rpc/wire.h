@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -74,6 +75,24 @@ inline absl::StatusOr<engine::TensorSpec> DecodeSpec(std::string_view name,
   return engine::TensorSpec{dtype, {tensor.shape().begin(), tensor.shape().end()}};
 }
 
+template <typename T>
+std::vector<T> ToVector(const google::protobuf::RepeatedField<T>& field) {
+  return {field.begin(), field.end()};
+}
+
+// Inputs are added in the order of their field numbers, which is that of the payload.
+inline absl::Status AddInput(std::string_view name, const v1::Tensor& tensor,
+                             engine::TensorSpec& spec, DecodedCall& call) {
+  ABSL_ASSIGN_OR_RETURN(spec, DecodeSpec(name, tensor));
+  call.data.push_back(&tensor.data());
+  return absl::OkStatus();
+}
+
+inline absl::Status AddInput(std::string_view name, const v1::Tensor& tensor,
+                             std::optional<engine::TensorSpec>& spec, DecodedCall& call) {
+  return IsSet(tensor) ? AddInput(name, tensor, spec.emplace(), call) : absl::OkStatus();
+}
+
 // Describes output `index` of a job.
 inline void EncodeOutput(const engine::Operation& operation, size_t index,
                          const engine::Outcome& outcome, ReplyData data, v1::Tensor& tensor) {
@@ -87,17 +106,20 @@ inline void EncodeOutput(const engine::Operation& operation, size_t index,
       outcome.payload.Subcord(engine::TotalBytes(operation.outputs().first(index)), part.bytes));
 }
 
-// Sets the `stats` and `verification` of any operation's reply.
+inline void EncodeStats(const engine::Stats& stats, v1::Stats& stated) {
+  stated.set_device(stats.device);
+  stated.set_kernel(stats.kernel);
+  stated.set_batch_size(stats.batch_size);
+  stated.set_queue_seconds(stats.queue_seconds);
+  stated.set_copy_seconds(stats.copy_seconds);
+  stated.set_compute_seconds(stats.compute_seconds);
+  stated.set_device_bytes(stats.device_bytes);
+}
+
+// Sets the `stats` and `verification` of an operation's reply.
 template <typename Reply>
 void EncodeReports(const engine::Outcome& outcome, Reply& reply) {
-  v1::Stats& stats = *reply.mutable_stats();
-  stats.set_device(outcome.stats.device);
-  stats.set_kernel(outcome.stats.kernel);
-  stats.set_batch_size(outcome.stats.batch_size);
-  stats.set_queue_seconds(outcome.stats.queue_seconds);
-  stats.set_copy_seconds(outcome.stats.copy_seconds);
-  stats.set_compute_seconds(outcome.stats.compute_seconds);
-  stats.set_device_bytes(outcome.stats.device_bytes);
+  EncodeStats(outcome.stats, *reply.mutable_stats());
   if (!outcome.verification) return;
   v1::Verification& verification = *reply.mutable_verification();
   verification.set_relative_error(outcome.verification->relative_error);

@@ -5,9 +5,11 @@
 #include <cstring>
 #include <utility>
 
+#include "absl/hash/hash.h"
 #include "absl/status/status_macros.h"
 #include "server/engine/attention/plan.h"
 #include "server/engine/attention/verification.h"
+#include "server/engine/cache/operations.h"
 #include "server/engine/problem_operation.h"
 
 namespace attnd::engine {
@@ -20,13 +22,16 @@ class AttentionOperation final : public ProblemOperation<AttentionProblem> {
   int64_t header_bytes() const override {
     const AttentionOptions& options = problem().options;
     return ListBytes(options.q_lens, options.kv_lens, options.q_offsets, options.alibi_slopes,
-                     options.sinks, problem().masks, problem().mask_indices);
+                     options.sinks, problem().masks, problem().mask_indices) +
+           (problem().caches != nullptr ? ListBytes(problem().caches->uses()) : 0);
   }
 
-  Cost CostOn(const Device& device) const override {
-    return AttentionCost(problem(), *KernelFor(device));
+  absl::Status CheckPayload(const absl::Cord& payload) const override {
+    return CheckFreedKeysAreHidden(problem(), payload);
   }
-  const void* KernelOn(const Device& device) const override { return KernelFor(device); }
+
+  Cost CostOn(const Device& device) const override { return AttentionCost(problem(), device); }
+  const void* KernelOn(const Device& device) const override { return &problem().KernelOn(device); }
 
   bool CanShareBatchWith(const Operation& other) const override {
     const AttentionProblem* theirs = ProblemOf(other);
@@ -36,7 +41,7 @@ class AttentionOperation final : public ProblemOperation<AttentionProblem> {
   BatchPlan Plan(std::span<const Operation* const> batch,
                  std::span<const absl::Cord* const> payloads, const Device& device,
                  std::span<std::byte> memory) const override {
-    return PlanAttention(ProblemsOf(batch), payloads, *KernelFor(device), memory);
+    return PlanAttention(ProblemsOf(batch), payloads, device, memory);
   }
 
   void FillPadding(std::span<std::byte> reply) const override {
@@ -52,23 +57,42 @@ class AttentionOperation final : public ProblemOperation<AttentionProblem> {
   }
 
   double VerificationSeconds() const override { return AttentionVerificationSeconds(problem()); }
+  int64_t evidence_bytes() const override {
+    const std::vector<Evidence> evidence = problem().ListEvidence();
+    return evidence.empty() ? 0 : evidence.back().v.end() - evidence.front().k.start;
+  }
   absl::StatusOr<Verification> Verify(
       const absl::Cord& payload, const absl::Cord& reply,
       absl::FunctionRef<absl::Status()> still_wanted) const override {
     return VerifyAttention(problem(), payload, reply, still_wanted);
   }
-
- private:
-  const AttentionKernel* KernelFor(const Device& device) const {
-    return &device.AttentionKernelFor(problem().shape);
-  }
 };
+
+uint64_t HashOf(const AttentionHeader& header) {
+  const AttentionOptions& options = header.options;
+  const MaskListSpec none;
+  const MaskListSpec& masks = header.masks ? *header.masks : none;
+  return absl::HashOf(header.q, header.k, header.v, header.mask, header.masks.has_value(),
+                      masks.indices, masks.dtypes, masks.shapes, options.layout, options.q_lens,
+                      options.kv_lens, options.causal, options.q_offsets, options.window_left,
+                      options.window_right, options.scale, options.softcap, options.alibi_slopes,
+                      options.max_bias, options.sinks, options.return_lse, options.verify);
+}
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<const Operation>> MakeAttention(AttentionHeader header,
-                                                               const Limits& limits) {
-  ABSL_ASSIGN_OR_RETURN(AttentionProblem problem, ValidateAttention(std::move(header), limits));
+                                                               const Limits& limits,
+                                                               CacheStore* store) {
+  std::shared_ptr<Transaction> caches;
+  if (header.caches) {
+    ABSL_ASSIGN_OR_RETURN(caches, header.k || header.v
+                                      ? store->BeginChange(*header.caches, HashOf(header))
+                                      : store->BeginRead(*header.caches));
+    if (caches->repeated() != nullptr) return MakeRepeat(std::move(caches));
+  }
+  ABSL_ASSIGN_OR_RETURN(AttentionProblem problem,
+                        ValidateAttention(std::move(header), limits, std::move(caches)));
   return std::make_unique<AttentionOperation>(std::move(problem));
 }
 

@@ -5,14 +5,17 @@
 
 #include "absl/status/statusor.h"
 #include "server/engine/attention/problem.h"
+#include "server/engine/cache/store.h"
 #include "server/engine/limits.h"
 #include "server/engine/operation.h"
 
 namespace attnd::engine {
 
 // Validates a header. The inputs are q, k, v and any masks; the outputs are out and maybe lse.
+// `store` is needed if the header names caches.
 absl::StatusOr<std::unique_ptr<const Operation>> MakeAttention(AttentionHeader header,
-                                                               const Limits& limits);
+                                                               const Limits& limits,
+                                                               CacheStore* store = nullptr);
 
 }  // namespace attnd::engine
 

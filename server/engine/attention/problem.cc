@@ -10,12 +10,16 @@ int32_t AttentionProblem::QueryCount(int32_t sequence) const {
 
 int32_t AttentionProblem::KeyCount(int32_t sequence) const {
   if (!options.kv_lens.empty()) return options.kv_lens[sequence];
-  return options.q_lens.empty() ? k.tokens : options.q_lens[sequence];
+  return options.q_lens.empty() || k.tokens == 0 ? k.tokens : options.q_lens[sequence];
+}
+
+int32_t AttentionProblem::ContextLength(int32_t sequence) const {
+  return caches != nullptr ? caches->uses()[sequence].after.length : KeyCount(sequence);
 }
 
 void AttentionProblem::ForEachSequence(
     absl::FunctionRef<void(const RequestSequence&)> visit) const {
-  if (q.tokens == 0) return;
+  if (q.tokens == 0 && caches == nullptr) return;
   RequestSequence sequence{.mask = masks.empty() ? kNoMask : 0};
   for (; sequence.index < sequence_count; ++sequence.index) {
     if (options.layout == Layout::kPacked) {
@@ -28,24 +32,53 @@ void AttentionProblem::ForEachSequence(
     sequence.queries.count = QueryCount(sequence.index);
     sequence.keys.count = KeyCount(sequence.index);
     if (!mask_indices.empty()) sequence.mask = mask_indices[sequence.index];
-    if (sequence.queries.count > 0) visit(sequence);
+    if (caches != nullptr) sequence.cache = &caches->uses()[sequence.index];
+    if (sequence.queries.count > 0 || caches != nullptr) visit(sequence);
   }
 }
 
+void AttentionProblem::ForEachSequenceOn(
+    const Device& device, absl::FunctionRef<void(const RequestSequence&)> visit) const {
+  ForEachSequence([&](const RequestSequence& sequence) {
+    if (sequence.cache == nullptr || &sequence.cache->device() == &device) visit(sequence);
+  });
+}
+
+std::vector<Evidence> AttentionProblem::ListEvidence() const {
+  if (caches == nullptr || !options.verify) return {};
+  std::vector<Evidence> evidence;
+  int64_t end = TotalBytes(outputs);
+  for (const CacheUse& use : caches->uses()) {
+    const auto place = [&](int32_t size) {
+      const TokenTensor tensor{.dtype = shape.dtype,
+                               .tokens = use.before.kept().size(),
+                               .heads = shape.kv_heads,
+                               .size = size,
+                               .start = end};
+      end = tensor.end();
+      return tensor;
+    };
+    evidence.push_back({place(shape.key_size), place(shape.value_size)});
+  }
+  return evidence;
+}
+
 AttentionSequence AttentionProblem::ForKernel(const RequestSequence& sequence) const {
-  int32_t q_offset = sequence.keys.count - sequence.queries.count;
+  const KeyRange context = sequence.context();
+  int32_t q_offset = context.end - sequence.queries.count;
   if (!options.q_offsets.empty()) {
     q_offset = options.q_offsets[options.q_offsets.size() == 1 ? 0 : sequence.index];
   }
   return {.q_len = sequence.queries.count,
-          .kv_len = sequence.keys.count,
+          .kv_len = context.end,
           .q_offset = q_offset,
           .window_left = options.window_left.value_or(kUnbounded),
           .window_right = options.causal ? 0 : options.window_right.value_or(kUnbounded),
           .scale = options.scale.value_or(static_cast<float>(1 / std::sqrt(shape.key_size))),
           .softcap = options.softcap,
           .max_bias = options.max_bias,
-          .mask_batch = static_cast<int32_t>(sequence.queries.batch)};
+          .mask_batch = static_cast<int32_t>(sequence.queries.batch),
+          .first_kept = context.begin};
 }
 
 }  // namespace attnd::engine

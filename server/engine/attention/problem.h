@@ -3,12 +3,16 @@
 #define ATTND_SERVER_ENGINE_ATTENTION_PROBLEM_H_
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/cord.h"
 #include "kernels/attention.h"
+#include "server/device/device.h"
+#include "server/engine/cache/transaction.h"
 #include "server/engine/limits.h"
 #include "server/engine/mask_tensor.h"
 #include "server/engine/tensor.h"
@@ -41,12 +45,14 @@ struct MaskListSpec {
 
 struct AttentionHeader {
   TensorSpec q;
-  TensorSpec k;
-  TensorSpec v;
+  // Both, or with caches maybe neither.
+  std::optional<TensorSpec> k;
+  std::optional<TensorSpec> v;
   // At most one of these.
   std::optional<TensorSpec> mask;
   std::optional<MaskListSpec> masks;
   AttentionOptions options;
+  std::optional<CacheNames> caches;
 };
 
 inline constexpr int32_t kNoMask = -1;
@@ -59,6 +65,19 @@ struct RequestSequence {
   TokenRange keys;
   // An index into AttentionProblem::masks.
   int32_t mask = kNoMask;
+  // If set, `keys` are only the new ones.
+  const CacheUse* cache = nullptr;
+
+  // The positions of all its keys.
+  KeyRange context() const {
+    return cache != nullptr ? cache->after.kept() : KeyRange{0, keys.count};
+  }
+};
+
+// The keys and values that one cache held before a call that is verified, placed in the reply.
+struct Evidence {
+  TokenTensor k;
+  TokenTensor v;
 };
 
 // A valid header, with each tensor's place in its payload. It keeps nothing for each sequence that
@@ -67,9 +86,12 @@ struct AttentionProblem {
   AttentionOptions options;
   AttentionShape shape;
   int32_t sequence_count = 0;
+  AttentionExtent extent;
+  std::shared_ptr<Transaction> caches;
 
   std::vector<PayloadPart> inputs;
   TokenTensor q;
+  // With no tokens if the call only attends to its caches.
   TokenTensor k;
   TokenTensor v;
   std::vector<MaskTensor> masks;
@@ -85,17 +107,33 @@ struct AttentionProblem {
   bool shares_keys() const { return options.layout != Layout::kPacked && k.batches == 1; }
 
   int32_t QueryCount(int32_t sequence) const;
+  // Its valid rows of k and v, and its Lk, which with a cache is the length after appending those.
   int32_t KeyCount(int32_t sequence) const;
+  int32_t ContextLength(int32_t sequence) const;
 
-  // In order, leaving out sequences with no queries.
+  const AttentionKernel& KernelOn(const Device& device) const {
+    return device.AttentionKernelFor(shape, extent);
+  }
+
+  // In order, leaving out sequences with neither queries nor a cache.
   void ForEachSequence(absl::FunctionRef<void(const RequestSequence&)> visit) const;
+  // Also leaving out those whose caches are elsewhere.
+  void ForEachSequenceOn(const Device& device,
+                         absl::FunctionRef<void(const RequestSequence&)> visit) const;
+
+  // For each sequence, or empty if none is needed.
+  std::vector<Evidence> ListEvidence() const;
 
   // The lengths and options that a kernel reads. Rows and pointers are left for the caller to set.
   AttentionSequence ForKernel(const RequestSequence& sequence) const;
 };
 
-// Every error is an INVALID_ARGUMENT that names its cause.
-absl::StatusOr<AttentionProblem> ValidateAttention(AttentionHeader header, const Limits& limits);
+// `caches` is null, or has begun for header.caches. Every error names its cause.
+absl::StatusOr<AttentionProblem> ValidateAttention(AttentionHeader header, const Limits& limits,
+                                                   std::shared_ptr<Transaction> caches);
+
+// Refuses a query from which neither its window nor its mask hides all the keys that are gone.
+absl::Status CheckFreedKeysAreHidden(const AttentionProblem& problem, const absl::Cord& payload);
 
 }  // namespace attnd::engine
 

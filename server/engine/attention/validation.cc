@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 #include <iterator>
 #include <span>
@@ -26,20 +27,46 @@ absl::Status CheckShapesAgree(const TokenTensor& q, const TokenTensor& k, const 
   if (k.batches != q.batches && k.batches != 1) {
     return refuse("k's batch size must be q's, or 1 to share it");
   }
-  if (v.batches != k.batches || v.tokens != k.tokens || v.heads != k.heads) {
-    return Invalid(Shaped("v", v), " and ", Shaped("k", k),
-                   ", but they may differ only in the last axis");
+  return CheckValuesMatchKeys(k, v);
+}
+
+// For a call that only attends: k and v of the layer's shape, with no tokens.
+absl::Status AddNoKeys(AttentionProblem& problem) {
+  ABSL_ASSIGN_OR_RETURN(const LayerShape layer, problem.caches->Read(/*keys_only=*/true));
+  const TokenTensor& q = problem.q;
+  if (q.dtype != layer.dtype || q.size != layer.key_size || q.heads % layer.heads != 0) {
+    return Invalid(Shaped("q", q), " in ", DTypeName(q.dtype), ", but the layer holds ",
+                   layer.Describe(),
+                   "; q needs their dtype, the first size and a multiple of the heads");
   }
+  if (!problem.options.kv_lens.empty()) return Invalid("kv_lens is set, but k and v are not");
+  problem.k = {
+      .layout = q.layout, .dtype = q.dtype, .heads = layer.heads, .size = q.size, .start = q.end()};
+  problem.v = problem.k;
+  problem.v.size = layer.value_size;
   return absl::OkStatus();
 }
 
-absl::StatusOr<int32_t> CheckSequences(const AttentionProblem& problem, const Limits& limits) {
+absl::Status AddKeys(const AttentionHeader& header, const Limits& limits,
+                     AttentionProblem& problem) {
+  if (problem.caches != nullptr && !header.k && !header.v) return AddNoKeys(problem);
+  if (!header.k || !header.v) return Invalid(header.k ? "v" : "k", " is missing");
+  const Layout layout = problem.options.layout;
+  ABSL_ASSIGN_OR_RETURN(problem.k,
+                        AddHeads("k", *header.k, layout, kMaxHeadSize, limits, problem.inputs));
+  ABSL_ASSIGN_OR_RETURN(problem.v,
+                        AddHeads("v", *header.v, layout, kMaxHeadSize, limits, problem.inputs));
+  return CheckShapesAgree(problem.q, problem.k, problem.v);
+}
+
+absl::StatusOr<int32_t> CheckSequences(const AttentionProblem& problem, bool has_keys,
+                                       const Limits& limits) {
   const AttentionOptions& options = problem.options;
   const bool packed = options.layout == Layout::kPacked;
   ABSL_ASSIGN_OR_RETURN(const int32_t count,
                         CountSequences("q_lens", options.q_lens, problem.q, limits));
   ABSL_RETURN_IF_ERROR(CheckLengths("kv_lens", options.kv_lens, count, "k", problem.k));
-  if (!options.q_lens.empty() && options.kv_lens.empty() &&
+  if (has_keys && !options.q_lens.empty() && options.kv_lens.empty() &&
       (!packed || problem.k.tokens != problem.q.tokens)) {
     return Invalid("q_lens is set, so kv_lens is needed too; it defaults to q_lens only in a ",
                    "packed batch with as many key rows as query rows, and here ",
@@ -70,7 +97,26 @@ absl::Status CheckOptions(const AttentionOptions& options, int32_t heads) {
 }
 
 std::array<int64_t, 3> ScoresOf(const AttentionProblem& problem, int32_t sequence) {
-  return {problem.q.heads, problem.QueryCount(sequence), problem.KeyCount(sequence)};
+  return {problem.q.heads, problem.QueryCount(sequence), problem.ContextLength(sequence)};
+}
+
+// A padded batch's Lk.
+int32_t PaddedKeys(const AttentionProblem& problem) {
+  if (problem.caches == nullptr) return problem.k.tokens;
+  int32_t longest = 0;
+  for (const CacheUse& use : problem.caches->uses()) longest = std::max(longest, use.after.length);
+  return longest;
+}
+
+absl::Status AddCaches(bool has_keys, AttentionProblem& problem) {
+  ABSL_RETURN_IF_ERROR(problem.caches->CheckCount(problem.sequence_count));
+  if (!has_keys) return absl::OkStatus();
+  const AttentionShape& shape = problem.shape;
+  return problem.caches->Grow({.dtype = shape.dtype,
+                               .heads = shape.kv_heads,
+                               .key_size = shape.key_size,
+                               .value_size = shape.value_size},
+                              [&](int32_t sequence) { return problem.KeyCount(sequence); });
 }
 
 absl::Status AddMask(const TensorSpec& spec, const Limits& limits, AttentionProblem& problem) {
@@ -78,7 +124,7 @@ absl::Status AddMask(const TensorSpec& spec, const Limits& limits, AttentionProb
                         MaskTensor::From("mask", spec, problem.v.end(), limits));
   const TokenTensor& q = problem.q;
   if (q.layout != Layout::kPacked) {
-    const std::array<int64_t, 4> scores = {q.batches, q.heads, q.tokens, problem.k.tokens};
+    const std::array<int64_t, 4> scores = {q.batches, q.heads, q.tokens, PaddedKeys(problem)};
     ABSL_RETURN_IF_ERROR(mask.CheckBroadcast("mask", scores));
   } else if (problem.sequence_count == 1) {
     ABSL_RETURN_IF_ERROR(mask.CheckBroadcast("mask", ScoresOf(problem, 0)));
@@ -158,21 +204,22 @@ void AddOutputs(AttentionProblem& problem) {
 
 }  // namespace
 
-absl::StatusOr<AttentionProblem> ValidateAttention(AttentionHeader header, const Limits& limits) {
-  AttentionProblem problem{.options = std::move(header.options)};
-  const auto add = [&](std::string_view name, const TensorSpec& spec) {
-    return AddHeads(name, spec, problem.options.layout, kMaxHeadSize, limits, problem.inputs);
-  };
-  ABSL_ASSIGN_OR_RETURN(problem.q, add("q", header.q));
-  ABSL_ASSIGN_OR_RETURN(problem.k, add("k", header.k));
-  ABSL_ASSIGN_OR_RETURN(problem.v, add("v", header.v));
-  ABSL_RETURN_IF_ERROR(CheckShapesAgree(problem.q, problem.k, problem.v));
+absl::StatusOr<AttentionProblem> ValidateAttention(AttentionHeader header, const Limits& limits,
+                                                   std::shared_ptr<Transaction> caches) {
+  AttentionProblem problem{.options = std::move(header.options), .caches = std::move(caches)};
+  ABSL_ASSIGN_OR_RETURN(problem.q, AddHeads("q", header.q, problem.options.layout, kMaxHeadSize,
+                                            limits, problem.inputs));
+  ABSL_RETURN_IF_ERROR(AddKeys(header, limits, problem));
   problem.shape = {.dtype = problem.q.dtype,
                    .q_heads = problem.q.heads,
                    .kv_heads = problem.k.heads,
                    .key_size = problem.k.size,
                    .value_size = problem.v.size};
-  ABSL_ASSIGN_OR_RETURN(problem.sequence_count, CheckSequences(problem, limits));
+  ABSL_ASSIGN_OR_RETURN(problem.sequence_count,
+                        CheckSequences(problem, header.k.has_value(), limits));
+  if (problem.caches != nullptr) {
+    ABSL_RETURN_IF_ERROR(AddCaches(header.k.has_value(), problem));
+  }
   ABSL_RETURN_IF_ERROR(CheckOptions(problem.options, problem.q.heads));
   if (header.mask) {
     ABSL_RETURN_IF_ERROR(AddMask(*header.mask, limits, problem));
@@ -180,6 +227,8 @@ absl::StatusOr<AttentionProblem> ValidateAttention(AttentionHeader header, const
     ABSL_RETURN_IF_ERROR(AddMaskList(*std::move(header.masks), limits, problem));
   }
   AddOutputs(problem);
+  problem.ForEachSequence(
+      [&](const RequestSequence& sequence) { problem.extent.Add(problem.ForKernel(sequence)); });
   return problem;
 }
 

@@ -21,7 +21,7 @@ struct Row {
 
 // The reference looks at every key of the sequence, even outside its window.
 double RowSeconds(const AttentionTraits& reference, const RequestSequence& sequence) {
-  return reference.TileSeconds(1, sequence.keys.count);
+  return reference.TileSeconds(1, sequence.context().size());
 }
 
 // Visits the sample in order of sequence, head and query, and returns the rows it was drawn from.
@@ -59,6 +59,7 @@ class RowChecker {
       : problem_(&problem),
         payload_(payload),
         reply_(reply),
+        evidence_(problem.ListEvidence()),
         shape_(problem.shape),
         q_(ByteCount(shape_.dtype, int64_t{shape_.q_heads} * shape_.key_pitch())),
         out_(problem.out.head_bytes()),
@@ -75,13 +76,14 @@ class RowChecker {
                                         problem.q.head_bytes()));
     const int32_t kv_head = row.head / problem.shape.group_size();
     if (const std::pair head(row.sequence->index, kv_head); head != loaded_) {
-      problem.k.ReadHead(payload_, row.sequence->keys, kv_head, problem.k.device_pitch(), k_);
-      problem.v.ReadHead(payload_, row.sequence->keys, kv_head, problem.v.device_pitch(), v_);
+      LoadHead(problem.k, &Evidence::k, *row.sequence, kv_head, k_);
+      LoadHead(problem.v, &Evidence::v, *row.sequence, kv_head, v_);
       loaded_ = head;
     }
 
     AttentionSequence sequence = problem.ForKernel(*row.sequence);
     sequence.q_row = -row.query;  // The query is row 0 of q_.
+    sequence.kv_row = -sequence.first_kept;
     const AttentionOptions& options = problem.options;
     if (!options.alibi_slopes.empty()) sequence.alibi_slopes = options.alibi_slopes.data();
     if (!options.sinks.empty()) sequence.sinks = options.sinks.data();
@@ -96,12 +98,23 @@ class RowChecker {
   }
 
  private:
+  // New keys come from the request even with a cache, so that appending them is checked too.
+  void LoadHead(const TokenTensor& sent, TokenTensor Evidence::* held,
+                const RequestSequence& sequence, int32_t kv_head, std::vector<std::byte>& rows) {
+    sent.ReadHead(payload_, sequence.keys, kv_head, sent.device_pitch(), rows);
+    if (evidence_.empty()) return;
+    const TokenTensor& older = evidence_[sequence.index].*held;
+    std::vector<std::byte> older_rows;
+    older.ReadHead(reply_, {.count = older.tokens}, kv_head, older.device_pitch(), older_rows);
+    rows.insert(rows.begin(), older_rows.begin(), older_rows.end());
+  }
+
   Mask LoadMaskRow(const Row& row) {
     const MaskTensor& mask = problem_->masks[row.sequence->mask];
     const int64_t matrix =
         row.sequence->queries.batch % mask.batches * mask.heads + row.head % mask.heads;
     const int64_t index = matrix * mask.rows + row.query % mask.rows;
-    mask_row_.resize(ByteCount(mask.dtype, std::min(mask.columns, row.sequence->keys.count)));
+    mask_row_.resize(ByteCount(mask.dtype, std::min(mask.columns, row.sequence->context().end)));
     payload_.Read(mask.start + index * mask.row_bytes(), mask_row_);
     return {
         .data = mask_row_.data(), .dtype = mask.dtype, .column_stride = mask.columns == 1 ? 0 : 1};
@@ -110,6 +123,7 @@ class RowChecker {
   const AttentionProblem* problem_;
   ByteSource payload_;
   ByteSource reply_;
+  std::vector<Evidence> evidence_;
   AttentionShape shape_;
   // The sequence and head that k_ and v_ hold.
   std::pair<int32_t, int32_t> loaded_{-1, -1};

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/hash/hash.h"
 #include "absl/status/status_macros.h"
+#include "server/engine/cache/operations.h"
 #include "server/engine/gated_delta/plan.h"
 #include "server/engine/gated_delta/verification.h"
 #include "server/engine/problem_operation.h"
@@ -15,14 +17,17 @@ class GatedDeltaOperation final : public ProblemOperation<GatedDeltaProblem> {
  public:
   using ProblemOperation::ProblemOperation;
 
-  int64_t header_bytes() const override { return ListBytes(problem().options.lens); }
+  int64_t header_bytes() const override {
+    return ListBytes(problem().options.lens) +
+           (problem().caches != nullptr ? ListBytes(problem().caches->uses()) : 0);
+  }
 
   absl::Status CheckPayload(const absl::Cord& payload) const override {
     return CheckDecay(problem(), payload);
   }
 
   Cost CostOn(const Device& device) const override {
-    return GatedDeltaCost(problem(), *KernelFor(device));
+    return GatedDeltaCost(problem(), *KernelFor(device), device);
   }
   const void* KernelOn(const Device& device) const override { return KernelFor(device); }
 
@@ -34,7 +39,7 @@ class GatedDeltaOperation final : public ProblemOperation<GatedDeltaProblem> {
   BatchPlan Plan(std::span<const Operation* const> batch,
                  std::span<const absl::Cord* const> payloads, const Device& device,
                  std::span<std::byte> memory) const override {
-    return PlanGatedDelta(ProblemsOf(batch), payloads, *KernelFor(device), memory);
+    return PlanGatedDelta(ProblemsOf(batch), payloads, *KernelFor(device), device, memory);
   }
 
   void FillPadding(std::span<std::byte> reply) const override {
@@ -46,6 +51,9 @@ class GatedDeltaOperation final : public ProblemOperation<GatedDeltaProblem> {
   }
 
   double VerificationSeconds() const override { return GatedDeltaVerificationSeconds(problem()); }
+  int64_t evidence_bytes() const override {
+    return problem().has_evidence() ? 2 * problem().state_bytes() : 0;
+  }
   absl::StatusOr<Verification> Verify(
       const absl::Cord& payload, const absl::Cord& reply,
       absl::FunctionRef<absl::Status()> still_wanted) const override {
@@ -58,11 +66,25 @@ class GatedDeltaOperation final : public ProblemOperation<GatedDeltaProblem> {
   }
 };
 
+uint64_t HashOf(const GatedDeltaHeader& header) {
+  const GatedDeltaOptions& options = header.options;
+  return absl::HashOf(header.q, header.k, header.v, header.g, header.beta, header.token_mask,
+                      header.initial_state, options.layout, options.lens, options.scale,
+                      options.l2norm, options.delta, options.verify);
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<const Operation>> MakeGatedDelta(GatedDeltaHeader header,
-                                                                const Limits& limits) {
-  ABSL_ASSIGN_OR_RETURN(GatedDeltaProblem problem, ValidateGatedDelta(std::move(header), limits));
+                                                                const Limits& limits,
+                                                                CacheStore* store) {
+  std::shared_ptr<Transaction> caches;
+  if (header.caches) {
+    ABSL_ASSIGN_OR_RETURN(caches, store->BeginChange(*header.caches, HashOf(header)));
+    if (caches->repeated() != nullptr) return MakeRepeat(std::move(caches));
+  }
+  ABSL_ASSIGN_OR_RETURN(GatedDeltaProblem problem,
+                        ValidateGatedDelta(std::move(header), limits, std::move(caches)));
   return std::make_unique<GatedDeltaOperation>(std::move(problem));
 }
 

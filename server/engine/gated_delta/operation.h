@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "server/engine/cache/store.h"
 #include "server/engine/gated_delta/problem.h"
 #include "server/engine/limits.h"
 #include "server/engine/operation.h"
@@ -12,8 +13,10 @@ namespace attnd::engine {
 
 // Validates a header. The inputs are q, k, v and any of g, beta, token_mask and initial_state; the
 // outputs are out and state.
+// `store` is needed if the header names caches.
 absl::StatusOr<std::unique_ptr<const Operation>> MakeGatedDelta(GatedDeltaHeader header,
-                                                                const Limits& limits);
+                                                                const Limits& limits,
+                                                                CacheStore* store = nullptr);
 
 }  // namespace attnd::engine
 

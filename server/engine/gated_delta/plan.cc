@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kernels/gated_delta_schedule.h"
+#include "server/engine/cache/copy_list.h"
 #include "server/engine/plan_builder.h"
 
 namespace attnd::engine {
@@ -18,13 +19,28 @@ constexpr int64_t kAlignmentBytes = 5 * kDeviceAlignment;
 struct Tables {
   std::vector<GatedDeltaSequence> sequences;
   GatedDeltaSchedule schedule;
+  CopyList copies;
 };
+
+CopyCost EvidenceCopies(const GatedDeltaProblem& problem, const Device& device,
+                        CopyCost cost = {}) {
+  if (!problem.has_evidence()) return cost;
+  problem.ForEachSequenceOn(device, [&](int32_t /*index*/, const TokenRange& /*tokens*/) {
+    for (int state = 0; state < 2; ++state)
+      cost.Contiguous(RoundUp(problem.sequence_state_bytes(), kRowAlignment));
+  });
+  return cost;
+}
 
 class Planner {
  public:
   Planner(std::span<const GatedDeltaProblem* const> problems,
-          std::span<const absl::Cord* const> payloads, std::span<std::byte> memory)
-      : problems_(problems), builder_(payloads, memory), batch_{.shape = problems.front()->shape} {}
+          std::span<const absl::Cord* const> payloads, const Device& device,
+          std::span<std::byte> memory)
+      : problems_(problems),
+        device_(&device),
+        builder_(payloads, memory),
+        batch_{.shape = problems.front()->shape} {}
 
   BatchPlan Build(const GatedDeltaKernel& kernel) && {
     std::vector<std::string_view> paths;
@@ -43,6 +59,10 @@ class Planner {
     tables_->schedule = ScheduleGatedDelta(batch_.shape, traits, tables_->sequences);
     batch_.sequences = builder_.UploadTable<GatedDeltaSequence>(tables_->sequences);
     batch_.tiles = builder_.UploadTable<GatedDeltaTile>(tables_->schedule.tiles);
+    CopyCost copies;
+    for (const GatedDeltaProblem* problem : problems_)
+      copies = EvidenceCopies(*problem, *device_, copies);
+    tables_->copies.Place(builder_, copies);
     builder_.BeginOutputs();
     batch_.out = AddRows(&GatedDeltaProblem::out, &PlanBuilder::Download);
     AddStatesAndScratch();
@@ -50,13 +70,8 @@ class Planner {
     BatchPlan plan = std::move(builder_).Finish();
     plan.kernels = std::move(paths);
     plan.tables = tables_;
-    for (const auto& [phase, tile_count] : tables_->schedule.launches) {
-      batch_.phase = phase;
-      batch_.tile_count = tile_count;
-      plan.launches.emplace_back(
-          [&kernel, batch = batch_](StreamHandle stream) { return kernel.Run(batch, stream); });
-      batch_.tiles += tile_count;
-    }
+    AddScheduledLaunches(kernel, batch_, tables_->schedule.launches, plan);
+    tables_->copies.AddLaunch(*device_, plan);
     return plan;
   }
 
@@ -73,26 +88,31 @@ class Planner {
     const std::byte* states = problem.initial_state_start
                                   ? upload(*problem.initial_state_start, problem.state_bytes())
                                   : nullptr;
-    problem.ForEachSequence([&](int32_t index, const TokenRange& tokens) {
+    const size_t first = tables_->sequences.size();
+    problem.ForEachSequenceOn(*device_, [&](int32_t index, const TokenRange& tokens) {
       GatedDeltaSequence sequence = problem.ForKernel(tokens, mask_bits);
       sequence.row = std::exchange(batch_.rows, batch_.rows + tokens.count);
       sequence.segment_length = segment_length;
       if (states != nullptr) {
         sequence.initial_state =
             reinterpret_cast<const float*>(states + index * problem.sequence_state_bytes());
+      } else if (problem.caches != nullptr) {
+        const CacheUse& use = problem.caches->uses()[index];
+        sequence.initial_state = reinterpret_cast<const float*>(use.before.state.get());
+        sequence.final_state = reinterpret_cast<float*>(use.after.state.get());
       }
       tables_->sequences.push_back(sequence);
     });
-    if (problem.g) AddGates(job, *problem.g, &GatedDeltaSequence::g);
-    if (problem.beta) AddGates(job, *problem.beta, &GatedDeltaSequence::beta);
+    if (problem.g) AddGates(job, first, *problem.g, &GatedDeltaSequence::g);
+    if (problem.beta) AddGates(job, first, *problem.beta, &GatedDeltaSequence::beta);
   }
 
-  // For the job whose sequences were added last.
-  void AddGates(int32_t job, const TokenTensor& tensor, Gate GatedDeltaSequence::* gate) {
-    const auto sequences = std::span(tables_->sequences).last(problems_[job]->sequence_count);
+  // `sequence` is the job's first in the batch.
+  void AddGates(int32_t job, size_t sequence, const TokenTensor& tensor,
+                Gate GatedDeltaSequence::* gate) {
     builder_.Align(kRowAlignment);
-    problems_[job]->ForEachSequence([&](int32_t index, const TokenRange& tokens) {
-      sequences[index].*
+    problems_[job]->ForEachSequenceOn(*device_, [&](int32_t /*index*/, const TokenRange& tokens) {
+      tables_->sequences[sequence++].*
           gate = {.data = builder_.Upload(tensor.Rows(tokens, job, tensor.head_bytes())),
                   .dtype = tensor.dtype,
                   .token_stride = tensor.heads * tensor.size,
@@ -104,7 +124,7 @@ class Planner {
     std::byte* data = builder_.Align(kDeviceAlignment);
     for (int32_t job = 0; job < std::ssize(problems_); ++job) {
       const TokenTensor& tensor = problems_[job]->*member;
-      problems_[job]->ForEachSequence([&](int32_t /*index*/, const TokenRange& tokens) {
+      problems_[job]->ForEachSequenceOn(*device_, [&](int32_t /*index*/, const TokenRange& tokens) {
         (builder_.*copy)(tensor.Rows(tokens, job, tensor.device_pitch()));
       });
     }
@@ -115,6 +135,13 @@ class Planner {
     auto sequence = tables_->sequences.begin();
     for (int32_t job = 0; job < std::ssize(problems_); ++job) {
       const GatedDeltaProblem& problem = *problems_[job];
+      if (problem.caches != nullptr) {
+        problem.ForEachSequenceOn(*device_, [&](int32_t index, const TokenRange& /*tokens*/) {
+          if (problem.has_evidence()) AddEvidence(job, index);
+          ++sequence;
+        });
+        continue;
+      }
       std::byte* states =
           builder_.Download(Region::Contiguous(job, problem.out.end(), problem.state_bytes()));
       for (int32_t index = 0; index < problem.sequence_count; ++index, ++sequence) {
@@ -128,7 +155,22 @@ class Planner {
     }
   }
 
+  void AddEvidence(int32_t job, int32_t index) {
+    const GatedDeltaProblem& problem = *problems_[job];
+    const CacheUse& use = problem.caches->uses()[index];
+    const int64_t bytes = problem.sequence_state_bytes();
+    int64_t start = problem.out.end() + index * bytes;
+    for (const Block& state : {use.after.state, use.before.state}) {
+      if (state == nullptr) continue;
+      tables_->copies.Contiguous(state.get(),
+                                 builder_.Download(Region::Contiguous(job, start, bytes)), bytes);
+      builder_.Align(kRowAlignment);
+      start += problem.state_bytes();
+    }
+  }
+
   std::span<const GatedDeltaProblem* const> problems_;
+  const Device* device_;
   PlanBuilder builder_;
   GatedDeltaBatch batch_;
   std::shared_ptr<Tables> tables_ = std::make_shared<Tables>();
@@ -147,11 +189,15 @@ int64_t BytesPerToken(const GatedDeltaProblem& problem) {
 
 }  // namespace
 
-Cost GatedDeltaCost(const GatedDeltaProblem& problem, const GatedDeltaKernel& kernel) {
+Cost GatedDeltaCost(const GatedDeltaProblem& problem, const GatedDeltaKernel& kernel,
+                    const Device& device) {
   const std::vector<int32_t> lengths = problem.Lengths();
   const GatedDeltaTraits traits = kernel.Traits(problem.shape, lengths);
   const int64_t token_bytes = BytesPerToken(problem);
-  int64_t bytes = kAlignmentBytes + problem.state_bytes();
+  const CopyCost copies = EvidenceCopies(problem, device);
+  int64_t bytes = kAlignmentBytes;
+  bytes +=
+      problem.caches != nullptr ? copies.table_bytes() + copies.moved_bytes : problem.state_bytes();
   if (problem.initial_state_start) bytes += problem.state_bytes();
   if (problem.token_mask) bytes += problem.token_mask->bytes();
   for (const int32_t length : lengths) {
@@ -166,8 +212,9 @@ Cost GatedDeltaCost(const GatedDeltaProblem& problem, const GatedDeltaKernel& ke
 
 BatchPlan PlanGatedDelta(std::span<const GatedDeltaProblem* const> problems,
                          std::span<const absl::Cord* const> payloads,
-                         const GatedDeltaKernel& kernel, std::span<std::byte> memory) {
-  return Planner(problems, payloads, memory).Build(kernel);
+                         const GatedDeltaKernel& kernel, const Device& device,
+                         std::span<std::byte> memory) {
+  return Planner(problems, payloads, device, memory).Build(kernel);
 }
 
 }  // namespace attnd::engine

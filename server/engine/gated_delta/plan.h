@@ -12,7 +12,8 @@
 namespace attnd::engine {
 
 // Bounds what PlanGatedDelta uses for a problem, in time linear in its sequences.
-Cost GatedDeltaCost(const GatedDeltaProblem& problem, const GatedDeltaKernel& kernel);
+Cost GatedDeltaCost(const GatedDeltaProblem& problem, const GatedDeltaKernel& kernel,
+                    const Device& device);
 
 // Lays problems of one shape and kernel out in `memory`, their valid rows end to end:
 //   input:    each problem's token mask, initial states, g and beta; q; k; v; sequences; tiles
@@ -21,7 +22,8 @@ Cost GatedDeltaCost(const GatedDeltaProblem& problem, const GatedDeltaKernel& ke
 // The problems and their payloads must outlive the plan.
 BatchPlan PlanGatedDelta(std::span<const GatedDeltaProblem* const> problems,
                          std::span<const absl::Cord* const> payloads,
-                         const GatedDeltaKernel& kernel, std::span<std::byte> memory);
+                         const GatedDeltaKernel& kernel, const Device& device,
+                         std::span<std::byte> memory);
 
 }  // namespace attnd::engine
 

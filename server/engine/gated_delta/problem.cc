@@ -22,6 +22,13 @@ void GatedDeltaProblem::ForEachSequence(
   }
 }
 
+void GatedDeltaProblem::ForEachSequenceOn(
+    const Device& device, absl::FunctionRef<void(int32_t, const TokenRange&)> visit) const {
+  ForEachSequence([&](int32_t index, const TokenRange& tokens) {
+    if (caches == nullptr || &caches->uses()[index].device() == &device) visit(index, tokens);
+  });
+}
+
 GatedDeltaSequence GatedDeltaProblem::ForKernel(const TokenRange& tokens,
                                                 const std::byte* mask_bits) const {
   GatedDeltaSequence sequence{

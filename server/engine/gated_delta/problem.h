@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -13,6 +14,7 @@
 #include "absl/strings/cord.h"
 #include "kernels/gated_delta.h"
 #include "server/engine/byte_source.h"
+#include "server/engine/cache/transaction.h"
 #include "server/engine/limits.h"
 #include "server/engine/mask_tensor.h"
 #include "server/engine/tensor.h"
@@ -38,6 +40,7 @@ struct GatedDeltaHeader {
   std::optional<TensorSpec> token_mask;
   std::optional<TensorSpec> initial_state;
   GatedDeltaOptions options;
+  std::optional<CacheNames> caches;
 };
 
 // A valid header, with each tensor's place in its payload. It keeps nothing for each sequence that
@@ -46,6 +49,7 @@ struct GatedDeltaProblem {
   GatedDeltaOptions options;
   GatedDeltaShape shape;
   int32_t sequence_count = 0;
+  std::shared_ptr<Transaction> caches;
 
   std::vector<PayloadPart> inputs;
   TokenTensor q;
@@ -59,7 +63,7 @@ struct GatedDeltaProblem {
   std::optional<int64_t> initial_state_start;
 
   std::vector<PayloadPart> outputs;
-  // The final states follow it.
+  // The final states follow it. With caches they are evidence, and the initial ones follow them.
   TokenTensor out;
 
   // Of one head's state, one sequence's, and all of them.
@@ -71,6 +75,11 @@ struct GatedDeltaProblem {
 
   // In order, empty ones too.
   void ForEachSequence(absl::FunctionRef<void(int32_t index, const TokenRange&)> visit) const;
+  // Leaving out those whose caches are elsewhere.
+  void ForEachSequenceOn(const Device& device,
+                         absl::FunctionRef<void(int32_t index, const TokenRange&)> visit) const;
+
+  bool has_evidence() const { return caches != nullptr && options.verify; }
 
   // The length and options that a kernel reads, for a copy of the whole token mask at `mask_bits`.
   // Rows, gates, states and segments are left for the caller to set.
@@ -80,8 +89,9 @@ struct GatedDeltaProblem {
   std::vector<std::byte> ReadTokenMask(ByteSource& payload) const;
 };
 
-// Every error is an INVALID_ARGUMENT that names its cause.
-absl::StatusOr<GatedDeltaProblem> ValidateGatedDelta(GatedDeltaHeader header, const Limits& limits);
+// `caches` is null, or has begun for header.caches. Every error names its cause.
+absl::StatusOr<GatedDeltaProblem> ValidateGatedDelta(GatedDeltaHeader header, const Limits& limits,
+                                                     std::shared_ptr<Transaction> caches);
 
 // Refuses a g that is positive or NaN on a live token.
 absl::Status CheckDecay(const GatedDeltaProblem& problem, const absl::Cord& payload);

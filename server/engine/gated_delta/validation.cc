@@ -88,6 +88,9 @@ TensorSpec StateSpec(const GatedDeltaProblem& problem) {
 }
 
 absl::Status AddInitialState(const TensorSpec& spec, GatedDeltaProblem& problem) {
+  if (problem.caches != nullptr) {
+    return Invalid("initial_state is set, but with caches the state is the layer's own");
+  }
   if (spec.dtype != DType::kFloat32) {
     return Invalid("initial_state has dtype ", DTypeName(spec.dtype), ", but must be float32");
   }
@@ -104,25 +107,37 @@ absl::Status AddInitialState(const TensorSpec& spec, GatedDeltaProblem& problem)
 }
 
 absl::Status AddOutputs(const Limits& limits, GatedDeltaProblem& problem) {
+  problem.out = problem.q;
+  problem.out.heads = problem.shape.out_heads();
+  problem.out.size = problem.v.size;
+  problem.outputs = {{"out", problem.out.spec(), problem.out.bytes()}};
+  if (problem.caches != nullptr) return absl::OkStatus();
   // Empty sequences have states too, whose bytes could overflow.
   if (problem.sequence_count > limits.reply_bytes / problem.sequence_state_bytes()) {
     return Invalid("the reply's state would have shape ", ShapeText(StateSpec(problem).shape),
                    ", which is too large for the limit of ", limits.reply_bytes,
                    " bytes a reply (--max-reply-bytes)");
   }
-  problem.out = problem.q;
-  problem.out.heads = problem.shape.out_heads();
-  problem.out.size = problem.v.size;
-  problem.outputs = {{"out", problem.out.spec(), problem.out.bytes()},
-                     {"state", StateSpec(problem), problem.state_bytes()}};
+  problem.outputs.push_back({"state", StateSpec(problem), problem.state_bytes()});
   return absl::OkStatus();
+}
+
+absl::Status AddCaches(GatedDeltaProblem& problem) {
+  ABSL_RETURN_IF_ERROR(problem.caches->CheckCount(problem.sequence_count));
+  const GatedDeltaShape& shape = problem.shape;
+  const std::vector<int32_t> lengths = problem.Lengths();
+  return problem.caches->Grow({.recurrent = true,
+                               .heads = shape.state_heads(),
+                               .key_size = shape.key_size,
+                               .value_size = shape.value_size},
+                              [&](int32_t sequence) { return lengths[sequence]; });
 }
 
 }  // namespace
 
-absl::StatusOr<GatedDeltaProblem> ValidateGatedDelta(GatedDeltaHeader header,
-                                                     const Limits& limits) {
-  GatedDeltaProblem problem{.options = std::move(header.options)};
+absl::StatusOr<GatedDeltaProblem> ValidateGatedDelta(GatedDeltaHeader header, const Limits& limits,
+                                                     std::shared_ptr<Transaction> caches) {
+  GatedDeltaProblem problem{.options = std::move(header.options), .caches = std::move(caches)};
   const auto add = [&](std::string_view name, const TensorSpec& spec) {
     return AddHeads(name, spec, problem.options.layout, kMaxGatedDeltaSize, limits, problem.inputs);
   };
@@ -139,6 +154,9 @@ absl::StatusOr<GatedDeltaProblem> ValidateGatedDelta(GatedDeltaHeader header,
   ABSL_ASSIGN_OR_RETURN(problem.sequence_count,
                         CountSequences("lens", problem.options.lens, problem.q, limits));
   ABSL_RETURN_IF_ERROR(CheckScale(problem.options.scale, "1 / sqrt(k's head size)"));
+  if (problem.caches != nullptr) {
+    ABSL_RETURN_IF_ERROR(AddCaches(problem));
+  }
   ABSL_RETURN_IF_ERROR(AddOutputs(limits, problem));
   if (header.g) {
     ABSL_ASSIGN_OR_RETURN(problem.g, AddGate("g", *header.g, /*may_have_channels=*/true, problem));

@@ -152,6 +152,9 @@ class StripChecker {
     if (problem.beta) sequence_.beta = read_gate(*problem.beta, beta_);
     if (problem.initial_state_start) {
       sequence_.initial_state = read_state(payload_, *problem.initial_state_start, initial_state_);
+    } else if (problem.caches != nullptr && problem.caches->uses()[strip.sequence].existed) {
+      sequence_.initial_state =
+          read_state(reply_, problem.out.end() + problem.state_bytes(), initial_state_);
     }
     problem.out.ReadHead(reply_, strip.tokens, strip.head, problem.out.head_bytes(), out_);
     read_state(reply_, problem.out.end(), final_state_);

@@ -80,10 +80,9 @@ class SoftmaxOperation final : public ProblemOperation<ValidSoftmax> {
     BatchPlan plan = std::move(builder).Finish();
     plan.kernels = std::move(strategies);
     if (problems.empty()) return plan;
-    plan.launches.emplace_back(
-        [&kernel, problems = std::move(problems), scratch](StreamHandle stream) {
-          return kernel.Run(problems, scratch, stream);
-        });
+    plan.AddKernel([&kernel, problems = std::move(problems), scratch](StreamHandle stream) {
+      return kernel.Run(problems, scratch, stream);
+    });
     return plan;
   }
 

@@ -1,0 +1,98 @@
+#include "server/engine/cache/copy_list.h"
+
+#include <algorithm>
+#include <array>
+
+namespace attnd::engine {
+namespace {
+
+constexpr int64_t kContiguousPieceBytes = 64 << 10;
+
+// The keys and the values of `count` tokens from `slot`, with `to` left unset.
+std::array<Copy, 2> FromPage(const PageLayout& layout, std::byte* page, int64_t slot,
+                             int32_t count) {
+  const auto of = [&](int64_t start, int32_t bytes) {
+    return Copy{.from = {page + start + slot * bytes, kPageTokens * bytes, bytes},
+                .heads = layout.heads,
+                .rows = count,
+                .bytes = bytes};
+  };
+  return {of(layout.KeyStart(0), layout.key_bytes), of(layout.ValueStart(0), layout.value_bytes)};
+}
+
+}  // namespace
+
+void CopyCost::Append(const CacheUse& use) {
+  const int32_t page_start = use.before.length / kPageTokens * kPageTokens;
+  Gather(use.after, {use.before.length, use.after.length});
+  if (!use.owns_last_page) Gather(use.before, {page_start, use.before.length});
+}
+
+void CopyCost::Gather(const Layer& layer, KeyRange positions) {
+  copies += int64_t{2} * CountPages(positions);
+  moved_bytes += layer.shape.page().bytes() / kPageTokens * positions.size();
+}
+
+void CopyCost::Contiguous(int64_t bytes) {
+  copies += CeilDiv(bytes, kContiguousPieceBytes);
+  moved_bytes += bytes;
+}
+
+void CopyList::Place(PlanBuilder& builder, const CopyCost& cost) {
+  copies_.resize(cost.copies);
+  on_device_ = builder.UploadTable<Copy>(copies_);
+}
+
+void CopyList::Append(const CacheUse& use, KeyRows rows) {
+  AddRows(use.after, {use.before.length, use.after.length}, rows, Direction::kToPages);
+  const int32_t last = use.before.length - 1;
+  if (use.before.pages == nullptr || use.before.PageOf(last) == use.after.PageOf(last)) return;
+  const PageLayout layout = use.after.shape.page();
+  const int32_t count = last % kPageTokens + 1;
+  const auto old_page = FromPage(layout, use.before.PageOf(last).get(), 0, count);
+  const auto new_page = FromPage(layout, use.after.PageOf(last).get(), 0, count);
+  for (size_t i = 0; i < old_page.size(); ++i) {
+    Copy copy = old_page[i];
+    copy.to = new_page[i].from;
+    Add(copy);
+  }
+}
+
+void CopyList::Gather(const Layer& layer, KeyRange positions, KeyRows rows) {
+  AddRows(layer, positions, rows, Direction::kFromPages);
+}
+
+void CopyList::AddRows(const Layer& layer, KeyRange positions, KeyRows rows, Direction direction) {
+  const PageLayout layout = layer.shape.page();
+  for (int32_t position = positions.begin; position < positions.end;) {
+    const int32_t slot = position % kPageTokens;
+    const int32_t count = std::min(kPageTokens - slot, positions.end - position);
+    std::array copies = FromPage(layout, layer.PageOf(position).get(), slot, count);
+    copies[0].to.data = rows.k;
+    copies[1].to.data = rows.v;
+    for (Copy& copy : copies) {
+      copy.to.head_stride = copy.bytes;
+      copy.to.row_stride = copy.bytes * copy.heads;
+      if (direction == Direction::kToPages) std::swap(copy.from, copy.to);
+      Add(copy);
+    }
+    position += count;
+    rows = rows.From(count, layout);
+  }
+}
+
+void CopyList::Contiguous(std::byte* from, std::byte* to, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kContiguousPieceBytes) {
+    const int64_t piece = RoundUp(std::min(kContiguousPieceBytes, bytes - at), kRowAlignment);
+    Add({.from = {from + at}, .to = {to + at}, .bytes = static_cast<int32_t>(piece)});
+  }
+}
+
+void CopyList::AddLaunch(const Device& device, BatchPlan& plan) const {
+  if (count_ == 0) return;
+  plan.AddKernel([&device, copies = on_device_, count = count_](StreamHandle stream) {
+    return device.copy_kernel().Run(copies, count, stream);
+  });
+}
+
+}  // namespace attnd::engine

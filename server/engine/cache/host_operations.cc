@@ -1,0 +1,59 @@
+// Truncating and repeating, which need no device.
+#include <utility>
+
+#include "absl/hash/hash.h"
+#include "absl/status/status_macros.h"
+#include "server/engine/cache/operations.h"
+
+namespace attnd::engine {
+namespace {
+
+class HostOperation final : public Operation {
+ public:
+  explicit HostOperation(std::shared_ptr<Transaction> transaction)
+      : transaction_(std::move(transaction)), repeated_(transaction_->repeated()) {}
+
+  std::span<const PayloadPart> inputs() const override {
+    return repeated_ != nullptr ? repeated_->inputs : std::span<const PayloadPart>();
+  }
+  std::span<const PayloadPart> outputs() const override {
+    return repeated_ != nullptr ? repeated_->outputs : std::span<const PayloadPart>();
+  }
+  int64_t header_bytes() const override { return std::ssize(std::as_bytes(transaction_->uses())); }
+  Transaction* transaction() const override { return transaction_.get(); }
+
+  std::optional<absl::StatusOr<Outcome>> AnswerAtOnce(const absl::Cord& payload) const override {
+    return repeated_ != nullptr ? transaction_->Repeat(payload) : Outcome();
+  }
+
+  Cost CostOn(const Device& /*device*/) const override { return {}; }
+  const void* KernelOn(const Device& /*device*/) const override { return nullptr; }
+  bool CanShareBatchWith(const Operation& /*other*/) const override { return false; }
+  BatchPlan Plan(std::span<const Operation* const> /*batch*/,
+                 std::span<const absl::Cord* const> /*payloads*/, const Device& /*device*/,
+                 std::span<std::byte> /*memory*/) const override {
+    return {};
+  }
+
+ private:
+  std::shared_ptr<Transaction> transaction_;
+  const MadeChange* repeated_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<const Operation>> MakeTruncate(const CacheNames& caches,
+                                                              std::vector<int32_t> lengths,
+                                                              CacheStore& store) {
+  ABSL_ASSIGN_OR_RETURN(auto transaction, store.BeginChange(caches, absl::HashOf(lengths)));
+  if (transaction->repeated() == nullptr) {
+    ABSL_RETURN_IF_ERROR(transaction->Truncate(std::move(lengths)));
+  }
+  return std::make_unique<HostOperation>(std::move(transaction));
+}
+
+std::unique_ptr<const Operation> MakeRepeat(std::shared_ptr<Transaction> transaction) {
+  return std::make_unique<HostOperation>(std::move(transaction));
+}
+
+}  // namespace attnd::engine

@@ -1,0 +1,278 @@
+#include "server/engine/cache/store.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/hash/hash.h"
+#include "absl/log/absl_check.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/escaping.h"
+#include "server/engine/errors.h"
+
+namespace attnd::engine {
+namespace {
+
+constexpr size_t kInstanceBytes = 8;
+
+std::string RandomBytes(size_t count) {
+  std::string bytes(count, 0);
+  ABSL_PCHECK(getentropy(bytes.data(), count) == 0);
+  return bytes;
+}
+
+// An id lets its holder use the cache, so errors never quote it.
+std::string CacheText(int64_t index) {
+  return index < 0 ? "the cache" : absl::StrCat("caches[", index, "]");
+}
+
+std::string_view IdAt(const CacheNames& names, size_t index) {
+  return std::string_view(names.ids).substr(index * kCacheIdBytes, kCacheIdBytes);
+}
+
+CacheInfo InfoOf(const Cache& cache) {
+  CacheInfo info{cache.id, cache.pool->device().name(), cache.change, cache.busy, cache.keep};
+  for (const auto& [number, layer] : cache.layers) {
+    info.layers[number] = {layer.shape, layer.length, layer.first_kept};
+  }
+  return info;
+}
+
+// The change that `numbers` ask for again, or null if they ask for a new one.
+absl::StatusOr<std::shared_ptr<const MadeChange>> CheckNumbers(std::span<const CacheUse> uses,
+                                                               std::span<const uint64_t> numbers,
+                                                               uint64_t header_hash) {
+  const Cache& first = *uses.front().cache;
+  const auto repeated = numbers.front() == first.change ? first.last_change : nullptr;
+  for (int64_t i = 0; i < std::ssize(uses); ++i) {
+    const Cache& cache = *uses[i].cache;
+    const auto refuse = [&](const auto&... why) {
+      return absl::AbortedError(absl::StrCat("change ", numbers[i], " of ", CacheText(i), why...));
+    };
+    if (cache.busy) return refuse(" came while another change of it is under way");
+    if (numbers[i] < cache.change) return refuse(" is older than its last, ", cache.change);
+    const bool again = numbers[i] == cache.change;
+    if (again && (cache.last_change != repeated || repeated->header_hash != header_hash)) {
+      return refuse(" was made already, by a different request");
+    }
+    if (!again && repeated != nullptr) return refuse(" is new, but that of caches[0] is not");
+  }
+  return repeated;
+}
+
+}  // namespace
+
+// Takes the lock and expires idle caches. What is dropped under it is freed after it.
+class CacheStore::Lock {
+ public:
+  explicit Lock(CacheStore& store) : lock_(store.mutex_) {
+    const absl::Time oldest = store.clock_() - absl::Seconds(store.limits_.cache_idle_seconds);
+    for (auto it = store.by_use_.begin(); it != store.by_use_.end() && (*it)->last_used < oldest;) {
+      if (Cache& cache = **it++; !cache.busy) Drop(store.Remove(cache));
+    }
+  }
+
+  void Drop(std::shared_ptr<Cache> cache) { dropped_.push_back(std::move(cache)); }
+
+ private:
+  std::vector<std::shared_ptr<Cache>> dropped_;
+  std::scoped_lock<std::mutex> lock_;
+};
+
+CacheStore::CacheStore(const Limits& limits, std::span<const std::unique_ptr<Device>> devices,
+                       Clock clock)
+    : limits_(limits),
+      clock_(std::move(clock)),
+      instance_(RandomBytes(kInstanceBytes)),
+      budget_(limits.cache_host_bytes) {
+  for (const auto& device : devices) pools_.emplace_back(*device);
+}
+
+absl::StatusOr<CacheInfo> CacheStore::Open(std::span<const int32_t> keep_layers,
+                                           std::span<const int32_t> keep_tokens) {
+  if (keep_layers.size() != keep_tokens.size()) {
+    return Invalid("keep_layers has ", keep_layers.size(), " entries and keep_tokens ",
+                   keep_tokens.size(), ", but they must pair up");
+  }
+  // Before the map takes that memory.
+  ABSL_RETURN_IF_ERROR(budget_.Take(kLayerRecordBytes * std::ssize(keep_layers)).status());
+  std::map<int32_t, int32_t> keep;
+  for (size_t i = 0; i < keep_layers.size(); ++i) {
+    if (keep_layers[i] < 0 || keep_tokens[i] < 0) {
+      return Invalid("keep_layers[", i, "] is ", keep_layers[i], " and keep_tokens[", i, "] is ",
+                     keep_tokens[i], ", but neither can be negative");
+    }
+    if (!keep.emplace(keep_layers[i], keep_tokens[i]).second) {
+      return Invalid("keep_layers names layer ", keep_layers[i], " twice");
+    }
+  }
+  const Lock lock(*this);
+  if (!opening_) return absl::UnavailableError("the server is stopping");
+  return Add(ChoosePool(), keep, {});
+}
+
+absl::StatusOr<CacheInfo> CacheStore::Fork(std::string_view id) {
+  const Lock lock(*this);
+  ABSL_ASSIGN_OR_RETURN(const auto parent, Find(id));
+  return Add(*parent->pool, parent->keep, parent->layers);
+}
+
+absl::StatusOr<CacheInfo> CacheStore::Describe(std::string_view id) {
+  const Lock lock(*this);
+  ABSL_ASSIGN_OR_RETURN(const auto cache, Find(id));
+  return InfoOf(*cache);
+}
+
+absl::Status CacheStore::Close(std::string_view id) {
+  Lock lock(*this);
+  ABSL_ASSIGN_OR_RETURN(const auto cache, Find(id));
+  lock.Drop(Remove(*cache));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<Transaction>> CacheStore::BeginRead(const CacheNames& names) {
+  ABSL_RETURN_IF_ERROR(CheckNames(names, /*changes=*/false));
+  const Lock lock(*this);
+  ABSL_ASSIGN_OR_RETURN(std::vector<CacheUse> uses, FindAll(names));
+  return std::make_shared<Transaction>(*this, names, std::move(uses), std::nullopt);
+}
+
+absl::StatusOr<std::shared_ptr<Transaction>> CacheStore::BeginChange(const CacheNames& names,
+                                                                     uint64_t header_hash) {
+  ABSL_RETURN_IF_ERROR(CheckNames(names, /*changes=*/true));
+  header_hash = absl::HashOf(header_hash, names.ids, names.layer);
+  const Lock lock(*this);
+  ABSL_ASSIGN_OR_RETURN(std::vector<CacheUse> uses, FindAll(names));
+  if (!uses.empty()) {
+    ABSL_ASSIGN_OR_RETURN(auto repeated, CheckNumbers(uses, names.changes, header_hash));
+    if (repeated != nullptr) return std::make_shared<Transaction>(*this, std::move(repeated));
+  }
+  for (const CacheUse& use : uses) use.cache->busy = true;
+  return std::make_shared<Transaction>(*this, names, std::move(uses), header_hash);
+}
+
+void CacheStore::StopOpening() {
+  const Lock lock(*this);
+  opening_ = false;
+}
+
+std::vector<PoolUsage> CacheStore::Usage() {
+  std::vector<PoolUsage> usage;
+  {
+    const Lock lock(*this);
+    for (const PagePool& pool : pools_) {
+      usage.push_back({.bytes = pool.capacity(), .caches = counts_[&pool]});
+    }
+  }
+  // Only now have the caches that expired given their pages back.
+  for (size_t i = 0; i < usage.size(); ++i) usage[i].used_bytes = pools_[i].used();
+  return usage;
+}
+
+absl::Status CacheStore::CheckNames(const CacheNames& names, bool changes) const {
+  if (names.ids.size() % kCacheIdBytes != 0) {
+    return Invalid("caches.ids has ", names.ids.size(), " bytes, but needs ", kCacheIdBytes,
+                   " for each cache");
+  }
+  const size_t count = names.ids.size() / kCacheIdBytes;
+  if (std::cmp_greater(count, limits_.sequences)) {
+    return Invalid("caches.ids names ", count, " caches, past the limit of ", limits_.sequences,
+                   " (--max-sequences)");
+  }
+  if (names.layer.value_or(0) < 0) {
+    return Invalid("caches.layer is ", *names.layer, ", but cannot be negative");
+  }
+  if (names.changes.size() != (changes ? count : 0)) {
+    return Invalid("caches.changes has ", names.changes.size(), " entries, but ",
+                   changes ? absl::StrCat("needs one for each of the ", count, " caches")
+                           : "must be empty in a call that changes nothing");
+  }
+  absl::flat_hash_set<std::string_view> seen;
+  for (size_t i = 0; i < names.changes.size(); ++i) {
+    if (names.changes[i] == 0)
+      return Invalid("caches.changes[", i, "] is 0, but changes count from 1");
+    if (!seen.insert(IdAt(names, i)).second) {
+      return Invalid("caches.ids names caches[", i, "] twice, but a call can change it only once");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<Cache>> CacheStore::Find(std::string_view id, int64_t index) {
+  if (id.size() != kCacheIdBytes) {
+    return Invalid("id has ", id.size(), " bytes, but a cache's has ", kCacheIdBytes);
+  }
+  if (!id.starts_with(instance_)) {
+    return absl::NotFoundError(absl::StrCat(
+        CacheText(index), " belongs to another server instance, ",
+        absl::BytesToHexString(id.substr(0, kInstanceBytes)), ", and this is ",
+        absl::BytesToHexString(instance_),
+        "; either that one has restarted, or the call must go to its advertised address"));
+  }
+  const auto found = caches_.find(id);
+  if (found == caches_.end()) {
+    return absl::NotFoundError(
+        absl::StrCat(CacheText(index), " is unknown: it was closed, or it expired after ",
+                     limits_.cache_idle_seconds, " s without a call (--cache-idle-seconds)"));
+  }
+  Touch(*found->second);
+  return found->second;
+}
+
+absl::StatusOr<std::vector<CacheUse>> CacheStore::FindAll(const CacheNames& names) {
+  std::vector<CacheUse> uses;
+  for (int64_t i = 0; i * kCacheIdBytes < names.ids.size(); ++i) {
+    CacheUse& use = uses.emplace_back();
+    ABSL_ASSIGN_OR_RETURN(use.cache, Find(IdAt(names, i), i));
+    const auto found = use.cache->layers.find(names.layer.value_or(0));
+    if (found == use.cache->layers.end()) continue;
+    use.existed = true;
+    // Before the copies, which would count as owners.
+    use.owns_last_page = found->second.OwnsLastPage();
+    use.before = use.after = found->second;
+  }
+  return uses;
+}
+
+absl::StatusOr<CacheInfo> CacheStore::Add(PagePool& pool, const std::map<int32_t, int32_t>& keep,
+                                          const std::map<int32_t, Layer>& layers) {
+  ABSL_ASSIGN_OR_RETURN(HostBudget::Lease lease,
+                        budget_.Take(kCacheRecordBytes +
+                                     kLayerRecordBytes * (std::ssize(keep) + std::ssize(layers))));
+  auto cache =
+      std::make_shared<Cache>(Cache{.id = instance_ + RandomBytes(kCacheIdBytes - kInstanceBytes),
+                                    .pool = &pool,
+                                    .keep = keep,
+                                    .layers = layers,
+                                    .lease = std::move(lease),
+                                    .last_used = clock_()});
+  cache->place = by_use_.insert(by_use_.end(), cache.get());
+  caches_.emplace(cache->id, cache);
+  ++counts_[&pool];
+  return InfoOf(*cache);
+}
+
+std::shared_ptr<Cache> CacheStore::Remove(Cache& cache) {
+  if (cache.place) by_use_.erase(*cache.place);
+  cache.place.reset();
+  --counts_[cache.pool];
+  return std::move(caches_.extract(cache.id).mapped());
+}
+
+void CacheStore::Touch(Cache& cache) {
+  cache.last_used = clock_();
+  if (cache.place) by_use_.splice(by_use_.end(), by_use_, *cache.place);
+}
+
+// A cache is empty when it opens, so free memory alone would send a burst of them to one device.
+PagePool& CacheStore::ChoosePool() {
+  const auto room_for_each = [&](const PagePool& pool) {
+    return (pool.capacity() - pool.used()) / (counts_[&pool] + 1);
+  };
+  return *std::ranges::max_element(pools_, {}, room_for_each);
+}
+
+}  // namespace attnd::engine

@@ -1,0 +1,96 @@
+#ifndef ATTND_SERVER_ENGINE_CACHE_STORE_H_
+#define ATTND_SERVER_ENGINE_CACHE_STORE_H_
+
+#include <cstdint>
+#include <deque>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "server/device/device.h"
+#include "server/engine/cache/cache.h"
+#include "server/engine/cache/transaction.h"
+#include "server/engine/clock.h"
+#include "server/engine/limits.h"
+
+namespace attnd::engine {
+
+// As attnd.v1.CacheInfo. Its layers have no pages.
+struct CacheInfo {
+  std::string id;
+  std::string device;
+  uint64_t change = 0;
+  bool busy = false;
+  std::map<int32_t, int32_t> keep;
+  std::map<int32_t, Layer> layers;
+};
+
+struct PoolUsage {
+  int64_t bytes = 0;
+  int64_t used_bytes = 0;
+  int64_t caches = 0;
+};
+
+// The open caches of all devices. Each method first closes those that have been idle too long, so
+// no thread has to. Transactions must not outlive it. Thread-safe.
+class CacheStore {
+ public:
+  CacheStore(const Limits& limits, std::span<const std::unique_ptr<Device>> devices, Clock clock);
+
+  absl::StatusOr<CacheInfo> Open(std::span<const int32_t> keep_layers,
+                                 std::span<const int32_t> keep_tokens);
+  absl::StatusOr<CacheInfo> Fork(std::string_view id);
+  absl::StatusOr<CacheInfo> Describe(std::string_view id);
+  absl::Status Close(std::string_view id);
+
+  absl::StatusOr<std::shared_ptr<Transaction>> BeginRead(const CacheNames& names);
+  // `header_hash` covers the rest of the request's header.
+  absl::StatusOr<std::shared_ptr<Transaction>> BeginChange(const CacheNames& names,
+                                                           uint64_t header_hash);
+
+  // From now on, Open answers UNAVAILABLE.
+  void StopOpening();
+
+  // For each device.
+  std::vector<PoolUsage> Usage();
+  int64_t host_bytes_used() const { return budget_.used(); }
+
+ private:
+  friend class Transaction;
+  class Lock;
+
+  absl::Status CheckNames(const CacheNames& names, bool changes) const;
+  // These need the lock. `index` says which of a call's caches it is, for an error.
+  absl::StatusOr<std::shared_ptr<Cache>> Find(std::string_view id, int64_t index = -1);
+  absl::StatusOr<std::vector<CacheUse>> FindAll(const CacheNames& names);
+  absl::StatusOr<CacheInfo> Add(PagePool& pool, const std::map<int32_t, int32_t>& keep,
+                                const std::map<int32_t, Layer>& layers);
+  std::shared_ptr<Cache> Remove(Cache& cache);
+  void Touch(Cache& cache);
+  PagePool& ChoosePool();
+
+  const Limits limits_;
+  const Clock clock_;
+  // The start of every id.
+  const std::string instance_;
+  HostBudget budget_;
+  std::deque<PagePool> pools_;
+
+  std::mutex mutex_;
+  bool opening_ = true;
+  absl::flat_hash_map<std::string, std::shared_ptr<Cache>> caches_;
+  absl::flat_hash_map<const PagePool*, int64_t> counts_;
+  // Least recently used first.
+  std::list<Cache*> by_use_;
+};
+
+}  // namespace attnd::engine
+
+#endif  // ATTND_SERVER_ENGINE_CACHE_STORE_H_

@@ -1,0 +1,176 @@
+#include <iterator>
+#include <utility>
+
+#include "absl/hash/hash.h"
+#include "absl/status/status_macros.h"
+#include "kernels/gated_delta.h"
+#include "server/engine/cache/copy_list.h"
+#include "server/engine/cache/operations.h"
+#include "server/engine/errors.h"
+#include "server/engine/header_checks.h"
+#include "server/engine/problem_operation.h"
+
+namespace attnd::engine {
+namespace {
+
+struct WriteProblem {
+  std::shared_ptr<Transaction> caches;
+  std::vector<PayloadPart> inputs;
+  std::vector<PayloadPart> outputs;
+  // Unused for a state.
+  TokenTensor k;
+  TokenTensor v;
+
+  // `tokens` are the sequence's rows of k and v. Its batch entry is also its place among states.
+  void ForEachUseOn(
+      const Device& device,
+      absl::FunctionRef<void(const CacheUse&, const TokenRange& tokens)> visit) const {
+    TokenRange tokens;
+    for (const CacheUse& use : caches->uses()) {
+      tokens.count = use.after.length - use.before.length;
+      if (&use.device() == &device) visit(use, tokens);
+      if (use.after.shape.recurrent || k.batches > 1) {
+        ++tokens.batch;
+      } else if (k.layout == Layout::kPacked) {
+        tokens.first += tokens.count;
+      }
+    }
+  }
+
+  void AddCopies(const Device& device, CopyCost& cost) const {
+    ForEachUseOn(device, [&](const CacheUse& use, const TokenRange& /*tokens*/) {
+      if (use.after.shape.recurrent) {
+        cost.Contiguous(RoundUp(use.after.shape.state_bytes(), kRowAlignment));
+      } else {
+        cost.Append(use);
+      }
+    });
+  }
+};
+
+class WriteOperation final : public ProblemOperation<WriteProblem> {
+ public:
+  using ProblemOperation::ProblemOperation;
+
+  int64_t header_bytes() const override { return ListBytes(problem().caches->uses()); }
+
+  Cost CostOn(const Device& device) const override {
+    CopyCost copies;
+    problem().AddCopies(device, copies);
+    return {.device_bytes = RoundUp(copies.table_bytes() + copies.moved_bytes, kDeviceAlignment),
+            .seconds = copies.SecondsOn(device)};
+  }
+  const void* KernelOn(const Device& device) const override { return &device.copy_kernel(); }
+  bool CanShareBatchWith(const Operation& other) const override {
+    return ProblemOf(other) != nullptr;
+  }
+
+  BatchPlan Plan(std::span<const Operation* const> batch,
+                 std::span<const absl::Cord* const> payloads, const Device& device,
+                 std::span<std::byte> memory) const override {
+    const std::vector<const WriteProblem*> problems = ProblemsOf(batch);
+    CopyCost cost;
+    for (const WriteProblem* each : problems) each->AddCopies(device, cost);
+    PlanBuilder builder(payloads, memory);
+    auto copies = std::make_shared<CopyList>();
+    copies->Place(builder, cost);
+    for (int32_t job = 0; job < std::ssize(problems); ++job) {
+      problems[job]->ForEachUseOn(device, [&](const CacheUse& use, const TokenRange& tokens) {
+        builder.Align(kRowAlignment);
+        const auto upload = [&](const TokenTensor& tensor) {
+          return builder.Upload(tensor.Rows(tokens, job, tensor.device_pitch()));
+        };
+        if (use.after.shape.recurrent) {
+          const int64_t bytes = use.after.shape.state_bytes();
+          copies->Contiguous(builder.Upload(Region::Contiguous(job, tokens.batch * bytes, bytes)),
+                             use.after.state.get(), bytes);
+        } else {
+          copies->Append(use, {upload(problems[job]->k), upload(problems[job]->v)});
+        }
+      });
+    }
+    builder.BeginOutputs();
+    BatchPlan plan = std::move(builder).Finish();
+    plan.kernels.assign(problems.size(), "copy");
+    copies->AddLaunch(device, plan);
+    plan.tables = std::move(copies);
+    return plan;
+  }
+};
+
+absl::Status AddKeys(const WriteHeader& header, const TensorSpec& k_spec, const TensorSpec& v_spec,
+                     const Limits& limits, WriteProblem& problem) {
+  ABSL_ASSIGN_OR_RETURN(problem.k,
+                        AddHeads("k", k_spec, header.layout, kMaxHeadSize, limits, problem.inputs));
+  ABSL_ASSIGN_OR_RETURN(problem.v,
+                        AddHeads("v", v_spec, header.layout, kMaxHeadSize, limits, problem.inputs));
+  const TokenTensor& k = problem.k;
+  ABSL_RETURN_IF_ERROR(CheckValuesMatchKeys(k, problem.v));
+  const int64_t caches = std::ssize(problem.caches->uses());
+  if (header.layout == Layout::kPacked) {
+    ABSL_RETURN_IF_ERROR(problem.caches->CheckCount(std::max<int64_t>(1, std::ssize(header.lens))));
+  } else if (k.batches != 1) {
+    ABSL_RETURN_IF_ERROR(problem.caches->CheckCount(k.batches));
+  }
+  if (!header.lens.empty()) {
+    ABSL_RETURN_IF_ERROR(problem.caches->CheckCount(std::ssize(header.lens)));
+  }
+  ABSL_RETURN_IF_ERROR(CheckLengths("lens", header.lens, caches, "k", k));
+  if (header.first_position.value_or(0) < 0) {
+    return Invalid("first_position is ", *header.first_position, ", but cannot be negative");
+  }
+  return problem.caches->Grow(
+      {.dtype = k.dtype, .heads = k.heads, .key_size = k.size, .value_size = problem.v.size},
+      [&](int32_t i) { return header.lens.empty() ? k.tokens : header.lens[i]; },
+      header.first_position);
+}
+
+absl::Status AddState(const WriteHeader& header, const TensorSpec& spec, const Limits& limits,
+                      WriteProblem& problem) {
+  ABSL_ASSIGN_OR_RETURN(const int64_t bytes, CheckedBytes("state", spec, limits));
+  const auto within = [&](size_t axis, int64_t most) {
+    return spec.shape[axis] >= 1 && spec.shape[axis] <= most;
+  };
+  if (spec.dtype != DType::kFloat32 || spec.shape.size() != 4 || !within(1, kMaxHeads) ||
+      !within(2, kMaxGatedDeltaSize) || !within(3, kMaxGatedDeltaSize)) {
+    return Invalid("state is ", DTypeName(spec.dtype), " with shape ", ShapeText(spec.shape),
+                   ", but must be float32 [sequences, heads, Dk, Dv], with 1 to ", kMaxHeads,
+                   " heads and sizes of 1 to ", kMaxGatedDeltaSize);
+  }
+  if (header.first_position) return Invalid("first_position is for k and v; a state takes lens");
+  problem.inputs.push_back({"state", spec, bytes});
+  ABSL_RETURN_IF_ERROR(problem.caches->CheckCount(spec.shape[0]));
+  if (!header.lens.empty()) {
+    ABSL_RETURN_IF_ERROR(problem.caches->CheckCount(std::ssize(header.lens)));
+  }
+  for (size_t i = 0; i < header.lens.size(); ++i) {
+    if (header.lens[i] >= 0) continue;
+    return Invalid("lens[", i, "] is ", header.lens[i], ", but a length cannot be negative");
+  }
+  const auto axis = [&](size_t index) { return static_cast<int32_t>(spec.shape[index]); };
+  return problem.caches->Grow(
+      {.recurrent = true, .heads = axis(1), .key_size = axis(2), .value_size = axis(3)},
+      [&](int32_t i) { return header.lens.empty() ? 0 : header.lens[i]; }, 0);
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<const Operation>> MakeWrite(const WriteHeader& header,
+                                                           const Limits& limits,
+                                                           CacheStore& store) {
+  WriteProblem problem;
+  const uint64_t hash = absl::HashOf(header.k, header.v, header.state, header.layout, header.lens,
+                                     header.first_position);
+  ABSL_ASSIGN_OR_RETURN(problem.caches, store.BeginChange(header.caches, hash));
+  if (problem.caches->repeated() != nullptr) return MakeRepeat(std::move(problem.caches));
+  if (header.k && header.v && !header.state) {
+    ABSL_RETURN_IF_ERROR(AddKeys(header, *header.k, *header.v, limits, problem));
+  } else if (!header.k && !header.v && header.state) {
+    ABSL_RETURN_IF_ERROR(AddState(header, *header.state, limits, problem));
+  } else {
+    return Invalid("a write needs either both k and v, or state");
+  }
+  return std::make_unique<WriteOperation>(std::move(problem));
+}
+
+}  // namespace attnd::engine
