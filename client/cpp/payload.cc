@@ -48,18 +48,11 @@ std::vector<Part> PartsOf(Message& message) {
   return parts;
 }
 
-std::string Describe(int dtype, absl::Span<const int64_t> shape) {
-  const std::string name =
-      absl::AsciiStrToLower(absl::StripPrefix(v1::DType_Name(dtype), "DTYPE_"));
-  return absl::StrCat("shape [", absl::StrJoin(shape, ", "), "] in ",
-                      name.empty() ? absl::StrCat("dtype ", dtype) : name);
-}
-
 absl::StatusOr<int64_t> BytesNeeded(std::string_view name, int dtype,
                                     absl::Span<const int64_t> shape) {
   const auto refuse = [&](std::string_view reason) {
     return absl::InvalidArgumentError(
-        absl::StrCat(name, " has ", Describe(dtype, shape), ", but ", reason));
+        absl::StrCat(name, " has ", DescribeForm(dtype, shape), ", but ", reason));
   };
   if (dtype == v1::DTYPE_UNSPECIFIED || !v1::DType_IsValid(dtype)) {
     return refuse("the dtype must be float32, float16, bfloat16 or bool");
@@ -97,13 +90,20 @@ absl::Status CheckData(std::string_view name, const v1::MaskList& masks) {
 
 }  // namespace
 
+std::string DescribeForm(int dtype, absl::Span<const int64_t> shape) {
+  const std::string name =
+      absl::AsciiStrToLower(absl::StripPrefix(v1::DType_Name(dtype), "DTYPE_"));
+  return absl::StrCat("shape [", absl::StrJoin(shape, ", "), "] in ",
+                      name.empty() ? absl::StrCat("dtype ", dtype) : name);
+}
+
 absl::Status CheckByteCount(std::string_view name, const v1::Tensor& tensor) {
   const absl::StatusOr<int64_t> bytes = BytesNeeded(name, tensor.dtype(), tensor.shape());
   if (!bytes.ok()) return bytes.status();
   if (tensor.data().size() == static_cast<size_t>(*bytes)) return absl::OkStatus();
   return absl::InvalidArgumentError(
       absl::StrCat(name, " has ", tensor.data().size(), " bytes, but ",
-                   Describe(tensor.dtype(), tensor.shape()), " needs ", *bytes));
+                   DescribeForm(tensor.dtype(), tensor.shape()), " needs ", *bytes));
 }
 
 absl::StatusOr<absl::Cord> TakePayload(Message& message) {

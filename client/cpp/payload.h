@@ -3,15 +3,21 @@
 #ifndef ATTND_CLIENT_CPP_PAYLOAD_H_
 #define ATTND_CLIENT_CPP_PAYLOAD_H_
 
+#include <cstdint>
+#include <string>
 #include <string_view>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
+#include "absl/types/span.h"
 #include "attnd/v1/tensor.pb.h"
 #include "google/protobuf/message.h"
 
 namespace attnd::client_internal {
+
+// As errors put it: "shape [2, 3] in float16".
+std::string DescribeForm(int dtype, absl::Span<const int64_t> shape);
 
 // Fails, calling the tensor `name`, unless it has the bytes that its dtype and shape call for. Once
 // tensors lie end to end, a server cannot tell that one was too long and the next too short.

@@ -1,61 +1,65 @@
-// Carries calls over gRPC, and knows no operation.
 #ifndef ATTND_CLIENT_CPP_TRANSPORT_H_
 #define ATTND_CLIENT_CPP_TRANSPORT_H_
 
 #include <condition_variable>
 #include <cstdint>
-#include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
 #include <thread>
 #include <unordered_map>
-#include <utility>
 
 #include "absl/functional/any_invocable.h"
 #include "absl/status/status.h"
-#include "attnd/client.h"
-
-namespace grpc {
-class Channel;
-}  // namespace grpc
+#include "client/cpp/call_context.h"
+#include "client/cpp/connection.h"
 
 namespace attnd::client_internal {
 
-// The largest gRPC message, either way.
-inline constexpr int kMaxMessageBytes = 64 << 20;
-
-// Calls share ownership of their transport, so that a callback may destroy the Client.
+// A client's connections and its calls in flight. Calls and caches share ownership of it, so that
+// a callback may destroy the Client. Thread-safe.
 class Transport : public std::enable_shared_from_this<Transport> {
  public:
   using Done = absl::AnyInvocable<void(absl::Status)>;
 
-  explicit Transport(const std::string& address);
+  // What Close does with a call before it waits for it.
+  enum class OnClose : uint8_t { kCancel, kLetRun };
 
-  // Each fills `reply` and then runs `done`. The messages that they refer to must live until then.
-  CallHandle Unary(const std::string& method, const google::protobuf::Message& request,
-                   google::protobuf::Message& reply, const CallOptions& options, Done done);
-  CallHandle Chunked(v1::Call request, v1::Result& reply, const CallOptions& options, Done done);
+  struct Ticket {
+    std::shared_ptr<CallContext> context;
+    // Must be run once. It runs the call's `done`.
+    Finish finish;
+  };
+
+  explicit Transport(std::string address) : address_(std::move(address)) {}
+
+  // The client's own.
+  const std::string& address() const { return address_; }
+  // Lives as long as the transport.
+  Connection& To(const std::string& address);
+
+  Ticket Open(const CallOptions& options, Done done, OnClose on_close = OnClose::kCancel);
 
   // Cancels every call, later ones too, and waits for each `done` but the calling thread's own.
   void Close();
+  bool closed();
 
  private:
   struct OpenCall {
     std::shared_ptr<CallContext> context;
+    OnClose on_close = OnClose::kLetRun;
     Done done;
     // The thread that is running `done`, if any.
     std::thread::id finisher;
   };
 
-  // Registers a call, and returns its context and the function that ends it.
-  std::pair<std::shared_ptr<CallContext>, std::function<void(absl::Status)>> Open(
-      const CallOptions& options, Done done);
-  void Finish(int64_t id, absl::Status status);
+  void End(int64_t id, absl::Status status);
 
-  const std::shared_ptr<grpc::Channel> channel_;
+  const std::string address_;
   std::mutex mutex_;
   std::condition_variable finished_;
+  std::map<std::string, Connection> connections_;
   std::unordered_map<int64_t, OpenCall> calls_;
   int64_t next_id_ = 0;
   bool closed_ = false;

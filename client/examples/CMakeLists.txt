@@ -1,2 +1,4 @@
-add_executable(attention_example attention.cc)
-target_link_libraries(attention_example PRIVATE attnd_client)
+foreach(name attention cache)
+  add_executable(${name}_example ${name}.cc)
+  target_link_libraries(${name}_example PRIVATE attnd_client absl::status_macros)
+endforeach()

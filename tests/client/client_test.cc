@@ -44,16 +44,20 @@ TEST_F(ClientTest, AddressComesFromTheOptionsOrElseTheEnvironment) {
   EXPECT_EQ(Client(options()).Info().value().devices(0).name(), "fake");
 }
 
-TEST_F(ClientTest, ExamplePrintsWhatItSays) {
+TEST_F(ClientTest, ExamplesPrintWhatTheySay) {
   setenv("ATTND_ADDRESS", options().address.c_str(), 1);
-  const std::string example =
-      std::filesystem::read_symlink("/proc/self/exe").replace_filename("attention_example");
-  // NOLINTNEXTLINE(bugprone-command-processor): the command is our own program.
-  FILE* output = popen(("'" + example + "'").c_str(), "r");
-  ASSERT_NE(output, nullptr);
-  std::array<char, 100> line{};
-  EXPECT_STREQ(fgets(line.data(), line.size(), output), "1 1.5 2 10 15 from fake\n");
-  EXPECT_EQ(pclose(output), 0);
+  for (const auto& [name, expected] : {std::pair("attention_example", "1 1.5 2 10 15 from fake\n"),
+                                       {"cache_example", "1 1.5 2 4 5 \n"}}) {
+    const std::string example =
+        std::filesystem::read_symlink("/proc/self/exe").replace_filename(name);
+    // NOLINTNEXTLINE(bugprone-command-processor): the command is our own program.
+    FILE* output = popen(("'" + example + "'").c_str(), "r");
+    ASSERT_NE(output, nullptr);
+    std::array<char, 100> line{};
+    EXPECT_STREQ(fgets(line.data(), line.size(), output), expected);
+    EXPECT_EQ(pclose(output), 0);
+  }
+  EXPECT_EQ(server.client().Info().value().devices(0).caches(), 0);
 }
 
 TEST_F(ClientTest, StoppedServerIsUnavailable) {

@@ -1,4 +1,5 @@
 attnd_add_test(contract_test
-  SOURCES contract.cc formula_test.cc gated_delta_test.cc isolation_test.cc random_request.cc
-          shapes_test.cc softmax_test.cc traffic_test.cc
+  SOURCES cache_attention_test.cc cache_contract.cc cache_model_test.cc cache_pages_test.cc
+          cache_state_test.cc contract.cc formula_test.cc gated_delta_test.cc isolation_test.cc
+          random_request.cc shapes_test.cc softmax_test.cc traffic_test.cc
   LIBRARIES attnd_test_support)

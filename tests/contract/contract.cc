@@ -20,21 +20,27 @@ namespace {
 using ::testing::AnyOf;
 using OpenedDevice = absl::StatusOr<std::unique_ptr<Device>>;
 
-constexpr Backend kFake = {.open = [](int64_t bytes) -> OpenedDevice {
-                             return FakeDevice::Create({.memory_bytes = bytes});
-                           },
-                           .memory_bytes = 64 << 20,
-                           .long_length = 300,
-                           .random_cases = 80,
-                           .random_work = 3e6};
-constexpr Backend kCpu = {
-    .open = [](int64_t bytes) { return OpenCpuDevice({.memory_bytes = bytes}); },
-    .memory_bytes = 1 << 30,
-    .long_length = 2100,
-    .random_cases = 100,
-    .random_work = 2e7};
+constexpr Backend kFake = {
+    .open = [](int64_t bytes, int64_t pool) -> OpenedDevice {
+      return FakeDevice::Create({.memory_bytes = bytes, .cache_bytes = pool});
+    },
+    .memory_bytes = 64 << 20,
+    .long_length = 300,
+    .random_cases = 80,
+    .random_work = 3e6};
+constexpr Backend kCpu = {.open =
+                              [](int64_t bytes, int64_t pool) {
+                                return OpenCpuDevice({.memory_bytes = bytes, .cache_bytes = pool});
+                              },
+                          .memory_bytes = 1 << 30,
+                          .long_length = 2100,
+                          .random_cases = 100,
+                          .random_work = 2e7};
 constexpr Backend kCuda = {
-    .open = [](int64_t bytes) { return OpenCudaDevice({.memory_bytes = bytes}); },
+    .open =
+        [](int64_t bytes, int64_t pool) {
+          return OpenCudaDevice({.memory_bytes = bytes, .cache_bytes = pool});
+        },
     .memory_bytes = int64_t{2} << 30,
     .long_length = 4200,
     .random_cases = 150,
@@ -42,8 +48,9 @@ constexpr Backend kCuda = {
 // Pieces of a transfer end inside elements, rows and descriptors.
 constexpr Backend kCudaOddStaging = {
     .open =
-        [](int64_t bytes) {
-          return OpenCudaDevice({.memory_bytes = bytes, .staging_bytes = 10007});
+        [](int64_t bytes, int64_t pool) {
+          return OpenCudaDevice(
+              {.memory_bytes = bytes, .cache_bytes = pool, .staging_bytes = 10007});
         },
     .memory_bytes = 256 << 20,
     .long_length = 1000,
@@ -63,7 +70,7 @@ class Servers final : public ::testing::Environment {
     const auto [position, is_new] = entries_.try_emplace(&backend);
     Entry& entry = position->second;
     if (!is_new) return entry;
-    OpenedDevice device = backend.open(backend.memory_bytes);
+    OpenedDevice device = backend.open(backend.memory_bytes, /*cache_bytes=*/8 << 20);
     entry.status = device.status();
     if (!device.ok()) return entry;
     auto gated = std::make_unique<GatedDevice>(*std::move(device));

@@ -28,7 +28,7 @@ inline constexpr std::array kMaskDTypes = {v1::DTYPE_BOOL, v1::DTYPE_FLOAT32, v1
 inline constexpr std::array kPoisons = {kNan, kInf, -kInf, 6e4F};
 
 struct Backend {
-  absl::StatusOr<std::unique_ptr<Device>> (*open)(int64_t memory_bytes);
+  absl::StatusOr<std::unique_ptr<Device>> (*open)(int64_t memory_bytes, int64_t cache_bytes);
   // Of the server that the tests share.
   int64_t memory_bytes;
   // The length of a long sequence, the number of random cases, and the most multiply-adds in one.
@@ -55,7 +55,11 @@ class Contract : public ::testing::TestWithParam<std::tuple<const Backend*, v1::
   const Device& device() const;
   bool OnGpu() const;
   bool OnHopper() const;
+  TestServer& server() { return *server_; }
   Client& client() { return server_->client(); }
+
+  // What `queue` sends waits in the server's queue until it returns.
+  void WhileSlotsAreBusy(absl::FunctionRef<void()> queue);
 
   // Also checks that the right device and kernel answered.
   template <typename AnyRequest>
@@ -191,7 +195,6 @@ class Contract : public ::testing::TestWithParam<std::tuple<const Backend*, v1::
   void ExpectRightKernel(const Request& request, const std::string& kernel) const;
   static void ExpectRightKernel(const v1::SoftmaxRequest& request, const std::string& kernel);
   void ExpectRightKernel(const v1::GatedDeltaRequest& request, const std::string& kernel) const;
-  void WhileSlotsAreBusy(absl::FunctionRef<void()> queue);
 
   TestServer* server_ = nullptr;
   GatedDevice* device_ = nullptr;

@@ -30,10 +30,13 @@ class GatedDevice final : public Device {
   std::string name() const override { return device_->name(); }
   std::string description() const override { return device_->description(); }
   std::span<std::byte> memory() override { return device_->memory(); }
+  std::span<std::byte> cache_memory() const override { return device_->cache_memory(); }
+  const CopyKernel& copy_kernel() const override { return device_->copy_kernel(); }
   int slot_count() const override { return device_->slot_count(); }
   Slot& slot(int index) override { return slots_[index]; }
-  const AttentionKernel& AttentionKernelFor(const AttentionShape& shape) const override {
-    return device_->AttentionKernelFor(shape);
+  const AttentionKernel& AttentionKernelFor(const AttentionShape& shape,
+                                            const AttentionExtent& extent) const override {
+    return device_->AttentionKernelFor(shape, extent);
   }
   const SoftmaxKernel& softmax_kernel() const override { return device_->softmax_kernel(); }
   const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& shape,

@@ -162,7 +162,7 @@ TEST_P(AttentionContract, PoisonInAnotherRequestOfTheBatchChangesNoBit) {
 TEST_P(AttentionContract, PoisonLeftByAnEarlierRequestChangesNoBit) {
   // An odd head size, so that stale bytes could lie in the padding of each head as well.
   const Request request = Normal({.q_lens = {3, 1}, .kv_lens = {5, 2}, .key_size = 21});
-  TestServer fresh(backend().open(16 << 20).value());
+  TestServer fresh(backend().open(16 << 20, 1 << 20).value());
   const Answer first = fresh.Attend(request);
   for (const float poison : {kNan, kInf}) {
     Request earlier = Poisoned(Normal({.q_lens = {70}, .kv_lens = {140}, .key_size = 24}), poison);

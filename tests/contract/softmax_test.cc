@@ -214,6 +214,17 @@ TEST_P(SoftmaxContract, PoisonInHiddenElementsOrOtherRowsChangesNoBit) {
   }
 }
 
+TEST_P(SoftmaxContract, VisibleNanOrInfinityShowsInItsLine) {
+  for (const int64_t length : {7, 517, 60'001}) {
+    for (const float poison : {kNan, INFINITY}) {
+      std::vector<float> x(length);
+      x[3] = poison;
+      EXPECT_TRUE(std::isnan(Floats(Call(Of({length}, x)).value().out())[3]))
+          << poison << " among " << length;
+    }
+  }
+}
+
 TEST_P(SoftmaxContract, PoisonInAnotherRequestChangesNoBit) {
   const SoftmaxRequest neighbour = Of({3, 7}, std::vector(21, kNan));
   for (const int64_t length : {7, 517, 60'001}) {
@@ -265,7 +276,7 @@ TEST_P(SoftmaxContract, MaskThatDoesNotBroadcastIsRefusedWithBothShapes) {
 class HugeSoftmaxContract : public Contract {};
 
 TEST_P(HugeSoftmaxContract, TakesARowOfSixteenMillion) {
-  TestServer server(backend().open(160 << 20).value());
+  TestServer server(backend().open(160 << 20, 1 << 20).value());
   const SoftmaxRequest request = NormalSoftmax(dtype(), {1 << 24});
   EXPECT_TRUE(MatchesReference(request, server.Call(request)));
 }

@@ -33,9 +33,11 @@ class BatcherTest : public ::testing::Test {
       numbers.push_back(std::ranges::find(jobs, job) - jobs.begin());
     return numbers;
   }
-  std::vector<int64_t> Take(int64_t free = kPlenty) { return Numbers(batcher.TakeBatch(free)); }
+  std::vector<int64_t> Take(int64_t free = kPlenty) {
+    return Numbers(batcher.TakeBatch(nullptr, free));
+  }
   std::vector<int64_t> TakeSmall(int64_t capacity = kPlenty) {
-    return Numbers(batcher.TakeSmallBatch(capacity, capacity));
+    return Numbers(batcher.TakeSmallBatch(nullptr, capacity, capacity));
   }
 
   // A small job is within 100 bytes and 1 s.
@@ -83,8 +85,8 @@ TEST_F(BatcherTest, NothingPassesAJobThatWaitsForMemory) {
 
 TEST_F(BatcherTest, BatchingBytesCountOnlyInCompany) {
   for (int i = 0; i < 3; ++i) Add({.device_bytes = 300, .batching_bytes = 20});
-  EXPECT_EQ(batcher.TakeBatch(kPlenty).device_bytes, 640);
-  EXPECT_EQ(batcher.TakeBatch(kPlenty).device_bytes, 300);
+  EXPECT_EQ(batcher.TakeBatch(nullptr, kPlenty).device_bytes, 640);
+  EXPECT_EQ(batcher.TakeBatch(nullptr, kPlenty).device_bytes, 300);
 }
 
 TEST_F(BatcherTest, SmallBatchPassesLargeAndLongJobs) {

@@ -26,8 +26,8 @@ constexpr std::array<AttentionShape, 12> kShapes = {{
 }};
 
 void ExpectTheReference(const AttentionBackend& backend, const AttentionShape& shape,
-                        const RandomBatch& batch) {
-  const RandomBatch::Outputs outputs = batch.Run(backend, 0, batch.size());
+                        const RandomBatch& batch, const RandomBatch::Storage& storage) {
+  const RandomBatch::Outputs outputs = batch.Run(backend, 0, batch.size(), storage);
   EXPECT_TRUE(batch.GapsAreUntouched(outputs));
   for (int index = 0; index < batch.size(); ++index) {
     const RandomBatch::Errors errors = batch.Check(outputs, index);
@@ -41,26 +41,49 @@ TEST_P(AttentionKernelTest, SequencesWithDifferentOptionsMatchTheReference) {
   for (const AttentionShape& shape : kShapes) {
     ++seed;
     if (!backend().takes(shape)) continue;
-    ExpectTheReference(backend(), shape, RandomBatch(shape, 40, 420, seed));
+    ExpectTheReference(backend(), shape, RandomBatch(shape, 40, {420, 420}, seed),
+                       {.paged_every = 2});
   }
 }
 
 TEST_P(AttentionKernelTest, ManyMoreTilesThanWorkersMatchTheReference) {
   for (const int32_t size : {16, 72, 136}) {
     const AttentionShape shape = {DType::kBFloat16, 6, 6, size, 16};
-    ExpectTheReference(backend(), shape, RandomBatch(shape, 150, 140, size));
+    ExpectTheReference(backend(), shape, RandomBatch(shape, 150, {140, 140}, size),
+                       {.paged_every = 3});
   }
 }
 
-TEST_P(AttentionKernelTest, ASequenceHasTheSameBitsAloneAsInABatch) {
+TEST_P(AttentionKernelTest, FewQueriesOverSplitKeysMatchTheReference) {
+  uint32_t seed = 200;
+  for (const AttentionShape& shape : kShapes) {
+    ++seed;
+    if (!backend().takes(shape)) continue;
+    ExpectTheReference(backend(), shape, RandomBatch(shape, 24, {20, 700}, seed),
+                       {.paged_every = 2, .split_keys = 128});
+  }
+}
+
+TEST_P(AttentionKernelTest, LongContextsMatchTheReferenceWithAnyGroupSize) {
+  for (const int32_t group : {1, 7, 12, 40}) {
+    const AttentionShape shape = {DType::kFloat16, group, 1, 32, 32};
+    const RandomBatch batch(shape, 10, {5, 7000}, group);
+    ExpectTheReference(backend(), shape, batch, {.paged_every = 2});
+    ExpectTheReference(backend(), shape, batch, {.split_keys = 128});
+  }
+}
+
+TEST_P(AttentionKernelTest, ASequenceHasTheSameBitsAloneInPagesAsInABatchInRows) {
   uint32_t seed = 100;
   for (const AttentionShape& shape : kShapes) {
     ++seed;
     if (!backend().takes(shape)) continue;
-    const RandomBatch batch(shape, 6, 300, seed);
-    const RandomBatch::Outputs together = batch.Run(backend(), 0, batch.size());
+    const RandomBatch batch(shape, 6, {300, 300}, seed);
+    const RandomBatch::Outputs together =
+        batch.Run(backend(), 0, batch.size(), {.split_keys = 128});
     for (int index = 0; index < batch.size(); ++index) {
-      const RandomBatch::Outputs alone = batch.Run(backend(), index, 1);
+      const RandomBatch::Outputs alone =
+          batch.Run(backend(), index, 1, {.paged_every = 1, .split_keys = 128});
       EXPECT_TRUE(batch.BytesOf(alone, index) == batch.BytesOf(together, index))
           << batch.Describe(index);
     }

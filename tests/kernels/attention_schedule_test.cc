@@ -32,7 +32,7 @@ TEST(AttentionSchedule, CoversEveryQueryOfEveryHeadOnce) {
   }
   EXPECT_EQ(distinct.size(), (3 + 0 + 1) * 4);
   EXPECT_EQ(schedule.tiles.size(), distinct.size());
-  EXPECT_EQ(CountTiles(kShape, traits.tile, 33), 3 * 4);
+  EXPECT_EQ(CountTiles(kShape, traits.tile, sequences[0]), 3 * 4);
 }
 
 TEST(AttentionSchedule, TheLongestCausalTilesGoFirst) {
@@ -46,7 +46,34 @@ TEST(AttentionSchedule, LongWorkIsCutIntoLaunchesThatFillTheDevice) {
   // Two workers get through 10 of these tiles in 5.5 ms, and 8 in less than a launch's 5 ms.
   const AttentionTraits traits = {.concurrent_tiles = 2, .seconds_per_tile = 1.1e-3};
   const std::vector<AttentionSequence> sequences = {{.q_len = 25, .kv_len = 1}};
-  EXPECT_THAT(ScheduleAttention(kOneHead, traits, sequences).launch_sizes, ElementsAre(10, 10, 5));
+  const auto of = [](int tiles) { return Field(&AttentionSchedule::Launch::tile_count, tiles); };
+  EXPECT_THAT(ScheduleAttention(kOneHead, traits, sequences).launches,
+              ElementsAre(of(10), of(10), of(5)));
+}
+
+TEST(AttentionSchedule, OnlyTheKeysInTheWindowAreSplitAndEachRowIsMergedOnce) {
+  const AttentionTraits traits = {.tile = {.queries = 4, .heads = 4}, .split_keys = 128};
+  // The query sees keys 249 to 499, which lie in the second to fourth pieces.
+  AttentionSequence sequence = {.q_len = 1, .kv_len = 500, .q_offset = 499, .window_left = 250};
+  sequence.split_keys = SplitKeysFor(kShape, traits, sequence);
+  EXPECT_EQ(sequence.splits(), 3);
+  EXPECT_EQ(sequence.InSplit(sequence.Window(0), 0).size(), 256 - 249);
+  EXPECT_EQ(sequence.InSplit(sequence.Window(0), 2).size(), 500 - 384);
+  EXPECT_EQ(PartBytes(kShape, sequence), 8 * 3 * (64 + 4) * 4);
+
+  const AttentionSchedule schedule = ScheduleAttention(kShape, traits, {&sequence, 1});
+  ASSERT_EQ(schedule.launches.size(), 2);
+  EXPECT_EQ(schedule.launches[0].tile_count, 2 * 3);
+  EXPECT_EQ(schedule.launches[1].phase, AttentionPhase::kMerge);
+  EXPECT_EQ(schedule.launches[1].tile_count, 8);
+  EXPECT_EQ(CountTiles(kShape, traits.tile, sequence), schedule.tiles.size());
+}
+
+TEST(AttentionSchedule, ManyQueriesOrFewKeysAreNotSplit) {
+  const AttentionTraits traits = {.split_keys = 128};
+  EXPECT_EQ(SplitKeysFor(kShape, traits, {.q_len = 128, .kv_len = 129}), 128);
+  EXPECT_EQ(SplitKeysFor(kShape, traits, {.q_len = 129, .kv_len = 129}), 0);
+  EXPECT_EQ(SplitKeysFor(kShape, traits, {.q_len = 1, .kv_len = 128}), 0);
 }
 
 TEST(AttentionSchedule, TheEstimateFollowsTheVisibleKeys) {

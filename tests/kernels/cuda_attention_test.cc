@@ -8,6 +8,8 @@
 #include "gtest/gtest.h"
 #include "kernels/attention_schedule.h"
 #include "kernels/cuda/attention.h"
+#include "kernels/cuda/copy.h"
+#include "kernels/pages.h"
 #include "tests/kernels/backend.h"
 #include "tests/kernels/cuda_memory.h"
 
@@ -24,6 +26,8 @@ absl::StatusOr<AttentionBackend> Open() {
   if constexpr (std::is_same_v<Kernel, cuda::HopperAttention>) {
     backend.takes =
         std::bind_front(&Kernel::Takes, static_cast<const Kernel*>(backend.kernel.get()));
+  } else if constexpr (std::is_same_v<Kernel, cuda::DecodeAttention>) {
+    backend.takes = &Kernel::Takes;
   }
   if (!backend.takes({DType::kFloat16, 1, 1, 64, 64})) {
     return absl::FailedPreconditionError("this kernel does not run on " + gpu->name);
@@ -33,6 +37,7 @@ absl::StatusOr<AttentionBackend> Open() {
 
 auto CudaBackends() {
   return ::testing::Values(Opener{"Hopper", &Open<cuda::HopperAttention>},
+                           Opener{"Decode", &Open<cuda::DecodeAttention>},
                            Opener{"General", &Open<cuda::GeneralAttention>});
 }
 
@@ -96,6 +101,56 @@ TEST_P(HugeTensorTest, RowsPastTwoToThe31ElementsAreAddressedRightly) {
     }
     EXPECT_THAT(row, Each(static_cast<float>(query) / 2));
   }
+}
+
+TEST_P(HugeTensorTest, PagesPastTwoToThe31ElementsAreWrittenAndReadRightly) {
+  constexpr AttentionShape kShape = {DType::kBFloat16, 2, 2, 128, 128};
+  constexpr int32_t kKeys = 5;
+  constexpr int32_t kRowElements = 2 * 128;
+  constexpr int64_t kStart = (int64_t{1} << 32) + 3 * kPoolUnit;
+  const PageLayout layout = PageLayout::Of(kShape);
+  const int64_t pool_bytes = kStart + layout.bytes();
+  const DeviceBuffer pool = Allocate(pool_bytes);
+  ASSERT_EQ(cudaMemset(pool.get(), 0xff, pool_bytes), cudaSuccess);
+  std::vector<std::byte> rows(ByteCount(kShape.dtype, int64_t{kKeys} * kRowElements));
+  for (int32_t i = 0; i < kKeys * kRowElements; ++i) {
+    const int32_t row = i / kRowElements;
+    StoreFloat(kShape.dtype, rows.data(), i, static_cast<float>(row));
+  }
+  Memory& memory = *backend().memory;
+  std::byte* tokens = memory.Upload(rows);
+  std::vector<Copy> copies;
+  for (const int64_t start : {layout.KeyStart(0), layout.ValueStart(0)}) {
+    const int32_t bytes = layout.key_bytes;
+    copies.push_back({.from = {tokens, bytes, 2 * bytes},
+                      .to = {pool.get() + kStart + start, kPageTokens * bytes, bytes},
+                      .heads = 2,
+                      .rows = kKeys,
+                      .bytes = bytes});
+  }
+  ASSERT_EQ(cuda::Copier().Run(memory.Upload(copies), 2, nullptr), absl::OkStatus());
+
+  // With a scale of 0, the one query averages the values 0 to 4.
+  const std::vector<AttentionSequence> sequences = {
+      {.q_len = 1,
+       .kv_len = kKeys,
+       .scale = 0,
+       .pages = memory.Upload(std::vector{static_cast<int32_t>(kStart / kPoolUnit)})}};
+  const AttentionKernel& kernel = *backend().kernel;
+  const AttentionSchedule schedule = ScheduleAttention(kShape, kernel.Traits(kShape), sequences);
+  const AttentionBatch batch = {.shape = kShape,
+                                .q = tokens,
+                                .out = memory.Poisoned(rows.size()),
+                                .q_rows = 1,
+                                .sequences = memory.Upload(sequences),
+                                .tiles = memory.Upload(schedule.tiles),
+                                .tile_count = static_cast<int32_t>(schedule.tiles.size()),
+                                .tile_counter = memory.Upload(std::vector<uint32_t>{0}),
+                                .pool = pool.get(),
+                                .pool_bytes = pool_bytes};
+  ASSERT_EQ(kernel.Run(batch, nullptr), absl::OkStatus());
+  memory.Download(batch.out, rows);
+  for (int32_t i = 0; i < kRowElements; ++i) ASSERT_EQ(LoadFloat(kShape.dtype, rows.data(), i), 2);
 }
 
 INSTANTIATE_TEST_SUITE_P(Cuda, HugeTensorTest, CudaBackends(), ::testing::PrintToStringParamName());

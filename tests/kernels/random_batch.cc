@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <random>
 
 #include "absl/strings/str_cat.h"
 #include "gtest/gtest.h"
 #include "kernels/attention_schedule.h"
+#include "kernels/pages.h"
 #include "kernels/reference/attention.h"
 
 namespace attnd::testing {
@@ -25,16 +27,19 @@ bool IsHiddenFromAll(const AttentionSequence& sequence, int key) {
 
 }  // namespace
 
-RandomBatch::RandomBatch(const AttentionShape& shape, int sequences, int longest, uint32_t seed)
+RandomBatch::RandomBatch(const AttentionShape& shape, int sequences, AttentionExtent longest,
+                         uint32_t seed)
     : shape_(shape), dice_(seed), sequences_(sequences) {
   // Half of the lengths lie beside a multiple of 16, as every tile boundary does.
-  const auto length = [&] {
-    const int any = dice_.Between(0, dice_.OneIn(4) ? 3 : longest);
+  const auto length = [&](int most) {
+    const int any = dice_.Between(0, dice_.OneIn(4) ? 3 : most);
     return dice_.OneIn(2) ? any : std::max(0, any / 16 * 16 + dice_.Between(-1, 1));
   };
   for (Sequence& sequence : sequences_) {
-    sequence.options = {
-        .q_row = q_rows_, .kv_row = kv_rows_, .q_len = length(), .kv_len = length()};
+    sequence.options = {.q_row = q_rows_,
+                        .kv_row = kv_rows_,
+                        .q_len = length(longest.queries),
+                        .kv_len = length(longest.keys)};
     DrawOptions(sequence);
     if (dice_.OneIn(2)) DrawMask(sequence);
     AppendTokens(sequence);
@@ -45,6 +50,7 @@ void RandomBatch::DrawOptions(Sequence& sequence) {
   AttentionSequence& options = sequence.options;
   options.q_offset = dice_.OneIn(4) ? dice_.Between(-options.q_len, options.kv_len + 20)
                                     : options.kv_len - options.q_len;
+  if (dice_.OneIn(4)) options.first_kept = dice_.Between(0, options.kv_len);
   if (dice_.OneIn(4)) options.window_left = dice_.Between(0, options.kv_len);
   if (dice_.OneIn(2)) options.window_right = dice_.OneIn(3) ? dice_.Between(0, options.kv_len) : 0;
   options.scale = (dice_.OneIn(8) ? dice_.Between(-1, 2) : 1) / std::sqrt(shape_.key_size);
@@ -111,7 +117,8 @@ void RandomBatch::AppendTokens(const Sequence& sequence) {
     AppendRow(q_, shape_.q_heads, shape_.key_size, shape_.key_pitch(), query >= options.q_len);
   }
   for (int key = 0; key < options.kv_len + kGapRows; ++key, ++kv_rows_) {
-    const bool poisoned = key >= options.kv_len || IsHiddenFromAll(options, key);
+    const bool poisoned =
+        key < options.first_kept || key >= options.kv_len || IsHiddenFromAll(options, key);
     AppendRow(k_, shape_.kv_heads, shape_.key_size, shape_.key_pitch(), poisoned);
     AppendRow(v_, shape_.kv_heads, shape_.value_size, shape_.value_pitch(), poisoned);
   }
@@ -119,11 +126,12 @@ void RandomBatch::AppendTokens(const Sequence& sequence) {
 
 std::string RandomBatch::Describe(int index) const {
   const AttentionSequence& s = sequences_[index].options;
-  std::string text = absl::StrCat(
-      DTypeName(shape_.dtype), " heads ", shape_.q_heads, "/", shape_.kv_heads, " sizes ",
-      shape_.key_size, "/", shape_.value_size, " lengths ", s.q_len, "/", s.kv_len, " offset ",
-      s.q_offset, " window ", s.window_left, ",", s.window_right, " scale ", s.scale, " softcap ",
-      s.softcap, s.alibi_slopes != nullptr ? " alibi" : "", s.sinks != nullptr ? " sinks" : "");
+  std::string text =
+      absl::StrCat(DTypeName(shape_.dtype), " heads ", shape_.q_heads, "/", shape_.kv_heads,
+                   " sizes ", shape_.key_size, "/", shape_.value_size, " lengths ", s.q_len, "/",
+                   s.kv_len, " kept from ", s.first_kept, " offset ", s.q_offset, " window ",
+                   s.window_left, ",", s.window_right, " scale ", s.scale, " softcap ", s.softcap,
+                   s.alibi_slopes != nullptr ? " alibi" : "", s.sinks != nullptr ? " sinks" : "");
   if (s.mask.data != nullptr) {
     absl::StrAppend(&text, " ", DTypeName(s.mask.dtype), " mask with ", s.mask.heads,
                     " heads and strides ", s.mask.row_stride, ",", s.mask.column_stride);
@@ -131,7 +139,51 @@ std::string RandomBatch::Describe(int index) const {
   return text;
 }
 
-RandomBatch::Outputs RandomBatch::Run(const AttentionBackend& backend, int first, int count) const {
+std::vector<std::byte> RandomBatch::MoveToPages(std::span<AttentionSequence> sequences, int step,
+                                                Memory& memory) const {
+  const PageLayout layout = PageLayout::Of(shape_);
+  const auto page_count = [](const AttentionSequence& sequence) {
+    return CeilDiv(sequence.kv_len, kPageTokens) - sequence.first_kept / kPageTokens;
+  };
+  size_t pages = 1;
+  for (size_t i = 0; i < sequences.size(); i += step) pages += page_count(sequences[i]);
+  std::vector<int32_t> free(pages);
+  std::iota(free.begin(), free.end(), 0);
+  std::ranges::shuffle(free, std::minstd_rand(pages));
+
+  // A unit between pages, so that they are aligned no better than they must be.
+  const int64_t spacing = layout.bytes() + kPoolUnit;
+  std::vector<std::byte> pool(pages * spacing, kPoison);
+  const AttentionBatch batch = {
+      .shape = shape_, .k = k_.data(), .v = v_.data(), .pool = pool.data()};
+  for (size_t i = 0; i < sequences.size(); i += step) {
+    const AttentionSequence rows = sequences[i];
+    std::vector<int32_t> table(page_count(rows));
+    for (int32_t& page : table) {
+      page = static_cast<int32_t>(free.back() * spacing / kPoolUnit);
+      free.pop_back();
+    }
+    for (int32_t key = rows.first_kept; key < rows.kv_len; ++key) {
+      const int64_t page = table[key / kPageTokens - rows.first_kept / kPageTokens] * kPoolUnit;
+      const int64_t slot = key % kPageTokens;
+      for (int32_t head = 0; head < shape_.kv_heads; ++head) {
+        std::copy_n(RowsOf(KeyOrValue::kKey, batch, rows, head, key).first, layout.key_bytes,
+                    &pool[page + layout.KeyStart(head) + slot * layout.key_bytes]);
+        std::copy_n(RowsOf(KeyOrValue::kValue, batch, rows, head, key).first, layout.value_bytes,
+                    &pool[page + layout.ValueStart(head) + slot * layout.value_bytes]);
+      }
+    }
+    sequences[i].pages = memory.Upload(table);
+    sequences[i].kv_row = 0;
+  }
+  return pool;
+}
+
+RandomBatch::Outputs RandomBatch::Run(const AttentionBackend& backend, int first, int count,
+                                      const Storage& storage) const {
+  const AttentionKernel& kernel = *backend.kernel;
+  AttentionTraits traits = kernel.Traits(shape_);
+  if (traits.split_keys != 0 && storage.split_keys != 0) traits.split_keys = storage.split_keys;
   Memory& memory = *backend.memory;
   std::vector<AttentionSequence> sequences;
   for (const Sequence& sequence : std::span(sequences_).subspan(first, count)) {
@@ -139,13 +191,16 @@ RandomBatch::Outputs RandomBatch::Run(const AttentionBackend& backend, int first
     moved.mask.data = memory.Upload(sequence.mask);
     moved.alibi_slopes = memory.Upload(sequence.alibi_slopes);
     moved.sinks = memory.Upload(sequence.sinks);
+    moved.split_keys = SplitKeysFor(shape_, traits, moved);
+    moved.parts = static_cast<float*>(memory.Poisoned(PartBytes(shape_, moved)));
   }
+  std::vector<std::byte> pool;
+  if (storage.paged_every != 0) pool = MoveToPages(sequences, storage.paged_every, memory);
   const int64_t rows = int64_t{q_rows_} * shape_.q_heads;
   Outputs outputs = {
       .out = std::vector(ByteCount(shape_.dtype, rows * shape_.value_pitch()), kPoison),
       .lse = std::vector(rows, kPoisonFloat)};
-  const AttentionKernel& kernel = *backend.kernel;
-  const AttentionSchedule schedule = ScheduleAttention(shape_, kernel.Traits(shape_), sequences);
+  const AttentionSchedule schedule = ScheduleAttention(shape_, traits, sequences);
   AttentionBatch batch = {.shape = shape_,
                           .q = memory.Upload(q_),
                           .k = memory.Upload(k_),
@@ -156,13 +211,17 @@ RandomBatch::Outputs RandomBatch::Run(const AttentionBackend& backend, int first
                           .kv_rows = kv_rows_,
                           .sequences = memory.Upload(sequences),
                           .tiles = memory.Upload(schedule.tiles),
-                          .tile_counter = memory.Upload(std::vector<uint32_t>{0})};
-  // Two launches, so that the second depends on the counter that the first leaves.
-  const auto tiles = static_cast<int32_t>(schedule.tiles.size());
-  for (const int32_t size : {tiles / 4, tiles - tiles / 4}) {
-    batch.tile_count = size;
-    EXPECT_EQ(kernel.Run(batch, nullptr), absl::OkStatus());
-    batch.tiles += size;
+                          .tile_counter = memory.Upload(std::vector<uint32_t>{0}),
+                          .pool = memory.Upload(pool),
+                          .pool_bytes = std::ssize(pool)};
+  // Each launch in two, so that the second depends on the counter that the first leaves.
+  for (const auto& [phase, tiles] : schedule.launches) {
+    for (const int32_t size : {tiles / 4, tiles - tiles / 4}) {
+      batch.phase = phase;
+      batch.tile_count = size;
+      EXPECT_EQ(kernel.Run(batch, nullptr), absl::OkStatus());
+      batch.tiles += size;
+    }
   }
   memory.Download(batch.out, outputs.out);
   memory.Download(batch.lse, std::as_writable_bytes(std::span(outputs.lse)));

@@ -14,8 +14,8 @@
 namespace attnd::testing {
 
 // A launch in host memory whose sequences all have different options. Every byte that must not
-// matter is NaN: the rows between sequences, the ends of mask rows, and keys and values that a
-// padding mask hides.
+// matter is NaN: the rows between sequences, the ends of mask rows, and keys and values that are
+// gone or that a padding mask hides.
 class RandomBatch {
  public:
   struct Outputs {
@@ -30,14 +30,21 @@ class RandomBatch {
     double lse = 0;
   };
 
-  // Sequences have up to `longest` queries and keys.
-  RandomBatch(const AttentionShape& shape, int sequences, int longest, uint32_t seed);
+  // How a run lays the keys out.
+  struct Storage {
+    // Every sequence whose index is a multiple of this has shuffled pages. 0 for none.
+    int paged_every = 0;
+    // Stands in for the kernel's own, if it splits, so that short sequences have several splits.
+    int32_t split_keys = 0;
+  };
+
+  RandomBatch(const AttentionShape& shape, int sequences, AttentionExtent longest, uint32_t seed);
 
   int size() const { return static_cast<int>(sequences_.size()); }
   std::string Describe(int index) const;
 
   // Runs sequences [first, first + count) only. What is not written stays NaN.
-  Outputs Run(const AttentionBackend& backend, int first, int count) const;
+  Outputs Run(const AttentionBackend& backend, int first, int count, const Storage& storage) const;
 
   // Against the reference, on a sample of the sequence's rows. The others must be finite.
   Errors Check(const Outputs& outputs, int index) const;
@@ -61,6 +68,9 @@ class RandomBatch {
   void DrawMask(Sequence& sequence);
   void AppendRow(std::vector<std::byte>& tensor, int heads, int size, int pitch, bool poisoned);
   void AppendTokens(const Sequence& sequence);
+  // Returns a pool with the pages of every `step`th sequence, and points those at their tables.
+  std::vector<std::byte> MoveToPages(std::span<AttentionSequence> sequences, int step,
+                                     Memory& memory) const;
 
   AttentionShape shape_;
   Dice dice_;

@@ -1,6 +1,7 @@
 import grpc
 import pytest
-from support import Server, stub_server
+from relay import Relay
+from support import Server, cache_use, eventually, stub_server
 
 import attnd
 
@@ -15,6 +16,32 @@ def server():
 def client(server):
     with attnd.Client(server.address) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def other_client():
+    """Of a second server."""
+    with Server() as server, attnd.Client(server.address) as client:
+        yield client
+
+
+@pytest.fixture
+def cache(client):
+    with client.cache() as cache:
+        yield cache
+
+
+@pytest.fixture
+def leaves_no_cache(client, other_client):
+    before = cache_use(client), cache_use(other_client)
+    yield
+    eventually(lambda: (cache_use(client), cache_use(other_client)) == before)
+
+
+@pytest.fixture
+def relay(server):
+    with Relay(server.address) as relay:
+        yield relay
 
 
 @pytest.fixture

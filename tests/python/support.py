@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[2]
 DEVICE = os.environ.get("ATTND_TEST_DEVICE", "cpu")
+HAS_GPU = Path("/dev/nvidiactl").exists()
 
 
 def server_binary():
@@ -23,8 +25,8 @@ def server_binary():
 class Server:
     """The real server on a free loopback port. `output` is what it printed until it was ready."""
 
-    def __init__(self, *flags, device=DEVICE):
-        command = [server_binary(), "--listen", "127.0.0.1:0", "--device", device, *flags]
+    def __init__(self, *flags, device=DEVICE, listen="127.0.0.1:0"):
+        command = [server_binary(), "--listen", listen, "--device", device, *flags]
         self.process = subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         )
@@ -66,7 +68,7 @@ def stub_server(answer):
                 lambda messages, context: answer(call.method, messages, context)
             )
 
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(64) as pool:
         server = grpc.server(pool, [Handler()])
         port = server.add_insecure_port("127.0.0.1:0")
         server.start()
@@ -74,6 +76,32 @@ def stub_server(answer):
             yield f"127.0.0.1:{port}"
         finally:
             server.stop(None).wait()
+
+
+def run(*command, timeout=120, **environment):
+    return subprocess.run(
+        command,
+        env=os.environ | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=timeout,
+        check=False,
+    )
+
+
+def eventually(condition):
+    """For what another thread or process does in its own time."""
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def cache_use(client):
+    """The server's open caches, and the bytes that they take."""
+    devices = client.info().devices
+    return sum(d.caches for d in devices), sum(d.cache_bytes_used for d in devices)
 
 
 def normal(*shape, dtype=np.float32, seed=0):
@@ -90,6 +118,15 @@ def sequences(q_lens, kv_lens, dtype=np.float32):
         [normal(length, *tail, dtype=dtype, seed=i) for i, length in enumerate(lengths)]
         for lengths, tail in ((q_lens, (4, 16)), (kv_lens, (2, 16)), (kv_lens, (2, 8)))
     ]
+
+
+def tokens(length, dtype=np.float32):
+    """One sequence's q, k and v, with the heads and sizes of `sequences`."""
+    return [x[0] for x in sequences([length], [length], dtype)]
+
+
+def rows(arrays, start, stop):
+    return [array[start:stop] for array in arrays]
 
 
 def random_mask(shape, dtype):

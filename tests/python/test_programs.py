@@ -1,31 +1,16 @@
-"""The example, the demo and the server's command line, run as a user would."""
+"""The examples, the demo and the server's command line, run as a user would."""
 
-import os
 import re
-import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
-from support import DEVICE, ROOT, Server, server_binary
+from support import DEVICE, HAS_GPU, ROOT, Server, run, server_binary
 
 import attnd
 
 DEMO = [sys.executable, ROOT / "demo/demo.py"]
-HAS_GPU = Path("/dev/nvidiactl").exists()
-
-
-def run(*command, **environment):
-    return subprocess.run(
-        command,
-        env=os.environ | environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=120,
-        check=False,
-    )
+GPT2 = "openai-community/gpt2"
 
 
 def run_server(*flags, listen="127.0.0.1:0"):
@@ -37,6 +22,25 @@ def test_the_example_gets_an_accurate_result(server):
     assert "[(5, 8, 64), (300, 8, 64)]" in done.stdout
     assert float(re.search(r"float64: (\S+)", done.stdout)[1]) < 1e-5
     assert done.returncode == 0
+
+
+def test_gpt2_writes_the_same_text_with_its_cache_on_the_server(server):
+    transformers = pytest.importorskip("transformers", minversion="5.27")
+    try:
+        transformers.AutoConfig.from_pretrained(GPT2)
+    except OSError as error:
+        # GPU machines are often offline. Anywhere else, a failed download is a failure.
+        if not HAS_GPU:
+            raise
+        pytest.skip(f"{GPT2} cannot be downloaded: {error}")
+    example = [sys.executable, ROOT / "client/examples/gpt2_generate.py", "--model", GPT2]
+    prompt = "Four score and seven years ago our fathers"
+    done = run(*example, prompt, "--tokens", "60", timeout=900, ATTND_ADDRESS=server.address)
+    assert done.returncode == 0, done.stdout
+    local, remote = re.findall(r"^(?:local|server): +(.*)$", done.stdout, re.MULTILINE)
+    assert remote == local
+    # The prompt's 8 tokens and all but the last new one, which is past the first page.
+    assert "held 12 layers of 67 tokens" in done.stdout
 
 
 def test_the_demo_agrees_with_the_models():

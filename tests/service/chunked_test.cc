@@ -4,7 +4,7 @@
 
 #include "absl/time/clock.h"
 #include "attnd/v1/attnd.grpc.pb.h"
-#include "tests/service/channel.h"
+#include "tests/support/channel.h"
 #include "tests/support/test_server.h"
 
 namespace attnd::testing {

@@ -9,7 +9,7 @@
 
 #include "gmock/gmock.h"
 #include "grpcpp/generic/generic_stub_callback.h"
-#include "tests/service/channel.h"
+#include "tests/support/channel.h"
 #include "tests/support/test_server.h"
 
 namespace attnd::testing {

@@ -9,10 +9,16 @@
 namespace attnd::testing {
 namespace {
 
-std::unique_ptr<Server> StartOnFreePort(std::unique_ptr<Device> device, ServerOptions options) {
-  options.listen = "127.0.0.1:0";
-  std::vector<std::unique_ptr<Device>> devices;
+using Devices = std::vector<std::unique_ptr<Device>>;
+
+Devices Only(std::unique_ptr<Device> device) {
+  Devices devices;
   devices.push_back(std::move(device));
+  return devices;
+}
+
+std::unique_ptr<Server> StartOnFreePort(Devices devices, ServerOptions options) {
+  options.listen = "127.0.0.1:0";
   return Server::Start(options, std::move(devices)).value();
 }
 
@@ -28,7 +34,10 @@ bool Eventually(absl::FunctionRef<bool()> condition) {
 }
 
 TestServer::TestServer(std::unique_ptr<Device> device, ServerOptions options)
-    : server_(StartOnFreePort(std::move(device), std::move(options))),
+    : TestServer(Only(std::move(device)), std::move(options)) {}
+
+TestServer::TestServer(Devices devices, ServerOptions options)
+    : server_(StartOnFreePort(std::move(devices), std::move(options))),
       client_({.address = server_->address()}) {}
 
 bool TestServer::WaitUntilQueued(int64_t count) {

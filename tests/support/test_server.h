@@ -5,6 +5,7 @@
 #include <future>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "attnd/client.h"
@@ -18,6 +19,12 @@ namespace attnd::testing {
 // Polls until `condition` holds. It gives up, returning false, only when a test has surely hung.
 [[nodiscard]] bool Eventually(absl::FunctionRef<bool()> condition);
 
+template <typename AnyRequest, typename AnyAnswer>
+using SyncMethod = AnyAnswer (Client::*)(AnyRequest, const CallOptions&);
+template <typename AnyRequest, typename AnyAnswer>
+using AsyncMethod = CallHandle (Client::*)(AnyRequest, absl::AnyInvocable<void(AnyAnswer)>,
+                                           const CallOptions&);
+
 // The client's methods for a kind of request.
 template <typename AnyRequest>
 struct Methods;
@@ -25,8 +32,8 @@ struct Methods;
 template <>
 struct Methods<v1::AttentionRequest> {
   using Answer = absl::StatusOr<v1::AttentionReply>;
-  static constexpr auto kSync = &Client::Attention;
-  static constexpr auto kAsync = &Client::AttentionAsync;
+  static constexpr SyncMethod<v1::AttentionRequest, Answer> kSync = &Client::Attention;
+  static constexpr AsyncMethod<v1::AttentionRequest, Answer> kAsync = &Client::AttentionAsync;
 };
 
 template <>
@@ -39,8 +46,8 @@ struct Methods<v1::SoftmaxRequest> {
 template <>
 struct Methods<v1::GatedDeltaRequest> {
   using Answer = absl::StatusOr<v1::GatedDeltaReply>;
-  static constexpr auto kSync = &Client::GatedDelta;
-  static constexpr auto kAsync = &Client::GatedDeltaAsync;
+  static constexpr SyncMethod<v1::GatedDeltaRequest, Answer> kSync = &Client::GatedDelta;
+  static constexpr AsyncMethod<v1::GatedDeltaRequest, Answer> kAsync = &Client::GatedDeltaAsync;
 };
 
 template <typename AnyRequest>
@@ -72,6 +79,7 @@ PendingCall<AnyRequest> Send(Client& client, const AnyRequest& request,
 class TestServer {
  public:
   explicit TestServer(std::unique_ptr<Device> device, ServerOptions options = {});
+  explicit TestServer(std::vector<std::unique_ptr<Device>> devices, ServerOptions options = {});
 
   Server& server() { return *server_; }
   Client& client() { return client_; }
@@ -93,8 +101,9 @@ class TestServer {
 // A server whose fake device has one slot, so that one held request makes all others queue.
 class FakeServer : public TestServer {
  public:
-  explicit FakeServer(const ServerOptions& options = {})
-      : FakeServer(FakeDevice::Create({.slots = 1}).release(), options) {}
+  explicit FakeServer(const ServerOptions& options = {},
+                      const FakeDeviceOptions& device = {.slots = 1})
+      : FakeServer(FakeDevice::Create(device).release(), options) {}
   FakeServer(const FakeServer&) = delete;
   FakeServer& operator=(const FakeServer&) = delete;
   ~FakeServer() { device_.Release(); }

@@ -3,20 +3,22 @@
 #ifndef ATTND_CLIENT_H_
 #define ATTND_CLIENT_H_
 
+#include <cstdint>
 #include <memory>
 #include <string>
-#include <utility>
+#include <vector>
 
-#include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
-#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "attnd/cache.h"
+#include "attnd/call.h"
+#include "attnd/merge.h"
 #include "attnd/tensor.h"
 #include "attnd/v1/attnd.pb.h"
 
 namespace attnd {
 
 namespace client_internal {
-struct CallContext;
 class Transport;
 }  // namespace client_internal
 
@@ -25,38 +27,17 @@ struct ClientOptions {
   std::string address;
 };
 
-struct CallOptions {
-  // For the whole call, transfers included. When it is up, the call ends with DEADLINE_EXCEEDED.
-  absl::Duration timeout = absl::InfiniteDuration();
-};
-
-// Names an asynchronous call. Dropping the handle leaves the call running.
-class CallHandle {
- public:
-  CallHandle() = default;
-
-  // Ends the call with CANCELLED unless it is ending already. Safe at any time, on any thread.
-  void Cancel() const;
-
- private:
-  friend class client_internal::Transport;
-  explicit CallHandle(std::weak_ptr<client_internal::CallContext> context)
-      : context_(std::move(context)) {}
-
-  std::weak_ptr<client_internal::CallContext> context_;
-};
-
 // A connection to one server, made at the first call. Thread-safe.
 class Client {
  public:
-  // Runs exactly once, on one of gRPC's threads, so it should not block for long.
   template <typename Reply>
-  using Callback = absl::AnyInvocable<void(absl::StatusOr<Reply>)>;
+  using Callback = attnd::Callback<Reply>;
 
   explicit Client(const ClientOptions& options = {});
   Client(const Client&) = delete;
   Client& operator=(const Client&) = delete;
-  // Cancels the calls in flight and waits for their callbacks. May be run by a callback.
+  // Cancels the calls in flight and waits for their callbacks. Its caches' calls are among them,
+  // later ones too. May be run by a callback.
   ~Client();
 
   // Requests and replies may be of any size that the server allows. Copying a request shares its
@@ -76,10 +57,34 @@ class Client {
   CallHandle GatedDeltaAsync(v1::GatedDeltaRequest request, Callback<v1::GatedDeltaReply> done,
                              const CallOptions& options = {});
 
+  // An empty cache, or one with the contents of an export.
+  absl::StatusOr<Cache> OpenCache(const v1::OpenCacheRequest& request = {},
+                                  const CallOptions& options = {});
+  absl::StatusOr<Cache> ImportCache(const v1::CacheExport& contents,
+                                    const CallOptions& options = {});
+
+  // As Cache's methods, with one of a server's caches for each sequence. All change or none does.
+  absl::StatusOr<v1::AttentionReply> Attention(absl::Span<Cache* const> caches, int32_t layer,
+                                               v1::AttentionRequest request,
+                                               const CallOptions& options = {});
+  CallHandle AttentionAsync(absl::Span<Cache* const> caches, int32_t layer,
+                            v1::AttentionRequest request, Callback<v1::AttentionReply> done,
+                            const CallOptions& options = {});
+
+  absl::StatusOr<v1::GatedDeltaReply> GatedDelta(absl::Span<Cache* const> caches, int32_t layer,
+                                                 v1::GatedDeltaRequest request,
+                                                 const CallOptions& options = {});
+  CallHandle GatedDeltaAsync(absl::Span<Cache* const> caches, int32_t layer,
+                             v1::GatedDeltaRequest request, Callback<v1::GatedDeltaReply> done,
+                             const CallOptions& options = {});
+
   // The server's version, devices and limits.
   absl::StatusOr<v1::InfoReply> Info(const CallOptions& options = {});
 
  private:
+  static std::vector<std::shared_ptr<client_internal::CacheState>> StatesOf(
+      absl::Span<Cache* const> caches);
+
   std::shared_ptr<client_internal::Transport> transport_;
 };
 

@@ -1,6 +1,6 @@
 // For tests that speak gRPC without the client library.
-#ifndef ATTND_TESTS_SERVICE_CHANNEL_H_
-#define ATTND_TESTS_SERVICE_CHANNEL_H_
+#ifndef ATTND_TESTS_SUPPORT_CHANNEL_H_
+#define ATTND_TESTS_SUPPORT_CHANNEL_H_
 
 #include <memory>
 
@@ -11,9 +11,10 @@
 
 namespace attnd::testing {
 
-// Has gRPC's default limit of 4 MiB on the messages that it receives.
-inline std::shared_ptr<grpc::Channel> ChannelTo(const Server& server) {
+// By default it has gRPC's default limit on the messages that it receives.
+inline std::shared_ptr<grpc::Channel> ChannelTo(const Server& server, int reply_bytes = 4 << 20) {
   grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(reply_bytes);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   return grpc::CreateCustomChannel(server.address(), grpc::InsecureChannelCredentials(), arguments);
 }
@@ -24,4 +25,4 @@ inline absl::Status ToStatus(const grpc::Status& status) {
 
 }  // namespace attnd::testing
 
-#endif  // ATTND_TESTS_SERVICE_CHANNEL_H_
+#endif  // ATTND_TESTS_SUPPORT_CHANNEL_H_

@@ -1,0 +1,277 @@
+#include "client/cpp/cache_call.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+
+namespace attnd::client_internal {
+namespace {
+
+// How long the closing of an abandoned cache may take. Should it fail, the cache expires.
+constexpr absl::Duration kClosingTime = absl::Seconds(1);
+// Between sendings, while an earlier attempt is still ending on the server.
+constexpr absl::Duration kFirstPause = absl::Milliseconds(1);
+constexpr absl::Duration kLongestPause = absl::Milliseconds(50);
+
+v1::Caches& CachesOf(v1::Call& call) {
+  if (call.has_attention()) return *call.mutable_attention()->mutable_caches();
+  if (call.has_gated_delta()) return *call.mutable_gated_delta()->mutable_caches();
+  if (call.has_write_cache()) return *call.mutable_write_cache()->mutable_caches();
+  if (call.has_read_cache()) return *call.mutable_read_cache()->mutable_caches();
+  return *call.mutable_truncate_cache()->mutable_caches();
+}
+
+bool IsChange(const v1::Call& call) {
+  if (call.has_attention()) return call.attention().has_k() || call.attention().has_v();
+  return !call.has_read_cache();
+}
+
+// Whether a change that ended so may have been made all the same. A transport that breaks can give
+// any of these.
+bool LeavesDoubt(const absl::Status& status) {
+  return absl::IsDeadlineExceeded(status) || absl::IsCancelled(status) ||
+         absl::IsUnavailable(status) || absl::IsInternal(status) || absl::IsUnknown(status);
+}
+
+// One call, from its first sending to its end. Only one thing is under way for it at a time.
+class CacheCall final : public std::enable_shared_from_this<CacheCall> {
+ public:
+  CacheCall(Target target, v1::Call call, Waiter waiter)
+      : target_(std::move(target)), call_(std::move(call)), waiter_(waiter) {}
+
+  CallHandle Start(Callback<v1::Result> done, const CallOptions& options) {
+    ticket_ = target_.transport->Open(
+        options, [this, done = std::move(done)](const absl::Status& status) mutable {
+          status.ok() ? done(std::move(*reply_.mutable_result())) : done(status);
+        });
+    CallHandle handle = ticket_.context->handle();
+    absl::Status refusal = ticket_.context->Check();
+    if (refusal.ok()) refusal = NameCaches();
+    if (refusal.ok()) {
+      connection_ = &target_.transport->To(target_.caches.empty() ? target_.transport->address()
+                                                                  : target_.caches[0]->address);
+      Send();
+    } else {
+      Release();
+      RunAfter(absl::ZeroDuration(), [self = shared_from_this(), refusal] { self->End(refusal); });
+    }
+    return handle;
+  }
+
+ private:
+  absl::Status NameCaches() {
+    v1::Caches& caches = CachesOf(call_);
+    if (caches.ByteSizeLong() > 0) {
+      return absl::InvalidArgumentError(
+          "the request has `caches` set, but this call takes its caches and layer as arguments");
+    }
+    if (target_.layer) caches.set_layer(*target_.layer);
+    for (size_t i = 0; const std::shared_ptr<CacheState>& cache : target_.caches) {
+      if (cache == nullptr) {
+        return absl::InvalidArgumentError(
+            absl::StrCat("caches[", i, "] is null or was moved from"));
+      }
+      ++i;
+      caches.mutable_ids()->append(cache->name.id());
+      if (!IsChange(call_)) continue;
+      if (cache->claimed.exchange(true)) return WhyClaimed(*cache);
+      claimed_.push_back(cache.get());
+      caches.add_changes(cache->change + 1);
+      follows_doubt_ = follows_doubt_ || cache->in_doubt;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status WhyClaimed(const CacheState& cache) const {
+    const auto first = std::ranges::find(claimed_, &cache);
+    if (first == claimed_.end()) {
+      return absl::AbortedError(absl::StrCat("another change to caches[", claimed_.size(),
+                                             "] is under way; wait for it to end"));
+    }
+    return absl::InvalidArgumentError(
+        absl::StrCat("caches[", first - claimed_.begin(), "] and caches[", claimed_.size(),
+                     "] are the same, but a change may name a cache only once"));
+  }
+
+  void Send() {
+    if (!FitsInMessages(call_)) {
+      waiter_ = Waiter::kGrpc;
+      connection_->Chunked(
+          call_, *reply_.mutable_result(), *ticket_.context,
+          [self = shared_from_this()](absl::Status status) { self->OnOutcome(std::move(status)); });
+    } else if (auto idle = connection_->TakeIdleStream(waiter_)) {
+      SendOn(std::move(idle), /*was_idle=*/true);
+    } else {
+      SendOn(connection_->OpenStream(waiter_), /*was_idle=*/false);
+    }
+  }
+
+  void SendOn(std::unique_ptr<StepStream> stream, bool was_idle) {
+    stream_ = std::move(stream);
+    stream_->Exchange(call_, reply_, *ticket_.context,
+                      [self = shared_from_this(), was_idle](absl::Status status, bool reusable) {
+                        self->OnExchanged(std::move(status), reusable, was_idle);
+                      });
+  }
+
+  void OnExchanged(absl::Status status, bool reusable, bool was_idle) {
+    if (reusable) connection_->KeepIdleStream(waiter_, std::move(stream_));
+    stream_ = nullptr;
+    if (status.ok()) {
+      OnOutcome({static_cast<absl::StatusCode>(reply_.code()), reply_.message()});
+      return;
+    }
+    Doubt();
+    if (was_idle && ticket_.context->Check().ok()) {
+      // The stream may have been dead before this call. If not, the number keeps a change single.
+      SendOn(connection_->OpenStream(waiter_), /*was_idle=*/false);
+    } else {
+      End(std::move(status));
+    }
+  }
+
+  void OnOutcome(absl::Status status) {
+    if (status.ok() && static_cast<int>(reply_.result().operation_case()) !=
+                           static_cast<int>(call_.operation_case())) {
+      status = absl::InternalError("reply: it has no result of the operation that was called");
+    }
+    if (status.ok() || absl::IsAlreadyExists(status)) {
+      for (CacheState* cache : claimed_) {
+        ++cache->change;
+        cache->in_doubt = false;
+      }
+    } else if (LeavesDoubt(status)) {
+      Doubt();
+    } else if (absl::IsAborted(status) && !claimed_.empty()) {
+      conflict_ = std::move(status);
+      infos_.clear();
+      waiter_ = Waiter::kGrpc;
+      DescribeNext();
+      return;
+    }
+    End(std::move(status));
+  }
+
+  void DescribeNext() {
+    const v1::CacheRequest& name = claimed_[infos_.size()]->name;
+    connection_->Unary(
+        kDescribeCacheMethod, name, infos_.emplace_back(), *ticket_.context,
+        [self = shared_from_this()](const absl::Status& status) { self->OnDescribed(status); });
+  }
+
+  void OnDescribed(const absl::Status& status) {
+    if (!status.ok()) {
+      End(InDoubt() ? status : conflict_);
+    } else if (infos_.size() < claimed_.size()) {
+      DescribeNext();
+    } else if (number_taken_ && follows_doubt_) {
+      Adopt(absl::AbortedError(absl::StrCat(
+          "an earlier call, whose outcome was unknown, did take effect, and this call differs from "
+          "it, so it changed nothing (",
+          conflict_.message(), ")")));
+    } else if (number_taken_ || !InDoubt()) {
+      Adopt(conflict_);
+    } else {
+      SendAgain();
+    }
+  }
+
+  void SendAgain() {
+    // If the earlier attempt ended between the refusal and the description, this call may yet be
+    // its repeat. Only a refusal that comes after the number was seen taken says that it is not.
+    for (size_t i = 0; i < claimed_.size(); ++i) {
+      if (!infos_[i].busy() && infos_[i].change() > claimed_[i]->change) number_taken_ = true;
+    }
+    RunAfter(number_taken_ ? absl::ZeroDuration() : pause_, [self = shared_from_this()] {
+      self->pause_ = std::min(2 * self->pause_, kLongestPause);
+      const absl::Status status = self->ticket_.context->Check();
+      status.ok() ? self->Send() : self->End(status);
+    });
+  }
+
+  void Adopt(absl::Status status) {
+    for (size_t i = 0; i < claimed_.size(); ++i) {
+      if (infos_[i].change() <= claimed_[i]->change) continue;
+      claimed_[i]->change = infos_[i].change();
+      claimed_[i]->in_doubt = false;
+    }
+    End(std::move(status));
+  }
+
+  void Doubt() {
+    for (CacheState* cache : claimed_) cache->in_doubt = true;
+  }
+  bool InDoubt() const { return std::ranges::any_of(claimed_, &CacheState::in_doubt); }
+
+  void Release() {
+    for (CacheState* cache : std::exchange(claimed_, {})) cache->claimed = false;
+  }
+
+  // The callback may start the next change at once.
+  void End(absl::Status status) {
+    Release();
+    target_.caches.clear();
+    ticket_.finish(std::move(status));
+  }
+
+  Target target_;
+  v1::Call call_;
+  // kCaller only while the call is on its caller's thread.
+  Waiter waiter_;
+  Transport::Ticket ticket_;
+  Connection* connection_ = nullptr;
+  // All the caches if the call changes them, and else none.
+  std::vector<CacheState*> claimed_;
+  // Whether an earlier call left any of them in doubt.
+  bool follows_doubt_ = false;
+  std::unique_ptr<StepStream> stream_;
+  v1::StepReply reply_;
+
+  // The last ABORTED, and the caches as they were after it.
+  absl::Status conflict_;
+  std::vector<v1::CacheInfo> infos_;
+  bool number_taken_ = false;
+  absl::Duration pause_ = kFirstPause;
+};
+
+}  // namespace
+
+CacheState::CacheState(std::shared_ptr<Transport> owner, const std::string& asked,
+                       const v1::CacheInfo& info)
+    : transport(std::move(owner)),
+      address(info.address().empty() ? asked : info.address()),
+      change(info.change()) {
+  name.set_id(info.id());
+}
+
+CacheState::~CacheState() {
+  if (closed) return;
+  struct Closing {
+    v1::CacheRequest request;
+    v1::CloseCacheReply reply;
+    absl::Notification ended;
+  };
+  const auto closing = std::make_shared<Closing>(name);
+  auto [context, finish] = transport->Open(
+      {.timeout = kClosingTime}, [closing](const absl::Status&) { closing->ended.Notify(); },
+      Transport::OnClose::kLetRun);
+  transport->To(address).Unary(kCloseCacheMethod, closing->request, closing->reply, *context,
+                               std::move(finish));
+  // The Client's destructor waits for this call. Without that, the process might exit first.
+  if (transport->closed()) closing->ended.WaitForNotification();
+}
+
+absl::Status MovedFromError() { return absl::InvalidArgumentError("the cache was moved from"); }
+
+CallHandle StartCacheCall(Target target, v1::Call call, Waiter waiter, Callback<v1::Result> done,
+                          const CallOptions& options) {
+  if (target.transport == nullptr) {
+    RunAfter(absl::ZeroDuration(), [done = std::make_shared<Callback<v1::Result>>(
+                                        std::move(done))] { (*done)(MovedFromError()); });
+    return {};
+  }
+  return std::make_shared<CacheCall>(std::move(target), std::move(call), waiter)
+      ->Start(std::move(done), options);
+}
+
+}  // namespace attnd::client_internal

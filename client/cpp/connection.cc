@@ -1,0 +1,144 @@
+#include "client/cpp/connection.h"
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "client/cpp/payload.h"
+#include "grpcpp/create_channel.h"
+#include "grpcpp/generic/generic_stub_callback.h"
+#include "grpcpp/impl/proto_utils.h"
+#include "grpcpp/security/credentials.h"
+
+namespace attnd::client_internal {
+namespace {
+
+constexpr size_t kChunkBytes = 1 << 20;
+// Of each kind. It bounds what a burst of calls leaves open on the server.
+constexpr size_t kMostIdleStreams = 64;
+
+std::shared_ptr<grpc::Channel> Connect(const std::string& address) {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  // A connection carries only so much, so clients must not be folded into one.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  // gRPC would send even loopback traffic to the proxy that http_proxy names.
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+}
+
+// One Chunked RPC. It reads while it writes, so a refusal of the header ends the upload. It deletes
+// itself.
+class ChunkedCall final : public grpc::ClientBidiReactor<v1::ChunkedRequest, v1::ChunkedReply> {
+ public:
+  ChunkedCall(v1::Call request, v1::Result& reply, Finish finish)
+      : reply_(reply), finish_(std::move(finish)) {
+    *outgoing_.mutable_header() = std::move(request);
+  }
+
+  void Start(const std::shared_ptr<grpc::Channel>& channel, grpc::ClientContext& context) {
+    refusal_ = SplitRequest();
+    // Even a refused call is started, so that its callback too runs on one of gRPC's threads.
+    if (!refusal_.ok()) context.TryCancel();
+    grpc::TemplatedGenericStubCallback<v1::ChunkedRequest, v1::ChunkedReply>(channel)
+        .PrepareBidiStreamingCall(&context, "/attnd.v1.Attnd/Chunked", {}, this);
+    if (refusal_.ok()) StartWrite(&outgoing_);
+    StartRead(&incoming_);
+    StartCall();
+  }
+
+  void OnWriteDone(bool ok) override {
+    if (!ok) return;
+    if (unsent_.empty()) {
+      StartWritesDone();
+      return;
+    }
+    outgoing_.set_chunk(unsent_.Subcord(0, kChunkBytes));
+    unsent_.RemovePrefix(outgoing_.chunk().size());
+    StartWrite(&outgoing_);
+  }
+
+  void OnReadDone(bool ok) override {
+    if (!ok) return;
+    if (incoming_.has_header()) {
+      reply_ = std::move(*incoming_.mutable_header());
+    } else {
+      received_.Append(incoming_.chunk());
+    }
+    StartRead(&incoming_);
+  }
+
+  void OnDone(const grpc::Status& grpc_status) override {
+    absl::Status status = refusal_;
+    status.Update(ToStatus(grpc_status));
+    if (status.ok() && reply_.operation_case() == v1::Result::OPERATION_NOT_SET) {
+      status = absl::InternalError("reply: no header came");
+    }
+    if (status.ok()) status = RestorePayload(std::move(received_), reply_);
+    const auto finish = std::move(finish_);
+    delete this;
+    finish(std::move(status));
+  }
+
+ private:
+  absl::Status SplitRequest() {
+    absl::StatusOr<absl::Cord> payload = TakePayload(*outgoing_.mutable_header());
+    if (!payload.ok()) return payload.status();
+    unsent_ = *std::move(payload);
+    if (outgoing_.ByteSizeLong() <= kMaxMessageBytes) return absl::OkStatus();
+    return absl::InvalidArgumentError(
+        absl::StrCat("the request has ", outgoing_.ByteSizeLong(), " bytes besides its tensors, ",
+                     "but a message holds ", kMaxMessageBytes, "; are there too many sequences?"));
+  }
+
+  v1::Result& reply_;
+  Finish finish_;
+  absl::Status refusal_;
+  v1::ChunkedRequest outgoing_;
+  v1::ChunkedReply incoming_;
+  absl::Cord unsent_;
+  absl::Cord received_;
+};
+
+}  // namespace
+
+Connection::Connection(const std::string& address) : channel_(Connect(address)) {}
+
+void Connection::Unary(const std::string& method, const google::protobuf::Message& request,
+                       google::protobuf::Message& reply, CallContext& context, Finish finish) {
+  grpc::TemplatedGenericStubCallback<google::protobuf::Message, google::protobuf::Message>(channel_)
+      .UnaryCall(&context.NewRpc(), method, {}, &request, &reply,
+                 [finish = std::move(finish)](const grpc::Status& s) { finish(ToStatus(s)); });
+}
+
+void Connection::Chunked(v1::Call request, v1::Result& reply, CallContext& context, Finish finish) {
+  (new ChunkedCall(std::move(request), reply, std::move(finish)))
+      ->Start(channel_, context.NewRpc());
+}
+
+std::unique_ptr<StepStream> Connection::OpenStream(Waiter waiter) const {
+  return StepStream::Open(channel_, waiter);
+}
+
+std::unique_ptr<StepStream> Connection::TakeIdleStream(Waiter waiter) {
+  const std::scoped_lock lock(mutex_);
+  auto& idle = idle_[static_cast<size_t>(waiter)];
+  if (idle.empty()) return nullptr;
+  std::unique_ptr<StepStream> stream = std::move(idle.back());
+  idle.pop_back();
+  return stream;
+}
+
+void Connection::KeepIdleStream(Waiter waiter, std::unique_ptr<StepStream> stream) {
+  const std::scoped_lock lock(mutex_);
+  auto& idle = idle_[static_cast<size_t>(waiter)];
+  if (!closed_ && idle.size() < kMostIdleStreams) idle.push_back(std::move(stream));
+}
+
+void Connection::Close() {
+  Streams ending;
+  const std::scoped_lock lock(mutex_);
+  closed_ = true;
+  ending.swap(idle_);
+}
+
+}  // namespace attnd::client_internal

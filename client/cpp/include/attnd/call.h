@@ -1,0 +1,45 @@
+// What the calls of a Client and of a Cache have in common.
+#ifndef ATTND_CALL_H_
+#define ATTND_CALL_H_
+
+#include <memory>
+#include <utility>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+
+namespace attnd {
+
+namespace client_internal {
+class CallContext;
+}  // namespace client_internal
+
+struct CallOptions {
+  // For the whole call, transfers included. When it is up, the call ends with DEADLINE_EXCEEDED.
+  absl::Duration timeout = absl::InfiniteDuration();
+};
+
+// Runs exactly once, on one of gRPC's threads, so it should not block for long.
+template <typename Reply>
+using Callback = absl::AnyInvocable<void(absl::StatusOr<Reply>)>;
+
+// Names an asynchronous call. Dropping the handle leaves the call running.
+class CallHandle {
+ public:
+  CallHandle() = default;
+
+  // Ends the call with CANCELLED unless it is ending already. Safe at any time, on any thread.
+  void Cancel() const;
+
+ private:
+  friend class client_internal::CallContext;
+  explicit CallHandle(std::weak_ptr<client_internal::CallContext> context)
+      : context_(std::move(context)) {}
+
+  std::weak_ptr<client_internal::CallContext> context_;
+};
+
+}  // namespace attnd
+
+#endif  // ATTND_CALL_H_

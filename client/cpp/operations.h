@@ -1,0 +1,77 @@
+// How each operation travels.
+#ifndef ATTND_CLIENT_CPP_OPERATIONS_H_
+#define ATTND_CLIENT_CPP_OPERATIONS_H_
+
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "absl/synchronization/notification.h"
+#include "attnd/call.h"
+#include "attnd/v1/attnd.pb.h"
+#include "client/cpp/transport.h"
+
+namespace attnd::client_internal {
+
+// By its own RPC, or as a member of Call and Result.
+template <typename Request, typename Reply>
+struct Operation {
+  const char* method;
+  Request* (v1::Call::*request_in)();
+  Reply* (v1::Result::*reply_in)();
+};
+
+inline constexpr Operation kAttention = {"/attnd.v1.Attnd/Attention", &v1::Call::mutable_attention,
+                                         &v1::Result::mutable_attention};
+inline constexpr Operation kSoftmax = {"/attnd.v1.Attnd/Softmax", &v1::Call::mutable_softmax,
+                                       &v1::Result::mutable_softmax};
+inline constexpr Operation kGatedDelta = {
+    "/attnd.v1.Attnd/GatedDelta", &v1::Call::mutable_gated_delta, &v1::Result::mutable_gated_delta};
+inline constexpr Operation kWriteCache = {
+    "/attnd.v1.Attnd/WriteCache", &v1::Call::mutable_write_cache, &v1::Result::mutable_write_cache};
+inline constexpr Operation kReadCache = {"/attnd.v1.Attnd/ReadCache", &v1::Call::mutable_read_cache,
+                                         &v1::Result::mutable_read_cache};
+inline constexpr Operation kTruncateCache = {"/attnd.v1.Attnd/TruncateCache",
+                                             &v1::Call::mutable_truncate_cache,
+                                             &v1::Result::mutable_truncate_cache};
+
+inline constexpr char kOpenCacheMethod[] = "/attnd.v1.Attnd/OpenCache";
+inline constexpr char kForkCacheMethod[] = "/attnd.v1.Attnd/ForkCache";
+inline constexpr char kDescribeCacheMethod[] = "/attnd.v1.Attnd/DescribeCache";
+inline constexpr char kCloseCacheMethod[] = "/attnd.v1.Attnd/CloseCache";
+inline constexpr char kInfoMethod[] = "/attnd.v1.Attnd/Info";
+
+// Whether `call` and its reply are each sure to fit in one message. If not, it goes in chunks.
+bool FitsInMessages(const v1::Call& call);
+
+// Gives `start` a callback, and waits for what that receives.
+template <typename Reply, typename Starter>
+absl::StatusOr<Reply> Await(Starter start) {
+  absl::StatusOr<Reply> answer;
+  absl::Notification answered;
+  start(Callback<Reply>([&](absl::StatusOr<Reply> reply) {
+    answer = std::move(reply);
+    answered.Notify();
+  }));
+  answered.WaitForNotification();
+  return answer;
+}
+
+// A call that is one small unary RPC.
+template <typename Reply>
+absl::StatusOr<Reply> Ask(Transport& transport, const std::string& address, const char* method,
+                          const google::protobuf::Message& request, const CallOptions& options) {
+  Reply reply;
+  return Await<Reply>([&](Callback<Reply> done) {
+    auto [context, finish] =
+        transport.Open(options, [&, done = std::move(done)](const absl::Status& status) mutable {
+          if (!status.ok()) return done(status);
+          done(std::move(reply));
+        });
+    transport.To(address).Unary(method, request, reply, *context, std::move(finish));
+  });
+}
+
+}  // namespace attnd::client_internal
+
+#endif  // ATTND_CLIENT_CPP_OPERATIONS_H_

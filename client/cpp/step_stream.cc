@@ -1,0 +1,183 @@
+#include "client/cpp/step_stream.h"
+
+#include <atomic>
+#include <chrono>
+#include <optional>
+#include <utility>
+
+#include "grpcpp/alarm.h"
+#include "grpcpp/channel.h"
+#include "grpcpp/generic/generic_stub.h"
+#include "grpcpp/impl/proto_utils.h"
+
+namespace attnd::client_internal {
+namespace {
+
+using Stub = grpc::TemplatedGenericStub<v1::Call, v1::StepReply>;
+
+constexpr char kMethod[] = "/attnd.v1.Attnd/Steps";
+
+// Why a call got no reply from a stream that has ended with `status`.
+absl::Status Failure(CallContext& context, const grpc::Status& status) {
+  absl::Status failure = context.Detach();
+  // A cancellation that is not the caller's comes from a server that is stopping.
+  if (status.error_code() != grpc::StatusCode::CANCELLED) failure.Update(ToStatus(status));
+  failure.Update(absl::UnavailableError("the server ended the stream without a reply"));
+  return failure;
+}
+
+// Has a completion queue to itself. Unlike gRPC's synchronous stream, that can time one read out.
+class BlockingStream final : public StepStream {
+ public:
+  explicit BlockingStream(const std::shared_ptr<grpc::Channel>& channel) {
+    // The metadata goes with the first write, so there is no start to wait for.
+    rpc_->set_initial_metadata_corked(true);
+    stream_ = Stub(channel).PrepareCall(rpc_.get(), kMethod, &queue_);
+    stream_->StartCall(nullptr);
+  }
+
+  ~BlockingStream() override {
+    if (!ended_) {
+      rpc_->TryCancel();
+      AwaitEnd();
+    }
+    queue_.Shutdown();
+    void* tag = nullptr;
+    for (bool ok = false; queue_.Next(&tag, &ok);) {
+    }
+  }
+
+  void Exchange(const v1::Call& call, v1::StepReply& reply, CallContext& context,
+                Done done) override {
+    context.Attach(rpc_);
+    stream_->Write(call, this);
+    stream_->Read(&reply, this);
+    auto deadline = absl::ToChronoTime(context.deadline());
+    bool broken = false;
+    for (int pending = 2; pending > 0;) {
+      void* tag = nullptr;
+      bool ok = false;
+      if (queue_.AsyncNext(&tag, &ok, deadline) == grpc::CompletionQueue::TIMEOUT) {
+        context.Expire();
+        deadline = std::chrono::system_clock::time_point::max();
+        continue;
+      }
+      broken = broken || !ok;
+      --pending;
+    }
+    if (broken) {
+      done(Failure(context, AwaitEnd()), /*reusable=*/false);
+    } else {
+      done(absl::OkStatus(), /*reusable=*/context.Detach().ok());
+    }
+  }
+
+ private:
+  grpc::Status AwaitEnd() {
+    grpc::Status status;
+    stream_->Finish(&status, this);
+    void* tag = nullptr;
+    bool ok = false;
+    ended_ = queue_.Next(&tag, &ok);
+    return status;
+  }
+
+  grpc::CompletionQueue queue_;
+  const std::shared_ptr<grpc::ClientContext> rpc_ = std::make_shared<grpc::ClientContext>();
+  std::unique_ptr<grpc::ClientAsyncReaderWriter<v1::Call, v1::StepReply>> stream_;
+  bool ended_ = false;
+};
+
+// A hold keeps gRPC from ending it between calls. It owns itself until gRPC has.
+class Reactor final : public grpc::ClientBidiReactor<v1::Call, v1::StepReply> {
+ public:
+  static std::shared_ptr<Reactor> Start(const std::shared_ptr<grpc::Channel>& channel) {
+    auto reactor = std::make_shared<Reactor>();
+    reactor->self_ = reactor;
+    Stub(channel).PrepareBidiStreamingCall(reactor->rpc_.get(), kMethod, {}, reactor.get());
+    reactor->AddHold();
+    reactor->StartCall();
+    return reactor;
+  }
+
+  void Exchange(const v1::Call& call, v1::StepReply& reply, CallContext& context,
+                StepStream::Done done) {
+    context_ = &context;
+    done_ = std::move(done);
+    pending_ = 2;
+    context.Attach(rpc_);
+    if (context.deadline() != absl::InfiniteFuture()) {
+      alarm_.emplace().Set(absl::ToChronoTime(context.deadline()),
+                           [weak = context.weak_from_this()](bool rang) {
+                             if (const auto late = weak.lock(); late && rang) late->Expire();
+                           });
+    }
+    StartWrite(&call);
+    StartRead(&reply);
+  }
+
+  void Abandon() {
+    if (broken_) return;
+    rpc_->TryCancel();
+    RemoveHold();
+  }
+
+  void OnWriteDone(bool ok) override { Arrive(ok); }
+  void OnReadDone(bool ok) override { Arrive(ok); }
+
+  void OnDone(const grpc::Status& status) override {
+    const std::shared_ptr<Reactor> self = std::move(self_);
+    if (broken_) End(Failure(*context_, status), /*reusable=*/false);
+  }
+
+ private:
+  void Arrive(bool ok) {
+    if (!ok) broken_ = true;
+    if (--pending_ > 0) return;
+    if (broken_) {
+      // Only OnDone learns why.
+      RemoveHold();
+    } else {
+      End(absl::OkStatus(), /*reusable=*/context_->Detach().ok());
+    }
+  }
+
+  void End(absl::Status status, bool reusable) {
+    alarm_.reset();
+    std::exchange(done_, nullptr)(std::move(status), reusable);
+  }
+
+  std::shared_ptr<Reactor> self_;
+  const std::shared_ptr<grpc::ClientContext> rpc_ = std::make_shared<grpc::ClientContext>();
+  std::atomic<bool> broken_ = false;
+  // Of the call under way.
+  CallContext* context_ = nullptr;
+  StepStream::Done done_;
+  std::atomic<int> pending_ = 0;
+  std::optional<grpc::Alarm> alarm_;
+};
+
+class CallbackStream final : public StepStream {
+ public:
+  explicit CallbackStream(const std::shared_ptr<grpc::Channel>& channel)
+      : reactor_(Reactor::Start(channel)) {}
+  ~CallbackStream() override { reactor_->Abandon(); }
+
+  void Exchange(const v1::Call& call, v1::StepReply& reply, CallContext& context,
+                Done done) override {
+    reactor_->Exchange(call, reply, context, std::move(done));
+  }
+
+ private:
+  const std::shared_ptr<Reactor> reactor_;
+};
+
+}  // namespace
+
+std::unique_ptr<StepStream> StepStream::Open(const std::shared_ptr<grpc::Channel>& channel,
+                                             Waiter waiter) {
+  if (waiter == Waiter::kCaller) return std::make_unique<BlockingStream>(channel);
+  return std::make_unique<CallbackStream>(channel);
+}
+
+}  // namespace attnd::client_internal

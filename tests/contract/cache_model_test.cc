@@ -1,0 +1,218 @@
+// Random operations on caches, beside a plain model of what each should hold.
+#include <algorithm>
+#include <random>
+
+#include "absl/time/clock.h"
+#include "tests/contract/cache_contract.h"
+#include "tests/support/oracle.h"
+
+namespace attnd::testing {
+namespace {
+
+using absl::StatusCode;
+
+// Layer 0 keeps every key, layer 1 its last kKeep, and layer 2 is recurrent.
+constexpr int32_t kKeep = 70;
+constexpr int32_t kStateLayer = 2;
+
+struct Model {
+  RawCache* cache;
+  std::array<HostLayer, 2> layers;
+  std::array<int32_t, 2> first_kept{};
+  v1::Tensor state;
+  int32_t state_length = 0;
+
+  bool Has(int32_t layer) const {
+    return !(layer == kStateLayer ? state : layers[layer].k).shape().empty();
+  }
+};
+
+class Walk {
+ public:
+  Walk(RawClient& raw, v1::DType dtype, uint32_t seed) : raw_(raw), dtype_(dtype), random_(seed) {}
+
+  void Take(int steps) {
+    constexpr std::array kMoves = {&Walk::Attend, &Walk::Attend,   &Walk::Attend,   &Walk::Attend,
+                                   &Walk::Recur,  &Walk::Truncate, &Walk::Truncate, &Walk::Fork,
+                                   &Walk::Move,   &Walk::Open,     &Walk::Close};
+    for (int i = 0; i < steps && !::testing::Test::HasFailure(); ++i) {
+      SCOPED_TRACE(::testing::Message() << "step " << i);
+      while (models_.size() < 2) Open();
+      while (models_.size() > 6) Close();
+      // Each move takes the first caches.
+      std::ranges::shuffle(models_, random_);
+      (this->*kMoves[Below(kMoves.size())])();
+      for (const Model& model : models_) Compare(model);
+    }
+  }
+
+ private:
+  int32_t Below(size_t bound) { return static_cast<int32_t>(random_() % bound); }
+
+  // Sends a change as a caller with a bad network might: cancelled first, or twice.
+  template <typename AnyRequest>
+  auto Deliver(const AnyRequest& request) {
+    const int32_t mishap = Below(4);
+    if (mishap == 0) {
+      auto attempt = raw_.Start(request);
+      absl::SleepFor(absl::Microseconds(Below(1000)));
+      attempt.cancel();
+      attempt.answer.wait();
+    }
+    auto answer = raw_.Call(request);
+    EXPECT_TRUE(Eventually([&] {
+      if (absl::IsAborted(answer.status())) answer = raw_.Call(request);
+      return !absl::IsAborted(answer.status());
+    }));
+    if (mishap == 1) {
+      const auto again = raw_.Call(request);
+      EXPECT_EQ(again.status(), answer.status());
+      if constexpr (requires { answer->out(); }) {
+        EXPECT_TRUE(!answer.ok() || SameBits(answer, again));
+      }
+    }
+    return answer;
+  }
+
+  void Open() { models_.push_back({.cache = &raw_.Open({{1, kKeep}})}); }
+
+  void Close() {
+    EXPECT_EQ(raw_.Close(*models_[0].cache), absl::OkStatus());
+    EXPECT_TRUE(FailsWith(raw_.Describe(*models_[0].cache).status(), StatusCode::kNotFound));
+    models_.erase(models_.begin());
+  }
+
+  void Fork() {
+    Model fork = models_[0];
+    fork.cache = &raw_.Fork(*fork.cache);
+    models_.push_back(fork);
+  }
+
+  // Exports a cache, and imports that as a new one.
+  void Move() {
+    Model copy = models_[0];
+    copy.cache = &raw_.Open({{1, kKeep}});
+    const v1::CacheInfo info = raw_.Describe(*models_[0].cache).value();
+    for (const v1::LayerInfo& layer : info.layers()) {
+      const v1::ReadCacheReply read = raw_.Read(*models_[0].cache, layer.layer()).value();
+      v1::WriteCacheRequest write;
+      if (layer.recurrent()) {
+        *write.mutable_state() = read.state();
+        write.add_lens(layer.length());
+      } else {
+        *write.mutable_k() = read.k();
+        *write.mutable_v() = read.v();
+        write.set_first_position(layer.first_kept());
+      }
+      EXPECT_EQ(Deliver(On({copy.cache}, write, layer.layer())).status(), absl::OkStatus());
+    }
+    models_.push_back(copy);
+  }
+
+  void Attend() {
+    const int32_t layer = Below(2);
+    const int32_t window = layer == 1 ? Below(kKeep + 10) : 1000;
+    std::vector<RawCache*> caches;
+    std::vector<int32_t> lens;
+    bool needs_freed_key = false;
+    for (int32_t i = 0, count = 1 + Below(2); i < count; ++i) {
+      caches.push_back(models_[i].cache);
+      lens.push_back(1 + (Below(3) == 0 ? Below(80) : 0));
+      needs_freed_key |=
+          std::max(0, models_[i].layers[layer].length() - window) < models_[i].first_kept[layer];
+    }
+    Request step = NormalRequest({.dtype = dtype_,
+                                  .layout = kLayouts[Below(kLayouts.size())],
+                                  .q_lens = lens,
+                                  .kv_lens = lens,
+                                  .kv_heads = 1,
+                                  .key_size = 24,
+                                  .seed = ++seed_});
+    step.set_causal(true);
+    step.set_window_left(window);
+    const Answer answer = Deliver(On(caches, step, layer));
+    if (needs_freed_key) {
+      EXPECT_TRUE(FailsWith(answer.status(), StatusCode::kFailedPrecondition));
+      return;
+    }
+    std::vector<const HostLayer*> layers;
+    for (int i = 0; i < std::ssize(caches); ++i) {
+      Model& model = models_[i];
+      model.layers[layer].Append(step, i);
+      model.first_kept[1] = std::max(model.first_kept[1], model.layers[1].length() - kKeep);
+      layers.push_back(&model.layers[layer]);
+    }
+    EXPECT_TRUE(MatchesReference(OneShot(step, layers), answer));
+  }
+
+  void Recur() {
+    Model& model = models_[0];
+    const int32_t tokens = 1 + Below(4);
+    v1::GatedDeltaRequest step = NormalDeltaStep(tokens, ++seed_, {.dtype = dtype_});
+    const GatedDeltaAnswer answer = Deliver(On({model.cache}, step, kStateLayer));
+    ASSERT_EQ(answer.status(), absl::OkStatus());
+    if (model.Has(kStateLayer)) *step.mutable_initial_state() = model.state;
+    const GatedDeltaResult expected = ExpectedResult(step);
+    model.state = raw_.Read(*model.cache, kStateLayer).value().state();
+    model.state_length += tokens;
+    EXPECT_TRUE(IsCloseTo("out", answer->out(), expected.out, dtype_));
+    EXPECT_TRUE(IsCloseTo("state", model.state, expected.state, dtype_));
+  }
+
+  void Truncate() {
+    Model& model = models_[0];
+    const int32_t chosen = Below(2);
+    const bool every_layer = Below(3) == 0;
+    const int32_t length = std::max(0, model.layers[chosen].length() + 5 - Below(100));
+    v1::TruncateCacheRequest request;
+    request.add_lengths(length);
+    const absl::Status status =
+        Deliver(On({model.cache}, request, every_layer ? std::nullopt : std::optional(chosen)))
+            .status();
+    if (every_layer && length < model.state_length) {
+      EXPECT_TRUE(FailsWith(status, StatusCode::kFailedPrecondition));
+      return;
+    }
+    EXPECT_EQ(status, absl::OkStatus());
+    for (int32_t layer = 0; layer < 2; ++layer) {
+      if (layer != chosen && !every_layer) continue;
+      model.layers[layer].Truncate(length);
+      model.first_kept[layer] = std::min(model.first_kept[layer], length);
+    }
+  }
+
+  void Compare(const Model& model) {
+    const v1::CacheInfo info = raw_.Describe(*model.cache).value();
+    ASSERT_EQ(info.layers_size(), model.Has(0) + model.Has(1) + model.Has(kStateLayer));
+    for (const v1::LayerInfo& held : info.layers()) {
+      const int32_t layer = held.layer();
+      ASSERT_TRUE(model.Has(layer));
+      EXPECT_EQ(held.length(),
+                layer == kStateLayer ? model.state_length : model.layers[layer].length());
+      // Reading every layer after every move would take most of the test's time.
+      if (Below(4) != 0) continue;
+      const absl::StatusOr<v1::ReadCacheReply> read = raw_.Read(*model.cache, layer);
+      if (layer == kStateLayer) {
+        EXPECT_TRUE(read.value().state().data() == model.state.data());
+      } else {
+        EXPECT_TRUE(Holds(read, model.layers[layer], model.first_kept[layer]));
+      }
+    }
+  }
+
+  RawClient& raw_;
+  v1::DType dtype_;
+  std::mt19937 random_;
+  uint32_t seed_ = 0;
+  std::vector<Model> models_;
+};
+
+// TearDown checks that every page comes back.
+TEST_P(CacheContract, RandomOperationsAgreeWithAPlainModel) {
+  Serve(160, {.heads = 1, .key_size = 24});
+  PoisonAndScatter();
+  Walk(raw(), dtype(), /*seed=*/static_cast<uint32_t>(backend().long_length + dtype())).Take(250);
+}
+
+}  // namespace
+}  // namespace attnd::testing

@@ -1,0 +1,99 @@
+#include <atomic>
+#include <future>
+#include <random>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "server/engine/cache/operations.h"
+#include "tests/engine/engine_fixture.h"
+
+namespace attnd::engine {
+namespace {
+
+class CacheRace : public EngineFixture {
+ protected:
+  absl::StatusOr<Outcome> Run(absl::StatusOr<std::unique_ptr<const Operation>> operation,
+                              uint32_t seed = 0, bool cancel = false) {
+    ABSL_RETURN_IF_ERROR(operation.status());
+    ABSL_ASSIGN_OR_RETURN(const auto job, engine->Admit(*std::move(operation)));
+    job->may_run_on_submitter = seed % 2 == 0;
+    std::promise<absl::StatusOr<Outcome>> promise;
+    std::future<absl::StatusOr<Outcome>> outcome = promise.get_future();
+    engine->Submit(job, RandomPayload(*job->operation, seed), absl::InfiniteFuture(),
+                   [promise = std::move(promise)](absl::StatusOr<Outcome> result) mutable {
+                     promise.set_value(std::move(result));
+                   });
+    if (cancel) engine->Cancel(*job);
+    return outcome.get();
+  }
+
+  // Whether the step was made. Another caller may take its number first.
+  bool Step(const std::string& id, int64_t tokens, uint32_t seed, bool cancel = false) {
+    AttentionHeader header = SelfAttention(tokens, 1, 4);
+    header.options.verify = true;
+    header.caches = {.ids = id, .changes = {engine->caches().Describe(id).value().change + 1}};
+    const absl::StatusOr<Outcome> outcome =
+        Run(MakeAttention(std::move(header), limits, &engine->caches()), seed, cancel);
+    if (outcome.ok()) {
+      EXPECT_TRUE(outcome->verification.value_or(Verification()).passed);
+    } else {
+      EXPECT_TRUE(absl::IsAborted(outcome.status()) || absl::IsCancelled(outcome.status()))
+          << outcome.status();
+    }
+    return outcome.ok();
+  }
+
+  std::string Keys(const std::string& id, int32_t count) {
+    const ReadHeader header = {.caches = {.ids = id}, .count = count};
+    const absl::Cord payload = Run(MakeRead(header, engine->caches())).value().payload;
+    return std::string(payload.Subcord(0, payload.size() / 2));
+  }
+
+  int32_t Length(const std::string& id) {
+    return engine->caches().Describe(id).value().layers.at(0).length;
+  }
+};
+
+TEST_F(CacheRace, CallersThatShareACacheLoseNoTokenAndNoPage) {
+  constexpr uint32_t kCallers = 4;
+  constexpr uint32_t kRounds = 60;
+  Start(3);
+  CacheStore& store = engine->caches();
+  const std::string shared = store.Open({}, {}).value().id;
+  ASSERT_TRUE(Step(shared, 1, 0));
+  std::atomic<int64_t> tokens = 1;
+
+  const auto round = [&](uint32_t seed) {
+    std::mt19937 random(seed);
+    const int64_t count = 1 + static_cast<int64_t>(random() % 5);
+    if (Step(shared, count, seed, /*cancel=*/random() % 4 == 0)) tokens += count;
+
+    // The fork and its parent both go on from the page that they share.
+    const std::string fork = store.Fork(shared).value().id;
+    const int32_t length = Length(fork);
+    const std::string before = Keys(fork, length);
+    EXPECT_TRUE(Step(fork, 2, seed));
+    EXPECT_EQ(Keys(fork, length), before);
+    EXPECT_EQ(Keys(shared, length), before);
+    EXPECT_TRUE(store.Close(fork).ok());
+  };
+  {
+    std::vector<std::jthread> callers(kCallers);
+    for (uint32_t caller = 0; caller < kCallers; ++caller) {
+      callers[caller] = std::jthread([&, caller] {
+        for (uint32_t i = 1; i <= kRounds; ++i) round(caller * kRounds + i);
+      });
+    }
+  }
+
+  EXPECT_EQ(Length(shared), tokens);
+  EXPECT_TRUE(store.Close(shared).ok());
+  engine->Drain(absl::Seconds(60));
+  EXPECT_EQ(store.Usage().front().used_bytes, 0);
+  EXPECT_EQ(store.host_bytes_used(), 0);
+}
+
+}  // namespace
+}  // namespace attnd::engine

@@ -1,0 +1,97 @@
+"""A way to a real server that counts calls, and fails those that a test tells it to."""
+
+import collections
+import contextlib
+import threading
+
+import grpc
+from support import stub_server
+
+import attnd
+from attnd.v1 import attnd_pb2
+
+
+class Relay:
+    """`client` goes through it. `methods` has each RPC's name, and `steps` each step's operation.
+
+    A fault is called as fault(forward, context) in place of one RPC or step, and gives its replies.
+    """
+
+    def __init__(self, target):
+        self.methods, self.steps = [], []
+        self._faults = collections.defaultdict(collections.deque)
+        self._stack = contextlib.ExitStack()
+        self._channel = self._stack.enter_context(grpc.insecure_channel(target))
+        self.address = self._stack.enter_context(stub_server(self._answer))
+        self.client = self._stack.enter_context(attnd.Client(self.address))
+        self._streams = set()
+
+    def fail(self, method, *faults):
+        """The next calls of `method` meet these, in turn. None lets a call through."""
+        self._faults[method].extend(faults)
+
+    def end_streams(self):
+        for context in self._streams.copy():
+            context.cancel()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self._stack.close()
+
+    def _answer(self, path, messages, context):
+        method = path.rpartition("/")[2]
+        self.methods.append(method)
+        if method != "Steps":
+            yield from self._carry(path, method, list(messages), context)
+            return
+        self._streams.add(context)
+        for message in messages:
+            self.steps.append(attnd_pb2.Call.FromString(message).WhichOneof("operation"))
+            yield from self._carry(path, method, [message], context)
+
+    def _carry(self, path, method, messages, context):
+        def forward():
+            try:
+                return list(self._channel.stream_stream(path)(iter(messages)))
+            except grpc.RpcError as failure:
+                context.abort(failure.code(), failure.details())
+
+        fault = self._faults[method].popleft() if self._faults[method] else None
+        return forward() if fault is None else fault(forward, context)
+
+
+def lose_request(forward, context):
+    context.abort(grpc.StatusCode.UNAVAILABLE, "the request was lost")
+
+
+def lose_reply(forward, context):
+    forward()
+    context.abort(grpc.StatusCode.UNAVAILABLE, "the reply was lost")
+
+
+def refuse_as_busy(forward, context):
+    """What a step gets while an earlier attempt is still ending."""
+    reply = attnd_pb2.StepReply(code=grpc.StatusCode.ABORTED.value[0], message="busy")
+    return [reply.SerializeToString()]
+
+
+class Hold:
+    """A fault that keeps the server's reply back until `release` is set, or the call has ended."""
+
+    def __init__(self):
+        self.reached, self.release, self.ended = (threading.Event() for _ in range(3))
+
+    def __call__(self, forward, context):
+        replies = forward()
+        self.reached.set()
+        if context.add_callback(self._end):
+            self.release.wait()
+        else:
+            self._end()
+        return replies
+
+    def _end(self):
+        self.ended.set()
+        self.release.set()
