@@ -78,7 +78,8 @@ class Packed(Memory):
                 pad(rows, (0, 0, 0, 0, 0, -len(rows) % PAGE_TOKENS), value=torch.nan)
                 for rows in align_rows(tensor).split_with_sizes(problem.kv_lens)
             ]
-            return torch.unflatten(torch.cat(padded), 0, (-1, PAGE_TOKENS)).transpose(1, 2).flatten(1)
+            by_page = torch.unflatten(torch.cat(padded), 0, (-1, PAGE_TOKENS))
+            return by_page.transpose(1, 2).flatten(1)
 
         pages = torch.cat([pages_of(problem.k), pages_of(problem.v)], dim=1)
         places = torch.randperm(len(pages), device=pages.device)

@@ -158,7 +158,8 @@ class Kernels:
     ) -> Plan:
         view = _PlanView()
         scratch = (c_int64 * len(sequences))()
-        call(self._handle, ctypes.byref(shape), sequences, len(sequences), scratch, ctypes.byref(view))
+        request = ctypes.byref(shape), sequences, len(sequences)
+        call(self._handle, *request, scratch, ctypes.byref(view))
         return Plan(
             kernel=c_void_p(view.kernel),
             name=view.name.decode(),

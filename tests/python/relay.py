@@ -77,6 +77,11 @@ def refuse_as_busy(forward, context):
     return [reply.SerializeToString()]
 
 
+def refuse_as_full(forward, context):
+    reply = attnd_pb2.StepReply(code=grpc.StatusCode.RESOURCE_EXHAUSTED.value[0], message="full")
+    return [reply.SerializeToString()]
+
+
 class Hold:
     """A fault that keeps the server's reply back until `release` is set, or the call has ended."""
 

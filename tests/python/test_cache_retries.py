@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import oracle
 import pytest
-from relay import Hold, Relay, lose_reply, lose_request, refuse_as_busy
+from relay import Hold, Relay, lose_reply, lose_request, refuse_as_busy, refuse_as_full
 from support import Server, assert_close, delta_inputs, normal, qkv, rows, tokens
 
 import attnd
@@ -121,8 +121,10 @@ def test_that_wait_ends_with_the_timeout(relay, relayed):
 
 def test_another_call_in_place_of_the_retry_learns_what_happened(relay, relayed):
     fail_a_step(relay, relayed, lose_reply)
-    with pytest.raises(attnd.InvalidArgument):
-        relayed.attention(*STEP, softcap=-1)
+    # A refusal in between settles nothing.
+    relay.fail("Steps", refuse_as_full)
+    with pytest.raises(attnd.ResourceExhausted):
+        relayed.attention(*STEP)
     with pytest.raises(attnd.Aborted, match=r"earlier call.*did change"):
         relayed.append(K[:1], V[:1])
     assert relayed.length() == 3

@@ -113,7 +113,7 @@ def test_each_server_holds_a_share(client, other_client, sharded):
     assert shares[0] == shares[1] < K.nbytes + V.nbytes
 
 
-@pytest.mark.parametrize(("shards", "step"), itertools.product([1, 2, 5], [61, 4096, 2**20]))
+@pytest.mark.parametrize(("shards", "step"), [*itertools.product([1, 2, 5], [61, 4096, 2**20])])
 def test_runs_stay_few_and_balanced(shards, step):
     segments = []
     while _segments.length(segments) < 2**18:

@@ -13,7 +13,8 @@ using v1::ReadCacheRequest;
 using v1::TruncateCacheRequest;
 using v1::WriteCacheRequest;
 
-constexpr int32_t kLongest = std::numeric_limits<int32_t>::max();
+constexpr int32_t kLargest = std::numeric_limits<int32_t>::max();
+constexpr int32_t kLongest = 2'147'418'112;
 
 class CacheInput : public CacheFixture {
  protected:
@@ -152,7 +153,7 @@ TEST_F(CacheInput, WriteOfAState) {
        {"other sizes", [](R& r) { Reshape(r.mutable_state(), {1, 2, 64, 16}); }, {"layer"}},
        {"too large", [](R& r) { Reshape(r.mutable_state(), {1, 1, 4, 512}); }, {"256"}},
        {"short", [](R& r) { Resize(r.mutable_state(), 8); }, {"state", "8"}},
-       {"two lengths", [](R& r) { Assign(r.mutable_lens(), {1, 1}); }, {"lens"}},
+       {"two lengths", [](R& r) { Assign(r.mutable_lens(), {1, 1}); }, {"2 sequences"}},
        {"negative length", [](R& r) { r.add_lens(-1); }, {"lens", "-1"}}});
   ExpectBadCachesRefused(good);
 }
@@ -169,7 +170,7 @@ TEST_F(CacheInput, Read) {
   ExpectRefused<R>(good,
                    {{"first past the end", [](R& r) { r.set_first(61); }, {"60"}},
                     {"count past the end", [](R& r) { r.set_first(1), r.set_count(60); }, {"60"}},
-                    {"overflow", [](R& r) { r.set_first(1), r.set_count(kLongest); }, {"60"}}},
+                    {"overflow", [](R& r) { r.set_first(1), r.set_count(kLargest); }, {"60"}}},
                    StatusCode::kFailedPrecondition);
   RawCache& kept = raw.Open({{0, 1}});
   ASSERT_TRUE(raw.Call(On({&kept}, NormalStep(3, 1))).ok());
@@ -245,25 +246,25 @@ TEST_F(CacheInput, LengthMayReachButNotPassTheLargest) {
   const Request stored = NormalStep(2, 2);
   WriteCacheRequest write = StoreOnly(stored);
   write.set_first_position(kLongest - 1);
-  EXPECT_TRUE(IsInvalid(raw.Call(On({&cache}, write, kLongest)), {"2147483647"}));
+  EXPECT_TRUE(IsInvalid(raw.Call(On({&cache}, write, kLargest)), {"2147418112"}));
   write.set_first_position(kLongest - 3);
-  ASSERT_EQ(raw.Call(On({&cache}, write, kLongest)).status(), absl::OkStatus());
+  ASSERT_EQ(raw.Call(On({&cache}, write, kLargest)).status(), absl::OkStatus());
 
   Request step = NormalStep(1, 3);
   step.set_window_left(2);
   HostLayer last;
   last.Append(stored);
   last.Append(step);
-  EXPECT_TRUE(MatchesReference(OneShot(step, {&last}), raw.Call(On({&cache}, step, kLongest))));
-  EXPECT_TRUE(IsInvalid(raw.Call(On({&cache}, step, kLongest)), {"2147483647"}));
-  EXPECT_EQ(raw.Layer(cache, kLongest).length(), kLongest);
-  EXPECT_TRUE(Holds(raw.Read(cache, kLongest), last));
+  EXPECT_TRUE(MatchesReference(OneShot(step, {&last}), raw.Call(On({&cache}, step, kLargest))));
+  EXPECT_TRUE(IsInvalid(raw.Call(On({&cache}, step, kLargest)), {"2147418112"}));
+  EXPECT_EQ(raw.Layer(cache, kLargest).length(), kLongest);
+  EXPECT_TRUE(Holds(raw.Read(cache, kLargest), last));
 
   WriteCacheRequest state;
   *state.mutable_state() = NormalGatedDelta().initial_state();
   state.add_lens(kLongest);
   ASSERT_EQ(raw.Call(On({&cache}, state, 5)).status(), absl::OkStatus());
-  EXPECT_TRUE(IsInvalid(raw.Call(On({&cache}, NormalDeltaStep(1, 2), 5)), {"2147483647"}));
+  EXPECT_TRUE(IsInvalid(raw.Call(On({&cache}, NormalDeltaStep(1, 2), 5)), {"2147418112"}));
 }
 
 TEST_F(CacheInput, CallWithNoSequencesIsEmptyAndNoError) {

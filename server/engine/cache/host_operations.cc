@@ -4,6 +4,7 @@
 #include "absl/hash/hash.h"
 #include "absl/status/status_macros.h"
 #include "server/engine/cache/operations.h"
+#include "server/engine/errors.h"
 
 namespace attnd::engine {
 namespace {
@@ -45,6 +46,10 @@ class HostOperation final : public Operation {
 absl::StatusOr<std::unique_ptr<const Operation>> MakeTruncate(const CacheNames& caches,
                                                               std::vector<int32_t> lengths,
                                                               CacheStore& store) {
+  for (size_t i = 0; i < lengths.size(); ++i) {
+    if (lengths[i] >= 0) continue;
+    return Invalid("lengths[", i, "] is ", lengths[i], ", but cannot be negative");
+  }
   ABSL_ASSIGN_OR_RETURN(auto transaction, store.BeginChange(caches, absl::HashOf(lengths)));
   if (transaction->repeated() == nullptr) {
     ABSL_RETURN_IF_ERROR(transaction->Truncate(std::move(lengths)));

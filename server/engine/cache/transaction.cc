@@ -129,10 +129,6 @@ absl::Status Transaction::Truncate(std::vector<int32_t> lengths) {
     return Invalid("lengths has ", lengths.size(), " entries, but needs 1, or ", uses_.size(),
                    " for one a cache");
   }
-  for (size_t i = 0; i < lengths.size(); ++i) {
-    if (lengths[i] < 0)
-      return Invalid("lengths[", i, "] is ", lengths[i], ", but cannot be negative");
-  }
   truncated_lengths_ = std::move(lengths);
   for (int32_t i = 0; i < std::ssize(uses_); ++i) {
     for (const auto& [number, layer] : uses_[i].cache->layers) {

@@ -66,7 +66,7 @@ class Transaction {
   // position of the first. Keys can start only a new layer anywhere but at its end.
   absl::Status Grow(const LayerShape& shape, absl::FunctionRef<int32_t(int32_t)> added,
                     std::optional<int32_t> start = std::nullopt);
-  // `lengths` has one entry, or one for each cache.
+  // `lengths` has one entry, or one for each cache. None is negative.
   absl::Status Truncate(std::vector<int32_t> lengths);
 
   // Takes all the memory that the change needs, so that End cannot fail.

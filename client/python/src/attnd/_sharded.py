@@ -201,7 +201,7 @@ class ShardedOperations(abc.ABC, Generic[Outcome]):
                     self._layers[i] = replace(
                         layer, segments=_segments.truncated(layer.segments, n)
                     )
-                    self._mark_overlong(layer, n)
+                    self._mark_overlong(layer, [s for s in layer.segments if s.end > n], n)
             await self._tend(waiter)
 
     def _extended(self, index: int, k: Array, v: Array) -> tuple[_Layer, _Addition]:
@@ -236,7 +236,8 @@ class ShardedOperations(abc.ABC, Generic[Outcome]):
 
         await self._tend(waiter)
         if addition is not None:
-            self._mark_overlong(layer, addition.start)
+            # Lanes that gain nothing too: a failure leaves their change numbers in doubt.
+            self._mark_overlong(layer, segments, addition.start)
         procedures: dict[Shard, Procedure[T]] = {
             shard: partial(work_on, shard, own)
             for i, shard in enumerate(self._shards)
@@ -253,11 +254,10 @@ class ShardedOperations(abc.ABC, Generic[Outcome]):
         self._layers[index] = layer
         return results
 
-    def _mark_overlong(self, layer: _Layer, length: int) -> None:
-        for segment in layer.segments:
-            if segment.end > length:
-                overlong = self._shards[segment.shard].overlong
-                overlong[segment.lane, layer.number] = max(length - segment.start, 0)
+    def _mark_overlong(self, layer: _Layer, segments: list[Segment], length: int) -> None:
+        for segment in segments:
+            overlong = self._shards[segment.shard].overlong
+            overlong[segment.lane, layer.number] = max(min(length, segment.end) - segment.start, 0)
 
     async def _tend(self, waiter: Waiter) -> None:
         await _on_each(waiter, {s: s.tend for s in self._shards if s.needs_tending()})
