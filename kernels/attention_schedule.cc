@@ -41,6 +41,9 @@ class Scheduler {
     std::iota(order.begin(), order.end(), 0);
     std::ranges::stable_sort(order, std::greater(),
                              [&](int32_t i) { return sequences_[i].kv_len; });
+    int64_t tiles = 0;
+    for (const auto& sequence : sequences_) tiles += CountTiles(shape_, traits_.tile, sequence);
+    schedule_.tiles.reserve(tiles);
     for (const int32_t index : order) {
       if (sequences_[index].q_len > 0) AddSequence(index);
     }
@@ -56,6 +59,7 @@ class Scheduler {
   struct WeighedTile {
     AttentionTile tile;
     int32_t keys;
+    double seconds;
   };
 
   // Heads are innermost, as they are in memory.
@@ -64,37 +68,41 @@ class Scheduler {
     const int64_t key_bytes = ByteCount(shape_.dtype, shape_.key_pitch() + shape_.value_pitch());
     for (int32_t split = 0, splits = sequence.splits(); split < splits; ++split) {
       const int64_t head_bytes = key_bytes * sequence.InSplit({0, sequence.kv_len}, split).size();
-      for (int32_t kv_head = 0; kv_head < shape_.kv_heads; ++kv_head) {
+      ListFirstHead({.sequence = index, .split = split});
+      for (int32_t head = 0; head < shape_.q_heads; head += group_size_) {
         if (group_bytes_ + head_bytes > kGroupBytes) EndGroup();
         group_bytes_ += head_bytes;
-        AddTiles({.sequence = index, .first_head = kv_head * shape_.group_size(), .split = split});
+        for (const WeighedTile& tile : first_head_) {
+          group_.emplace_back(tile).tile.first_head += head;
+        }
       }
     }
   }
 
-  // All that read the same keys as `first`.
-  void AddTiles(const AttentionTile& first) {
-    const AttentionSequence& sequence = sequences_[first.sequence];
+  // The tiles that read key/value head 0 of the sequence and split of `tile`.
+  void ListFirstHead(AttentionTile tile) {
+    const AttentionSequence& sequence = sequences_[tile.sequence];
+    first_head_.clear();
     for (int64_t query = 0; query < sequence.q_len; query += traits_.tile.queries) {
-      AttentionTile tile = first;
       tile.first_query = static_cast<int32_t>(query);
-      const int32_t keys =
-          sequence.InSplit(WindowOfTile(sequence, traits_.tile, tile.first_query), tile.split)
-              .size();
-      for (; tile.first_head < first.first_head + shape_.group_size();
-           tile.first_head += traits_.tile.heads) {
-        group_.push_back({tile, keys});
+      const KeyRange window = WindowOfTile(sequence, traits_.tile, tile.first_query);
+      const int32_t keys = sequence.InSplit(window, tile.split).size();
+      const double seconds = EstimateTileSeconds(traits_, sequence, tile);
+      for (int32_t head = 0; head < group_size_; head += traits_.tile.heads) {
+        tile.first_head = head;
+        first_head_.push_back({tile, keys, seconds});
       }
     }
   }
 
   void EndGroup() {
-    std::ranges::stable_sort(group_, std::greater(), &WeighedTile::keys);
-    for (const auto& [tile, keys] : group_) {
-      schedule_.tiles.push_back(tile);
-      const int32_t queries =
-          QueriesOfTile(sequences_[tile.sequence], traits_.tile, tile.first_query);
-      cutter_.AddTile(traits_.TileSeconds(queries * traits_.tile.heads, keys));
+    // A decode step's are, and it has no time for a sort.
+    if (!std::ranges::is_sorted(group_, std::greater(), &WeighedTile::keys)) {
+      std::ranges::stable_sort(group_, std::greater(), &WeighedTile::keys);
+    }
+    for (const WeighedTile& weighed : group_) {
+      schedule_.tiles.push_back(weighed.tile);
+      cutter_.AddTile(weighed.seconds);
     }
     group_.clear();
     group_bytes_ = 0;
@@ -119,6 +127,8 @@ class Scheduler {
   std::span<const AttentionSequence> sequences_;
   AttentionSchedule schedule_;
   LaunchCutter cutter_;
+  int32_t group_size_ = shape_.group_size();
+  std::vector<WeighedTile> first_head_;
   std::vector<WeighedTile> group_;
   int64_t group_bytes_ = 0;
 };

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/copy.h"
@@ -64,21 +65,26 @@ class CudaSlot final : public Slot {
   }
 
   absl::Status Upload(std::span<std::byte> target, Fill fill) override {
-    ATTND_RETURN_IF_CUDA_FAILS(cudaSetDevice, ordinal_);
+    ABSL_RETURN_IF_ERROR(WaitUntilIdle());
+    ABSL_RETURN_IF_ERROR(BeginQueueing());
     for (size_t offset = 0; offset < target.size(); offset += piece_bytes_) {
       const Buffer& buffer = BufferAt(offset);
       const size_t size = std::min(piece_bytes_, target.size() - offset);
-      ATTND_RETURN_IF_CUDA_FAILS(cudaEventSynchronize, buffer.copied.get());
+      if (offset >= 2 * piece_bytes_) {
+        ATTND_RETURN_IF_CUDA_FAILS(cudaEventSynchronize, buffer.copied.get());
+      }
       fill(static_cast<int64_t>(offset), {buffer.data, size});
       ATTND_RETURN_IF_CUDA_FAILS(cudaMemcpyAsync, &target[offset], buffer.data, size,
                                  cudaMemcpyHostToDevice, stream_.get());
-      ATTND_RETURN_IF_CUDA_FAILS(cudaEventRecord, buffer.copied.get(), stream_.get());
+      if (offset + 2 * piece_bytes_ < target.size()) {
+        ATTND_RETURN_IF_CUDA_FAILS(cudaEventRecord, buffer.copied.get(), stream_.get());
+      }
     }
     return absl::OkStatus();
   }
 
   absl::Status Launch(absl::FunctionRef<absl::Status(StreamHandle)> launch) override {
-    ATTND_RETURN_IF_CUDA_FAILS(cudaSetDevice, ordinal_);
+    ABSL_RETURN_IF_ERROR(BeginQueueing());
     if (launches_ == 0) {
       ATTND_RETURN_IF_CUDA_FAILS(cudaEventRecord, first_launch_began_.get(), stream_.get());
     }
@@ -91,22 +97,29 @@ class CudaSlot final : public Slot {
   }
 
   absl::Status Download(std::span<const std::byte> source, Drain drain) override {
-    ATTND_RETURN_IF_CUDA_FAILS(cudaSetDevice, ordinal_);
+    ABSL_RETURN_IF_ERROR(BeginQueueing());
     const auto size_at = [&](size_t offset) {
       return std::min(piece_bytes_, source.size() - offset);
     };
+    const auto is_last = [&](size_t offset) { return offset + piece_bytes_ >= source.size(); };
     // Each round queues one piece and drains the one before.
     for (size_t offset = 0; offset < source.size() + piece_bytes_; offset += piece_bytes_) {
       if (offset < source.size()) {
         const Buffer& buffer = BufferAt(offset);
         ATTND_RETURN_IF_CUDA_FAILS(cudaMemcpyAsync, buffer.data, &source[offset], size_at(offset),
                                    cudaMemcpyDeviceToHost, stream_.get());
-        ATTND_RETURN_IF_CUDA_FAILS(cudaEventRecord, buffer.copied.get(), stream_.get());
+        if (!is_last(offset)) {
+          ATTND_RETURN_IF_CUDA_FAILS(cudaEventRecord, buffer.copied.get(), stream_.get());
+        }
       }
       if (offset > 0) {
         const size_t previous = offset - piece_bytes_;
         const Buffer& buffer = BufferAt(previous);
-        ATTND_RETURN_IF_CUDA_FAILS(cudaEventSynchronize, buffer.copied.get());
+        if (is_last(previous)) {
+          ABSL_RETURN_IF_ERROR(WaitUntilIdle());
+        } else {
+          ATTND_RETURN_IF_CUDA_FAILS(cudaEventSynchronize, buffer.copied.get());
+        }
         drain(static_cast<int64_t>(previous), {buffer.data, size_at(previous)});
       }
     }
@@ -115,7 +128,7 @@ class CudaSlot final : public Slot {
 
   absl::StatusOr<double> Finish() override {
     const int64_t launches = std::exchange(launches_, 0);
-    ATTND_RETURN_IF_CUDA_FAILS(cudaStreamSynchronize, stream_.get());
+    ABSL_RETURN_IF_ERROR(WaitUntilIdle());
     if (launches == 0) return 0.0;
     float milliseconds = 0;
     ATTND_RETURN_IF_CUDA_FAILS(cudaEventElapsedTime, &milliseconds, first_launch_began_.get(),
@@ -126,9 +139,22 @@ class CudaSlot final : public Slot {
  private:
   struct Buffer {
     std::byte* data = nullptr;
-    // Follows the latest copy from or to it.
+    // Follows a copy from or to it that the host must wait for while later ones run.
     Event copied;
   };
+
+  absl::Status BeginQueueing() {
+    ATTND_RETURN_IF_CUDA_FAILS(cudaSetDevice, ordinal_);
+    idle_ = false;
+    return absl::OkStatus();
+  }
+
+  absl::Status WaitUntilIdle() {
+    if (idle_) return absl::OkStatus();
+    ATTND_RETURN_IF_CUDA_FAILS(cudaStreamSynchronize, stream_.get());
+    idle_ = true;
+    return absl::OkStatus();
+  }
 
   const Buffer& BufferAt(size_t offset) const { return buffers_[offset / piece_bytes_ % 2]; }
   cudaEvent_t LaunchEnded(int64_t launch) const { return launch_ended_[launch % 2].get(); }
@@ -137,6 +163,8 @@ class CudaSlot final : public Slot {
   Stream stream_;
   size_t piece_bytes_ = 0;
   std::array<Buffer, 2> buffers_;
+  // Each call to the driver takes microseconds, which a decode step cannot spare.
+  bool idle_ = true;
   int64_t launches_ = 0;
   Event first_launch_began_;
   std::array<Event, 2> launch_ended_;

@@ -29,7 +29,8 @@ TEST_P(CacheContract, GatedDeltaInStepsEqualsOneShot) {
            {.q_heads = 1, .v_heads = 2, .key_size = OnGpu() ? 128 : 32},
            {.q_heads = 1, .key_size = 30, .value_size = 17, .g_per_channel = true}}) {
     spec.dtype = dtype();
-    Serve(64);
+    // A state needs one gap that holds all of it.
+    Serve(16, {.heads = 4, .kv_heads = 4, .key_size = 128});
     PoisonAndScatter();
     GatedDeltaRequest whole = NormalDeltaStep(77 + backend().long_length, 1, spec);
     whole.set_l2norm(spec.g_per_channel);

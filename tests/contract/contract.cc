@@ -136,11 +136,16 @@ const Device& Contract::device() const { return *device_; }
 bool Contract::OnGpu() const { return absl::StartsWith(device_->name(), "cuda"); }
 bool Contract::OnHopper() const { return absl::EndsWith(device_->description(), "sm_90"); }
 
+void Contract::TreatAsPrefill(bool on) { device_->TreatAsPrefill(on); }
+
 void Contract::ExpectRightKernel(const Request& request, const std::string& kernel) const {
   if (!OnGpu()) return;
   const int64_t size = std::max(*request.k().shape().rbegin(), *request.v().shape().rbegin());
-  const bool fast = OnHopper() && request.q().dtype() != v1::DTYPE_FLOAT32 && size <= 256;
-  EXPECT_EQ(kernel, fast ? "hopper" : "general");
+  if (request.q().dtype() == v1::DTYPE_FLOAT32 || size > 256) {
+    EXPECT_EQ(kernel, "general");
+  } else {
+    EXPECT_THAT(kernel, AnyOf("decode", OnHopper() ? "hopper" : "general"));
+  }
 }
 
 void Contract::ExpectRightKernel(const v1::SoftmaxRequest& request, const std::string& kernel) {
@@ -180,10 +185,15 @@ Request AttentionContract::Normal(RequestSpec spec) {
 
 void AttentionContract::ExpectResult(const Request& request, const std::vector<double>& out,
                                      const std::vector<double>& lse) {
-  const Answer answer = Attend(request);
-  ASSERT_EQ(answer.status(), absl::OkStatus());
-  ExpectNear("out", answer->out(), out, Tolerance(dtype()));
-  ExpectNear("lse", answer->lse(), lse, Tolerance(dtype()));
+  TreatAsPrefill(true);
+  const Answer as_prefill = Attend(request);
+  TreatAsPrefill(false);
+  for (const Answer& answer : {as_prefill, Attend(request)}) {
+    ASSERT_EQ(answer.status(), absl::OkStatus());
+    SCOPED_TRACE(answer->stats().kernel());
+    ExpectNear("out", answer->out(), out, Tolerance(dtype()));
+    ExpectNear("lse", answer->lse(), lse, Tolerance(dtype()));
+  }
 }
 
 }  // namespace attnd::testing

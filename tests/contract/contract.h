@@ -58,6 +58,8 @@ class Contract : public ::testing::TestWithParam<std::tuple<const Backend*, v1::
   TestServer& server() { return *server_; }
   Client& client() { return server_->client(); }
 
+  void TreatAsPrefill(bool on);
+
   // What `queue` sends waits in the server's queue until it returns.
   void WhileSlotsAreBusy(absl::FunctionRef<void()> queue);
 
@@ -213,7 +215,7 @@ class AttentionContract : public Contract {
   ::testing::AssertionResult IsRight(const Request& request, int64_t step = 1) {
     return MatchesReference(request, Attend(request), step);
   }
-  // Compares with values worked out by hand.
+  // Compares with values worked out by hand, on the request's own kernel and on a prefill's.
   void ExpectResult(const Request& request, const std::vector<double>& out,
                     const std::vector<double>& lse);
 };

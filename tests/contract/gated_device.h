@@ -27,6 +27,9 @@ class GatedDevice final : public Device {
   // Slots that stand at the gate.
   int waiting() const { return waiting_; }
 
+  // Gives even a single query the kernel of a long prefill.
+  void TreatAsPrefill(bool on) { as_prefill_ = on; }
+
   std::string name() const override { return device_->name(); }
   std::string description() const override { return device_->description(); }
   std::span<std::byte> memory() override { return device_->memory(); }
@@ -36,7 +39,7 @@ class GatedDevice final : public Device {
   Slot& slot(int index) override { return slots_[index]; }
   const AttentionKernel& AttentionKernelFor(const AttentionShape& shape,
                                             const AttentionExtent& extent) const override {
-    return device_->AttentionKernelFor(shape, extent);
+    return device_->AttentionKernelFor(shape, as_prefill_ ? AttentionExtent{4096, 4096} : extent);
   }
   const SoftmaxKernel& softmax_kernel() const override { return device_->softmax_kernel(); }
   const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& shape,
@@ -71,6 +74,7 @@ class GatedDevice final : public Device {
   std::unique_ptr<Device> device_;
   std::deque<GatedSlot> slots_;
   std::atomic<bool> shut_ = false;
+  std::atomic<bool> as_prefill_ = false;
   std::atomic<int> waiting_ = 0;
 };
 

@@ -146,15 +146,19 @@ TEST_P(AttentionContract, PoisonInAKeyReachesOnlyTheRowsThatSeeIt) {
 }
 
 TEST_P(AttentionContract, PoisonInAnotherRequestOfTheBatchChangesNoBit) {
-  for (const int head_size : kHeadSizes) {
-    const Request request =
-        Normal({.q_lens = {2, 3}, .kv_lens = {5, 83}, .kv_heads = 1, .key_size = head_size});
-    const Answer alone = Attend(request);
-    for (const float poison : {kNan, kInf}) {
-      const Request neighbour = Poisoned(
-          Normal({.q_lens = {1}, .kv_lens = {130}, .kv_heads = 1, .key_size = head_size}), poison);
-      EXPECT_TRUE(SameBits(alone, CallTogether<Request>({neighbour, request, neighbour})[1]))
-          << "head size " << head_size << ", " << poison;
+  // Single queries have a kernel of their own.
+  for (const int32_t queries : {1, 3}) {
+    for (const int head_size : kHeadSizes) {
+      const Request request = Normal(
+          {.q_lens = {1, queries}, .kv_lens = {5, 83}, .kv_heads = 1, .key_size = head_size});
+      const Answer alone = Attend(request);
+      for (const float poison : {kNan, kInf}) {
+        const Request neighbour = Poisoned(
+            Normal({.q_lens = {queries}, .kv_lens = {130}, .kv_heads = 1, .key_size = head_size}),
+            poison);
+        EXPECT_TRUE(SameBits(alone, CallTogether<Request>({neighbour, request, neighbour})[1]))
+            << queries << " queries, head size " << head_size << ", " << poison;
+      }
     }
   }
 }

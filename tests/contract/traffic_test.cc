@@ -13,6 +13,21 @@ TEST_P(AttentionContract, RandomRequestsMatchTheReference) {
   });
 }
 
+TEST_P(AttentionContract, FewQueriesGetTheDecodeKernelOnAGpu) {
+  const auto decodes = [&](int32_t queries, int32_t keys) {
+    const Request request =
+        Normal({.q_lens = {queries}, .kv_lens = {keys}, .heads = 4, .kv_heads = 1});
+    const Answer answer = Attend(request);
+    EXPECT_TRUE(MatchesReference(request, answer));
+    return answer.ok() && answer->stats().kernel() == "decode";
+  };
+  const bool has_decode = OnGpu() && dtype() != v1::DTYPE_FLOAT32;
+  EXPECT_EQ(decodes(1, 3), has_decode);
+  EXPECT_EQ(decodes(16, 512), has_decode);
+  EXPECT_FALSE(decodes(17, 512));
+  EXPECT_FALSE(decodes(2, 511));
+}
+
 TEST_P(AttentionContract, RequestsWithDifferentOptionsShareABatchAndKeepTheirBits) {
   uint32_t seed = 0;
   for (const int head_size : {20, 128, 200}) {
