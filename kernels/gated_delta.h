@@ -43,12 +43,12 @@ struct GatedDeltaShape {
   }
   // The elements of one head's state.
   ATTND_HOST_DEVICE int64_t state_size() const { return int64_t{key_size} * value_size; }
-  // A segment's summary in scratch memory, in elements: N like a state, and then M transposed, with
-  // aligned rows.
+  // A segment's summary in scratch memory, in elements: N like a state, and then M, padded to whole
+  // blocks of 16 x 16.
   ATTND_HOST_DEVICE int64_t transition_start() const { return RoundUp(state_size(), 4); }
-  ATTND_HOST_DEVICE int32_t transition_pitch() const { return RoundUp(key_size, 4); }
+  ATTND_HOST_DEVICE int32_t transition_pitch() const { return RoundUp(key_size, 16); }
   ATTND_HOST_DEVICE int64_t summary_size() const {
-    return transition_start() + int64_t{key_size} * transition_pitch();
+    return transition_start() + int64_t{transition_pitch()} * transition_pitch();
   }
   // Elements from one head to the next: key_pitch in q and k, value_pitch in v and out.
   ATTND_HOST_DEVICE int32_t key_pitch() const { return HeadPitch(dtype, key_size); }
@@ -68,6 +68,9 @@ struct Gate {
     return token * token_stride + state_head * head_stride;
   }
 };
+
+// Segments start on multiples of this.
+inline constexpr int32_t kChunkTokens = 64;
 
 struct GatedDeltaSequence {
   // The first row in q, k, v and out.
@@ -98,30 +101,40 @@ struct GatedDeltaSequence {
     const int64_t bit = first_mask_bit + token;
     return token_mask == nullptr || (token_mask[bit >> 3] >> (bit & 7) & 1) != 0;
   }
+  // The first segment also takes what is too little for another.
   ATTND_HOST_DEVICE int32_t segments() const {
-    return segment_length == 0 || length == 0 ? 1 : CeilDiv(length, segment_length);
+    const uint32_t whole = segment_length == 0 ? 0 : ChunkedLength() / segment_length;
+    return whole == 0 ? 1 : static_cast<int32_t>(whole);
+  }
+  // For segments() itself, the sequence's end.
+  ATTND_HOST_DEVICE int32_t SegmentStart(int32_t segment) const {
+    const int32_t from_end = segments() - segment;
+    if (from_end == 0) return length;
+    return segment == 0 ? 0 : static_cast<int32_t>(ChunkedLength() - from_end * segment_length);
+  }
+  ATTND_HOST_DEVICE uint32_t ChunkedLength() const {
+    return RoundUp<uint32_t>(length, kChunkTokens);
   }
 };
 
-// A segment takes a state S to M S + N. So a sequence that is cut into segments runs in three
-// phases, and one that is not needs only the last.
+// A segment takes a state S to M S + N. So a sequence's first segment is output while those in the
+// middle are summarised; then comes the join, and then the output of the rest.
 enum class GatedDeltaPhase : uint8_t {
-  // M and N of each segment but the last.
+  // M and N of each segment but the first and the last.
   kSummarise,
   // From those, the state at which each segment starts.
   kJoin,
-  // The outputs and the final state.
+  // The outputs, and the state after a first or last segment.
   kOutput,
 };
 
 // One unit of work: one head of one segment, or in kJoin of all segments.
 struct GatedDeltaTile {
   int32_t sequence = 0;
-  // An output head. Before kOutput, only those that own their state have tiles.
+  // An output head. Outside kOutput, only those that own their state have tiles.
   int32_t head = 0;
   int32_t segment = 0;
-  // In kSummarise, whether this finds M and not N. The first segment's N starts from the initial
-  // state, so it needs no M.
+  // In kSummarise, whether this finds M and not N.
   bool transition = false;
 };
 

@@ -15,13 +15,15 @@ namespace attnd {
 struct GatedDeltaTraits {
   // How the request will be computed, such as "chunked". It is a literal.
   std::string_view path;
-  // The tokens at which its sequences are cut, or 0 to run each whole.
+  // The tokens in a segment, a multiple of kChunkTokens, or 0 to run each sequence whole.
   int32_t segment_length = 0;
   // The rest depends on the shape alone: the tiles under way at once when the device is full, and
   // a cautious estimate of one tile's time.
   int32_t concurrent_tiles = 1;
   double seconds_per_tile = 0;
   double seconds_per_token = 0;
+  // The time of an M or an N over that of a segment's output.
+  double summary_share = 1;
 };
 
 // One implementation of the gated delta rule. A sequence's bits depend on itself and the shape

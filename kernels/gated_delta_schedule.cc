@@ -4,14 +4,19 @@
 #include <array>
 #include <cmath>
 #include <functional>
+#include <utility>
 
 #include "kernels/launch_cutter.h"
 
 namespace attnd {
 namespace {
 
-constexpr std::array kPhases = {GatedDeltaPhase::kSummarise, GatedDeltaPhase::kJoin,
-                                GatedDeltaPhase::kOutput};
+enum class Stage : uint8_t { kFirstSegments, kSummaries, kJoins, kLaterSegments };
+
+constexpr std::array kStages = {std::pair{Stage::kFirstSegments, GatedDeltaPhase::kOutput},
+                                std::pair{Stage::kSummaries, GatedDeltaPhase::kSummarise},
+                                std::pair{Stage::kJoins, GatedDeltaPhase::kJoin},
+                                std::pair{Stage::kLaterSegments, GatedDeltaPhase::kOutput}};
 
 // The tiles of all heads at one place.
 struct Piece {
@@ -19,29 +24,36 @@ struct Piece {
   int32_t tokens;
 };
 
-void AddPieces(GatedDeltaPhase phase, int32_t index, const GatedDeltaSequence& sequence,
+void AddPieces(Stage stage, int32_t index, const GatedDeltaSequence& sequence,
                std::vector<Piece>& pieces) {
-  const int32_t last = sequence.segments() - 1;
-  const auto add = [&](int32_t segment, int32_t tokens, bool transition) {
-    pieces.push_back({{.sequence = index, .segment = segment, .transition = transition}, tokens});
+  const int32_t segments = sequence.segments();
+  const auto add = [&](int32_t first, int32_t end, bool transition = false) {
+    for (int32_t segment = first; segment < end; ++segment) {
+      pieces.push_back({{.sequence = index, .segment = segment, .transition = transition},
+                        sequence.SegmentStart(segment + 1) - sequence.SegmentStart(segment)});
+    }
   };
-  if (phase == GatedDeltaPhase::kJoin) {
-    if (last > 1) add(0, 0, false);
-    return;
-  }
-  for (int32_t segment = 0; segment < last; ++segment) add(segment, sequence.segment_length, false);
-  // An M takes less time than an N, so they come last.
-  for (int32_t segment = 1; phase == GatedDeltaPhase::kSummarise && segment < last; ++segment) {
-    add(segment, sequence.segment_length, true);
-  }
-  if (phase == GatedDeltaPhase::kOutput) {
-    add(last, sequence.length - last * sequence.segment_length, false);
+  switch (stage) {
+    case Stage::kFirstSegments:
+      add(0, 1);
+      break;
+    case Stage::kSummaries:
+      // An M takes less time than an N, so they come last.
+      add(1, segments - 1);
+      add(1, segments - 1, /*transition=*/true);
+      break;
+    case Stage::kJoins:
+      if (segments > 2) pieces.push_back({{.sequence = index}, 0});
+      break;
+    case Stage::kLaterSegments:
+      add(1, segments);
+      break;
   }
 }
 
-// For one head: an N for each segment but the last, and an M for each of those but the first.
+// For one head: an N and an M for each segment but the first and the last.
 int64_t SummaryTiles(const GatedDeltaSequence& sequence) {
-  return std::max<int64_t>(0, 2 * int64_t{sequence.segments()} - 3);
+  return 2 * std::max<int64_t>(0, sequence.segments() - 2);
 }
 
 double TileSeconds(const GatedDeltaTraits& traits, int32_t tokens) {
@@ -58,10 +70,10 @@ double PhaseSeconds(double tile_seconds, double longest, int32_t concurrent_tile
 GatedDeltaSchedule ScheduleGatedDelta(const GatedDeltaShape& shape, const GatedDeltaTraits& traits,
                                       std::span<const GatedDeltaSequence> sequences) {
   GatedDeltaSchedule schedule;
-  for (const GatedDeltaPhase phase : kPhases) {
+  for (const auto& [stage, phase] : kStages) {
     std::vector<Piece> pieces;
     for (int32_t index = 0; index < std::ssize(sequences); ++index) {
-      AddPieces(phase, index, sequences[index], pieces);
+      AddPieces(stage, index, sequences[index], pieces);
     }
     std::ranges::stable_sort(pieces, std::greater(), &Piece::tokens);
     LaunchCutter cutter(traits.concurrent_tiles);
@@ -90,18 +102,29 @@ int64_t ScratchBytes(const GatedDeltaShape& shape, const GatedDeltaSequence& seq
 
 double EstimateSeconds(const GatedDeltaShape& shape, const GatedDeltaTraits& traits,
                        std::span<const int32_t> lengths) {
+  double first_seconds = 0;
+  int32_t longest_first = 0;
   double summaries = 0;
-  double outputs = 0;
-  int32_t longest = 0;
+  double later_segments = 0;
   for (const int32_t length : lengths) {
     const GatedDeltaSequence sequence = {.length = length, .segment_length = traits.segment_length};
+    first_seconds += TileSeconds(traits, sequence.SegmentStart(1));
+    longest_first = std::max(longest_first, sequence.SegmentStart(1));
     summaries += static_cast<double>(SummaryTiles(sequence));
-    outputs += traits.seconds_per_tile * sequence.segments() + traits.seconds_per_token * length;
-    longest = std::max(longest, sequence.segments() > 1 ? traits.segment_length : length);
+    later_segments += sequence.segments() - 1;
   }
-  const double tile = TileSeconds(traits, longest);
-  return PhaseSeconds(summaries * shape.state_heads() * tile, tile, traits.concurrent_tiles) +
-         PhaseSeconds(outputs * shape.out_heads(), tile, traits.concurrent_tiles);
+  const auto waves = [](double tiles, int64_t workers) {
+    return std::ceil(tiles / static_cast<double>(std::max<int64_t>(workers, 1)));
+  };
+  const int32_t workers = traits.concurrent_tiles;
+  const double first =
+      PhaseSeconds(first_seconds * shape.out_heads(), TileSeconds(traits, longest_first), workers);
+  const double segment = TileSeconds(traits, traits.segment_length);
+  // Summaries run beside the first segments.
+  const int64_t spare = workers - std::ssize(lengths) * shape.out_heads();
+  const double summary_waves = waves(summaries * shape.state_heads(), spare);
+  return std::max(first, summary_waves * traits.summary_share * segment) +
+         waves(later_segments * shape.out_heads(), workers) * segment;
 }
 
 }  // namespace attnd

@@ -17,7 +17,7 @@ struct GatedDeltaSchedule {
     int32_t tile_count = 0;
   };
 
-  // Longest first within each phase.
+  // Longest first within each stage.
   std::vector<GatedDeltaTile> tiles;
   // Each takes the next tiles. Long work is cut between tiles, which changes no result.
   std::vector<Launch> launches;

@@ -41,15 +41,16 @@ GatedDeltaTraits ChunkedGatedDelta::Traits(const GatedDeltaShape& shape,
   GatedDeltaTraits best = {.path = "chunked",
                            .concurrent_tiles = multiprocessors_,
                            .seconds_per_tile = 1.2e-5,
-                           .seconds_per_token = 3.5e-6 / kChunkTokens};
-  // Segments cost three times the work, so they pay only where most of the GPU would stand idle.
+                           .seconds_per_token = 3.5e-6 / kChunkTokens,
+                           .summary_share = 0.54};
+  // Segments cost twice the work, so they pay only where most of the GPU would stand idle.
   if (std::ssize(lengths) * shape.out_heads() > multiprocessors_ / 2) return best;
   const int32_t longest = Longest(lengths);
   double best_seconds = EstimateSeconds(shape, best, lengths);
   GatedDeltaTraits cut = best;
   cut.path = "context-parallel";
   for (int32_t segments = 3; segments <= kMostSegments; ++segments) {
-    cut.segment_length = RoundUp(CeilDiv(longest, segments), kChunkTokens);
+    cut.segment_length = CeilDiv(longest, kChunkTokens) / segments * kChunkTokens;
     if (cut.segment_length < ShortestSegment(shape)) break;
     const double seconds =
         EstimateSeconds(shape, cut, lengths) + kJoinSeconds + kJoinSecondsPerSegment * segments;

@@ -1,5 +1,6 @@
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "gtest/gtest.h"
 #include "kernels/cuda/gated_delta.h"
@@ -57,6 +58,19 @@ absl::StatusOr<GatedDeltaBackend> OpenRecurrent() {
   if (!gpu.ok()) return gpu.status();
   return GatedDeltaBackend{std::make_unique<CudaMemory>(),
                            std::make_unique<cuda::RecurrentGatedDelta>(*gpu, Tuned)};
+}
+
+TEST(ChunkedGatedDelta, CutsSoThatBothHalvesOfTheWorkFillAnH100) {
+  const cuda::ChunkedGatedDelta kernel({.capability = 90, .multiprocessors = 132});
+  const auto segments = [&](int32_t heads, const std::vector<int32_t>& lengths) {
+    const GatedDeltaShape shape = {DType::kBFloat16, heads / 2, heads / 2, heads, 128, 128};
+    const int32_t segment_length = kernel.Traits(shape, lengths).segment_length;
+    return GatedDeltaSequence{.length = lengths[0], .segment_length = segment_length}.segments();
+  };
+  EXPECT_EQ(segments(8, {32768}), 17);
+  EXPECT_EQ(segments(32, {8192}), 5);
+  EXPECT_EQ(segments(32, {8192, 8192, 8192}), 1);
+  EXPECT_EQ(segments(8, {200}), 1);
 }
 
 INSTANTIATE_TEST_SUITE_P(Cuda, GatedDeltaKernelTest,

@@ -33,13 +33,27 @@ std::vector<Work> WorkOf(const GatedDeltaSchedule& schedule) {
   return work;
 }
 
-TEST(GatedDeltaSchedule, ThreeSegmentsAreSummarisedJoinedAndThenRun) {
+TEST(GatedDeltaSchedule, OfThreeSegmentsOnlyTheMiddleOneIsSummarised) {
   const std::vector<GatedDeltaSequence> sequences = {{.length = 130, .segment_length = 64}};
   EXPECT_THAT(WorkOf(ScheduleGatedDelta(kOneHead, {}, sequences)),
-              ElementsAre(Work{kSummarise, 0, 0, 0, false}, Work{kSummarise, 0, 0, 1, false},
+              ElementsAre(Work{kOutput, 0, 0, 0, false}, Work{kSummarise, 0, 0, 1, false},
                           Work{kSummarise, 0, 0, 1, true}, Work{kJoin, 0, 0, 0, false},
-                          Work{kOutput, 0, 0, 0, false}, Work{kOutput, 0, 0, 1, false},
-                          Work{kOutput, 0, 0, 2, false}));
+                          Work{kOutput, 0, 0, 1, false}, Work{kOutput, 0, 0, 2, false}));
+}
+
+TEST(GatedDeltaSchedule, TheFirstSegmentTakesTheChunksThatAreLeftOver) {
+  const auto starts = [](int32_t length, int32_t segment_length) {
+    const GatedDeltaSequence sequence = {.length = length, .segment_length = segment_length};
+    std::vector<int32_t> all(sequence.segments() + 1);
+    for (int32_t i = 0; i < std::ssize(all); ++i) all[i] = sequence.SegmentStart(i);
+    return all;
+  };
+  EXPECT_THAT(starts(0, 128), ElementsAre(0, 0));
+  EXPECT_THAT(starts(192, 128), ElementsAre(0, 192));
+  EXPECT_THAT(starts(193, 128), ElementsAre(0, 128, 193));
+  EXPECT_THAT(starts(385, 128), ElementsAre(0, 192, 320, 385));
+  EXPECT_THAT(starts(385, 0), ElementsAre(0, 385));
+  EXPECT_THAT(starts(INT32_MAX, 1 << 30), ElementsAre(0, 1 << 30, INT32_MAX));
 }
 
 TEST(GatedDeltaSchedule, CoversEverySegmentOfEveryHeadOnceAsCountTilesSays) {
@@ -59,16 +73,19 @@ TEST(GatedDeltaSchedule, CoversEverySegmentOfEveryHeadOnceAsCountTilesSays) {
       for (int32_t head = 0; head < shape.out_heads(); ++head) {
         for (int32_t segment = 0; segment < segments; ++segment) {
           expected.emplace_back(kOutput, index, head, segment, false);
-          if (!shape.OwnsState(head) || segment == segments - 1) continue;
+          if (!shape.OwnsState(head) || segment == 0 || segment == segments - 1) continue;
           expected.emplace_back(kSummarise, index, head, segment, false);
-          if (segment > 0) expected.emplace_back(kSummarise, index, head, segment, true);
+          expected.emplace_back(kSummarise, index, head, segment, true);
           if (segment == 1) expected.emplace_back(kJoin, index, head, 0, false);
         }
       }
     }
     const GatedDeltaTraits traits = {.concurrent_tiles = 2, .seconds_per_token = 1e-4};
     std::vector<Work> work = WorkOf(ScheduleGatedDelta(shape, traits, sequences));
-    EXPECT_TRUE(std::ranges::is_sorted(work, {}, [](const Work& w) { return std::get<0>(w); }));
+    EXPECT_TRUE(std::ranges::is_sorted(work, {}, [](const Work& each) {
+      const auto& [phase, sequence, head, segment, transition] = each;
+      return phase == kOutput && segment == 0 ? -1 : static_cast<int>(phase);
+    }));
     EXPECT_EQ(std::ssize(work), counted);
     std::ranges::sort(work);
     std::ranges::sort(expected);
@@ -90,9 +107,9 @@ TEST(GatedDeltaSchedule, LongWorkIsCutIntoLaunchesThatFillTheDevice) {
 }
 
 TEST(GatedDeltaSchedule, ScratchHoldsASummaryOfEachSegmentButTheLast) {
-  // N is 3 x 2 and M 3 x 3, which take 8 and 12 floats once aligned. There are two states.
+  // N is 3 x 2 and M 3 x 3, which take 8 and 256 floats once aligned. There are two states.
   constexpr GatedDeltaShape kShape = {DType::kFloat16, 4, 1, 2, 3, 2};
-  EXPECT_EQ(ScratchBytes(kShape, {.length = 129, .segment_length = 64}), 2 * 2 * (8 + 12) * 4);
+  EXPECT_EQ(ScratchBytes(kShape, {.length = 129, .segment_length = 64}), 2 * 2 * (8 + 256) * 4);
   EXPECT_EQ(ScratchBytes(kShape, {.length = 64, .segment_length = 64}), 0);
   EXPECT_EQ(ScratchBytes(kShape, {.length = 0, .segment_length = 64}), 0);
   EXPECT_EQ(ScratchBytes(kShape, {.length = 1000}), 0);
@@ -102,9 +119,11 @@ TEST(GatedDeltaSchedule, TheEstimateIsNoLessThanTheLongestTile) {
   GatedDeltaTraits traits = {.concurrent_tiles = 4, .seconds_per_token = 1};
   EXPECT_DOUBLE_EQ(EstimateSeconds(kOneHead, traits, std::vector{1000, 1}), 1000);
   EXPECT_DOUBLE_EQ(EstimateSeconds(kOneHead, traits, std::vector(8, 1000)), 2000);
-  // Five summaries take two waves, and four outputs one.
-  traits.segment_length = 250;
-  EXPECT_DOUBLE_EQ(EstimateSeconds(kOneHead, traits, std::vector{1000}), 750);
+  // Four summaries take two waves beside the first segment, and the other three one.
+  traits.segment_length = 256;
+  EXPECT_DOUBLE_EQ(EstimateSeconds(kOneHead, traits, std::vector{1000}), 768);
+  traits.summary_share = 0.5;
+  EXPECT_DOUBLE_EQ(EstimateSeconds(kOneHead, traits, std::vector{1000}), 512);
 }
 
 }  // namespace

@@ -191,13 +191,13 @@ class Block {
         packed.Pack(update);
         const PackedTokens rest = RestOf(update, packed);
         StartProductTransposed<true>(out, packed, tiles.attend);
-        if constexpr (kSplitsUpdate) StartProductTransposed<true>(out, rest, tiles.attend);
+        StartProductTransposed<true>(out, rest, tiles.attend);
       }
       PerColumn<>(factors.update).Scale(update);
       if constexpr (kOutputs) AwaitProduct<0>(out);
       packed.Pack(update);
       // With no V, a key's first update is its only large one, and nothing cancels.
-      if (kSplitsUpdate && !transition) {
+      if (!transition) {
         const PackedTokens rest = RestOf(update, packed);
         StartAddingProduct(state, packed, tiles.k);
         StartAddingProduct(state, rest, tiles.k);
@@ -222,9 +222,6 @@ class Block {
   using PackedTokens = PackedFragment<kDType, kChunkTokens>;
 
   static constexpr int kStages = Layout::kStages;
-  // When a chunk's keys are alike, its updates nearly cancel but their rounding errors do not. In
-  // bfloat16 that is too much, so U goes to the tensor cores as the sum of two matrices.
-  static constexpr bool kSplitsUpdate = kDType == DType::kBFloat16;
 
   // Of the 16 that a warp has of the state.
   __device__ static int FirstColumn() { return 16 * (FreshWarp() - Layout::kFirstStateWarp); }
@@ -241,7 +238,8 @@ class Block {
     if (ElectOne()) barrier.Arrive();
   }
 
-  // What rounding left out.
+  // What rounding left out. When a chunk's keys are alike, its updates nearly cancel but their
+  // rounding errors do not, so U goes to the tensor cores as the sum of two matrices.
   __device__ __forceinline__ static PackedTokens RestOf(Tokens exact, PackedTokens rounded) {
     exact.ForEach([&](float& value, int half, int i) { value -= rounded(half, i); });
     rounded.Pack(exact);
@@ -297,8 +295,9 @@ __global__ void __launch_bounds__(Shared<kSize, kOutputs>::kThreads, 1)
     }
     FenceSharedWrites();
   }
-  AwaitPreviousKernel();
-  if constexpr (!kOutputs) AdmitNextKernel();
+  // Summaries run beside the launch before them, which has itself waited for the inputs.
+  if constexpr (kOutputs) AwaitPreviousKernel();
+  AdmitNextKernel();
   if (threadIdx.x == 0) shared.segment.Plan(arguments.batch, arguments.batch.tiles[blockIdx.x]);
   __syncthreads();
 
@@ -311,6 +310,8 @@ __global__ void __launch_bounds__(Shared<kSize, kOutputs>::kThreads, 1)
       block.Prepare(warp);
     } else if (warp == kWarpsPerGroup - 1 && ElectOne()) {
       block.Load();
+      // The join needs that launch too. Any other block that waited would keep a later one out.
+      if (!kOutputs && blockIdx.x + 1 == gridDim.x) AwaitPreviousKernel();
     }
   } else if (warp < shared.kFirstStateWarp) {
     GiveUpRegisters<kOutputs ? 96 : 64>();

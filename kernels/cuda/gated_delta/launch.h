@@ -10,7 +10,6 @@
 
 namespace attnd::cuda {
 
-inline constexpr int32_t kChunkTokens = 64;
 inline constexpr int32_t kLargestChunkedHead = 128;
 
 // The kSummarise and kOutput phases, on sm_90.
@@ -22,7 +21,7 @@ cudaError_t LaunchJoinSegments(const GatedDeltaBatch& batch, cudaStream_t stream
 cudaError_t LaunchDecodeGatedDelta(const GatedDeltaBatch& batch, cudaStream_t stream);
 cudaError_t LaunchGeneralGatedDelta(const GatedDeltaBatch& batch, cudaStream_t stream);
 
-// The join replaces a summary's N with the state after its segment.
+// The join replaces a summary's N with the state after its segment. The first has just that state.
 ATTND_HOST_DEVICE inline float* SummaryOf(const GatedDeltaShape& shape,
                                           const GatedDeltaSequence& sequence, int32_t segment,
                                           int32_t state_head) {

@@ -27,21 +27,26 @@ struct Segment {
     head = tile.head;
     state_head = shape.HeadOf(head, shape.state_heads());
     transition = tile.transition;
-    const bool last = tile.segment + 1 == sequence.segments();
-    first_token = tile.segment * sequence.segment_length;
-    end_token = last ? sequence.length : first_token + sequence.segment_length;
+    first_token = sequence.SegmentStart(tile.segment);
+    end_token = sequence.SegmentStart(tile.segment + 1);
 
+    float* summary = SummaryOf(shape, sequence, tile.segment, state_head);
     const int64_t own_state = state_head * shape.state_size();
     from = to = nullptr;
-    if (tile.segment == 0 && sequence.initial_state != nullptr) {
+    if (batch.phase == GatedDeltaPhase::kSummarise) {
+      to = summary + (transition ? shape.transition_start() : 0);
+      return;
+    }
+    if (tile.segment > 0) {
+      from = SummaryOf(shape, sequence, tile.segment - 1, state_head);
+    } else if (sequence.initial_state != nullptr) {
       from = sequence.initial_state + own_state;
     }
-    if (batch.phase == GatedDeltaPhase::kSummarise) {
-      to = SummaryOf(shape, sequence, tile.segment, state_head) +
-           (transition ? shape.transition_start() : 0);
-    } else {
-      if (tile.segment > 0) from = SummaryOf(shape, sequence, tile.segment - 1, state_head);
-      if (last && shape.OwnsState(head)) to = sequence.final_state + own_state;
+    if (!shape.OwnsState(head)) return;
+    if (tile.segment + 1 == sequence.segments()) {
+      to = sequence.final_state + own_state;
+    } else if (tile.segment == 0) {
+      to = summary;
     }
   }
 
