@@ -25,7 +25,8 @@ set(quick_division --prec-div=false)
 set(no_spills -Xptxas=--warn-on-spills,--warning-as-error)
 
 attnd_add_cuda(general ARCHITECTURES ${every_gpu}
-  SOURCES attention/general.cu attention/merge.cu copy/strided.cu gated_delta/recurrent.cu)
+  SOURCES attention/general.cu attention/merge.cu copy/small.cu copy/strided.cu
+    gated_delta/recurrent.cu)
 attnd_add_cuda(decode ARCHITECTURES ${every_gpu} OPTIONS ${quick_division} ${no_spills}
   SOURCES attention/decode.cu)
 attnd_add_cuda(softmax ARCHITECTURES ${every_gpu} OPTIONS ${quick_division}

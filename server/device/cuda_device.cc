@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -12,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/copy.h"
+#include "kernels/cuda/copy/launch.h"
 #include "kernels/cuda/gated_delta.h"
 #include "kernels/cuda/gpu.h"
 #include "kernels/cuda/softmax.h"
@@ -47,7 +49,8 @@ absl::Status CreateEvent(unsigned flags, Event& event) {
 // A stream and two pinned buffers. The host fills or drains one while the other is being copied.
 class CudaSlot final : public Slot {
  public:
-  explicit CudaSlot(int ordinal) : ordinal_(ordinal) {}
+  CudaSlot(int ordinal, std::atomic<int>& busy_slots)
+      : ordinal_(ordinal), busy_slots_(&busy_slots) {}
 
   absl::Status Open(int priority, std::span<std::byte> staging) {
     cudaStream_t stream = nullptr;
@@ -74,8 +77,7 @@ class CudaSlot final : public Slot {
         ATTND_RETURN_IF_CUDA_FAILS(cudaEventSynchronize, buffer.copied.get());
       }
       fill(static_cast<int64_t>(offset), {buffer.data, size});
-      ATTND_RETURN_IF_CUDA_FAILS(cudaMemcpyAsync, &target[offset], buffer.data, size,
-                                 cudaMemcpyHostToDevice, stream_.get());
+      ABSL_RETURN_IF_ERROR(QueueCopy(&target[offset], buffer.data, size));
       if (offset + 2 * piece_bytes_ < target.size()) {
         ATTND_RETURN_IF_CUDA_FAILS(cudaEventRecord, buffer.copied.get(), stream_.get());
       }
@@ -106,8 +108,7 @@ class CudaSlot final : public Slot {
     for (size_t offset = 0; offset < source.size() + piece_bytes_; offset += piece_bytes_) {
       if (offset < source.size()) {
         const Buffer& buffer = BufferAt(offset);
-        ATTND_RETURN_IF_CUDA_FAILS(cudaMemcpyAsync, buffer.data, &source[offset], size_at(offset),
-                                   cudaMemcpyDeviceToHost, stream_.get());
+        ABSL_RETURN_IF_ERROR(QueueCopy(buffer.data, &source[offset], size_at(offset)));
         if (!is_last(offset)) {
           ATTND_RETURN_IF_CUDA_FAILS(cudaEventRecord, buffer.copied.get(), stream_.get());
         }
@@ -145,7 +146,7 @@ class CudaSlot final : public Slot {
 
   absl::Status BeginQueueing() {
     ATTND_RETURN_IF_CUDA_FAILS(cudaSetDevice, ordinal_);
-    idle_ = false;
+    if (std::exchange(idle_, false)) ++*busy_slots_;
     return absl::OkStatus();
   }
 
@@ -153,6 +154,21 @@ class CudaSlot final : public Slot {
     if (idle_) return absl::OkStatus();
     ATTND_RETURN_IF_CUDA_FAILS(cudaStreamSynchronize, stream_.get());
     idle_ = true;
+    --*busy_slots_;
+    return absl::OkStatus();
+  }
+
+  // A kernel follows another sooner than a copy engine does, unless other slots' kernels fill the
+  // GPU.
+  absl::Status QueueCopy(std::byte* to, const std::byte* from, size_t bytes) {
+    const bool aligned =
+        (reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % 16 == 0;
+    if (aligned && bytes <= cuda::kMostSmallCopyBytes && *busy_slots_ == 1) {
+      ATTND_RETURN_IF_CUDA_FAILS(cuda::LaunchSmallCopy, to, from, bytes, stream_.get());
+    } else {
+      ATTND_RETURN_IF_CUDA_FAILS(cudaMemcpyAsync, to, from, bytes, cudaMemcpyDefault,
+                                 stream_.get());
+    }
     return absl::OkStatus();
   }
 
@@ -160,6 +176,7 @@ class CudaSlot final : public Slot {
   cudaEvent_t LaunchEnded(int64_t launch) const { return launch_ended_[launch % 2].get(); }
 
   int ordinal_;
+  std::atomic<int>* busy_slots_;
   Stream stream_;
   size_t piece_bytes_ = 0;
   std::array<Buffer, 2> buffers_;
@@ -188,7 +205,7 @@ class CudaDevice final : public Device {
     for (int index = 0; index < options.slots; ++index) {
       const std::span staging(static_cast<std::byte*>(pinned) + index * staging_bytes,
                               staging_bytes);
-      absl::Status status = slots_.emplace_back(std::make_unique<CudaSlot>(ordinal_))
+      absl::Status status = slots_.emplace_back(std::make_unique<CudaSlot>(ordinal_, busy_slots_))
                                 ->Open(index == 0 ? highest : lowest, staging);
       if (!status.ok()) return status;
     }
@@ -199,6 +216,7 @@ class CudaDevice final : public Device {
   std::string description() const override {
     return absl::StrCat(gpu_.name, ", sm_", gpu_.capability);
   }
+  bool leaves_cores_idle() const override { return true; }
   std::span<std::byte> memory() override { return memory_.bytes; }
   std::span<std::byte> cache_memory() const override { return cache_memory_.bytes; }
   int slot_count() const override { return static_cast<int>(slots_.size()); }
@@ -253,6 +271,7 @@ class CudaDevice final : public Device {
   Reserved memory_;
   Reserved cache_memory_;
   PinnedMemory pinned_;
+  std::atomic<int> busy_slots_ = 0;
   std::vector<std::unique_ptr<CudaSlot>> slots_;
 };
 

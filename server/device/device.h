@@ -52,6 +52,9 @@ class Device {
   // The hardware, in words.
   virtual std::string description() const = 0;
 
+  // Whether its kernels run off the host, so that a thread which polls takes nothing from them.
+  virtual bool leaves_cores_idle() const { return false; }
+
   // All the memory that batches may use, reserved at start-up and aligned to 256 bytes. Only slots
   // and kernels may read or write it.
   virtual std::span<std::byte> memory() = 0;

@@ -195,6 +195,7 @@ class FakeDeviceImpl final : public FakeDevice {
 
   std::string name() const override { return name_; }
   std::string description() const override { return "a fake for tests"; }
+  bool leaves_cores_idle() const override { return true; }
   std::span<std::byte> memory() override { return memory_.bytes; }
   std::span<std::byte> cache_memory() const override { return cache_memory_.bytes; }
   int slot_count() const override { return static_cast<int>(slots_.size()); }

@@ -1,6 +1,7 @@
 #include "server/engine/engine.h"
 
 #include <algorithm>
+#include <chrono>
 #include <string>
 #include <utility>
 
@@ -13,8 +14,9 @@ namespace {
 
 // Enough that one long verification does not hold up the rest, and few beside a CPU device's own.
 constexpr int kVerifierThreads = 4;
-// The longest job that may run on its submitter's thread.
-constexpr double kShortSeconds = 250e-6;
+// Longer than a round trip. A thread that sleeps between a stream's steps wakes late, and on a core
+// whose caches have lost the driver's code.
+constexpr std::chrono::microseconds kVigil(1000);
 
 // For a job that has run on several devices in turn.
 Stats Sum(const Stats& earlier, const Stats& later) {
@@ -29,6 +31,12 @@ Stats Sum(const Stats& earlier, const Stats& later) {
 }
 
 }  // namespace
+
+Engine::Worker::Worker(Device& device, Arena& arena, int slot)
+    : device(&device),
+      arena(&arena),
+      slot(slot),
+      thread(1, slot == 0 && device.leaves_cores_idle() ? kVigil : std::chrono::microseconds()) {}
 
 Engine::Engine(const Limits& limits, const BatchLimits& batch_limits,
                std::vector<std::unique_ptr<Device>> devices, Clock clock)
@@ -128,11 +136,8 @@ void Engine::Submit(std::shared_ptr<Job> job, absl::Cord payload, absl::Time dea
     Complete(*job, *std::move(answer));
     return;
   }
-  const bool is_short = job->may_run_on_submitter && job->cost.seconds <= kShortSeconds;
-  batcher_.Add(job);
-  TaskQueue::Task own = Dispatch(is_short ? job.get() : nullptr);
-  lock.unlock();
-  if (own) std::move(own)();
+  batcher_.Add(std::move(job));
+  Dispatch();
 }
 
 void Engine::Cancel(Job& job) {
@@ -146,8 +151,7 @@ void Engine::Cancel(Job& job) {
   Complete(job, job.StillWanted(clock_()));
 }
 
-TaskQueue::Task Engine::Dispatch(const Job* own) {
-  TaskQueue::Task own_task;
+void Engine::Dispatch() {
   for (Worker& worker : workers_) {
     if (worker.busy) continue;
     Arena& arena = *worker.arena;
@@ -161,15 +165,9 @@ TaskQueue::Task Engine::Dispatch(const Job* own) {
     const std::span<std::byte> memory =
         arena.Allocate(batch.device_bytes, small ? Arena::End::kHigh : Arena::End::kLow);
     worker.busy = true;
-    const bool is_own = small && batch.jobs.size() == 1 && batch.jobs.front().get() == own;
-    auto task = [this, &worker, batch = std::move(batch), memory] { Run(worker, batch, memory); };
-    if (is_own) {
-      own_task = std::move(task);
-    } else {
-      worker.thread.Push(std::move(task));
-    }
+    worker.thread.Push(
+        [this, &worker, batch = std::move(batch), memory] { Run(worker, batch, memory); });
   }
-  return own_task;
 }
 
 void Engine::Run(Worker& worker, const Batch& batch, std::span<std::byte> memory) {

@@ -60,19 +60,18 @@ class Engine {
 
  private:
   struct Worker {
-    Worker(Device& device, Arena& arena, int slot) : device(&device), arena(&arena), slot(slot) {}
+    Worker(Device& device, Arena& arena, int slot);
 
     Device* device;
     Arena* arena;
     int slot;
     bool busy = false;
-    TaskQueue thread{1};
+    TaskQueue thread;
   };
 
   absl::StatusOr<Cost> CheckedCost(const Operation& operation) const;
-  // Hands batches to idle workers. If `own` can run alone at once, its task is returned instead.
-  // Needs mutex_.
-  TaskQueue::Task Dispatch(const Job* own = nullptr);
+  // Hands batches to idle workers. Needs mutex_.
+  void Dispatch();
   void Run(Worker& worker, const Batch& batch, std::span<std::byte> memory);
   // Takes a job on to its next device, to verification, or to its end.
   void Continue(const std::shared_ptr<Job>& job, absl::StatusOr<Outcome> outcome);

@@ -34,10 +34,6 @@ struct Job {
   // Those that hold its caches and that it has yet to run on, last first. If none, any will do.
   std::vector<const Device*> devices;
 
-  // A transport may set this if its thread can spare a fraction of a millisecond. Waking another
-  // thread takes as long as a short job does.
-  bool may_run_on_submitter = false;
-
   // Set by Engine::Submit.
   absl::Cord payload;
   absl::Time submitted;

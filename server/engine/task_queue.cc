@@ -4,10 +4,15 @@
 
 namespace attnd::engine {
 
-TaskQueue::TaskQueue(int threads) {
+TaskQueue::TaskQueue(int threads, std::chrono::microseconds vigil) {
+  using std::chrono::steady_clock;
   for (int i = 0; i < threads; ++i) {
-    threads_.emplace_back([this] {
-      while (Task task = Pop()) std::move(task)();
+    threads_.emplace_back([this, vigil] {
+      while (Task task = Pop()) {
+        std::exchange(task, nullptr)();
+        const steady_clock::time_point end = steady_clock::now() + vigil;
+        while (!has_tasks_ && steady_clock::now() < end) std::this_thread::yield();
+      }
     });
   }
 }
@@ -22,6 +27,7 @@ void TaskQueue::Push(Task task) {
   const std::scoped_lock lock(mutex_);
   tasks_.push_back(std::move(task));
   changed_.notify_one();
+  has_tasks_ = true;
 }
 
 TaskQueue::Task TaskQueue::Pop() {
@@ -30,6 +36,7 @@ TaskQueue::Task TaskQueue::Pop() {
   if (tasks_.empty()) return nullptr;
   Task task = std::move(tasks_.front());
   tasks_.pop_front();
+  has_tasks_ = !tasks_.empty();
   return task;
 }
 

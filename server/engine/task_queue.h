@@ -1,6 +1,8 @@
 #ifndef ATTND_SERVER_ENGINE_TASK_QUEUE_H_
 #define ATTND_SERVER_ENGINE_TASK_QUEUE_H_
 
+#include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -16,7 +18,8 @@ class TaskQueue {
  public:
   using Task = absl::AnyInvocable<void() &&>;
 
-  explicit TaskQueue(int threads);
+  // After a task, a thread polls for the next one for `vigil` before it sleeps.
+  explicit TaskQueue(int threads, std::chrono::microseconds vigil = {});
   // Runs what is left first.
   ~TaskQueue();
 
@@ -26,6 +29,7 @@ class TaskQueue {
   // Null once there will be no more.
   Task Pop();
 
+  std::atomic<bool> has_tasks_ = false;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Task> tasks_;

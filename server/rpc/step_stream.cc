@@ -33,7 +33,6 @@ class StepStream final : public StepReactor {
     SetJob(whole->job);
     // A cancellation may have come before there was a job to tell.
     if (context_->IsCancelled()) engine_->Cancel(*whole->job);
-    whole->job->may_run_on_submitter = true;
     engine_->Submit(std::move(whole->job), std::move(whole->payload),
                     absl::FromChrono(context_->deadline()),
                     [this](const absl::StatusOr<engine::Outcome>& outcome) { Reply(outcome); });

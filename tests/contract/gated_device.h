@@ -32,6 +32,7 @@ class GatedDevice final : public Device {
 
   std::string name() const override { return device_->name(); }
   std::string description() const override { return device_->description(); }
+  bool leaves_cores_idle() const override { return device_->leaves_cores_idle(); }
   std::span<std::byte> memory() override { return device_->memory(); }
   std::span<std::byte> cache_memory() const override { return device_->cache_memory(); }
   const CopyKernel& copy_kernel() const override { return device_->copy_kernel(); }

@@ -18,7 +18,6 @@ class CacheRace : public EngineFixture {
                               uint32_t seed = 0, bool cancel = false) {
     ABSL_RETURN_IF_ERROR(operation.status());
     ABSL_ASSIGN_OR_RETURN(const auto job, engine->Admit(*std::move(operation)));
-    job->may_run_on_submitter = seed % 2 == 0;
     std::promise<absl::StatusOr<Outcome>> promise;
     std::future<absl::StatusOr<Outcome>> outcome = promise.get_future();
     engine->Submit(job, RandomPayload(*job->operation, seed), absl::InfiniteFuture(),

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstddef>
 #include <cstdint>
 
 #include "kernels/copy.h"
@@ -10,6 +11,11 @@
 namespace attnd::cuda {
 
 cudaError_t LaunchCopies(const Copy* copies, int32_t count, cudaStream_t stream);
+
+// Between device and pinned memory, both aligned to 16 bytes.
+inline constexpr size_t kMostSmallCopyBytes = size_t{64} << 10;
+cudaError_t LaunchSmallCopy(std::byte* to, const std::byte* from, size_t bytes,
+                            cudaStream_t stream);
 
 }  // namespace attnd::cuda
 
