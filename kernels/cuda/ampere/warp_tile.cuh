@@ -4,7 +4,6 @@
 
 #include <cstdint>
 
-#include "kernels/cuda/ampere/async_copy.cuh"
 #include "kernels/cuda/fragment.cuh"
 #include "kernels/cuda/warp.cuh"
 
@@ -25,21 +24,32 @@ struct alignas(128) WarpTile {
   __device__ __forceinline__ void Load(uint32_t rows, int bytes, RowOf row_of) {
     const int piece = Lane() % kPieces;
     if (16 * piece >= bytes) rows = 0;
-    const uint32_t start = PerLaneAddress(pieces);
 #pragma unroll
     for (int first = 0; first < kRows; first += kWarpSize / kPieces) {
       const int row = first + Lane() / kPieces;
-      StartLastCopy(start + Offset(row, piece), row_of(row) + 16 * piece, rows >> row & 1);
+      asm volatile(
+          "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(Address(row, piece)),
+          "l"(row_of(row) + 16 * piece), "r"((rows >> row & 1) * 16)
+          : "memory");
     }
   }
 
   __device__ uint32_t Address(int row, int piece) const {
-    return SharedAddress(pieces) + Offset(row, piece);
-  }
-  __device__ static uint32_t Offset(int row, int piece) {
-    return sizeof(uint4) * (row * kPieces + (piece ^ (row & 7)));
+    return SharedAddress(&pieces[row][piece ^ (row & 7)]);
   }
 };
+
+// Makes one group of this thread's copies since the last.
+__device__ __forceinline__ void EndCopyGroup() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits until the warp's copies have landed, but for the latest kPending groups.
+template <int kPending>
+__device__ __forceinline__ void AwaitCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  __syncwarp();
+}
 
 // Four 8 x 8 matrices. Each lane gives the address of one of their rows.
 template <bool kTransposed>

@@ -59,26 +59,27 @@ class Warp {
         shared_(shared),
         work_(shared.work),
         index_(FreshWarp()),
-        kv_head_(work_.first_head / batch.shape.group_size()) {}
+        first_key_(work_.first_key + index_ * kKeys),
+        end_key_(work_.end_key),
+        has_padding_mask_(work_.sequence.mask.DependsOnColumnOnly()) {}
 
   __device__ __forceinline__ void Run() {
-    const int first_key = work_.first_key + index_ * kKeys;
+#pragma unroll 1
+    for (int step = 0; step < kStages; ++step) Load(step);
     if (index_ == 0) LoadQueries();
-#pragma unroll
-    for (int stage = 0; stage < kStages; ++stage) Load(stage, first_key + stage * kStride);
     if (threadIdx.x < kRows) {
       shared_.row_options[Lane()] = RowOptions::For(work_, Lane(), batch_.shape.q_heads);
     }
-    AwaitCopies<kStages - 1>();
+    EndCopyGroup();
+    AwaitCopies<0>();
     __syncthreads();
 
     OnlineSoftmax softmax(work_.unit);
     Fragment<kSize> out = {};
-    for (int key = first_key, stage = 0; key < work_.end_key; key += kStride) {
-      Attend(own().stages[stage], key, softmax, out);
+    for (unsigned step = 0; KeyOf(step) < end_key_; ++step) {
+      Attend(own().stages[step % kStages], KeyOf(step), softmax, out);
       __syncwarp();
-      Load(stage, key + kStages * kStride);
-      stage = stage + 1 == kStages ? 0 : stage + 1;
+      Load(step + kStages);
       AwaitCopies<kStages - 1>();
     }
 
@@ -103,17 +104,41 @@ class Warp {
     });
   }
 
+  __device__ int KeyOf(unsigned step) const {
+    return first_key_ + static_cast<int>(step) * kStride;
+  }
+
+  // Finding a step's keys takes longer than starting their copies, so each lane does it for one.
+  __device__ __forceinline__ void FindSteps(unsigned first_step) {
+    const AttentionSequence& sequence = work_.sequence;
+    const int key = KeyOf(first_step + Lane());
+    const int kv_head = work_.first_head / batch_.shape.group_size();
+    found_k_ = RowsOf(KeyOrValue::kKey, batch_, sequence, kv_head, key);
+    found_v_ = RowsOf(KeyOrValue::kValue, batch_, sequence, kv_head, key);
+    const auto before = [&](int end) {
+      return static_cast<uint32_t>((uint64_t{1} << min(max(end - key, 0), kKeys)) - 1);
+    };
+    found_live_ = before(sequence.kv_len) & ~before(sequence.first_kept);
+  }
+
   // Always ends a group of copies, so that a count of groups is a count of steps.
-  __device__ __forceinline__ void Load(int stage, int key) {
-    if (key < work_.end_key) {
-      const AttentionSequence& sequence = work_.sequence;
+  __device__ __forceinline__ void Load(unsigned step) {
+    if (KeyOf(step) < end_key_) {
+      const int lane = static_cast<int>(step % kWarpSize);
+      if (lane == 0) FindSteps(step);
+      const uint32_t live =
+          has_padding_mask_
+              ? __ballot_sync(kAllLanes, !IsPadding(work_.sequence, KeyOf(step) + Lane() % kKeys))
+              : __shfl_sync(kAllLanes, found_live_, lane);
+      const auto load = [&](auto& tile, const HeadRows& found, int bytes) {
+        // NOLINTNEXTLINE(performance-no-int-to-ptr): lanes can exchange only numbers.
+        const auto* first = reinterpret_cast<const std::byte*>(
+            __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(found.first), lane));
+        tile.Load(live, bytes, [&](unsigned row) { return first + row * found.stride; });
+      };
       const PageLayout layout = PageLayout::Of(batch_.shape);
-      const uint32_t live = __ballot_sync(kAllLanes, !IsPadding(sequence, key + Lane() % kKeys));
-      const HeadRows k = RowsOf(KeyOrValue::kKey, batch_, sequence, kv_head_, key);
-      const HeadRows v = RowsOf(KeyOrValue::kValue, batch_, sequence, kv_head_, key);
-      auto& tiles = own().stages[stage];
-      tiles.k.Load(live, layout.key_bytes, [&](int64_t row) { return k.first + row * k.stride; });
-      tiles.v.Load(live, layout.value_bytes, [&](int64_t row) { return v.first + row * v.stride; });
+      load(own().stages[step % kStages].k, found_k_, layout.key_bytes);
+      load(own().stages[step % kStages].v, found_v_, layout.value_bytes);
     }
     EndCopyGroup();
   }
@@ -178,7 +203,13 @@ class Warp {
   Shared<kSize>& shared_;
   const TileWork& work_;
   int index_;
-  int kv_head_;
+  int first_key_;
+  int end_key_;
+  bool has_padding_mask_;
+  // Of the lane's step.
+  HeadRows found_k_ = {};
+  HeadRows found_v_ = {};
+  uint32_t found_live_ = 0;
 };
 
 template <DType kDType, int kSize>

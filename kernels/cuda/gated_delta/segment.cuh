@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/fragment.cuh"
 #include "kernels/cuda/gated_delta/launch.h"
+#include "kernels/cuda/gated_delta/transition.cuh"
 
 namespace attnd::cuda {
 
@@ -72,27 +73,43 @@ struct Segment {
                                              Fragment<kSize>& state) const {
     float* target = to;
     if (target == nullptr) return;
+    if (transition) {
+      StoreTransition(shape, first_column, state);
+      return;
+    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int column = first_column + Fragment<kSize>::Row(half);
+      if (column >= shape.value_size) continue;
       const int first_key = Fragment<kSize>::Column(0);
       const int keys = shape.key_size - first_key;
-      if (transition && column < shape.key_size) {
-        // In pairs, so that a quad writes a whole sector. An odd row's last pair ends in its
-        // padding.
-        auto* pairs =
-            reinterpret_cast<float2*>(target + column * shape.transition_pitch() + first_key);
+      float* first = target + first_key * shape.value_size + column;
 #pragma unroll
-        for (int i = 0; i < state.kPerRow; i += 2) {
-          if (4 * i < keys) pairs[2 * i] = {state(half, i), state(half, i + 1)};
-        }
-      } else if (!transition && column < shape.value_size) {
-        float* first = target + first_key * shape.value_size + column;
+      for (int i = 0; i < state.kPerRow; ++i) {
+        const int key = i / 2 * 8 + i % 2;
+        if (key < keys) first[key * shape.value_size] = state(half, i);
+      }
+    }
+  }
+
+  // Past the keys' size, M is diagonal.
+  template <int kSize>
+  __device__ __forceinline__ void StoreTransition(const GatedDeltaShape& shape, int first_column,
+                                                  Fragment<kSize>& state) const {
+    const int count = TransitionSquare::Count(shape);
+    if (first_column / 16 >= count) return;
+    TransitionSquare* squares = reinterpret_cast<TransitionSquare*>(to) + first_column / 16;
 #pragma unroll
-        for (int i = 0; i < state.kPerRow; ++i) {
-          const int key = i / 2 * 8 + i % 2;
-          if (key < keys) first[key * shape.value_size] = state(half, i);
-        }
+    for (int square = 0; square < kSize / 16; ++square) {
+      if (square >= count) continue;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const uint2 top = SplitPair(state(0, 4 * square + i), state(1, 4 * square + i));
+        const uint2 bottom = SplitPair(state(0, 4 * square + 2 + i), state(1, 4 * square + 2 + i));
+        const int row = Fragment<kSize>::Column(i);
+        const int column = Fragment<kSize>::Row(0);
+        squares[square * count].rounded[row][column] = {top.x, bottom.x};
+        squares[square * count].rest[row][column] = {top.y, bottom.y};
       }
     }
   }
