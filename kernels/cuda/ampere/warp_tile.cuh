@@ -69,6 +69,7 @@ __device__ __forceinline__ void LoadMatrices(uint32_t (&pairs)[4], uint32_t addr
 
 // sums += left x right, all 16 x 16.
 template <DType kDType>
+// NOLINTNEXTLINE(readability-non-const-parameter): the assembly writes to it.
 __device__ __forceinline__ void AddSquareProduct(float* sums, const uint32_t* left,
                                                  const uint32_t (&right)[4]) {
 #define ATTND_MMA(type)                                                            \

@@ -109,7 +109,7 @@ class Warp {
     }
     Fetch(segment + 2, part);
     float* summary = Summary(segment);
-    ForEachOwn(after, [&](float& value, int index) { __stcg(summary + index, value); });
+    ForEachOwn(after, [&](float& value, int index) { summary[index] = value; });
     __syncthreads();
   }
 

@@ -46,7 +46,7 @@ absl::StatusOr<std::shared_ptr<const MadeChange>> CheckNumbers(std::span<const C
                                                                std::span<const uint64_t> numbers,
                                                                uint64_t header_hash) {
   const Cache& first = *uses.front().cache;
-  const auto repeated = numbers.front() == first.change ? first.last_change : nullptr;
+  auto repeated = numbers.front() == first.change ? first.last_change : nullptr;
   for (int64_t i = 0; i < std::ssize(uses); ++i) {
     const Cache& cache = *uses[i].cache;
     const auto refuse = [&](const auto&... why) {
