@@ -270,3 +270,38 @@ def test_a_closed_cache_says_so(sharded):
     for call in (sharded.length, lambda: sharded.attention(Q), lambda: sharded.append(K, V)):
         with pytest.raises(attnd.NotFound, match="closed"):
             call()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_calls_under_random_faults_agree_with_plain_arrays(relay, seed):
+    rng = np.random.default_rng(seed)
+    methods = ["Steps", "Attention", "WriteCache", "TruncateCache", "OpenCache", "DescribeCache"]
+    for method in methods:
+        # An opening whose reply is lost would leave its cache to expire.
+        faults = [lose_request, lose_request if method == "OpenCache" else lose_reply, *[None] * 6]
+        relay.fail(method, *(faults[i] for i in rng.integers(len(faults), size=200)))
+    held = [np.arange(0), np.arange(0)]
+    failures = checks = 0
+    with attnd.ShardedCache([relay.client] * 3) as sharded:
+        for _ in range(60):
+            layer = int(rng.integers(2))
+            new = rng.integers(LENGTH, size=rng.choice([1, 3, 300, 900]))
+            longer = np.r_[held[layer], new]
+            try:
+                match rng.choice(["append", "step", "step", "truncate"]):
+                    case "append":
+                        sharded.append(K[new], V[new], layer=layer)
+                        held[layer] = longer
+                    case "step":
+                        out = sharded.attention(Q[:1], K[new], V[new], layer=layer)
+                        held[layer] = longer
+                        assert_close(out, oracle.attention(Q[:1], K[longer], V[longer])[0])
+                        checks += 1
+                    case "truncate":
+                        held[layer] = held[layer][: rng.integers(len(held[layer]) + 1)]
+                        sharded.truncate(len(held[layer]), layer=layer)
+            except attnd.Unavailable:
+                failures += 1
+            assert sharded.length(layer) == len(held[layer])
+    assert failures > 0
+    assert checks > 0
