@@ -49,7 +49,7 @@ std::string Address(const ClientOptions& options) {
 }  // namespace
 
 Client::Client(const ClientOptions& options)
-    : transport_(std::make_shared<Transport>(Address(options))) {}
+    : transport_(std::make_shared<Transport>(Address(options), options.connections)) {}
 
 Client::~Client() { transport_->Close(); }
 

@@ -4,10 +4,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/cpp/payload.h"
-#include "grpcpp/create_channel.h"
+#include "grpcpp/channel.h"
 #include "grpcpp/generic/generic_stub_callback.h"
 #include "grpcpp/impl/proto_utils.h"
-#include "grpcpp/security/credentials.h"
 
 namespace attnd::client_internal {
 namespace {
@@ -15,16 +14,6 @@ namespace {
 constexpr size_t kChunkBytes = 1 << 20;
 // Of each kind. It bounds what a burst of calls leaves open on the server.
 constexpr size_t kMostIdleStreams = 64;
-
-std::shared_ptr<grpc::Channel> Connect(const std::string& address) {
-  grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
-  // A connection carries only so much, so clients must not be folded into one.
-  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
-  // gRPC would send even loopback traffic to the proxy that http_proxy names.
-  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
-}
 
 // One Chunked RPC. It reads while it writes, so a refusal of the header ends the upload. It deletes
 // itself.
@@ -101,22 +90,21 @@ class ChunkedCall final : public grpc::ClientBidiReactor<v1::ChunkedRequest, v1:
 
 }  // namespace
 
-Connection::Connection(const std::string& address) : channel_(Connect(address)) {}
-
 void Connection::Unary(const std::string& method, const google::protobuf::Message& request,
                        google::protobuf::Message& reply, CallContext& context, Finish finish) {
-  grpc::TemplatedGenericStubCallback<google::protobuf::Message, google::protobuf::Message>(channel_)
+  const auto channel = channels_.ForCall(request.ByteSizeLong(), finish);
+  grpc::TemplatedGenericStubCallback<google::protobuf::Message, google::protobuf::Message>(channel)
       .UnaryCall(&context.NewRpc(), method, {}, &request, &reply,
                  [finish = std::move(finish)](const grpc::Status& s) { finish(ToStatus(s)); });
 }
 
 void Connection::Chunked(v1::Call request, v1::Result& reply, CallContext& context, Finish finish) {
-  (new ChunkedCall(std::move(request), reply, std::move(finish)))
-      ->Start(channel_, context.NewRpc());
+  const auto channel = channels_.ForCall(request.ByteSizeLong(), finish);
+  (new ChunkedCall(std::move(request), reply, std::move(finish)))->Start(channel, context.NewRpc());
 }
 
-std::unique_ptr<StepStream> Connection::OpenStream(Waiter waiter) const {
-  return StepStream::Open(channel_, waiter);
+std::unique_ptr<StepStream> Connection::OpenStream(Waiter waiter) {
+  return StepStream::Open(channels_.ForStream(), waiter);
 }
 
 std::unique_ptr<StepStream> Connection::TakeIdleStream(Waiter waiter) {

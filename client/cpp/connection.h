@@ -9,17 +9,15 @@
 
 #include "attnd/v1/attnd.pb.h"
 #include "client/cpp/call_context.h"
+#include "client/cpp/channels.h"
 #include "client/cpp/step_stream.h"
 
 namespace attnd::client_internal {
 
-// The largest gRPC message, either way.
-inline constexpr int kMaxMessageBytes = 64 << 20;
-
 // Carries RPCs to one address, and knows no operation. Thread-safe.
 class Connection {
  public:
-  explicit Connection(const std::string& address);
+  Connection(const std::string& address, int channels) : channels_(address, channels) {}
 
   // Each fills `reply` and then runs `finish` on one of gRPC's threads. What they refer to must
   // live until then.
@@ -27,7 +25,7 @@ class Connection {
              google::protobuf::Message& reply, CallContext& context, Finish finish);
   void Chunked(v1::Call request, v1::Result& reply, CallContext& context, Finish finish);
 
-  std::unique_ptr<StepStream> OpenStream(Waiter waiter) const;
+  std::unique_ptr<StepStream> OpenStream(Waiter waiter);
   // Null if there is none. The server may have ended it since it was kept.
   std::unique_ptr<StepStream> TakeIdleStream(Waiter waiter);
   void KeepIdleStream(Waiter waiter, std::unique_ptr<StepStream> stream);
@@ -38,7 +36,7 @@ class Connection {
   // For each Waiter.
   using Streams = std::array<std::vector<std::unique_ptr<StepStream>>, 2>;
 
-  const std::shared_ptr<grpc::Channel> channel_;
+  Channels channels_;
   std::mutex mutex_;
   Streams idle_;
   bool closed_ = false;

@@ -8,7 +8,7 @@ namespace attnd::client_internal {
 
 Connection& Transport::To(const std::string& address) {
   const std::scoped_lock lock(mutex_);
-  return connections_.try_emplace(address, address).first->second;
+  return connections_.try_emplace(address, address, channels_).first->second;
 }
 
 Transport::Ticket Transport::Open(const CallOptions& options, Done done, OnClose on_close) {

@@ -32,7 +32,8 @@ class Transport : public std::enable_shared_from_this<Transport> {
     Finish finish;
   };
 
-  explicit Transport(std::string address) : address_(std::move(address)) {}
+  Transport(std::string address, int channels)
+      : address_(std::move(address)), channels_(channels) {}
 
   // The client's own.
   const std::string& address() const { return address_; }
@@ -57,6 +58,7 @@ class Transport : public std::enable_shared_from_this<Transport> {
   void End(int64_t id, absl::Status status);
 
   const std::string address_;
+  const int channels_;
   std::mutex mutex_;
   std::condition_variable finished_;
   std::map<std::string, Connection> connections_;

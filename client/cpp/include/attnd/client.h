@@ -25,9 +25,12 @@ class Transport;
 struct ClientOptions {
   // "HOST:PORT". If empty: the environment's ATTND_ADDRESS, or else 127.0.0.1:50051.
   std::string address;
+  // The most TCP connections to a server, clamped to 1..256. Overlapping calls are spread over
+  // them.
+  int connections = 8;
 };
 
-// A connection to one server, made at the first call. Thread-safe.
+// A client of one server, which connects at its first call. Thread-safe.
 class Client {
  public:
   template <typename Reply>

@@ -65,7 +65,7 @@ class ShardedCache(ShardedOperations[Any]):
 
 
 class Client(Operations[Any]):
-    """A connection to an attnd server. Any number of threads may share one."""
+    """A client of an attnd server. Any number of threads may share one."""
 
     def cache(
         self,

@@ -30,17 +30,20 @@ Outcome = TypeVar("Outcome")
 class Operations(abc.ABC, Generic[Outcome]):
     """`Outcome` is a call's result, or a coroutine that gives it."""
 
-    def __init__(self, address: str | None = None) -> None:
+    def __init__(self, address: str | None = None, *, connections: int = 8) -> None:
         """`address` is HOST:PORT. Default: $ATTND_ADDRESS, or else 127.0.0.1:50051.
 
-        Nothing connects until the first call.
+        Nothing connects until the first call. Calls that overlap are spread over up to
+        `connections` TCP connections.
         """
         if address is None:
             address = os.environ.get("ATTND_ADDRESS") or DEFAULT_ADDRESS
         if not isinstance(address, str) or not address:
             raise _values.refusal("address", address, f'a string such as "{DEFAULT_ADDRESS}"')
         self.address = address
-        self._connections = _transport.Connections(address)
+        self._connections = _transport.Connections(
+            address, _values.int32("connections", connections, least=1)
+        )
 
     def attention(
         self,

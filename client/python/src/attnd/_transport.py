@@ -17,18 +17,15 @@ from typing import Any
 import grpc
 
 from attnd import _errors, _wire
+from attnd._channels import SERVICE, Channels
 from attnd._streams import Stream, StreamPool
-from attnd.v1 import attnd_pb2
 
-_SERVICE = attnd_pb2.DESCRIPTOR.services_by_name["Attnd"]
-_METHOD_BY_REQUEST = {method.input_type: method.name for method in _SERVICE.methods}
+_METHOD_BY_REQUEST = {method.input_type: method.name for method in SERVICE.methods}
 
 # A stream costs a thread and a few more messages, which pays once there are chunks to overlap.
 _MOST_UNARY_BYTES = 2 << 20
 # A step's reply is sized by its worst case, which is several times what most turn out to be.
 _MOST_STEP_REPLY_BYTES = 16 << 20
-# The server's own limit on a message. gRPC's default is 4 MiB.
-_RECEIVE_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -38,6 +35,8 @@ class Exchange:
     method: str
     send: bytes | Iterator[bytes]
     read: Callable[[Any], Any]
+    # Roughly, both ways. It decides which connection is the least busy.
+    size: int = 0
 
 
 def exchange(request: _wire.Request) -> Exchange:
@@ -54,40 +53,31 @@ def unary(request: _wire.Request) -> Exchange:
         _METHOD_BY_REQUEST[request.header.DESCRIPTOR],
         _wire.encode_whole(request),
         partial(_wire.decode_whole, request.operation),
+        request.size() + request.reply_bytes,
     )
 
 
 def chunked(request: _wire.Request) -> Exchange:
     return Exchange(
-        "Chunked", _wire.encode_chunks(request), partial(_wire.decode_chunks, request.operation)
+        "Chunked",
+        _wire.encode_chunks(request),
+        partial(_wire.decode_chunks, request.operation),
+        request.size() + request.reply_bytes,
     )
 
 
 class Transport:
-    """The connection to one address. Thread-safe."""
+    """The way to one address. Thread-safe."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, connections: int) -> None:
         self.address = address
-        self._closed = False
-        self._channel = grpc.insecure_channel(
-            address, [("grpc.max_receive_message_length", _RECEIVE_BYTES)]
-        )
-        self._methods: dict[str, Any] = {}
-        for method in _SERVICE.methods:
-            path = f"/{_SERVICE.full_name}/{method.name}"
-            bind = (
-                self._channel.stream_stream
-                if method.name in ("Chunked", "Steps")
-                else self._channel.unary_unary
-            )
-            self._methods[method.name] = bind(path)
-        self._streams = StreamPool(partial(Stream, self._methods["Steps"], address))
+        self._channels = channels = Channels(address, connections)
+        self._streams = StreamPool(lambda: Stream(channels.for_stream("Steps"), address))
         # An idle stream's threads would keep the channel of a dropped client open for good.
         weakref.finalize(self, self._streams.end_idle).atexit = False
 
     def close(self) -> None:
-        self._closed = True
-        self._channel.close()
+        self._channels.close()
 
     @contextlib.contextmanager
     def stream(self) -> Iterator[Stream | None]:
@@ -96,8 +86,7 @@ class Transport:
             yield stream
 
     def run(self, exchange: Exchange, timeout: float | None) -> Any:
-        method = self._methods[exchange.method]
-        with self._translated_errors():
+        with self._translated_errors(), self._channel_for(exchange) as method:
             answer = method(exchange.send, timeout=timeout)
             if isinstance(exchange.send, bytes):
                 return exchange.read(answer)
@@ -107,9 +96,8 @@ class Transport:
                 answer.cancel()
 
     async def run_async(self, exchange: Exchange, timeout: float | None) -> Any:
-        method = self._methods[exchange.method]
         outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
-        with self._translated_errors():
+        with self._translated_errors(), self._channel_for(exchange) as method:
             if isinstance(exchange.send, bytes):
                 call = method.future(exchange.send, timeout=timeout)
                 call.add_done_callback(partial(_settle, outcome, lambda done: done.result()))
@@ -124,6 +112,9 @@ class Transport:
                 call.cancel()
         return exchange.read(answer) if isinstance(exchange.send, bytes) else answer
 
+    def _channel_for(self, exchange: Exchange) -> contextlib.AbstractContextManager[Any]:
+        return self._channels.for_call(exchange.method, exchange.size)
+
     @contextlib.contextmanager
     def _translated_errors(self) -> Iterator[None]:
         try:
@@ -132,7 +123,7 @@ class Transport:
             raise _errors.from_rpc_error(failure, self.address) from None
         except ValueError:
             # What grpcio raises for a call on a closed channel.
-            if self._closed:
+            if self._channels.closed:
                 raise _errors.Cancelled("the client is closed") from None
             raise
 
@@ -140,8 +131,9 @@ class Transport:
 class Connections:
     """A client's transports: its own, and one for each address that a cache has named."""
 
-    def __init__(self, address: str) -> None:
-        self.own = Transport(address)
+    def __init__(self, address: str, most_each: int) -> None:
+        self.own = Transport(address, most_each)
+        self._most_each = most_each
         self._by_address = {address: self.own}
         self._lock = threading.Lock()
         self._closed = False
@@ -152,7 +144,7 @@ class Connections:
             if not address or self._closed:
                 return self.own
             if address not in self._by_address:
-                self._by_address[address] = Transport(address)
+                self._by_address[address] = Transport(address, self._most_each)
             return self._by_address[address]
 
     def close(self) -> None:
