@@ -1,5 +1,8 @@
 """Client for attnd, a gRPC service that runs attention kernels."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from attnd import aio
 from attnd._client import Cache, Client, ShardedCache
 from attnd._errors import (
@@ -26,6 +29,7 @@ from attnd._reports import (
     ServerInfo,
     Verification,
 )
+from attnd._serve import serve
 
 __all__ = [
     "Aborted",
@@ -52,4 +56,14 @@ __all__ = [
     "VerificationFailed",
     "aio",
     "merge",
+    "serve",
 ]
+
+# Hidden from type checkers, to which it would make every misspelt name valid.
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        """The drop-ins import their libraries, so each waits until it is first used."""
+        if name in ("torch", "transformers"):
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,58 @@
+"""What the PyTorch and Transformers drop-ins share: their clients, and PyTorch's modes."""
+
+import functools
+import os
+
+import torch
+
+from attnd import _values
+from attnd._client import Client
+from attnd._errors import InvalidArgument
+from attnd._operations import DEFAULT_ADDRESS
+
+# A client that drops out of here stays open for the calls and caches that still hold it.
+_client_of = functools.lru_cache(maxsize=16)(Client)
+
+
+def client(address: str | None) -> Client:
+    """The shared client of `address`, or of $ATTND_ADDRESS as it is now."""
+    check_address(address)
+    return _client_of(address or os.environ.get("ATTND_ADDRESS") or DEFAULT_ADDRESS)
+
+
+def check_address(address: object) -> None:
+    if address is not None and not (isinstance(address, str) and address):
+        raise _values.refusal(
+            "address", address, f'a string such as "{DEFAULT_ADDRESS}" or client.address'
+        )
+
+
+def refuse_dropout(name: str, probability: float) -> None:
+    if probability != 0:
+        raise InvalidArgument(
+            f"{name} is {probability}, but attnd has no dropout; call model.eval(), or pass 0"
+        )
+
+
+def refuse_gradients(**tensors: torch.Tensor | None) -> None:
+    """A result without a graph would train the rest of a model wrongly, and say nothing."""
+    for name, tensor in tensors.items():
+        if torch.is_grad_enabled() and tensor is not None and tensor.requires_grad:
+            raise InvalidArgument(
+                f"{name} requires a gradient, but attnd computes none; call it under "
+                "torch.no_grad() or torch.inference_mode()"
+            )
+
+
+def autocast(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` as PyTorch's own attention would take it under torch.autocast."""
+    device = tensor.device.type
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    if eligible and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
+
+
+def stored(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` with each expanded axis cut back to 1, so that work on it does not fill them in."""
+    return tensor[tuple(slice(None if step else 1) for step in tensor.stride())]

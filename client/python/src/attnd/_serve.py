@@ -1,0 +1,113 @@
+"""A private server that lives as long as a `with` block."""
+
+import contextlib
+import os
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import IO
+
+from attnd import _values
+from attnd._client import Client
+from attnd._errors import DeadlineExceeded, InvalidArgument, Unavailable
+
+_READY = re.compile(r"^listening on (\S+)\n", re.MULTILINE)
+_POLL_SECONDS = 0.01
+_STOP_SECONDS = 5
+# Its input ends when this process does, even by SIGKILL, which no handler of ours would see.
+_WATCHDOG = ["/bin/sh", "-c", "read line; kill -s KILL 0"]
+
+
+@contextlib.contextmanager
+def serve(
+    *flags: str, executable: str | os.PathLike[str] = "attnd", timeout: float | None = 60
+) -> Iterator[Client]:
+    """Starts a server on a free loopback port, and gives a client of it.
+
+    The server stops when the block ends, or when this process does.
+
+    Args:
+        flags: The server's, as in serve("--device", "cpu"). Any but --listen.
+        executable: The server's program: a path, or a name to look for on the PATH.
+        timeout: Seconds to wait for it to be ready. None is no limit.
+
+    Raises:
+        attnd.Unavailable: There is no such program, or it exited. The message has its output.
+        attnd.DeadlineExceeded: It was not ready in time.
+    """
+    for i, flag in enumerate(flags):
+        if not isinstance(flag, str):
+            raise _values.refusal(f"flags[{i}]", flag, 'a string, as in serve("--threads", "2")')
+        if flag.partition("=")[0] == "--listen":
+            raise InvalidArgument("serve() chooses a free loopback port; leave out --listen")
+    seconds = _values.timeout_seconds(timeout)
+    command = [_find(executable), "--listen", "127.0.0.1:0", *flags]
+    # A file, since a pipe would need a thread to keep it from filling.
+    with (
+        tempfile.TemporaryFile() as log,
+        _running(command, log) as server,
+        Client(_wait_for_address(server, log, seconds)) as client,
+    ):
+        yield client
+
+
+def _find(executable: str | os.PathLike[str]) -> str:
+    if found := shutil.which(executable):
+        return found
+    where = "an executable file" if os.path.dirname(executable) else "on the PATH"
+    raise Unavailable(
+        f"{os.fspath(executable)} is not {where}. The Python package has no server; add the folder "
+        'of one to the PATH, or pass executable="path/to/attnd"'
+    )
+
+
+@contextlib.contextmanager
+def _running(command: list[str], log: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
+    # In a group of their own, the two also miss the Ctrl-C that interrupts a notebook's cell.
+    with (
+        subprocess.Popen(
+            _WATCHDOG, stdin=subprocess.PIPE, stdout=log, stderr=log, process_group=0
+        ) as watchdog,
+        contextlib.ExitStack() as reaper,
+    ):
+        try:
+            server = reaper.enter_context(_start(command, log, watchdog.pid))
+            try:
+                yield server
+            finally:
+                server.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    server.wait(_STOP_SECONDS)
+        finally:
+            os.killpg(watchdog.pid, signal.SIGKILL)
+
+
+def _start(command: list[str], log: IO[bytes], group: int) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=group
+        )
+    except OSError as error:
+        raise Unavailable(f"{command[0]} cannot be run: {error.strerror}") from error
+
+
+def _wait_for_address(
+    server: subprocess.Popen[bytes], log: IO[bytes], seconds: float | None
+) -> str:
+    started = time.monotonic()
+    while True:
+        status = server.poll()
+        # Unlike read(), this leaves alone the offset that the server writes at.
+        output = os.pread(log.fileno(), os.fstat(log.fileno()).st_size, 0).decode(errors="replace")
+        printed = f"It printed:\n{output.rstrip()}" if output else "It printed nothing"
+        if status is not None:
+            raise Unavailable(f"the server exited with status {status} at start-up. {printed}")
+        if ready := _READY.search(output):
+            return ready[1]
+        if seconds is not None and time.monotonic() - started >= seconds:
+            raise DeadlineExceeded(f"the server was not ready in {seconds:g} s. {printed}")
+        time.sleep(_POLL_SECONDS)

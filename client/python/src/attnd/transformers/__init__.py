@@ -1,0 +1,21 @@
+"""Runs a Transformers model's attention and gated delta layers on an attnd server."""
+
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from attnd.transformers import _attention, _masks, _server
+from attnd.transformers._cache import Cache
+from attnd.transformers._gated_delta import patch
+
+__all__ = ["Cache", "patch", "register"]
+
+
+def register(address: str | None = None) -> None:
+    """Makes attn_implementation="attnd" send a model's attention to the server.
+
+    Args:
+        address: The server's, for patched layers and new caches too. Calling again replaces it.
+            Default: $ATTND_ADDRESS as it is at each layer's call, or else 127.0.0.1:50051.
+    """
+    _server.choose(address)
+    AttentionInterface.register("attnd", _attention.attend)
+    AttentionMaskInterface.register("attnd", _masks.build)

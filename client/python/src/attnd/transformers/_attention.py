@@ -1,0 +1,107 @@
+"""The attention interface: one layer's call, as a request to the server."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnd import _drop_in
+from attnd._errors import InvalidArgument
+from attnd.transformers import _server
+from attnd.transformers._layer import OnServer
+from attnd.transformers._masks import Pattern
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    position_bias: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes [B, H, L, D] tensors, and gives [B, L, H, D] and no weights."""
+    sinks = s_aux if sinks is None else sinks
+    _refuse_unserved(module, attention_mask, sinks, others)
+    _drop_in.refuse_dropout("the attention dropout", dropout)
+    _drop_in.refuse_gradients(
+        query=query, key=key, value=value, mask=attention_mask, bias=position_bias, sinks=sinks
+    )
+    if attention_mask is None:
+        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
+        options = _without_a_mask(bool(causal), sliding_window)
+    else:
+        options = _from_mask(attention_mask, lengths_allowed=not isinstance(key, OnServer))
+    # T5 gives its cross-attention a bias of zeros.
+    if position_bias is not None and position_bias.any():
+        options["mask"] = _with_bias(options.get("mask"), position_bias)
+    options |= {"layout": "blhd", "scale": scaling, "softcap": softcap, "sinks": sinks}
+
+    # Learned queries may be shared by the batch.
+    q = _tokens_first(query).expand(max(query.shape[0], key.shape[0]), -1, -1, -1)
+    if isinstance(key, OnServer):
+        return key.layer.attend(q, options), None
+    return _server.client().attention(q, _tokens_first(key), _tokens_first(value), **options), None
+
+
+def _tokens_first(tensor: Tensor) -> Tensor:
+    return _drop_in.autocast(tensor).transpose(1, 2)
+
+
+def _refuse_unserved(
+    module: torch.nn.Module, mask: Tensor | None, sinks: Tensor | None, others: dict[str, Any]
+) -> None:
+    """Arguments that change what is computed must not be dropped in silence."""
+    needs = []
+    # A sparse layer also puts its choice of keys in a mask of its own, unless it expects a kernel.
+    sparse = any(others.get(name) is not None for name in ("indices", "block_indices"))
+    if sparse and (mask is None or isinstance(mask, Pattern)):
+        needs.append("sparse attention by indices alone")
+    if others.get("output_attentions"):
+        needs.append("the attention weights (output_attentions)")
+    if sinks is not None and sinks.ndim != 1:
+        needs.append("a sink for each query")
+    if needs:
+        raise InvalidArgument(
+            f"{type(module).__name__} asks for {needs[0]}, which attnd does not offer; use "
+            'attn_implementation="eager"'
+        )
+
+
+def _without_a_mask(causal: bool, sliding_window: int | None) -> dict[str, Any]:
+    """A window counts the query's own position."""
+    window = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
+    return {"causal": causal, "window": window}
+
+
+def _from_mask(mask: Tensor, *, lengths_allowed: bool) -> dict[str, Any]:
+    """A mask says all that is hidden, a sliding window included."""
+    if not isinstance(mask, Pattern):
+        return {"mask": mask}
+    if mask.built is not None:
+        return {"mask": mask.built}
+    if (real := mask.real_keys) is None:
+        return dict(mask.options)
+    # Padding on the right goes as lengths: it costs no arithmetic, and leaves the mask to a bias.
+    if lengths_allowed and not (real[:, 1:] & ~real[:, :-1]).any():
+        return mask.options | {"kv_lens": real.sum(dim=1).tolist()}
+    return mask.options | {"mask": real[:, None, None, :]}
+
+
+def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
+    """A request has one mask, so here the two do have to broadcast to one shape."""
+    if mask is None:
+        return bias
+    mask, bias = _drop_in.stored(mask), _drop_in.stored(bias)
+    return torch.where(mask, bias, -math.inf) if mask.dtype == torch.bool else mask + bias

@@ -1,0 +1,137 @@
+"""Serves gated delta layers, for which Transformers has no interface.
+
+Such a layer calls two functions of its model's file. Each is replaced by one that goes to the
+server while a patched layer is running, and to the original otherwise.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from attnd import _drop_in
+from attnd._errors import FailedPrecondition, InvalidArgument
+from attnd.transformers import _server
+from attnd.transformers._cache import Cache
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+_RULES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
+
+
+@dataclass
+class _Call:
+    """A patched layer's forward that is under way."""
+
+    layer: Any
+    cache: Cache | None
+    served: bool = False
+
+
+_call: ContextVar[_Call | None] = ContextVar("attnd_gated_delta_call", default=None)
+
+
+def patch(model: Model) -> Model:
+    """Sends the gated delta rule of this model's layers to the server, and returns the model.
+
+    Other models, even of its class, are left as they are. So is its attention, which
+    attn_implementation="attnd" serves.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise InvalidArgument(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+    found = [(layer, file) for layer in model.modules() if (file := _file_with_rules(layer))]
+    if not found:
+        raise InvalidArgument(
+            f"{type(model).__name__} has no GatedDeltaNet layer to patch; attention needs only "
+            'attnd.transformers.register() and attn_implementation="attnd"'
+        )
+    for layer, file in found:
+        for name in _RULES:
+            if not _is_partial_of(_rule, getattr(file, name)):
+                _divert(file, name)
+        if not _is_partial_of(_forward, layer.forward):
+            layer.forward = functools.partial(_forward, layer, layer.forward)
+    return model
+
+
+def _file_with_rules(layer: torch.nn.Module) -> ModuleType | None:
+    for kind in type(layer).__mro__:
+        file = sys.modules.get(kind.__module__)
+        if kind.__name__.endswith("GatedDeltaNet") and all(hasattr(file, x) for x in _RULES):
+            return file
+    return None
+
+
+def _is_partial_of(function: Callable[..., Any], candidate: object) -> bool:
+    return isinstance(candidate, functools.partial) and candidate.func is function
+
+
+def _divert(file: ModuleType, name: str) -> None:
+    original = getattr(file, name)
+    setattr(file, name, functools.update_wrapper(functools.partial(_rule, original), original))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _forward(
+    layer: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, Cache)), None)
+    call = _Call(layer, cache)
+    token = _call.set(call)
+    try:
+        result = forward(*args, **kwargs)
+    finally:
+        _call.reset(token)
+    if not call.served:
+        raise FailedPrecondition(
+            f"{type(layer).__name__} ran without calling {_RULES[0]}, so the server did not "
+            "compute it; has another library replaced its forward?"
+        )
+    return result
+
+
+def _rule(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if (call := _call.get()) is None:
+        return original(*args, **kwargs)
+    call.served = True
+    return _serve(call, *args, **kwargs)
+
+
+def _serve(
+    call: _Call,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **unused: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Tensors are [B, L, H, ...]."""
+    _drop_in.refuse_gradients(
+        query=query, key=key, value=value, g=g, beta=beta, initial_state=initial_state
+    )
+    if cu_seqlens is not None:
+        raise InvalidArgument(
+            "a patched layer got cu_seq_lens_q, but takes one sequence a row; pad the batch"
+        )
+    inputs = (query, key, value, g, beta)
+    options: dict[str, Any] = {"layout": "blhd", "l2norm": use_qk_l2norm_in_kernel}
+    number = call.layer.layer_idx
+    if call.cache is not None and (rows := call.cache._rows_for_state(number, initial_state)):
+        with rows.step(len(query)) as (client, caches):
+            out = client.gated_delta(*inputs, caches=caches, layer=number, **options)
+        # The model stores a state whatever happens, so it gets one with nothing in it.
+        return out, query.new_empty(len(query), 0)
+    out, state = _server.client().gated_delta(*inputs, initial_state=initial_state, **options)
+    return out, state if output_final_state else None

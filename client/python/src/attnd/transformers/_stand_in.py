@@ -1,0 +1,43 @@
+"""Tensors with a shape and no data, which carry something else through a model to its attention."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+
+_DESCRIBING = {"device", "dim", "dtype", "is_cuda", "ndim", "requires_grad", "shape", "size"}
+
+
+class StandIn(torch.Tensor):
+    """Any use but to describe it or pass it on is a use of `contents()`."""
+
+    @classmethod
+    def shaped(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Self:
+        return torch.empty((), dtype=dtype, device=device).expand(*shape).as_subclass(cls)
+
+    def contents(self) -> torch.Tensor:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"{type(self).__name__}({list(self.shape)}, {self.dtype})"
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        # An attribute is read through its descriptor's __get__.
+        name = getattr(getattr(func, "__self__", func), "__name__", "") or func.__name__
+        if name in _DESCRIBING:
+            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+        if name in ("contiguous", "to") and isinstance(args[0], cls):
+            sample = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
+            if func(sample, *args[1:], **kwargs) is sample:
+                return args[0]
+        return func(*_filled_in(args), **{key: _filled_in(x) for key, x in kwargs.items()})
+
+
+def _filled_in(argument: Any) -> Any:
+    if type(argument) in (list, tuple):
+        return type(argument)(map(_filled_in, argument))
+    return argument.contents() if isinstance(argument, StandIn) else argument

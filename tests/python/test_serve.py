@@ -1,0 +1,127 @@
+"""attnd.serve(): a private server that never outlives its owner."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import oracle
+import pytest
+from support import DEVICE, assert_close, eventually, server_binary, tokens
+
+import attnd
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Puts a shell script on the PATH as attnd, and gives a check of whether it still runs."""
+
+    def running():
+        try:
+            stat = Path(f"/proc/{int((tmp_path / 'pid').read_text())}/stat").read_text()
+        except (FileNotFoundError, ProcessLookupError):
+            return False
+        return stat.rpartition(")")[2].split()[0] != "Z"
+
+    def install(script=None):
+        script = script or f'exec "{server_binary()}" --device {DEVICE} "$@"'
+        (tmp_path / "attnd").write_text(f'#!/bin/sh\necho $$ >"{tmp_path}/pid"\n{script}\n')
+        (tmp_path / "attnd").chmod(0o755)
+        return running
+
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    return install
+
+
+def test_it_serves_on_loopback_until_the_block_ends(install):
+    running = install()
+    with attnd.serve("--max-sequences", "3") as client:
+        assert running()
+        assert client.address.startswith("127.0.0.1:")
+        assert client.info().limits.sequences == 3
+        assert_close(client.attention(*tokens(5)), oracle.attention(*tokens(5))[0])
+    assert not running()
+    with pytest.raises(attnd.Cancelled):
+        client.info()
+
+
+def test_two_are_separate():
+    start = {"executable": Path(server_binary())}
+    with attnd.serve("--device", "cpu", **start) as first:
+        with attnd.serve("--device", "cpu", **start) as second:
+            assert second.address != first.address
+        assert first.info().devices
+
+
+def test_an_exception_stops_the_server(install):
+    running = install()
+    with pytest.raises(KeyboardInterrupt), attnd.serve():
+        raise KeyboardInterrupt
+    assert not running()
+
+
+def test_it_outlasts_a_ctrl_c_but_not_its_owner(install):
+    running = install()
+    program = """
+import time, attnd
+with attnd.serve() as client:
+    try:
+        print("ready", flush=True)
+        time.sleep(60)
+    except KeyboardInterrupt:
+        time.sleep(0.2)
+        print(len(client.info().devices), flush=True)
+    time.sleep(60)
+"""
+    # A test run in the background inherits an ignored SIGINT.
+    program = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)" + program
+    with subprocess.Popen(
+        [sys.executable, "-c", program], stdout=subprocess.PIPE, text=True, process_group=0
+    ) as owner:
+        try:
+            assert owner.stdout.readline() == "ready\n"
+            os.killpg(owner.pid, signal.SIGINT)
+            assert owner.stdout.readline() == "1\n"
+            assert running()
+        finally:
+            owner.kill()
+    eventually(lambda: not running())
+
+
+def test_a_server_that_is_never_ready_is_killed_even_if_it_ignores_sigterm(install, monkeypatch):
+    monkeypatch.setattr("attnd._serve._STOP_SECONDS", 0.1)
+    running = install("trap '' TERM; echo warming up; sleep 60")
+    with (
+        pytest.raises(attnd.DeadlineExceeded, match=r"not ready in 1 s.*\nwarming up"),
+        attnd.serve(timeout=1),
+    ):
+        pass
+    assert not running()
+
+
+def test_a_failed_start_shows_what_the_server_printed(install):
+    install()
+    with (
+        pytest.raises(attnd.Unavailable, match=r"(?s)exited with status.*--no-such-flag"),
+        attnd.serve("--no-such-flag"),
+    ):
+        pass
+
+
+def test_a_missing_or_broken_program_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(attnd.Unavailable, match="attnd is not on the PATH"), attnd.serve():
+        pass
+    (tmp_path / "attnd").touch(0o755)
+    with pytest.raises(attnd.Unavailable, match="attnd cannot be run"), attnd.serve():
+        pass
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--listen=127.0.0.1:0"], "leave out --listen"), (["--threads", 2], r"flags\[1\] is 2")],
+)
+def test_bad_flags_are_refused(flags, message):
+    with pytest.raises(attnd.InvalidArgument, match=message), attnd.serve(*flags):
+        pass

@@ -1,0 +1,190 @@
+"""The Transformers plug-in's attention and masks, against eager attention in small models."""
+
+import pytest
+import torch
+from drop_in_support import (
+    answered,
+    assert_model_close,
+    assert_same_generation,
+    generate,
+    import_transformers,
+    padded_batch,
+    small_config,
+    small_models,
+)
+from support import assert_close, qkv
+
+import attnd
+
+transformers = import_transformers()
+
+
+@pytest.fixture(autouse=True)
+def _registered(server):
+    attnd.transformers.register(server.address)
+    with torch.no_grad():
+        yield
+
+
+def compare(local, served, batch):
+    """Checks the first output at the real tokens, and gives each layer's options."""
+    real = batch["attention_mask"].bool()
+    with answered() as calls:
+        assert_model_close(served(**batch)[0][real], local(**batch)[0][real])
+    assert len(calls) == served.config.num_hidden_layers
+    return [call.options for call in calls]
+
+
+def attend(module, *tensors, **options):
+    return transformers.AttentionInterface()["attnd"](module, *tensors, **options)[0]
+
+
+def test_a_causal_mask_travels_as_a_flag_and_padding_as_one_row_or_lengths():
+    models = small_models("llama")
+    none, left, right = (
+        compare(*models, batch)[0]
+        for batch in (padded_batch((9, 9)), padded_batch(), padded_batch(side="right"))
+    )
+    assert all(options["causal"] for options in (none, left, right))
+    assert not {"mask", "kv_lens"} & none.keys()
+    assert left["mask"].shape == (3, 1, 1, 12)
+    assert (right["kv_lens"], right.get("mask")) == ([12, 7, 3], None)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_gemma2_passes_on_its_softcap_and_its_window(side):
+    sliding, full = compare(*small_models("gemma2"), padded_batch(side=side))
+    assert (sliding["window"], sliding["softcap"]) == ((4, 0), 1.0)
+    assert "window" not in full
+
+
+def test_gpt_oss_passes_on_its_sinks():
+    assert compare(*small_models("gpt_oss"), padded_batch())[0]["sinks"].shape == (4,)
+
+
+def test_modernbert_has_a_window_on_both_sides():
+    ids = {"cls_token_id": 1, "sep_token_id": 2}
+    models = small_models("modernbert", "AutoModel", local_attention=6, **ids)
+    assert compare(*models, padded_batch(side="right"))[1]["window"] == (3, 3)
+
+
+def test_chunks_are_not_taken_for_a_window():
+    options = compare(*small_models("llama4_text"), padded_batch())[0]
+    assert options["mask"].shape == (3, 1, 12, 12)
+
+
+def test_a_model_may_compute_with_its_mask():
+    options = compare(*small_models("doge", num_key_value_heads=2), padded_batch())[0]
+    assert options["mask"].is_floating_point()
+
+
+def test_a_model_that_knows_only_added_masks_gets_one():
+    # DeepSeek V4 joins columns of 0 and -inf to its mask.
+    sizes = {"head_dim": 16, "q_lora_rank": 8, "o_lora_rank": 8, "o_groups": 2, "sliding_window": 5}
+    experts = {"n_routed_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    models = small_models("deepseek_v4", **sizes, **experts)
+    assert compare(*models, padded_batch((140, 7)))[0]["mask"].is_floating_point()
+
+
+def test_a_sparse_layer_is_served_through_its_mask():
+    latents = {"kv_lora_rank": 8, "q_lora_rank": 8, "num_key_value_heads": 4}
+    models = small_models("deepseek_v32", index_topk=4, index_n_heads=8, **latents)
+    mask = compare(*models, padded_batch())[0]["mask"]
+    assert (mask == 0).sum(-1).max() == 4
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_position_bias_combines_with_padding(side):
+    models = small_models("t5", "AutoModelForTextEncoding", d_kv=8, d_ff=32)
+    options = compare(*models, padded_batch(side=side))[0]
+    assert options["mask"].shape == (3 if side == "left" else 1, 4, 12, 12)
+
+
+def test_packed_sequences_stay_apart():
+    local, served = small_models("mistral")
+    ids = padded_batch((12,))["input_ids"]
+    packed = served(ids, position_ids=torch.tensor([[*range(8), *range(4)]]), use_cache=False)
+    assert_model_close(packed.logits, torch.cat([local(x).logits for x in ids.split(8, 1)], 1))
+
+
+def test_the_callers_own_4d_mask_replaces_the_causal_one():
+    local, served = small_models("llama")
+    ids, mask = padded_batch((12,))["input_ids"], torch.randn(1, 1, 12, 12)
+    assert_model_close(*(model(ids, attention_mask=mask).logits for model in (served, local)))
+
+
+def test_a_mask_that_is_written_to_is_sent_as_it_then_is():
+    config = small_models("llama")[1].config
+    q, k, v = map(torch.from_numpy, qkv(1, 2, 4, 8))
+    mask = transformers.masking_utils.create_causal_mask(config, q[:, 0], None, None)
+    mask[..., 0, :] = True
+    expected = torch.ones(4, 4, dtype=torch.bool).tril()
+    expected[0] = True
+    reference = torch.nn.functional.scaled_dot_product_attention(q, k, v, expected)
+    assert_close(attend(torch.nn.Module(), q, k, v, mask), reference.transpose(1, 2))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_without_a_mask_the_layer_says_what_is_hidden(causal):
+    q, k, v = map(torch.from_numpy, qkv(1, 2, 9, 8))
+    layer = torch.nn.Module()
+    layer.is_causal = causal
+    band = torch.ones(9, 9, dtype=torch.bool).triu(-2).tril(0 if causal else 2)
+    reference = torch.nn.functional.scaled_dot_product_attention(q, k, v, band)
+    assert_close(attend(layer, q, k, v, None, sliding_window=3), reference.transpose(1, 2))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_generation_with_transformers_own_caches(kind, cache):
+    local, served = small_models(kind)
+    with answered() as calls:
+        result = generate(served, padded_batch(), cache_implementation=cache)
+    assert_same_generation(result, generate(local, padded_batch()))
+    assert len(calls) == 6 * 2
+    assert all(call.options["causal"] for call in calls)
+
+
+def test_autocast():
+    served = small_models("llama")[1]
+    with answered() as calls, torch.autocast("cpu", torch.bfloat16):
+        assert served(**padded_batch()).logits.isfinite().all()
+    assert {x.dtype for call in calls for x in call.tensors} == {torch.bfloat16}
+
+
+def test_with_no_address_the_environment_is_read_at_each_call(server, other_client, monkeypatch):
+    attnd.transformers.register()
+    served = small_models("llama")[1]
+    for address in (server.address, other_client.address):
+        monkeypatch.setenv("ATTND_ADDRESS", address)
+        with answered() as calls:
+            served(**padded_batch())
+        assert {call.address for call in calls} == {address}
+
+
+def test_training_is_refused():
+    served = small_models("llama", attention_dropout=0.1)[1]
+    with torch.enable_grad(), pytest.raises(attnd.InvalidArgument, match="no_grad"):
+        served(**padded_batch())
+    with pytest.raises(attnd.InvalidArgument, match=r"dropout is 0\.1.*model\.eval"):
+        served.train()(**padded_batch())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"output_attentions": True}, "attention weights"),
+        ({"block_indices": torch.zeros(1)}, "sparse attention"),
+        ({"sinks": torch.zeros(1, 2, 4, 1)}, "a sink for each query"),
+    ],
+)
+def test_what_cannot_be_served_is_refused(options, message):
+    with pytest.raises(attnd.InvalidArgument, match=message):
+        attend(torch.nn.Module(), *map(torch.from_numpy, qkv(1, 2, 4, 8)), None, **options)
+
+
+def test_a_model_that_computes_attention_itself_is_refused():
+    build = transformers.AutoModel.from_config
+    model = build(small_config("bloom"), attn_implementation="attnd").eval()
+    with pytest.raises(attnd.InvalidArgument, match="BloomAttention computes attention itself"):
+        model(**padded_batch())
