@@ -41,7 +41,7 @@ install_rattler() {
 
 # create_environment PREFIX SPEC...
 create_environment() {
-  say "Installing the toolchain into $1"
+  say "Installing packages from conda-forge into $1"
   local tool
   if tool=$(type -P micromamba || type -P mamba || type -P conda); then
     CONDA_PKGS_DIRS=${CONDA_PKGS_DIRS:-$cache/packages} "$tool" create --yes --quiet \
@@ -92,6 +92,15 @@ use_client() {
     ! -name '*_pb2.py*' ! -name '*.pyc' ! -path '*.egg-info/*' -exec sha256sum {} + | sort | digest)
   ensure "$venv" "$prefix $key" create_client_venv "$venv" "${@/#/--requirement=}"
   export PATH=$venv/bin:$PATH
+}
+
+# conda-forge ships ggml only inside programs. This one is pinned, as ctypes cannot see a C signature
+# change, and kept apart, so that its dependencies do not bind the toolchain's.
+use_ggml() {
+  local spec='llama.cpp=9222=cpu*' folder
+  folder=$cache/environments/ggml-$(echo "$spec" | digest)
+  ensure "$folder" "$spec" create_environment "$folder" "$spec"
+  export ATTND_GGML_LIBRARY=$folder/lib/libggml-cpu.so
 }
 
 gpu_packages=(numpy torch 'fla-core==0.6.*')
