@@ -31,6 +31,7 @@ add_subdirectory(kernels)
 add_subdirectory(proto)
 add_subdirectory(server)
 add_subdirectory(client/cpp)
+add_subdirectory(client/load)
 
 if(ATTND_TESTS)
   enable_testing()

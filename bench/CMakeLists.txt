@@ -7,6 +7,10 @@ if(ATTND_CUDA)
   target_compile_definitions(attnd_bench PRIVATE ATTND_CUDA)
 endif()
 
+add_executable(echo_server echo_server.cc)
+target_link_libraries(echo_server PRIVATE attnd_proto)
+
 add_executable(step_latency step_latency.cc)
+add_dependencies(step_latency attnd echo_server)
 target_link_libraries(step_latency
   PRIVATE attnd_client absl::status_macros absl::str_format CLI11::CLI11)

@@ -45,54 +45,7 @@ struct Flags {
   int32_t tokens = 32768;
   double seconds = 3;
   unsigned give_up = 30;
-  bool echo = false;
 };
-
-// Answers each call with a reply like a step's: q as out, and stats.
-class EchoReactor final : public grpc::ServerBidiReactor<v1::Call, v1::StepReply> {
- public:
-  EchoReactor() {
-    v1::Stats& stats = *reply_.mutable_result()->mutable_attention()->mutable_stats();
-    stats.set_device("cuda:0");
-    stats.set_kernel("echoed");
-    stats.set_batch_size(1);
-    stats.set_queue_seconds(1);
-    stats.set_copy_seconds(1);
-    stats.set_compute_seconds(1);
-    stats.set_device_bytes(1 << 20);
-    StartRead(&call_);
-  }
-
-  void OnReadDone(bool ok) override {
-    if (!ok) {
-      Finish(grpc::Status::OK);
-      return;
-    }
-    *reply_.mutable_result()->mutable_attention()->mutable_out() = call_.attention().q();
-    StartWrite(&reply_);
-  }
-  void OnWriteDone(bool ok) override { ok ? StartRead(&call_) : Finish(grpc::Status::CANCELLED); }
-  void OnDone() override { delete this; }
-
- private:
-  v1::Call call_;
-  v1::StepReply reply_;
-};
-
-absl::Status ServeEchoes() {
-  struct Service final : v1::Attnd::CallbackService {
-    EchoReactor* Steps(grpc::CallbackServerContext*) override { return new EchoReactor; }
-  } service;
-  int port = 0;
-  grpc::ServerBuilder builder;
-  builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port);
-  builder.RegisterService(&service);
-  const std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
-  if (server == nullptr) return absl::UnavailableError("cannot listen on 127.0.0.1");
-  std::cout << kReady << "127.0.0.1:" << port << '\n' << std::flush;
-  server->Wait();
-  return absl::OkStatus();
-}
 
 // A server process, which dies with this object or this process. Start it before any thread.
 class Child {
@@ -257,12 +210,12 @@ void Print(const Samples& samples) {
                Milliseconds(copy), Milliseconds(compute));
 }
 
-absl::Status Run(const Flags& flags, const std::string& self) {
+absl::Status Run(const Flags& flags, const std::filesystem::path& programs) {
   // Small pools start quickly, and leave room on a GPU that is shared.
   const int64_t cache_bytes = flags.tokens * kTokenBytes + (64 << 20);
   const Child server({flags.server, "--listen", "127.0.0.1:0", "--device", flags.device,
                       "--device-memory", "1GiB", "--cache-memory", absl::StrCat(cache_bytes)});
-  const Child echo_server({self, "--echo"});
+  const Child echo_server({programs / "echo_server"});
   ABSL_ASSIGN_OR_RETURN(const std::string echo_address, echo_server.AwaitAddress());
   ABSL_ASSIGN_OR_RETURN(const std::string address, server.AwaitAddress());
   EchoStream echo(echo_address);
@@ -319,16 +272,13 @@ int main(int argc, char** argv) {
   app.add_option("--seconds", flags.seconds, "How long to measure.")->check(CLI::PositiveNumber);
   app.add_option("--give-up", flags.give_up, "Seconds after which the whole run fails.")
       ->check(CLI::PositiveNumber);
-  app.add_flag("--echo", flags.echo, "Be the echo server.")->group("");
   CLI11_PARSE(app, argc, argv);
 
-  if (!flags.echo) {
-    // What was printed before a run gives up is not lost.
-    setlinebuf(stdout);
-    std::signal(SIGALRM, attnd::GiveUp);
-    alarm(flags.give_up);
-  }
-  const absl::Status status = flags.echo ? attnd::ServeEchoes() : attnd::Run(flags, self);
+  // What was printed before a run gives up is not lost.
+  setlinebuf(stdout);
+  std::signal(SIGALRM, attnd::GiveUp);
+  alarm(flags.give_up);
+  const absl::Status status = attnd::Run(flags, self.parent_path());
   if (!status.ok()) std::cerr << "step_latency: " << status << '\n';
   return status.ok() ? 0 : 1;
 }

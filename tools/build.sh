@@ -29,7 +29,8 @@ compile() {
   cmake --build "$build" --parallel "$jobs" --target "$@" >&2
 }
 
-build_server() {
+# build_program TARGET: with CUDA only where the server would use it.
+build_program() {
   if wants_cuda; then
     use_environment cuda
     configure cuda -DATTND_CUDA=ON
@@ -37,7 +38,7 @@ build_server() {
     use_environment
     configure cpu
   fi
-  compile attnd
+  compile "$1"
 }
 
 # build_with_tests TARGET...: needs the environment with cuda and dev.

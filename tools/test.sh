@@ -29,7 +29,7 @@ stage_lint() {
 stage_tidy() {
   local files
   mapfile -t files < <(sources '.*\.(cc|cu)')
-  build_with_tests attnd_proto
+  build_with_tests attnd_proto attnd_load_proto
   python tools/tidy.py --build "${build:?}" --cache "$cache/tidy" --jobs "$jobs" "${files[@]}"
 }
 
@@ -50,9 +50,11 @@ stage_cpp() {
 }
 
 stage_python() {
-  build_with_tests attnd attnd_bench
+  build_with_tests attnd attnd-load attnd_bench echo_server
   use_client tools/requirements-dev.txt
-  ATTND_SERVER=$build/bin/attnd ATTND_BENCH_LIBRARY=$build/lib/libattnd_bench.so pytest tests
+  use_ggml
+  ATTND_SERVER=$build/bin/attnd ATTND_BENCH_LIBRARY=$build/lib/libattnd_bench.so \
+    REQUIRE_ORACLES=1 pytest tests
 }
 
 # run_sanitized NAME SANITIZERS TEST_PATTERN: builds only the test programs that match.

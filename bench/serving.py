@@ -1,0 +1,124 @@
+"""Loads attnd and its two baselines on loopback with attnd-load, and prints how they compare."""
+
+import argparse
+import contextlib
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+PRESETS = ("small", "encoder", "prefill")
+CALLERS = (1, 8, 32)
+# The server, and the same without batching or without its pool of streams.
+VARIANTS = {"attnd": [], "batch size 1": ["--max-batch-bytes", "1"], "one slot": ["--slots", "1"]}
+
+# attnd-load's Figures for all requests of a run.
+Figures = dict[str, Any]
+
+
+@contextlib.contextmanager
+def serving(*command: str | Path) -> Iterator[str]:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            ready = next((x for x in server.stdout or () if x.startswith("listening on ")), None)
+            if ready is None:
+                sys.exit(f"{command[0]} ended before it was listening")
+            yield ready.split()[-1]
+        finally:
+            server.kill()
+
+
+@dataclass
+class Generator:
+    program: Path
+    seconds: float
+
+    def run(self, address: str, preset: str, *flags: str, stretch: float = 1) -> list[Figures]:
+        """Exits if a request fails or a checked reply is wrong, since then no rate means much."""
+        times = ["--seconds", f"{stretch * self.seconds}", "--warm-up", f"{self.seconds / 4}"]
+        command = [f"{self.program}", "--address", address, "--preset", preset, *times, *flags]
+        done = subprocess.run([*command, "--json"], capture_output=True, text=True, check=False)
+        runs = json.loads(done.stdout)["runs"] if done.returncode == 0 else []
+        if not runs or any(run["total"]["failures"] for run in runs):
+            sys.exit(f"{' '.join(command)}\n{done.stderr}")
+        for run in runs:
+            for warning in run["warnings"]:
+                print(f"warning, {preset}: {warning}", file=sys.stderr)
+        return [run["total"] for run in runs]
+
+    def climb(self, address: str, preset: str, *, verify: bool = True) -> list[Figures]:
+        """A run for each of CALLERS. The check has a run of its own, so all are timed alike."""
+        if verify:
+            self.run(address, preset, "--concurrency", "8", "--verify", stretch=0.25)
+        return self.run(address, preset, "--concurrency", ",".join(map(str, CALLERS)))
+
+
+def best_rate(runs: list[Figures]) -> float:
+    return max(float(run["requests_per_second"]) for run in runs)
+
+
+def small_beside_prefill(
+    generator: Generator, address: str, rates: dict[str, float]
+) -> dict[str, Figures]:
+    """Small requests at a twentieth of their capacity: alone, and with prefill at half of its."""
+    small = (address, "small", "--rate", f"{rates['small'] / 20}")
+    [idle] = generator.run(*small)
+    with ThreadPoolExecutor(1) as pool:
+        # Lasts longer, so that it covers the other generator's start and its whole run.
+        prefill = pool.submit(
+            generator.run, address, "prefill", "--rate", f"{rates['prefill'] / 2}", stretch=2
+        )
+        [busy] = generator.run(*small)
+        prefill.result()
+    return {"idle": idle, "beside prefill": busy}
+
+
+def print_comparison(results: dict[str, dict[str, list[Figures]]], preset: str) -> None:
+    print(f"\n{preset:14}{'best requests/s':>17}{'attnd over it':>15}{'one caller, p50 ms':>20}")
+    for name, runs in results.items():
+        rate, ours = best_rate(runs[preset]), best_rate(results["attnd"][preset])
+        ratio = f"{ours / rate:.2f}x" if rate else "-"
+        print(f"{name:14}{rate:17.1f}{ratio:>15}{runs[preset][0]['latency_ms']['p50']:20.3f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--programs", type=Path, required=True, help="the folder of attnd-load")
+    parser.add_argument("--device", default="cuda:0", help="cpu or cuda:N")
+    parser.add_argument("--seconds", type=float, default=2, help="of each run")
+    parser.add_argument("--presets", nargs="+", choices=PRESETS, default=PRESETS)
+    parser.add_argument("--json", type=Path, help="where to keep every run's figures")
+    flags = parser.parse_args()
+    generator = Generator(flags.programs / "attnd-load", flags.seconds)
+    attnd = [flags.programs / "attnd", "--listen", "127.0.0.1:0", "--device", flags.device]
+    torch_server = Path(__file__).with_name("torch_server.py")
+    servers = {name: [*attnd, *extra] for name, extra in VARIANTS.items()} | {
+        "echo": [flags.programs / "echo_server"],
+        "PyTorch": [sys.executable, torch_server, "--device", flags.device],
+    }
+
+    results, mixed = {}, {}
+    for name, command in servers.items():
+        with serving(*command) as address:
+            results[name] = {
+                preset: generator.climb(address, preset, verify=name != "echo")
+                for preset in flags.presets
+            }
+            rates = {preset: best_rate(runs) for preset, runs in results[name].items()}
+            if name == "attnd" and rates.get("small") and rates.get("prefill"):
+                mixed = small_beside_prefill(generator, address, rates)
+    for preset in flags.presets:
+        print_comparison(results, preset)
+    print()
+    for name, figures in mixed.items():
+        print(f"p99 of small requests, {name}: {figures['latency_ms']['p99']:.3f} ms")
+    if flags.json:
+        flags.json.write_text(json.dumps({"callers": CALLERS, "servers": results, "mixed": mixed}))
+
+
+if __name__ == "__main__":
+    main()
