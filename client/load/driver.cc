@@ -6,12 +6,12 @@
 #include <algorithm>
 #include <condition_variable>
 #include <ctime>
+#include <format>
 #include <mutex>
 #include <random>
 #include <thread>
 #include <vector>
 
-#include "absl/strings/str_format.h"
 #include "client/load/tally.h"
 
 namespace attnd::load {
@@ -130,25 +130,25 @@ class Driver {
   void AddWarnings(Run& run) const {
     const Figures& total = run.total();
     if (run.generator_cores() > 0.7 * UsableCores()) {
-      run.add_warnings(absl::StrFormat(
-          "the generator was the bottleneck, or nearly: it kept %.1f of its %d cores busy",
+      run.add_warnings(std::format(
+          "the generator was the bottleneck, or nearly: it kept {:.1f} of its {} cores busy",
           run.generator_cores(), UsableCores()));
     }
     const double late_ms = lateness_.Quantile(0.99);
     if (late_ms > std::max(1.0, total.latency_ms().p99() / 4)) {
-      run.add_warnings(absl::StrFormat(
-          "the generator fell behind: it sent 1%% of the requests %.1f ms late or more, which "
+      run.add_warnings(std::format(
+          "the generator fell behind: it sent 1% of the requests {:.1f} ms late or more, which "
           "their latencies include",
           late_ms));
     }
     if (total.unsent() > 0) {
-      run.add_warnings(absl::StrFormat(
-          "the generator held back %.0f requests, since %d were in flight (--max-in-flight)",
+      run.add_warnings(std::format(
+          "the generator held back {:.0f} requests, since {} were in flight (--max-in-flight)",
           total.unsent(), options_.max_in_flight));
     }
     if (static_cast<double>(total_.waited_for_cache()) > 0.001 * total.succeeded()) {
-      run.add_warnings(absl::StrFormat(
-          "%d steps waited in the generator for a free cache; \"caches\" sets how many there are",
+      run.add_warnings(std::format(
+          "{} steps waited in the generator for a free cache; \"caches\" sets how many there are",
           total_.waited_for_cache()));
     }
   }

@@ -23,6 +23,7 @@ CLI::Validator Between(double least, double most) {
 void AddTrafficFlags(CLI::App& app, Flags& flags) {
   app.option_defaults()->group("What to send");
   std::vector<std::string> presets;
+  presets.reserve(std::size(kPresets));
   for (const Preset& preset : kPresets) presets.emplace_back(preset.name);
   auto* preset = app.add_option("--preset", flags.preset, "A built-in workload.")
                      ->check(CLI::IsMember(presets))

@@ -1,6 +1,7 @@
 #include "client/load/html_report.h"
 
 #include <algorithm>
+#include <functional>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -66,8 +67,9 @@ std::string PlotsAgainstLoad(const Report& report, const std::vector<const Run*>
                                        {"p90", &Latency::p90},
                                        {"p99", &Latency::p99},
                                        {"p99.9", &Latency::p999}}) {
-    latency.series.push_back(
-        Across(runs, name, [&](const Run& run) { return (run.total().latency_ms().*quantile)(); }));
+    latency.series.push_back(Across(runs, name, [&](const Run& run) {
+      return std::invoke(quantile, run.total().latency_ms());
+    }));
   }
   if (report.has_sweep()) {
     const double target = report.sweep().p99_target_ms();
@@ -84,8 +86,8 @@ std::string PlotsAgainstLoad(const Report& report, const std::vector<const Run*>
                                     {"copy", &Stages::copy},
                                     {"compute", &Stages::compute},
                                     {"transport", &Stages::transport}}) {
-    stages.series.push_back(
-        Across(runs, name, [&](const Run& run) { return (run.total().mean_ms().*stage)(); }));
+    stages.series.push_back(Across(
+        runs, name, [&](const Run& run) { return std::invoke(stage, run.total().mean_ms()); }));
   }
   Plot kinds = {"p99 of each kind against load", load, "ms", true};
   for (int i = 0; runs[0]->kinds_size() > 1 && i < runs[0]->kinds_size(); ++i) {

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <format>
 #include <limits>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 
 namespace attnd::load {
@@ -70,8 +70,8 @@ std::vector<double> LogarithmicTicks(double least, double most) {
 }
 
 std::string Text(double x, double y, std::string_view anchor, std::string_view text) {
-  return absl::StrFormat(R"(<text x="%.1f" y="%.1f" text-anchor="%s">%s</text>)", x, y, anchor,
-                         EscapeHtml(text));
+  return std::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>)", x, y, anchor,
+                     EscapeHtml(text));
 }
 
 std::string Frame(const Plot& plot, const Axis& x_axis, const Axis& y_axis) {
@@ -79,14 +79,14 @@ std::string Frame(const Plot& plot, const Axis& x_axis, const Axis& y_axis) {
   for (size_t i = 0; i < x_axis.ticks.size(); ++i) {
     const double x = x_axis.Pixel(x_axis.ticks[i]);
     absl::StrAppend(&svg,
-                    absl::StrFormat(R"(<path class="grid" d="M%.1f %gV%g"/>)", x, kTop, kBottom),
+                    std::format(R"(<path class="grid" d="M{:.1f} {:g}V{:g}"/>)", x, kTop, kBottom),
                     Text(x, kBottom + 16, "middle",
                          plot.x_names.empty() ? absl::StrCat(x_axis.ticks[i]) : plot.x_names[i]));
   }
   for (const double tick : y_axis.ticks) {
     const double y = y_axis.Pixel(tick);
     absl::StrAppend(&svg,
-                    absl::StrFormat(R"(<path class="grid" d="M%g %.1fH%g"/>)", kLeft, y, kRight),
+                    std::format(R"(<path class="grid" d="M{:g} {:.1f}H{:g}"/>)", kLeft, y, kRight),
                     Text(kLeft - 6, y + 4, "end", absl::StrCat(tick)));
   }
   return absl::StrCat(svg, Text((kLeft + kRight) / 2, kHeight - 6, "middle", plot.x_label),
@@ -98,14 +98,14 @@ std::string Line(const Series& series, const char* colour, const Axis& x_axis, c
   std::string path;
   std::string dots;
   for (const auto& [x, y] : series.points) {
-    absl::StrAppendFormat(&path, "%.1f,%.1f ", x_axis.Pixel(x), y_axis.Pixel(y));
+    path += std::format("{:.1f},{:.1f} ", x_axis.Pixel(x), y_axis.Pixel(y));
     if (series.dashed) continue;
-    absl::StrAppendFormat(&dots,
-                          R"(<circle cx="%.1f" cy="%.1f" r="3"><title>%s: %.4g</title></circle>)",
-                          x_axis.Pixel(x), y_axis.Pixel(y), EscapeHtml(series.name), y);
+    dots +=
+        std::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="3"><title>{}: {:.4g}</title></circle>)",
+                    x_axis.Pixel(x), y_axis.Pixel(y), EscapeHtml(series.name), y);
   }
-  return absl::StrFormat(
-      R"(<g fill="%s"><polyline points="%s" fill="none" stroke="%s" stroke-width="2"%s/>%s</g>)",
+  return std::format(
+      R"(<g fill="{}"><polyline points="{}" fill="none" stroke="{}" stroke-width="2"{}/>{}</g>)",
       colour, path, colour, series.dashed ? R"( stroke-dasharray="6 4")" : "", dots);
 }
 
@@ -142,12 +142,12 @@ std::string PlotAsHtml(Plot plot) {
   for (size_t i = 0; const Series& series : plot.series) {
     const char* colour = kColours[i++ % kColours.size()];
     svg += Line(series, colour, x_axis, y_axis);
-    absl::StrAppendFormat(&legend, R"(<span><i style="background:%s"></i>%s</span> )", colour,
+    legend += std::format(R"(<span><i style="background:{}"></i>{}</span> )", colour,
                           EscapeHtml(series.name));
   }
-  return absl::StrFormat(
-      R"(<figure><figcaption>%1$s</figcaption><svg viewBox="0 0 %2$g %3$g" role="img" )"
-      R"(aria-label="%1$s">%4$s</svg><p class="legend">%5$s</p></figure>)",
+  return std::format(
+      R"(<figure><figcaption>{0}</figcaption><svg viewBox="0 0 {1:g} {2:g}" role="img" )"
+      R"(aria-label="{0}">{3}</svg><p class="legend">{4}</p></figure>)",
       EscapeHtml(plot.title), kWidth, kHeight, svg, legend);
 }
 

@@ -2,15 +2,15 @@
 
 #include <algorithm>
 #include <cmath>
+#include <format>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "client/load/tally.h"
 
 namespace attnd::load {
 namespace {
 
-std::string Count(double count) { return absl::StrFormat("%.0f", count); }
+std::string Count(double count) { return std::format("{:.0f}", count); }
 
 std::vector<const Figures*> RowsOf(const Run& run) {
   std::vector<const Figures*> rows;
@@ -56,7 +56,7 @@ std::string TableAsText(const Table& table) {
 std::string Number(double value) {
   if (value == 0) return "0";
   const double decimals = std::clamp(2 - std::floor(std::log10(value)), 0.0, 6.0);
-  return absl::StrFormat("%.*f", static_cast<int>(decimals), value);
+  return std::format("{:.{}f}", value, static_cast<int>(decimals));
 }
 
 std::string LoadOf(const Run& run) {
@@ -87,7 +87,7 @@ Table ServerTable(const Run& run) {
     const Stages& ms = row->mean_ms();
     table.push_back({row->name(), mean > 0 ? Number(mean) : "-"});
     for (const double stage : {ms.queue(), ms.copy(), ms.compute(), ms.transport()}) {
-      table.back().push_back(mean > 0 ? absl::StrFormat("%.0f%%", 100 * stage / mean) : "-");
+      table.back().push_back(mean > 0 ? std::format("{:.0f}%", 100 * stage / mean) : "-");
     }
     for (const double share : {0.5, 0.9, 1.0}) table.back().push_back(BatchQuantile(*row, share));
   }
@@ -102,13 +102,14 @@ std::vector<std::string> Remarks(const Run& run) {
   }
   for (const Figures& kind : run.kinds()) {
     if (kind.mismatches() == 0) continue;
-    remarks.push_back(absl::StrFormat(
-        "MISMATCH: %.0f of %.0f checked replies to %s were wrong, with relative errors up to %.2g",
+    remarks.push_back(std::format(
+        "MISMATCH: {:.0f} of {:.0f} checked replies to {} were wrong, with relative errors up to "
+        "{:.2g}",
         kind.mismatches(), kind.verified(), kind.name(), kind.largest_relative_error()));
   }
   if (const Figures& total = run.total(); total.verified() > 0 && total.mismatches() == 0) {
-    remarks.push_back(absl::StrFormat(
-        "%.0f checked replies agree with the reference; the largest relative error is %.2g",
+    remarks.push_back(std::format(
+        "{:.0f} checked replies agree with the reference; the largest relative error is {:.2g}",
         total.verified(), total.largest_relative_error()));
   }
   for (const std::string& warning : run.warnings()) remarks.push_back("warning: " + warning);
@@ -125,16 +126,16 @@ std::string Conclusion(const Sweep& sweep) {
 std::string ProgressLine(const Run& run) {
   if (run.seconds() == 0) return LoadOf(run) + ": warming up";
   const Figures& total = run.total();
-  return absl::StrFormat("%s: %.0f s, %s requests/s, p50 %s ms, p99 %s ms, %.0f failed",
-                         LoadOf(run), run.seconds(), Number(total.requests_per_second()),
-                         Number(total.latency_ms().p50()), Number(total.latency_ms().p99()),
-                         Failed(total));
+  return std::format("{}: {:.0f} s, {} requests/s, p50 {} ms, p99 {} ms, {:.0f} failed",
+                     LoadOf(run), run.seconds(), Number(total.requests_per_second()),
+                     Number(total.latency_ms().p50()), Number(total.latency_ms().p99()),
+                     Failed(total));
 }
 
 std::string RunAsText(const Run& run) {
-  std::string text = absl::StrFormat("\n%s for %.1f s; the generator used %.2f cores\n%s\n%s",
-                                     LoadOf(run), run.seconds(), run.generator_cores(),
-                                     TableAsText(SpeedTable(run)), TableAsText(ServerTable(run)));
+  std::string text = std::format("\n{} for {:.1f} s; the generator used {:.2f} cores\n{}\n{}",
+                                 LoadOf(run), run.seconds(), run.generator_cores(),
+                                 TableAsText(SpeedTable(run)), TableAsText(ServerTable(run)));
   for (const std::string& remark : Remarks(run)) absl::StrAppend(&text, "  ", remark, "\n");
   return text;
 }

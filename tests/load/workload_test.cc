@@ -72,7 +72,7 @@ TEST(WorkloadTest, ErrorsNameTheKey) {
            {R"("length": 3, "dtype": "int8")", "dtype is \"int8\", but must be one of float32"},
            {R"("length": 3, "heads": 4, "kv_heads": 3)", "kv_heads is 3"},
            {R"("length": 3, "rows": 2)", "rows does not apply to attention"},
-           {R"("length": 3, "name": "a\nb")", "name is \"a\\nb\""},
+           {R"("length": 3, "name": "a\nb")", R"(name is "a\nb")"},
            {R"("length": 1000000, "mask": "bias")", "the most is 2 GiB"},
            {R"("preset": "huge")", "preset is \"huge\", but must be one of small"},
            {R"("preset": "mix")", "several kinds"},
