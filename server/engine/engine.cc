@@ -220,6 +220,10 @@ void Engine::VerifyAndComplete(Job& job, Outcome outcome) {
 
 void Engine::Complete(Job& job, absl::StatusOr<Outcome> outcome) {
   job.ticket->LeaveQueue();
+  // The outcome becomes the only owner. A share dropped later, inside Abseil's library, is an order
+  // between threads that ThreadSanitizer cannot see.
+  job.reply.Clear();
+  job.reply_bytes = {};
   if (Transaction* transaction = job.operation->transaction())
     transaction->End(outcome, job.payload);
   std::exchange(job.completion, nullptr)(std::move(outcome));

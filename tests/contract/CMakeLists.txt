@@ -3,3 +3,5 @@ attnd_add_test(contract_test
           cache_state_test.cc contract.cc formula_test.cc gated_delta_test.cc isolation_test.cc
           random_request.cc shapes_test.cc softmax_test.cc traffic_test.cc
   LIBRARIES attnd_test_support)
+# The longest by far, so it starts first.
+set_tests_properties(contract_test PROPERTIES COST 1)
