@@ -16,6 +16,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 include(cmake/CompilerOptions.cmake)
 
+# re2 asks for this too, but so late that only a second configure would heed it, and rebuild it all.
+set(THREADS_PREFER_PTHREAD_FLAG ON)
 if(ATTND_CUDA)
   enable_language(CUDA)
   find_package(CUDAToolkit REQUIRED)
