@@ -63,14 +63,12 @@ Series Across(const std::vector<const Run*>& runs, std::string name, Figure figu
 std::string PlotsAgainstLoad(const Report& report, const std::vector<const Run*>& runs) {
   const std::string load = runs[0]->has_rate() ? "offered requests a second" : "callers";
   Plot latency = {"Latency against load", load, "ms", true};
-  for (const auto& [name, quantile] : {std::pair{"p50", &Latency::p50},
-                                       {"p90", &Latency::p90},
-                                       {"p99", &Latency::p99},
-                                       {"p99.9", &Latency::p999}}) {
-    latency.series.push_back(Across(runs, name, [&](const Run& run) {
-      return std::invoke(quantile, run.total().latency_ms());
-    }));
-  }
+  const auto quantile = [&](const char* name, double (Latency::*figure)() const) {
+    return Across(runs, name,
+                  [&](const Run& run) { return std::invoke(figure, run.total().latency_ms()); });
+  };
+  latency.series = {quantile("p50", &Latency::p50), quantile("p90", &Latency::p90),
+                    quantile("p99", &Latency::p99), quantile("p99.9", &Latency::p999)};
   if (report.has_sweep()) {
     const double target = report.sweep().p99_target_ms();
     latency.series.push_back({"p99 target", {{0, target}, {Level(*runs.back()), target}}, true});
@@ -82,13 +80,12 @@ std::string PlotsAgainstLoad(const Report& report, const std::vector<const Run*>
                        return run.total().requests_per_second();
                      })}};
   Plot stages = {"Where the time goes", load, "mean ms"};
-  for (const auto& [name, stage] : {std::pair{"queue", &Stages::queue},
-                                    {"copy", &Stages::copy},
-                                    {"compute", &Stages::compute},
-                                    {"transport", &Stages::transport}}) {
-    stages.series.push_back(Across(
-        runs, name, [&](const Run& run) { return std::invoke(stage, run.total().mean_ms()); }));
-  }
+  const auto stage = [&](const char* name, double (Stages::*figure)() const) {
+    return Across(runs, name,
+                  [&](const Run& run) { return std::invoke(figure, run.total().mean_ms()); });
+  };
+  stages.series = {stage("queue", &Stages::queue), stage("copy", &Stages::copy),
+                   stage("compute", &Stages::compute), stage("transport", &Stages::transport)};
   Plot kinds = {"p99 of each kind against load", load, "ms", true};
   for (int i = 0; runs[0]->kinds_size() > 1 && i < runs[0]->kinds_size(); ++i) {
     kinds.series.push_back(Across(runs, runs[0]->kinds(i).name(),
