@@ -13,8 +13,9 @@ GPU_ROUNDS = 30
 CPU_ROUNDS = 11
 # Several times any GPU's L2.
 FLUSH_BYTES = 256 << 20
-# Long enough for one library's CPU threads to stop spinning before the next one's start.
-CPU_PAUSE_SECONDS = 0.05
+# For one library's CPU threads to stop spinning before the next one's start. LLVM's OpenMP, which
+# some builds of PyTorch use, spins for 0.2 s.
+CPU_PAUSE_SECONDS = 0.3
 # Far more than any cache, so that its start and end are a small part of a copy's time.
 COPY_BYTES = 1 << 30
 
