@@ -92,8 +92,8 @@ class DeltaSlice {
     std::fill_n(state_.data(), RoundUp(columns_, kStripColumns) * rows_, 0.0F);
     for (int32_t row = 0; initial != nullptr && row < rows_; ++row) {
       for (int32_t column = 0; column < columns_; column += kStripColumns) {
-        Widen(initial + start + row * pitch + column, std::min(kStripColumns, columns_ - column),
-              StateRow(column, row));
+        ToFloats(DType::kFloat32, initial, start + row * pitch + column,
+                 std::min(kStripColumns, columns_ - column), StateRow(column, row));
       }
     }
   }

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "kernels/cpu/flush_denormals.h"
@@ -24,16 +25,29 @@ namespace {
 struct SoftmaxMemory {
   HWY_ALIGN std::array<float, kKeptWeights> weights;
   // Twice what full pieces need, which covers a short one at the end of each line.
-  std::array<float, 4 * kKeptWeights / kTermsPerLane> summaries;
+  using Summaries = std::array<float, 4 * kKeptWeights / kTermsPerLane>;
+  // Of two groups in a row.
+  std::array<Summaries, 2> summaries;
 };
 
-void RunWhole(const SoftmaxPlan& plan, int64_t index, SoftmaxMemory& memory) {
-  SoftmaxGroup group(plan, index, memory.summaries.data());
+// Each piece of a group is written just before the next group's takes its place, so that the stores
+// of one are spread among the exps of the other.
+void RunWhole(const SoftmaxPlan& plan, int64_t first, int64_t end, SoftmaxMemory& memory) {
   const auto weights = [&](int64_t piece)
                            HWY_ATTR { return &memory.weights[piece * plan.piece_floats()]; };
-  for (int32_t piece = 0; piece < plan.pieces; ++piece) group.Summarise(piece, weights(piece));
-  group.Merge();
-  for (int32_t piece = 0; piece < plan.pieces; ++piece) group.Write(piece, weights(piece));
+  std::optional<SoftmaxGroup> waiting;
+  for (int64_t index = first; index < end; ++index) {
+    SoftmaxGroup group(plan, index, memory.summaries[index % 2].data());
+    for (int32_t piece = 0; piece < plan.pieces; ++piece) {
+      if (waiting) waiting->Write(piece, weights(piece));
+      const void* next_out = group.Results(waiting ? 0 : piece);
+      if (waiting && piece + 1 < plan.pieces) next_out = waiting->Results(piece + 1);
+      group.Summarise(piece, weights(piece), next_out);
+    }
+    group.Merge();
+    waiting.emplace(group);
+  }
+  for (int32_t piece = 0; piece < plan.pieces; ++piece) waiting->Write(piece, weights(piece));
 }
 
 void RunPart(const SoftmaxPlan& plan, SoftmaxPass pass, int64_t unit, float* weights) {
@@ -41,12 +55,11 @@ void RunPart(const SoftmaxPlan& plan, SoftmaxPass pass, int64_t unit, float* wei
   const auto piece = static_cast<int32_t>(unit % plan.pieces);
   SoftmaxGroup group(plan, index, plan.scratch + index * plan.summary_floats());
   if (pass == SoftmaxPass::kSummarise) {
-    group.Summarise(piece, weights);
+    group.Summarise(piece, weights, nullptr);
   } else if (pass == SoftmaxPass::kMerge) {
     group.Merge();
   } else {
-    group.Recompute(piece, weights);
-    group.Write(piece, weights);
+    group.RecomputeAndWrite(piece, weights);
   }
 }
 
@@ -55,16 +68,16 @@ void RunSoftmaxTask(const SoftmaxPlan& plan, SoftmaxPass pass, int64_t task) {
   [[maybe_unused]] const FlushDenormals flush;
   const int64_t first = task * plan.UnitsPerTask(pass);
   const int64_t end = std::min(first + plan.UnitsPerTask(pass), plan.Units(pass));
-  for (int64_t unit = first; unit < end; ++unit) {
-    if (pass == SoftmaxPass::kWhole) {
-      RunWhole(plan, unit, *memory);
-    } else {
-      RunPart(plan, pass, unit, memory->weights.data());
-    }
+  if (pass == SoftmaxPass::kWhole) {
+    RunWhole(plan, first, end, *memory);
+    return;
   }
+  for (int64_t unit = first; unit < end; ++unit) RunPart(plan, pass, unit, memory->weights.data());
 }
 
-SoftmaxPlan PlanSoftmax(const SoftmaxProblem& problem) { return {problem, kLanes}; }
+SoftmaxPlan PlanSoftmax(const SoftmaxProblem& problem, int32_t threads) {
+  return {problem, kLanes, threads};
+}
 
 }  // namespace
 }  // namespace attnd::cpu::HWY_NAMESPACE
@@ -84,7 +97,7 @@ int64_t CountTasks(const SoftmaxPlan& plan, SoftmaxPass pass) {
 }  // namespace
 
 SoftmaxTraits Softmax::Traits(const SoftmaxProblem& problem) const {
-  const SoftmaxPlan plan = HWY_DYNAMIC_DISPATCH(PlanSoftmax)(problem);
+  const SoftmaxPlan plan = HWY_DYNAMIC_DISPATCH(PlanSoftmax)(problem, pool_->threads());
   const int64_t tasks =
       CountTasks(plan, plan.two_pass() ? SoftmaxPass::kWrite : SoftmaxPass::kWhole);
   const auto threads = static_cast<double>(std::clamp<int64_t>(tasks, 1, pool_->threads()));
@@ -100,7 +113,8 @@ absl::Status Softmax::Run(std::span<const SoftmaxProblem> problems, void* scratc
   double seconds = 0;
   for (const SoftmaxProblem& problem : problems) {
     if (absl::Status status = CheckSoftmax(problem); !status.ok()) return status;
-    SoftmaxPlan& plan = plans.emplace_back(HWY_DYNAMIC_DISPATCH(PlanSoftmax)(problem));
+    SoftmaxPlan& plan =
+        plans.emplace_back(HWY_DYNAMIC_DISPATCH(PlanSoftmax)(problem, pool_->threads()));
     plan.scratch = reinterpret_cast<float*>(free_scratch);
     free_scratch += plan.ScratchBytes();
     seconds += plan.SecondsOnOneCore();

@@ -66,11 +66,18 @@ class SoftmaxGroup {
                         problem_.shape.Along(plan.group_axis) - start_.Along(plan.group_axis))),
         summaries_(summaries) {}
 
-  // Finds a piece's weights, and notes their maximum and sum.
-  HWY_INLINE void Summarise(int32_t piece, float* weights) { Weigh(piece, weights, true); }
+  // Finds a piece's weights, and notes their maximum and sum. `next_out` is the Results of the
+  // piece that will be written next, or null.
+  HWY_INLINE void Summarise(int32_t piece, float* weights, const void* next_out) {
+    Weigh(piece, weights, true, next_out);
+  }
 
-  // Finds the same weights again.
-  void Recompute(int32_t piece, float* weights) { Weigh(piece, weights, false); }
+  // Where a piece starts in the output.
+  HWY_INLINE void* Results(int32_t piece) const {
+    const SoftmaxIndex start = start_.With(problem_.axis, piece * plan_.piece_length);
+    return static_cast<char*>(problem_.out) +
+           ByteOffset(problem_.dtype, Offset(start, problem_.out_strides));
+  }
 
   // Once every piece is summarised, replaces each sum by the factor that finishes its weights.
   HWY_INLINE void Merge() {
@@ -97,6 +104,17 @@ class SoftmaxGroup {
       StoreResults(problem_, block, [factors](int32_t line, int32_t) HWY_ATTR {
         return hn::Set(kFloats, factors[line]);
       });
+    }
+  }
+
+  // The same for a piece whose weights were not kept.
+  void RecomputeAndWrite(int32_t piece, float* weights) {
+    const SoftmaxBlock block = Block(piece, weights);
+    if (IsPlain(block)) {
+      WriteFromX(piece, block);
+    } else {
+      Weigh(piece, weights, false, Results(piece));
+      Write(piece, weights);
     }
   }
 
@@ -129,13 +147,15 @@ class SoftmaxGroup {
   float* Maxima(int64_t piece) const { return summaries_ + 2 * piece * plan_.width; }
   float* Sums(int64_t piece) const { return Maxima(piece) + plan_.width; }
 
-  HWY_NOINLINE void Weigh(int32_t piece, float* weights, bool summarise) {
+  HWY_NOINLINE void Weigh(int32_t piece, float* weights, bool summarise, const void* next_out) {
     const SoftmaxBlock block = Block(piece, weights);
     LoadScores(problem_, block);
-    plan_.across() ? WeighAcross(piece, block, summarise) : WeighAlong(piece, block, summarise);
+    plan_.across() ? WeighAcross(piece, block, summarise)
+                   : WeighAlong(piece, block, summarise, next_out);
   }
 
-  HWY_INLINE void WeighAlong(int32_t piece, const SoftmaxBlock& block, bool summarise) {
+  HWY_INLINE void WeighAlong(int32_t piece, const SoftmaxBlock& block, bool summarise,
+                             const void* next_out) {
     const auto scores = [&](int32_t line) HWY_ATTR {
       return ScoreVectors{block.Floats(line), CeilDiv(block.first.count, kLanes), kLanes};
     };
@@ -145,25 +165,53 @@ class SoftmaxGroup {
     for (int32_t line = 0; summarise && line < lines_; ++line) {
       maxima[line] = hn::ReduceMax(kFloats, scores(line).Max());
     }
-    // Memory would be idle during the exps, so it fetches the x that is likely to come next, and
-    // where these results go unless that would be out of the cache again before they do.
-    const BlockPlace x(block, problem_.x_strides);
-    const BlockPlace out(block, problem_.out_strides);
-    const int64_t ahead = lines_ > 1 ? lines_ * x.pitch : plan_.piece_length;
-    const int64_t bytes = ByteOffset(problem_.dtype, 1);
-    const bool soon =
-        plan_.two_pass() ? !summarise : problem_.line_length() * (4 + 2 * bytes) <= kCacheBytes;
-    for (int32_t line = 0; line < lines_; ++line) {
-      const uintptr_t next = reinterpret_cast<uintptr_t>(problem_.x) + (x.At(line) + ahead) * bytes;
-      const uintptr_t results =
-          soon ? reinterpret_cast<uintptr_t>(problem_.out) + out.At(line) * bytes : next;
-      const Vector sum =
-          scores(line).Weigh(hn::Set(kFloats, maxima[line]), [&](int32_t i) HWY_ATTR {
-            PrefetchAddress(next + i * bytes * kLanes);
-            PrefetchAddress(results + i * bytes * kLanes);
-          });
+    Lookahead ahead = LookAhead(block, next_out);
+    for (int32_t line = 0; line < lines_; ++line, ahead.NextLine()) {
+      const Vector sum = scores(line).Weigh(hn::Set(kFloats, maxima[line]),
+                                            [&](int32_t i) HWY_ATTR { ahead.Fetch(i * kLanes); });
       if (summarise) sums[line] = hn::ReduceSum(kFloats, sum);
     }
+  }
+
+  // What is likely to follow `block` in x and in the mask, and the results at `next_out`.
+  HWY_INLINE Lookahead LookAhead(const SoftmaxBlock& block, const void* next_out) const {
+    const BlockPlace place(block, problem_.x_strides);
+    const int64_t next = place.start + (lines_ > 1 ? lines_ * place.pitch : plan_.piece_length);
+    const Lookahead::Tensor x(problem_.dtype, problem_.x, next, place.pitch);
+    Lookahead ahead = {x, x, x};
+    if (next_out != nullptr) {
+      ahead.out = {problem_.dtype, next_out, 0, problem_.out_strides.Along(block.axis)};
+    }
+    if (lines_ == 1 && HasAdjacentBias(problem_, block)) {
+      const Mask& mask = problem_.mask;
+      ahead.mask = {mask.dtype, mask.data,
+                    problem_.MaskIndex(block.first.start) + block.first.count, 0};
+    }
+    return ahead;
+  }
+
+  // Whether a block is one run of whole vectors in x and out with nothing to apply, like logits.
+  HWY_INLINE bool IsPlain(const SoftmaxBlock& block) const {
+    return !plan_.across() && lines_ == 1 && problem_.mask.data == nullptr && problem_.scale == 1 &&
+           problem_.x_strides.Along(problem_.axis) == 1 &&
+           problem_.out_strides.Along(problem_.axis) == 1 && block.first.count % kLanes == 0;
+  }
+
+  // For a plain block. In one loop, so that reading, exps and writing all overlap.
+  HWY_FLATTEN void WriteFromX(int32_t piece, const SoftmaxBlock& block) {
+    const DType dtype = problem_.dtype;
+    void* out = Results(piece);
+    const Vector max = hn::Set(kFloats, Maxima(piece)[0]);
+    const Vector factor = hn::Set(kFloats, Sums(piece)[0]);
+    const Lookahead ahead =
+        LookAhead(block, static_cast<char*>(out) + ByteOffset(dtype, block.first.count));
+    ToVectors(dtype, problem_.x, Offset(block.first.start, problem_.x_strides), block.first.count,
+              [&](int32_t i, Vector scores) HWY_ATTR {
+                ahead.x.Fetch(i);
+                ahead.out.Fetch(i);
+                const Vector results = hn::Mul(Exp(hn::Sub(scores, max)), factor);
+                FromVectors([&](int32_t) HWY_ATTR { return results; }, kLanes, dtype, out, i);
+              });
   }
 
   HWY_INLINE void WeighAcross(int32_t piece, const SoftmaxBlock& block, bool summarise) {

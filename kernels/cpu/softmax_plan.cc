@@ -42,8 +42,9 @@ SoftmaxAxis InnermostOtherAxis(const SoftmaxProblem& problem) {
 
 }  // namespace
 
-SoftmaxPlan::SoftmaxPlan(const SoftmaxProblem& problem, int32_t lanes)
+SoftmaxPlan::SoftmaxPlan(const SoftmaxProblem& problem, int32_t lanes, int32_t threads)
     : problem(&problem),
+      threads(threads),
       vector_axis(VectorAxis(problem)),
       group_axis(across() ? vector_axis : InnermostOtherAxis(problem)),
       grid(problem.shape),
@@ -71,7 +72,9 @@ int64_t SoftmaxPlan::UnitsPerTask(SoftmaxPass pass) const {
   constexpr int64_t kTaskElements = 32 << 10;
   if (pass == SoftmaxPass::kMerge) return 1;
   const int64_t length = pass == SoftmaxPass::kWhole ? problem->line_length() : piece_length;
-  return CeilDiv(kTaskElements, std::max<int64_t>(length * width, 1));
+  const int64_t enough = CeilDiv(kTaskElements, std::max<int64_t>(length * width, 1));
+  // The groups of a task overlap each other, which is worth more than having very many tasks.
+  return std::max(enough, std::min<int64_t>(Units(pass) / (4 * threads), 16));
 }
 
 std::string_view SoftmaxPlan::Strategy() const {

@@ -16,9 +16,7 @@
 
 namespace attnd::cpu {
 
-// A core's L2 cache on a recent server.
-inline constexpr int64_t kCacheBytes = 1280 << 10;
-// The most weights that a thread keeps there.
+// The most weights that a thread keeps: about a core's L2 cache on a recent server.
 inline constexpr int64_t kKeptWeights = 256 << 10;
 // What one lane adds up in a piece. A float that has taken many more terms drops the low bits of
 // the next, so pieces are added as doubles.
@@ -34,7 +32,7 @@ enum class SoftmaxPass : uint8_t {
 
 struct SoftmaxPlan {
   // `problem` has passed CheckSoftmax, and must outlive this. A vector holds `lanes` floats.
-  SoftmaxPlan(const SoftmaxProblem& problem, int32_t lanes);
+  SoftmaxPlan(const SoftmaxProblem& problem, int32_t lanes, int32_t threads);
 
   bool across() const { return vector_axis != problem->axis; }
   bool two_pass() const { return int64_t{problem->line_length()} * width > kKeptWeights; }
@@ -59,6 +57,8 @@ struct SoftmaxPlan {
   double SecondsOnOneCore() const;
 
   const SoftmaxProblem* problem;
+  // They decide the size of tasks, and no bit of a result.
+  int32_t threads;
   SoftmaxAxis vector_axis;
   // From one line of a group to the next.
   SoftmaxAxis group_axis;

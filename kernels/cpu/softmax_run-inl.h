@@ -74,6 +74,38 @@ HWY_INLINE int64_t ByteOffset(DType dtype, int64_t index) {
   return index * (BitsPerElement(dtype) / 8);
 }
 
+// Memory would be idle during the exps, so they fetch what is needed next. It is only a guess, and
+// may lie outside the tensors.
+struct Lookahead {
+  struct Tensor {
+    Tensor(DType dtype, const void* data, int64_t start, int64_t pitch)
+        : element_bytes(ByteOffset(dtype, 1)),
+          line_bytes(pitch * element_bytes),
+          address(reinterpret_cast<uintptr_t>(data) + start * element_bytes) {}
+
+    HWY_INLINE void Fetch(int32_t i) const { PrefetchAddress(address + i * element_bytes); }
+    HWY_INLINE void NextLine() { address += line_bytes; }
+
+    int64_t element_bytes;
+    int64_t line_bytes;
+    uintptr_t address;
+  };
+
+  HWY_INLINE void Fetch(int32_t i) const {
+    x.Fetch(i);
+    mask.Fetch(i);
+    out.Fetch(i);
+  }
+  HWY_INLINE void NextLine() {
+    x.NextLine();
+    mask.NextLine();
+    out.NextLine();
+  }
+
+  // One that has nothing to fetch repeats x, which is cheaper than a branch.
+  Tensor x, mask, out;
+};
+
 // ToFloats for up to a step of elements, `stride` apart.
 HWY_INLINE void GatherFloats(DType dtype, const void* data, int64_t start, int64_t stride,
                              int32_t count, float* to) {
@@ -159,8 +191,36 @@ HWY_NOINLINE inline void MaskScores(const SoftmaxProblem& problem, const Softmax
   }
 }
 
+// Whether each run's mask is additive and lies in one stretch of memory.
+HWY_INLINE bool HasAdjacentBias(const SoftmaxProblem& problem, const SoftmaxBlock& block) {
+  return problem.mask.IsAdditive() && block.first.axis == SoftmaxAxis::kColumn &&
+         problem.mask.column_stride == 1;
+}
+
+// MaskScores for such a block, in one pass over whole runs.
+HWY_INLINE void AddAdjacentBias(const SoftmaxProblem& problem, const SoftmaxBlock& block) {
+  const Mask& mask = problem.mask;
+  const Vector hidden = hn::Set(kFloats, kHidden);
+  const SoftmaxRun starts = {block.first.start, block.axis, block.runs};
+  int64_t index = 0;
+  Vector slope = hn::Zero(kFloats);
+  for (int32_t run = 0; run < block.runs; ++run, index += mask.row_stride) {
+    if (run == 0 || block.axis != SoftmaxAxis::kRow) {
+      const SoftmaxIndex start = starts.At(run);
+      index = problem.MaskIndex(start);
+      slope = hn::Set(kFloats, MaskSlope(problem.max_bias, start.head, problem.shape.head));
+    }
+    float* scores = block.Floats(run);
+    ToVectors(mask.dtype, mask.data, index, block.first.count,
+              [&](int32_t i, Vector bias) HWY_ATTR {
+                const Vector score = hn::MulAdd(slope, bias, hn::Load(kFloats, scores + i));
+                hn::Store(hn::IfThenElse(hn::Eq(bias, hidden), hidden, score), kFloats, scores + i);
+              });
+  }
+}
+
 // Each run is padded with hidden scores to whole vectors.
-HWY_FLATTEN inline void LoadScores(const SoftmaxProblem& problem, const SoftmaxBlock& block) {
+HWY_INLINE void LoadScores(const SoftmaxProblem& problem, const SoftmaxBlock& block) {
   constexpr int32_t kRunsAhead = 8;
   const DType dtype = problem.dtype;
   const float scale = problem.scale;
@@ -171,13 +231,23 @@ HWY_FLATTEN inline void LoadScores(const SoftmaxProblem& problem, const SoftmaxB
   for (int32_t run = 0; run < block.runs; ++run) {
     if (far_apart) PrefetchElements(dtype, problem.x, x.At(run + kRunsAhead), length);
     float* scores = block.Floats(run);
+    if (x.step == 1) {
+      ToVectors(dtype, problem.x, x.At(run), length, [&](int32_t i, Vector values) HWY_ATTR {
+        hn::Store(hn::Mul(values, hn::Set(kFloats, scale)), kFloats, scores + i);
+      });
+      continue;
+    }
     for (int32_t first = 0; first < length; first += kStepKeys) {
       const int32_t count = std::min(kStepKeys, length - first);
       GatherFloats(dtype, problem.x, x.At(run, first), x.step, count, scores + first);
     }
     if (scale != 1) Scale(scores, length, scale);
   }
-  if (problem.mask.data != nullptr) MaskScores(problem, block);
+  if (HasAdjacentBias(problem, block)) {
+    AddAdjacentBias(problem, block);
+  } else if (problem.mask.data != nullptr) {
+    MaskScores(problem, block);
+  }
   const int32_t odd = length % kLanes;
   const auto real = hn::FirstN(kFloats, odd);
   for (int32_t run = 0; odd != 0 && run < block.runs; ++run) {
@@ -189,8 +259,8 @@ HWY_FLATTEN inline void LoadScores(const SoftmaxProblem& problem, const SoftmaxB
 
 // Stores the floats times `factor(run, i)`, which gives the vector of factors from element i on.
 template <typename Factor>
-HWY_FLATTEN void StoreResults(const SoftmaxProblem& problem, const SoftmaxBlock& block,
-                              const Factor& factor) {
+HWY_INLINE void StoreResults(const SoftmaxProblem& problem, const SoftmaxBlock& block,
+                             const Factor& factor) {
   const DType dtype = problem.dtype;
   const int32_t length = block.first.count;
   const BlockPlace out(block, problem.out_strides);

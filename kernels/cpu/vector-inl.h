@@ -8,6 +8,7 @@
 #endif
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <numbers>
 #include <type_traits>
@@ -29,8 +30,8 @@ inline constexpr int32_t kLanes = hn::MaxLanes(kFloats);
 // Where the processor cannot convert float16, Highway's emulation turns infinities into numbers.
 inline constexpr bool kConvertsFloat16 = HWY_TARGET != HWY_SSE2 && HWY_TARGET != HWY_EMU128;
 
-template <typename T>
-HWY_INLINE void Widen(const T* from, int32_t count, float* to) {
+template <typename T, typename Sink>
+HWY_INLINE void Widen(const T* from, int32_t count, const Sink& to) {
   const hn::Rebind<T, FloatTag> stored;
   const auto widen = [](auto vector) HWY_ATTR {
     if constexpr (std::is_same_v<T, float>) {
@@ -40,15 +41,15 @@ HWY_INLINE void Widen(const T* from, int32_t count, float* to) {
     }
   };
   int32_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-    hn::Store(widen(hn::LoadU(stored, from + i)), kFloats, to + i);
-  }
-  if (i < count) hn::Store(widen(hn::LoadN(stored, from + i, count - i)), kFloats, to + i);
+  for (; i + kLanes <= count; i += kLanes) to(i, widen(hn::LoadU(stored, from + i)));
+  if (i < count) to(i, widen(hn::LoadN(stored, from + i, count - i)));
 }
 
-// Converts `count` elements from data[start] on, and reads no others. `to` is aligned, and is
-// padded with zeros to whole vectors.
-inline void ToFloats(DType dtype, const void* data, int64_t start, int32_t count, float* to) {
+// Reads `count` elements from data[start] on, and no others. `to(i, vector)` takes the vector that
+// starts with element i; the last is padded with zeros.
+template <typename Sink>
+HWY_INLINE void ToVectors(DType dtype, const void* data, int64_t start, int32_t count,
+                          const Sink& to) {
   if (dtype == DType::kFloat32) {
     Widen(static_cast<const float*>(data) + start, count, to);
   } else if (dtype == DType::kBFloat16) {
@@ -56,9 +57,20 @@ inline void ToFloats(DType dtype, const void* data, int64_t start, int32_t count
   } else if constexpr (kConvertsFloat16) {
     Widen(static_cast<const hwy::float16_t*>(data) + start, count, to);
   } else {
-    std::fill(to + count, to + RoundUp(count, kLanes), 0.0F);
-    for (int32_t i = 0; i < count; ++i) to[i] = LoadFloat(dtype, data, start + i);
+    for (int32_t i = 0; i < count; i += kLanes) {
+      HWY_ALIGN std::array<float, kLanes> lanes = {};
+      for (int32_t lane = 0; lane < std::min(kLanes, count - i); ++lane) {
+        lanes[lane] = LoadFloat(dtype, data, start + i + lane);
+      }
+      to(i, hn::Load(kFloats, lanes.data()));
+    }
   }
+}
+
+// The same into aligned memory.
+inline void ToFloats(DType dtype, const void* data, int64_t start, int32_t count, float* to) {
+  ToVectors(dtype, data, start, count,
+            [to](int32_t i, Vector values) HWY_ATTR { hn::Store(values, kFloats, to + i); });
 }
 
 // Starts to bring a cache line into the L2 cache. The address need not be valid.

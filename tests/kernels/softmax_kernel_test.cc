@@ -271,6 +271,27 @@ TEST(CpuSoftmax, NoBitDependsOnTheNumberOfThreads) {
   EXPECT_TRUE(SoftmaxCase::Run(alone, cases) == SoftmaxCase::Run(shared, cases));
 }
 
+TEST(CpuSoftmax, LongLinesThatOverlapOnOneThreadMatchTheReference) {
+  cpu::ThreadPool one(1);
+  Dice dice(11);
+  Specs specs;
+  for (const DType dtype : kFloatDTypes) {
+    specs.push_back({.dtype = dtype, .shape = {1, 3, 5, 33'001}});
+    specs.push_back(WithOptions(dice, specs.back()));
+    specs.back().out.reset();
+  }
+  ExpectTheReference({std::make_unique<HostMemory>(), std::make_unique<cpu::Softmax>(one)}, specs);
+}
+
+TEST(CpuSoftmax, UnmaskedLinesOfTwoPassesHeedScaleAndStrides) {
+  constexpr SoftmaxIndex kShape = {1, 1, 1, 270'001};
+  ExpectTheReference(*OpenCpu<SoftmaxBackend, cpu::Softmax>(),
+                     {{.shape = kShape, .scale = 0.3F},
+                      {.shape = kShape, .x = {.step = 2}},
+                      {.shape = kShape, .out = Layout{.step = -1}},
+                      {.shape = kShape, .sinks = true, .out = std::nullopt}});
+}
+
 TEST(ReferenceSoftmax, RunWritesWhatItsLinesCompute) {
   Dice dice(10);
   Specs specs;
