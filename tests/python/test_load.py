@@ -176,8 +176,6 @@ def test_a_server_that_refuses_the_workload_ends_the_run_at_once():
 
 def test_the_workload_in_the_manual_runs(server, measure, tmp_path):
     manual = ROOT / "docs/load-testing.md"
-    if not manual.exists():
-        pytest.skip("a bundle has no manual")
     path = tmp_path / "manual.json"
     path.write_text(re.search(r"```json\n(.*?)```", manual.read_text(), re.DOTALL)[1])
     report, _ = measure(server.address, "--workload", path, "--length", "8", "--verify")
