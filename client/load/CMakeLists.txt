@@ -11,7 +11,8 @@ add_library(attnd_load STATIC
   stateless_source.cc tables.cc tally.cc workload.cc)
 target_link_libraries(attnd_load
   PUBLIC attnd_client attnd_kernels attnd_load_proto absl::status_macros
-  PRIVATE attnd_engine attnd_kernels_reference absl::strings absl::synchronization)
+  PRIVATE attnd_engine attnd_kernels_cpu attnd_kernels_reference absl::strings
+          absl::synchronization)
 
 add_executable(attnd-load flags.cc main.cc)
 target_compile_definitions(attnd-load PRIVATE ATTND_VERSION="${PROJECT_VERSION}")

@@ -1,6 +1,5 @@
 #include "client/load/driver.h"
 
-#include <sched.h>
 #include <sys/prctl.h>
 
 #include <algorithm>
@@ -13,6 +12,7 @@
 #include <vector>
 
 #include "client/load/tally.h"
+#include "kernels/cpu/thread_pool.h"
 
 namespace attnd::load {
 namespace {
@@ -21,12 +21,6 @@ constexpr auto kProgressPeriod = std::chrono::milliseconds(250);
 
 Clock::duration Seconds(double seconds) {
   return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
-}
-
-int UsableCores() {
-  cpu_set_t cores;
-  sched_getaffinity(0, sizeof cores, &cores);
-  return CPU_COUNT(&cores);
 }
 
 class Driver {
@@ -129,10 +123,10 @@ class Driver {
 
   void AddWarnings(Run& run) const {
     const Figures& total = run.total();
-    if (run.generator_cores() > 0.7 * UsableCores()) {
+    if (const int cores = cpu::UsableProcessors(); run.generator_cores() > 0.7 * cores) {
       run.add_warnings(std::format(
           "the generator was the bottleneck, or nearly: it kept {:.1f} of its {} cores busy",
-          run.generator_cores(), UsableCores()));
+          run.generator_cores(), cores));
     }
     const double late_ms = lateness_.Quantile(0.99);
     if (late_ms > std::max(1.0, total.latency_ms().p99() / 4)) {

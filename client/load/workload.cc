@@ -15,9 +15,12 @@
 #include "google/protobuf/json/json.h"
 #include "kernels/attention.h"
 #include "kernels/gated_delta.h"
+#include "server/engine/errors.h"
 
 namespace attnd::load {
 namespace {
+
+using engine::Invalid;
 
 constexpr int32_t kFormatVersion = 1;
 constexpr int kMostKinds = 64;
@@ -26,11 +29,6 @@ constexpr int32_t kLongest = 1 << 24;
 constexpr double kMostRequestBytes = 2.0 * (1 << 30);
 // Each cache has a thread.
 constexpr int32_t kMostCaches = 1024;
-
-template <typename... Parts>
-absl::Status Invalid(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
-}
 
 std::string Quoted(std::string_view text) {
   return absl::StrCat("\"", absl::Utf8SafeCEscape(text), "\"");

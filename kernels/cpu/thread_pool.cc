@@ -1,8 +1,15 @@
 #include "kernels/cpu/thread_pool.h"
 
+#include <sched.h>
+
 #include <algorithm>
 
 namespace attnd::cpu {
+
+int UsableProcessors() {
+  cpu_set_t set;
+  return sched_getaffinity(0, sizeof(set), &set) == 0 ? CPU_COUNT(&set) : CPU_SETSIZE;
+}
 
 // Lives on its caller's stack, which is why the caller waits for every worker to leave it.
 struct ThreadPool::Loop {

@@ -12,6 +12,9 @@
 
 namespace attnd::cpu {
 
+// Those that the calling thread may run on.
+int UsableProcessors();
+
 // Runs parallel loops for any number of callers at once. Each caller works on its own loop and the
 // workers take turns among all of them, so a short loop never waits for a long one. Thread-safe.
 class ThreadPool {

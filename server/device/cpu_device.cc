@@ -1,6 +1,5 @@
 #include "server/device/cpu_device.h"
 
-#include <sched.h>
 #include <sys/mman.h>
 
 #include <cerrno>
@@ -26,11 +25,6 @@ constexpr int64_t kDefaultCacheBytes = int64_t{4} << 30;
 constexpr size_t kReturnedBytes = size_t{128} << 20;
 // A multiple of any page size.
 constexpr size_t kPageMultiple = size_t{2} << 20;
-
-int UsableProcessors() {
-  cpu_set_t set;
-  return sched_getaffinity(0, sizeof(set), &set) == 0 ? CPU_COUNT(&set) : CPU_SETSIZE;
-}
 
 // Does everything at once on the calling thread, straight in the device's memory.
 class CpuSlot final : public Slot {
@@ -134,7 +128,7 @@ absl::StatusOr<std::unique_ptr<Device>> OpenCpuDevice(const CpuDeviceOptions& op
         errno, absl::StrCat("cannot map ", bytes, " bytes (--device-memory and --cache-memory)"));
   }
   return std::make_unique<CpuDevice>(
-      options.threads > 0 ? options.threads : UsableProcessors(), options.slots,
+      options.threads > 0 ? options.threads : cpu::UsableProcessors(), options.slots,
       std::span(static_cast<std::byte*>(mapping), bytes), batch_bytes, cache_bytes);
 }
 

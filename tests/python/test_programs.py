@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from drop_in_support import download, import_transformers
 from support import DEVICE, HAS_GPU, ROOT, Server, run, server_binary
 
 import attnd
@@ -25,14 +26,7 @@ def test_the_example_gets_an_accurate_result(server):
 
 
 def test_gpt2_writes_the_same_text_with_its_cache_on_the_server(server):
-    transformers = pytest.importorskip("transformers", minversion="5.27")
-    try:
-        transformers.AutoConfig.from_pretrained(GPT2)
-    except OSError as error:
-        # GPU machines are often offline. Anywhere else, a failed download is a failure.
-        if not HAS_GPU:
-            raise
-        pytest.skip(f"{GPT2} cannot be downloaded: {error}")
+    download(import_transformers().AutoConfig, GPT2)
     example = [sys.executable, ROOT / "client/examples/gpt2_generate.py", "--model", GPT2]
     prompt = "Four score and seven years ago our fathers"
     done = run(*example, prompt, "--tokens", "60", timeout=900, ATTND_ADDRESS=server.address)

@@ -1,14 +1,13 @@
 """What the PyTorch and Transformers drop-ins share: their clients, and PyTorch's modes."""
 
 import functools
-import os
 
 import torch
 
 from attnd import _values
 from attnd._client import Client
 from attnd._errors import InvalidArgument
-from attnd._operations import DEFAULT_ADDRESS
+from attnd._operations import DEFAULT_ADDRESS, default_address
 
 # A client that drops out of here stays open for the calls and caches that still hold it.
 _client_of = functools.lru_cache(maxsize=16)(Client)
@@ -17,7 +16,7 @@ _client_of = functools.lru_cache(maxsize=16)(Client)
 def client(address: str | None) -> Client:
     """The shared client of `address`, or of $ATTND_ADDRESS as it is now."""
     check_address(address)
-    return _client_of(address or os.environ.get("ATTND_ADDRESS") or DEFAULT_ADDRESS)
+    return _client_of(address or default_address())
 
 
 def check_address(address: object) -> None:

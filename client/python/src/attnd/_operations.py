@@ -27,6 +27,10 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 Outcome = TypeVar("Outcome")
 
 
+def default_address() -> str:
+    return os.environ.get("ATTND_ADDRESS") or DEFAULT_ADDRESS
+
+
 class Operations(abc.ABC, Generic[Outcome]):
     """`Outcome` is a call's result, or a coroutine that gives it."""
 
@@ -37,7 +41,7 @@ class Operations(abc.ABC, Generic[Outcome]):
         `connections` TCP connections.
         """
         if address is None:
-            address = os.environ.get("ATTND_ADDRESS") or DEFAULT_ADDRESS
+            address = default_address()
         if not isinstance(address, str) or not address:
             raise _values.refusal("address", address, f'a string such as "{DEFAULT_ADDRESS}"')
         self.address = address
