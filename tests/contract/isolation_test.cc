@@ -187,17 +187,22 @@ TEST_P(AttentionContract, PoisonInAnotherRequestOfTheBatchChangesNoBit) {
 }
 
 TEST_P(AttentionContract, PoisonLeftByAnEarlierRequestChangesNoBit) {
-  // An odd head size, so that stale bytes could lie in the padding of each head as well.
-  const Request request = Normal({.q_lens = {3, 1}, .kv_lens = {5, 2}, .key_size = 21});
-  TestServer fresh(backend().open(16 << 20, 1 << 20).value());
-  const Answer first = fresh.Attend(request);
-  for (const float poison : {kNan, kInf}) {
-    Request earlier = Poisoned(Normal({.q_lens = {70}, .kv_lens = {140}, .key_size = 24}), poison);
-    *earlier.mutable_mask() = RandomMask(v1::DTYPE_FLOAT32, {70, 140});
-    ASSERT_EQ(fresh.Attend(earlier).status(), absl::OkStatus());
-    EXPECT_TRUE(SameBits(first, fresh.Attend(request))) << poison;
+  // On a GPU, these get the kernels for prefill and for decode.
+  for (const int32_t queries : {5, 3}) {
+    if (queries == 3 && backend().as_prefill) continue;
+    // An odd head size, so that stale bytes could lie in the padding of each head as well.
+    const Request request = Normal({.q_lens = {queries, 1}, .kv_lens = {5, 2}, .key_size = 21});
+    TestServer fresh(backend().open(16 << 20, 1 << 20).value());
+    const Answer first = fresh.Attend(request);
+    for (const float poison : {kNan, kInf}) {
+      Request earlier =
+          Poisoned(Normal({.q_lens = {70}, .kv_lens = {140}, .key_size = 24}), poison);
+      *earlier.mutable_mask() = RandomMask(v1::DTYPE_FLOAT32, {70, 140});
+      ASSERT_EQ(fresh.Attend(earlier).status(), absl::OkStatus());
+      EXPECT_TRUE(SameBits(first, fresh.Attend(request))) << poison;
+    }
+    EXPECT_TRUE(SameBits(first, Attend(request)));
   }
-  EXPECT_TRUE(SameBits(first, Attend(request)));
 }
 
 }  // namespace

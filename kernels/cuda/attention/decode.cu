@@ -162,6 +162,10 @@ class Warp {
     PackedFragment<kDType, kKeys> weights[1];
     weights[0].Pack(scores[0]);
     AddProduct(out, weights, tiles.v);
+    // The tensor cores have time to spare, so they also take what rounding the weights left over.
+    scores[0].ForEach([&](float& weight, int half, int i) { weight -= weights[0](half, i); });
+    weights[0].Pack(scores[0]);
+    AddProduct(out, weights, tiles.v);
   }
 
   __device__ __forceinline__ void LeavePart(const OnlineSoftmax& softmax, Fragment<kSize>& out) {
