@@ -8,7 +8,7 @@
 #include "absl/time/clock.h"
 #include "attnd/client.h"
 #include "client/cpp/cache_call.h"
-#include "client/cpp/payload.h"
+#include "client/cpp/tensor_form.h"
 
 namespace attnd {
 namespace {

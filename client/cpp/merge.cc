@@ -9,7 +9,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "attnd/tensor.h"
-#include "client/cpp/payload.h"
+#include "client/cpp/tensor_form.h"
 
 namespace attnd {
 namespace {

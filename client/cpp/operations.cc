@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "client/cpp/tensor_form.h"
+
 namespace attnd::client_internal {
 namespace {
 
@@ -16,16 +18,12 @@ double Axis(const v1::Tensor& tensor, int from_right) {
   return axis < 0 ? 1 : static_cast<double>(tensor.shape(axis));
 }
 
-double ElementBytes(const v1::Tensor& tensor) {
-  return tensor.dtype() == v1::DTYPE_FLOAT32 ? 4 : 2;
-}
-
 double AttentionReplyBytes(const v1::AttentionRequest& request) {
   const v1::Tensor& q = request.q();
   // Without v, only the cache knows the size. Guessing high at worst puts a large reply in chunks.
   const double value_size = request.has_v() ? Axis(request.v(), 1) : kLargestValueSize;
   return Axis(q, 4) * Axis(q, 3) * Axis(q, 2) *
-         (value_size * ElementBytes(q) + (request.return_lse() ? 4 : 0));
+         (value_size * FloatBytes(q.dtype()) + (request.return_lse() ? 4 : 0));
 }
 
 double GatedDeltaReplyBytes(const v1::GatedDeltaRequest& request) {
@@ -37,7 +35,7 @@ double GatedDeltaReplyBytes(const v1::GatedDeltaRequest& request) {
   const double state_heads = std::max(Axis(request.k(), head_axis), Axis(request.v(), head_axis));
   const double out_heads = std::max(Axis(q, head_axis), state_heads);
   return Axis(request.v(), 1) *
-         (tokens * out_heads * ElementBytes(q) + states * state_heads * Axis(q, 1) * 4);
+         (tokens * out_heads * FloatBytes(q.dtype()) + states * state_heads * Axis(q, 1) * 4);
 }
 
 }  // namespace

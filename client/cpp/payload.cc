@@ -1,14 +1,11 @@
 #include "client/cpp/payload.h"
 
 #include <cstdint>
-#include <string>
 #include <vector>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
-#include "absl/strings/strip.h"
-#include "absl/types/span.h"
+#include "attnd/v1/tensor.pb.h"
+#include "client/cpp/tensor_form.h"
 #include "google/protobuf/descriptor.h"
 
 namespace attnd::client_internal {
@@ -57,26 +54,6 @@ std::vector<Part> PartsOf(Message& message) {
   return parts;
 }
 
-absl::StatusOr<int64_t> BytesNeeded(std::string_view name, int dtype,
-                                    absl::Span<const int64_t> shape) {
-  const auto refuse = [&](std::string_view reason) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(name, " has ", DescribeForm(dtype, shape), ", but ", reason));
-  };
-  if (dtype == v1::DTYPE_UNSPECIFIED || !v1::DType_IsValid(dtype)) {
-    return refuse("the dtype must be float32, float16, bfloat16 or bool");
-  }
-  int64_t bytes = dtype == v1::DTYPE_FLOAT32 ? 4 : 2;
-  if (dtype == v1::DTYPE_BOOL) bytes = 1;
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    int64_t size = shape[axis];
-    if (size < 0) return refuse("no size may be negative");
-    if (dtype == v1::DTYPE_BOOL && axis + 1 == shape.size()) size = size / 8 + (size % 8 != 0);
-    if (__builtin_mul_overflow(bytes, size, &bytes)) return refuse("its size overflows 64 bits");
-  }
-  return bytes;
-}
-
 // These two pass a bad dtype or shape. The server refuses that at the header, and knows its limits.
 absl::Status CheckData(std::string_view name, const v1::Tensor& tensor) {
   if (!BytesNeeded(name, tensor.dtype(), tensor.shape()).ok()) return absl::OkStatus();
@@ -98,22 +75,6 @@ absl::Status CheckData(std::string_view name, const v1::MaskList& masks) {
 }
 
 }  // namespace
-
-std::string DescribeForm(int dtype, absl::Span<const int64_t> shape) {
-  const std::string name =
-      absl::AsciiStrToLower(absl::StripPrefix(v1::DType_Name(dtype), "DTYPE_"));
-  return absl::StrCat("shape [", absl::StrJoin(shape, ", "), "] in ",
-                      name.empty() ? absl::StrCat("dtype ", dtype) : name);
-}
-
-absl::Status CheckByteCount(std::string_view name, const v1::Tensor& tensor) {
-  const absl::StatusOr<int64_t> bytes = BytesNeeded(name, tensor.dtype(), tensor.shape());
-  if (!bytes.ok()) return bytes.status();
-  if (tensor.data().size() == static_cast<size_t>(*bytes)) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat(name, " has ", tensor.data().size(), " bytes, but ",
-                   DescribeForm(tensor.dtype(), tensor.shape()), " needs ", *bytes));
-}
 
 absl::StatusOr<absl::Cord> TakePayload(Message& message) {
   absl::Cord payload;

@@ -10,7 +10,7 @@
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "client/cpp/payload.h"
+#include "client/cpp/tensor_form.h"
 
 namespace attnd {
 namespace {
