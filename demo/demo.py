@@ -1,12 +1,10 @@
 """Sends tensors recorded from GPT-2 and MiniLM to attnd, and prints errors and timings."""
 
 import argparse
-import contextlib
 import statistics
-import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,22 +41,6 @@ def load_recordings(folder: Path) -> list[Recording]:
     if not paths:
         sys.exit(f"there are no recordings in {folder}")
     return [Recording(path.stem, dict(np.load(path))) for path in paths]
-
-
-@contextlib.contextmanager
-def started_server(binary: str, device: str) -> Iterator[str]:
-    """Runs the server on a free loopback port, and gives its address."""
-    command = [binary, "--listen", "127.0.0.1:0", "--device", device]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            for line in server.stdout or ():
-                print(line, end="", flush=True)
-                if line.startswith("listening on "):
-                    yield line.split()[-1]
-                    return
-            sys.exit(f"{binary} exited with status {server.wait()} before it was ready")
-        finally:
-            server.terminate()
 
 
 def send(client: attnd.Client, recording: Recording, *, verify: bool) -> Answer:
@@ -176,11 +158,12 @@ def main() -> None:
         parser.error("--device needs --server: a running server has chosen its device")
     recordings = load_recordings(arguments.recordings)
 
-    server: contextlib.AbstractContextManager[str] = contextlib.nullcontext(arguments.address)
-    if arguments.server:
-        server = started_server(arguments.server, arguments.device or "auto")
     try:
-        with server as address, attnd.Client(address) as client:
+        with (
+            attnd.serve("--device", arguments.device or "auto", executable=arguments.server)
+            if arguments.server
+            else attnd.Client(arguments.address)
+        ) as client:
             passed = run(client, recordings)
     except (attnd.Error, OSError) as error:
         sys.exit(f"demo failed: {error}")
