@@ -27,6 +27,9 @@
 namespace attnd {
 namespace {
 
+// Waiting for this much copying is done asleep. Waking is slow beside less, which is polled for.
+constexpr size_t kLeastBytesToSleepFor = size_t{8} << 20;
+
 template <auto kDestroy>
 struct Destroyer {
   void operator()(auto* handle) const { kDestroy(handle); }
@@ -62,6 +65,7 @@ class CudaSlot final : public Slot {
     buffers_[0].data = staging.data();
     buffers_[1].data = staging.data() + piece_bytes_;
     absl::Status status = CreateEvent(cudaEventDefault, first_launch_began_);
+    status.Update(CreateEvent(cudaEventBlockingSync | cudaEventDisableTiming, wakes_host_));
     for (Event& event : launch_ended_) status.Update(CreateEvent(cudaEventDefault, event));
     for (Buffer& buffer : buffers_)
       status.Update(CreateEvent(cudaEventDisableTiming, buffer.copied));
@@ -161,7 +165,12 @@ class CudaSlot final : public Slot {
 
   absl::Status WaitUntilIdle() {
     if (idle_) return absl::OkStatus();
-    ATTND_RETURN_IF_CUDA_FAILS(cudaStreamSynchronize, stream_.get());
+    if (std::exchange(pinned_bytes_, 0) >= kLeastBytesToSleepFor) {
+      ATTND_RETURN_IF_CUDA_FAILS(cudaEventRecord, wakes_host_.get(), stream_.get());
+      ATTND_RETURN_IF_CUDA_FAILS(cudaEventSynchronize, wakes_host_.get());
+    } else {
+      ATTND_RETURN_IF_CUDA_FAILS(cudaStreamSynchronize, stream_.get());
+    }
     idle_ = true;
     --*busy_slots_;
     return absl::OkStatus();
@@ -184,6 +193,7 @@ class CudaSlot final : public Slot {
   // In pieces, between which other slots' small copies get their turn at the copy engine.
   absl::Status QueuePinned(std::byte* to, const std::byte* from, size_t bytes) {
     ABSL_RETURN_IF_ERROR(BeginQueueing());
+    pinned_bytes_ += bytes;
     for (size_t offset = 0; offset < bytes; offset += piece_bytes_) {
       ATTND_RETURN_IF_CUDA_FAILS(cudaMemcpyAsync, to + offset, from + offset,
                                  std::min(piece_bytes_, bytes - offset), cudaMemcpyDefault,
@@ -204,6 +214,9 @@ class CudaSlot final : public Slot {
   // Each call to the driver takes microseconds, which a decode step cannot spare.
   bool idle_ = true;
   int64_t launches_ = 0;
+  // Queued by QueuePinned since the stream was last idle.
+  size_t pinned_bytes_ = 0;
+  Event wakes_host_;
   Event first_launch_began_;
   std::array<Event, 2> launch_ended_;
 };

@@ -97,6 +97,15 @@ class Device {
   virtual const CopyKernel& copy_kernel() const = 0;
 };
 
+// Null if none of them has a need to.
+inline absl::StatusOr<std::shared_ptr<void>> PinForAll(
+    std::span<const std::unique_ptr<Device>> devices, std::span<std::byte> host) {
+  for (const auto& device : devices) {
+    if (auto pin = device->Pin(host); !pin.ok() || *pin != nullptr) return pin;
+  }
+  return nullptr;
+}
+
 }  // namespace attnd
 
 #endif  // ATTND_SERVER_DEVICE_DEVICE_H_

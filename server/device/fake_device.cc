@@ -133,6 +133,14 @@ class FakeSlot final : public Slot, public FakeStream {
     return absl::OkStatus();
   }
 
+  absl::Status DownloadPinned(std::span<const std::byte> source, std::byte* to) override {
+    ++pinned_downloads_;
+    used_.emplace_back(const_cast<std::byte*>(source.data()), source.size());
+    ABSL_RETURN_IF_ERROR(controls_->TakeFailure(Step::kDownload));
+    Queue([source, to] { std::ranges::copy(source, to); });
+    return absl::OkStatus();
+  }
+
   absl::StatusOr<double> Finish() override {
     Wait();
     for (const std::span<std::byte> block : std::exchange(used_, {})) {
@@ -158,6 +166,7 @@ class FakeSlot final : public Slot, public FakeStream {
 
   int64_t uploads() const { return uploads_; }
   int64_t launches() const { return launches_; }
+  int64_t pinned_downloads() const { return pinned_downloads_; }
 
  private:
   // Runs `work` on another thread, a little while after all that was queued before.
@@ -189,6 +198,7 @@ class FakeSlot final : public Slot, public FakeStream {
   std::minstd_rand random_;
   std::atomic<int64_t> uploads_ = 0;
   std::atomic<int64_t> launches_ = 0;
+  std::atomic<int64_t> pinned_downloads_ = 0;
   std::vector<std::span<std::byte>> used_;
   // The queued work writes these, and the slot's own thread touches them only after waiting.
   std::chrono::duration<double> computing_{};
@@ -210,6 +220,10 @@ class FakeDeviceImpl final : public FakeDevice {
   absl::Status CheckUsable() override { return controls_.Breakage(); }
   std::span<std::byte> memory() override { return memory_.bytes; }
   std::span<std::byte> cache_memory() const override { return cache_memory_.bytes; }
+  absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte> host) override {
+    ABSL_RETURN_IF_ERROR(controls_.TakeFailure(Step::kPin));
+    return std::shared_ptr<void>(host.data(), [](void*) {});
+  }
   int slot_count() const override { return static_cast<int>(slots_.size()); }
   Slot& slot(int index) override { return slots_[index]; }
   const AttentionKernel& AttentionKernelFor(const AttentionShape& /*shape*/,
@@ -235,6 +249,7 @@ class FakeDeviceImpl final : public FakeDevice {
 
   int64_t uploads() const override { return Sum(&FakeSlot::uploads); }
   int64_t launches() const override { return Sum(&FakeSlot::launches); }
+  int64_t pinned_downloads() const override { return Sum(&FakeSlot::pinned_downloads); }
   int64_t uploads_on_slot(int index) const override { return slots_[index].uploads(); }
 
  private:

@@ -23,7 +23,7 @@ struct FakeDeviceOptions {
 // pieces, and keeps NaN in all memory and staging that no batch is using. Thread-safe.
 class FakeDevice : public Device {
  public:
-  enum class Step : uint8_t { kUpload, kLaunch, kDownload, kFinish };
+  enum class Step : uint8_t { kUpload, kLaunch, kDownload, kFinish, kPin };
 
   static std::unique_ptr<FakeDevice> Create(const FakeDeviceOptions& options = {});
 
@@ -44,6 +44,7 @@ class FakeDevice : public Device {
   // Calls so far, on all slots. A batch is one upload and any number of launches.
   virtual int64_t uploads() const = 0;
   virtual int64_t launches() const = 0;
+  virtual int64_t pinned_downloads() const = 0;
   virtual int64_t uploads_on_slot(int index) const = 0;
 };
 

@@ -10,6 +10,7 @@ add_library(attnd_engine STATIC
   batch/plan_builder.cc
   batch/reply_pool.cc
   batch/run_batch.cc
+  batch/streaming_copy.cc
   batch/transfer.cc
   cache/copy_list.cc
   cache/host_operations.cc
@@ -42,7 +43,10 @@ add_library(attnd_engine STATIC
 target_link_libraries(attnd_engine
   PUBLIC attnd_kernels absl::any_invocable absl::cord absl::flat_hash_map absl::function_ref
          absl::status_macros absl::statusor absl::strings absl::time Threads::Threads
-  PRIVATE attnd_kernels_reference absl::absl_check absl::absl_log absl::flat_hash_set absl::hash)
+  PRIVATE attnd_kernels_reference absl::absl_check absl::absl_log absl::flat_hash_set absl::hash
+          hwy::hwy)
 # Their private names mirror those of attention's files.
 set_source_files_properties(gated_delta/plan.cc gated_delta/validation.cc
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# Highway has it include itself.
+set_source_files_properties(batch/streaming_copy.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -19,6 +19,9 @@ constexpr int kVerifierThreads = 4;
 constexpr std::chrono::microseconds kVigil(1000);
 // A single launch can be long, as can those of other slots before it, and estimates are rough.
 constexpr double kSlowestOverEstimate = 10;
+// Replies spend only a small part of their time in flight on being sent.
+constexpr int64_t kReplyPoolParts = 16;
+constexpr int64_t kMostReplyPoolBytes = int64_t{512} << 20;
 
 bool IsDeviceFailure(const absl::StatusOr<Outcome>& outcome) {
   return !outcome.ok() && !absl::IsCancelled(outcome.status()) &&
@@ -52,6 +55,7 @@ Engine::Engine(const Limits& limits, const BatchLimits& batch_limits,
       clock_(std::move(clock)),
       admission_(limits),
       caches_(limits, devices_, clock_),
+      replies_(std::min(limits.in_flight_bytes / kReplyPoolParts, kMostReplyPoolBytes), devices_),
       batcher_(batch_limits),
       verifiers_(kVerifierThreads) {
   int most_slots = 0;
@@ -275,7 +279,6 @@ void Engine::Complete(Job& job, absl::StatusOr<Outcome> outcome) {
 }
 
 void Engine::WatchDevices(absl::Duration elapsed) {
-  replies_.Age(elapsed);
   std::unique_lock lock(mutex_);
   for (Worker& worker : workers_) {
     if (!worker.running_seconds) continue;

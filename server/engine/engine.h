@@ -64,8 +64,8 @@ class Engine {
   // Then waits until all admitted jobs are gone, or for `grace` after the last work.
   void Drain(absl::Duration grace);
 
-  // To be called now and then, with the time since the last call. It finds hung batches, and frees
-  // spare memory. Time is counted this way so that a process that was paused blames no device.
+  // To be called now and then, with the time since the last call. It finds hung batches. Time is
+  // counted this way so that a process that was paused blames no device.
   void WatchDevices(absl::Duration elapsed);
   // UNAVAILABLE for good once a device has hung or become unusable. All jobs that are not on a
   // device then end with it, and those of a hung batch may never end.
@@ -110,7 +110,7 @@ class Engine {
   const Clock clock_;
   Admission admission_;
   CacheStore caches_;
-  ReplyPool replies_;
+  const ReplyPool replies_;
   std::atomic<bool> draining_ = false;
 
   mutable std::mutex mutex_;

@@ -60,6 +60,7 @@ struct Job {
   // The outputs and then any evidence, which each device adds to. `reply` owns the bytes.
   absl::Cord reply;
   std::span<std::byte> reply_bytes;
+  bool reply_is_pinned = false;
   // Of the devices that it has run on so far.
   std::optional<Stats> stats;
 

@@ -98,8 +98,9 @@ class Tester {
       return absl::OkStatus();
     }
     job->payload = RandomPayload(*job->operation);
-    const absl::StatusOr<Outcome> outcome = RunBatch(
-        {&job, 1}, *device_, device_->slot(0), device_->memory().first(bytes), replies_, clock_)[0];
+    const absl::StatusOr<Outcome> outcome =
+        RunBatch({&job, 1}, *device_, device_->slot(0), device_->memory().first(bytes), ReplyPool(),
+                 clock_)[0];
     ABSL_RETURN_IF_ERROR(outcome.status());
     ABSL_ASSIGN_OR_RETURN(
         const Verification verification,
@@ -138,7 +139,6 @@ class Tester {
   Device* device_;
   // Not the server's, which may refuse these requests.
   const Limits limits_;
-  ReplyPool replies_;
   const Clock clock_ = absl::Now;
   CacheStore store_;
   std::minstd_rand random_;

@@ -43,7 +43,7 @@ struct ServerOptions {
   absl::Duration shutdown_grace = absl::Seconds(10);
   // Before that, how long it goes on serving open caches.
   double drain_seconds = 0;
-  // After it, the pause in the calls that it waits for before it closes the port.
+  // Once the work has drained, the port stays open until no call has come for this long.
   absl::Duration shutdown_lull = absl::Milliseconds(100);
   ConnectionLimits connections;
 

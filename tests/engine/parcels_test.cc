@@ -86,5 +86,23 @@ TEST(ByteSource, ReadsAnyRangeOfAFragmentedCordInAnyOrder) {
   }
 }
 
+TEST(ByteSource, CopiesForADeviceWhateverTheAlignmentAndTouchesNothingElse) {
+  std::string bytes(20'000, 0);
+  std::ranges::generate(bytes, std::minstd_rand(1));
+  const absl::Cord payload = Fragmented(bytes, 9001);
+  const ByteSource source(payload);
+  for (size_t shift = 0; shift <= 64; ++shift) {
+    const size_t offset = 3 * shift;
+    const size_t size = bytes.size() - 5 * shift;
+    std::string target(shift + size + 64, '.');
+    size_t chunk = 0;
+    source.Read(static_cast<int64_t>(offset), Bytes(target).subspan(shift, size), chunk,
+                Reader::kDevice);
+    EXPECT_TRUE(target ==
+                std::string(shift, '.') + bytes.substr(offset, size) + std::string(64, '.'))
+        << shift;
+  }
+}
+
 }  // namespace
 }  // namespace attnd::engine

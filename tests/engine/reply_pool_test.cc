@@ -1,54 +1,83 @@
 #include "server/engine/batch/reply_pool.h"
 
+#include <array>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "gtest/gtest.h"
+#include "tests/engine/engine_fixture.h"
 
 namespace attnd::engine {
 namespace {
 
-constexpr size_t kMiB = size_t{1} << 20;
+constexpr int64_t kPoolBytes = 1 << 20;
 
-TEST(ReplyPool, LendsABufferAgainOnlyOnceEveryPartOfItsCordIsGone) {
-  ReplyPool pool;
-  ReplyPool::Buffer first = pool.Take(kMiB);
-  const std::byte* address = first.bytes.data();
-  absl::Cord part = first.cord.Subcord(1000, kMiB / 2);
-  first = {};
-  const ReplyPool::Buffer second = pool.Take(kMiB);
-  EXPECT_NE(second.bytes.data(), address);
-  part.Clear();
-  EXPECT_EQ(pool.spare_bytes(), kMiB);
-
-  const ReplyPool::Buffer nearly_as_large = pool.Take(kMiB - 100);
-  EXPECT_EQ(nearly_as_large.bytes.data(), address);
-  EXPECT_EQ(nearly_as_large.cord.size(), kMiB - 100);
-  EXPECT_EQ(pool.spare_bytes(), 0);
+ReplyPool PoolOnAFake(const absl::Status& pinning = absl::OkStatus()) {
+  auto fake = FakeDevice::Create({.memory_bytes = 256, .cache_bytes = 256});
+  fake->FailNext(FakeDevice::Step::kPin, pinning);
+  return {kPoolBytes, std::array<std::unique_ptr<Device>, 1>{std::move(fake)}};
 }
 
-TEST(ReplyPool, KeepsOnlySoMuchAndOnlyWhatIsInUse) {
-  ReplyPool pool;
-  std::vector<ReplyPool::Buffer> burst(5);
-  for (ReplyPool::Buffer& buffer : burst) buffer = pool.Take(64 * kMiB);
-  burst.clear();
-  EXPECT_EQ(pool.spare_bytes(), ReplyPool::kMostSpareBytes);
-
-  for (int tick = 0; tick < 4; ++tick) {
-    pool.Take(64 * kMiB);
-    pool.Age(ReplyPool::kLongestSpare / 2);
-  }
-  EXPECT_EQ(pool.spare_bytes(), 64 * kMiB);
-  pool.Age(ReplyPool::kLongestSpare);
-  EXPECT_EQ(pool.spare_bytes(), 0);
+TEST(ReplyPool, LendsMemoryAgainOnlyOnceEveryPartOfItsCordIsGone) {
+  const ReplyPool pool = PoolOnAFake();
+  absl::Cord part = pool.Take(kPoolBytes - 1).value().cord.Subcord(1000, kPoolBytes / 2);
+  EXPECT_FALSE(pool.Take(1));
+  part.Clear();
+  EXPECT_EQ(pool.Take(kPoolBytes).value().cord.size(), kPoolBytes);
+  EXPECT_FALSE(pool.Take(kPoolBytes + 1));
 }
 
 TEST(ReplyPool, AReplyMayOutliveIt) {
-  std::optional<ReplyPool> pool(std::in_place);
-  const ReplyPool::Buffer buffer = pool->Take(kMiB);
-  pool.reset();
+  const ReplyPool::Buffer buffer = PoolOnAFake().Take(1000).value();
   buffer.bytes.back() = std::byte{'x'};
-  EXPECT_EQ(buffer.cord[kMiB - 1], 'x');
+  EXPECT_EQ(buffer.cord[999], 'x');
+}
+
+TEST(ReplyPool, IsEmptyIfItCannotBePinned) {
+  EXPECT_FALSE(PoolOnAFake(absl::ResourceExhaustedError("no")).Take(1));
+}
+
+using PinnedReplies = EngineFixture;
+
+TEST_F(PinnedReplies, ALargeOneIsNotStagedUnlessThePoolIsFull) {
+  limits.in_flight_bytes = 16 * kPoolBytes;
+  Start(/*slots=*/1);
+  const auto softmax = [&](int64_t bytes) {
+    return Send(SoftmaxOf({bytes / 1024, 256})).outcome.get().value().payload;
+  };
+  softmax(16 << 10);
+  EXPECT_EQ(fake().pinned_downloads(), 0);
+
+  absl::Cord pinned = softmax(kPoolBytes * 3 / 4);
+  EXPECT_EQ(fake().pinned_downloads(), 1);
+  EXPECT_TRUE(softmax(kPoolBytes * 3 / 4) == pinned);
+  EXPECT_EQ(fake().pinned_downloads(), 1);
+
+  pinned.Clear();
+  softmax(kPoolBytes * 3 / 4);
+  EXPECT_EQ(fake().pinned_downloads(), 2);
+}
+
+TEST_F(PinnedReplies, ShareABatchWithStagedOnes) {
+  Start(/*slots=*/1);
+  const std::vector<int64_t> rows = {3, 200, 1, 70, 65, 2};
+  std::vector<std::string> alone;
+  alone.reserve(rows.size());
+  for (const int64_t count : rows) {
+    alone.emplace_back(Send(SoftmaxOf({count, 257})).outcome.get().value().payload);
+  }
+  OccupySlot();
+  std::vector<Pending> together;
+  together.reserve(rows.size());
+  for (const int64_t count : rows) together.push_back(Send(SoftmaxOf({count, 257})));
+  fake().Release();
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const Outcome outcome = together[i].outcome.get().value();
+    EXPECT_EQ(outcome.stats.batch_size, rows.size());
+    EXPECT_TRUE(outcome.payload == alone[i]) << i;
+  }
+  EXPECT_EQ(fake().pinned_downloads(), 2 * 3);
 }
 
 }  // namespace

@@ -6,8 +6,15 @@
 #include <string_view>
 
 #include "absl/log/absl_check.h"
+#include "server/engine/batch/streaming_copy.h"
 
 namespace attnd::engine {
+namespace {
+
+// A streaming copy ends by waiting for its writes, which a short one cannot make up for.
+constexpr size_t kLeastStreamedBytes = 4096;
+
+}  // namespace
 
 ByteSource::ByteSource(const absl::Cord& cord) {
   int64_t offset = 0;
@@ -20,7 +27,8 @@ ByteSource::ByteSource(const absl::Cord& cord) {
 ByteSource::ByteSource(std::span<const std::byte> bytes)
     : chunks_{{0, std::ssize(bytes), bytes.data()}} {}
 
-void ByteSource::Read(int64_t offset, std::span<std::byte> target, size_t& chunk) const {
+void ByteSource::Read(int64_t offset, std::span<std::byte> target, size_t& chunk,
+                      Reader reader) const {
   if (target.empty()) return;
   ABSL_CHECK(!chunks_.empty() && offset >= 0 && offset + std::ssize(target) <= chunks_.back().end);
   if (chunk >= chunks_.size() || offset < chunks_[chunk].begin || offset > chunks_[chunk].end) {
@@ -30,7 +38,11 @@ void ByteSource::Read(int64_t offset, std::span<std::byte> target, size_t& chunk
     if (offset == chunks_[chunk].end) ++chunk;
     const std::span<const std::byte> rest = chunks_[chunk].From(offset);
     const size_t bytes = std::min(target.size(), rest.size());
-    std::memcpy(target.data(), rest.data(), bytes);
+    if (reader == Reader::kDevice && bytes >= kLeastStreamedBytes) {
+      StreamingCopy(rest.first(bytes), target.data());
+    } else {
+      std::memcpy(target.data(), rest.data(), bytes);
+    }
     target = target.subspan(bytes);
     offset += static_cast<int64_t>(bytes);
   }

@@ -10,6 +10,9 @@
 
 namespace attnd::engine {
 
+// Who reads a copy next. One for a device need not pass through the host's caches.
+enum class Reader : uint8_t { kHost, kDevice };
+
 // Reads at any offset from bytes that may lie in many chunks. It does not own them.
 class ByteSource {
  public:
@@ -19,7 +22,8 @@ class ByteSource {
   // Not thread-safe: it remembers the chunk that it last read.
   void Read(int64_t offset, std::span<std::byte> target) { Read(offset, target, current_); }
   // The caller remembers that in `chunk`, which may start as anything.
-  void Read(int64_t offset, std::span<std::byte> target, size_t& chunk) const;
+  void Read(int64_t offset, std::span<std::byte> target, size_t& chunk,
+            Reader reader = Reader::kHost) const;
 
   // From `offset` to the end of its chunk.
   std::span<const std::byte> ChunkFrom(int64_t offset) const;

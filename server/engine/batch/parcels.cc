@@ -80,11 +80,11 @@ void ParcelList::Add(Parcel parcel) {
 }
 
 void ParcelList::Pack(std::span<const ByteSource> buffers, int64_t offset,
-                      std::span<std::byte> piece) const {
+                      std::span<std::byte> piece, Reader reader) const {
   size_t chunk = 0;
   ForEachStretch(parcels_, offset, offset + std::ssize(piece), [&](const Stretch& stretch) {
     buffers[stretch.buffer].Read(stretch.host_offset,
-                                 piece.subspan(stretch.piece_offset, stretch.bytes), chunk);
+                                 piece.subspan(stretch.piece_offset, stretch.bytes), chunk, reader);
     std::ranges::fill(piece.subspan(stretch.piece_offset + stretch.bytes, stretch.padding),
                       std::byte{0});
   });

@@ -42,7 +42,8 @@ class ParcelList {
   void Add(Parcel parcel);
 
   // Writes the bytes of `piece`, which starts at `offset` in the transfer, that parcels cover.
-  void Pack(std::span<const ByteSource> buffers, int64_t offset, std::span<std::byte> piece) const;
+  void Pack(std::span<const ByteSource> buffers, int64_t offset, std::span<std::byte> piece,
+            Reader reader = Reader::kHost) const;
   // The reverse.
   void Unpack(int64_t offset, std::span<const std::byte> piece,
               std::span<const std::span<std::byte>> buffers) const;

@@ -1,85 +1,70 @@
 #include "server/engine/batch/reply_pool.h"
 
-#include <algorithm>
-#include <bit>
-#include <iterator>
-#include <map>
+#include <sys/mman.h>
+
 #include <mutex>
 #include <utility>
 
+#include "absl/log/absl_check.h"
+#include "absl/log/absl_log.h"
 #include "kernels/integer_math.h"
+#include "server/engine/operation.h"
+#include "server/engine/queue/arena.h"
 
 namespace attnd::engine {
 namespace {
 
-// The allocator's own free lists serve smaller ones as well.
-constexpr size_t kLeastPooledBytes = size_t{16} << 10;
-
-// Eight sizes between powers of two, so that replies of nearly the same size share their buffers.
-size_t CapacityFor(size_t size) {
-  return size < kLeastPooledBytes ? size : RoundUp(size, std::bit_floor(size) / 8);
+std::span<std::byte> Map(int64_t bytes) {
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  ABSL_PCHECK(start != MAP_FAILED) << "cannot map " << bytes << " bytes for replies";
+  // They are pinned sooner, and read with fewer misses of the TLB.
+  madvise(start, bytes, MADV_HUGEPAGE);
+  return {static_cast<std::byte*>(start), static_cast<size_t>(bytes)};
 }
 
 }  // namespace
 
-struct ReplyPool::Spares {
-  struct Spare {
-    std::unique_ptr<char[]> memory;
-    absl::Duration unused;
-  };
-
-  // The latest, so that those which a steady load does not need grow old.
-  std::unique_ptr<char[]> Take(size_t capacity) {
-    const std::scoped_lock lock(mutex);
-    const auto after = by_capacity.upper_bound(capacity);
-    if (after == by_capacity.begin() || std::prev(after)->first != capacity) return nullptr;
-    bytes -= capacity;
-    return std::move(by_capacity.extract(std::prev(after)).mapped().memory);
+struct ReplyPool::Memory {
+  explicit Memory(int64_t bytes) : mapping(Map(bytes)), arena(mapping) {}
+  ~Memory() {
+    pin.reset();
+    munmap(mapping.data(), mapping.size());
   }
 
-  void Keep(size_t capacity, std::unique_ptr<char[]> memory) {
-    const std::scoped_lock lock(mutex);
-    if (bytes + capacity > kMostSpareBytes) return;
-    bytes += capacity;
-    by_capacity.emplace(capacity, Spare{std::move(memory)});
-  }
-
+  const std::span<std::byte> mapping;
+  std::shared_ptr<void> pin;
   std::mutex mutex;
-  std::multimap<size_t, Spare> by_capacity;
-  size_t bytes = 0;
+  Arena arena;
 };
 
-ReplyPool::ReplyPool() : spares_(std::make_shared<Spares>()) {}
-
-ReplyPool::Buffer ReplyPool::Take(size_t size) {
-  const size_t capacity = CapacityFor(size);
-  std::shared_ptr<Spares> spares = capacity >= kLeastPooledBytes ? spares_ : nullptr;
-  std::unique_ptr<char[]> memory = spares != nullptr ? spares->Take(capacity) : nullptr;
-  if (memory == nullptr) memory = std::make_unique_for_overwrite<char[]>(capacity);
-  const std::span<char> chars(memory.get(), size);
-  auto release = [spares = std::move(spares), capacity, memory = std::move(memory)]() mutable {
-    if (spares != nullptr) spares->Keep(capacity, std::move(memory));
-  };
-  return {absl::MakeCordFromExternal({chars.data(), size}, std::move(release)),
-          std::as_writable_bytes(chars)};
-}
-
-void ReplyPool::Age(absl::Duration elapsed) {
-  // Freed once the lock is gone.
-  decltype(Spares::by_capacity) old;
-  const std::scoped_lock lock(spares_->mutex);
-  for (auto next = spares_->by_capacity.begin(); next != spares_->by_capacity.end();) {
-    const auto spare = next++;
-    spare->second.unused += elapsed;
-    if (spare->second.unused < kLongestSpare) continue;
-    spares_->bytes -= spare->first;
-    old.insert(spares_->by_capacity.extract(spare));
+ReplyPool::ReplyPool(int64_t bytes, std::span<const std::unique_ptr<Device>> devices) {
+  if (bytes == 0) return;
+  auto memory = std::make_shared<Memory>(bytes);
+  absl::StatusOr<std::shared_ptr<void>> pin = PinForAll(devices, memory->mapping);
+  if (!pin.ok()) {
+    ABSL_LOG(WARNING) << "replies will take one more copy: " << pin.status().message();
+  } else if (*pin != nullptr) {
+    memory->pin = *std::move(pin);
+    memory_ = std::move(memory);
   }
 }
 
-size_t ReplyPool::spare_bytes() const {
-  const std::scoped_lock lock(spares_->mutex);
-  return spares_->bytes;
+std::optional<ReplyPool::Buffer> ReplyPool::Take(int64_t size) const {
+  if (memory_ == nullptr) return std::nullopt;
+  std::unique_lock lock(memory_->mutex);
+  const std::span<std::byte> block =
+      memory_->arena.AllocateBestFit(RoundUp(size, kDeviceAlignment));
+  lock.unlock();
+  if (block.empty()) return std::nullopt;
+  const auto release = [memory = memory_, block] {
+    const std::scoped_lock releasing(memory->mutex);
+    memory->arena.Free(block);
+  };
+  const std::span<std::byte> bytes = block.first(size);
+  return Buffer{absl::MakeCordFromExternal(
+                    {reinterpret_cast<const char*>(bytes.data()), bytes.size()}, release),
+                bytes};
 }
 
 }  // namespace attnd::engine

@@ -4,20 +4,18 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "absl/strings/cord.h"
-#include "absl/time/time.h"
+#include "server/device/device.h"
 
 namespace attnd::engine {
 
-// Memory for replies, which comes back when gRPC has sent it. New memory costs a page fault for
-// every 4 KiB, which takes longer than filling it. Thread-safe.
+// Pinned memory for replies. A device writes into it and gRPC sends from it, so the host copies
+// nothing in between. Thread-safe.
 class ReplyPool {
  public:
-  static constexpr size_t kMostSpareBytes = size_t{256} << 20;
-  static constexpr absl::Duration kLongestSpare = absl::Seconds(1);
-
   struct Buffer {
     // Owns the bytes, and may outlive the pool.
     absl::Cord cord;
@@ -25,17 +23,17 @@ class ReplyPool {
     std::span<std::byte> bytes;
   };
 
-  ReplyPool();
+  ReplyPool() = default;
+  // Stays empty if none of the devices pins memory.
+  ReplyPool(int64_t bytes, std::span<const std::unique_ptr<Device>> devices);
 
-  Buffer Take(size_t size);
-  // To be called now and then, with the time since the last call. Frees what has long been spare.
-  void Age(absl::Duration elapsed);
-  size_t spare_bytes() const;
+  // Nothing if there is no room.
+  std::optional<Buffer> Take(int64_t size) const;
 
  private:
-  struct Spares;
+  struct Memory;
 
-  std::shared_ptr<Spares> spares_;
+  std::shared_ptr<Memory> memory_;
 };
 
 }  // namespace attnd::engine

@@ -1,6 +1,7 @@
 #include "server/engine/batch/run_batch.h"
 
 #include <algorithm>
+#include <optional>
 #include <string_view>
 #include <utility>
 
@@ -12,28 +13,39 @@
 namespace attnd::engine {
 namespace {
 
+ReplyPool::Buffer Lend(std::span<std::byte> bytes, std::shared_ptr<const void> owner) {
+  return {absl::MakeCordFromExternal({reinterpret_cast<const char*>(bytes.data()), bytes.size()},
+                                     [owner = std::move(owner)] {}),
+          bytes};
+}
+
+std::optional<ReplyPool::Buffer> PinnedReply(const Job& job, int64_t size, const ReplyPool& pool) {
+  if (!job.shared.memory.empty()) return Lend(job.shared.reply.first(size), job.shared.owner);
+  // A cache may keep its reply for minutes.
+  if (size < kLeastDirectBytes || job.operation->transaction() != nullptr) return std::nullopt;
+  return pool.Take(size);
+}
+
 // Memory that gRPC then sends without a copy, or that the caller reads in place.
-void MakeReply(Job& job, ReplyPool& pool) {
+void MakeReply(Job& job, const ReplyPool& pool) {
   const int64_t outputs = TotalBytes(job.operation->outputs());
-  const auto size = static_cast<size_t>(outputs + job.operation->evidence_bytes());
+  const int64_t size = outputs + job.operation->evidence_bytes();
   if (size == 0) return;
-  if (job.shared.memory.empty()) {
-    ReplyPool::Buffer buffer = pool.Take(size);
-    job.reply = std::move(buffer.cord);
-    job.reply_bytes = buffer.bytes;
-  } else {
-    job.reply_bytes = job.shared.reply.first(size);
-    job.reply =
-        absl::MakeCordFromExternal({reinterpret_cast<const char*>(job.reply_bytes.data()), size},
-                                   [owner = job.shared.owner] {});
+  std::optional<ReplyPool::Buffer> buffer = PinnedReply(job, size, pool);
+  job.reply_is_pinned = buffer.has_value();
+  if (!buffer) {
+    const std::shared_ptr memory = std::make_unique_for_overwrite<std::byte[]>(size);
+    buffer = Lend(std::span(memory.get(), size), memory);
   }
+  job.reply = std::move(buffer->cord);
+  job.reply_bytes = buffer->bytes;
   job.operation->FillPadding(job.reply_bytes.first(outputs));
 }
 
 // The jobs of a batch that were still wanted when it started.
 class Run {
  public:
-  Run(const Device& device, Slot& slot, ReplyPool& replies, const Clock& clock,
+  Run(const Device& device, Slot& slot, const ReplyPool& replies, const Clock& clock,
       std::atomic<bool>* moved)
       : device_(&device),
         slot_(&slot),
@@ -99,7 +111,8 @@ class Run {
 
   absl::Status Compute(const BatchPlan& plan) {
     if (plan.launches.empty()) return absl::OkStatus();
-    ABSL_RETURN_IF_ERROR(UploadInputs(plan, jobs_, *slot_));
+    const Reader reader = device_->leaves_cores_idle() ? Reader::kDevice : Reader::kHost;
+    ABSL_RETURN_IF_ERROR(UploadInputs(plan, jobs_, *slot_, reader));
     for (const auto& launch : plan.launches) {
       if (!AnyWanted()) break;
       ABSL_RETURN_IF_ERROR(slot_->Launch([&](StreamHandle stream) -> absl::Status {
@@ -137,7 +150,7 @@ class Run {
 
   const Device* device_;
   Slot* slot_;
-  ReplyPool* replies_;
+  const ReplyPool* replies_;
   const Clock* clock_;
   std::atomic<bool>* moved_;
   absl::Time start_;
@@ -149,7 +162,7 @@ class Run {
 
 std::vector<absl::StatusOr<Outcome>> RunBatch(std::span<const std::shared_ptr<Job>> jobs,
                                               const Device& device, Slot& slot,
-                                              std::span<std::byte> memory, ReplyPool& replies,
+                                              std::span<std::byte> memory, const ReplyPool& replies,
                                               const Clock& clock, std::atomic<bool>* moved) {
   std::vector<absl::StatusOr<Outcome>> outcomes(jobs.size());
   Run run(device, slot, replies, clock, moved);

@@ -19,7 +19,7 @@ namespace attnd::engine {
 // this returns. Each launch sets `moved`.
 std::vector<absl::StatusOr<Outcome>> RunBatch(std::span<const std::shared_ptr<Job>> jobs,
                                               const Device& device, Slot& slot,
-                                              std::span<std::byte> memory, ReplyPool& replies,
+                                              std::span<std::byte> memory, const ReplyPool& replies,
                                               const Clock& clock,
                                               std::atomic<bool>* moved = nullptr);
 

@@ -11,9 +11,6 @@
 namespace attnd::engine {
 namespace {
 
-// Less than this is packed sooner than a copy of its own is started.
-constexpr int64_t kLeastDirectBytes = 256 << 10;
-
 // Bytes [offset, offset + host.size()) of a transfer.
 template <typename Byte>
 struct Direct {
@@ -21,12 +18,13 @@ struct Direct {
   std::span<Byte> host;
 };
 
-std::vector<Parcel> SharedRuns(const ParcelList& parcels, std::span<Job* const> jobs) {
-  const auto shares = [](const Job* job) { return !job->shared.memory.empty(); };
-  if (std::ranges::none_of(jobs, shares)) return {};
+// The long runs of those jobs whose memory `is_pinned`.
+std::vector<Parcel> PinnedRuns(const ParcelList& parcels, std::span<Job* const> jobs,
+                               auto is_pinned) {
+  if (std::ranges::none_of(jobs, is_pinned)) return {};
   std::vector<Parcel> runs = parcels.ContiguousRuns(kLeastDirectBytes);
   std::erase_if(runs, [&](const Parcel& run) {
-    return run.buffer >= std::ssize(jobs) || !shares(jobs[run.buffer]);
+    return run.buffer >= std::ssize(jobs) || !is_pinned(jobs[run.buffer]);
   });
   return runs;
 }
@@ -34,7 +32,8 @@ std::vector<Parcel> SharedRuns(const ParcelList& parcels, std::span<Job* const> 
 std::vector<Direct<const std::byte>> DirectUploads(const BatchPlan& plan,
                                                    std::span<Job* const> jobs) {
   std::vector<Direct<const std::byte>> copies;
-  for (const Parcel& run : SharedRuns(plan.uploads, jobs)) {
+  const auto shares = [](const Job* job) { return !job->shared.memory.empty(); };
+  for (const Parcel& run : PinnedRuns(plan.uploads, jobs, shares)) {
     const std::span<const std::byte> pinned = jobs[run.buffer]->shared.memory;
     // A run may go on from one tensor into the next, which lies elsewhere.
     for (int64_t done = 0; done < run.pitch;) {
@@ -68,12 +67,13 @@ absl::Status StageTheRest(std::span<std::byte> transfer, const std::vector<Direc
 
 }  // namespace
 
-absl::Status UploadInputs(const BatchPlan& plan, std::span<Job* const> jobs, Slot& slot) {
+absl::Status UploadInputs(const BatchPlan& plan, std::span<Job* const> jobs, Slot& slot,
+                          Reader reader) {
   const std::vector<Direct<const std::byte>> copies = DirectUploads(plan, jobs);
   // These go first, because each waits for what the slot has queued.
   ABSL_RETURN_IF_ERROR(StageTheRest(plan.input, copies, [&](int64_t start, auto part) {
     return slot.Upload(part, [&](int64_t offset, std::span<std::byte> piece) {
-      plan.uploads.Pack(plan.sources, start + offset, piece);
+      plan.uploads.Pack(plan.sources, start + offset, piece, reader);
     });
   }));
   for (const auto& [offset, host] : copies) {
@@ -86,7 +86,8 @@ absl::Status DownloadOutputs(const BatchPlan& plan, std::span<Job* const> jobs, 
   std::vector<std::span<std::byte>> replies;
   for (const Job* job : jobs) replies.push_back(job->reply_bytes);
   std::vector<Direct<std::byte>> copies;
-  for (const Parcel& run : SharedRuns(plan.downloads, jobs)) {
+  const auto is_pinned = [](const Job* job) { return job->reply_is_pinned; };
+  for (const Parcel& run : PinnedRuns(plan.downloads, jobs, is_pinned)) {
     const std::span<std::byte> host = replies[run.buffer].subspan(run.host_offset, run.pitch);
     copies.push_back({run.offset, host});
     ABSL_RETURN_IF_ERROR(

@@ -1,8 +1,9 @@
-// A plan's copies in and out. What lies whole in a caller's shared memory goes straight between
-// that and the device, and the rest through the slot's staging buffers.
+// A plan's copies in and out. What lies whole in pinned memory, a caller's or the ReplyPool's,
+// goes straight between that and the device, and the rest through the slot's staging buffers.
 #ifndef ATTND_SERVER_ENGINE_BATCH_TRANSFER_H_
 #define ATTND_SERVER_ENGINE_BATCH_TRANSFER_H_
 
+#include <cstdint>
 #include <span>
 
 #include "absl/status/status.h"
@@ -11,8 +12,12 @@
 
 namespace attnd::engine {
 
+// Less than this is packed sooner than a copy of its own is started.
+inline constexpr int64_t kLeastDirectBytes = 64 << 10;
+
 // `jobs` are the plan's, in order.
-absl::Status UploadInputs(const BatchPlan& plan, std::span<Job* const> jobs, Slot& slot);
+absl::Status UploadInputs(const BatchPlan& plan, std::span<Job* const> jobs, Slot& slot,
+                          Reader reader);
 // Into their reply_bytes, which are whole after Slot::Finish.
 absl::Status DownloadOutputs(const BatchPlan& plan, std::span<Job* const> jobs, Slot& slot);
 

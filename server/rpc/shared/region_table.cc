@@ -67,10 +67,7 @@ absl::StatusOr<RegionTable::Opened> RegionTable::Open(uint64_t bytes, uint64_t t
   if (start == MAP_FAILED) return absl::ErrnoToStatus(errno, "cannot map a region");
   auto region =
       std::make_shared<Region>(std::span(static_cast<std::byte*>(start), bytes), token, taken_);
-  for (const auto& device : devices_) {
-    if (region->pin != nullptr) break;
-    ABSL_ASSIGN_OR_RETURN(region->pin, device->Pin(region->memory));
-  }
+  ABSL_ASSIGN_OR_RETURN(region->pin, PinForAll(devices_, region->memory));
   const std::scoped_lock lock(mutex_);
   regions_.emplace(opened.id, std::move(region));
   return opened;
