@@ -7,6 +7,7 @@ dependencies:
   - ccache
   - cli11=2
   - cmake=4
+  - gperftools=2
   - gxx_linux-64=14
   - libabseil=20260526
   - libgrpc=1.83

@@ -2,9 +2,11 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <thread>
 
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
+#include "server/allocator.h"
 #include "server/flags.h"
 #include "server/rpc/health.h"
 #include "server/rpc/serve.h"
@@ -33,7 +35,11 @@ int main(int argc, char** argv) {
     std::cout << (health.ok() ? "SERVING" : health.message()) << '\n';
     return health.ok() ? 0 : 1;
   }
+  std::jthread returning_memory;
   return attnd::Serve(
       flags.server, [&] { return attnd::OpenDevices(flags.device, flags.devices); },
-      PrintAddresses);
+      [&](const attnd::Server& server) {
+        returning_memory = attnd::StartReturningMemory(flags.server.limits.in_flight_bytes / 8);
+        PrintAddresses(server);
+      });
 }

@@ -1,7 +1,5 @@
 #include "server/rpc/serve.h"
 
-#include <malloc.h>
-
 #include <csignal>
 #include <cstdlib>
 #include <iostream>
@@ -9,7 +7,6 @@
 
 #include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
-#include "kernels/cpu/thread_pool.h"
 
 namespace attnd {
 namespace {
@@ -17,17 +14,6 @@ namespace {
 int Report(const absl::Status& status) {
   if (!status.ok()) std::cerr << "attnd: " << status.message() << '\n';
   return status.ok() ? EXIT_SUCCESS : EXIT_FAILURE;
-}
-
-// gRPC reads requests into small blocks. By default glibc gives their pages back as soon as they
-// are freed, and the next request takes a page fault for every 4 KiB.
-void KeepSomeFreedMemory() {
-  constexpr int kSpareBytes = 16 << 20;
-  mallopt(M_TOP_PAD, kSpareBytes);
-  mallopt(M_MMAP_THRESHOLD, kSpareBytes);
-  mallopt(M_TRIM_THRESHOLD, 2 * kSpareBytes);
-  // Each arena keeps that much, and by default nearly every thread would come to have its own.
-  mallopt(M_ARENA_MAX, cpu::UsableProcessors());
 }
 
 absl::Status ServeUntilSignal(const ServerOptions& options, absl::FunctionRef<OpenedDevices()> open,
@@ -56,7 +42,6 @@ absl::Status ServeUntilSignal(const ServerOptions& options, absl::FunctionRef<Op
 
 int Serve(ServerOptions options, absl::FunctionRef<OpenedDevices()> open,
           absl::FunctionRef<void(const Server&)> on_ready) {
-  KeepSomeFreedMemory();
   options.self_test = true;
   // Destructors would wait for the device.
   options.on_fault = [](const absl::Status& fault) { std::_Exit(Report(fault)); };
