@@ -1,4 +1,4 @@
-add_library(attnd_bench SHARED library.cc)
+add_library(attnd_bench SHARED kernels/library.cc)
 target_link_libraries(attnd_bench PRIVATE attnd_kernels_cpu attnd_kernels_reference)
 # Keeps our CUDA runtime apart from the one that PyTorch brings into the same process.
 target_link_options(attnd_bench PRIVATE LINKER:--exclude-libs,ALL,--no-undefined)
@@ -7,10 +7,12 @@ if(ATTND_CUDA)
   target_compile_definitions(attnd_bench PRIVATE ATTND_CUDA)
 endif()
 
-add_executable(echo_server echo_server.cc)
+add_executable(echo_server server/echo_server.cc)
 target_link_libraries(echo_server PRIVATE attnd_proto)
+add_executable(tcmalloc_echo_server server/echo_server.cc)
+target_link_libraries(tcmalloc_echo_server PRIVATE attnd_proto attnd_tcmalloc)
 
-add_executable(step_latency step_latency.cc)
+add_executable(step_latency server/step_latency.cc)
 add_dependencies(step_latency attnd echo_server)
 target_link_libraries(step_latency
   PRIVATE attnd_client absl::status_macros absl::str_format CLI11::CLI11)

@@ -31,9 +31,9 @@ run_tests() {
 case ${1:-} in
   demo) exec python3 "$here/demo/demo.py" --server "$ATTND_SERVER" "${@:2}" ;;
   serve) exec "$ATTND_SERVER" "${@:2}" ;;
-  bench) exec "${python[@]}" "$here/bench/run.py" --library "$ATTND_BENCH_LIBRARY" "${@:2}" ;;
+  bench) exec "${python[@]}" "$here/bench/kernels/run.py" --library "$ATTND_BENCH_LIBRARY" "${@:2}" ;;
   load) exec "$here/bin/attnd-load" "${@:2}" ;;
-  serving) exec python3 "$here/bench/serving.py" --programs "$here/bin" "${@:2}" ;;
+  serving) exec python3 "$here/bench/server/serving.py" --programs "$here/bin" "${@:2}" ;;
   test) run_tests "${@:2}" ;;
   *)
     echo "usage: ./run demo | serve | load | serving [FLAG...] | bench [ROW...] | test [PROGRAM...]" >&2

@@ -20,7 +20,7 @@ stage_lint() {
   ruff check || status=1
   ruff format --check || status=1
   # Scripts in different folders may share a name, so each folder is a program of its own.
-  for folder in client/python/{src,setup.py} client/examples demo bench tools; do
+  for folder in client/python/{src,setup.py} client/examples demo bench/{kernels,server,plots} tools; do
     mypy "$folder" || status=1
   done
   return "$status"
@@ -50,7 +50,7 @@ stage_cpp() {
 }
 
 stage_python() {
-  build_with_tests attnd attnd-load attnd_bench echo_server
+  build_with_tests attnd attnd-load attnd_bench echo_server tcmalloc_echo_server
   use_client tools/requirements-dev.txt
   use_ggml
   use_nginx

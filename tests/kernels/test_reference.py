@@ -10,7 +10,7 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parents[2]
-sys.path[:0] = [str(ROOT / "bench"), str(ROOT / "tests" / "python")]
+sys.path[:0] = [str(ROOT / "bench" / "kernels"), str(ROOT / "tests" / "python")]
 
 import oracle  # noqa: E402
 import softmax_problem  # noqa: E402

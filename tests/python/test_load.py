@@ -186,7 +186,8 @@ def test_the_workload_in_the_manual_runs(server, measure, tmp_path):
 
 
 def test_the_comparison_runs_every_server(tmp_path):
-    script = [sys.executable, ROOT / "bench/serving.py", "--programs", program("attnd").parent]
+    programs = program("attnd").parent
+    script = [sys.executable, ROOT / "bench/server/serving.py", "--programs", programs]
     flags = ["--device", DEVICE, "--seconds", "0.2", "--rounds", "1", "--presets", "small"]
     done = run(*script, *flags, "--json", tmp_path / "all.json", timeout=600)
     assert done.returncode == 0, done.stdout

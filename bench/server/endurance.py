@@ -1,4 +1,4 @@
-"""Measures a server when idle, refusing, overloaded and soaked. Exits with 1 on a miss."""
+"""Measures a server idle, refusing, after a burst, overloaded and soaked. A miss exits with 1."""
 
 import argparse
 import json
@@ -78,9 +78,9 @@ def refusal(arguments: argparse.Namespace) -> list[bool]:
     return results
 
 
-def load(arguments: argparse.Namespace, server: Server, *flags: str) -> dict[str, Any]:
-    """Narrow heads make a request much arithmetic and few bytes."""
-    kind = {"length": arguments.tokens, "head_size": 16}
+def load(
+    arguments: argparse.Namespace, server: Server, kind: dict[str, int], *flags: str
+) -> dict[str, Any]:
     with tempfile.NamedTemporaryFile("w") as workload:
         json.dump({"requests": [kind]}, workload)
         workload.flush()
@@ -92,6 +92,17 @@ def load(arguments: argparse.Namespace, server: Server, *flags: str) -> dict[str
         sys.exit(f"attnd-load exited with {done.returncode}:\n{done.stderr}")
     figures: dict[str, Any] = json.loads(done.stdout)["runs"][0]["total"]
     return figures
+
+
+def burst(arguments: argparse.Namespace) -> list[bool]:
+    """Short sequences make a request many bytes and little arithmetic: 25 MB with its reply."""
+    kind = {"sequences": 256, "length": 16, "heads": 12, "head_size": 64}
+    with start_attnd(arguments, "--device-memory=32MB") as server:
+        at_rest = server.megabytes()
+        load(arguments, server, kind, "--concurrency=32")
+        time.sleep(4)
+        print(f"  the peak was {server.megabytes('VmHWM'):.0f} MB resident")
+        return [judge("growth of resident MB, 4 s later", server.megabytes() - at_rest, most=100)]
 
 
 def time_refusals(server: Server, tokens: int, stop: Callable[[], bool]) -> list[float]:
@@ -132,6 +143,8 @@ def overload(arguments: argparse.Namespace) -> list[bool]:
         split = max(1, len(cores) // 4)
         servers, callers = cores[split:], cores[:split]
     print(f"  the server is on cores {servers}, its callers on {callers}")
+    # Narrow heads make a request much arithmetic and few bytes.
+    kind = {"length": arguments.tokens, "head_size": 16}
     budget = ["--max-in-flight-bytes=256MB", "--device-memory=128MB", "--max-queue-seconds=1"]
     with (
         running_on(servers),
@@ -140,8 +153,8 @@ def overload(arguments: argparse.Namespace) -> list[bool]:
         ThreadPoolExecutor(1) as pool,
     ):
         at_rest = server.megabytes()
-        peak = load(arguments, server, "--concurrency=4")["requests_per_second"]
-        flood = pool.submit(load, arguments, server, f"--rate={10 * peak}")
+        peak = load(arguments, server, kind, "--concurrency=4")["requests_per_second"]
+        flood = pool.submit(load, arguments, server, kind, f"--rate={10 * peak}")
         refusals = time_refusals(server, arguments.tokens, flood.done)
         figures = flood.result()
         failures = {x["status"]: int(x["count"]) for x in figures["failures"]}
@@ -181,12 +194,14 @@ def soak(arguments: argparse.Namespace) -> list[bool]:
 
 
 def main() -> int:
-    measurements = {each.__name__: each for each in (idle, refusal, overload, soak)}
+    measurements = {each.__name__: each for each in (idle, refusal, burst, overload, soak)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(measurements)}; default: all")
     parser.add_argument("--programs", type=Path, required=True, help="has attnd and attnd-load")
     parser.add_argument("--device", default="cpu", help="the targets for idle are the CPU's")
-    parser.add_argument("--seconds", type=float, default=30, help="of each load in overload")
+    parser.add_argument(
+        "--seconds", type=float, default=30, help="of each load in burst and overload"
+    )
     parser.add_argument("--tokens", type=int, default=8192, help="of a request in overload")
     parser.add_argument("--share-cores", action="store_true", help="with the callers in overload")
     parser.add_argument("--requests", type=int, default=1_000_000, help="in the soak")

@@ -1,4 +1,4 @@
-"""Times softmax on a GPU at many row lengths. plot_softmax_sweep.py draws the results."""
+"""Times softmax on a GPU at many row lengths. plots/softmax_sweep.py draws the results."""
 
 import argparse
 import json

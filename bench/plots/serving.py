@@ -1,4 +1,4 @@
-"""Draws the JSON of serving.py as an SVG file: each server's latency against its throughput."""
+"""Draws the JSON of ./run serving as an SVG file: latency against throughput, for each server."""
 
 import argparse
 import json

@@ -67,17 +67,6 @@ def copy_rate(device: torch.device) -> float:
     return 2 * COPY_BYTES / min(timed.seconds for timed in race(ways, device).values())
 
 
-def pinned_copy_rate(device: torch.device) -> float:
-    """Bytes in a second between pinned memory and a GPU, in the faster direction."""
-    host = torch.zeros(COPY_BYTES // 4, pin_memory=True)
-    there, back = torch.zeros(2, COPY_BYTES // 4, device=device)
-    ways = {
-        "in": Contender(lambda: there.copy_(host, non_blocking=True)),
-        "out": Contender(lambda: host.copy_(back, non_blocking=True)),
-    }
-    return COPY_BYTES / min(timed.seconds for timed in race(ways, device).values())
-
-
 @functools.cache
 def product_rate(device: torch.device) -> float:
     """Operations in a second, in a large product of bfloat16 matrices."""

@@ -12,16 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from machine import describe, pinned_copy_rate
 from servers import serving
-from timing import describe, pinned_copy_rate
 
 # For each preset, up to where the rates have levelled off.
 CALLERS = {"small": (1, 8, 32, 128, 512), "encoder": (1, 8, 32, 128), "prefill": (1, 8, 32)}
 SHARED = "shared memory"
 # The server, and the same without batching or without its pool of streams.
 VARIANTS = {"attnd": [], "batch size 1": ["--max-batch-bytes", "1"], "one slot": ["--slots", "1"]}
-# What attnd tells its own allocator.
-KEEP_MEMORY = {"TOP_PAD": 16 << 20, "MMAP_THRESHOLD": 16 << 20, "TRIM_THRESHOLD": 32 << 20}
 
 # attnd-load's Figures for all requests of a run.
 Figures = dict[str, Any]
@@ -91,6 +89,11 @@ def race_the_echoes(
         races[preset] = runs = take_turns(generator, loads, preset, rounds)
         rates = {name: [run["requests_per_second"] for run in runs[name]] for name in runs}
         print_turns(f"{preset}, requests/s with each server's best number of callers", rates, 1)
+        shares = {
+            name: [ours / theirs for ours, theirs in zip(rates["attnd"], rates[name], strict=True)]
+            for name in ("echo", "tuned echo")
+        }
+        print_turns(f"{preset}, attnd's rate over each echo's", shares, 2)
     alone = {name: (addresses[name], 1) for name in ("attnd", "echo")}
     races["one caller"] = runs = take_turns(generator, alone, "small", rounds)
     medians = {name: [run["latency_ms"]["p50"] for run in runs[name]] for name in runs}
@@ -144,7 +147,7 @@ def main() -> None:
     parser.add_argument("--programs", type=Path, required=True, help="the folder of attnd-load")
     parser.add_argument("--device", default="cuda:0", help="cpu or cuda:N")
     parser.add_argument("--seconds", type=float, default=2, help="of each run")
-    parser.add_argument("--rounds", type=int, default=3, help="of turns with the echo")
+    parser.add_argument("--rounds", type=int, default=5, help="of turns with the echo")
     parser.add_argument("--presets", nargs="+", choices=CALLERS, default=list(CALLERS))
     parser.add_argument("--json", type=Path, help="where to keep every run's figures")
     flags = parser.parse_args()
@@ -152,7 +155,8 @@ def main() -> None:
     attnd = [flags.programs / "attnd", "--listen", "127.0.0.1:0", "--device", flags.device]
     torch_server = Path(__file__).with_name("torch_server.py")
     echo = flags.programs / "echo_server"
-    tuning = [f"MALLOC_{name}_={value}" for name, value in KEEP_MEMORY.items()]
+    # With attnd's allocator.
+    tuned_echo = flags.programs / "tcmalloc_echo_server"
     servers = {name: [*attnd, *extra] for name, extra in VARIANTS.items()} | {
         "echo": [echo],
         "PyTorch": [sys.executable, torch_server, "--device", flags.device],
@@ -168,7 +172,7 @@ def main() -> None:
     results[SHARED] = through_shared_memory(generator, attnd, flags.presets)
     for preset in flags.presets:
         print_comparison(results, preset)
-    with serving(*attnd) as ours, serving(echo) as plain, serving("env", *tuning, echo) as tuned:
+    with serving(*attnd) as ours, serving(echo) as plain, serving(tuned_echo) as tuned:
         addresses = {"attnd": ours.address, "echo": plain.address, "tuned echo": tuned.address}
         races = race_the_echoes(generator, addresses, results, flags.rounds)
         rates = {preset: best_rate(runs) for preset, runs in results["attnd"].items()}
