@@ -65,7 +65,7 @@ absl::Status ReadLayer(const std::shared_ptr<CacheState>& cache, const v1::Layer
   }
   const int64_t step =
       RowsInAPiece(piece_bytes, int64_t{info.heads()} * (info.key_size() + info.value_size()) *
-                                    (info.dtype() == v1::DTYPE_FLOAT32 ? 4 : 2));
+                                    client_internal::FloatBytes(info.dtype()));
   absl::Cord k;
   absl::Cord v;
   for (int64_t first = info.first_kept(); first < info.length(); first += step) {

@@ -29,5 +29,5 @@ set_source_files_properties(native/service.cc kserve/service.cc metrics_endpoint
   PROPERTIES COMPILE_DEFINITIONS ATTND_VERSION="${PROJECT_VERSION}")
 target_link_libraries(attnd_rpc
   PUBLIC attnd_engine
-  PRIVATE attnd_kernels_cpu attnd_kserve_proto attnd_proto absl::absl_check absl::absl_log
+  PRIVATE attnd_kserve_proto attnd_proto absl::absl_check absl::absl_log
           gRPC::grpc++_reflection OpenSSL::SSL prometheus-cpp::pull)
