@@ -13,9 +13,6 @@ namespace {
 // 32k keys of 8 heads then fill an H100, and the parts are under 1% of what is read.
 constexpr int32_t kSplitKeys = 1024;
 
-// A step of speculative decoding. It gets a single query's kernel and precision at any length.
-constexpr int32_t kMostDraftQueries = 4;
-
 // Up to here, the time that large tiles lose at a sequence's ends outweighs their speed.
 constexpr int32_t kLongestShortKeys = 1024;
 
@@ -95,8 +92,7 @@ bool DecodeAttention::Suits(const AttentionShape& shape, const AttentionExtent& 
   // Each of its tiles reads the keys anew, and L2 keeps up with about four.
   const bool few_tiles =
       int64_t{extent.queries} * shape.group_size() <= int64_t{4} * kDecodeTileRows;
-  if (extent.queries == 1) return true;
-  return few_tiles && (extent.queries <= kMostDraftQueries || extent.keys >= kSplitKeys / 2);
+  return extent.queries == 1 || (few_tiles && extent.keys >= kSplitKeys / 2);
 }
 
 AttentionTraits DecodeAttention::Traits(const AttentionShape& shape) const {

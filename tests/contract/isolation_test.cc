@@ -188,8 +188,8 @@ TEST_P(AttentionContract, PoisonInAnotherRequestOfTheBatchChangesNoBit) {
 
 TEST_P(AttentionContract, PoisonLeftByAnEarlierRequestChangesNoBit) {
   // On a GPU, these get the kernels for prefill and for decode.
-  for (const int32_t queries : {5, 3}) {
-    if (queries == 3 && backend().as_prefill) continue;
+  for (const int32_t queries : {3, 1}) {
+    if (queries == 1 && backend().as_prefill) continue;
     // An odd head size, so that stale bytes could lie in the padding of each head as well.
     const Request request = Normal({.q_lens = {queries, 1}, .kv_lens = {5, 2}, .key_size = 21});
     TestServer fresh(backend().open(16 << 20, 1 << 20).value());

@@ -23,23 +23,23 @@ TEST_P(AttentionContract, FewQueriesGetTheDecodeKernelOnAGpu) {
   };
   const bool has_decode = OnGpu() && dtype() != v1::DTYPE_FLOAT32 && !backend().as_prefill;
   EXPECT_EQ(decodes(1, 3), has_decode);
-  EXPECT_EQ(decodes(4, 6), has_decode);
   EXPECT_EQ(decodes(16, 512), has_decode);
   EXPECT_FALSE(decodes(17, 512));
-  EXPECT_FALSE(decodes(5, 511));
+  EXPECT_FALSE(decodes(2, 511));
+  EXPECT_FALSE(decodes(4, 4));
 }
 
 TEST_P(AttentionContract, RequestsWithDifferentOptionsShareABatchAndKeepTheirBits) {
   uint32_t seed = 0;
   for (const int head_size : {20, 128, 200}) {
-    // On a GPU, up to four queries get another kernel, and so another batch.
-    for (const bool few_queries : {false, true}) {
+    // On a GPU, single queries get another kernel, and so another batch.
+    for (const bool single_queries : {false, true}) {
       std::vector<Request> requests;
       while (requests.size() < 6) {
         const Request request = RandomRequestLike(
             {.dtype = dtype(), .heads = 3, .kv_heads = 1, .key_size = head_size}, 1e5, ++seed);
         const int32_t queries = std::ranges::max(request.q_lens());
-        if (queries > 0 && (queries <= 4) == few_queries) requests.push_back(request);
+        if (queries > 0 && (queries == 1) == single_queries) requests.push_back(request);
       }
       ExpectOneBatchAndTheSameBitsAsAlone(requests);
     }

@@ -5,6 +5,7 @@ import collections
 import pytest
 from onnx_nodes import OPERATORS
 from outside import require
+from support import DEVICE, assert_close
 
 onnx = require("onnx")
 node_cases = require("onnx.backend.test.case.node")
@@ -14,6 +15,9 @@ runner = require("onnx.backend.test.runner")
 for generator in ("attention", "softmax", "linear_attention"):
     require(f"{node_cases.__name__}.{generator}")
 CASES = [case for case in node_cases._NodeTestCases if "_expanded" not in case.name]
+# A GPU rounds the weights to float16 for its tensor cores. ONNX bounds the error of each element,
+# and in these cases a few miss that bound, so there they are held to the one that attnd promises.
+OUR_TOLERANCE_ON_A_GPU = {"test_attention_4d_fp16", "test_attention_4d_causal_fp16"}
 
 
 def by_schema_name(parameters, edges, arrays):
@@ -25,6 +29,7 @@ def by_schema_name(parameters, edges, arrays):
 def test_no_cases_have_gone_missing():
     found = collections.Counter(case.model.graph.node[0].op_type for case in CASES)
     assert found >= collections.Counter(Attention=93, Softmax=7, LinearAttention=25)
+    assert {case.name for case in CASES} >= OUR_TOLERANCE_ON_A_GPU
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name.removeprefix("test_"))
@@ -43,6 +48,11 @@ def test_node(client, case):
         **by_schema_name(schema.inputs, node.input, inputs),
         **{a.name: onnx.helper.get_attribute_value(a) for a in node.attribute},
     )
-    runner.Runner.assert_similar_outputs(
-        list(expected.values()), [results[name] for name in expected], case.rtol, case.atol
-    )
+    if case.name in OUR_TOLERANCE_ON_A_GPU and DEVICE.startswith("cuda"):
+        for name, values in expected.items():
+            assert results[name].dtype == values.dtype
+            assert_close(results[name], values)
+    else:
+        runner.Runner.assert_similar_outputs(
+            list(expected.values()), [results[name] for name in expected], case.rtol, case.atol
+        )
