@@ -6,11 +6,24 @@
 export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
 jobs=${ATTND_JOBS:-$(nproc)}
 
+# Whether there is a GPU whose driver can run what the toolkit builds. Warns if it is too old.
+has_usable_gpu() {
+  [[ $(nvidia-smi --list-gpus 2>/dev/null) == GPU* ]] || return 1
+  local needed banner='NVIDIA-SMI ([0-9.]+).* CUDA (UMD )?Version: (([0-9]+)\.[0-9]+)'
+  needed=$(sed -n 's/^  - cuda-nvcc=\([0-9]*\).*/\1/p' "$root/tools/environment-cuda.yml")
+  if [[ $(nvidia-smi) =~ $banner ]] && ((BASH_REMATCH[4] < needed)); then
+    echo "run: warning: building for the CPU, because the NVIDIA driver is too old:" \
+      "${BASH_REMATCH[1]} is for CUDA ${BASH_REMATCH[3]}," \
+      "and attnd needs one for CUDA $needed or later" >&2
+    return 1
+  fi
+}
+
 wants_cuda() {
   case ${ATTND_CUDA:-auto} in
     1) true ;;
     0) false ;;
-    auto) [[ $(nvidia-smi --list-gpus 2>/dev/null) == GPU* ]] ;;
+    auto) has_usable_gpu ;;
     *) die "ATTND_CUDA is '$ATTND_CUDA', but must be 0, 1 or auto" ;;
   esac
 }

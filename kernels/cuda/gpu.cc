@@ -7,7 +7,13 @@ namespace attnd::cuda {
 absl::StatusOr<Gpu> SelectGpu(int ordinal) {
   int driver = 0;
   if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
-    return absl::FailedPreconditionError("no NVIDIA driver is installed");
+    return absl::NotFoundError("no NVIDIA driver is installed");
+  }
+  // Versions are 1000 * major + 10 * minor, and a driver runs every runtime of its major version.
+  if (driver / 1000 < CUDART_VERSION / 1000) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "the NVIDIA driver is too old: it is for CUDA ", driver / 1000, ".", driver % 1000 / 10,
+        ", and attnd needs one for CUDA ", CUDART_VERSION / 1000, " or later"));
   }
   cudaDeviceProp properties = {};
   cudaError_t error = cudaGetDeviceProperties(&properties, ordinal);
@@ -15,8 +21,9 @@ absl::StatusOr<Gpu> SelectGpu(int ordinal) {
   if (error != cudaSuccess) {
     // Or the next launch on this thread would report it as its own.
     cudaGetLastError();
-    return absl::FailedPreconditionError(
-        absl::StrCat("cannot use GPU ", ordinal, ": ", cudaGetErrorString(error)));
+    return absl::Status(error == cudaErrorNoDevice ? absl::StatusCode::kNotFound
+                                                   : absl::StatusCode::kFailedPrecondition,
+                        absl::StrCat("cannot use GPU ", ordinal, ": ", cudaGetErrorString(error)));
   }
   Gpu gpu = {.name = properties.name,
              .capability = 10 * properties.major + properties.minor,

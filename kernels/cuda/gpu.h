@@ -24,7 +24,7 @@ struct Gpu {
 };
 
 // Makes GPU `ordinal` the calling thread's current one. Fails with the reason if there is no such
-// GPU or it is older than sm_80.
+// GPU, or it or its driver is too old. The code is NOT_FOUND if the machine has no GPU at all.
 absl::StatusOr<Gpu> SelectGpu(int ordinal);
 
 // OK, or INTERNAL saying that `action` failed and why.

@@ -4,7 +4,7 @@
 namespace attnd {
 
 absl::StatusOr<std::unique_ptr<Device>> OpenCudaDevice(const CudaDeviceOptions& /*options*/) {
-  return absl::FailedPreconditionError("this attnd was built without CUDA");
+  return absl::NotFoundError("this attnd was built without CUDA");
 }
 
 }  // namespace attnd

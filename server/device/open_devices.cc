@@ -43,7 +43,10 @@ absl::StatusOr<std::unique_ptr<Device>> OpenBest(const DeviceOptions& options) {
     ABSL_LOG(INFO) << "--device auto chose cuda:0 because it is a usable GPU";
     return gpu;
   }
-  ABSL_LOG(INFO) << "--device auto chose cpu because " << gpu.status().message();
+  // Whoever has a GPU expects it to be used.
+  ABSL_LOG(LEVEL(absl::IsNotFound(gpu.status()) ? absl::LogSeverity::kInfo
+                                                : absl::LogSeverity::kWarning))
+      << "--device auto chose cpu because " << gpu.status().message();
   return OpenCpu(options);
 }
 
