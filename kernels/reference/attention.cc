@@ -16,19 +16,25 @@ bool InWindow(const AttentionSequence& sequence, int64_t position, int64_t key) 
          (sequence.window_right == kUnbounded || key <= position + sequence.window_right);
 }
 
+const std::byte* HeadOf(KeyOrValue which, const AttentionBatch& batch,
+                        const AttentionSequence& sequence, int32_t head, int32_t key) {
+  return RowsOf(which, batch, sequence, head / batch.shape.group_size(), key).first;
+}
+
 }  // namespace
 
 double AttendRow(const AttentionBatch& batch, const AttentionSequence& sequence, int32_t query,
                  int32_t head, std::span<double> out) {
+  return WeighValues(batch, sequence, head, ScoreRow(batch, sequence, query, head), out);
+}
+
+std::vector<Score> ScoreRow(const AttentionBatch& batch, const AttentionSequence& sequence,
+                            int32_t query, int32_t head) {
   const AttentionShape& shape = batch.shape;
   const int64_t position = int64_t{query} + sequence.q_offset;
   const int64_t mask_row = sequence.mask.RowStart(sequence.mask_batch, head, query);
   const auto mask_slope = MaskSlope<double>(sequence.max_bias, head, shape.q_heads);
   const double alibi_slope = sequence.alibi_slopes != nullptr ? sequence.alibi_slopes[head] : 0;
-  const double sink = sequence.sinks != nullptr ? sequence.sinks[head] : kHidden;
-  const auto head_of = [&](KeyOrValue which, int32_t key) {
-    return RowsOf(which, batch, sequence, head / shape.group_size(), key).first;
-  };
 
   std::vector<double> q(shape.key_size);
   const int64_t q_head = (int64_t{sequence.q_row} + query) * shape.q_heads + head;
@@ -36,32 +42,50 @@ double AttendRow(const AttentionBatch& batch, const AttentionSequence& sequence,
     q[d] = LoadFloat(shape.dtype, batch.q, q_head * shape.key_pitch() + d);
   }
 
-  std::vector<double> scores(sequence.kv_len - sequence.first_kept, kHidden);
-  const auto score_of = [&](int32_t key) -> double& { return scores[key - sequence.first_kept]; };
-  double max = sink;
+  std::vector<Score> scores(sequence.kv_len - sequence.first_kept);
   for (int32_t key = sequence.first_kept; key < sequence.kv_len; ++key) {
     const double mask = MaskValue(sequence.mask, mask_row + key * sequence.mask.column_stride);
     if (mask == kHidden || !InWindow(sequence, position, key)) continue;
-    const std::byte* k = head_of(KeyOrValue::kKey, key);
+    const std::byte* k = HeadOf(KeyOrValue::kKey, batch, sequence, head, key);
     double score = 0;
+    double squares = 0;
     for (int32_t d = 0; d < shape.key_size; ++d) {
-      score += q[d] * LoadFloat(shape.dtype, k, d);
+      const double term = q[d] * LoadFloat(shape.dtype, k, d);
+      score += term;
+      squares += term * term;
     }
     score *= sequence.scale;
-    if (sequence.softcap != 0) score = sequence.softcap * std::tanh(score / sequence.softcap);
+    double product_size = std::abs(score) + std::abs(sequence.scale) * std::sqrt(squares);
+    if (sequence.softcap != 0) {
+      const double share = std::tanh(score / sequence.softcap);
+      score = sequence.softcap * share;
+      // The cap flattens errors as it does scores.
+      product_size = std::max(std::abs(score), product_size * (1 - share * share));
+    }
     score += mask_slope * mask;
     score -= alibi_slope * static_cast<double>(std::abs(position - key));
-    score_of(key) = score;
-    max = std::max(max, score);
+    const double bias_size =
+        std::abs(mask_slope * mask) + std::abs(alibi_slope * (sequence.NearestKey(query) - key));
+    scores[key - sequence.first_kept] = {score, product_size, bias_size};
   }
+  return scores;
+}
+
+double WeighValues(const AttentionBatch& batch, const AttentionSequence& sequence, int32_t head,
+                   std::span<const Score> scores, std::span<double> out) {
+  const AttentionShape& shape = batch.shape;
+  const double sink = sequence.sinks != nullptr ? sequence.sinks[head] : kHidden;
+  double max = sink;
+  for (const Score& score : scores) max = std::max(max, score.value);
 
   std::ranges::fill(out, 0);
   double sum = sink == kHidden ? 0 : std::exp(sink - max);
   for (int32_t key = sequence.first_kept; key < sequence.kv_len; ++key) {
-    if (score_of(key) == kHidden) continue;
-    const double weight = std::exp(score_of(key) - max);
+    const double score = scores[key - sequence.first_kept].value;
+    if (score == kHidden) continue;
+    const double weight = std::exp(score - max);
     sum += weight;
-    const std::byte* v = head_of(KeyOrValue::kValue, key);
+    const std::byte* v = HeadOf(KeyOrValue::kValue, batch, sequence, head, key);
     for (int32_t d = 0; d < shape.value_size; ++d) {
       out[d] += weight * LoadFloat(shape.dtype, v, d);
     }

@@ -4,9 +4,11 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "kernels/attention.h"
 #include "kernels/attention_kernel.h"
+#include "kernels/reference/score.h"
 
 namespace attnd::reference {
 
@@ -14,6 +16,12 @@ namespace attnd::reference {
 // returns its lse. Reads only the shape, q, k and v of `batch`.
 double AttendRow(const AttentionBatch& batch, const AttentionSequence& sequence, int32_t query,
                  int32_t head, std::span<double> out);
+
+// The two halves of AttendRow. There is a score for each key from the first that is kept.
+std::vector<Score> ScoreRow(const AttentionBatch& batch, const AttentionSequence& sequence,
+                            int32_t query, int32_t head);
+double WeighValues(const AttentionBatch& batch, const AttentionSequence& sequence, int32_t head,
+                   std::span<const Score> scores, std::span<double> out);
 
 // AttendRow for each tile, on the calling thread, rounded to the batch's dtype.
 class Attention final : public AttentionKernel {

@@ -8,16 +8,20 @@
 
 namespace attnd::reference {
 
+Score SoftmaxScore(const SoftmaxProblem& problem, const SoftmaxIndex& at) {
+  const double mask = MaskValue(problem.mask, problem.MaskIndex(at));
+  if (mask == kHidden) return {};
+  const double x = LoadFloat(problem.dtype, problem.x, Offset(at, problem.x_strides));
+  const double bias = MaskSlope<double>(problem.max_bias, at.head, problem.shape.head) * mask;
+  return {problem.scale * x + bias, std::abs(problem.scale * x), std::abs(bias)};
+}
+
 void SoftmaxLine(const SoftmaxProblem& problem, uint32_t line, std::span<double> out) {
   const SoftmaxIndex start = problem.LineStart(line);
   const double sink = problem.Sink(start.head);
   double max = sink;
   for (int32_t i = 0; i < problem.line_length(); ++i) {
-    const SoftmaxIndex at = start.With(problem.axis, i);
-    const double mask = MaskValue(problem.mask, problem.MaskIndex(at));
-    const double x = LoadFloat(problem.dtype, problem.x, Offset(at, problem.x_strides));
-    const auto slope = MaskSlope<double>(problem.max_bias, at.head, problem.shape.head);
-    out[i] = mask == kHidden ? kHidden : problem.scale * x + slope * mask;
+    out[i] = SoftmaxScore(problem, start.With(problem.axis, i)).value;
     max = std::max(max, out[i]);
   }
 

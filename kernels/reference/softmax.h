@@ -5,9 +5,12 @@
 #include <cstdint>
 #include <span>
 
+#include "kernels/reference/score.h"
 #include "kernels/softmax_kernel.h"
 
 namespace attnd::reference {
+
+Score SoftmaxScore(const SoftmaxProblem& problem, const SoftmaxIndex& at);
 
 // Computes one line from host memory into `out`, which has line_length() elements. Does not use
 // the problem's own `out`.

@@ -33,6 +33,7 @@ add_library(attnd_engine STATIC
   queue/task_queue.cc
   request/header_checks.cc
   request/mask_tensor.cc
+  request/score_rounding.cc
   request/tensor.cc
   request/token_tensor.cc
   request/verification.cc

@@ -1,7 +1,9 @@
 #include <array>
+#include <cfloat>
 #include <cmath>
 #include <future>
 #include <set>
+#include <string>
 
 #include "tests/engine/engine_fixture.h"
 
@@ -39,6 +41,16 @@ TEST(ErrorMeter, ForgivesOneStepOfAResultThatUnderflowsAndNoMore) {
   EXPECT_TRUE(meter.Report(1e-3, 1, 1).passed);
   meter.Add(0x3p-24, 0x1.6p-24);
   EXPECT_FALSE(meter.Report(1e-3, 1, 1).passed);
+}
+
+TEST(ErrorMeter, CountsOnlyTheDistanceFromWhatIsRight) {
+  ErrorMeter meter;
+  meter.Add(3.25, 3, {2.5, 3.5});
+  meter.Add(2.5, 4, {3, 4.5});
+  EXPECT_DOUBLE_EQ(meter.Report(1, 1, 1).relative_error, 0.1);
+  EXPECT_EQ(meter.Report(1, 1, 1).max_absolute_error, 1.5);
+  meter.Add(1, NAN, {0, 2});
+  EXPECT_FALSE(meter.Report(1, 1, 1).passed);
 }
 
 TEST(RowSample, SpreadsOverHeadsAndPositions) {
@@ -91,6 +103,105 @@ TEST_F(Verifying, CatchesAnyWrongElementOfASoftmaxOrAGatedDeltaAndItsState) {
                                             [] { return absl::CancelledError(); }),
                 FailsWith(absl::StatusCode::kCancelled, ""));
   }
+}
+
+// Requests in float32 of one head and 8 rows of 8. The first 5 tokens are padding, which a causal
+// mask lowers by an offset, so their own rows have no other score.
+class VerifyingLeftPadding : public EngineFixture {
+ protected:
+  static constexpr int kSize = 8;
+  static constexpr int kPadding = 5;
+  // Elements of the reply.
+  static constexpr int kInPaddedRow = 2 * kSize;
+  static constexpr int kInRealRow = 6 * kSize + 5;
+  static constexpr int kFirstLse = kSize * kSize;
+
+  void SetUp() override { Start(1); }
+
+  void Attend(float offset) {
+    AttentionHeader header = SelfAttention(kSize, 1, kSize);
+    header.mask = square_;
+    header.options.return_lse = true;
+    Compute(OperationOf(header), offset);
+  }
+  void Softmax(float offset) {
+    Compute(MakeSoftmax({.x = square_, .mask = square_}, Limits()).value(), offset);
+  }
+
+  Verification WithError(int element, float error) const {
+    std::string reply = reply_;
+    StoreFloat(DType::kFloat32, reply.data(), element,
+               LoadFloat(DType::kFloat32, reply_.data(), element) + error);
+    return job_->operation->Verify(payload_, absl::Cord(reply), absl::OkStatus).value();
+  }
+
+ private:
+  void Compute(std::unique_ptr<const Operation> operation, float offset) {
+    std::string mask(sizeof(float) * kSize * kSize, 0);
+    for (int i = 0; i < kSize * kSize; ++i) {
+      const bool visible = kPadding <= i % kSize && i % kSize <= i / kSize;
+      StoreFloat(DType::kFloat32, mask.data(), i, visible ? 0 : offset);
+    }
+    payload_ = RandomPayload(*operation, 1);
+    payload_.RemoveSuffix(mask.size());
+    payload_.Append(mask);
+    job_ = engine->Admit(std::move(operation)).value();
+    std::promise<std::string> promise;
+    std::future<std::string> reply = promise.get_future();
+    engine->Submit(job_, payload_, absl::InfiniteFuture(),
+                   [promise = std::move(promise)](absl::StatusOr<Outcome> outcome) mutable {
+                     promise.set_value(std::string(outcome.value().payload));
+                   });
+    reply_ = reply.get();
+  }
+
+  void TearDown() override {
+    job_ = nullptr;
+    EngineFixture::TearDown();
+  }
+
+  TensorSpec square_{DType::kFloat32, {kSize, kSize}};
+  std::shared_ptr<Job> job_;
+  absl::Cord payload_;
+  std::string reply_;
+};
+
+TEST_F(VerifyingLeftPadding, RealRowsGetNoAllowance) {
+  for (const float offset : {-1e4F, -1e9F, -FLT_MAX}) {
+    SCOPED_TRACE(offset);
+    for (const bool attention : {true, false}) {
+      attention ? Attend(offset) : Softmax(offset);
+      EXPECT_TRUE(WithError(kInRealRow, 0).passed);
+      const Verification report = WithError(kInRealRow, 1e-4F);
+      EXPECT_FALSE(report.passed);
+      // The error grows from the very first.
+      EXPECT_NEAR(WithError(kInRealRow, 2e-4F).relative_error / report.relative_error, 2, 0.01);
+    }
+  }
+}
+
+TEST_F(VerifyingLeftPadding, PaddedRowsGetWhatRoundingExplainsAndNoMore) {
+  for (const bool attention : {true, false}) {
+    attention ? Attend(-1e4F) : Softmax(-1e4F);
+    EXPECT_TRUE(WithError(kInPaddedRow, 1e-4F).passed);
+    EXPECT_FALSE(WithError(kInPaddedRow, 0.02F).passed);
+    for (const float offset : {-1e9F, -FLT_MAX}) {
+      attention ? Attend(offset) : Softmax(offset);
+      EXPECT_TRUE(WithError(kInPaddedRow, 0.02F).passed);
+      // Beyond every value of v, or not a probability.
+      const float beyond = attention ? 5 : 1;
+      for (const float error : {beyond, -beyond, NAN, INFINITY}) {
+        EXPECT_FALSE(WithError(kInPaddedRow, error).passed) << offset << ", " << error;
+      }
+    }
+  }
+}
+
+TEST_F(VerifyingLeftPadding, CatchesAWrongLseInAnyRow) {
+  Attend(-1e9F);
+  EXPECT_TRUE(WithError(kFirstLse, 64).passed);
+  for (const float error : {1e6F, NAN, -INFINITY}) EXPECT_FALSE(WithError(kFirstLse, error).passed);
+  EXPECT_FALSE(WithError(kFirstLse + kPadding, 1e-3F).passed);
 }
 
 TEST_F(Verifying, NanNeverPasses) {

@@ -1,6 +1,7 @@
 #include "server/engine/attention/verification.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <span>
 #include <utility>
@@ -9,9 +10,12 @@
 #include "absl/status/status_macros.h"
 #include "kernels/reference/attention.h"
 #include "server/engine/batch/byte_source.h"
+#include "server/engine/request/score_rounding.h"
 
 namespace attnd::engine {
 namespace {
+
+using reference::Score;
 
 struct Row {
   const RequestSequence* sequence;
@@ -52,6 +56,22 @@ int64_t ForEachSampledRow(const AttentionProblem& problem,
   return rows;
 }
 
+// Kernels leave ALiBi's distance to the nearest key out of the scores, and round it only where they
+// weigh the whole row against the sink.
+Score SinkOf(const AttentionSequence& sequence, const Row& row) {
+  if (sequence.sinks == nullptr) return {};
+  const double slope = sequence.alibi_slopes != nullptr ? sequence.alibi_slopes[row.head] : 0;
+  const auto distance =
+      static_cast<double>(sequence.Position(row.query) - sequence.NearestKey(row.query));
+  return {.value = sequence.sinks[row.head], .bias_size = std::abs(slope * distance)};
+}
+
+// An lse near 0 is no more exact than one near 1, so its error is not relative to itself alone.
+double LseError(double result, double reference, Interval right) {
+  if (std::isinf(reference)) return result == reference ? 0 : INFINITY;
+  return (result - std::min(right.high, std::max(right.low, result))) / (1 + std::abs(reference));
+}
+
 // Shows the reference one row at a time: one query, one head of k and v, and one row of the mask.
 class RowChecker {
  public:
@@ -63,11 +83,12 @@ class RowChecker {
         shape_(problem.shape),
         q_(ByteCount(shape_.dtype, int64_t{shape_.q_heads} * shape_.key_pitch())),
         out_(problem.out.head_bytes()),
-        expected_(shape_.value_size) {
+        expected_(shape_.value_size),
+        out_meter_(shape_.dtype) {
     shape_.kv_heads = 1;
   }
 
-  void Check(const Row& row, ErrorMeter& meter) {
+  void Check(const Row& row) {
     const AttentionProblem& problem = *problem_;
     const TokenRange& queries = row.sequence->queries;
     const int64_t token = queries.first + row.query;
@@ -88,16 +109,61 @@ class RowChecker {
     if (!options.alibi_slopes.empty()) sequence.alibi_slopes = options.alibi_slopes.data();
     if (!options.sinks.empty()) sequence.sinks = options.sinks.data();
     if (row.sequence->mask != kNoMask) sequence.mask = LoadMaskRow(row);
-    reference::AttendRow({.shape = shape_, .q = q_.data(), .k = k_.data(), .v = v_.data()},
-                         sequence, row.query, row.head, expected_);
+    const AttentionBatch batch = {.shape = shape_, .q = q_.data(), .k = k_.data(), .v = v_.data()};
+    const std::vector<Score> scores = reference::ScoreRow(batch, sequence, row.query, row.head);
+    const double lse = reference::WeighValues(batch, sequence, row.head, scores, expected_);
 
+    const Score sink = SinkOf(sequence, row);
+    const ScoreRounding rounding(
+        static_cast<int32_t>(scores.size()), [&](int32_t key) { return scores[key]; }, sink,
+        shape_.key_size);
     reply_.Read(problem.out.Offset(queries.batch, token, row.head), out_);
+    const std::vector<Interval> right = RightOutputs(rounding, scores, sink);
     for (int32_t d = 0; d < shape_.value_size; ++d) {
-      meter.Add(LoadFloat(shape_.dtype, out_.data(), d), expected_[d]);
+      out_meter_.Add(LoadFloat(shape_.dtype, out_.data(), d), expected_[d], right[d]);
     }
+    if (!options.return_lse) return;
+    float result = 0;
+    reply_.Read(problem.lse.Offset(queries.batch, token, row.head),
+                std::as_writable_bytes(std::span(&result, 1)));
+    // Each row counts alike, or one with an lse of -1e9 would hide the errors of all others.
+    lse_meter_.Add(
+        1 + LseError(result, lse, rounding.matters() ? rounding.lse() : Interval{lse, lse}), 1);
+  }
+
+  Verification Report(double tolerance, int64_t rows_checked, int64_t rows_total) const {
+    Verification of_lse = lse_meter_.Report(tolerance, rows_checked, rows_total);
+    of_lse.max_absolute_error = 0;
+    return Worse(out_meter_.Report(tolerance, rows_checked, rows_total), of_lse);
   }
 
  private:
+  // The weights add up to 1, so a change in one moves the output by that times its value's distance
+  // from the output. And no weights can take the output beyond the values.
+  std::vector<Interval> RightOutputs(const ScoreRounding& rounding, std::span<const Score> scores,
+                                     const Score& sink) const {
+    std::vector<Interval> right(expected_.size());
+    std::ranges::transform(expected_, right.begin(), [](double x) { return Interval{x, x}; });
+    if (!rounding.matters()) return right;
+    std::vector<double> shift(expected_.size());
+    for (int64_t key = 0; key <= std::ssize(scores); ++key) {
+      const bool is_sink = key == std::ssize(scores);
+      const Interval weight = rounding.Weight(is_sink ? sink : scores[key]);
+      if (weight.high == 0) continue;
+      for (int32_t d = 0; d < shape_.value_size; ++d) {
+        const double value =
+            is_sink ? 0 : LoadFloat(shape_.dtype, v_.data(), key * shape_.value_pitch() + d);
+        shift[d] += (weight.high - weight.low) * std::abs(value - expected_[d]);
+        right[d] = {std::min(right[d].low, value), std::max(right[d].high, value)};
+      }
+    }
+    for (int32_t d = 0; d < shape_.value_size; ++d) {
+      right[d] = {std::max(right[d].low, expected_[d] - shift[d]),
+                  std::min(right[d].high, expected_[d] + shift[d])};
+    }
+    return right;
+  }
+
   // New keys come from the request even with a cache, so that appending them is checked too.
   void LoadHead(const TokenTensor& sent, TokenTensor Evidence::* held,
                 const RequestSequence& sequence, int32_t kv_head, std::vector<std::byte>& rows) {
@@ -133,6 +199,8 @@ class RowChecker {
   std::vector<std::byte> mask_row_;
   std::vector<std::byte> out_;
   std::vector<double> expected_;
+  ErrorMeter out_meter_;
+  ErrorMeter lse_meter_;
 };
 
 }  // namespace
@@ -148,9 +216,8 @@ absl::StatusOr<Verification> VerifyAttention(const AttentionProblem& problem,
                                              const absl::Cord& payload, const absl::Cord& reply,
                                              absl::FunctionRef<absl::Status()> still_wanted) {
   const double tolerance = Tolerance(problem.shape.dtype);
-  ErrorMeter meter(problem.shape.dtype);
   // An empty q may have any number of heads, for which the checker would make room.
-  if (problem.q.bytes() == 0) return meter.Report(tolerance, 0, 0);
+  if (problem.q.bytes() == 0) return ErrorMeter().Report(tolerance, 0, 0);
 
   RowChecker checker(problem, payload, reply);
   absl::Status wanted;
@@ -158,11 +225,11 @@ absl::StatusOr<Verification> VerifyAttention(const AttentionProblem& problem,
   const int64_t rows_total = ForEachSampledRow(problem, [&](const Row& row) {
     if (wanted.ok()) wanted = still_wanted();
     if (!wanted.ok()) return;
-    checker.Check(row, meter);
+    checker.Check(row);
     ++rows_checked;
   });
   ABSL_RETURN_IF_ERROR(wanted);
-  return meter.Report(tolerance, rows_checked, rows_total);
+  return checker.Report(tolerance, rows_checked, rows_total);
 }
 
 }  // namespace attnd::engine

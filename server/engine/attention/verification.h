@@ -1,5 +1,5 @@
-// Recomputes `out` with the float64 reference. It reads the request's and the reply's own bytes and
-// nothing of the batch's plan, so it catches faults in packing as well as in kernels.
+// Recomputes `out` and `lse` with the float64 reference. It reads the request's and the reply's own
+// bytes and nothing of the batch's plan, so it catches faults in packing as well as in kernels.
 #ifndef ATTND_SERVER_ENGINE_ATTENTION_VERIFICATION_H_
 #define ATTND_SERVER_ENGINE_ATTENTION_VERIFICATION_H_
 

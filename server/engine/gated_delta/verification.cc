@@ -1,7 +1,6 @@
 #include "server/engine/gated_delta/verification.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstddef>
 #include <span>
 #include <utility>
@@ -116,13 +115,8 @@ class StripChecker {
   // Each error is the larger of the output's and the state's.
   Verification Report(int64_t rows_total) const {
     const double tolerance = 2 * Tolerance(problem_->shape.dtype);
-    Verification report = out_meter_.Report(tolerance, rows_checked_, rows_total);
-    const Verification state = state_meter_.Report(tolerance, rows_checked_, rows_total);
-    const auto worse = [](double a, double b) { return std::isnan(b) ? b : std::max(a, b); };
-    report.relative_error = worse(report.relative_error, state.relative_error);
-    report.max_absolute_error = worse(report.max_absolute_error, state.max_absolute_error);
-    report.passed &= state.passed;
-    return report;
+    return Worse(out_meter_.Report(tolerance, rows_checked_, rows_total),
+                 state_meter_.Report(tolerance, rows_checked_, rows_total));
   }
 
  private:

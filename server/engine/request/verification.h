@@ -21,6 +21,14 @@ struct Verification {
 // The relative error promised on unit-normal inputs.
 double Tolerance(DType dtype);
 
+// Of two checks of the same rows: passed if both did, with the larger of each error.
+Verification Worse(Verification a, const Verification& b);
+
+struct Interval {
+  double low = 0;
+  double high = 0;
+};
+
 class ErrorMeter {
  public:
   // Of results in `dtype`.
@@ -28,7 +36,9 @@ class ErrorMeter {
 
   // Where the reference underflows the dtype, an error within the dtype's smallest step is left out
   // of the norm, as it is of the promise. A long softmax in float16 is mostly such elements.
-  void Add(double result, double reference);
+  void Add(double result, double reference) { Add(result, reference, {reference, reference}); }
+  // Anything in `right` is as good as the reference. The norm counts only the distance from there.
+  void Add(double result, double reference, Interval right);
   // NaN anywhere fails, as does any difference from a reference that is all zeros.
   Verification Report(double tolerance, int64_t rows_checked, int64_t rows_total) const;
 

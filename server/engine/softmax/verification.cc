@@ -7,6 +7,7 @@
 #include "absl/status/status_macros.h"
 #include "kernels/reference/softmax.h"
 #include "server/engine/batch/byte_source.h"
+#include "server/engine/request/score_rounding.h"
 
 namespace attnd::engine {
 namespace {
@@ -67,16 +68,22 @@ class LineChecker {
     const SoftmaxIndex at = problem_.LineStart(index);
     const Line line{problem_.dtype, 0, Offset(at, problem_.x_strides),
                     problem_.x_strides.Along(problem_.axis), problem_.line_length()};
-    line.Read(payload_, elements_);
+    line.Read(payload_, x_);
     SoftmaxProblem one_line = problem_;
-    one_line.x = elements_.data();
+    one_line.x = x_.data();
     one_line.x_strides = SoftmaxStrides().With(problem_.axis, 1);
     if (softmax_->mask) one_line.mask = LoadMaskLine(*softmax_->mask, at);
     reference::SoftmaxLine(one_line, index, expected_);
 
-    line.Read(reply_, elements_);
-    for (int64_t i = 0; i < line.count; ++i) {
-      meter.Add(LoadFloat(line.dtype, elements_.data(), i), expected_[i]);
+    const auto score_at = [&](int32_t i) {
+      return reference::SoftmaxScore(one_line, at.With(problem_.axis, i));
+    };
+    const ScoreRounding rounding(problem_.line_length(), score_at, {problem_.Sink(at.head)}, 1);
+    line.Read(reply_, out_);
+    for (int32_t i = 0; i < problem_.line_length(); ++i) {
+      const double expected = expected_[i];
+      meter.Add(LoadFloat(line.dtype, out_.data(), i), expected,
+                rounding.matters() ? rounding.Weight(score_at(i)) : Interval{expected, expected});
     }
   }
 
@@ -102,8 +109,8 @@ class LineChecker {
   SoftmaxProblem problem_;
   ByteSource payload_;
   ByteSource reply_;
-  // Of x, and then of out.
-  std::vector<std::byte> elements_;
+  std::vector<std::byte> x_;
+  std::vector<std::byte> out_;
   std::vector<std::byte> mask_elements_;
   std::vector<double> expected_;
 };
