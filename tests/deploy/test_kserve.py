@@ -1,12 +1,13 @@
 """Triton's own client, as it comes, against the server's KServe protocol."""
 
 import queue
+import re
 
 import ml_dtypes
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
-from programs import serving
+from programs import ROOT, serving
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
@@ -103,8 +104,74 @@ def test_a_stream_answers_in_order_and_outlasts_a_bad_request(client):
     np.testing.assert_allclose(third.as_numpy("out"), softmax(x, 1), atol=1e-6)
 
 
-def x_of(datatype="FP32", shape=(2,), name="x"):
-    return {"name": name, "datatype": datatype, "shape": shape}
+def test_a_stream_that_asks_is_told_that_a_response_is_the_last(client):
+    answers = queue.Queue()
+    client.start_stream(lambda result, error: answers.put(error or result))
+    client.async_stream_infer("softmax", inputs(x=normal(1)), enable_empty_final_response=True)
+    answer = answers.get(timeout=60)
+    client.stop_stream()
+    assert answer.get_response().parameters["triton_final_response"].bool_param
+    assert answer.as_numpy("out") == 1
+
+
+def test_what_only_triton_can_do_is_refused_by_name(client):
+    def refusal(tensors, **options):
+        with pytest.raises(InferenceServerException, match="INVALID_ARGUMENT") as failure:
+            client.infer("softmax", tensors, **options)
+        return failure.value.message()
+
+    x, out = inputs(x=normal(4)), triton.InferRequestedOutput("out")
+    out.set_shared_memory("region", 16)
+    assert 'output "out" has the parameter "shared_memory_' in refusal(x, outputs=[out])
+    assert "class_count" in refusal(x, outputs=[triton.InferRequestedOutput("out", class_count=2)])
+    assert 'no parameter "sequence_' in refusal(x, sequence_id=7, sequence_start=True)
+    mask = triton.InferInput("mask", [4], "FP32").set_shared_memory("region", 16)
+    assert 'input "mask" has the parameter "shared_memory_' in refusal([*x, mask])
+
+
+def x_of(datatype="FP32", shape=(2,), name="x", **fields):
+    return {"name": name, "datatype": datatype, "shape": shape, **fields}
+
+
+def infer_softmax(client, **fields):
+    usual = {"model_name": "softmax", "inputs": [x_of()], "raw_input_contents": [bytes(8)]}
+    return client._client_stub.ModelInfer(service_pb2.ModelInferRequest(**usual | fields))
+
+
+def test_hints_that_change_no_result_are_accepted(client):
+    hints = {"binary_data_size": {"int64_param": 8}, "content_type": {"string_param": "np"}}
+    response = infer_softmax(
+        client,
+        inputs=[x_of(parameters=hints)],
+        outputs=[{"name": "out", "parameters": {"binary_data": {"bool_param": True}}}],
+        parameters={"priority": {"uint64_param": 1}, "timeout": {"int64_param": 10**7}},
+    )
+    assert response.raw_output_contents == [np.float32([0.5, 0.5]).tobytes()]
+
+
+def test_typed_contents_may_be_long_and_an_empty_batch_has_empty_lengths(client):
+    x = x_of(shape=[1024], contents={"fp32_contents": [0] * 1024})
+    response = infer_softmax(client, inputs=[x], raw_input_contents=[])
+    assert response.raw_output_contents == [np.full(1024, 2.0**-10, np.float32).tobytes()]
+    empty = normal(0, 2, 8)
+    result = client.infer("attention", inputs(q=empty, k=empty, v=empty, q_lens=np.int32([])))
+    assert list(result.get_output("out").shape) == [0, 2, 8]
+
+
+def test_the_server_knows_every_field_of_tritons_request():
+    """It would skip any other without a word."""
+
+    def fields(message):
+        for field in message.fields:
+            yield message, field
+            if field.message_type and not field.message_type.GetOptions().map_entry:
+                yield from fields(field.message_type)
+
+    ours = (ROOT / "proto/kserve/inference.proto").read_text()
+    parts = service_pb2.ModelInferRequest, service_pb2.InferParameter
+    for message, field in (pair for part in parts for pair in fields(part.DESCRIPTOR)):
+        body = re.search(rf"^( *)message {message.name} {{$(.*?)^\1}}", ours, re.M | re.S)[2]
+        assert f" {field.name} = {field.number};" in body, field.full_name
 
 
 @pytest.mark.parametrize(
@@ -128,13 +195,38 @@ def x_of(datatype="FP32", shape=(2,), name="x"):
         ),
         ({"outputs": [{"name": "lse"}]}, 'no output "lse"; this model has out'),
         ({"outputs": [{}] * 300}, "more than 256"),
+        ({"outputs": [{"parameters": {str(i): {} for i in range(300)}}]}, "more than 256"),
+        ({"inputs": [x_of(contents={"bytes_contents": [b""] * 300})]}, "more than 256"),
+        ({"parameters": {"triton_new": {"bool_param": True}}}, 'no parameter "triton_new"'),
+        (
+            {"inputs": [x_of(parameters={"scale": {"double_param": 2}})]},
+            'input "x" has the parameter "scale"',
+        ),
+        (
+            {"outputs": [{"name": "out", "parameters": {"content_type": {"string_param": "pd"}}}]},
+            'output "out" has the parameter "content_type"',
+        ),
+        (
+            {"inputs": [x_of(contents={"fp32_contents": [1, 2]})]},
+            "x has fp32_contents, but the request has raw_input_contents",
+        ),
+        (
+            {"inputs": [x_of(contents={"fp64_contents": [1, 2]})], "raw_input_contents": []},
+            "x has fp64_contents, but FP32 needs fp32_contents",
+        ),
+        (
+            {
+                "inputs": [x_of(), x_of(shape=[0], name="sinks")],
+                "raw_input_contents": [bytes(8), b""],
+            },
+            "sinks is empty, but x is not",
+        ),
         ({"id": "x" * 257}, "id has 257 bytes"),
     ],
 )
 def test_refusals_name_the_cause(client, fields, words):
-    usual = {"model_name": "softmax", "inputs": [x_of()], "raw_input_contents": [bytes(8)]}
     with pytest.raises(triton.grpc.RpcError) as failure:
-        client._client_stub.ModelInfer(service_pb2.ModelInferRequest(**usual | fields))
+        infer_softmax(client, **fields)
     assert failure.value.code().name == "INVALID_ARGUMENT"
     assert words in failure.value.details()
 

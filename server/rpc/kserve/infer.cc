@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
@@ -32,18 +33,23 @@ struct Datatype {
   size_t bytes;
   // Unspecified for integers, which only lists have.
   v1::DType dtype;
+  // Its field of InferTensorContents, if it has one.
+  std::string_view contents;
 };
 
-constexpr std::array<Datatype, 6> kDatatypes = {{{"FP32", 4, v1::DTYPE_FLOAT32},
-                                                 {"FP16", 2, v1::DTYPE_FLOAT16},
-                                                 {"BF16", 2, v1::DTYPE_BFLOAT16},
-                                                 {"BOOL", 1, v1::DTYPE_BOOL},
-                                                 {"INT32", 4, v1::DTYPE_UNSPECIFIED},
-                                                 {"INT64", 8, v1::DTYPE_UNSPECIFIED}}};
+constexpr std::array<Datatype, 6> kDatatypes = {
+    {{"FP32", 4, v1::DTYPE_FLOAT32, "fp32_contents"},
+     {"FP16", 2, v1::DTYPE_FLOAT16, ""},
+     {"BF16", 2, v1::DTYPE_BFLOAT16, ""},
+     {"BOOL", 1, v1::DTYPE_BOOL, "bool_contents"},
+     {"INT32", 4, v1::DTYPE_UNSPECIFIED, "int_contents"},
+     {"INT64", 8, v1::DTYPE_UNSPECIFIED, "int64_contents"}}};
+
+constexpr std::string_view kWantsFinalResponse = "triton_enable_empty_final_response";
 
 // Triton's tools add these by themselves. None changes a result.
 bool IsTritonsOwn(std::string_view parameter) {
-  return parameter.starts_with("triton_") || parameter == "priority" || parameter == "timeout" ||
+  return parameter == kWantsFinalResponse || parameter == "priority" || parameter == "timeout" ||
          parameter == "binary_data_output";
 }
 
@@ -72,9 +78,23 @@ absl::Status CheckSize(const Input& input, const Datatype& datatype, size_t byte
   return Invalid(
       input.name(), " has ", bytes, " bytes of contents, which is not shape ",
       engine::ShapeText(input.shape()), " in ", datatype.name,
-      bytes == 0
-          ? "; FP16 and BF16 need raw_input_contents, and Triton's shared memory is not served"
-          : "");
+      bytes == 0 && datatype.contents.empty() ? "; FP16 and BF16 need raw_input_contents" : "");
+}
+
+// Any contents but those that are read would be dropped without a word.
+absl::Status CheckContents(const Input& input, const Datatype& datatype, bool has_raw) {
+  std::vector<const FieldDescriptor*> fields;
+  inference::InferTensorContents::GetReflection()->ListFields(input.contents(), &fields);
+  for (const FieldDescriptor* field : fields) {
+    if (has_raw) {
+      return Invalid(input.name(), " has ", field->name(),
+                     ", but the request has raw_input_contents; send only one of them");
+    }
+    if (field->name() == datatype.contents) continue;
+    return Invalid(input.name(), " has ", field->name(), ", but ", datatype.name, " needs ",
+                   datatype.contents.empty() ? "raw_input_contents" : datatype.contents);
+  }
+  return absl::OkStatus();
 }
 
 std::string PackBits(std::string_view bools, size_t columns) {
@@ -158,7 +178,8 @@ absl::StatusOr<const FieldDescriptor*> FindField(const Message& request, std::st
   return Invalid("there is no ", kind, " ", Quoted(name), "; this model's are ", known);
 }
 
-absl::Status SetInput(const Input& input, std::string bytes, Message& request) {
+// Takes the bytes of `raw`, which is null if the request has no raw_input_contents.
+absl::Status SetInput(const Input& input, std::string* raw, Message& request) {
   ABSL_ASSIGN_OR_RETURN(const FieldDescriptor* field,
                         FindField(request, input.name(), "input", IsInput));
   const auto* datatype = std::ranges::find(kDatatypes, input.datatype(), &Datatype::name);
@@ -166,6 +187,8 @@ absl::Status SetInput(const Input& input, std::string bytes, Message& request) {
     return Invalid(input.name(), " has datatype ", Quoted(input.datatype()),
                    ", but needs FP32, FP16, BF16, BOOL, INT32 or INT64");
   }
+  ABSL_RETURN_IF_ERROR(CheckContents(input, *datatype, raw != nullptr));
+  std::string bytes = raw != nullptr ? std::move(*raw) : TypedContents(input);
   ABSL_RETURN_IF_ERROR(CheckSize(input, *datatype, bytes.size()));
   if (field->is_repeated()) return SetList(*field, *datatype, bytes, request);
   Message* tensor = request.GetReflection()->MutableMessage(&request, field);
@@ -223,13 +246,67 @@ bool IsWanted(const inference::ModelInferRequest& request, std::string_view outp
          std::ranges::any_of(request.outputs(), [&](auto& each) { return each.name() == output; });
 }
 
+// Of an input or output. KServe's and MLServer's clients add hints at how HTTP would encode it.
+absl::Status CheckTensorParameters(std::string_view kind, const auto& tensor) {
+  for (const auto& [name, value] : tensor.parameters()) {
+    if (name == "binary_data" || name == "binary_data_size" ||
+        (name == "content_type" && value.string_param() == "np")) {
+      continue;
+    }
+    std::string_view reason = "a tensor takes none";
+    if (name.starts_with("shared_memory_")) reason = "Triton's shared memory is not served";
+    if (name == "classification") reason = "outputs come whole, so leave out class_count";
+    return Invalid(kind, " ", Quoted(tensor.name()), " has the parameter ", Quoted(name), ", but ",
+                   reason);
+  }
+  return absl::OkStatus();
+}
+
+// The operation's own request cannot tell an empty list from none, and so would take its default.
+// That is right only for an empty batch.
+absl::Status CheckEmptyLists(const inference::ModelInferRequest& request, const Model& model,
+                             const Message& operation) {
+  const auto is_empty = [](const Input& input) { return std::ranges::count(input.shape(), 0) > 0; };
+  const auto first = std::ranges::find(request.inputs(), model.inputs.front().name, &Input::name);
+  if (first == request.inputs().end() || is_empty(*first)) return absl::OkStatus();
+  for (const Input& input : request.inputs()) {
+    if (is_empty(input) &&
+        operation.GetDescriptor()->FindFieldByName(input.name())->is_repeated()) {
+      return Invalid(input.name(), " is empty, but ", first->name(),
+                     " is not; leave it out to get its default");
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckOutputs(const inference::ModelInferRequest& request, const Model& model) {
   for (const auto& output : request.outputs()) {
+    ABSL_RETURN_IF_ERROR(CheckTensorParameters("output", output));
     if (std::ranges::count(model.outputs, output.name(), &Model::Tensor::name) > 0) continue;
     return Invalid("there is no output ", Quoted(output.name()), "; this model has out",
                    model.outputs.size() > 1 ? absl::StrCat(" and ", model.outputs[1].name) : "");
   }
   return absl::OkStatus();
+}
+
+// Counts the fields of a message and of those within it, but for numbers, which parse into arrays.
+// False once there are more than `left`. What is malformed is left to the parser.
+bool CountEntries(google::protobuf::io::CodedInputStream& stream,
+                  const google::protobuf::Descriptor& type, int& left) {
+  using Wire = google::protobuf::internal::WireFormatLite;
+  while (const uint32_t tag = stream.ReadTag()) {
+    const FieldDescriptor* field = type.FindFieldByNumber(Wire::GetTagFieldNumber(tag));
+    if ((field == nullptr || !field->is_packable()) && --left < 0) return false;
+    if (field != nullptr && field->message_type() != nullptr &&
+        Wire::GetTagWireType(tag) == Wire::WIRETYPE_LENGTH_DELIMITED) {
+      const auto limit = stream.ReadLengthAndPushLimit();
+      if (!CountEntries(stream, *field->message_type(), left)) return false;
+      stream.PopLimit(limit);
+    } else if (!Wire::SkipField(&stream, tag)) {
+      break;
+    }
+  }
+  return true;
 }
 
 }  // namespace
@@ -238,20 +315,22 @@ absl::Status CheckEntryCount(grpc::ByteBuffer& request) {
   constexpr int kMostEntries = 256;
   grpc::ProtoBufferReader reader(&request);
   google::protobuf::io::CodedInputStream stream(&reader);
-  for (int entries = 0; entries <= kMostEntries; ++entries) {
-    const uint32_t tag = stream.ReadTag();
-    // What is malformed is left to the parser.
-    if (tag == 0 || !google::protobuf::internal::WireFormatLite::SkipField(&stream, tag)) {
-      return absl::OkStatus();
-    }
+  int left = kMostEntries;
+  if (CountEntries(stream, *inference::ModelInferRequest::descriptor(), left)) {
+    return absl::OkStatus();
   }
-  return Invalid("the request has more than ", kMostEntries, " inputs, outputs and parameters");
+  return Invalid("the request has more than ", kMostEntries,
+                 " inputs, outputs, parameters and fields of those");
 }
 
 absl::StatusOr<v1::Call> ToCall(inference::ModelInferRequest& request) {
   ABSL_ASSIGN_OR_RETURN(const Model* model,
                         FindModel(request.model_name(), request.model_version()));
   ABSL_RETURN_IF_ERROR(CheckOutputs(request, *model));
+  // Before the contents are counted, as an input in shared memory has none.
+  for (const Input& input : request.inputs()) {
+    ABSL_RETURN_IF_ERROR(CheckTensorParameters("input", input));
+  }
   const int raw = request.raw_input_contents_size();
   if (raw != 0 && raw != request.inputs_size()) {
     return Invalid("raw_input_contents has ", raw, " entries, but there are ",
@@ -264,10 +343,10 @@ absl::StatusOr<v1::Call> ToCall(inference::ModelInferRequest& request) {
   for (int i = 0; i < request.inputs_size(); ++i) {
     const Input& input = request.inputs(i);
     if (!names.insert(input.name()).second) return Invalid(input.name(), " is given twice");
-    ABSL_RETURN_IF_ERROR(SetInput(
-        input, raw != 0 ? std::move(*request.mutable_raw_input_contents(i)) : TypedContents(input),
-        operation));
+    ABSL_RETURN_IF_ERROR(
+        SetInput(input, raw != 0 ? request.mutable_raw_input_contents(i) : nullptr, operation));
   }
+  ABSL_RETURN_IF_ERROR(CheckEmptyLists(request, *model, operation));
   for (const auto& [name, value] : request.parameters()) {
     if (IsTritonsOwn(name)) continue;
     ABSL_RETURN_IF_ERROR(SetParameter(name, TextOf(value), operation));
@@ -290,6 +369,11 @@ void AddOutputs(const inference::ModelInferRequest& request, const engine::Opera
   };
   for (size_t i = 0; i < parts.size(); ++i) {
     if (IsWanted(request, parts[i].name)) add(i);
+  }
+  // Such a caller reads until it sees this. As from Triton, a model's only response is the last.
+  const auto wants_final = request.parameters().find(kWantsFinalResponse);
+  if (wants_final != request.parameters().end() && TextOf(wants_final->second) == "true") {
+    (*response.mutable_parameters())["triton_final_response"].set_bool_param(true);
   }
 }
 
