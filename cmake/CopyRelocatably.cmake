@@ -16,7 +16,7 @@ function(attnd_copy source destination strip)
 endfunction()
 
 # Copies the files of `build` that match `globs` to the same places in the prefix, and the libraries
-# that they load to `library_folder`.
+# that they load to `library_folder`. Sets `libraries` to where those came from.
 function(attnd_copy_relocatably build globs library_folder)
   find_program(patchelf patchelf REQUIRED)
   list(TRANSFORM globs PREPEND "${build}/")
@@ -46,5 +46,5 @@ function(attnd_copy_relocatably build globs library_folder)
     string(REGEX MATCH "^lib(stdc\\+\\+|gcc_s)\\.so" has_symbols "${name}")
     attnd_copy("${library}" "${CMAKE_INSTALL_PREFIX}/${library_folder}/${name}" "${has_symbols}")
   endforeach()
-  return(PROPAGATE CMAKE_INSTALL_MANIFEST_FILES)
+  return(PROPAGATE CMAKE_INSTALL_MANIFEST_FILES libraries)
 endfunction()

@@ -52,6 +52,12 @@ create_environment() {
   fi
 }
 
+# create_toolchain PREFIX SPEC...
+create_toolchain() {
+  create_environment "$@"
+  "$1/bin/python" -I "$root/tools/collect_licenses.py" "$1" keep
+}
+
 # use_environment [EXTRA...]: environment.yml with each tools/environment-EXTRA.yml. Sets $prefix,
 # which is named for the packages, so that all clones that ask for the same ones share it.
 use_environment() {
@@ -62,7 +68,7 @@ use_environment() {
   mapfile -t specs < <(sed -sn '/^dependencies:/,$ s/^  - \([^ ]*\).*/\1/p' "${files[@]}")
   key=$(echo "${specs[*]}" | digest)
   prefix=$cache/environments/$key
-  ensure "$prefix" "$key" create_environment "$prefix" "${specs[@]}"
+  ensure "$prefix" "$key" create_toolchain "$prefix" "${specs[@]}"
 
   # Flags and paths that were meant for another toolchain would only do harm.
   unset CFLAGS CXXFLAGS CPPFLAGS LDFLAGS CUDAFLAGS NVCC_PREPEND_FLAGS PYTHONHOME PYTHONPATH

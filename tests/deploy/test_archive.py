@@ -12,7 +12,11 @@ PROGRAMS = ["attnd", "attnd-load"]
 
 def test_it_holds_the_programs_and_their_libraries(unpacked):
     files = [path.relative_to(unpacked) for path in unpacked.rglob("*") if path.is_file()]
-    others = sorted(str(path) for path in files if path.parent != Path("lib/attnd"))
+    others = sorted(
+        str(path)
+        for path in files
+        if path.parent != Path("lib/attnd") and not path.is_relative_to("share/doc/attnd/licenses")
+    )
     assert others == [f"bin/{name}" for name in PROGRAMS]
 
 
