@@ -33,13 +33,17 @@ def compose(*files):
 
 @functools.cache
 def kubernetes(overlay):
+    base, *components = (DEPLOY / "kubernetes" / name for name in overlay.split("+"))
+    return kustomized(base, components)
+
+
+def kustomized(base, components=(), **settings):
     """The objects by kind, through a user's own kustomization."""
     with tempfile.TemporaryDirectory() as folder:
         base, *components = (
-            os.path.relpath(DEPLOY / "kubernetes" / name, Path(folder).resolve())
-            for name in overlay.split("+")
+            os.path.relpath(path, Path(folder).resolve()) for path in (base, *components)
         )
-        kustomization = {"resources": [base], "components": components}
+        kustomization = {"resources": [base], "components": components, **settings}
         Path(folder, "kustomization.yaml").write_text(json.dumps(kustomization))
         return {
             item["kind"]: item for item in yaml.safe_load_all(run("kustomize", "build", folder))

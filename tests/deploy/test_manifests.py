@@ -14,10 +14,11 @@ from manifests import (
     container_variables,
     image_port,
     kubernetes,
+    kustomized,
     pod,
     read,
 )
-from programs import ROOT, run
+from programs import DEPLOY, ROOT, run
 
 SERVICE, HEALTH, METRICS = (
     image_port(f"ATTND_{name}") for name in ("LISTEN", "HEALTH_LISTEN", "METRICS_LISTEN")
@@ -96,6 +97,18 @@ def test_the_serving_runtime_makes_a_valid_pod_on_the_service_port():
     item = {"apiVersion": "v1", "kind": "Pod", "spec": {"containers": containers}}
     kubernetes_validate.validate(item, KUBERNETES_VERSIONS[0], strict=True)
     assert [port["containerPort"] for port in containers[0]["ports"]] == [SERVICE]
+
+
+def test_kserve_would_choose_the_runtime_for_the_inference_service():
+    objects = kustomized(DEPLOY / "kserve", images=[{"name": "attnd", "newName": "mine"}])
+    runtime = objects["ServingRuntime"]["spec"]
+    model = objects["InferenceService"]["spec"]["predictor"]["model"]
+    # What GetSupportingRuntimes asks, in KServe's pkg/apis/serving/v1beta1/predictor_model.go.
+    assert model["modelFormat"] | {"autoSelect": True} in runtime["supportedModelFormats"]
+    assert model.get("protocolVersion", "v1") in runtime["protocolVersions"]
+    assert model["protocolVersion"] == "grpc-v2"
+    (server,) = runtime["containers"]
+    assert (server["name"], server["image"].partition(":")[0]) == ("kserve-container", "mine")
 
 
 @pytest.mark.parametrize("overlay", OVERLAYS)
