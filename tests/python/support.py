@@ -72,7 +72,7 @@ def hang(path, messages, context):
 
 
 @contextlib.contextmanager
-def stub_server(answer):
+def stub_server(answer, options=()):
     """Gives the address of a server whose attnd methods are answer(path, messages, context)."""
 
     class Handler(grpc.GenericRpcHandler):
@@ -84,7 +84,7 @@ def stub_server(answer):
             )
 
     with ThreadPoolExecutor(64) as pool:
-        server = grpc.server(pool, [Handler()])
+        server = grpc.server(pool, [Handler()], options=options)
         port = server.add_insecure_port("127.0.0.1:0")
         server.start()
         try:

@@ -27,7 +27,11 @@ REFUSALS = [
     (lambda _, c: c.attention(Q, layer=5), FailedPrecondition, "layer 5 .*does not exist"),
     (lambda _, c: c.attention(Q, K, V, layer=1), FailedPrecondition, "state"),
     (lambda _, c: c.gated_delta(*DELTA), FailedPrecondition, "keys"),
-    (lambda _, c: c.gated_delta(*DELTA, initial_state=Q), InvalidArgument, "initial_state out"),
+    (
+        lambda client, c: client.gated_delta(*DELTA, caches=[c], initial_state=Q),
+        InvalidArgument,
+        "initial_state out",
+    ),
     (lambda _, c: c.append(K, V[:, :, :4]), InvalidArgument, r"sizes \d+ and 4\b"),
     (lambda _, c: c.append(*PAIRS[1:]), InvalidArgument, "2 sequences"),
     (lambda _, c: c.append(K, V, kv_lens=[4]), InvalidArgument, "lens"),

@@ -150,9 +150,10 @@ def test_one_cache_in_doubt_stops_a_call_over_many_once(relay, relayed):
 
 def test_a_change_by_someone_else_is_reported_once(relayed):
     # A second holder of the id is played by this one, made to forget its first two changes.
+    opened = relayed._handle.history
     relayed.append(K, V)
     relayed.append(K, V)
-    relayed._handle.last_change = 0
+    relayed._handle.history = opened
     with pytest.raises(attnd.Aborted) as raised:
         relayed.append(K, V)
     assert "earlier call" not in str(raised.value)

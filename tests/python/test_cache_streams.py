@@ -87,7 +87,8 @@ def test_a_client_leaves_no_thread_behind(server, ending):
     client = attnd.Client(server.address)
     with client.cache() as cache:
         cache.append(K, V)
-    threads = set(threading.enumerate()) - before
+    # The process has one worker, for all its clients.
+    threads = {t for t in set(threading.enumerate()) - before if t.name != "attnd"}
     assert threads
     if ending == "closed":
         client.close()

@@ -1,13 +1,17 @@
 """How a client spreads its calls over TCP connections."""
 
 import queue
+import select
+import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import qkv, stub_server
+from support import hang, qkv, stub_server
 
 import attnd
+from attnd import _channels
 from attnd.v1 import attnd_pb2
 
 
@@ -59,3 +63,26 @@ def test_a_proxy_in_the_environment_is_ignored(server, held, monkeypatch):
 def test_a_bad_number_of_connections_is_refused(connections):
     with pytest.raises(attnd.InvalidArgument, match="connections"):
         attnd.Client(connections=connections)
+
+
+def test_a_server_that_freezes_late_in_a_call_is_noticed(monkeypatch):
+    """At a fiftieth of the real times: a ping every 0.2 s, and a freeze after five of them."""
+    options = [
+        (name, value // 50 if "keepalive" in name or "ping_timeout" in name else value)
+        for name, value in _channels._OPTIONS
+    ]
+    monkeypatch.setattr(_channels, "_OPTIONS", options)
+    with (
+        stub_server(hang, [("grpc.http2.max_ping_strikes", 0)]) as address,
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        attnd.Client(f"127.0.0.1:{listener.getsockname()[1]}") as client,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        call = pool.submit(client.info, timeout=20)
+        host, port = address.split(":")
+        with listener.accept()[0] as near, socket.create_connection((host, port)) as far:
+            frozen_at = time.monotonic() + 1.1
+            while time.monotonic() < frozen_at:
+                for end in select.select([near, far], [], [], 0.01)[0]:
+                    (far if end is near else near).sendall(end.recv(1 << 16))
+            assert isinstance(call.exception(), attnd.Unavailable)

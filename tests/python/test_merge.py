@@ -107,3 +107,12 @@ def test_sums_are_float32():
 def test_the_cause_of_a_refusal_is_named(parts, message):
     with pytest.raises(attnd.InvalidArgument, match=message):
         attnd.merge(parts)
+
+
+@pytest.mark.parametrize("junk", [0, np.nan, np.inf])
+def test_an_lse_of_plus_infinity_marks_an_empty_row(junk):
+    real = np.array([[3], [junk]], np.float32), np.array([2, np.inf], np.float32)
+    empty = np.full((2, 1), junk, np.float32), np.full(2, np.inf, np.float32)
+    for parts in [real, empty], [empty, real]:
+        out, lse = attnd.merge(parts)
+        assert (out.tolist(), lse.tolist()) == ([[3], [0]], [2, -np.inf])

@@ -164,6 +164,35 @@ def test_small_calls_and_caches_go_by_grpc(shared):
         assert used(shared) == 0
 
 
+def test_idle_clients_lock_nobody_out_and_give_their_regions_back(shared, monkeypatch):
+    # Each region takes 18 of the 64 MiB.
+    x = np.zeros((9 << 10, 256), np.float32)[1:]
+    with contextlib.ExitStack() as stack:
+        *idle, fourth = [
+            stack.enter_context(attnd.Client(shared.address, shared_memory=shared.path))
+            for _ in range(4)
+        ]
+        monkeypatch.setattr("attnd._regions._IDLE_SECONDS", 1000)
+        for client in idle:
+            client.softmax(x)
+        assert used(shared) == 54 << 20
+        before = shared_calls(shared)
+        assert (fourth.softmax(x) == 1 / 256).all()
+        assert shared_calls(shared) == before
+
+        monkeypatch.setattr("attnd._regions._IDLE_SECONDS", 0.1)
+        for client in idle:
+            client.softmax(x)
+        eventually(lambda: used(shared) == 0)
+        fourth.softmax(x)
+        assert shared_calls(shared) == before + 4
+
+
+def test_a_call_past_the_whole_budget_goes_by_grpc(shared):
+    with attnd.Client(shared.address, shared_memory=shared.path) as client:
+        assert (client.softmax(np.zeros((33 << 10, 256), np.float32)) == 1 / 256).all()
+
+
 def test_a_client_outlives_its_servers_crash_and_socket(folder):
     x = normal(200, 200)
     with sharing(folder / "restarted") as first:

@@ -7,7 +7,7 @@ from typing import Any
 from attnd import _batch, _masks, _reports, _values, _wire
 from attnd._batch import Operand
 from attnd._errors import InvalidArgument
-from attnd._payload import Piece
+from attnd._payload import Piece, WireTensor
 from attnd.v1 import attention_pb2
 
 _MOST_HEAD_SIZE = 576
@@ -49,12 +49,19 @@ def read_batch(
     return Batch(q, k, v, q_lens, kv_lens)
 
 
-def prepare(q: Any, k: Any, v: Any, caches: int | None, **options: Any) -> _wire.Prepared:
-    """Takes the number of caches, if any, and Client.attention's options for the arithmetic."""
-    batch = read_batch(q, k, v, caches, options["layout"], options["q_lens"], options["kv_lens"])
+def prepare(options: dict[str, Any], caches: int | None) -> _wire.Prepared:
+    """Takes Client.attention's arguments by name, and the number of caches, if any."""
+    given = (options[name] for name in ("layout", "q_lens", "kv_lens"))
+    batch = read_batch(options["q"], options["k"], options["v"], caches, *given)
     q, k, v, q_lens, kv_lens = batch.q, batch.k, batch.v, batch.q_lens, batch.kv_lens
     offsets = read_offsets(options["q_offset"], q.sequences(q_lens))
-    reach = q.rows + (_values.INT32_MAX if caches else k.rows) + max(map(abs, offsets), default=0)
+    # Only the server knows how many keys a cache has.
+    key_rows = None if caches or k is None else k.rows
+    reach = (
+        q.rows
+        + (_values.INT32_MAX if key_rows is None else key_rows)
+        + max(map(abs, offsets), default=0)
+    )
     left, right = read_window(options["window"], reach)
     # An empty list has no head count to hold these against.
     per_head = {
@@ -77,11 +84,10 @@ def prepare(q: Any, k: Any, v: Any, caches: int | None, **options: Any) -> _wire
         fields[name] = _values.flag(name, options[name])
     return_report = _values.flag("return_report", options["return_report"])
 
-    tensors = {"q": q, "k": k, "v": v}
+    tensors: dict[str, WireTensor | None] = {"q": q, "k": k, "v": v}
     mask_pieces: list[Piece] = []
-    # Only the server knows how many keys a cache has.
     if (mask := options["mask"]) is not None and q.is_padded:
-        scores = (q.shape[0], q.heads, q.rows, None if caches is not None else k.rows)
+        scores = (q.shape[0], q.heads, q.rows, key_rows if caches is None else None)
         tensors["mask"] = _masks.padded_mask(mask, scores)
     elif mask is not None:
         keys = [None] * caches if caches else kv_lens

@@ -1,6 +1,7 @@
 """The calls that the caches of both clients offer."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar
 
 from attnd import _cache_calls, _values
@@ -31,23 +32,64 @@ class CacheOperations(Generic[Outcome]):
         return bool(self._handle.draining)
 
     def attention(
-        self, q: Any, k: Any = None, v: Any = None, *, layer: int = 0, **options: Any
+        self,
+        q: Any,
+        k: Any = None,
+        v: Any = None,
+        *,
+        layer: int = 0,
+        layout: Literal["bhld", "blhd"] | None = None,
+        q_lens: Any = None,
+        kv_lens: Any = None,
+        mask: Any = None,
+        causal: bool = False,
+        q_offset: Any = None,
+        window: Sequence[int | None] | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
+        alibi_slopes: Any = None,
+        max_bias: float | None = None,
+        sinks: Any = None,
+        return_lse: bool = False,
+        verify: bool = False,
+        return_report: bool = False,
+        timeout: float | None = None,
     ) -> Outcome:
         """Appends k and v, if they are given, and attends to all of the layer.
 
         Takes one sequence in any form, and every option of Client.attention. Lk, for positions and
         masks, is the layer's length after appending.
         """
-        return self._client.attention(q, k, v, caches=[self], layer=layer, **options)
+        return self._client._run(
+            partial(self._client._attend, locals() | {"caches": [self]}), timeout
+        )
 
     def gated_delta(
-        self, q: Any, k: Any, v: Any, g: Any, beta: Any, *, layer: int = 0, **options: Any
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        g: Any,
+        beta: Any,
+        *,
+        layer: int = 0,
+        layout: Literal["bhld", "blhd"] | None = None,
+        lens: Any = None,
+        scale: float | None = None,
+        l2norm: bool = False,
+        token_mask: Any = None,
+        delta: bool = True,
+        verify: bool = False,
+        return_report: bool = False,
+        timeout: float | None = None,
     ) -> Outcome:
         """Runs the gated delta rule on from the layer's state, or from 0, and returns `out`.
 
         Takes one sequence in any form, and every option of Client.gated_delta but `initial_state`.
         """
-        return self._client.gated_delta(q, k, v, g, beta, caches=[self], layer=layer, **options)
+        return self._client._run(
+            partial(self._client._recur, locals() | {"caches": [self]}), timeout
+        )
 
     def append(
         self,

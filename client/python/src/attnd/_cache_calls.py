@@ -2,14 +2,16 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from attnd import _batch, _errors, _reports, _steps, _values, _wire
+from attnd import _batch, _closing, _errors, _reports, _steps, _values, _wire
 from attnd._arrays import FLOAT32, Array
 from attnd._payload import WireTensor
 from attnd._steps import Handle
 from attnd._transport import Connections, Exchange, Transport
 from attnd._waiting import Waiter
+from attnd._worker import WORKER
 from attnd.v1 import attnd_pb2, cache_pb2
 
 # How long to try to close a cache that nobody will ask after. Failing that, it expires.
@@ -31,29 +33,40 @@ async def open_cache(
     for layer, tokens in (keep or {}).items():
         request.keep_layers.append(_values.int32("a layer in keep", layer, least=0))
         request.keep_tokens.append(_values.int32(f"keep[{layer}]", tokens, least=0))
-    exchange = Exchange("OpenCache", request.SerializeToString(), cache_pb2.CacheInfo.FromString)
-    return Handle(await waiter.call(connections.to(address), exchange), connections)
+    read = partial(Handle, connections)
+    exchange = Exchange("OpenCache", request.SerializeToString(), read, opens=True)
+    handle: Handle = await waiter.call(connections.to(address), exchange)
+    return handle
 
 
 async def fork(waiter: Waiter, handle: Handle) -> Handle:
-    info = await waiter.call(handle.transport, handle.exchange("ForkCache"))
-    return Handle(info, handle.connections)
+    read = partial(Handle, handle.connections)
+    exchange = Exchange("ForkCache", handle.request(), read, opens=True)
+    copy: Handle = await waiter.call(handle.transport, exchange)
+    if handle.inherited and (await _steps.describe(waiter, handle)).change != handle.last_change:
+        await discard(waiter, copy)
+        raise _errors.FailedPrecondition(
+            "the process that this one was forked from has changed the cache since, so it no "
+            "longer holds what this process last saw"
+        )
+    return copy
 
 
 async def describe(waiter: Waiter, handle: Handle) -> _reports.CacheInfo:
-    info = await waiter.call(handle.transport, handle.exchange("DescribeCache"))
-    handle.draining |= info.draining
-    return _reports.cache_info(info, handle.transport.address)
+    return _reports.cache_info(await _steps.describe(waiter, handle), handle.transport.address)
 
 
 async def close(waiter: Waiter, handle: Handle) -> None:
     """The handle is closed even if this fails, and closing it again then tries again."""
     handle.closed = True
-    if not handle.freed:
-        request = cache_pb2.CacheRequest(id=handle.id).SerializeToString()
+    if WORKER.is_current():
+        _closing.close_soon(handle.id)
+    elif handle.id in _closing.OPEN:
+        # Never for ever: a finalizer may be holding up the very thread that it would wait for.
+        waiter = waiter.anew(DISCARD_SECONDS) if waiter.seconds_left() is None else waiter
         with contextlib.suppress(_errors.NotFound):
-            await waiter.call(handle.transport, Exchange("CloseCache", request, bytes))
-        handle.freed = True
+            await waiter.call(handle.transport, _closing.exchange(handle.id))
+        _closing.OPEN.pop(handle.id, None)
 
 
 async def discard(waiter: Waiter, handle: Handle) -> None:

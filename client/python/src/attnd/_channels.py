@@ -1,16 +1,15 @@
 """The TCP connections to one address, since one carries only about 1.4 GB/s."""
 
-import contextlib
 import itertools
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 import grpc
 
-from attnd import _errors
+from attnd import _errors, _worker
 from attnd._address import Destination
 from attnd._settings import Settings
+from attnd._streams import Stream
+from attnd._worker import WORKER
 from attnd.v1 import attnd_pb2
 
 SERVICE = attnd_pb2.DESCRIPTOR.services_by_name["Attnd"]
@@ -31,6 +30,8 @@ _OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.ping_timeout_ms", 20_000),
+    # gRPC would stop after two pings in a call that sends nothing more, as a long one does.
+    ("grpc.http2.max_pings_without_data", 0),
 ]
 _HEALTH_CHECKS = ("grpc.service_config", '{"healthCheckConfig": {"serviceName": ""}}')
 
@@ -49,9 +50,10 @@ def _open_channel(
     return grpc.secure_channel(destination.target, settings.credentials, options)
 
 
-class _Lane:
+class Lane:
     def __init__(self, channel: grpc.Channel) -> None:
-        self.bytes = 0
+        # The bytes of each call under way.
+        self.calls: dict[object, int] = {}
         self.channel = channel
         self.methods: dict[str, Any] = {}
         for method in SERVICE.methods:
@@ -62,54 +64,53 @@ class _Lane:
 
 
 class Channels:
-    """Each is made when first chosen, so calls that never overlap need only one. Thread-safe."""
+    """Each is made when first chosen, so calls that never overlap need only one. For the worker."""
 
     def __init__(self, destination: Destination, settings: Settings) -> None:
         self.closed = False
+        self.streams: list[Stream] = []
         self._destination = destination
         self._settings = settings
-        self._most = settings.connections
-        self._lanes: list[_Lane] = []
+        self._lanes: list[Lane] = []
         # Leads only to replicas whose health is SERVING.
-        self._healthy: _Lane | None = None
-        self._streams = itertools.count()
-        # Re-entrant, since the garbage collector may end an abandoned call at any point.
-        self._lock = threading.RLock()
+        self._healthy: Lane | None = None
+        self._turns = itertools.count()
 
-    @contextlib.contextmanager
-    def for_call(self, method: str, size: int, wants_healthy: bool) -> Iterator[Any]:
-        """On the channel with the fewest bytes under way, so that small calls pass large ones."""
-        with self._lock:
-            if wants_healthy and self._destination.balanced:
-                lane = self._healthy = self._healthy or self._new_lane(_HEALTH_CHECKS)
-            else:
-                loads = [lane.bytes for lane in self._lanes] + [0] * (len(self._lanes) < self._most)
-                lane = self._lane(loads.index(min(loads)))
-            lane.bytes += size
-        try:
-            yield lane.methods[method]
-        finally:
-            with self._lock:
-                lane.bytes -= size
+    def for_call(self, wants_healthy: bool) -> Lane:
+        """The channel with the fewest bytes under way, so that small calls pass large ones."""
+        if wants_healthy and self._destination.balanced:
+            self._healthy = self._healthy or self._new_lane(_HEALTH_CHECKS)
+            return self._healthy
+        loads = [sum(lane.calls.copy().values()) for lane in self._lanes]
+        loads += [0] * (len(loads) < self._settings.connections)
+        return self._lane(loads.index(min(loads)))
 
-    def for_stream(self, method: str) -> Any:
-        """On each channel in turn, since a stream's traffic is not known."""
-        with self._lock:
-            return self._lane(next(self._streams) % self._most).methods[method]
+    def for_stream(self) -> Lane:
+        """Each channel in turn, since a stream's traffic is not known."""
+        return self._lane(next(self._turns) % self._settings.connections)
 
-    def close(self) -> None:
-        with self._lock:
-            self.closed = True
-        for lane in filter(None, [*self._lanes, self._healthy]):
+    def disconnect(self) -> None:
+        """Cancels every RPC. A later one connects again."""
+        WORKER.closers.discard(self.disconnect)
+        lanes = [*self._lanes, self._healthy]
+        self._lanes, self._healthy, self.streams = [], None, []
+        for lane in filter(None, lanes):
             lane.channel.close()
 
-    def _lane(self, index: int) -> _Lane:
+    def close(self) -> None:
+        self.closed = True
+        self.disconnect()
+
+    def _lane(self, index: int) -> Lane:
         if index >= len(self._lanes):
             self._lanes.append(self._new_lane())
             return self._lanes[-1]
         return self._lanes[index]
 
-    def _new_lane(self, *options: tuple[str, str]) -> _Lane:
+    def _new_lane(self, *options: tuple[str, str]) -> Lane:
         if self.closed:
             raise _errors.Cancelled("the client is closed")
-        return _Lane(_open_channel(self._destination, self._settings, *options))
+        _worker.prepare_grpc_for_forks()
+        lane = Lane(_open_channel(self._destination, self._settings, *options))
+        WORKER.closers.add(self.disconnect)
+        return lane

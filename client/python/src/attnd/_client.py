@@ -95,8 +95,8 @@ class Client(Operations[Any]):
         return Blocking(self._seconds(timeout)).run(self._info)
 
     def close(self) -> None:
-        """Drops the connections. Calls under way, and later ones, raise Cancelled."""
-        self._disconnect()
+        """Frees its caches and disconnects. Calls under way, and later ones, raise Cancelled."""
+        Blocking(None).run(self._close)
 
     def __enter__(self) -> Self:
         return self

@@ -1,5 +1,7 @@
 """The exceptions that calls raise."""
 
+import re
+
 import grpc
 
 
@@ -9,6 +11,8 @@ class Error(Exception):
     code: grpc.StatusCode = grpc.StatusCode.UNKNOWN
     # Names the failed RPC in the server's log, if one was sent. Steps have the id of their stream.
     request_id: str | None = None
+    # Whether gRPC or a proxy gave the status, which says nothing of what the server has done.
+    _foreign = False
 
 
 class InvalidArgument(Error, ValueError):
@@ -105,6 +109,8 @@ _BY_CODE = {
         AlreadyExists,
     )
 }
+# How each of the server's own error messages ends.
+_REQUEST_ID = re.compile(r" \[request \S+\]$")
 _CODE_BY_NUMBER = {code.value[0]: code for code in grpc.StatusCode}
 
 
@@ -118,7 +124,9 @@ def from_rpc_error(failure: grpc.RpcError, address: str) -> Error:
         and ("RST_STREAM" in message or "Stream removed" in message)
     ):
         code, message = grpc.StatusCode.UNAVAILABLE, f"the call was cut off: {message}"
-    return from_status(code.value[0], message, address)
+    error = from_status(code.value[0], message, address)
+    error._foreign = not _REQUEST_ID.search(message)
+    return error
 
 
 def from_status(number: int, message: str, address: str) -> Error:

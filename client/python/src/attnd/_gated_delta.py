@@ -12,18 +12,16 @@ from attnd._payload import WireTensor
 from attnd.v1 import gated_delta_pb2
 
 
-def prepare(
-    q: Any, k: Any, v: Any, g: Any, beta: Any, caches: int | None, **options: Any
-) -> _wire.Prepared:
-    """Takes the number of caches, if any, and Client.gated_delta's options for the arithmetic."""
-    q, k, v = _batch.operands(options["layout"], q=q, k=k, v=v)
+def prepare(options: dict[str, Any], caches: int | None) -> _wire.Prepared:
+    """Takes Client.gated_delta's arguments by name, and the number of caches, if any."""
+    q, k, v = _batch.operands(options["layout"], **{name: options[name] for name in "qkv"})
     _batch.check_same_rows("k", k, "q", q)
     _batch.check_same_rows("v", v, "q", q)
     lens = q.lengths("lens", options["lens"])
     sequences, heads = q.sequences(lens), max(k.heads, v.heads)
     state_shape: tuple[int, ...] = (sequences, heads, k.shape[-1], v.shape[-1])
     state_kind = q.given[0] if q.is_list and q.arrays else q.given
-    initial_state = options["initial_state"]
+    initial_state = options.get("initial_state")
     if caches is not None:
         _batch.check_one_cache_each(sequences, caches)
         if initial_state is not None:
@@ -41,8 +39,8 @@ def prepare(
         "q": q,
         "k": k,
         "v": v,
-        "g": _gates.decay(g, q, heads),
-        "beta": _gates.beta(beta, q, heads),
+        "g": _gates.decay(options["g"], q, heads),
+        "beta": _gates.beta(options["beta"], q, heads),
         "token_mask": _gates.token_mask(options["token_mask"], q),
         "initial_state": _initial_state(initial_state, state_shape),
     }

@@ -23,7 +23,8 @@ class RunningMerge:
     @np.errstate(all="ignore")
     def add(self, out: Array, lse: Array, rows: slice | EllipsisType = ...) -> None:
         """A part in which the rows outside `rows` are empty."""
-        lse = lse.astype(FLOAT32, copy=False)
+        # FlashAttention marks an empty row with +inf.
+        lse = np.where(lse == np.inf, np.float32(-np.inf), lse.astype(FLOAT32, copy=False))
         peak = np.maximum(self._peak[rows], lse)
         shift = np.where(peak == -np.inf, np.float32(0), peak)
         old, new = np.exp(self._peak[rows] - shift), np.exp(lse - shift)
@@ -45,7 +46,8 @@ def merge(parts: Iterable[tuple[Any, Any]]) -> tuple[Any, Any]:
 
     Args:
         parts: Pairs of `out` and `lse`, as attention returns them with `return_lse=True`, in any
-            one batch form. Only one of those calls should have had `sinks`.
+            one batch form. Only one of those calls should have had `sinks`. A row whose
+            `lse` is -inf or +inf is empty, whatever its `out` holds.
 
     Returns:
         `out` and `lse` over all of the keys, in the form, kind and dtype of the first part. A row

@@ -1,6 +1,7 @@
 """The calls that both clients offer."""
 
 import abc
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar
@@ -9,6 +10,7 @@ from attnd import (
     _attention,
     _cache,
     _cache_calls,
+    _closing,
     _export,
     _gated_delta,
     _regions,
@@ -136,28 +138,7 @@ class Operations(abc.ABC, Generic[Outcome]):
         Raises:
             attnd.Error: A subclass of it, with the gRPC status in `code`.
         """
-        prepare = partial(
-            _attention.prepare,
-            q,
-            k,
-            v,
-            layout=layout,
-            q_lens=q_lens,
-            kv_lens=kv_lens,
-            mask=mask,
-            causal=causal,
-            q_offset=q_offset,
-            window=window,
-            scale=scale,
-            softcap=softcap,
-            alibi_slopes=alibi_slopes,
-            max_bias=max_bias,
-            sinks=sinks,
-            return_lse=return_lse,
-            verify=verify,
-            return_report=return_report,
-        )
-        return self._run(partial(self._compute, prepare, caches, layer, k is not None), timeout)
+        return self._run(partial(self._attend, locals()), timeout)
 
     def softmax(
         self,
@@ -187,18 +168,8 @@ class Operations(abc.ABC, Generic[Outcome]):
         Returns:
             A tensor of x's kind, dtype and shape; or a tuple of it and the report.
         """
-        prepare = partial(
-            _softmax.prepare,
-            x,
-            mask=mask,
-            scale=scale,
-            max_bias=max_bias,
-            sinks=sinks,
-            axis=axis,
-            verify=verify,
-            return_report=return_report,
-        )
-        return self._run(lambda waiter: self._send(waiter, prepare()), timeout)
+        arguments = locals()
+        return self._run(lambda waiter: self._send(waiter, _softmax.prepare(arguments)), timeout)
 
     def gated_delta(
         self,
@@ -250,24 +221,7 @@ class Operations(abc.ABC, Generic[Outcome]):
             tensor of q's kind, which can be the next call's `initial_state`; and the report if
             asked for. With `caches` there is no `state`.
         """
-        prepare = partial(
-            _gated_delta.prepare,
-            q,
-            k,
-            v,
-            g,
-            beta,
-            layout=layout,
-            lens=lens,
-            initial_state=initial_state,
-            scale=scale,
-            l2norm=l2norm,
-            token_mask=token_mask,
-            delta=delta,
-            verify=verify,
-            return_report=return_report,
-        )
-        return self._run(partial(self._compute, prepare, caches, layer, True), timeout)
+        return self._run(partial(self._recur, locals()), timeout)
 
     @abc.abstractmethod
     def _run(self, procedure: Procedure[Any], timeout: float | None) -> Outcome:
@@ -279,28 +233,36 @@ class Operations(abc.ABC, Generic[Outcome]):
     async def _send(self, waiter: Waiter, prepared: _wire.Prepared) -> Any:
         request, transport = prepared.request, self._connections.own
         if transport.settings.shared_memory and request.size >= _regions.LEAST_BYTES:
-            return prepared.finish(await self._regions.send(waiter, request))
+            with contextlib.suppress(_regions.NoRegion):
+                return prepared.finish(await self._regions.send(waiter, request))
         return prepared.finish(await waiter.call(transport, _transport.exchange(request)))
 
-    def _disconnect(self) -> None:
-        self._connections.close()
+    async def _close(self, waiter: Waiter) -> None:
         self._regions.close()
+        await _closing.close_client(waiter, self._connections)
+
+    async def _attend(self, arguments: dict[str, Any], waiter: Waiter) -> Any:
+        return await self._compute(
+            _attention.prepare, arguments, arguments["k"] is not None, waiter
+        )
+
+    async def _recur(self, arguments: dict[str, Any], waiter: Waiter) -> Any:
+        return await self._compute(_gated_delta.prepare, arguments, True, waiter)
 
     async def _compute(
         self,
-        prepare: Callable[[int | None], _wire.Prepared],
-        caches: Any,
-        layer: Any,
+        prepare: Callable[[dict[str, Any], int | None], _wire.Prepared],
+        arguments: dict[str, Any],
         changes: bool,
         waiter: Waiter,
     ) -> Any:
-        layer = _values.layer(layer)
+        caches, layer = arguments["caches"], _values.layer(arguments["layer"])
         if caches is None:
             if layer:
                 raise _values.refusal("layer", layer, "left out, as the call has no caches")
-            return await self._send(waiter, prepare(None))
+            return await self._send(waiter, prepare(arguments, None))
         handles = _cache.handles(caches)
-        prepared = prepare(len(handles))
+        prepared = prepare(arguments, len(handles))
         if not handles:
             return await self._send(waiter, prepared)
         send = _steps.change if changes else _steps.read

@@ -1,9 +1,10 @@
 """Carries requests through memory that a server on this host shares, in place of gRPC's buffers."""
 
+import contextlib
 import mmap
 import os
 import socket
-import threading
+import time
 import weakref
 from functools import partial
 
@@ -11,12 +12,26 @@ from attnd import _errors, _wire
 from attnd._settings import Settings
 from attnd._transport import Exchange, Transport
 from attnd._waiting import Waiter
+from attnd._worker import WORKER
 from attnd.v1 import attnd_pb2, shared_memory_pb2
 
 # Smaller requests cross gRPC as quickly.
 LEAST_BYTES = 64 << 10
 _ALIGNMENT = 256
 _MOST_IDLE_REGIONS = 8
+# Then a region goes back to the server, whose budget all of its callers share.
+_IDLE_SECONDS = 2
+
+
+class NoRegion(Exception):
+    """The server has no shared memory to spare for this request. Nothing was sent."""
+
+
+def _hang_up(line: socket.socket, owner: int) -> None:
+    with line, contextlib.suppress(OSError):
+        # Closing would not do while a forked process has the socket too.
+        if owner == os.getpid():
+            line.shutdown(socket.SHUT_RDWR)
 
 
 class _Region:
@@ -24,8 +39,8 @@ class _Region:
 
     def __init__(self, settings: Settings, size: int, timeout: float | None) -> None:
         line = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self.close = weakref.finalize(self, line.close)
         self.owner = os.getpid()
+        self.close = weakref.finalize(self, _hang_up, line, self.owner)
         path = settings.shared_memory
         request = shared_memory_pb2.OpenRegionRequest(
             bytes=size, authorization=dict(settings.metadata).get("authorization")
@@ -44,9 +59,11 @@ class _Region:
             ) from None
         reply = shared_memory_pb2.OpenRegionReply.FromString(answer)
         if not files:
-            if reply.code:
-                raise _errors.from_status(reply.code, reply.message, path)
-            raise _errors.Unavailable(f"{path} gave no shared memory")
+            if not reply.code:
+                raise _errors.Unavailable(f"{path} gave no shared memory")
+            refusal = _errors.from_status(reply.code, reply.message, path)
+            no_room = isinstance(refusal, _errors.ResourceExhausted | _errors.InvalidArgument)
+            raise NoRegion if no_room else refusal
         self.id = reply.id
         with open(files[0], "r+b", buffering=0) as file:
             self.memory = memoryview(mmap.mmap(file.fileno(), size))
@@ -75,8 +92,8 @@ class Regions:
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._idle: list[_Region] = []
-        self._lock = threading.Lock()
+        # When each was last used. Whoever pops one owns it, so no lock is needed.
+        self._idle: dict[_Region, float] = {}
         self._closed = False
 
     async def send(self, waiter: Waiter, request: _wire.Request) -> _wire.Reply:
@@ -91,31 +108,31 @@ class Regions:
         region = self._take(size, waiter.seconds_left())
         try:
             reply: _wire.Reply = await waiter.call_once(self._transport, region.exchange(request))
-        except (_errors.InvalidArgument, _errors.ResourceExhausted):
-            self._keep(region)
-            raise
         except _errors.NotFound as failure:
             # The server has restarted, and the next attempt asks the new one.
             region.close()
             self._drop_idle()
             raise _errors.Unavailable(str(failure)) from None
-        except BaseException:
-            # The server may yet write this call's reply there.
-            region.close()
+        except BaseException as failure:
+            refused = isinstance(failure, _errors.InvalidArgument | _errors.ResourceExhausted)
+            if isinstance(failure, _errors.Error) and refused and not failure._foreign:
+                self._keep(region)
+            else:
+                # The server may yet write this call's reply there.
+                region.close()
             raise
         self._keep(region)
         return reply
 
     def _take(self, size: int, timeout: float | None) -> _Region:
-        with self._lock:
-            if self._closed:
-                raise _errors.Cancelled("the client is closed")
+        if self._closed:
+            raise _errors.Cancelled("the client is closed")
+        # The latest first, so that those which only a burst needed go back.
+        for region in reversed(self._idle.copy()):
             # A forked child must not write to its parent's.
-            self._idle = [region for region in self._idle if region.owner == os.getpid()]
-            for region in self._idle:
-                if len(region.memory) >= size:
-                    self._idle.remove(region)
-                    return region
+            fits = region.owner == os.getpid() and len(region.memory) >= size
+            if fits and self._idle.pop(region, None) is not None:
+                return region
         # They are all too small, and count against the server's budget.
         self._drop_idle()
         # Up to an eighth more, so that requests which grow slowly seldom need a new one.
@@ -123,14 +140,13 @@ class Regions:
         return _Region(self._transport.settings, size + -size % step, timeout)
 
     def _keep(self, region: _Region) -> None:
-        with self._lock:
-            if not self._closed and len(self._idle) < _MOST_IDLE_REGIONS:
-                self._idle.append(region)
-                return
-        region.close()
-
-    def _drop_idle(self) -> None:
-        with self._lock:
-            idle, self._idle = self._idle, []
-        for region in idle:
+        if self._closed or len(self._idle) >= _MOST_IDLE_REGIONS:
             region.close()
+        else:
+            WORKER.later(1.1 * _IDLE_SECONDS, partial(self._drop_idle, _IDLE_SECONDS))
+            self._idle[region] = time.monotonic()
+
+    def _drop_idle(self, seconds: float = 0) -> None:
+        for region, used in self._idle.copy().items():
+            if time.monotonic() - used >= seconds and self._idle.pop(region, None) is not None:
+                region.close()

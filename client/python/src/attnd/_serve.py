@@ -78,6 +78,7 @@ def _find(executable: str | os.PathLike[str]) -> str:
 @contextlib.contextmanager
 def _running(command: list[str], log: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
     # In a group of their own, the two also miss the Ctrl-C that interrupts a notebook's cell.
+    owner = os.getpid()
     with (
         subprocess.Popen(
             _WATCHDOG, stdin=subprocess.PIPE, stdout=log, stderr=log, process_group=0
@@ -89,11 +90,14 @@ def _running(command: list[str], log: IO[bytes]) -> Iterator[subprocess.Popen[by
             try:
                 yield server
             finally:
-                server.terminate()
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    server.wait(_STOP_SECONDS)
+                if owner == os.getpid():
+                    server.terminate()
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        server.wait(_STOP_SECONDS)
         finally:
-            os.killpg(watchdog.pid, signal.SIGKILL)
+            # A forked process leaves the block too, but the server is still its parent's.
+            if owner == os.getpid():
+                os.killpg(watchdog.pid, signal.SIGKILL)
 
 
 def _start(command: list[str], log: IO[bytes], group: int) -> subprocess.Popen[bytes]:

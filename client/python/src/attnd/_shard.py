@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 
 from attnd import _cache_calls, _errors
 from attnd._steps import Handle
@@ -22,8 +23,8 @@ class Shard:
         self._renewed_at = time.monotonic()
         self.address = connections.own.address
         self.lanes: list[Handle] = []
-        # The right length of each (lane, layer) that may be longer than that on the server.
-        self.overlong: dict[tuple[int, int], int] = {}
+        # Each (lane, layer) that may be longer on the server than it should be.
+        self.overlong: set[tuple[int, int]] = set()
 
     async def open_lanes(self, waiter: Waiter, count: int) -> None:
         if not self.lanes:
@@ -37,16 +38,17 @@ class Shard:
     def needs_tending(self) -> bool:
         return bool(self.overlong) or self._renewal_is_due()
 
-    async def tend(self, waiter: Waiter) -> None:
+    async def tend(self, right_length: Callable[[int, int], int], waiter: Waiter) -> None:
         """Cuts the lanes that are too long, and keeps all from expiring."""
-        for (lane, layer), length in list(self.overlong.items()):
+        for lane, layer in sorted(self.overlong):
             if lane < len(self.lanes):
+                length = right_length(lane, layer)
                 try:
                     await _cache_calls.truncate(waiter, self.lanes[lane], length, layer)
                 except _errors.Aborted:
                     # The change that failed was made after all. The handle now knows its number.
                     await _cache_calls.truncate(waiter, self.lanes[lane], length, layer)
-            self.overlong.pop((lane, layer), None)
+            self.overlong.discard((lane, layer))
         if self._renewal_is_due():
             started = time.monotonic()
             for handle in self.lanes:

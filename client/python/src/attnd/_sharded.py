@@ -7,8 +7,8 @@ succeeded on every server. Whatever else a server may have taken in is cut off b
 import abc
 import contextlib
 import itertools
-import threading
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+import os
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar
@@ -18,6 +18,7 @@ from attnd._arrays import Array
 from attnd._operations import Operations
 from attnd._segments import Segment
 from attnd._shard import Shard
+from attnd._turns import Turn, in_turn
 from attnd._waiting import Procedure, Waiter
 
 Outcome = TypeVar("Outcome")
@@ -73,7 +74,10 @@ class ShardedOperations(abc.ABC, Generic[Outcome]):
         self._timeout = min((c._timeout for c in clients if c._timeout is not None), default=None)
         self._layers: dict[int, _Layer] = {}
         self._numbers = itertools.count()
-        self._busy = threading.Lock()
+        # The last call's waiter and the layers as it left them, until the next call adopts them.
+        self._latest: tuple[Waiter, dict[int, _Layer]] | None = None
+        self._turn = Turn()
+        self._process = os.getpid()
         self._closed = False
 
     @property
@@ -109,23 +113,13 @@ class ShardedOperations(abc.ABC, Generic[Outcome]):
         Every server attends to its keys at the same time, and their results are merged. If any
         fails, nothing is appended.
         """
-        options = {
-            "mask": mask,
-            "causal": causal,
-            "q_offset": q_offset,
-            "window": window,
-            "scale": scale,
-            "softcap": softcap,
-            "alibi_slopes": alibi_slopes,
-            "max_bias": max_bias,
-            "sinks": sinks,
-            "verify": verify,
-        }
+        options = dict(locals())
 
         async def attend(waiter: Waiter) -> Any:
             batch = _attention.read_batch(q, k, v, 1, layout, q_lens, kv_lens)
             wants_lse = _values.flag("return_lse", return_lse)
-            out, lse = await self._attend(waiter, _values.layer(layer), batch, options)
+            work = partial(self._attend, waiter, _values.layer(layer), batch, options)
+            out, lse = await self._in_turn(work)
             return (out, lse) if wants_lse else out
 
         return self._run(attend, timeout)
@@ -144,7 +138,7 @@ class ShardedOperations(abc.ABC, Generic[Outcome]):
 
         async def append(waiter: Waiter) -> None:
             rows = _sequence.keys_and_values(*_cache_calls.read_keys(k, v, layout, kv_lens, 1))
-            await self._append(waiter, _values.layer(layer), *rows)
+            await self._in_turn(partial(self._append, waiter, _values.layer(layer), *rows))
 
         return self._run(append, timeout)
 
@@ -153,7 +147,10 @@ class ShardedOperations(abc.ABC, Generic[Outcome]):
     ) -> Outcome:
         """Keeps the first `n` tokens of that layer, or of each, even if a server then fails."""
         return self._run(
-            lambda waiter: self._truncate(waiter, *_cache_calls.truncation(n, layer)), timeout
+            lambda waiter: self._in_turn(
+                partial(self._truncate, waiter, *_cache_calls.truncation(n, layer))
+            ),
+            timeout,
         )
 
     @abc.abstractmethod
@@ -164,7 +161,7 @@ class ShardedOperations(abc.ABC, Generic[Outcome]):
 
     def _length(self, layer: Any) -> int:
         self._check_open()
-        held = self._layers.get(_values.layer(layer))
+        held = (self._received() or self._layers).get(_values.layer(layer))
         return held.length if held else 0
 
     async def _close(self, waiter: Waiter) -> None:
@@ -178,43 +175,40 @@ class ShardedOperations(abc.ABC, Generic[Outcome]):
     async def _attend(
         self, waiter: Waiter, index: int, batch: _attention.Batch, options: dict[str, Any]
     ) -> tuple[Any, Any]:
-        with self._turn():
-            layer, addition = self._layers.get(index), None
-            if batch.k is not None and batch.v is not None:
-                rows = _sequence.keys_and_values(batch.k, batch.v, batch.kv_lens)
-                layer, addition = self._extended(index, *rows)
-            if layer is None:
-                raise _errors.FailedPrecondition(
-                    f"the cache has no layer {index}; append keys and values to it first"
-                )
-            queries = _sequence.Queries(batch, layer.length, layer.value_size, options)
-            work = partial(_attend_on_shard, layer.number, queries, options, addition)
-            # In the order of the shards, so that the sums do not depend on who answers first.
-            for results in await self._apply(waiter, index, layer, addition, layer.segments, work):
-                for result in results:
-                    queries.add(*result)
-            return queries.results()
+        layer, addition = self._layers.get(index), None
+        if batch.k is not None and batch.v is not None:
+            rows = _sequence.keys_and_values(batch.k, batch.v, batch.kv_lens)
+            layer, addition = self._extended(index, *rows)
+        if layer is None:
+            raise _errors.FailedPrecondition(
+                f"the cache has no layer {index}; append keys and values to it first"
+            )
+        queries = _sequence.Queries(batch, layer.length, layer.value_size, options)
+        work = partial(_attend_on_shard, layer.number, queries, options, addition)
+        # In the order of the shards, so that the sums do not depend on who answers first.
+        for results in await self._apply(waiter, index, layer, addition, layer.segments, work):
+            for result in results:
+                queries.add(*result)
+        return queries.results()
 
     async def _append(self, waiter: Waiter, index: int, k: Array, v: Array) -> None:
-        with self._turn():
-            layer, addition = self._extended(index, k, v)
+        layer, addition = self._extended(index, k, v)
 
-            async def store(shard: Shard, segments: list[Segment], waiter: Waiter) -> None:
-                handles = [shard.lanes[segment.lane] for segment in segments]
-                await _cache_calls.append(waiter, handles, layer.number, *addition.cut(segments))
+        async def store(shard: Shard, segments: list[Segment], waiter: Waiter) -> None:
+            handles = [shard.lanes[segment.lane] for segment in segments]
+            await _cache_calls.append(waiter, handles, layer.number, *addition.cut(segments))
 
-            reached = list(filter(addition.reaches, layer.segments))
-            await self._apply(waiter, index, layer, addition, reached, store)
+        reached = list(filter(addition.reaches, layer.segments))
+        await self._apply(waiter, index, layer, addition, reached, store)
 
     async def _truncate(self, waiter: Waiter, n: int, index: int | None) -> None:
-        with self._turn():
-            for i, layer in list(self._layers.items()):
-                if index in (None, i):
-                    self._layers[i] = replace(
-                        layer, segments=_segments.truncated(layer.segments, n)
-                    )
-                    self._mark_overlong(layer, [s for s in layer.segments if s.end > n], n)
-            await self._tend(waiter)
+        layers = dict(self._layers)
+        for i, layer in self._layers.items():
+            if index in (None, i):
+                layers[i] = replace(layer, segments=_segments.truncated(layer.segments, n))
+                self._mark_overlong(layer, [s for s in layer.segments if s.end > n])
+        self._layers = layers
+        await self._tend(waiter)
 
     def _extended(self, index: int, k: Array, v: Array) -> tuple[_Layer, _Addition]:
         """What the layer will be once it has k and v."""
@@ -249,7 +243,7 @@ class ShardedOperations(abc.ABC, Generic[Outcome]):
         await self._tend(waiter)
         if addition is not None:
             # Lanes that gain nothing too: a failure leaves their change numbers in doubt.
-            self._mark_overlong(layer, segments, addition.start)
+            self._mark_overlong(layer, segments)
         procedures: dict[Shard, Procedure[T]] = {
             shard: partial(work_on, shard, own)
             for i, shard in enumerate(self._shards)
@@ -261,35 +255,53 @@ class ShardedOperations(abc.ABC, Generic[Outcome]):
             if self._closed:
                 # It was closed meanwhile, perhaps before this call had opened its lanes.
                 await self._discard(waiter)
-        for shard in self._shards:
-            shard.overlong.clear()
-        self._layers[index] = layer
+        self._latest = waiter, self._layers | {index: layer}
         return results
 
-    def _mark_overlong(self, layer: _Layer, segments: list[Segment], length: int) -> None:
+    def _mark_overlong(self, layer: _Layer, segments: list[Segment]) -> None:
         for segment in segments:
-            overlong = self._shards[segment.shard].overlong
-            overlong[segment.lane, layer.number] = max(min(length, segment.end) - segment.start, 0)
+            self._shards[segment.shard].overlong.add((segment.lane, layer.number))
 
     async def _tend(self, waiter: Waiter) -> None:
-        await _on_each(waiter, {s: s.tend for s in self._shards if s.needs_tending()})
+        def length(shard: int, lane: int, number: int) -> int:
+            layers = (layer for layer in self._layers.values() if layer.number == number)
+            held = (segment for layer in layers for segment in layer.segments)
+            return sum(s.end - s.start for s in held if (s.shard, s.lane) == (shard, lane))
+
+        procedures: dict[Shard, Procedure[None]] = {
+            shard: partial(shard.tend, partial(length, i))
+            for i, shard in enumerate(self._shards)
+            if shard.needs_tending()
+        }
+        await _on_each(waiter, procedures)
+
+    def _received(self) -> dict[int, _Layer] | None:
+        """The layers as the last call left them, unless its caller never got its result."""
+        latest = self._latest
+        return latest[1] if latest and not latest[0].interrupted else None
 
     def _check_open(self) -> None:
         if self._closed:
             raise _errors.NotFound("the cache is closed")
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    async def _in_turn(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Even a read needs one: it would see another call's keys on some servers only."""
         self._check_open()
-        if not self._busy.acquire(blocking=False):
-            raise _errors.Aborted(
-                "another call on the sharded cache is under way; it takes one at a time"
+        if self._process != os.getpid():
+            raise _errors.FailedPrecondition(
+                "the sharded cache belongs to the process that this one was forked from"
             )
-        try:
-            yield
-        finally:
-            self._busy.release()
+
+        async def adopt_and_work() -> T:
+            if layers := self._received():
+                self._layers = layers
+                for shard in self._shards:
+                    shard.overlong.clear()
+            self._latest = None
+            return await work()
+
+        busy = "another call on the sharded cache is under way; it takes one at a time"
+        return await in_turn([self._turn], busy, adopt_and_work)
 
 
 async def _on_each(waiter: Waiter, procedures: dict[Shard, Procedure[T]]) -> list[T]:
@@ -318,6 +330,9 @@ async def _attend_on_shard(
     if addition is not None and any(map(addition.reaches, segments)):
         k, v = addition.cut(segments)
     for_parts = {
+        "q": [part.q for part in parts],
+        "k": k,
+        "v": v,
         "mask": [part.mask for part in parts],
         "q_offset": [part.q_offset for part in parts],
         "window": queries.window,
@@ -325,7 +340,7 @@ async def _attend_on_shard(
         "return_report": False,
         **dict.fromkeys(("sinks", "layout", "q_lens", "kv_lens")),
     }
-    prepared = _attention.prepare([p.q for p in parts], k, v, len(parts), **options | for_parts)
+    prepared = _attention.prepare(options | for_parts, len(parts))
     handles = [shard.lanes[segment.lane] for segment in segments]
     send = _steps.read if k is None else _steps.change
     reply = await send(waiter, handles[0].transport, handles, layer, prepared.request)

@@ -8,8 +8,9 @@ from attnd._payload import WireTensor
 from attnd.v1 import softmax_pb2
 
 
-def prepare(x: Any, **options: Any) -> _wire.Prepared:
-    """Takes every option of Client.softmax but the timeout."""
+def prepare(options: dict[str, Any]) -> _wire.Prepared:
+    """Takes Client.softmax's arguments by name."""
+    x = options["x"]
     array = _arrays.kernel_input("x", x)
     if not 1 <= array.ndim <= 4:
         raise InvalidArgument(

@@ -1,14 +1,13 @@
-"""Carries any operation over a gRPC channel, blocking or awaited.
+"""Carries any operation over a gRPC channel, as a job of the worker.
 
-Both ways use grpcio's threaded channel. grpc.aio's is bound to one event loop, and reports INTERNAL
-in place of the server's status when a write fails, as it does when an upload is refused.
+Blocking and awaited calls both use grpcio's threaded channel. grpc.aio's is bound to one event
+loop, and reports INTERNAL in place of the server's status when a write fails, as it does when an
+upload is refused.
 """
 
-import asyncio
-import concurrent.futures
-import contextlib
+import itertools
 import os
-import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,20 +16,21 @@ from typing import Any
 
 import grpc
 
-from attnd import _errors, _wire
+from attnd import _errors, _streams, _wire
 from attnd._address import Destination
-from attnd._channels import SERVICE, Channels
+from attnd._channels import SERVICE, Channels, Lane
 from attnd._settings import Settings
-from attnd._streams import Stream, StreamPool
+from attnd._streams import Stream
+from attnd._worker import WORKER, Job
 
 _METHOD_BY_REQUEST = {method.input_type: method.name for method in SERVICE.methods}
-# grpcio raises ValueError for a call on a closed channel.
-_RPC_FAILURES = (grpc.RpcError, _errors.Error, ValueError)
 
 # A stream costs a thread and a few more messages, which pays once there are chunks to overlap.
 _MOST_UNARY_BYTES = 2 << 20
 # A step's reply is sized by its worst case, which is several times what most turn out to be.
 _MOST_STEP_REPLY_BYTES = 16 << 20
+# Each costs two threads. Callers past this many make unary calls, and so still wait for nobody.
+_MOST_STREAMS = 16
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,9 @@ class Exchange:
     size: int = 0
     # Whether it should go only to a replica that says it is serving.
     wants_healthy: bool = False
+    # Whether it opens a cache. Its reply is then read even if the caller has given up, since only
+    # the reply says what to close.
+    opens: bool = False
 
 
 def exchange(request: _wire.Request) -> Exchange:
@@ -64,6 +67,11 @@ def unary(request: _wire.Request) -> Exchange:
     )
 
 
+def step(request: _wire.Request, address: str) -> Exchange:
+    read = partial(_wire.decode_step, request.operation, address=address)
+    return Exchange("Steps", _wire.encode_step(request), read)
+
+
 def chunked(request: _wire.Request) -> Exchange:
     return Exchange(
         "Chunked",
@@ -73,86 +81,108 @@ def chunked(request: _wire.Request) -> Exchange:
     )
 
 
+class NoStream(Exception):
+    """All streams of steps are in use. Nothing was sent."""
+
+
+class Rpc:
+    """One attempt at an exchange."""
+
+    def __init__(self, transport: "Transport", exchange: Exchange, deadline: float | None) -> None:
+        # The server takes it over. Chosen here, it is known even for a call that gets no answer.
+        self.request_id = os.urandom(8).hex()
+        self._transport = transport
+        self._exchange = exchange
+        self._deadline = None if exchange.opens else deadline
+        # A reply is otherwise read on the caller's thread, where it holds up nobody else.
+        self._read_early = exchange.opens or not isinstance(exchange.send, bytes)
+        # Whether gRPC ends it at the deadline, which also tells the server why.
+        self.expires = not exchange.opens and exchange.method != "Steps"
+
+    def start(self, job: Job) -> None:
+        exchange, channels = self._exchange, self._transport.channels
+        if exchange.method == "Steps":
+            self._start_step(job, channels)
+            return
+        lane = channels.for_call(exchange.wants_healthy)
+        timeout = None if self._deadline is None else self._deadline - time.monotonic()
+        method, options = lane.methods[exchange.method], self._options(timeout=timeout)
+        end = partial(self._end, job, lane)
+        if isinstance(exchange.send, bytes):
+            call = method.future(exchange.send, **options)
+        else:
+            # Once the caller has gone on, it may be changing the arrays that the chunks come from.
+            chunks = itertools.takewhile(lambda _: not job.abandoned, exchange.send())
+            call = method(chunks, **options)
+        lane.calls[self], job.cancel = exchange.size, call.cancel
+        if isinstance(exchange.send, bytes):
+            call.add_done_callback(end)
+        else:
+            # Not a pool's thread: a reply that waited for one would hold the server's memory.
+            _streams.start_reader(partial(end, call), "attnd-chunks")
+
+    def reply(self, outcome: Any) -> Any:
+        """For the caller's thread: what the job's outcome comes to."""
+        try:
+            if isinstance(outcome, Exception):
+                raise outcome
+            reply = outcome if self._read_early else self._exchange.read(outcome)
+        except (_errors.Error, ValueError) as failure:
+            # ValueError is what grpcio raises for a read on a closed channel.
+            if self._transport.channels.closed:
+                raise _errors.Cancelled("the client is closed") from None
+            if isinstance(failure, _errors.Error):
+                failure.request_id = self.request_id
+            raise
+        finally:
+            # Or the exception and this frame would keep each other, and the caller's, alive.
+            del outcome
+        if isinstance(reply, _wire.Reply):
+            reply.request_id = self.request_id
+        return reply
+
+    def _options(self, **more: Any) -> dict[str, Any]:
+        metadata = (*self._transport.settings.metadata, ("x-request-id", self.request_id))
+        return {"metadata": metadata, **more}
+
+    def _start_step(self, job: Job, channels: Channels) -> None:
+        message = self._exchange.send
+        assert isinstance(message, bytes)
+        channels.streams = [stream for stream in channels.streams if not stream.ended]
+        for stream in channels.streams:
+            if stream.take(job):
+                self.request_id = stream.request_id
+                stream.send(message)
+                return
+        if len(channels.streams) >= _MOST_STREAMS:
+            raise NoStream
+        method = partial(channels.for_stream().methods["Steps"], **self._options())
+        channels.streams.append(Stream(method, self._transport.address, self.request_id, job))
+        channels.streams[-1].send(message)
+
+    def _end(self, job: Job, lane: Lane, call: Any) -> None:
+        try:
+            outcome = call.result() if isinstance(self._exchange.send, bytes) else call
+            if self._read_early:
+                outcome = self._exchange.read(outcome)
+        except grpc.RpcError as failure:
+            outcome = _errors.from_rpc_error(failure.with_traceback(None), self._transport.address)
+        except Exception as failure:
+            outcome = failure
+        call.cancel()
+        del lane.calls[self]
+        job.finish(outcome)
+
+
 class Transport:
-    """The way to one address. Thread-safe."""
+    """The way to one address."""
 
     def __init__(self, address: str, destination: Destination, settings: Settings) -> None:
         self.address = address
         self.settings = settings
-        self._channels = channels = Channels(destination, settings)
-
-        def open_stream() -> Stream:
-            request_id, metadata = _label(settings)
-            method = partial(channels.for_stream("Steps"), metadata=metadata)
-            return Stream(method, address, request_id)
-
-        self._streams = StreamPool(open_stream)
+        self.channels = Channels(destination, settings)
         # An idle stream's threads would keep the channel of a dropped client open for good.
-        weakref.finalize(self, self._streams.end_idle).atexit = False
-
-    def close(self) -> None:
-        self._channels.close()
-
-    @contextlib.contextmanager
-    def stream(self) -> Iterator[Stream | None]:
-        """Lends a stream of steps, or None if too many are in use."""
-        stream = None
-        try:
-            with self._streams.lend() as stream:
-                yield stream
-        except _RPC_FAILURES as failure:
-            raise self._translated(failure, stream.request_id if stream else None) from None
-
-    def run(self, exchange: Exchange, timeout: float | None) -> Any:
-        """Makes one attempt."""
-        request_id, metadata = _label(self.settings)
-        with self._method_for(exchange, request_id) as method:
-            if isinstance(exchange.send, bytes):
-                answer = method(exchange.send, timeout=timeout, metadata=metadata)
-                return _with_id(exchange.read(answer), request_id)
-            call = method(exchange.send(), timeout=timeout, metadata=metadata)
-            try:
-                return _with_id(exchange.read(call), request_id)
-            finally:
-                call.cancel()
-
-    async def run_async(self, exchange: Exchange, timeout: float | None) -> Any:
-        request_id, metadata = _label(self.settings)
-        outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
-        with self._method_for(exchange, request_id) as method:
-            if isinstance(exchange.send, bytes):
-                call = method.future(exchange.send, timeout=timeout, metadata=metadata)
-                call.add_done_callback(partial(_settle, outcome, lambda done: done.result()))
-            else:
-                call = method(exchange.send(), timeout=timeout, metadata=metadata)
-                # Not a pool's thread: a reply that waited for one would hold the server's memory.
-                reader = partial(_settle, outcome, exchange.read, call)
-                threading.Thread(target=reader, daemon=True).start()
-            try:
-                answer = await asyncio.wrap_future(outcome)
-            finally:
-                call.cancel()
-            reply = exchange.read(answer) if isinstance(exchange.send, bytes) else answer
-            return _with_id(reply, request_id)
-
-    @contextlib.contextmanager
-    def _method_for(self, exchange: Exchange, request_id: str) -> Iterator[Any]:
-        try:
-            with self._channels.for_call(
-                exchange.method, exchange.size, exchange.wants_healthy
-            ) as method:
-                yield method
-        except _RPC_FAILURES as failure:
-            raise self._translated(failure, request_id) from None
-
-    def _translated(self, failure: Exception, request_id: str | None) -> Exception:
-        if self._channels.closed:
-            return _errors.Cancelled("the client is closed")
-        if isinstance(failure, grpc.RpcError):
-            failure = _errors.from_rpc_error(failure, self.address)
-        if isinstance(failure, _errors.Error):
-            failure.request_id = request_id
-        return failure
+        weakref.finalize(self, WORKER.submit, self.channels.close).atexit = False
 
 
 class Connections:
@@ -161,43 +191,19 @@ class Connections:
     def __init__(self, settings: Settings) -> None:
         self.own = Transport(settings.address, settings.destination, settings)
         self._by_address = {settings.address: self.own}
-        self._lock = threading.Lock()
-        self._closed = False
 
     def to(self, address: str) -> Transport:
         """An empty address stands for the client's own."""
-        with self._lock:
-            if not address or self._closed:
-                return self.own
-            if address not in self._by_address:
-                self._by_address[address] = Transport(
-                    address, Destination(address), self.own.settings
-                )
-            return self._by_address[address]
+        if address and address not in self._by_address:
+            transport = Transport(address, Destination(address), self.own.settings)
+            self._by_address.setdefault(address, transport)
+        return self._by_address[address] if address and not self.own.channels.closed else self.own
+
+    def transports(self) -> list[Transport]:
+        return list(self._by_address.values())
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-        for transport in self._by_address.values():
-            transport.close()
-
-
-def _label(settings: Settings) -> tuple[str, tuple[tuple[str, str], ...]]:
-    """A new request id, and the metadata of an RPC that has it."""
-    # The server takes it over. Chosen here, it is known even for a call that gets no answer.
-    request_id = os.urandom(8).hex()
-    return request_id, (*settings.metadata, ("x-request-id", request_id))
-
-
-def _with_id(reply: Any, request_id: str) -> Any:
-    if isinstance(reply, _wire.Reply):
-        reply.request_id = request_id
-    return reply
-
-
-def _settle(outcome: concurrent.futures.Future[Any], read: Callable[[Any], Any], call: Any) -> None:
-    if outcome.set_running_or_notify_cancel():
-        try:
-            outcome.set_result(read(call))
-        except Exception as error:
-            outcome.set_exception(error)
+        """For the worker."""
+        self.own.channels.close()
+        for transport in self.transports():
+            transport.channels.close()

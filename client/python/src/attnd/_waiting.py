@@ -1,22 +1,33 @@
 """The two ways to wait: by blocking a thread, and by suspending a task.
 
 What takes several RPCs is written once, as a coroutine that does all its waiting through a Waiter.
-With a Blocking one it never suspends, so it runs to its end with no event loop.
+With a Blocking one it runs to its end with no event loop. Nothing here takes a lock or calls gRPC,
+so an exception from a signal handler does no harm, wherever it strikes.
 """
 
 import abc
 import asyncio
+import contextlib
+import copy
+import queue
 import random
-import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from concurrent.futures import Future
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self, TypeAlias, TypeVar
 
 from attnd import _values
-from attnd._errors import DeadlineExceeded, ResourceExhausted, Unavailable
-from attnd._transport import Exchange, Transport
+from attnd._errors import (
+    DeadlineExceeded,
+    Error,
+    FailedPrecondition,
+    ResourceExhausted,
+    Unavailable,
+)
+from attnd._transport import Exchange, Rpc, Transport
+from attnd._worker import WORKER, Job
 
 T = TypeVar("T")
 
@@ -27,6 +38,8 @@ _FIRST_PAUSE_SECONDS = 0.004
 _LONGEST_PAUSE_SECONDS = 0.5
 # Neither disturbs the caller's seeded numbers, nor repeats itself in workers that share a seed.
 _RANDOM = random.SystemRandom()
+# How long the opening of a cache may go on after its caller has given up.
+_OPENING_SECONDS = 5
 
 
 class Waiter(abc.ABC):
@@ -35,6 +48,9 @@ class Waiter(abc.ABC):
     def __init__(self, timeout: Any) -> None:
         self._timeout = _values.timeout_seconds(timeout)
         self._deadline = None if self._timeout is None else time.monotonic() + self._timeout
+        # Whether the call ended with an exception that is not ours, such as KeyboardInterrupt. The
+        # caller then has no result, even if the server's reply has come.
+        self.interrupted = False
 
     def anew(self, timeout: float) -> Self:
         """For cleaning up, which must happen even when the call's own time has run out."""
@@ -83,14 +99,47 @@ class Waiter(abc.ABC):
             most = min(2 * most, _LONGEST_PAUSE_SECONDS)
         return await attempt()
 
-    @abc.abstractmethod
-    async def call_once(self, transport: Transport, exchange: Exchange) -> Any: ...
+    async def call_once(self, transport: Transport, exchange: Exchange) -> Any:
+        self.seconds_left()
+        rpc = Rpc(transport, exchange, self._deadline)
+        deliver, wait = self._mailbox()
+        job = Job(rpc.start, deliver)
+        try:
+            WORKER.start(job)
+            return rpc.reply(await wait())
+        except Error:
+            raise
+        except BaseException as failure:
+            job.abandoned = True
+            if (
+                not (late := isinstance(failure, TimeoutError) and self._is_late())
+                or not rpc.expires
+            ):
+                WORKER.later(_OPENING_SECONDS if exchange.opens else 0, job.stop)
+            if not late:
+                raise
+        too_late = self._too_late()
+        too_late.request_id = rpc.request_id
+        raise too_late
+
+    async def wait_for(self, task: Callable[[Callable[[Any], object]], None]) -> None:
+        """Has the worker run `task`, and waits until that has called its argument."""
+        deliver, wait = self._mailbox()
+        WORKER.submit(partial(task, deliver))
+        await wait()
+
+    async def pause(self, seconds: float) -> None:
+        deliver, wait = self._mailbox()
+        WORKER.later(min(seconds, self.seconds_left() or seconds), partial(deliver, None))
+        try:
+            await wait()
+        except TimeoutError:
+            if not self._is_late():
+                raise
 
     @abc.abstractmethod
-    async def result(self, future: Future[T]) -> T: ...
-
-    @abc.abstractmethod
-    async def pause(self, seconds: float) -> None: ...
+    def _mailbox(self) -> tuple[Callable[[Any], object], Callable[[], Awaitable[Any]]]:
+        """What any thread may give one value to, and what awaits it or raises TimeoutError."""
 
     async def gather(self, procedures: Sequence[Procedure[T]]) -> list[T]:
         """Runs them at once and to their ends, then raises the first failure, if there is one."""
@@ -107,66 +156,121 @@ class Waiter(abc.ABC):
     def _too_late(self) -> DeadlineExceeded:
         return DeadlineExceeded(f"the timeout of {self._timeout} s has passed")
 
+    def _is_late(self) -> bool:
+        """A signal's handler may raise TimeoutError too."""
+        return self._deadline is not None and time.monotonic() >= self._deadline
+
+    def _seconds_to_wait(self) -> float | None:
+        # A timer may be a tick early, and must not end the wait before _is_late agrees.
+        return None if self._deadline is None else max(self._deadline - time.monotonic(), 0) + 1e-3
+
 
 class Blocking(Waiter):
     def run(self, procedure: Procedure[T]) -> T:
+        """A caller that returns this at once gives a signal no later chance to strike."""
         try:
-            procedure(self).send(None)
-        except StopIteration as end:
-            result: T = end.value
-            return result
+            try:
+                procedure(self).send(None)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+        except Error:
+            raise
+        except BaseException:
+            self.interrupted = True
+            raise
         raise AssertionError("a blocking call was suspended")
 
-    async def call_once(self, transport: Transport, exchange: Exchange) -> Any:
-        return transport.run(exchange, self.seconds_left())
+    def _mailbox(self) -> tuple[Callable[[Any], object], Callable[[], Awaitable[Any]]]:
+        inbox = _new_inbox()
 
-    async def result(self, future: Future[T]) -> T:
-        try:
-            return future.result(self.seconds_left())
-        except TimeoutError:
-            raise self._too_late() from None
+        async def wait() -> Any:
+            try:
+                return inbox.get(timeout=self._seconds_to_wait())
+            except queue.Empty:
+                raise TimeoutError from None
 
-    async def pause(self, seconds: float) -> None:
-        time.sleep(min(seconds, self.seconds_left() or seconds))
+        return inbox.put, wait
 
     async def _outcomes(self, procedures: Sequence[Procedure[Any]]) -> list[Any]:
+        """An event loop in miniature. Threads would carry on after an interruption."""
+        inbox = _new_inbox()
         outcomes: list[Any] = [None] * len(procedures)
-
-        def settle(i: int) -> None:
-            try:
-                outcomes[i] = self.run(procedures[i])
-            except Exception as failure:
-                outcomes[i] = failure
-
-        others = range(1, len(procedures))
-        threads = [threading.Thread(target=settle, args=[i], daemon=True) for i in others]
+        running = {i: each(_Branch(self, inbox, i)) for i, each in enumerate(procedures)}
         try:
-            for thread in threads:
-                thread.start()
-            if procedures:
-                settle(0)
-            for thread in threads:
-                thread.join()
-        except BaseException:
-            # Interrupted. The threads that are left must start no more RPCs.
-            self._deadline = time.monotonic()
-            raise
+            for i in running:
+                inbox.put((i, None))
+            while running:
+                try:
+                    i, value = inbox.get(timeout=self._seconds_to_wait())
+                    resume = partial(running[i].send, value) if i in running else None
+                except queue.Empty:
+                    i = next(iter(running))
+                    resume = partial(running[i].throw, TimeoutError())
+                try:
+                    if resume:
+                        resume()
+                except (StopIteration, Error) as end:
+                    outcomes[i] = end if isinstance(end, Error) else end.value
+                    del running[i]
+        finally:
+            for coroutine in running.values():
+                coroutine.close()
         return outcomes
 
 
+class _Branch(Blocking):
+    """One of several procedures that share a blocked thread."""
+
+    def __init__(self, parent: Blocking, inbox: queue.SimpleQueue[Any], number: int) -> None:
+        super().__init__(parent._timeout)
+        self._deadline = parent._deadline
+        self._inbox, self._number = inbox, number
+
+    def _mailbox(self) -> tuple[Callable[[Any], object], Callable[[], Awaitable[Any]]]:
+        return lambda value: self._inbox.put((self._number, value)), _suspend
+
+
+@types.coroutine
+def _suspend() -> Generator[None, Any, Any]:
+    return (yield)
+
+
+def _new_inbox() -> queue.SimpleQueue[Any]:
+    if WORKER.is_current():
+        raise FailedPrecondition(
+            "a finalizer that runs on one of the client's own threads can close, but not wait"
+        )
+    return queue.SimpleQueue()
+
+
 class Suspending(Waiter):
-    async def call_once(self, transport: Transport, exchange: Exchange) -> Any:
-        return await transport.run_async(exchange, self.seconds_left())
-
-    async def result(self, future: Future[T]) -> T:
+    async def run(self, procedure: Procedure[T]) -> T:
         try:
-            async with asyncio.timeout(self.seconds_left()):
-                return await asyncio.wrap_future(future)
-        except TimeoutError:
-            raise self._too_late() from None
+            return await procedure(self)
+        except Error:
+            raise
+        except BaseException:
+            self.interrupted = True
+            raise
 
-    async def pause(self, seconds: float) -> None:
-        await asyncio.sleep(min(seconds, self.seconds_left() or seconds))
+    def _mailbox(self) -> tuple[Callable[[Any], object], Callable[[], Awaitable[Any]]]:
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
+
+        def deliver(value: Any) -> None:
+            # The loop may have closed since.
+            with contextlib.suppress(RuntimeError):
+                loop.call_soon_threadsafe(
+                    lambda: None if future.done() else future.set_result(value)
+                )
+
+        async def wait() -> Any:
+            async with asyncio.timeout(self._seconds_to_wait()):
+                return await future
+
+        return deliver, wait
 
     async def _outcomes(self, procedures: Sequence[Procedure[Any]]) -> list[Any]:
-        return await asyncio.gather(*(each(self) for each in procedures), return_exceptions=True)
+        branches = (each(copy.copy(self)) for each in procedures)
+        return await asyncio.gather(*branches, return_exceptions=True)

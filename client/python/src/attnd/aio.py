@@ -91,7 +91,7 @@ class ShardedCache(ShardedOperations[Coroutine[Any, Any, Any]]):
         await self._run(self._discard, None)
 
     async def _run(self, procedure: Procedure[Any], timeout: float | None) -> Any:
-        return await procedure(Suspending(self._seconds(timeout)))
+        return await Suspending(self._seconds(timeout)).run(procedure)
 
 
 class Client(Operations[Coroutine[Any, Any, Any]]):
@@ -116,8 +116,8 @@ class Client(Operations[Coroutine[Any, Any, Any]]):
         return await self._info(Suspending(self._seconds(timeout)))
 
     async def close(self) -> None:
-        """Drops the connections. Calls under way, and later ones, raise Cancelled."""
-        self._disconnect()
+        """Frees its caches and disconnects. Calls under way, and later ones, raise Cancelled."""
+        await self._close(Suspending(None))
 
     async def __aenter__(self) -> Self:
         return self
@@ -126,4 +126,4 @@ class Client(Operations[Coroutine[Any, Any, Any]]):
         await self.close()
 
     async def _run(self, procedure: Procedure[Any], timeout: float | None) -> Any:
-        return await procedure(Suspending(self._seconds(timeout)))
+        return await Suspending(self._seconds(timeout)).run(procedure)
