@@ -146,8 +146,9 @@ void AddEngine(FlagList& list, Flags& flags) {
              "Open caches of one token or, without tokens, of one connection.");
   list.Seconds("--cache-idle-seconds", limits.cache_idle_seconds,
                "A cache that no call names for this long is closed.");
-  list.Bytes("--max-kept-reply-bytes", limits.kept_reply_bytes,
-             "The largest reply to a change that is kept for a retry.");
+  list.Bytes(
+      "--max-kept-reply-bytes", limits.kept_reply_bytes,
+      "The largest reply to a change that is kept for a retry. A larger one is computed again.");
 
   list.Group("Limits");
   list.Bytes("--max-request-bytes", limits.request_bytes, "The tensors of one request.");

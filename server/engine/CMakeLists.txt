@@ -13,6 +13,7 @@ add_library(attnd_engine STATIC
   batch/streaming_copy.cc
   batch/transfer.cc
   cache/copy_list.cc
+  cache/digest.cc
   cache/host_operations.cc
   cache/layer.cc
   cache/page_pool.cc
@@ -44,8 +45,10 @@ add_library(attnd_engine STATIC
 target_link_libraries(attnd_engine
   PUBLIC attnd_kernels absl::any_invocable absl::cord absl::flat_hash_map absl::function_ref
          absl::status_macros absl::statusor absl::strings absl::time Threads::Threads
-  PRIVATE attnd_kernels_reference absl::absl_check absl::absl_log absl::flat_hash_set absl::hash
+  PRIVATE attnd_kernels_reference absl::absl_check absl::absl_log absl::flat_hash_set
           hwy::hwy)
+find_path(ATTND_XXHASH_HEADERS xxhash.h REQUIRED)
+target_include_directories(attnd_engine SYSTEM PRIVATE ${ATTND_XXHASH_HEADERS})
 # Their private names mirror those of attention's files.
 set_source_files_properties(gated_delta/plan.cc gated_delta/validation.cc
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -14,6 +14,10 @@ namespace {
 
 // Enough that one long verification does not hold up the rest, and few beside a CPU device's own.
 constexpr int kVerifierThreads = 4;
+// Together they hash as fast as gRPC receives.
+constexpr int kHasherThreads = 2;
+// Hashing this much takes as long as waking a thread.
+constexpr size_t kMaxInlineHashBytes = 128 << 10;
 // Longer than a round trip. A thread that sleeps between a stream's steps wakes late, and on a core
 // whose caches have lost the driver's code.
 constexpr std::chrono::microseconds kVigil(1000);
@@ -57,6 +61,7 @@ Engine::Engine(const Limits& limits, const BatchLimits& batch_limits,
       caches_(limits, devices_, clock_),
       replies_(std::min(limits.in_flight_bytes / kReplyPoolParts, kMostReplyPoolBytes), devices_),
       batcher_(batch_limits),
+      hashers_(kHasherThreads),
       verifiers_(kVerifierThreads) {
   int most_slots = 0;
   for (const auto& device : devices_) {
@@ -148,6 +153,10 @@ void Engine::Submit(std::shared_ptr<Job> job, absl::Cord payload, absl::Time dea
                     Completion completion) {
   absl::Status status = job->operation->CheckPayload(payload);
   job->payload = std::move(payload);
+  if (const Transaction* transaction = job->operation->transaction()) {
+    status.Update(transaction->CheckRepeat(job->payload));
+    if (status.ok()) HashPayload(job);
+  }
   job->submitted = clock_();
   job->deadline = deadline;
   job->completion = std::move(completion);
@@ -160,13 +169,24 @@ void Engine::Submit(std::shared_ptr<Job> job, absl::Cord payload, absl::Time dea
     Complete(*job, status);
     return;
   }
-  if (auto answer = job->operation->AnswerAtOnce(job->payload)) {
+  if (auto answer = job->operation->AnswerAtOnce()) {
     lock.unlock();
     Complete(*job, *std::move(answer));
     return;
   }
   batcher_.Add(std::move(job));
   Dispatch();
+}
+
+// Only a repeat needs the digest, so neither the device nor the reply waits for it.
+void Engine::HashPayload(const std::shared_ptr<Job>& job) {
+  auto promise = job->operation->transaction()->PromisePayloadDigest();
+  if (!promise) return;
+  auto hash = [job, promise = *std::move(promise)]() mutable {
+    promise.set_value(DigestOf(job->payload));
+  };
+  if (job->payload.size() <= kMaxInlineHashBytes) return hash();
+  hashers_.Push(std::move(hash));
 }
 
 void Engine::Cancel(Job& job) {
@@ -270,8 +290,7 @@ void Engine::Complete(Job& job, absl::StatusOr<Outcome> outcome) {
   // between threads that ThreadSanitizer cannot see.
   job.reply.Clear();
   job.reply_bytes = {};
-  if (Transaction* transaction = job.operation->transaction())
-    transaction->End(outcome, job.payload);
+  if (Transaction* transaction = job.operation->transaction()) transaction->End(outcome);
   if (outcome.ok()) outcome->stats.draining = draining_;
   std::exchange(job.completion, nullptr)(std::move(outcome));
   const std::scoped_lock lock(mutex_);

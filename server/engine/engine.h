@@ -94,6 +94,7 @@ class Engine {
   };
 
   absl::StatusOr<Cost> CheckedCost(const Operation& operation) const;
+  void HashPayload(const std::shared_ptr<Job>& job);
   // Hands batches to idle workers. Needs mutex_.
   void Dispatch();
   void Run(Worker& worker, const Batch& batch, std::span<std::byte> memory);
@@ -122,6 +123,7 @@ class Engine {
   int64_t completed_ = 0;
 
   // Threads come last, so that they stop before anything they use is destroyed.
+  TaskQueue hashers_;
   TaskQueue verifiers_;
   std::deque<Worker> workers_;
 };

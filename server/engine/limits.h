@@ -21,7 +21,7 @@ struct Limits {
   int64_t caches_per_caller = 16384;            // --max-caches-per-caller
 
   double cache_idle_seconds = 600;  // --cache-idle-seconds
-  // A larger reply to a change is not kept for a retry.
+  // A larger reply to a change is not kept for a retry, but computed again.
   int64_t kept_reply_bytes = int64_t{4} << 20;  // --max-kept-reply-bytes
 
   // Past this much waiting arithmetic for each device, only connections that have little of it may

@@ -89,9 +89,7 @@ class Operation {
   // cost and the plan are for the sequences there.
   virtual Transaction* transaction() const { return nullptr; }
   // Set if it needs no device. It is then never planned.
-  virtual std::optional<absl::StatusOr<Outcome>> AnswerAtOnce(const absl::Cord& /*payload*/) const {
-    return std::nullopt;
-  }
+  virtual std::optional<Outcome> AnswerAtOnce() const { return std::nullopt; }
 
   virtual Cost CostOn(const Device& device) const = 0;
   // Jobs share a batch only if they have the same kernel, and their operations agree to it.

@@ -105,7 +105,7 @@ class Tester {
     ABSL_ASSIGN_OR_RETURN(
         const Verification verification,
         job->operation->Verify(job->payload, outcome->payload, [] { return absl::OkStatus(); }));
-    if (transaction != nullptr) transaction->End(outcome, job->payload);
+    if (transaction != nullptr) transaction->End(outcome);
 
     std::string kernel = absl::StrCat(name, " (", outcome->stats.kernel, ")");
     if (!verification.passed) {

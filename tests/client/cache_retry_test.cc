@@ -215,12 +215,11 @@ TEST_P(CacheRetry, DoubtAboutOneOfManyCachesIsSettledToo) {
   EXPECT_EQ(other.Length(0).value(), 1);
 }
 
-TEST_P(CacheRetry, ReplyTooLargeToKeepStillMovesTheNumberOn) {
+TEST_P(CacheRetry, ReplyTooLargeToKeepIsGivenAgain) {
   const Request large = NormalStep(20, 1);
   LoseNextReply();
   ExpectUnavailable(large);
-  EXPECT_TRUE(FailsWith(Attend(cache, large).status(), StatusCode::kAlreadyExists));
-  host.Append(large);
+  EXPECT_TRUE(StepIsRight(cache, large));
   EXPECT_TRUE(StepIsRight(cache, step));
 }
 

@@ -161,15 +161,14 @@ def test_a_change_by_someone_else_is_reported_once(relayed):
     assert relayed.length() == 9
 
 
-def test_a_reply_too_large_to_keep_is_reported_and_the_cache_goes_on():
+def test_a_reply_too_large_to_keep_is_given_again():
     with (
         Server("--max-kept-reply-bytes", "64") as server,
         Relay(server.address) as relay,
         relay.client.cache() as cache,
     ):
         fail_a_step(relay, cache, lose_reply)
-        with pytest.raises(attnd.AlreadyExists):
-            cache.attention(*STEP)
+        assert_close(cache.attention(*STEP), EXPECTED)
         assert_close(cache.attention(Q), EXPECTED)
         cache.attention(*STEP)
         assert cache.length() == 6

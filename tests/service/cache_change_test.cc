@@ -1,5 +1,6 @@
 // A change to a cache is made once and whole, or not at all.
 #include <limits>
+#include <random>
 
 #include "tests/service/cache_fixture.h"
 
@@ -74,6 +75,25 @@ TEST_F(CacheChange, LastNumberWithAnotherRequestIsAborted) {
   EXPECT_TRUE(IsIntact());
 }
 
+TEST_F(CacheChange, RepeatThatDiffersInAnyOneByteIsAborted) {
+  // Large enough to be hashed on another thread. Its reply is empty, and so kept.
+  const auto write = On({&cache}, StoreOnly(NormalStep(700, 2, {.key_size = 64})), 5);
+  ASSERT_GT(write.k().data().size(), 128 << 10);
+  ASSERT_EQ(raw.Call(write).status(), absl::OkStatus());
+  std::mt19937 random(1);
+  for (int i = 0; i < 40; ++i) {
+    auto other = write;
+    v1::Tensor& tensor = i % 2 == 0 ? *other.mutable_k() : *other.mutable_v();
+    std::string data(tensor.data());
+    const size_t at = random() % data.size();
+    ++data[at];
+    tensor.set_data(data);
+    EXPECT_TRUE(FailsWith(raw.Call(other).status(), StatusCode::kAborted)) << "byte " << at;
+  }
+  EXPECT_EQ(raw.Call(write).status(), absl::OkStatus());
+  EXPECT_EQ(raw.Layer(cache, 5).length(), 700);
+}
+
 TEST_F(CacheChange, ChangeToManyRepeatsOnlyWhileItIsTheLastOfEach) {
   RawCache& fork = raw.Fork(cache);
   EXPECT_EQ(raw.Describe(fork).value().change(), 0);
@@ -90,7 +110,7 @@ TEST_F(CacheChange, ChangeToManyRepeatsOnlyWhileItIsTheLastOfEach) {
   EXPECT_TRUE(IsIntact());
 }
 
-TEST_F(CacheChange, ReplyTooLargeToKeepIsNotMadeAgain) {
+TEST_F(CacheChange, ReplyTooLargeToKeepIsComputedAgainWithNoMorePages) {
   // Each token has 136 bytes of out and lse.
   const Request kept = On({&cache}, NormalStep(73, 2));
   const Answer first = raw.Call(kept);
@@ -98,10 +118,57 @@ TEST_F(CacheChange, ReplyTooLargeToKeepIsNotMadeAgain) {
   EXPECT_TRUE(SameBits(first, raw.Call(kept)));
 
   const Request large = On({&cache}, NormalStep(74, 3));
-  EXPECT_TRUE(Follows(large, raw.Call(large)));
-  EXPECT_TRUE(
-      FailsWith(raw.Call(large).status(), StatusCode::kAlreadyExists, {"--max-kept-reply-bytes"}));
+  const Answer lost = raw.Call(large);
+  EXPECT_TRUE(Follows(large, lost));
+  ASSERT_TRUE(server.WaitUntilIdle());
+  const int64_t used = raw.UsedBytes();
+  server.device().Hold();
+  auto repeat = raw.Start(large);
+  server.device().WaitUntilHolding(1);
+  EXPECT_EQ(raw.UsedBytes(), used);
+  server.device().Release();
+  EXPECT_TRUE(SameBits(lost, repeat.answer.get()));
+
+  Request other = large;
+  *other.mutable_v() = NormalStep(74, 4).v();
+  EXPECT_TRUE(FailsWith(raw.Call(other).status(), StatusCode::kAborted));
   EXPECT_TRUE(IsIntact());
+}
+
+TEST_F(CacheChange, ReplyTooLargeToKeepIsComputedAgainThoughItsKeysWereFreed) {
+  RawCache& window = raw.Open({{0, 64}});
+  const auto step = [&](int32_t tokens, uint32_t seed) {
+    Request request = On({&window}, NormalStep(tokens, seed));
+    request.set_window_left(64);
+    request.set_verify(true);
+    return request;
+  };
+  HostLayer all;
+  for (const int32_t tokens : {300, 10, 300, 90, 1}) {
+    const Request request = step(tokens, tokens + all.length());
+    all.Append(request);
+    const Answer first = raw.Call(request);
+    EXPECT_TRUE(MatchesReference(OneShot(request, {&all}), first));
+    const Answer again = raw.Call(request);
+    EXPECT_TRUE(SameBits(first, again));
+    EXPECT_TRUE(again.value().verification().passed());
+    EXPECT_TRUE(Holds(raw.Read(window), all, all.length() - 64));
+  }
+}
+
+TEST_F(CacheChange, ReplyTooLargeToKeepIsComputedAgainFromTheStateBefore) {
+  const int64_t used = raw.UsedBytes();
+  const auto delta = On({&cache}, NormalDeltaStep(300, 2), kStateLayer);
+  const GatedDeltaAnswer first = raw.Call(delta);
+  ASSERT_GT(first.value().out().data().size(), 10'000);
+  const absl::Cord state = raw.Read(cache, kStateLayer).value().state().data();
+  for (int i = 0; i < 2; ++i) EXPECT_TRUE(SameBits(first, raw.Call(delta)));
+  EXPECT_TRUE(raw.Read(cache, kStateLayer).value().state().data() == state);
+  EXPECT_EQ(raw.Layer(cache, kStateLayer).length(), 304);
+
+  // The next change lets the old state go.
+  ASSERT_EQ(raw.Truncate(cache, 59, 0), absl::OkStatus());
+  EXPECT_TRUE(Eventually([&] { return raw.UsedBytes() == used; }));
 }
 
 TEST_F(CacheChange, WhileOneIsUnderWayChangesAreAbortedAndReadsSeeThePast) {

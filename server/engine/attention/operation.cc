@@ -5,7 +5,6 @@
 #include <cstring>
 #include <utility>
 
-#include "absl/hash/hash.h"
 #include "absl/status/status_macros.h"
 #include "server/engine/attention/plan.h"
 #include "server/engine/attention/verification.h"
@@ -68,17 +67,6 @@ class AttentionOperation final : public ProblemOperation<AttentionProblem> {
   }
 };
 
-uint64_t HashOf(const AttentionHeader& header) {
-  const AttentionOptions& options = header.options;
-  const MaskListSpec none;
-  const MaskListSpec& masks = header.masks ? *header.masks : none;
-  return absl::HashOf(header.q, header.k, header.v, header.mask, header.masks.has_value(),
-                      masks.indices, masks.dtypes, masks.shapes, options.layout, options.q_lens,
-                      options.kv_lens, options.causal, options.q_offsets, options.window_left,
-                      options.window_right, options.scale, options.softcap, options.alibi_slopes,
-                      options.max_bias, options.sinks, options.return_lse, options.verify);
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<const Operation>> MakeAttention(AttentionHeader header,
@@ -86,10 +74,9 @@ absl::StatusOr<std::unique_ptr<const Operation>> MakeAttention(AttentionHeader h
                                                                CacheStore* store) {
   std::shared_ptr<Transaction> caches;
   if (header.caches) {
-    ABSL_ASSIGN_OR_RETURN(caches, header.k || header.v
-                                      ? store->BeginChange(*header.caches, HashOf(header))
-                                      : store->BeginRead(*header.caches));
-    if (caches->repeated() != nullptr) return MakeRepeat(std::move(caches));
+    ABSL_ASSIGN_OR_RETURN(caches, header.k || header.v ? store->BeginChange(*header.caches)
+                                                       : store->BeginRead(*header.caches));
+    if (caches->kept() != nullptr) return MakeRepeat(std::move(caches));
   }
   ABSL_ASSIGN_OR_RETURN(AttentionProblem problem,
                         ValidateAttention(std::move(header), limits, std::move(caches)));

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <future>
 #include <list>
 #include <map>
 #include <memory>
@@ -12,6 +13,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "server/engine/cache/digest.h"
 #include "server/engine/cache/host_budget.h"
 #include "server/engine/cache/layer.h"
 #include "server/engine/caller.h"
@@ -32,17 +34,27 @@ struct CacheNames {
   std::optional<int32_t> layer;
   // Caller::token of the call.
   uint64_t token = 0;
+  // Of the whole request but its tensors' data. Needed only with `changes`.
+  Digest header_digest{};
 };
 
 // A change that was made, shared by all of its caches, for answering it again.
 struct MadeChange {
-  uint64_t header_hash = 0;
-  uint64_t payload_hash = 0;
+  Digest header_digest{};
+  // That of a large payload may come after the change is made.
+  std::shared_future<Digest> payload_digest;
   std::vector<PayloadPart> inputs;
   // Neither is set if the reply was too large to keep.
   std::vector<PayloadPart> outputs;
   std::optional<Outcome> outcome;
   HostBudget::Lease lease;
+};
+
+// How a cache's last change found its layer, for computing a reply again that was not kept.
+struct Origin {
+  // Has no pages if the cache still holds all that the change read and wrote.
+  Layer layer;
+  bool still_held = false;
 };
 
 // All but the first four belong to the CacheStore's lock. While the cache is busy, only the
@@ -57,6 +69,7 @@ struct Cache {
   std::map<int32_t, Layer> layers;
   uint64_t change = 0;
   std::shared_ptr<const MadeChange> last_change;
+  std::optional<Origin> origin;
   bool busy = false;
   HostBudget::Lease lease;
 

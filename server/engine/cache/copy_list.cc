@@ -44,6 +44,7 @@ void CopyList::Place(PlanBuilder& builder, const CopyCost& cost) {
 }
 
 void CopyList::Append(const CacheUse& use, KeyRows rows) {
+  if (use.stored) return;
   AddRows(use.after, {use.before.length, use.after.length}, rows, Direction::kToPages);
   const int32_t last = use.before.length - 1;
   if (use.before.pages == nullptr || use.before.PageOf(last) == use.after.PageOf(last)) return;

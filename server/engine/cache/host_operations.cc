@@ -1,7 +1,6 @@
 // Truncating and repeating, which need no device.
 #include <utility>
 
-#include "absl/hash/hash.h"
 #include "absl/status/status_macros.h"
 #include "server/engine/cache/operations.h"
 #include "server/engine/errors.h"
@@ -12,7 +11,7 @@ namespace {
 class HostOperation final : public Operation {
  public:
   explicit HostOperation(std::shared_ptr<Transaction> transaction)
-      : transaction_(std::move(transaction)), repeated_(transaction_->repeated()) {}
+      : transaction_(std::move(transaction)), repeated_(transaction_->kept()) {}
 
   std::span<const PayloadPart> inputs() const override {
     return repeated_ != nullptr ? repeated_->inputs : std::span<const PayloadPart>();
@@ -23,8 +22,8 @@ class HostOperation final : public Operation {
   int64_t header_bytes() const override { return std::ssize(std::as_bytes(transaction_->uses())); }
   Transaction* transaction() const override { return transaction_.get(); }
 
-  std::optional<absl::StatusOr<Outcome>> AnswerAtOnce(const absl::Cord& payload) const override {
-    return repeated_ != nullptr ? transaction_->Repeat(payload) : Outcome();
+  std::optional<Outcome> AnswerAtOnce() const override {
+    return repeated_ != nullptr ? repeated_->outcome : Outcome();
   }
 
   Cost CostOn(const Device& /*device*/) const override { return {}; }
@@ -50,8 +49,8 @@ absl::StatusOr<std::unique_ptr<const Operation>> MakeTruncate(const CacheNames& 
     if (lengths[i] >= 0) continue;
     return Invalid("lengths[", i, "] is ", lengths[i], ", but cannot be negative");
   }
-  ABSL_ASSIGN_OR_RETURN(auto transaction, store.BeginChange(caches, absl::HashOf(lengths)));
-  if (transaction->repeated() == nullptr) {
+  ABSL_ASSIGN_OR_RETURN(auto transaction, store.BeginChange(caches));
+  if (transaction->kept() == nullptr) {
     ABSL_RETURN_IF_ERROR(transaction->Truncate(std::move(lengths)));
   }
   return std::make_unique<HostOperation>(std::move(transaction));

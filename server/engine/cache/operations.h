@@ -40,7 +40,7 @@ absl::StatusOr<std::unique_ptr<const Operation>> MakeRead(const ReadHeader& head
 absl::StatusOr<std::unique_ptr<const Operation>> MakeTruncate(const CacheNames& caches,
                                                               std::vector<int32_t> lengths,
                                                               CacheStore& store);
-// For a transaction that is `repeated`, whatever its operation was.
+// For a transaction whose reply was `kept`, whatever its operation was.
 std::unique_ptr<const Operation> MakeRepeat(std::shared_ptr<Transaction> transaction);
 
 }  // namespace attnd::engine

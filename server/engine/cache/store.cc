@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
-#include "absl/hash/hash.h"
 #include "absl/log/absl_check.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
@@ -44,7 +43,7 @@ CacheInfo InfoOf(const Cache& cache) {
 // The change that `numbers` ask for again, or null if they ask for a new one.
 absl::StatusOr<std::shared_ptr<const MadeChange>> CheckNumbers(std::span<const CacheUse> uses,
                                                                std::span<const uint64_t> numbers,
-                                                               uint64_t header_hash) {
+                                                               const Digest& header) {
   const Cache& first = *uses.front().cache;
   auto repeated = numbers.front() == first.change ? first.last_change : nullptr;
   for (int64_t i = 0; i < std::ssize(uses); ++i) {
@@ -55,7 +54,7 @@ absl::StatusOr<std::shared_ptr<const MadeChange>> CheckNumbers(std::span<const C
     if (cache.busy) return refuse(" came while another change of it is under way");
     if (numbers[i] < cache.change) return refuse(" is older than its last, ", cache.change);
     const bool again = numbers[i] == cache.change;
-    if (again && (cache.last_change != repeated || repeated->header_hash != header_hash)) {
+    if (again && (cache.last_change != repeated || repeated->header_digest != header)) {
       return refuse(" was made already, by a different request");
     }
     if (!again && repeated != nullptr) return refuse(" is new, but that of caches[0] is not");
@@ -138,21 +137,19 @@ absl::StatusOr<std::shared_ptr<Transaction>> CacheStore::BeginRead(const CacheNa
   ABSL_RETURN_IF_ERROR(CheckNames(names, /*changes=*/false));
   const Lock lock(*this);
   ABSL_ASSIGN_OR_RETURN(std::vector<CacheUse> uses, FindAll(names));
-  return std::make_shared<Transaction>(*this, names, std::move(uses), std::nullopt);
+  return std::make_shared<Transaction>(*this, names, std::move(uses));
 }
 
-absl::StatusOr<std::shared_ptr<Transaction>> CacheStore::BeginChange(const CacheNames& names,
-                                                                     uint64_t header_hash) {
+absl::StatusOr<std::shared_ptr<Transaction>> CacheStore::BeginChange(const CacheNames& names) {
   ABSL_RETURN_IF_ERROR(CheckNames(names, /*changes=*/true));
-  header_hash = absl::HashOf(header_hash, names.ids, names.layer);
   const Lock lock(*this);
   ABSL_ASSIGN_OR_RETURN(std::vector<CacheUse> uses, FindAll(names));
+  std::shared_ptr<const MadeChange> made;
   if (!uses.empty()) {
-    ABSL_ASSIGN_OR_RETURN(auto repeated, CheckNumbers(uses, names.changes, header_hash));
-    if (repeated != nullptr) return std::make_shared<Transaction>(*this, std::move(repeated));
+    ABSL_ASSIGN_OR_RETURN(made, CheckNumbers(uses, names.changes, names.header_digest));
   }
-  for (const CacheUse& use : uses) use.cache->busy = true;
-  return std::make_shared<Transaction>(*this, names, std::move(uses), header_hash);
+  for (const CacheUse& use : uses) use.cache->busy = made == nullptr;
+  return std::make_shared<Transaction>(*this, names, std::move(uses), std::move(made));
 }
 
 void CacheStore::StopOpening() {

@@ -51,9 +51,7 @@ class CacheStore {
   absl::Status Close(std::string_view id, const Caller& caller = {});
 
   absl::StatusOr<std::shared_ptr<Transaction>> BeginRead(const CacheNames& names);
-  // `header_hash` covers the rest of the request's header.
-  absl::StatusOr<std::shared_ptr<Transaction>> BeginChange(const CacheNames& names,
-                                                           uint64_t header_hash);
+  absl::StatusOr<std::shared_ptr<Transaction>> BeginChange(const CacheNames& names);
 
   // From now on, Open answers UNAVAILABLE.
   void StopOpening();

@@ -4,7 +4,6 @@
 #include <iterator>
 #include <mutex>
 
-#include "absl/hash/hash.h"
 #include "absl/status/status_macros.h"
 #include "server/engine/cache/store.h"
 #include "server/engine/errors.h"
@@ -12,22 +11,6 @@
 
 namespace attnd::engine {
 namespace {
-
-// Both ends of each tensor. That tells one step's tokens from the next one's, and costs a long
-// prefill nothing.
-uint64_t HashSamples(std::span<const PayloadPart> parts, const absl::Cord& payload) {
-  constexpr int64_t kSampleBytes = 16 << 10;
-  uint64_t hash = 0;
-  int64_t start = 0;
-  for (const PayloadPart& part : parts) {
-    const int64_t head = std::min(part.bytes, kSampleBytes);
-    const int64_t tail = std::min(part.bytes - head, kSampleBytes);
-    hash = absl::HashOf(hash, payload.Subcord(start, head),
-                        payload.Subcord(start + part.bytes - tail, tail));
-    start += part.bytes;
-  }
-  return hash;
-}
 
 std::string LayerText(int32_t layer, int64_t index) {
   return absl::StrCat("layer ", layer, " of caches[", index, "]");
@@ -38,28 +21,52 @@ absl::Status Unfit(const Parts&... parts) {
   return absl::FailedPreconditionError(absl::StrCat(parts...));
 }
 
+Origin OriginOf(const CacheUse& use) {
+  const Layer& before = use.before;
+  if (before.shape.recurrent || use.updates.front().second.first_kept != before.first_kept) {
+    return {before};
+  }
+  return {{before.shape, before.length, before.first_kept}, /*still_held=*/true};
+}
+
+// Shows a replay the layer as the change found it.
+void Rewind(CacheUse& use) {
+  const Origin& origin = *use.cache->origin;
+  use.stored = origin.still_held;
+  use.owns_last_page = false;
+  if (use.stored) {
+    use.before.length = origin.layer.length;
+  } else {
+    use.before = origin.layer;
+  }
+}
+
 }  // namespace
 
 Transaction::Transaction(CacheStore& store, const CacheNames& names, std::vector<CacheUse> uses,
-                         std::optional<uint64_t> header_hash)
-    : store_(&store), layer_(names.layer), numbers_(names.changes), uses_(std::move(uses)) {
-  if (header_hash) change_ = std::make_shared<MadeChange>(MadeChange{.header_hash = *header_hash});
+                         std::shared_ptr<const MadeChange> made)
+    : store_(&store), layer_(names.layer), numbers_(names.changes), made_(std::move(made)) {
+  if (kept() != nullptr) return;
+  uses_ = std::move(uses);
+  if (made_ != nullptr) {
+    std::ranges::for_each(uses_, Rewind);
+  } else if (!numbers_.empty()) {
+    change_ = std::make_shared<MadeChange>(MadeChange{.header_digest = names.header_digest});
+  }
 }
-
-Transaction::Transaction(CacheStore& store, std::shared_ptr<const MadeChange> repeated)
-    : store_(&store), repeated_(std::move(repeated)) {}
 
 Transaction::~Transaction() { Release(/*commit=*/false); }
 
-absl::StatusOr<Outcome> Transaction::Repeat(const absl::Cord& payload) const {
-  if (HashSamples(repeated_->inputs, payload) != repeated_->payload_hash) {
-    return absl::AbortedError("a change of this number was made already, with different tensors");
-  }
-  if (repeated_->outcome) return *repeated_->outcome;
-  return absl::AlreadyExistsError(absl::StrCat(
-      "this change was made already, and its reply was past the ", store_->limits_.kept_reply_bytes,
-      " bytes that are kept (--max-kept-reply-bytes); for attention's result, attend without k and "
-      "v"));
+absl::Status Transaction::CheckRepeat(const absl::Cord& payload) const {
+  if (made_ == nullptr || DigestOf(payload) == made_->payload_digest.get()) return absl::OkStatus();
+  return absl::AbortedError("a change of this number was made already, with different tensors");
+}
+
+std::optional<std::promise<Digest>> Transaction::PromisePayloadDigest() {
+  if (change_ == nullptr) return std::nullopt;
+  std::promise<Digest> promise;
+  change_->payload_digest = promise.get_future();
+  return promise;
 }
 
 std::vector<const Device*> Transaction::Devices() const {
@@ -149,14 +156,17 @@ int32_t Transaction::TruncatedLength(size_t index) const {
 }
 
 absl::Status Transaction::Reserve(const Operation& operation) {
-  if (change_ == nullptr) return absl::OkStatus();
-  const int64_t reply_bytes = TotalBytes(operation.outputs());
-  keeps_reply_ = reply_bytes <= store_->limits_.kept_reply_bytes;
-  ABSL_ASSIGN_OR_RETURN(change_->lease,
-                        store_->budget_.Take(kCacheRecordBytes + (keeps_reply_ ? reply_bytes : 0)));
-  change_->inputs.assign(operation.inputs().begin(), operation.inputs().end());
-  if (keeps_reply_) change_->outputs.assign(operation.outputs().begin(), operation.outputs().end());
+  if (numbers_.empty()) return absl::OkStatus();
+  if (change_ != nullptr) {
+    const std::span<const PayloadPart> outputs = operation.outputs();
+    keeps_reply_ = TotalBytes(outputs) <= store_->limits_.kept_reply_bytes;
+    const int64_t bytes = kCacheRecordBytes + (keeps_reply_ ? TotalBytes(outputs) : 0);
+    ABSL_ASSIGN_OR_RETURN(change_->lease, store_->budget_.Take(bytes));
+    change_->inputs.assign(operation.inputs().begin(), operation.inputs().end());
+    if (keeps_reply_) change_->outputs.assign(outputs.begin(), outputs.end());
+  }
   for (size_t i = 0; i < uses_.size(); ++i) {
+    if (uses_[i].stored) continue;
     ABSL_RETURN_IF_ERROR(truncated_lengths_ ? ReserveTruncation(uses_[i], TruncatedLength(i))
                                             : ReserveGrowth(uses_[i]));
   }
@@ -196,12 +206,9 @@ absl::Status Transaction::ReserveTruncation(CacheUse& use, int32_t length) {
   return absl::OkStatus();
 }
 
-void Transaction::End(const absl::StatusOr<Outcome>& outcome, const absl::Cord& payload) {
+void Transaction::End(const absl::StatusOr<Outcome>& outcome) {
   const bool commit = outcome.ok() && change_ != nullptr;
-  if (commit) {
-    change_->payload_hash = HashSamples(change_->inputs, payload);
-    if (keeps_reply_) change_->outcome = *outcome;
-  }
+  if (commit && keeps_reply_) change_->outcome = *outcome;
   Release(commit);
 }
 
@@ -216,6 +223,8 @@ void Transaction::Release(bool commit) {
     store_->Touch(cache);
     if (change != nullptr) cache.busy = false;
     if (!commit) continue;
+    if (cache.origin) uses[i].after = std::exchange(cache.origin, std::nullopt)->layer;
+    if (!keeps_reply_) cache.origin = OriginOf(uses[i]);
     for (auto& [number, layer] : uses[i].updates) std::swap(cache.layers[number], layer);
     cache.lease.Absorb(std::move(uses[i].lease));
     cache.change = numbers_[i];

@@ -2,6 +2,7 @@
 #define ATTND_SERVER_ENGINE_CACHE_TRANSACTION_H_
 
 #include <cstdint>
+#include <future>
 #include <memory>
 #include <optional>
 #include <span>
@@ -24,6 +25,8 @@ struct CacheUse {
   std::shared_ptr<Cache> cache;
   bool existed = false;
   bool owns_last_page = false;
+  // Whether the call's keys and values lie in the pages already, since it is a replay.
+  bool stored = false;
   // The layer as the call found it, and as its kernels see it. `after` gets its new pages or state
   // from Reserve.
   Layer before;
@@ -41,17 +44,21 @@ struct CacheUse {
 // In order: one of Read, Grow and Truncate; Reserve; End. Used by one thread at a time.
 class Transaction {
  public:
-  // For the CacheStore. With a `header_hash` this is a change, and its caches are busy.
+  // For the CacheStore. With `names.changes` this is a change, and its caches are busy, unless it
+  // repeats the one that was `made`.
   Transaction(CacheStore& store, const CacheNames& names, std::vector<CacheUse> uses,
-              std::optional<uint64_t> header_hash);
-  Transaction(CacheStore& store, std::shared_ptr<const MadeChange> repeated);
+              std::shared_ptr<const MadeChange> made = nullptr);
   Transaction(const Transaction&) = delete;
   Transaction& operator=(const Transaction&) = delete;
   ~Transaction();
 
-  // Set if the call only asks again for a change that has been made. It then has no uses.
-  const MadeChange* repeated() const { return repeated_.get(); }
-  absl::StatusOr<Outcome> Repeat(const absl::Cord& payload) const;
+  // Set if the call asks again for a change whose reply was kept. It then has no uses. Any other
+  // repeat is a replay: it runs on the layers as the change found them, and commits nothing.
+  const MadeChange* kept() const { return made_ && made_->outcome ? made_.get() : nullptr; }
+  // Refuses a repeat whose payload is not that of the change.
+  absl::Status CheckRepeat(const absl::Cord& payload) const;
+  // Set in a new change, once. It must be fulfilled if the change may be made.
+  std::optional<std::promise<Digest>> PromisePayloadDigest();
 
   // One for each sequence, until End.
   std::span<const CacheUse> uses() const { return uses_; }
@@ -73,7 +80,7 @@ class Transaction {
   absl::Status Reserve(const Operation& operation);
 
   // Commits if the outcome is good. The device must be done with the call.
-  void End(const absl::StatusOr<Outcome>& outcome, const absl::Cord& payload);
+  void End(const absl::StatusOr<Outcome>& outcome);
 
  private:
   absl::Status CheckShape(int32_t index, const LayerShape& shape) const;
@@ -87,10 +94,10 @@ class Transaction {
   std::vector<uint64_t> numbers_;
   std::vector<CacheUse> uses_;
   std::optional<std::vector<int32_t>> truncated_lengths_;
-  // Null in a read.
+  // Null but in a new change.
   std::shared_ptr<MadeChange> change_;
   bool keeps_reply_ = false;
-  std::shared_ptr<const MadeChange> repeated_;
+  std::shared_ptr<const MadeChange> made_;
 };
 
 }  // namespace attnd::engine

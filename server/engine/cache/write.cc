@@ -1,7 +1,6 @@
 #include <iterator>
 #include <utility>
 
-#include "absl/hash/hash.h"
 #include "absl/status/status_macros.h"
 #include "kernels/gated_delta.h"
 #include "server/engine/cache/copy_list.h"
@@ -159,10 +158,8 @@ absl::StatusOr<std::unique_ptr<const Operation>> MakeWrite(const WriteHeader& he
                                                            const Limits& limits,
                                                            CacheStore& store) {
   WriteProblem problem;
-  const uint64_t hash = absl::HashOf(header.k, header.v, header.state, header.layout, header.lens,
-                                     header.first_position);
-  ABSL_ASSIGN_OR_RETURN(problem.caches, store.BeginChange(header.caches, hash));
-  if (problem.caches->repeated() != nullptr) return MakeRepeat(std::move(problem.caches));
+  ABSL_ASSIGN_OR_RETURN(problem.caches, store.BeginChange(header.caches));
+  if (problem.caches->kept() != nullptr) return MakeRepeat(std::move(problem.caches));
   if (header.k && header.v && !header.state) {
     ABSL_RETURN_IF_ERROR(AddKeys(header, *header.k, *header.v, limits, problem));
   } else if (!header.k && !header.v && header.state) {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/hash/hash.h"
 #include "absl/status/status_macros.h"
 #include "server/engine/cache/operations.h"
 #include "server/engine/gated_delta/plan.h"
@@ -66,13 +65,6 @@ class GatedDeltaOperation final : public ProblemOperation<GatedDeltaProblem> {
   }
 };
 
-uint64_t HashOf(const GatedDeltaHeader& header) {
-  const GatedDeltaOptions& options = header.options;
-  return absl::HashOf(header.q, header.k, header.v, header.g, header.beta, header.token_mask,
-                      header.initial_state, options.layout, options.lens, options.scale,
-                      options.l2norm, options.delta, options.verify);
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<const Operation>> MakeGatedDelta(GatedDeltaHeader header,
@@ -80,8 +72,8 @@ absl::StatusOr<std::unique_ptr<const Operation>> MakeGatedDelta(GatedDeltaHeader
                                                                 CacheStore* store) {
   std::shared_ptr<Transaction> caches;
   if (header.caches) {
-    ABSL_ASSIGN_OR_RETURN(caches, store->BeginChange(*header.caches, HashOf(header)));
-    if (caches->repeated() != nullptr) return MakeRepeat(std::move(caches));
+    ABSL_ASSIGN_OR_RETURN(caches, store->BeginChange(*header.caches));
+    if (caches->kept() != nullptr) return MakeRepeat(std::move(caches));
   }
   ABSL_ASSIGN_OR_RETURN(GatedDeltaProblem problem,
                         ValidateGatedDelta(std::move(header), limits, std::move(caches)));

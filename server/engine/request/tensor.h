@@ -21,11 +21,6 @@ namespace attnd::engine {
 struct TensorSpec {
   DType dtype = DType::kFloat32;
   std::vector<int64_t> shape;
-
-  template <typename Hash>
-  friend Hash AbslHashValue(Hash hash, const TensorSpec& spec) {
-    return Hash::combine(std::move(hash), spec.dtype, spec.shape);
-  }
 };
 
 // One field's stretch of a request's or a reply's payload.

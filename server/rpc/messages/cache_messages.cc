@@ -1,22 +1,47 @@
 #include "server/rpc/messages/cache_messages.h"
 
+#include <memory>
 #include <utility>
+#include <vector>
 
 #include "server/engine/cache/operations.h"
 
 namespace attnd::rpc {
+namespace {
 
-engine::CacheNames DecodeCaches(const v1::Caches& caches, uint64_t token) {
+// Of the request as the header of a chunked call has it, so that a change can be repeated on any
+// kind of call. A copy shares the tensors' data.
+engine::Digest HeaderDigest(const google::protobuf::Message& request) {
+  const std::unique_ptr<google::protobuf::Message> header(request.New());
+  header->CopyFrom(request);
+  std::vector<const google::protobuf::FieldDescriptor*> fields;
+  header->GetReflection()->ListFields(*header, &fields);
+  for (const auto* field : fields) {
+    if (field->message_type() == nullptr) continue;
+    if (const auto* storage = field->message_type()->FindOneofByName("storage")) {
+      auto* tensor = header->GetReflection()->MutableMessage(header.get(), field);
+      tensor->GetReflection()->ClearOneof(tensor, storage);
+    }
+  }
+  return engine::DigestOf(
+      absl::Cord(absl::StrCat(request.GetTypeName(), header->SerializeAsString())));
+}
+
+}  // namespace
+
+engine::CacheNames DecodeCaches(const v1::Caches& caches, const google::protobuf::Message& request,
+                                uint64_t token) {
   engine::CacheNames names{
       .ids = caches.ids(), .changes = ToVector(caches.changes()), .token = token};
   if (caches.has_layer()) names.layer = caches.layer();
+  if (!names.changes.empty()) names.header_digest = HeaderDigest(request);
   return names;
 }
 
 absl::StatusOr<DecodedCall> Decode(const v1::WriteCacheRequest& request, engine::Engine& engine,
                                    uint64_t token) {
   DecodedCall call;
-  engine::WriteHeader header{.caches = DecodeCaches(request.caches(), token),
+  engine::WriteHeader header{.caches = DecodeCaches(request.caches(), request, token),
                              .lens = ToVector(request.lens())};
   ABSL_RETURN_IF_ERROR(AddInput("k", request.k(), header.k, call));
   ABSL_RETURN_IF_ERROR(AddInput("v", request.v(), header.v, call));
@@ -32,7 +57,7 @@ absl::StatusOr<DecodedCall> Decode(const v1::WriteCacheRequest& request, engine:
 absl::StatusOr<DecodedCall> Decode(const v1::ReadCacheRequest& request, engine::Engine& engine,
                                    uint64_t token) {
   DecodedCall call;
-  engine::ReadHeader header{.caches = DecodeCaches(request.caches(), token)};
+  engine::ReadHeader header{.caches = DecodeCaches(request.caches(), request, token)};
   if (request.has_first()) header.first = request.first();
   if (request.has_count()) header.count = request.count();
   if (!request.has_caches()) return engine::Invalid("caches is missing");
@@ -45,7 +70,7 @@ absl::StatusOr<DecodedCall> Decode(const v1::TruncateCacheRequest& request, engi
   DecodedCall call;
   if (!request.has_caches()) return engine::Invalid("caches is missing");
   ABSL_ASSIGN_OR_RETURN(call.operation,
-                        engine::MakeTruncate(DecodeCaches(request.caches(), token),
+                        engine::MakeTruncate(DecodeCaches(request.caches(), request, token),
                                              ToVector(request.lengths()), engine.caches()));
   return call;
 }

@@ -9,7 +9,9 @@
 
 namespace attnd::rpc {
 
-engine::CacheNames DecodeCaches(const v1::Caches& caches, uint64_t token);
+// `caches` is the field of `request`.
+engine::CacheNames DecodeCaches(const v1::Caches& caches, const google::protobuf::Message& request,
+                                uint64_t token);
 
 absl::StatusOr<DecodedCall> Decode(const v1::WriteCacheRequest& request, engine::Engine& engine,
                                    uint64_t token);
