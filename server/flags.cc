@@ -71,7 +71,8 @@ class FlagList {
 
 void AddNetwork(FlagList& list, ServerOptions& server) {
   list.Group("Ports");
-  list.Text("--listen", server.listen, "HOST:PORT", "Where to listen. Port 0 takes any free one.");
+  list.Text("--listen", server.listen, "HOST:PORT",
+            "Where to listen. Port 0 takes any free one, and unix:PATH makes a socket.");
   list.Text("--advertise", server.advertise, "HOST:PORT",
             "Where callers reach this very server, for its caches. Needed behind a balancer.");
   list.Text("--health-listen", server.health_listen, "HOST:PORT",
@@ -96,7 +97,7 @@ void AddNetwork(FlagList& list, ServerOptions& server) {
   list.Group("Connections");
   ConnectionLimits& limits = server.connections;
   list.Count("--max-connections", limits.connections, kAnyCount,
-             "Open connections. More are closed at once.");
+             "Open connections. More get only health checks, and are soon closed.");
   list.Count("--max-streams", limits.streams, kAnyCount,
              "Open calls on one connection. More wait in the client.");
   list.Seconds("--stall-seconds", limits.stall_seconds,

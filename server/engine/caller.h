@@ -24,8 +24,9 @@ struct Claim {
 
 // What the requests of one connection have taken, so that it cannot starve the others.
 struct Share {
-  // Belongs to the Admission's lock.
+  // These two belong to the Admission's lock.
   Claim held;
+  int64_t arriving_bytes = 0;
   // The Batcher's: the earliest turn that its next job can have.
   double next_turn = 0;
 };

@@ -119,11 +119,6 @@ absl::StatusOr<std::shared_ptr<Job>> Engine::Admit(std::unique_ptr<const Operati
   return job;
 }
 
-absl::StatusOr<std::unique_ptr<Admission::Ticket>> Engine::AdmitBytes(
-    int64_t bytes, std::shared_ptr<Share> share) {
-  return admission_.Admit({.bytes = bytes}, std::move(share));
-}
-
 // A job may run on any device, so it costs the most that it would on one of them.
 absl::StatusOr<Cost> Engine::CheckedCost(const Operation& operation) const {
   Cost most;

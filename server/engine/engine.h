@@ -42,9 +42,6 @@ class Engine {
   // payload need exist.
   absl::StatusOr<std::shared_ptr<Job>> Admit(std::unique_ptr<const Operation> operation,
                                              std::shared_ptr<Share> share = nullptr);
-  // Counts bytes as in flight that are not yet a job.
-  absl::StatusOr<std::unique_ptr<Admission::Ticket>> AdmitBytes(int64_t bytes,
-                                                                std::shared_ptr<Share> share);
 
   // Checks and queues an admitted job, with as many bytes of payload as its operation's inputs
   // have. `completion` runs exactly once, with no lock held, on any thread and maybe before this
@@ -74,6 +71,7 @@ class Engine {
 
   const Limits& limits() const { return limits_; }
   std::span<const std::unique_ptr<Device>> devices() const { return devices_; }
+  Admission& admission() { return admission_; }
   CacheStore& caches() { return caches_; }
   Load load() const;
 

@@ -2,6 +2,9 @@ find_package(prometheus-cpp CONFIG REQUIRED)
 
 add_library(attnd_rpc STATIC
   address.cc
+  file_limit.cc
+  gate/connection.cc
+  gate/connection_table.cc
   gate/gate.cc
   gate/gated_call.cc
   gate/gated_service.cc
@@ -24,10 +27,11 @@ add_library(attnd_rpc STATIC
   shared/region_socket.cc
   shared/region_table.cc
   shared/service.cc
+  sockets.cc
   tls.cc)
 set_source_files_properties(native/service.cc kserve/service.cc metrics_endpoint.cc
   PROPERTIES COMPILE_DEFINITIONS ATTND_VERSION="${PROJECT_VERSION}")
 target_link_libraries(attnd_rpc
   PUBLIC attnd_engine
-  PRIVATE attnd_kserve_proto attnd_proto absl::absl_check absl::absl_log
+  PRIVATE attnd_kserve_proto attnd_proto absl::absl_check absl::absl_log absl::flat_hash_set
           gRPC::grpc++_reflection OpenSSL::SSL prometheus-cpp::pull)

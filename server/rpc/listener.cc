@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
@@ -25,7 +26,6 @@ int Milliseconds(double seconds) {
 }
 
 void SetLimits(const ConnectionLimits& limits, grpc::ServerBuilder& builder) {
-  builder.AddChannelArgument(GRPC_ARG_MAX_ALLOWED_INCOMING_CONNECTIONS, limits.connections);
   builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, limits.streams);
   // A frozen peer is found by a ping, whatever its calls are waiting for.
   const int stall = Milliseconds(limits.stall_seconds);
@@ -48,7 +48,11 @@ void SetLimits(const ConnectionLimits& limits, grpc::ServerBuilder& builder) {
 
 absl::StatusOr<Listener> Listener::Start(const Options& options) {
   Listener listener;
-  ABSL_ASSIGN_OR_RETURN(listener.host_, HostOf(options.address, options.flag));
+  ABSL_ASSIGN_OR_RETURN(listener.host_, ListeningHostOf(options.address, options.flag));
+  if (const auto path = UnixPathOf(options.address); path && IsListenedOn(*path)) {
+    // gRPC would take the path from whoever has it.
+    return CannotListen(options.address, options.flag);
+  }
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
@@ -58,6 +62,9 @@ absl::StatusOr<Listener> Listener::Start(const Options& options) {
   builder.SetMaxReceiveMessageSize(options.health_only ? kHealthMessageBytes : kMessageBytes);
   builder.SetMaxSendMessageSize(kMessageBytes);
   SetLimits(options.limits, builder);
+  ObserveSockets(builder, [table = options.connections](Socket socket) {
+    return table->Accept(std::move(socket));
+  });
   if (!options.health_only) {
     for (const auto& service : options.services) builder.RegisterService(service.get());
   }
@@ -69,6 +76,8 @@ absl::StatusOr<Listener> Listener::Start(const Options& options) {
   return listener;
 }
 
-std::string Listener::address() const { return absl::StrCat(host_, ":", port_); }
+std::string Listener::address() const {
+  return UnixPathOf(host_) ? host_ : absl::StrCat(host_, ":", port_);
+}
 
 }  // namespace attnd::rpc

@@ -23,6 +23,7 @@ class Listener {
     // The one that gave the address, for errors.
     std::string_view flag;
     std::shared_ptr<grpc::ServerCredentials> credentials;
+    std::shared_ptr<ConnectionTable> connections;
     ConnectionLimits limits;
     // Health answers for all of them, and as a whole.
     std::span<const std::unique_ptr<GatedService>> services;
@@ -31,7 +32,7 @@ class Listener {
 
   static absl::StatusOr<Listener> Start(const Options& options);
 
-  // With the real port.
+  // With the real port, or else unix:PATH.
   std::string address() const;
   int port() const { return port_; }
 

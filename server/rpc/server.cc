@@ -14,6 +14,7 @@
 #include "server/engine/engine.h"
 #include "server/engine/self_test.h"
 #include "server/rpc/address.h"
+#include "server/rpc/file_limit.h"
 #include "server/rpc/kserve/service.h"
 #include "server/rpc/listener.h"
 #include "server/rpc/metrics_endpoint.h"
@@ -54,10 +55,14 @@ void WarnIfExposed(const ServerOptions& options, std::string_view host) {
 class GrpcServer final : public Server {
  public:
   GrpcServer(const ServerOptions& options, std::vector<std::unique_ptr<Device>> devices,
-             rpc::Tokens tokens)
+             rpc::Tokens tokens, const rpc::SocketLimits& sockets)
       : options_(options),
+        region_sockets_(sockets.regions),
         engine_(options.limits, options.batch, std::move(devices), absl::Now),
-        gate_(engine_, std::move(tokens), absl::Seconds(options.connections.stall_seconds)),
+        gate_(engine_, std::move(tokens),
+              {.stall = absl::Seconds(options.connections.stall_seconds),
+               .connections = sockets.connections,
+               .health_connections = sockets.health}),
         regions_(engine_.devices(),
                  options.shared_memory_socket.empty() ? 0 : options.shared_memory_bytes) {
     services_.push_back(rpc::MakeAttndService(gate_, options.advertise));
@@ -73,12 +78,14 @@ class GrpcServer final : public Server {
                             rpc::MetricsEndpoint::Start(options_.metrics_listen, gate_, regions_));
     }
     if (!options_.shared_memory_socket.empty()) {
-      ABSL_ASSIGN_OR_RETURN(
-          region_socket_, rpc::RegionSocket::Start(options_.shared_memory_socket, gate_, regions_));
+      ABSL_ASSIGN_OR_RETURN(region_socket_,
+                            rpc::RegionSocket::Start(options_.shared_memory_socket, region_sockets_,
+                                                     gate_, regions_));
     }
     ABSL_ASSIGN_OR_RETURN(main_, rpc::Listener::Start({.address = options_.listen,
                                                        .flag = "--listen",
                                                        .credentials = std::move(credentials),
+                                                       .connections = gate_.connections(),
                                                        .limits = options_.connections,
                                                        .services = services_}));
     if (!options_.health_listen.empty()) {
@@ -86,6 +93,7 @@ class GrpcServer final : public Server {
                             rpc::Listener::Start({.address = options_.health_listen,
                                                   .flag = "--health-listen",
                                                   .credentials = grpc::InsecureServerCredentials(),
+                                                  .connections = gate_.health_connections(),
                                                   .services = services_,
                                                   .health_only = true}));
     }
@@ -162,6 +170,7 @@ class GrpcServer final : public Server {
   }
 
   const ServerOptions options_;
+  const int region_sockets_;
   engine::Engine engine_;
   rpc::Gate gate_;
   rpc::RegionTable regions_;
@@ -179,7 +188,7 @@ class GrpcServer final : public Server {
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(
     const ServerOptions& options, std::vector<std::unique_ptr<Device>> devices) {
   if (devices.empty()) return engine::Invalid("a server needs a device");
-  ABSL_ASSIGN_OR_RETURN(const std::string host, rpc::HostOf(options.listen, "--listen"));
+  ABSL_ASSIGN_OR_RETURN(const std::string host, rpc::ListeningHostOf(options.listen, "--listen"));
   if (!options.advertise.empty()) {
     ABSL_RETURN_IF_ERROR(rpc::HostOf(options.advertise, "--advertise", 1).status());
   }
@@ -192,7 +201,13 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(
                      << (kernels.empty() ? "nothing, for lack of --device-memory" : kernels);
     }
   }
-  auto server = std::make_unique<GrpcServer>(options, std::move(devices), std::move(tokens));
+  const rpc::SocketLimits wanted = {
+      .connections = options.connections.connections,
+      .health = options.health_listen.empty() ? 0 : ConnectionLimits().connections,
+      .regions = options.shared_memory_socket.empty() ? 0 : rpc::RegionSocket::kMaxSockets};
+  ABSL_ASSIGN_OR_RETURN(const rpc::SocketLimits sockets, rpc::FitFileLimit(wanted));
+  auto server =
+      std::make_unique<GrpcServer>(options, std::move(devices), std::move(tokens), sockets);
   WarnIfExposed(options, host);
   ABSL_RETURN_IF_ERROR(server->Listen(std::move(credentials)));
   return server;

@@ -32,7 +32,7 @@ struct ConnectionLimits {
 };
 
 struct ServerOptions {
-  // HOST:PORT. Port 0 takes any free one.
+  // HOST:PORT or unix:PATH. Port 0 takes any free one.
   std::string listen = "127.0.0.1:50051";
   // HOST:PORT at which callers reach this very server, for the calls on its caches. Empty if they
   // need no other address than the one they have.

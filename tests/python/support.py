@@ -28,8 +28,8 @@ def server_binary():
 class Server:
     """The real server on a free loopback port. `output` is what it printed until it was ready."""
 
-    def __init__(self, *flags, device=DEVICE, listen="127.0.0.1:0"):
-        command = [server_binary(), "--listen", listen, "--device", device, *flags]
+    def __init__(self, *flags, device=DEVICE, listen="127.0.0.1:0", prefix=()):
+        command = [*prefix, server_binary(), "--listen", listen, "--device", device, *flags]
         # Or each cache that a test leaves open would hold up the server's end.
         environment = {"ATTND_DRAIN_SECONDS": "0"} | dict(os.environ)
         self.process = subprocess.Popen(

@@ -2,15 +2,28 @@
 
 import contextlib
 import queue
+import resource
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import Server, eventually
-from wire import WITH_METRICS, Tap, attention, call, connect, metrics, status, stream
+from support import Server, eventually, run, server_binary
+from wire import (
+    WITH_METRICS,
+    Tap,
+    attention,
+    call,
+    connect,
+    host_and_port,
+    metrics,
+    port_of,
+    status,
+    stream,
+)
 
 from attnd.v1 import attnd_pb2
 
+WITH_HEALTH = ("--health-listen", "127.0.0.1:0")
 STEP = attnd_pb2.Call(attention=attention())
 
 
@@ -71,26 +84,7 @@ def test_a_frozen_peer_is_dropped_though_its_stream_was_idle(impatient):
         eventually(lambda: is_empty(impatient))
 
 
-def test_half_sent_unary_requests_count_against_the_budget():
-    with (
-        Server(*WITH_METRICS, "--max-in-flight-bytes", "150MiB") as server,
-        ThreadPoolExecutor(3) as pool,
-    ):
-        with contextlib.ExitStack() as stack:
-            taps = [stack.enter_context(Tap(server.address, upstream=50_000)) for _ in range(3)]
-            channels = [stack.enter_context(connect(tap.address)) for tap in taps]
-            calls = [pool.submit(call, x, "Attention", attention(keys=100_000)) for x in channels]
-            eventually(lambda: any(each.done() for each in calls))
-            [refused] = (each.result()[1] for each in calls if each.done())
-            assert refused.code().name == "RESOURCE_EXHAUSTED"
-            assert "--max-in-flight-bytes" in refused.details()
-            assert metrics(server)["in_flight_bytes"] == 128 << 20
-            with connect(server.address) as other:
-                assert status(other, "Attention", attention()) == "OK"
-        eventually(lambda: is_empty(server))
-
-
-def test_connections_past_the_limit_are_closed_until_one_ends():
+def test_connections_past_the_limit_are_refused_until_one_ends():
     def is_served():
         with connect(server.address) as channel:
             return status(channel, "Info") == "OK"
@@ -103,9 +97,67 @@ def test_connections_past_the_limit_are_closed_until_one_ends():
         eventually(is_served)
 
 
+def with_file_limit(soft, hard):
+    return Server(*WITH_METRICS, *WITH_HEALTH, prefix=["prlimit", f"--nofile={soft}:{hard}"])
+
+
+@pytest.fixture
+def many_files():
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    yield hard
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+def is_healthy(address):
+    return run(server_binary(), "--check-health", address).stdout == "SERVING\n"
+
+
+def test_a_soft_limit_on_files_turns_no_connection_away(many_files):
+    with with_file_limit(1024, many_files) as server, contextlib.ExitStack() as stack:
+        channels = [stack.enter_context(connect(server.address)) for _ in range(1100)]
+        assert {status(channel, "Info") for channel in channels} == {"OK"}
+        assert metrics(server)["ready"] == 1
+        assert is_healthy(port_of(server, "health"))
+
+
+def test_health_and_metrics_answer_at_the_hard_limit_on_files(many_files):
+    with with_file_limit(300, 300) as server, contextlib.ExitStack() as stack:
+        assert "ulimit -Hn" in server.output
+        first = stack.enter_context(connect(server.address))
+        assert status(first, "Info") == "OK"
+        for _ in range(400):
+            stack.enter_context(socket.create_connection(host_and_port(server.address)))
+        # Until it has worked through them, a newcomer may find no room at all.
+        eventually(lambda: is_healthy(server.address))
+        assert is_healthy(port_of(server, "health"))
+        assert metrics(server)["ready"] == 1
+        assert status(first, "Info") == "OK"
+        with connect(server.address) as late:
+            refusal = call(late, "Info")[1]
+        assert refusal.code().name == "UNAVAILABLE"
+        assert "--max-connections" in refusal.details()
+
+
+def test_a_unix_socket_tells_its_connections_apart_and_is_not_taken_over(tmp_path):
+    address = f"unix:{tmp_path}/socket"
+    with (
+        Server("--max-caches-per-caller", "1", listen=address) as server,
+        connect(address) as first,
+        connect(address) as second,
+    ):
+        assert server.address == address
+        opened = [status(channel, "OpenCache") for channel in (first, second, first)]
+        assert opened == ["OK", "OK", "RESOURCE_EXHAUSTED"]
+        with pytest.raises(AssertionError, match="is the socket in use"):
+            Server(listen=address)
+        server.process.kill()
+    with Server(listen=address), connect(address) as channel:
+        assert status(channel, "Info") == "OK"
+
+
 def test_a_connection_that_says_nothing_is_closed(impatient):
-    host, port = impatient.address.rsplit(":", 1)
-    with socket.create_connection((host, int(port)), timeout=30) as silent:
+    with socket.create_connection(host_and_port(impatient.address), timeout=30) as silent:
         # The server's own greeting comes first.
         assert silent.recv(1024)
         # Raises TimeoutError unless the server closes it.

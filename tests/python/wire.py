@@ -65,6 +65,11 @@ def attention(queries=1, keys=1, size=1, **fields):
     return attention_pb2.AttentionRequest(q=q, k=k, v=v, **fields)
 
 
+def host_and_port(address):
+    host, port = address.rsplit(":", 1)
+    return host, int(port)
+
+
 def port_of(server, name):
     return re.search(rf"^{name} on (\S+)", server.output, re.MULTILINE)[1]
 
@@ -88,12 +93,13 @@ class Tap:
     """
 
     def __init__(self, target, upstream=float("inf")):
-        host, port = target.rsplit(":", 1)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self._sockets = [self._listener]
         self.frozen = False
-        threading.Thread(target=self._run, args=((host, int(port)), upstream), daemon=True).start()
+        threading.Thread(
+            target=self._run, args=(host_and_port(target), upstream), daemon=True
+        ).start()
 
     def _run(self, target, upstream):
         near = self._listener.accept()[0]

@@ -36,6 +36,36 @@ void Admission::Ticket::LeaveQueue() {
                     -1, share());
 }
 
+absl::Status Admission::Ticket::Resize(int64_t bytes) {
+  const std::scoped_lock lock(admission_->mutex_);
+  admission_->Count({.bytes = claim_.bytes}, -1, share());
+  absl::Status status;
+  if (bytes > claim_.bytes) {
+    status = admission_->CheckRoom({.bytes = bytes});
+    status.Update(admission_->CheckShare({.bytes = bytes}, share_ ? share_->held : Claim()));
+  }
+  if (status.ok()) claim_.bytes = bytes;
+  admission_->Count({.bytes = claim_.bytes}, 1, share());
+  return status;
+}
+
+absl::Status Admission::SetArriving(Share& share, int64_t bytes, int64_t max_message_bytes) {
+  const std::scoped_lock lock(mutex_);
+  const int64_t limit = limits_.in_flight_bytes;
+  const int64_t more = bytes - share.arriving_bytes;
+  const bool exempt = limit < 2 * max_message_bytes && arriving_bytes_ + more <= max_message_bytes;
+  const bool holds_little = share.held.bytes + bytes <= limit / kLittleParts;
+  if (more > 0 && !exempt && taken_.bytes + more > (holds_little ? limit : ThreeQuarters(limit))) {
+    return Full("this connection has sent ", bytes, " bytes of unfinished messages, and requests ",
+                "hold ", taken_.bytes, " of the limit of ", limit, " (--max-in-flight-bytes)",
+                holds_little ? "" : ", whose last quarter is kept for others");
+  }
+  share.arriving_bytes = bytes;
+  arriving_bytes_ += more;
+  taken_.bytes += more;
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::unique_ptr<Admission::Ticket>> Admission::Admit(const Claim& claim,
                                                                     std::shared_ptr<Share> share) {
   if (claim.bytes > limits_.in_flight_bytes) {

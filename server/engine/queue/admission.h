@@ -28,6 +28,10 @@ class Admission {
     // Gives back the place in the queue, and keeps the bytes.
     void LeaveQueue();
 
+    // Less always succeeds. More is judged as a new request would be.
+    absl::Status Resize(int64_t bytes);
+
+    int64_t bytes() const { return claim_.bytes; }
     // May be null.
     Share* share() const { return share_.get(); }
 
@@ -47,6 +51,11 @@ class Admission {
   // connection's only one.
   absl::StatusOr<std::unique_ptr<Ticket>> Admit(const Claim& claim, std::shared_ptr<Share> share);
 
+  // Says how much a connection has sent of messages that are not whole yet. Less always succeeds.
+  // A budget too small for two messages of `max_message_bytes` can be passed by one, whose sender
+  // is then told whether it could ever fit.
+  absl::Status SetArriving(Share& share, int64_t bytes, int64_t max_message_bytes);
+
   // From now on, Admit answers `refusal`. The first one stays.
   void Close(const absl::Status& refusal);
   // Whether every ticket came back in time.
@@ -65,7 +74,9 @@ class Admission {
   std::condition_variable empty_;
   absl::Status refusal_;
   int64_t tickets_ = 0;
+  // With the arriving bytes.
   Claim taken_;
+  int64_t arriving_bytes_ = 0;
 };
 
 }  // namespace attnd::engine

@@ -4,24 +4,19 @@
 #include <random>
 #include <string_view>
 #include <utility>
-#include <vector>
 
-#include "absl/hash/hash.h"
 #include "absl/log/absl_log.h"
+#include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "grpc/grpc.h"
-#include "server/rpc/grpc_support.h"
 
 namespace attnd::rpc {
 namespace {
 
 constexpr char kRequestId[] = "x-request-id";
-// A message that takes longer to arrive is presumed large. Charging each one from the start would
-// refuse a burst of small ones.
-constexpr absl::Duration kSlowUpload = absl::Seconds(1);
 
 std::string_view MetadataOf(const grpc::CallbackServerContext& context, const char* key) {
   const auto found = context.client_metadata().find(key);
@@ -42,78 +37,34 @@ absl::Status WithId(const absl::Status& status, std::string_view id) {
 
 }  // namespace
 
-Gate::Gate(engine::Engine& engine, Tokens tokens, absl::Duration stall)
+Gate::Gate(engine::Engine& engine, Tokens tokens, const Options& options)
     : engine_(&engine),
       tokens_(std::move(tokens)),
-      stall_(stall),
       // Replicas then seldom share an id.
-      next_id_(uint64_t{std::random_device()()} << 24) {}
+      next_id_(uint64_t{std::random_device()()} << 24) {
+  const Timeouts timeouts = {
+      .stall = options.stall,
+      .idle_stream = options.stall + absl::Seconds(engine.limits().cache_idle_seconds)};
+  const auto table = [&](int limit) {
+    return std::make_shared<ConnectionTable>(limit, engine.admission(), metrics_, timeouts);
+  };
+  connections_ = table(options.connections);
+  health_connections_ = table(options.health_connections);
+}
+
+// Sockets can outlive their server.
+Gate::~Gate() {
+  connections_->Detach();
+  health_connections_->Detach();
+}
 
 void Gate::Sweep(absl::Duration elapsed) {
-  EndWhere([&](Pass& pass) { return CheckWait(pass, elapsed); });
+  connections_->Sweep(elapsed);
+  health_connections_->Sweep(elapsed);
 }
 
 void Gate::EndAll(const absl::Status& status) {
-  EndWhere([&](Pass& /*pass*/) { return status; });
-}
-
-void Gate::EndWhere(absl::FunctionRef<absl::Status(Pass&)> judge) {
-  std::vector<std::pair<grpc_call*, absl::Status>> endings;
-  {
-    const std::scoped_lock lock(mutex_);
-    for (Pass* pass : passes_) {
-      if (pass->ended_with_ != absl::StatusCode::kOk) continue;
-      const absl::Status status = judge(*pass);
-      if (status.ok()) continue;
-      pass->ended_with_ = status.code();
-      pass->Log(status, pass->id_);
-      grpc_call_ref(pass->context_->c_call());
-      endings.emplace_back(pass->context_->c_call(), WithId(status, pass->id_));
-    }
-  }
-  // Unlike TryCancel, this tells the peer why. Unlike Finish, it waits for no write.
-  for (const auto& [call, status] : endings) {
-    grpc_call_cancel_with_status(call, static_cast<grpc_status_code>(status.code()),
-                                 std::string(status.message()).c_str(), nullptr);
-    grpc_call_unref(call);
-  }
-}
-
-absl::Status Gate::CheckWait(Pass& pass, absl::Duration elapsed) {
-  const uint64_t state = pass.wait_;
-  if (std::exchange(pass.wait_at_last_sweep_, state) != state) {
-    pass.waited_ = absl::ZeroDuration();
-    pass.charge_.reset();
-    return absl::OkStatus();
-  }
-  pass.waited_ += elapsed;
-  const Limits& limits = engine_->limits();
-  const auto wait = static_cast<Wait>(state & 0xff);
-  if (wait == Wait::kNothing) return absl::OkStatus();
-  if (wait == Wait::kNextStep) {
-    if (pass.waited_ < stall_ + absl::Seconds(limits.cache_idle_seconds)) return absl::OkStatus();
-    return absl::UnavailableError(
-        "the stream has been idle for longer than a cache may be (--cache-idle-seconds)");
-  }
-  if (pass.waited_ >= stall_) {
-    ++metrics_.stalled_calls;
-    return absl::DeadlineExceededError(
-        absl::StrCat(wait == Wait::kReader ? "the reply went unread" : "the upload stalled",
-                     " for ", absl::ToDoubleSeconds(stall_), " s (--stall-seconds)"));
-  }
-  if (wait != Wait::kRequest || pass.waited_ < kSlowUpload || pass.charge_ != nullptr) {
-    return absl::OkStatus();
-  }
-  auto charge = engine_->AdmitBytes(std::min<int64_t>(kMessageBytes, limits.in_flight_bytes / 2),
-                                    pass.share());
-  if (!charge.ok()) {
-    return {charge.status().code(),
-            absl::StrCat("a message that is slow to arrive counts as one of the largest, and ",
-                         charge.status().message())};
-  }
-  pass.charge_ = *std::move(charge);
-  pass.charged_ = true;
-  return absl::OkStatus();
+  for (const auto& connection : connections_->All()) connection->EndAll(status);
 }
 
 // Once a second for each status, so that a flood of errors is not a flood of lines too.
@@ -124,52 +75,57 @@ bool Gate::ShouldLog(absl::StatusCode code) {
 }
 
 Gate::Census Gate::census() const {
-  const std::scoped_lock lock(mutex_);
-  return {.calls = std::ssize(passes_), .connections = std::ssize(connections_)};
+  const auto has_calls = [](const auto& connection) { return connection->calls() > 0; };
+  return {.calls = open_calls_,
+          .connections = std::ranges::count_if(connections_->All(), has_calls)};
 }
 
 absl::Duration Gate::quiet_for() const {
-  const std::scoped_lock lock(mutex_);
-  if (!passes_.empty()) return absl::ZeroDuration();
-  return absl::FromChrono(std::chrono::steady_clock::now() - quiet_since_);
+  if (open_calls_ > 0) return absl::ZeroDuration();
+  return absl::FromChrono(std::chrono::steady_clock::now() - last_call_ended_.load());
 }
 
 Pass::Pass(Gate& gate, MethodMetrics& method, grpc::CallbackServerContext& context)
-    : gate_(&gate), method_(&method), context_(&context), peer_(context.peer()) {
+    : gate_(&gate),
+      method_(&method),
+      context_(&context),
+      connection_(gate.connections_->Find(SocketIdOf(context))) {
   const std::string_view given = MetadataOf(context, kRequestId);
   id_ = IsPlainId(given) ? std::string(given)
                          : absl::StrCat(absl::Hex(gate.next_id_++, absl::kZeroPad14));
   // Not in the initial metadata: gRPC's clients retry no call that has had any.
   context.AddTrailingMetadata(kRequestId, id_);
+  refusal_ = Enter();
+}
 
-  const absl::StatusOr<uint64_t> token =
-      gate.tokens_.Identify(MetadataOf(context, "authorization"));
-  refusal_ = token.status();
-  if (!token.ok()) return;
-  caller_ = {.token = *token, .account = *token != 0 ? *token : absl::HashOf(peer_)};
-
-  const std::scoped_lock lock(gate.mutex_);
-  std::shared_ptr<Gate::Connection>& connection = gate.connections_[peer_];
-  if (connection == nullptr) connection = std::make_shared<Gate::Connection>();
-  ++connection->calls;
-  connection_ = connection;
-  place_ = gate.passes_.insert(gate.passes_.end(), this);
+absl::Status Pass::Enter() {
+  if (connection_ == nullptr) return absl::CancelledError("the connection has closed");
+  const uint64_t socket = connection_->socket().id;
+  ABSL_RETURN_IF_ERROR(gate_->connections_->CheckAdmitted(socket));
+  ABSL_ASSIGN_OR_RETURN(const uint64_t token,
+                        gate_->tokens_.Identify(MetadataOf(*context_, "authorization")));
+  caller_ = {.token = token, .account = token != 0 ? token : socket};
+  connection_->Add(*this);
+  ++gate_->open_calls_;
+  return absl::OkStatus();
 }
 
 Pass::~Pass() {
-  if (connection_ == nullptr) return;
-  const std::scoped_lock lock(gate_->mutex_);
-  gate_->passes_.erase(place_);
-  if (gate_->passes_.empty()) gate_->quiet_since_ = std::chrono::steady_clock::now();
-  if (--connection_->calls == 0) gate_->connections_.erase(peer_);
+  if (!refusal_.ok()) return;
+  connection_->Remove(*this);
+  gate_->last_call_ended_ = std::chrono::steady_clock::now();
+  --gate_->open_calls_;
 }
 
-void Pass::Await(Wait wait) {
-  wait_ = ((wait_ | 0xff) + 1) | static_cast<uint64_t>(wait);
-  if (!charged_) return;
-  const std::scoped_lock lock(gate_->mutex_);
-  charge_.reset();
-  charged_ = false;
+// Unlike TryCancel, this tells the peer why. Unlike Finish, it waits for no write.
+void Pass::Interrupt(const absl::Status& status) {
+  Log(status, id_);
+  grpc_call_ref(context_->c_call());
+  RunSoon([call = context_->c_call(), status = WithId(status, id_)] {
+    grpc_call_cancel_with_status(call, static_cast<grpc_status_code>(status.code()),
+                                 std::string(status.message()).c_str(), nullptr);
+    grpc_call_unref(call);
+  });
 }
 
 void Pass::BeginStep() {
@@ -193,7 +149,7 @@ void Pass::Observe(const engine::Job& job, const engine::Outcome& outcome) {
 }
 
 absl::Status Pass::Conclude(const absl::Status& status) {
-  if (const absl::StatusCode told = ended_with_; told != absl::StatusCode::kOk) {
+  if (const absl::StatusCode told = ended_with(); told != absl::StatusCode::kOk) {
     ++method_->by_status[static_cast<int>(told)];
     return status;
   }
@@ -211,7 +167,8 @@ absl::Status Pass::Conclude(const absl::Status& status) {
 void Pass::Log(const absl::Status& status, std::string_view id) const {
   if (!gate_->ShouldLog(status.code())) return;
   // The message of a malformed request may quote a tensor's values.
-  ABSL_LOG(WARNING) << "request " << id << " (" << method_->name << " from " << peer_
+  ABSL_LOG(WARNING) << "request " << id << " (" << method_->name << " from "
+                    << connection_->socket().peer
                     << "): " << absl::StatusCodeToString(status.code())
                     << (absl::IsInvalidArgument(status) ? ""
                                                         : ": " + absl::CEscape(status.message()));

@@ -20,6 +20,11 @@ void GatedCall::Start() {
   }
 }
 
+void GatedCall::OnReadDone(bool ok) {
+  pass_.connection().CountMessage(static_cast<int64_t>(incoming_.Length()));
+  OnRead(ok);
+}
+
 absl::Status GatedCall::Parse(Message& message) {
   if (Codec::Deserialize(&incoming_, &message).ok()) return absl::OkStatus();
   return engine::Invalid("the message cannot be parsed as ", message.GetTypeName());

@@ -41,8 +41,9 @@ class GatedCall : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuf
 
   Pass& pass() { return pass_; }
 
-  // OnReadDone follows, in which Parse takes the message.
+  // OnRead follows, in which Parse takes the message.
   void Read() { StartRead(&incoming_); }
+  virtual void OnRead(bool ok) = 0;
   absl::Status Parse(Message& message);
   grpc::ByteBuffer& incoming() { return incoming_; }
   // Why a read that had to succeed has not.
@@ -65,6 +66,7 @@ class GatedCall : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuf
 
  private:
   void Serialize(const Message& message);
+  void OnReadDone(bool ok) final;
   void OnWriteDone(bool ok) final;
   void OnCancel() final;
   void OnDone() final { delete this; }

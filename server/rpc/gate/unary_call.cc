@@ -11,7 +11,7 @@ void UnaryCall::Begin() {
   Read();
 }
 
-void UnaryCall::OnReadDone(bool ok) {
+void UnaryCall::OnRead(bool ok) {
   pass().Await(Wait::kNothing);
   if (!ok) {
     End(NoRequest());

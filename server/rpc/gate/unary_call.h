@@ -28,7 +28,7 @@ class UnaryCall : public GatedCall {
   virtual void Handle() = 0;
 
   void Begin() final;
-  void OnReadDone(bool ok) final;
+  void OnRead(bool ok) final;
   void OnOutcome(const absl::StatusOr<engine::Outcome>& outcome) final;
 
   Encoder encode_;

@@ -22,7 +22,7 @@ class InferCall final : public GatedCall {
     Read();
   }
 
-  void OnReadDone(bool ok) override {
+  void OnRead(bool ok) override {
     if (!ok && is_stream_) return Finish(grpc::Status::OK);
     if (!ok) return End(NoRequest());
     if (is_stream_) pass().BeginStep();

@@ -28,8 +28,9 @@ class ChunkedCall final : public GatedCall {
     Read();
   }
 
-  void OnReadDone(bool ok) override {
-    const absl::Status status = ok ? Accept() : CheckComplete();
+  void OnRead(bool ok) override {
+    absl::Status status = ok ? Accept() : CheckComplete();
+    if (!ok || !status.ok()) status.Update(pass().connection().EndUpload(pass(), status.ok()));
     if (!status.ok()) {
       payload_.Clear();
       End(status);
@@ -53,7 +54,7 @@ class ChunkedCall final : public GatedCall {
     payload_.Append(message.chunk());
     if (received() > expected()) return WrongLength("has at least ");
     if (received() / kStrideBytes > strides) pass().Await(Wait::kPayload);
-    return absl::OkStatus();
+    return pass().connection().CountChunk(pass(), static_cast<int64_t>(message.chunk().size()));
   }
 
   absl::Status Admit(const v1::Call& header) {
@@ -64,8 +65,10 @@ class ChunkedCall final : public GatedCall {
       return Invalid(call.operation->inputs()[i].name,
                      " has data in the header, but a chunked call sends all data in chunks");
     }
-    ABSL_ASSIGN_OR_RETURN(auto job, engine().Admit(std::move(call.operation), pass().share()));
-    SetJob(std::move(job));
+    ABSL_ASSIGN_OR_RETURN(const auto job,
+                          engine().Admit(std::move(call.operation), pass().share()));
+    SetJob(job);
+    pass().connection().BeginUpload(pass(), *job->ticket, expected());
     return absl::OkStatus();
   }
 

@@ -21,7 +21,7 @@ class StepStream final : public GatedCall {
     Read();
   }
 
-  void OnReadDone(bool ok) override {
+  void OnRead(bool ok) override {
     if (!ok) {
       Finish(grpc::Status::OK);
       return;

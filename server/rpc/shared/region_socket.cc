@@ -16,11 +16,11 @@
 #include "absl/time/clock.h"
 #include "attnd/v1/shared_memory.pb.h"
 #include "server/engine/errors.h"
+#include "server/rpc/address.h"
 
 namespace attnd::rpc {
 namespace {
 
-constexpr size_t kMostCallers = 1024;
 constexpr size_t kMostRequestBytes = 16 << 10;
 // For a caller to say what it wants.
 constexpr absl::Duration kPatience = absl::Seconds(5);
@@ -39,11 +39,9 @@ absl::StatusOr<Descriptor> Listen(const std::string& path) {
   path.copy(address.sun_path, path.size());
   const auto* name = reinterpret_cast<const sockaddr*>(&address);
   // A server that was killed leaves its socket behind.
-  if (struct stat file{}; lstat(path.c_str(), &file) == 0 && S_ISSOCK(file.st_mode)) {
-    const Descriptor probe = NewSocket();
-    if (connect(probe.get(), name, sizeof(address)) != 0 && errno == ECONNREFUSED) {
-      unlink(path.c_str());
-    }
+  if (struct stat file{};
+      lstat(path.c_str(), &file) == 0 && S_ISSOCK(file.st_mode) && !IsListenedOn(path)) {
+    unlink(path.c_str());
   }
   Descriptor listener = NewSocket();
   if (bind(listener.get(), name, sizeof(address)) != 0 || listen(listener.get(), SOMAXCONN) != 0) {
@@ -78,15 +76,18 @@ bool Send(const Descriptor& socket, const absl::Status& status, const std::strin
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<RegionSocket>> RegionSocket::Start(const std::string& path,
-                                                                  Gate& gate,
+                                                                  int sockets, Gate& gate,
                                                                   RegionTable& regions) {
   ABSL_ASSIGN_OR_RETURN(Descriptor listener, Listen(path));
-  return std::unique_ptr<RegionSocket>(new RegionSocket(path, std::move(listener), gate, regions));
+  return std::unique_ptr<RegionSocket>(
+      new RegionSocket(path, std::move(listener), sockets, gate, regions));
 }
 
-RegionSocket::RegionSocket(std::string path, Descriptor listener, Gate& gate, RegionTable& regions)
+RegionSocket::RegionSocket(std::string path, Descriptor listener, int sockets, Gate& gate,
+                           RegionTable& regions)
     : path_(std::move(path)),
       listener_(std::move(listener)),
+      max_regions_(sockets / 2),
       gate_(gate),
       regions_(regions),
       thread_(&RegionSocket::Serve, this) {}
@@ -124,7 +125,7 @@ void RegionSocket::Serve() {
     if (!socket.ok()) {
       // Out of descriptors, the listener would stay readable and this loop spin.
       absl::SleepFor(absl::Milliseconds(10));
-    } else if (callers_.size() < 2 * kMostCallers) {
+    } else if (callers_.size() < 2 * max_regions_) {
       callers_.push_back({std::move(socket), now});
     }
   }
@@ -149,9 +150,9 @@ absl::StatusOr<RegionTable::Opened> RegionSocket::Open(std::string_view request)
   }
   ABSL_ASSIGN_OR_RETURN(const uint64_t token, gate_.tokens().Identify(parsed.authorization()));
   if (gate_.engine().draining()) return engine::Stopping();
-  if (callers_.size() > kMostCallers) {
+  if (callers_.size() > max_regions_) {
     return absl::ResourceExhaustedError(
-        absl::StrCat("the shared memory socket has ", kMostCallers,
+        absl::StrCat("the shared memory socket has ", max_regions_,
                      " connections, one for each region, which is the limit"));
   }
   return regions_.Open(parsed.bytes(), token);

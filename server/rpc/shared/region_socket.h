@@ -18,8 +18,11 @@ namespace attnd::rpc {
 // a file descriptor, nor tell when a caller has gone.
 class RegionSocket {
  public:
-  static absl::StatusOr<std::unique_ptr<RegionSocket>> Start(const std::string& path, Gate& gate,
-                                                             RegionTable& regions);
+  // Half of them are for regions, and half for telling further callers why they get none.
+  static constexpr int kMaxSockets = 2048;
+
+  static absl::StatusOr<std::unique_ptr<RegionSocket>> Start(const std::string& path, int sockets,
+                                                             Gate& gate, RegionTable& regions);
   // Removes the socket's file.
   ~RegionSocket();
 
@@ -31,7 +34,8 @@ class RegionSocket {
     std::string region;
   };
 
-  RegionSocket(std::string path, Descriptor listener, Gate& gate, RegionTable& regions);
+  RegionSocket(std::string path, Descriptor listener, int sockets, Gate& gate,
+               RegionTable& regions);
 
   void Serve();
   // False if the caller is to be dropped.
@@ -40,6 +44,7 @@ class RegionSocket {
 
   const std::string path_;
   const Descriptor listener_;
+  const size_t max_regions_;
   Gate& gate_;
   RegionTable& regions_;
   std::vector<Caller> callers_;
