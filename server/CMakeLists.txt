@@ -8,7 +8,7 @@ add_library(attnd_tcmalloc INTERFACE)
 target_include_directories(attnd_tcmalloc SYSTEM INTERFACE ${ATTND_TCMALLOC_HEADERS})
 target_link_libraries(attnd_tcmalloc INTERFACE ${ATTND_TCMALLOC})
 
-add_executable(attnd allocator.cc flags.cc main.cc)
+add_executable(attnd allocator.cc flags.cc main.cc sizing.cc)
 target_compile_definitions(attnd PRIVATE ATTND_VERSION="${PROJECT_VERSION}")
 # Nothing here is hot, and CLI11 is slow to optimise.
 target_compile_options(attnd PRIVATE -O0)

@@ -83,7 +83,8 @@ void AddNetwork(FlagList& list, ServerOptions& server) {
   list.Group("Shared memory");
   list.Text("--shared-memory-socket", server.shared_memory_socket, "PATH",
             "Hands callers on this host shared memory, through a Unix socket that it makes here.");
-  list.Bytes("--shared-memory", server.shared_memory_bytes, "All open regions together.");
+  list.Bytes("--shared-memory", server.shared_memory_bytes,
+             "All open regions together. Default: a tenth of the memory, up to 4GiB.");
 
   list.Group("Security");
   list.Text("--tls-cert", server.tls.cert, "FILE",
@@ -119,13 +120,13 @@ void AddEngine(FlagList& list, Flags& flags) {
             "auto, cpu or cuda:N[,N...]. auto takes cuda:0 if it is usable, else the CPU.");
   list.Switch("--sm80", flags.devices.sm80,
               "Runs the kernels of sm_80, sm_86 and sm_89 on a newer GPU too.");
-  list.Count("--threads", flags.devices.threads, 4096,
-             "Threads of the CPU device. Default: one for each usable processor.");
+  list.Count("--threads", flags.devices.cpu.threads, 4096,
+             "Threads of the CPU device. Default: one for each processor, within any CPU quota.");
   list.Count("--slots", flags.devices.slots, 64,
              "Batches under way at once on each device. Default: 4 on a GPU, 3 on the CPU.");
   list.Bytes("--device-memory", flags.devices.memory_bytes,
-             "Memory for batches on each device. Default: 8GiB, or on a GPU half of what is free "
-             "if that is less.");
+             "Memory for batches on each device. Default: up to 8GiB; on the CPU 3/16 of the "
+             "memory, and on a GPU half of what is free.");
   list.Seconds("--hang-seconds", limits.hang_seconds,
                "The server exits if a batch stands still for this long, plus ten times the "
                "estimated work on its device.");
@@ -138,11 +139,12 @@ void AddEngine(FlagList& list, Flags& flags) {
 
   list.Group("Caches");
   list.Bytes("--cache-memory", flags.devices.cache_bytes,
-             "Memory for caches on each device. Default: 4GiB, or on a GPU a quarter of what "
-             "--device-memory leaves free.",
+             "Memory for caches on each device. Default: on the CPU a quarter of the memory, up to "
+             "4GiB; on a GPU a quarter of what --device-memory leaves free.",
              kMostPoolBytes);
   list.Bytes("--cache-host-memory", limits.cache_host_bytes,
-             "Host memory for all caches' records and kept replies.");
+             "Host memory for all caches' records and kept replies. Default: 1/16 of the memory, "
+             "up to 2GiB.");
   list.Count("--max-caches-per-caller", limits.caches_per_caller, kAnyCount,
              "Open caches of one token or, without tokens, of one connection.");
   list.Seconds("--cache-idle-seconds", limits.cache_idle_seconds,
@@ -162,7 +164,8 @@ void AddEngine(FlagList& list, Flags& flags) {
   list.Seconds("--max-queue-seconds", limits.queue_seconds,
                "Their estimated arithmetic, for each device. Keep it below callers' deadlines.");
   list.Bytes("--max-in-flight-bytes", limits.in_flight_bytes,
-             "Request and reply bytes held for all callers together.");
+             "Request and reply bytes held for all callers together. Default: a quarter of the "
+             "memory, up to 8GiB.");
 }
 
 // CLI11 passes over a variable that fails its flag's checks.
@@ -187,7 +190,7 @@ std::optional<int> ParseFlags(int argc, char** argv, Flags& flags) {
       ->check(RefuseEmpty);
   app.footer(
       "A SIZE is a number of bytes, or has a unit: 512MiB, 2GiB, 100MB. A flag outranks its "
-      "variable.");
+      "variable. The memory is the machine's or, if that is less, the container's.");
   app.option_defaults()->always_capture_default();
   FlagList list(app);
   AddNetwork(list, flags.server);

@@ -12,7 +12,10 @@ namespace attnd {
 struct Flags {
   std::string device = "auto";
   DeviceOptions devices;
-  ServerOptions server = {.drain_seconds = 10};
+  // The budgets of 0 are left to FitToMachine.
+  ServerOptions server = {.limits = {.in_flight_bytes = 0, .cache_host_bytes = 0},
+                          .drain_seconds = 10,
+                          .shared_memory_bytes = 0};
   std::optional<std::string> check_health;
 };
 

@@ -10,6 +10,7 @@
 #include "server/flags.h"
 #include "server/rpc/health.h"
 #include "server/rpc/serve.h"
+#include "server/sizing.h"
 
 namespace {
 
@@ -35,6 +36,7 @@ int main(int argc, char** argv) {
     std::cout << (health.ok() ? "SERVING" : health.message()) << '\n';
     return health.ok() ? 0 : 1;
   }
+  attnd::FitToMachine(attnd::ThisMachine(), flags);
   std::jthread returning_memory;
   return attnd::Serve(
       flags.server, [&] { return attnd::OpenDevices(flags.device, flags.devices); },

@@ -1,4 +1,4 @@
-add_library(attnd_device STATIC cpu_device.cc open_devices.cc)
+add_library(attnd_device STATIC cpu_device.cc machine.cc open_devices.cc)
 target_link_libraries(attnd_device
   PUBLIC attnd_kernels absl::function_ref absl::statusor
   PRIVATE attnd_kernels_cpu absl::absl_log absl::status_macros absl::strings)

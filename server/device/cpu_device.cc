@@ -14,13 +14,12 @@
 #include "kernels/cpu/gated_delta.h"
 #include "kernels/cpu/softmax.h"
 #include "kernels/cpu/thread_pool.h"
+#include "server/device/machine.h"
 #include "server/device/spread.h"
 
 namespace attnd {
 namespace {
 
-constexpr int64_t kDefaultMemoryBytes = int64_t{8} << 30;
-constexpr int64_t kDefaultCacheBytes = int64_t{4} << 30;
 // A transfer this large gives its pages back afterwards. Smaller ones keep theirs for the next
 // batch, which then takes no page faults.
 constexpr size_t kReturnedBytes = size_t{128} << 20;
@@ -122,8 +121,8 @@ class CpuDevice final : public Device {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Device>> OpenCpuDevice(const CpuDeviceOptions& options) {
-  const size_t batch_bytes = options.memory_bytes > 0 ? options.memory_bytes : kDefaultMemoryBytes;
-  const size_t cache_bytes = options.cache_bytes > 0 ? options.cache_bytes : kDefaultCacheBytes;
+  const size_t batch_bytes = options.memory_bytes;
+  const size_t cache_bytes = options.cache_bytes;
   const size_t bytes = RoundUp(batch_bytes, kPageMultiple) + cache_bytes;
   void* mapping = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -132,7 +131,7 @@ absl::StatusOr<std::unique_ptr<Device>> OpenCpuDevice(const CpuDeviceOptions& op
         errno, absl::StrCat("cannot map ", bytes, " bytes (--device-memory and --cache-memory)"));
   }
   return std::make_unique<CpuDevice>(
-      options.threads > 0 ? options.threads : cpu::UsableProcessors(), options.slots,
+      options.threads > 0 ? options.threads : ThisMachine().processors, options.slots,
       std::span(static_cast<std::byte*>(mapping), bytes), batch_bytes, cache_bytes);
 }
 

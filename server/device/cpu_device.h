@@ -10,13 +10,13 @@
 namespace attnd {
 
 struct CpuDeviceOptions {
-  // Shared by all slots. 0 takes one for each processor that this process may run on.
+  // Shared by all slots. 0 takes one for each processor that this process may use.
   int threads = 0;
   int slots = 3;
-  // Address space, which becomes memory only as batches touch it. 0 takes 8 GiB.
-  int64_t memory_bytes = 0;
-  // Likewise for caches. 0 takes 4 GiB.
-  int64_t cache_bytes = 0;
+  // Address space, which becomes memory only as batches touch it.
+  int64_t memory_bytes = int64_t{8} << 30;
+  // Likewise for caches.
+  int64_t cache_bytes = int64_t{4} << 30;
 };
 
 absl::StatusOr<std::unique_ptr<Device>> OpenCpuDevice(const CpuDeviceOptions& options);

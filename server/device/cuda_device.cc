@@ -17,6 +17,7 @@
 #include "kernels/cuda/gated_delta.h"
 #include "kernels/cuda/gpu.h"
 #include "kernels/cuda/softmax.h"
+#include "server/device/machine.h"
 #include "server/device/spread.h"
 
 // Returns from the enclosing function if a CUDA call fails, naming the call.
@@ -327,7 +328,7 @@ class CudaDevice final : public Device {
   PinnedMemory pinned_;
   std::atomic<int> busy_slots_ = 0;
   // Enough to keep up with PCIe, and few beside gRPC's threads.
-  cpu::ThreadPool packers_{std::clamp(cpu::UsableProcessors() / 2, 1, 6)};
+  cpu::ThreadPool packers_{std::clamp(ThisMachine().processors / 2, 1, 6)};
   std::vector<std::unique_ptr<CudaSlot>> slots_;
 };
 

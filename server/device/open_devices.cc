@@ -10,16 +10,15 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "server/device/cpu_device.h"
 #include "server/device/cuda_device.h"
 
 namespace attnd {
 namespace {
 
 absl::StatusOr<std::unique_ptr<Device>> OpenCpu(const DeviceOptions& options) {
-  CpuDeviceOptions cpu{.threads = options.threads,
-                       .memory_bytes = options.memory_bytes,
-                       .cache_bytes = options.cache_bytes};
+  CpuDeviceOptions cpu = options.cpu;
+  if (options.memory_bytes > 0) cpu.memory_bytes = options.memory_bytes;
+  if (options.cache_bytes > 0) cpu.cache_bytes = options.cache_bytes;
   if (options.slots > 0) cpu.slots = options.slots;
   return OpenCpuDevice(cpu);
 }

@@ -7,17 +7,19 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/device/cpu_device.h"
 #include "server/device/device.h"
 
 namespace attnd {
 
 // 0 leaves each of these to the kind of device.
 struct DeviceOptions {
-  int threads = 0;
   int slots = 0;
   int64_t memory_bytes = 0;
   int64_t cache_bytes = 0;
   bool sm80 = false;
+  // Those above outrank its own.
+  CpuDeviceOptions cpu;
 };
 
 // `choice` is "cpu", "cuda:N[,N...]", or "auto" for cuda:0 if it is usable and else the CPU.
