@@ -62,7 +62,7 @@ absl::StatusOr<Listener> Listener::Start(const Options& options) {
   builder.SetMaxReceiveMessageSize(options.health_only ? kHealthMessageBytes : kMessageBytes);
   builder.SetMaxSendMessageSize(kMessageBytes);
   SetLimits(options.limits, builder);
-  ObserveSockets(builder, [table = options.connections](Socket socket) {
+  ObserveSockets(builder, options.buffer_bytes, [table = options.connections](Socket socket) {
     return table->Accept(std::move(socket));
   });
   if (!options.health_only) {

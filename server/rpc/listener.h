@@ -25,6 +25,8 @@ class Listener {
     std::shared_ptr<grpc::ServerCredentials> credentials;
     std::shared_ptr<ConnectionTable> connections;
     ConnectionLimits limits;
+    // As ObserveSockets takes it.
+    int64_t buffer_bytes = int64_t{4} << 20;
     // Health answers for all of them, and as a whole.
     std::span<const std::unique_ptr<GatedService>> services;
     bool health_only = false;

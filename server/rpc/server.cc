@@ -82,12 +82,14 @@ class GrpcServer final : public Server {
                             rpc::RegionSocket::Start(options_.shared_memory_socket, region_sockets_,
                                                      gate_, regions_));
     }
-    ABSL_ASSIGN_OR_RETURN(main_, rpc::Listener::Start({.address = options_.listen,
-                                                       .flag = "--listen",
-                                                       .credentials = std::move(credentials),
-                                                       .connections = gate_.connections(),
-                                                       .limits = options_.connections,
-                                                       .services = services_}));
+    ABSL_ASSIGN_OR_RETURN(main_,
+                          rpc::Listener::Start({.address = options_.listen,
+                                                .flag = "--listen",
+                                                .credentials = std::move(credentials),
+                                                .connections = gate_.connections(),
+                                                .limits = options_.connections,
+                                                .buffer_bytes = options_.limits.in_flight_bytes / 2,
+                                                .services = services_}));
     if (!options_.health_listen.empty()) {
       ABSL_ASSIGN_OR_RETURN(health_,
                             rpc::Listener::Start({.address = options_.health_listen,

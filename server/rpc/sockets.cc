@@ -7,6 +7,7 @@
 
 #include <array>
 #include <atomic>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -15,6 +16,7 @@
 #include "absl/strings/strip.h"
 #include "grpc/event_engine/event_engine.h"
 #include "grpcpp/impl/server_builder_option.h"
+#include "grpcpp/resource_quota.h"
 
 namespace attnd::rpc {
 namespace {
@@ -105,9 +107,30 @@ class ObservedEndpoint final : public EventEngine::Endpoint {
   std::shared_ptr<SocketObserver> observer_;
 };
 
+// Gives the sockets a quota of their own. Past one that it shared, gRPC would cancel any call.
+class ConfigWithQuota final : public io::EndpointConfig {
+ public:
+  ConfigWithQuota(const io::EndpointConfig& real, const grpc::ResourceQuota& quota)
+      : real_(&real), quota_(quota.c_resource_quota()) {}
+
+  std::optional<int> GetInt(std::string_view key) const override { return real_->GetInt(key); }
+  std::optional<std::string_view> GetString(std::string_view key) const override {
+    return real_->GetString(key);
+  }
+  void* GetVoidPointer(std::string_view key) const override {
+    return key == GRPC_ARG_RESOURCE_QUOTA ? quota_ : real_->GetVoidPointer(key);
+  }
+
+ private:
+  const io::EndpointConfig* real_;
+  grpc_resource_quota* quota_;
+};
+
 class ObservingEngine final : public EventEngine {
  public:
-  explicit ObservingEngine(OnAccept on_accept) : on_accept_(std::move(on_accept)) {}
+  ObservingEngine(int64_t buffer_bytes, OnAccept on_accept) : on_accept_(std::move(on_accept)) {
+    buffers_.Resize(buffer_bytes);
+  }
 
   absl::StatusOr<std::unique_ptr<Listener>> CreateListener(
       Listener::AcceptCallback to_grpc, absl::AnyInvocable<void(absl::Status)> on_shutdown,
@@ -119,8 +142,8 @@ class ObservingEngine final : public EventEngine {
         to_grpc(std::move(endpoint), std::move(allocator));
       }
     };
-    return real_->CreateListener(std::move(accept), std::move(on_shutdown), config,
-                                 std::move(allocators));
+    return real_->CreateListener(std::move(accept), std::move(on_shutdown),
+                                 ConfigWithQuota(config, buffers_), std::move(allocators));
   }
 
   ConnectionHandle Connect(OnConnectCallback on_connect, const ResolvedAddress& address,
@@ -145,6 +168,7 @@ class ObservingEngine final : public EventEngine {
  private:
   const std::shared_ptr<EventEngine> real_ = io::GetDefaultEventEngine();
   const OnAccept on_accept_;
+  grpc::ResourceQuota buffers_;
 };
 
 class EngineOption final : public grpc::ServerBuilderOption {
@@ -163,9 +187,9 @@ class EngineOption final : public grpc::ServerBuilderOption {
 
 }  // namespace
 
-void ObserveSockets(grpc::ServerBuilder& builder, OnAccept on_accept) {
-  builder.SetOption(
-      std::make_unique<EngineOption>(std::make_shared<ObservingEngine>(std::move(on_accept))));
+void ObserveSockets(grpc::ServerBuilder& builder, int64_t buffer_bytes, OnAccept on_accept) {
+  builder.SetOption(std::make_unique<EngineOption>(
+      std::make_shared<ObservingEngine>(buffer_bytes, std::move(on_accept))));
 }
 
 uint64_t SocketIdOf(const grpc::CallbackServerContext& context) {

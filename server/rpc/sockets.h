@@ -35,7 +35,9 @@ class SocketObserver {
 // A socket that gets no observer is closed at once.
 using OnAccept = std::function<std::shared_ptr<SocketObserver>(Socket)>;
 
-void ObserveSockets(grpc::ServerBuilder& builder, OnAccept on_accept);
+// A socket keeps a read buffer as large as its last burst, which can be several MiB. Once those and
+// what has been read into them pass `buffer_bytes`, idle sockets give theirs back.
+void ObserveSockets(grpc::ServerBuilder& builder, int64_t buffer_bytes, OnAccept on_accept);
 
 // Of the socket on which a call came to such a server.
 uint64_t SocketIdOf(const grpc::CallbackServerContext& context);

@@ -103,6 +103,7 @@ class Tap:
 
     def _run(self, target, upstream):
         near = self._listener.accept()[0]
+        self._listener.close()
         far = socket.create_connection(target)
         self._sockets += [near, far]
         down = iter(lambda: far.recv(1 << 14), b"")
@@ -130,6 +131,9 @@ class Tap:
                 if self.frozen:
                     return
                 sink.sendall(piece)
+        if not self.frozen:
+            with contextlib.suppress(OSError):
+                sink.shutdown(socket.SHUT_RDWR)
 
     def __enter__(self):
         return self
