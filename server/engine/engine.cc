@@ -106,7 +106,8 @@ absl::StatusOr<std::shared_ptr<Job>> Engine::Admit(std::unique_ptr<const Operati
   // Bounded, so that sums cannot overflow whatever --max-compute-seconds allows.
   const double wait = std::min(job->cost.seconds, 1e3) / static_cast<double>(devices_.size());
   const Claim claim{.bytes = operation->header_bytes() + request_bytes + reply_bytes +
-                             operation->evidence_bytes(),
+                             operation->evidence_bytes() +
+                             (operation->wants_verification() ? operation->VerificationBytes() : 0),
                     .places = 1,
                     .microseconds = static_cast<int64_t>(wait * 1e6)};
   ABSL_ASSIGN_OR_RETURN(job->ticket, admission_.Admit(claim, std::move(share)));

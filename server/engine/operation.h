@@ -107,6 +107,8 @@ class Operation {
 
   virtual bool wants_verification() const { return false; }
   virtual double VerificationSeconds() const { return 0; }
+  // The host memory that it works in.
+  virtual int64_t VerificationBytes() const { return 0; }
   // What verification needs from caches. The plan downloads it into the reply, after the outputs.
   virtual int64_t evidence_bytes() const { return 0; }
   // Only if it is wanted. Asks `still_wanted` now and then, and gives up with its error.

@@ -223,6 +223,15 @@ TEST_F(Verifying, SamplesALargeRequest) {
   EXPECT_LT(report.rows_checked, 1024);
 }
 
+TEST_F(Verifying, CountsItsMemoryAsInFlight) {
+  Start(1);
+  const auto held = [&](AttentionHeader header) {
+    return Admit(std::move(header)).value()->ticket->bytes();
+  };
+  // At least the 100 keys and values of one head.
+  EXPECT_GE(held(Verified(SelfAttention(100))) - held(SelfAttention(100)), 100 * 2 * 8 * 4);
+}
+
 TEST_F(Verifying, HoldsNoSlot) {
   Start(1);
   const std::shared_ptr<Job> job = Admit(Verified(SelfAttention(8))).value();

@@ -56,6 +56,7 @@ class AttentionOperation final : public ProblemOperation<AttentionProblem> {
   }
 
   double VerificationSeconds() const override { return AttentionVerificationSeconds(problem()); }
+  int64_t VerificationBytes() const override { return AttentionVerificationBytes(problem()); }
   int64_t evidence_bytes() const override {
     const std::vector<Evidence> evidence = problem().ListEvidence();
     return evidence.empty() ? 0 : evidence.back().v.end() - evidence.front().k.start;

@@ -212,6 +212,19 @@ double AttentionVerificationSeconds(const AttentionProblem& problem) {
   return seconds;
 }
 
+int64_t AttentionVerificationBytes(const AttentionProblem& problem) {
+  int64_t keys = 0;
+  problem.ForEachSequence([&](const RequestSequence& sequence) {
+    keys = std::max<int64_t>(keys, sequence.context().size());
+  });
+  // One head's rows, which a cache's hold twice while they are joined, and a row of scores and
+  // mask.
+  const AttentionShape& shape = problem.shape;
+  const int64_t rows = ByteCount(shape.dtype, shape.key_pitch() + shape.value_pitch());
+  return keys *
+         ((problem.caches != nullptr ? 2 : 1) * rows + int64_t{sizeof(Score) + sizeof(float)});
+}
+
 absl::StatusOr<Verification> VerifyAttention(const AttentionProblem& problem,
                                              const absl::Cord& payload, const absl::Cord& reply,
                                              absl::FunctionRef<absl::Status()> still_wanted) {

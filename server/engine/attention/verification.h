@@ -13,6 +13,7 @@
 namespace attnd::engine {
 
 double AttentionVerificationSeconds(const AttentionProblem& problem);
+int64_t AttentionVerificationBytes(const AttentionProblem& problem);
 
 // Asks `still_wanted` before each row, and gives up with its error.
 absl::StatusOr<Verification> VerifyAttention(const AttentionProblem& problem,

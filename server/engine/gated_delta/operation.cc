@@ -50,6 +50,7 @@ class GatedDeltaOperation final : public ProblemOperation<GatedDeltaProblem> {
   }
 
   double VerificationSeconds() const override { return GatedDeltaVerificationSeconds(problem()); }
+  int64_t VerificationBytes() const override { return GatedDeltaVerificationBytes(problem()); }
   int64_t evidence_bytes() const override {
     return problem().has_evidence() ? 2 * problem().state_bytes() : 0;
   }

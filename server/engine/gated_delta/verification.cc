@@ -179,6 +179,15 @@ double GatedDeltaVerificationSeconds(const GatedDeltaProblem& problem) {
   return seconds;
 }
 
+int64_t GatedDeltaVerificationBytes(const GatedDeltaProblem& problem) {
+  int64_t tokens = 0;
+  for (const int32_t length : problem.Lengths()) tokens = std::max<int64_t>(tokens, length);
+  // One head: q, k, g, v and out in float32 at most, padded, and the expected out in float64.
+  const GatedDeltaShape& shape = problem.shape;
+  return tokens * (12 * shape.key_size + 16 * shape.value_size + 4 * kRowAlignment) +
+         16 * shape.state_size();
+}
+
 absl::StatusOr<Verification> VerifyGatedDelta(const GatedDeltaProblem& problem,
                                               const absl::Cord& payload, const absl::Cord& reply,
                                               absl::FunctionRef<absl::Status()> still_wanted) {

@@ -13,6 +13,7 @@
 namespace attnd::engine {
 
 double GatedDeltaVerificationSeconds(const GatedDeltaProblem& problem);
+int64_t GatedDeltaVerificationBytes(const GatedDeltaProblem& problem);
 
 // Asks `still_wanted` before each range of columns, and gives up with its error.
 absl::StatusOr<Verification> VerifyGatedDelta(const GatedDeltaProblem& problem,

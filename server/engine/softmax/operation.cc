@@ -87,6 +87,7 @@ class SoftmaxOperation final : public ProblemOperation<ValidSoftmax> {
   }
 
   double VerificationSeconds() const override { return SoftmaxVerificationSeconds(problem()); }
+  int64_t VerificationBytes() const override { return SoftmaxVerificationBytes(problem()); }
   absl::StatusOr<Verification> Verify(
       const absl::Cord& payload, const absl::Cord& reply,
       absl::FunctionRef<absl::Status()> still_wanted) const override {

@@ -123,6 +123,12 @@ double SoftmaxVerificationSeconds(const ValidSoftmax& softmax) {
   return LineSeconds(problem) * static_cast<double>(SampleLines(problem).size());
 }
 
+int64_t SoftmaxVerificationBytes(const ValidSoftmax& softmax) {
+  if (softmax.bytes() == 0) return 0;
+  // One line: x, out and the mask in float32 at most, and the expected out in float64.
+  return int64_t{20} * softmax.ForKernel().line_length();
+}
+
 absl::StatusOr<Verification> VerifySoftmax(const ValidSoftmax& softmax, const absl::Cord& payload,
                                            const absl::Cord& reply,
                                            absl::FunctionRef<absl::Status()> still_wanted) {

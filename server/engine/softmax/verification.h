@@ -12,6 +12,7 @@
 namespace attnd::engine {
 
 double SoftmaxVerificationSeconds(const ValidSoftmax& softmax);
+int64_t SoftmaxVerificationBytes(const ValidSoftmax& softmax);
 
 // Asks `still_wanted` before each line, and gives up with its error.
 absl::StatusOr<Verification> VerifySoftmax(const ValidSoftmax& softmax, const absl::Cord& payload,
