@@ -5,6 +5,8 @@ import queue
 import re
 from pathlib import Path
 
+import certificates
+import grpc
 import pytest
 from support import Server, eventually
 from wire import WITH_METRICS, Tap, attention, call, connect, metrics, status, stream
@@ -108,9 +110,13 @@ def test_a_message_that_stalls_late_in_a_stream_is_counted_and_timed_out():
         eventually(lambda: in_flight(server) == 0)
 
 
-def test_a_long_lived_stream_is_charged_nothing_for_what_it_has_finished():
+@pytest.mark.parametrize("tls", [False, True])
+def test_a_long_lived_stream_is_charged_nothing_for_what_it_has_finished(tls, tmp_path):
+    own = certificates.make(tmp_path, "server", hosts="IP:127.0.0.1")
+    flags = ["--tls-cert", own.cert, "--tls-key", own.key] if tls else []
+    trust = grpc.ssl_channel_credentials(own.cert.read_bytes()) if tls else None
     outbox = queue.SimpleQueue()
-    with budgeted("256MiB") as server, connect(server.address) as channel:
+    with budgeted("256MiB", *flags) as server, connect(server.address, trust) as channel:
         replies = stream(channel, "Steps", iter(outbox.get, None))
         for keys in [1] * 2000 + [MIB] * 10:
             outbox.put(attnd_pb2.Call(attention=attention(keys=keys)))
