@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from types import SimpleNamespace
 from unittest import mock
 
@@ -25,6 +26,19 @@ def answered(method="attention"):
 
     with mock.patch.object(attnd.Client, method, record):
         yield calls
+
+
+@contextlib.contextmanager
+def failing(module, failure=ZeroDivisionError, after=0):
+    """The module raises `failure` once, at the end of the call that follows `after` good ones."""
+    calls = itertools.count()
+
+    def hook(*arguments):
+        if next(calls) == after:
+            raise failure
+
+    with module.register_forward_hook(hook):
+        yield
 
 
 def import_transformers():
@@ -62,6 +76,7 @@ _CONFIGS = {
     "gpt_oss": _GROUPED | {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2},
     "llama4_text": _GROUPED
     | {"attention_chunk_size": 5, "num_local_experts": 1, "intermediate_size_mlp": 32},
+    "mamba": {"state_size": 4},
     "qwen3_next": _GROUPED
     | {
         "num_hidden_layers": 3,
@@ -92,6 +107,44 @@ def small_models(kind, auto="AutoModelForCausalLM", **changes):
     served = copy.deepcopy(local)
     served.set_attn_implementation("attnd")
     return local, served
+
+
+def cached_models(kind, **changes):
+    """As small_models, with the gated delta layers served too."""
+    local, served = small_models(kind, **changes)
+    return local, attnd.transformers.patch(served) if kind == "qwen3_next" else served
+
+
+def ids(*lengths):
+    return padded_batch(lengths)["input_ids"]
+
+
+class Twins:
+    """A model with attnd's attention and cache, and one with eager's and a DynamicCache."""
+
+    def __init__(self, kind, **changes):
+        self.local, self.served = cached_models(kind, **changes)
+        self.usual = import_transformers().DynamicCache(config=self.local.config)
+        self.cache = attnd.transformers.Cache(self.served.config)
+
+    def step(self, tokens):
+        logits = self.served(tokens, cache=self.cache).logits
+        assert_model_close(logits, self.local(tokens, cache=self.usual).logits)
+
+    def both(self, method, *args, **kwargs):
+        for cache in (self.usual, self.cache):
+            getattr(cache, method)(*args, **kwargs)
+        assert self.cache.get_seq_length() == self.usual.get_seq_length()
+
+    def held(self):
+        """The first row's layers, as the server describes them."""
+        return self.cache._rows.state.caches[0].info().layers
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.cache.close()
 
 
 def padded_batch(lengths=(12, 7, 3), side="left"):

@@ -1,5 +1,7 @@
 """The Transformers plug-in's attention and masks, against eager attention in small models."""
 
+import sys
+
 import pytest
 import torch
 from drop_in_support import (
@@ -12,7 +14,7 @@ from drop_in_support import (
     small_config,
     small_models,
 )
-from support import assert_close, qkv
+from support import assert_close, qkv, run
 
 import attnd
 
@@ -145,6 +147,41 @@ def test_generation_with_transformers_own_caches(kind, cache):
     assert all(call.options["causal"] for call in calls)
 
 
+@pytest.mark.parametrize("kind", ["llama", "gpt_oss", "llama4_text", "doge"])
+def test_the_empty_slots_of_a_static_cache_are_not_sent(kind):
+    local, served = small_models(kind, num_key_value_heads=2)
+    cache = transformers.StaticCache(served.config, max_cache_len=2048)
+    with answered() as calls:
+        result = generate(served, padded_batch((12, 12)), cache=cache)
+    assert_same_generation(result, generate(local, padded_batch((12, 12))))
+    assert max(call.tensors[1].shape[1] for call in calls) <= 17
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_compiled_model(cached):
+    torch.compiler.reset()
+    local, served = small_models("gpt2")
+    graphs = []
+    compiled = torch.compile(served, backend=lambda graph, _: graphs.append(graph) or graph)
+    tokens, mask = padded_batch((12, 11)).values()
+    expected = local(tokens, attention_mask=mask).logits
+    with attnd.transformers.Cache(served.config) as ours, answered() as calls:
+        cache = ours if cached else None
+        for start, stop in ((0, 10), (10, 11), (11, 12)):
+            out = compiled(tokens[:, start:stop], attention_mask=mask[:, :stop], cache=cache)
+            assert_model_close(out.logits[:, -1], expected[:, stop - 1])
+            cache = out.cache
+    assert graphs
+    assert [call.options["mask"].shape[2] for call in calls] == [1] * 6
+
+
+def test_other_models_still_compile_whole():
+    torch.compiler.reset()
+    local, batch = small_models("llama")[0], padded_batch() | {"use_cache": False}
+    compiled = torch.compile(local, backend="eager", fullgraph=True)
+    assert_model_close(compiled(**batch).logits, local(**batch).logits)
+
+
 def test_autocast():
     served = small_models("llama")[1]
     with answered() as calls, torch.autocast("cpu", torch.bfloat16):
@@ -188,3 +225,39 @@ def test_a_model_that_computes_attention_itself_is_refused():
     model = build(small_config("bloom"), attn_implementation="attnd").eval()
     with pytest.raises(attnd.InvalidArgument, match="BloomAttention computes attention itself"):
         model(**padded_batch())
+    with pytest.raises(attnd.InvalidArgument, match="BloomAttention computes attention itself"):
+        model.forward(**padded_batch())
+    with pytest.raises(attnd.InvalidArgument, match="BloomAttention computes attention itself"):
+        build(small_config("bloom")).set_attn_implementation("attnd")
+
+
+def test_a_model_that_cannot_be_built_with_attnd_is_named():
+    config = small_config("gpt_neo", attention_types=[[["global", "local"], 1]])
+    with pytest.raises(attnd.InvalidArgument, match=r'GPTNeoSelfAttention computes.*use "eager"'):
+        transformers.AutoModel.from_config(config, attn_implementation="attnd")
+
+
+def test_a_model_that_asks_for_no_mask_is_not_run_locally():
+    config = transformers.CvtConfig(embed_dim=[8] * 3, num_heads=[1] * 3, depth=[1, 2, 3])
+    model = transformers.AutoModel.from_config(config, attn_implementation="attnd").eval()
+    with pytest.raises(attnd.InvalidArgument, match="CvtModel cannot use"):
+        model(torch.zeros(1, 3, 32, 32))
+
+
+@pytest.mark.parametrize(
+    ("library", "version", "need"),
+    [
+        ("transformers", "4.57.6", "Transformers 5.27"),
+        ("transformers", "5.20.2", "Transformers 5.27"),
+        ("transformers", "6.0.0.dev0", "Transformers 5.27"),
+        ("torch", "2.7.1+cu126", "PyTorch 2.8"),
+    ],
+)
+def test_importing_beside_another_release_names_the_one_needed(library, version, need, tmp_path):
+    # These have nothing but a version, so any import that came before the check would fail.
+    for name, own in {"transformers": "5.27.0", "torch": "2.8.0", library: version}.items():
+        (tmp_path / f"{name}.py").write_text(f"__version__ = {own!r}")
+    program = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import attnd.transformers"
+    last = run(sys.executable, "-c", program).stdout.splitlines()[-1]
+    assert last.startswith(f"ImportError: attnd.transformers needs {need}")
+    assert f"{version} is installed" in last

@@ -37,7 +37,7 @@ async def save(waiter: Waiter, handle: Handle) -> dict[str, Array]:
             "first_kept": np.array([layer.first_kept for layer in layers], np.int64),
         }
         for number, layer in info.layers.items():
-            for name, array in (await _read_layer(waiter, snapshot, server, number, layer)).items():
+            for name, array in (await read_layer(waiter, snapshot, server, number, layer)).items():
                 # np.load would give bfloat16 back as untyped bytes.
                 is_bfloat16 = array.dtype == BFLOAT16
                 exported[f"{name}.{number}"] = array.view(np.uint16) if is_bfloat16 else array
@@ -74,7 +74,7 @@ async def load(waiter: Waiter, connections: Connections, exported: Any, keep: An
     return handle
 
 
-async def _read_layer(
+async def read_layer(
     waiter: Waiter, handle: Handle, server: ServerInfo, number: int, layer: LayerInfo
 ) -> dict[str, Array]:
     if layer.recurrent:

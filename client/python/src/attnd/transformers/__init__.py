@@ -1,12 +1,19 @@
 """Runs a Transformers model's attention and gated delta layers on an attnd server."""
 
+# First, as the imports below fail obscurely beside another release.
+from attnd.transformers import _version  # noqa: F401
+
+# isort: split
+
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from attnd.transformers import _attention, _masks, _server
+from attnd.transformers import _attention, _hooks, _masks, _server
 from attnd.transformers._cache import Cache
 from attnd.transformers._gated_delta import patch
 
 __all__ = ["Cache", "patch", "register"]
+
+_hooks.install()
 
 
 def register(address: str | None = None) -> None:

@@ -48,6 +48,13 @@ def attend(
         options["mask"] = _with_bias(options.get("mask"), position_bias)
     options |= {"layout": "blhd", "scale": scaling, "softcap": softcap, "sinks": sinks}
 
+    if isinstance(key, OnServer):
+        _check_from_one_layer(module, key, value)
+        _hide_keys_before(key.positions, query.shape[2], options)
+    elif (count := _keys_in_use(query.shape[2], key.shape[2], options)) < key.shape[2]:
+        key, value = key[:, :, :count], value[:, :, :count]
+        _keep_first_keys(count, options)
+
     # Learned queries may be shared by the batch.
     q = _tokens_first(query).expand(max(query.shape[0], key.shape[0]), -1, -1, -1)
     if isinstance(key, OnServer):
@@ -57,6 +64,59 @@ def attend(
 
 def _tokens_first(tensor: Tensor) -> Tensor:
     return _drop_in.autocast(tensor).transpose(1, 2)
+
+
+def _check_from_one_layer(module: torch.nn.Module, key: OnServer, value: Tensor) -> None:
+    paired = isinstance(value, OnServer) and value.layer is key.layer
+    if not paired or (key.part, getattr(value, "part", None)) != (0, 1):
+        raise InvalidArgument(
+            f"{type(module).__name__} attends to cached keys with other values than theirs, which "
+            "attnd.transformers.Cache does not offer; use the model's own cache"
+        )
+    key.layer.check_current(key)
+
+
+def _hide_keys_before(positions: range, queries: int, options: dict[str, Any]) -> None:
+    """DynamicCache drops the keys that leave a window, even if the model's mask shows them."""
+    left = (options.get("window") or (None,))[0]
+    first_query = options.get("q_offset", positions.stop - queries)
+    if not positions.start or (left is not None and first_query - left >= positions.start):
+        return
+    mask = options.get("mask")
+    kept = torch.arange(positions.stop, device=None if mask is None else mask.device)
+    kept = kept >= positions.start
+    if mask is None:
+        options["mask"] = kept
+    else:
+        mask = _drop_in.stored(mask)
+        options["mask"] = mask & kept if mask.dtype == torch.bool else mask.where(kept, -math.inf)
+
+
+def _keys_in_use(queries: int, keys: int, options: dict[str, Any]) -> int:
+    """No query sees a key past these, such as the slots of a static cache that are still empty."""
+    if options.get("causal") and "q_offset" in options:
+        return max(min(keys, options["q_offset"] + queries), 1)
+    mask = options.get("mask")
+    # Without q_offset, positions count from the last key.
+    placed = options.get("causal") or options.get("window")
+    if mask is None or placed or not mask.numel() or mask.shape[-1] != keys:
+        return keys
+    rows = _drop_in.stored(mask).reshape(-1, _drop_in.stored(mask).shape[-1])
+    least = torch.finfo(rows.dtype).min if rows.is_floating_point() else False
+    if not (rows[:, -1] <= least).all():
+        return keys
+    visible = ~(rows <= least)
+    # A row that is all finfo.min gives the mean of every value.
+    if not visible.any() or (rows.is_floating_point() and not visible.any(dim=1).all()):
+        return keys
+    return int(visible.any(dim=0).nonzero()[-1]) + 1
+
+
+def _keep_first_keys(count: int, options: dict[str, Any]) -> None:
+    if options.get("mask") is not None:
+        options["mask"] = options["mask"][..., :count]
+    if "kv_lens" in options:
+        options["kv_lens"] = [min(length, count) for length in options["kv_lens"]]
 
 
 def _refuse_unserved(

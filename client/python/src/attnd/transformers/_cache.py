@@ -1,55 +1,87 @@
 """The Transformers cache whose contents stay on the server."""
 
+import contextlib
+import copy
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
 from transformers import PreTrainedConfig, cache_utils
 
-from attnd import _values
+from attnd import _errors, _values
 from attnd._errors import FailedPrecondition, InvalidArgument
 from attnd.transformers._layer import ServerLayer
 from attnd.transformers._rows import Rows
+from attnd.transformers._state_layer import StateLayer
+from attnd.transformers._transaction import atomically
 
 _SERVED = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
-_LOCAL = (cache_utils.LinearAttentionLayer, cache_utils.DummyLayer)
 
 
 class Cache(cache_utils.Cache):
     """Keeps a model's keys and values on the server, and the states of its patched layers.
 
-    Close it, or use it in a `with`. copy.deepcopy forks it, and the copy needs closing too.
+    A call of a model that fails leaves it as it was. Close it, or use it in a `with`; one that is
+    dropped is freed soon after it is collected. copy.deepcopy forks it.
     """
 
-    def __init__(self, config: PreTrainedConfig) -> None:
-        """`config` is the model's. Nothing is opened until the first step."""
+    def __init__(self, config: PreTrainedConfig, *, offloading: bool = False) -> None:
+        """Nothing is opened until the first step.
+
+        Args:
+            config: The model's.
+            offloading: Must be False. Models pass it when they make a cache of this class.
+        """
         if not isinstance(config, PreTrainedConfig):
             raise InvalidArgument(f"config is a {type(config).__name__}, but must be model.config")
+        if offloading:
+            raise _values.refusal("offloading", offloading, "False: the keys are on the server")
         super().__init__(layers=[])
         self._config = config
         self._start()
 
     def _start(self) -> None:
-        usual: list[Any] = cache_utils.DynamicCache(config=self._config).layers
-        for i, layer in enumerate(usual):
-            if type(layer) not in _SERVED + _LOCAL:
-                raise InvalidArgument(
-                    f"layer {i} of {self._config.model_type} needs a {type(layer).__name__}, which "
-                    "attnd.transformers.Cache does not offer; use the model's own cache"
-                )
+        try:
+            usual: list[Any] = cache_utils.DynamicCache(config=self._config).layers
+        except AttributeError as error:
+            raise InvalidArgument(
+                f"the config of {self._config.model_type} does not say what layers a cache needs "
+                f"({error}); use the model's own cache"
+            ) from error
         windows = {i: x.sliding_window for i, x in enumerate(usual) if hasattr(x, "sliding_window")}
         # A layer that borrows another's keys reads them after that one's step would free them.
         borrows = any(isinstance(layer, cache_utils.DummyLayer) for layer in usual)
-        self._rows = Rows({} if borrows else windows)
-        self._served_states: set[int] = set()
-        self.layers = [
-            ServerLayer(self._rows, i, is_sliding=i in windows) if type(x) in _SERVED else x
-            for i, x in enumerate(usual)
-        ]
+        rows, model = Rows({} if borrows else dict(windows), len(usual)), self._config.model_type
+        layers: list[Any] = []
+        for i, layer in enumerate(usual):
+            if type(layer) in _SERVED:
+                layers.append(ServerLayer(rows, i, windows.get(i), model))
+            elif type(layer) is cache_utils.LinearAttentionLayer:
+                layers.append(StateLayer(layer.number_of_states))
+            elif type(layer) is cache_utils.DummyLayer:
+                layers.append(layer)
+            else:
+                raise InvalidArgument(
+                    f"layer {i} of {model} needs a {type(layer).__name__}, which "
+                    "attnd.transformers.Cache does not offer; use the model's own cache"
+                )
+        self._rows, self.layers = rows, layers
 
     @property
     def draining(self) -> bool:
         """Whether a reply has said that the server is stopping, and will take this cache along."""
-        return any(cache.draining for cache in self._rows.caches)
+        return any(cache.draining for cache in self._rows.state.caches)
+
+    @property
+    def batch_size(self) -> int:
+        """-1 while it is empty."""
+        return max((getattr(layer, "batch_size", -1) for layer in self.layers), default=-1)
+
+    @property
+    def is_compileable(self) -> bool:
+        """Or generate() would compile a model whose layers are all recurrent."""
+        return False
 
     def close(self) -> None:
         """Frees what the server holds. What cannot be reached is left to expire."""
@@ -66,47 +98,88 @@ class Cache(cache_utils.Cache):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self._rows)], memo[id(self._config)] = self._rows.fork(), self._config
+        twin = copy.copy(self)
+        twin.__dict__ = copy.deepcopy(vars(self), memo)
+        return twin
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        self._rows.recover()
+        return int(super().get_seq_length(layer_idx))
+
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         """Row i becomes what row beam_idx[i] was. Rows that are chosen twice share their pages."""
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(len(self._rows.caches)).repeat_interleave(repeats))
+        self.batch_select_indices(torch.arange(max(self.batch_size, 0)).repeat_interleave(repeats))
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
-        self._rows.check_usable()
-        if not (count := len(self._rows.caches)):
-            return
-        try:
-            chosen: Any = torch.arange(count)[torch.as_tensor(indices).cpu()]
-        except IndexError as error:
-            raise InvalidArgument(f"the cache holds {count} rows: {error}") from None
-        self._rows.select(chosen.tolist())
-        super().reorder_cache(chosen)
+        self._change(partial(self._select, indices))
 
     def activate_past_recording(self, **kwargs: Any) -> None:
-        """Prepares an empty cache for crop(): windows free nothing, and states stay here."""
-        if not self._rows.caches:
-            self._rows.keep = {}
-        super().activate_past_recording(**kwargs)  # type: ignore[no-untyped-call]
+        """Lets crop() undo the steps that follow. States then stay in the client."""
+        self._change(partial(self._record, kwargs))
 
     def crop(self, tokens_to_remove: int) -> None:
         """Removes the last `-tokens_to_remove` tokens. One that is refused changes nothing."""
         if tokens_to_remove > 0:
             raise _values.refusal("tokens_to_remove", tokens_to_remove, "0 or negative")
-        for i, layer in enumerate(self.layers) if tokens_to_remove else ():
-            forgets = isinstance(layer, cache_utils.LinearAttentionLayer) and not layer.record_past
-            has_freed = i in self._rows.keep and self.get_seq_length(i) > self._rows.keep[i]
-            if forgets or has_freed or i in self._served_states:
+        self._change(partial(self._crop, int(tokens_to_remove)))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _change(self, action: Callable[[], None]) -> None:
+        atomically([self._rows], [self], action)
+        # The change has counted, so a failure here is for the next use to meet.
+        with contextlib.suppress(_errors.Error):
+            self._rows.settle()
+
+    def _select(self, indices: torch.Tensor) -> None:
+        if (count := self.batch_size) < 0:
+            return
+        try:
+            chosen: Any = torch.arange(count)[torch.as_tensor(indices).cpu()]
+        except IndexError as error:
+            raise InvalidArgument(f"the cache holds {count} rows: {error}") from None
+        if chosen.ndim != 1 or not len(chosen):
+            raise _values.refusal("indices", indices, "a list that chooses at least one row")
+        self._rows.select(chosen.tolist())
+        super().reorder_cache(chosen)
+
+    def _record(self, options: dict[str, Any]) -> None:
+        # From the start, so that crop() can go back any distance, and again after that.
+        if not self._rows.state.caches:
+            self._rows.windows = {}
+        for number, layer in enumerate(self.layers):
+            if isinstance(layer, StateLayer) and layer.on_server:
+                empty: Any = layer.recurrent_states[0]
+                layer.take_back(self._rows.read(number, like=empty)[0])
+        super().activate_past_recording(**options)  # type: ignore[no-untyped-call]
+
+    def _crop(self, tokens_to_remove: int) -> None:
+        for number, layer in enumerate(self.layers):
+            if isinstance(layer, StateLayer) and not layer.can_remove(-tokens_to_remove):
                 raise FailedPrecondition(
-                    f"layer {i} has {'freed keys' if has_freed else 'a recurrent state'}, and so "
-                    "cannot go back; call activate_past_recording() before the first step, or keep "
-                    "a copy.deepcopy of the cache"
+                    f"layer {number} has a recurrent state, and no record of it from "
+                    f"{-tokens_to_remove} tokens ago; call activate_past_recording("
+                    "recurrent_states_to_keep=n) before the steps to crop, or keep a copy.deepcopy "
+                    "of the cache"
                 )
         super().crop(tokens_to_remove)
 
-    def _rows_for_state(self, layer: int, local_state: torch.Tensor | None) -> Rows | None:
+    def _serve_cross_attention(self) -> None:
+        """The config's windows are those of the decoder's own attention."""
+        if not self._rows.state.caches:
+            self._rows.windows = {}
+            for layer in self.layers:
+                if isinstance(layer, ServerLayer):
+                    layer.window, layer.is_sliding = None, False
+
+    def _rows_for_state(self, number: int, local_state: torch.Tensor | None) -> Rows | None:
         """Where a patched layer's state is, or None if it stays here because it may be cropped."""
-        if local_state is None and not self.is_recording_past(layer):
-            self._served_states.add(layer)
-        return self._rows if layer in self._served_states else None
+        layer: Any = self.layers[number]
+        if local_state is None and not layer.record_past:
+            layer.on_server = True
+        return self._rows if layer.on_server else None

@@ -7,7 +7,7 @@ server while a patched layer is running, and to the original otherwise.
 import functools
 import sys
 from collections.abc import Callable
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, TypeVar
@@ -83,11 +83,10 @@ def _forward(
 ) -> Any:
     cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, Cache)), None)
     call = _Call(layer, cache)
-    token = _call.set(call)
-    try:
-        result = forward(*args, **kwargs)
-    finally:
-        _call.reset(token)
+    # A context of its own, as Ctrl-C could keep a `finally` from resetting the variable.
+    context = copy_context()
+    context.run(_call.set, call)
+    result = context.run(forward, *args, **kwargs)
     if not call.served:
         raise FailedPrecondition(
             f"{type(layer).__name__} ran without calling {_RULES[0]}, so the server did not "
@@ -129,8 +128,15 @@ def _serve(
     options: dict[str, Any] = {"layout": "blhd", "l2norm": use_qk_l2norm_in_kernel}
     number = call.layer.layer_idx
     if call.cache is not None and (rows := call.cache._rows_for_state(number, initial_state)):
-        with rows.step(len(query)) as (client, caches):
-            out = client.gated_delta(*inputs, caches=caches, layer=number, **options)
+        out = rows.step(
+            number,
+            len(query),
+            query.shape[1],
+            lambda client, caches: client.gated_delta(
+                *inputs, caches=caches, layer=number, **options
+            ),
+            recurrent=True,
+        )
         # The model stores a state whatever happens, so it gets one with nothing in it.
         return out, query.new_empty(len(query), 0)
     out, state = _server.client().gated_delta(*inputs, initial_state=initial_state, **options)

@@ -1,105 +1,263 @@
 """One attention layer of a Cache: its keys and values are on the server, and only counted here."""
 
-from typing import Any
+import copy
+from typing import Any, Self
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
 from attnd import _drop_in
-from attnd._errors import InvalidArgument
+from attnd._errors import FailedPrecondition, InvalidArgument
 from attnd.transformers._rows import Rows
 from attnd.transformers._stand_in import StandIn
 
+# Keys and values.
+Pair = tuple[Tensor, Tensor]
+
 
 class OnServer(StandIn):
-    """All of a layer's keys, or all of its values."""
+    """A layer's keys or its values, as they were when this was made."""
 
     layer: "ServerLayer"
+    # 0 for keys, 1 for values.
+    part: int
+    # The positions that DynamicCache would have given, which for a sliding layer are not all.
+    positions: range
+    version: object
 
     def contents(self) -> Tensor:
-        raise InvalidArgument(
-            f"layer {self.layer.number}'s keys and values are on the server, but something here "
-            'computes with them. attnd.transformers.Cache needs attn_implementation="attnd", and a '
-            "model that passes what it caches straight to its attention"
-        )
+        return self.layer.download(self)
 
 
 class ServerLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
-    """New tokens wait here from update() to attend(), so that a step is one call."""
+    """New tokens wait here from update() to attend(), so that a step is one call.
+
+    Its attributes are replaced and never changed in place, so a copy of them is a snapshot.
+    """
 
     is_croppable = True
     supports_early_init = False
 
-    def __init__(self, rows: Rows, number: int, *, is_sliding: bool) -> None:
+    def __init__(self, rows: Rows, number: int, window: int | None, model: str) -> None:
         # Not the base's __init__, which assigns to `keys` and `values`.
         self.number = number
-        self.is_sliding = is_sliding
+        self.window = window
+        self.is_sliding = window is not None
         self.is_initialized = False
+        # generate() turns this off again by assigning to it.
+        self.record_past = False
         self._rows = rows
-        self._length = 0
-        self._new: list[Tensor] = []
+        self._model = model
+        # [B, H, L, D].
+        self._waiting: Pair | None = None
         # No tokens of k and of v, for their other sizes, dtypes and device.
-        self._samples: list[Tensor] = []
+        self._samples: tuple[Tensor, ...] = ()
+        # While recording, the length that crop() must be able to go back to. Once the server has
+        # freed keys that this needs, `_history` has them and all later ones: [B, L, H, D] pieces.
+        self._recorded_from = 0
+        self._history: tuple[Pair, ...] = ()
+        self._downloaded: Pair | None = None
+        self._version = object()
 
     @property
     def keys(self) -> Tensor | None:  # type: ignore[override]
-        return self._stand_in(self._samples[0]) if self._samples else None
+        return self._held(0)  # type: ignore[no-any-return]
 
     @property
     def values(self) -> Tensor | None:  # type: ignore[override]
-        return self._stand_in(self._samples[1]) if self._samples else None
+        return self._held(1)  # type: ignore[no-any-return]
+
+    @property
+    def batch_size(self) -> int:
+        return len(self._samples[0]) if self._samples else -1
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        self._samples = [x.detach()[:, :, :0].clone() for x in (key_states, value_states)]
+        self._samples = tuple(x.detach()[:, :, :0].clone() for x in (key_states, value_states))
         self.is_initialized = True
 
-    def update(
-        self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[Tensor, Tensor]:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Pair:
         self._rows.check_usable()
-        if self._new:
-            raise InvalidArgument(
-                f"layer {self.number}'s last keys never reached attnd's attention, so the cache "
-                'lacks them; load the model with attn_implementation="attnd", and reset() the cache'
-            )
-        self.lazy_initialization(key_states, value_states)
-        self._new = [key_states, value_states]
-        return self._stand_in(key_states), self._stand_in(value_states)
+        _drop_in.refuse_gradients(key_states=key_states, value_states=value_states)
+        self._check_fit(key_states, value_states)
+        first = self._first_visible(self.get_seq_length())
+        k, v = key_states, value_states
+        if self._waiting:
+            k, v = _joined((self._waiting, (k, v)), dim=2)
+        elif not self._rows.transaction:
+            # Such as a learned prefix, which goes with the next pass. Its owner may change it.
+            k, v = k.clone(), v.clone()
+        self.lazy_initialization(k, v)
+        self._change((k, v))
+        return self._stand_in(0, first), self._stand_in(1, first)
 
     def attend(self, q: Tensor, options: dict[str, Any]) -> Tensor:
         """Appends what is waiting. Cross-attention has nothing after its first step."""
-        new, self._new = self._new, []
-        k, v = [_drop_in.autocast(x).transpose(1, 2) for x in new] or (None, None)
-        with self._rows.step(len(q)) as (client, caches):
-            out: Tensor = client.attention(q, k, v, caches=caches, layer=self.number, **options)
-            self._length += new[0].shape[2] if new else 0
+        new = [_drop_in.autocast(x).transpose(1, 2) for x in self._waiting or ()]
+        k, v = new or (None, None)
+        if new:
+            self._record((new[0], new[1]))
+        out = self._rows.step(
+            self.number,
+            len(q),
+            new[0].shape[1] if new else 0,
+            lambda client, caches: client.attention(
+                q, k, v, caches=caches, layer=self.number, **options
+            ),
+        )
+        self._waiting = None
         return out
 
+    def download(self, tensor: OnServer) -> Tensor:
+        """Only between passes. Within one, the model would compute its attention here."""
+        if self._rows.transaction:
+            raise InvalidArgument(
+                f"layer {self.number}'s keys and values are on the server, but {self._model} "
+                'computes with them. attnd.transformers.Cache needs attn_implementation="attnd", '
+                "and a model that passes what it caches straight to its attention; otherwise use "
+                "the model's own cache"
+            )
+        self.check_current(tensor)
+        if self._downloaded is None:
+            pieces = [self._waiting] if self._waiting else []
+            if self._rows.span(self.number).length:
+                k, v = self._rows.read(self.number, self._samples[0])
+                pieces.insert(0, (k.transpose(1, 2), v.transpose(1, 2)))
+            self._downloaded = _joined([self._samples, *pieces], dim=2)
+        whole = self._downloaded[tensor.part]
+        return whole[:, :, whole.shape[2] - len(tensor.positions) :].to(tensor.dtype, copy=True)
+
+    def check_current(self, tensor: OnServer) -> None:
+        if tensor.version is not self._version:
+            raise FailedPrecondition(
+                f"these keys or values were taken from layer {self.number} of {self._model}'s "
+                "cache, which has changed since; clone() them first, or use the model's own cache"
+            )
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        if not self.record_past:
+            self._forget()
+        self.record_past = True
+
     def crop(self, tokens_to_remove: int) -> None:
-        if tokens_to_remove and self._length:
-            length = max(self._length + int(tokens_to_remove), 0)
-            with self._rows.step(len(self._rows.caches)) as (_, caches):
-                for cache in caches:
-                    cache.truncate(length, self.number)
-            self._length = length
+        length = max(self.get_seq_length() + tokens_to_remove, 0)
+        span = self._rows.span(self.number)
+        if tokens_to_remove and self._waiting:
+            k, v = (x[:, :, : max(length - span.length, 0)] for x in self._waiting)
+            self._change((k, v) if k.shape[2] else None)
+        if length < span.length:
+            self._rows.cut(self.number, length, self._refill(length))
+            self._change(None)
+        self._forget()
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        """The Cache reorders the rows, for all layers at once."""
-        self._samples = [x[beam_idx.to(x.device)] for x in self._samples]
+        """The Cache reorders the server's rows, for all layers at once."""
+
+        def chosen(pair: Any) -> Any:
+            return tuple(x[beam_idx.to(x.device)] for x in pair)
+
+        self._samples, self._history = chosen(self._samples), tuple(map(chosen, self._history))
+        self._change(self._waiting and chosen(self._waiting))
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         # The server counts from the first token, even when it has freed those outside a window.
-        return self._length + query_length, 0
+        return self.get_seq_length() + query_length, 0
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def get_seq_length(self) -> int:
-        return self._length
+        waiting = self._waiting[0].shape[2] if self._waiting else 0
+        return self._rows.span(self.number).length + waiting
 
     def get_max_length(self) -> int:
         return -1
 
-    def _stand_in(self, like: Tensor) -> OnServer:
-        batch, heads, _, size = like.shape
-        length = self._length + (self._new[0].shape[2] if self._new else 0)
-        tensor = OnServer.shaped((batch, heads, length, size), like.dtype, like.device)
-        tensor.layer = self
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = copy.copy(self)
+        twin._change(self._waiting)
+        if id(self._rows) in memo:
+            twin._rows = memo[id(self._rows)]
+        # A model that loops over its layers adds copies of them to a new cache.
+        elif self._rows.state.caches:
+            raise InvalidArgument(
+                f"layer {self.number} of {self._model}'s cache cannot be copied alone once it is "
+                "in use; copy the whole cache, or use the model's own cache"
+            )
+        else:
+            twin.number = self._rows.add_layer(like=self.number)
+        return twin
+
+    def _change(self, waiting: Pair | None) -> None:
+        self._waiting, self._downloaded, self._version = waiting, None, object()
+
+    def _check_fit(self, k: Tensor, v: Tensor) -> None:
+        shapes = [list(x.shape) for x in (k, v)]
+        held = [list(x.shape) for x in self._samples]
+        if k.ndim != 4 or v.ndim != 4 or shapes[0][:3] != shapes[1][:3]:
+            raise InvalidArgument(
+                f"{self._model} caches keys {shapes[0]} and values {shapes[1]}, but "
+                "attnd.transformers.Cache needs [B, H, L, D] and [B, H, L, Dv]; use the model's "
+                "own cache"
+            )
+        if held and len(k) != self.batch_size:
+            raise InvalidArgument(
+                f"the batch size is {len(k)}, but the cache holds {self.batch_size} rows; reset() "
+                "it, or use batch_repeat_interleave() or batch_select_indices()"
+            )
+
+    def _record(self, new: Pair) -> None:
+        """Keeps here what crop() may need and this step would free, as DynamicCache would."""
+        rows, number = self._rows, self.number
+        if not self.record_past:
+            self._history = ()
+            return
+        if not self._history:
+            needed = rows.first_needed(number, self._recorded_from)
+            if rows.span_after(number, new[0].shape[1]).first <= needed:
+                return
+            # Undoing the pass drops the history, so it must then find these keys on the server.
+            rows.keep_forks()
+            if rows.span(number).length:
+                k, v = rows.read(number, new[0])
+                self._history = ((k, v),)
+        self._history += ((new[0].clone(), new[1].clone()),)
+
+    def _forget(self) -> None:
+        self._recorded_from, self._history = self.get_seq_length(), ()
+
+    def _refill(self, length: int) -> Pair | None:
+        """The keys and values that the server needs again to go on from `length`."""
+        span, needed = self._rows.span(self.number), self._rows.first_needed(self.number, length)
+        if needed >= span.first or needed == length:
+            return None
+        first = span.length - sum(k.shape[1] for k, _ in self._history)
+        if needed < first:
+            raise FailedPrecondition(
+                f"layer {self.number} has freed keys, and so cannot go back to {length} tokens; "
+                "call activate_past_recording() before the steps to crop, or keep a copy.deepcopy "
+                "of the cache"
+            )
+        k, v = (x[:, needed - first : length - first] for x in _joined(self._history, dim=1))
+        return k, v
+
+    def _first_visible(self, length: int) -> int:
+        return 0 if self.window is None else max(length - self.window + 1, 0)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _held(self, part: int) -> OnServer | None:
+        first = self._first_visible(self.get_seq_length())
+        return self._stand_in(part, first, whole=False) if self._samples else None
+
+    def _stand_in(self, part: int, first: int, *, whole: bool = True) -> OnServer:
+        """One for attention is `whole`: as long as the masks, which count from the first token."""
+        like, positions = self._samples[part], range(first, self.get_seq_length())
+        shape = (*like.shape[:2], positions.stop if whole else len(positions), like.shape[3])
+        tensor = OnServer.shaped(shape, like.dtype, like.device)
+        tensor.layer, tensor.part, tensor.positions = self, part, positions
+        tensor.version = self._version
         return tensor
+
+
+def _joined(pairs: Any, dim: int) -> Pair:
+    k, v = (torch.cat(parts, dim) for parts in zip(*pairs, strict=True))
+    return k, v

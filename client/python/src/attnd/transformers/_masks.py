@@ -29,6 +29,7 @@ class Pattern(StandIn):
         return self.built
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def build(
     *,
     batch_size: int,
@@ -46,8 +47,9 @@ def build(
     **unused: Any,
 ) -> torch.Tensor:
     """Never None, which would leave it to be guessed whether the layer is causal."""
-    _models.check_uses_the_interface(type(config).__module__)
-    as_bool = _models.takes_bool_masks(type(config).__module__)
+    # Eager attention gives a padding query the mean of all values, by a mask that hides none.
+    as_eager = attention_mask is not None and q_length > 1 and _models.reads_its_padding(config)
+    as_bool = _models.takes_bool_masks(type(config).__module__) and not as_eager
     # A static cache gives tensors that it goes on to change.
     q_offset, kv_offset = int(q_offset), int(kv_offset)
     whole: Callable[[], Any] = functools.partial(
@@ -66,7 +68,7 @@ def build(
         device=device,
     )
     options = _as_options(mask_function, local_size)
-    if options is None or (attention_mask is not None and attention_mask.ndim != 2):
+    if options is None or as_eager or (attention_mask is not None and attention_mask.ndim != 2):
         mask: torch.Tensor = whole()
         return mask
     shape = (batch_size, 1, q_length, kv_length)

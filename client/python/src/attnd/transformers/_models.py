@@ -1,45 +1,102 @@
-"""What a model expects of its masks. A mask is asked for with a config, so its file has to tell."""
+"""What a model can be given. Transformers has no flags for this, so its code has to tell."""
 
 import functools
+import inspect
 import sys
-from typing import Any
+import weakref
+from typing import Any, NoReturn
 
 import torch
+from transformers import GenerationMixin, PreTrainedModel
 
 from attnd._errors import InvalidArgument
 
+_INTERFACE = "ALL_ATTENTION_FUNCTIONS"
 
-@functools.cache
-def check_uses_the_interface(config_module: str) -> None:
-    """Some older models accept any attn_implementation, and then ignore it."""
-    if "ALL_ATTENTION_FUNCTIONS" in _members(config_module):
+_servable: weakref.WeakSet[PreTrainedModel] = weakref.WeakSet()
+
+
+def check_can_be_served(model: PreTrainedModel) -> None:
+    """Some models accept any attn_implementation, and then ignore it."""
+    if model in _servable:
         return
-    for kind in _classes(config_module):
-        if kind.__name__.endswith("Attention"):
-            raise InvalidArgument(
-                f"{kind.__name__} computes attention itself, outside Transformers' "
-                'AttentionInterface, so it cannot use attn_implementation="attnd"'
-            )
+    kinds = dict.fromkeys(type(module) for module in model.modules())
+    layers = [kind for kind in kinds if kind.__name__.endswith("Attention")]
+    if layers and not any(map(_calls_the_interface, kinds)):
+        _refuse(layers[-1].__name__, type(model).__name__)
+    _servable.add(model)
+
+
+def check_can_switch(model: PreTrainedModel) -> None:
+    check_can_be_served(model)
+    if not model._can_set_attn_implementation() and model.config._attn_implementation != "attnd":
+        raise InvalidArgument(
+            f"Transformers cannot switch the attention of a {type(model).__name__} that is loaded; "
+            'load it with attn_implementation="attnd"'
+        )
+
+
+def refuse_in_class_tables(model: type) -> None:
+    """Some files look up a class for each implementation, and would fail with a bare KeyError."""
+    for base in model.__mro__:
+        for name, table in _members(base.__module__).items():
+            if name.endswith("ATTENTION_CLASSES") and "eager" in table:
+                refusal = functools.partial(_refuse, table["eager"].__name__, "its model")
+                table.setdefault("attnd", refusal)
+
+
+def check_takes_a_cache(model: Any) -> None:
+    if issubclass(type(model), GenerationMixin) and not model._supports_default_dynamic_cache():
+        raise InvalidArgument(
+            f"{type(model).__name__} has a kind of cache of its own, so it cannot use "
+            "attnd.transformers.Cache; use the model's own cache"
+        )
+
+
+def reads_its_padding(config: object) -> bool:
+    """A convolution or a pooling carries its results at padding tokens into real ones."""
+    return getattr(config, "model_type", None) in ("recurrent_gemma", "blt_local_encoder")
+
+
+def modules_with_states(model: PreTrainedModel) -> list[torch.nn.Module]:
+    """Those that keep a recurrent state as an attribute, and not in the cache."""
+    if model.config.model_type != "recurrent_gemma":
+        return []
+    return [x for x in model.modules() if {"conv1d_state", "recurrent_states"} & vars(x).keys()]
+
+
+def _refuse(layer: str, model: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise InvalidArgument(
+        f"{layer} computes attention itself, outside Transformers' AttentionInterface, so {model} "
+        'cannot use attn_implementation="attnd"; use "eager". For a model of several parts, name '
+        'those to serve, as in attn_implementation={"text_config": "attnd"}'
+    )
+
+
+def _calls_the_interface(kind: type) -> bool:
+    own = [base for base in kind.__mro__ if not base.__module__.startswith("torch.")]
+    methods = [x for base in own for x in vars(base).values() if inspect.isfunction(x)]
+    codes = [getattr(inspect.unwrap(method), "__code__", None) for method in methods]
+    # The base class of models names the interface too, to list its keys.
+    return not issubclass(kind, PreTrainedModel) and any(
+        _INTERFACE in code.co_names for code in codes if code
+    )
 
 
 @functools.cache
 def takes_bool_masks(config_module: str) -> bool:
-    """A model that cannot use SDPA has only met masks that are added, and may compute with them."""
-    return all(getattr(kind, "_supports_sdpa", True) for kind in _classes(config_module))
+    """A model that cannot use SDPA has only met masks that are added, and may compute with them.
 
-
-def _members(config_module: str) -> dict[str, Any]:
-    """Those of the file of models that goes with a file of configs; none if there is no such."""
+    A mask is asked for with a config, so the file of models that goes with it has to tell.
+    """
     name = config_module.replace(".configuration_", ".modeling_")
-    return vars(sys.modules[name]) if name != config_module and name in sys.modules else {}
-
-
-def _classes(config_module: str) -> list[type]:
-    members = _members(config_module)
-    return [
-        kind
+    members = _members(name) if name != config_module else {}
+    return all(
+        getattr(kind, "_supports_sdpa", True)
         for kind in members.values()
-        if isinstance(kind, type)
-        and issubclass(kind, torch.nn.Module)
-        and kind.__module__ == members["__name__"]
-    ]
+        if isinstance(kind, type) and issubclass(kind, torch.nn.Module) and kind.__module__ == name
+    )
+
+
+def _members(module: str) -> dict[str, Any]:
+    return vars(sys.modules[module]) if module in sys.modules else {}

@@ -1,85 +1,282 @@
-"""The server's caches for a batch: one for each row."""
+"""The server's caches for a batch, one for each row, and the way back from a change to them.
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+Going back only replaces a `State`. What the server then holds in excess is cut off by settle(),
+which comes before any other call and can be repeated, whatever became of the calls before it.
+"""
 
-from attnd import _errors
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnd import _arrays, _errors
 from attnd._client import Cache, Client
 from attnd.transformers import _server
+
+if TYPE_CHECKING:
+    from attnd.transformers._transaction import Transaction
+
+# A sliding layer keeps this many keys beyond its window, so that truncating undoes a decode step or
+# a draft, with no fork. That is at most one more page.
+SLACK = 32
+
+
+class Span(NamedTuple):
+    """The positions that a layer holds."""
+
+    first: int = 0
+    length: int = 0
+    recurrent: bool = False
+
+
+@dataclass(frozen=True)
+class State:
+    caches: tuple[Cache, ...] = ()
+    spans: Mapping[int, Span] = field(default_factory=dict)
+    # The layers that may be longer on the server than their spans.
+    stale: frozenset[int] = frozenset()
+    # For some of those, the span's keys and values, which the server has freed: [B, L, H, D].
+    refills: Mapping[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+
+@dataclass
+class Undo:
+    """The state from before a transaction."""
+
+    state: State
+    # Whether its caches are forks, which the transaction does not touch.
+    forked: bool = False
 
 
 class Rows:
     """Opened by the first step, which tells the batch size."""
 
-    def __init__(self, keep: dict[int, int]) -> None:
-        # For the layers with a window, how many keys stay. It can change until the first step.
-        self.keep = keep
-        self.caches: list[Cache] = []
+    def __init__(self, windows: dict[int, int], layers: int) -> None:
+        # Of the layers that free their old keys. It can change until the first step.
+        self.windows = windows
+        self.state = State()
+        self.transaction: Transaction | None = None
+        self._layers = layers
         self._client: Client | None = None
+        self._process = os.getpid()
         self._closed = False
-        self._failure: str | None = None
+        self._spent: tuple[Cache, ...] = ()
+        # Once a step has been made outside a transaction: the last step's layer and length, and
+        # what has gone wrong.
+        self._last_step: tuple[int, int] | None = None
+        self._damage: str | None = None
 
-    @contextlib.contextmanager
-    def step(self, batch: int) -> Iterator[tuple[Client, list[Cache]]]:
-        self.check_usable()
-        if self._client is None:
-            client = _server.client()
-            with contextlib.ExitStack() as opened:
-                self.caches = [
-                    opened.enter_context(client.cache(keep=self.keep)) for _ in range(batch)
-                ]
-                opened.pop_all()
-            self._client = client
-        if batch != len(self.caches):
-            raise _errors.InvalidArgument(
-                f"the batch size is {batch}, but the cache holds {len(self.caches)} rows; reset() "
-                "it, or use batch_repeat_interleave() or batch_select_indices()"
+    def add_layer(self, like: int) -> int:
+        number, self._layers = self._layers, self._layers + 1
+        if like in self.windows:
+            self.windows[number] = self.windows[like]
+        return number
+
+    def span(self, layer: int) -> Span:
+        return self.state.spans.get(layer, Span())
+
+    def check_usable(self) -> None:
+        self.recover()
+        if self.transaction and self.transaction.thread != threading.get_ident():
+            raise _errors.Aborted(
+                "another thread is using the cache, which takes one forward pass at a time; give "
+                "each thread a copy.deepcopy of it"
             )
-        try:
-            yield self._client, self.caches
-        except BaseException as failure:
-            self._failure = repr(failure)
-            raise
+        if self._closed:
+            raise _errors.NotFound("the cache is closed")
+        if self._damage:
+            raise _errors.FailedPrecondition(
+                f"{self._damage}. Only a call of a model can be undone, so the cache's layers may "
+                "hold different tokens; reset() it"
+            )
+
+    def recover(self) -> None:
+        if self.transaction and self.transaction.failed:
+            self.transaction.undo()
+
+    def join(self, transaction: "Transaction") -> None:
+        self.check_usable()
+        self.transaction = transaction
+        self.settle()
+        transaction.undos[self] = Undo(self.state)
+
+    def go_back(self, undo: Undo) -> None:
+        self._replace(undo.state)
+
+    def step(
+        self,
+        layer: int,
+        batch: int,
+        tokens: int,
+        call: Callable[[Client, Sequence[Cache]], Tensor],
+        *,
+        recurrent: bool = False,
+    ) -> Tensor:
+        """Makes `call`, which adds that many tokens to the layer."""
+        self.settle()
+        client = self._open(batch)
+        if not tokens:
+            return call(client, self.state.caches)
+        after = self.span_after(layer, tokens)._replace(recurrent=recurrent)
+        if self._last_step or not self.transaction:
+            self._check_in_step(layer, after.length)
+        if self.transaction:
+            self._prepare_undo(layer, after)
+        else:
+            self._damage = f"a step of layer {layer} failed"
+        out = call(client, self.state.caches)
+        self.state = replace(self.state, spans={**self.state.spans, layer: after})
+        self._damage = None
+        return out
+
+    def span_after(self, layer: int, tokens: int) -> Span:
+        first, length, _ = self.span(layer)
+        return Span(max(first, self.first_needed(layer, length + tokens) - SLACK), length + tokens)
+
+    def first_needed(self, layer: int, length: int) -> int:
+        """The first key that the layer must hold to go on from `length`."""
+        return max(length - self.windows[layer] + 1, 0) if layer in self.windows else 0
+
+    def cut(self, layer: int, length: int, refill: tuple[Tensor, Tensor] | None = None) -> None:
+        """`refill` has the last keys and values before `length`, if the server no longer does."""
+        state = self.state
+        first = length - refill[0].shape[1] if refill else min(self.span(layer).first, length)
+        self.state = replace(
+            state,
+            spans={**state.spans, layer: Span(first, length)},
+            stale=state.stale | {layer},
+            refills={**state.refills, layer: refill} if refill else state.refills,
+        )
 
     def select(self, indices: Sequence[int]) -> None:
         """Row i becomes what row indices[i] was. A row that is wanted twice is forked."""
-        self.check_usable()
-        unclaimed = dict(enumerate(self.caches))
-        with contextlib.ExitStack() as forks:
-            chosen = [
-                unclaimed.pop(i) if i in unclaimed else forks.enter_context(self.caches[i].fork())
-                for i in indices
-            ]
-            forks.pop_all()
-        self.caches = chosen
-        _discard(list(unclaimed.values()))
+        self.settle()
+        if caches := self.state.caches:
+            unclaimed = dict(enumerate(caches))
+            chosen = [unclaimed.pop(i) if i in unclaimed else caches[i].fork() for i in indices]
+            self._replace(replace(self.state, caches=tuple(chosen)))
 
-    def close(self) -> None:
-        self._closed = True
-        caches, self.caches = self.caches, []
-        _discard(caches)
+    def read(self, layer: int, like: Tensor) -> list[Tensor]:
+        """The layer's span of keys and of values, each [B, L, H, D], or else its states."""
+        self.settle()
+        rows = [_server.read_layer(cache, layer) for cache in self.state.caches]
+        return [
+            torch.stack([_arrays.from_numpy(row[name], like) for row in rows]) for name in rows[0]
+        ]
 
-    def check_usable(self) -> None:
-        if self._closed:
-            raise _errors.NotFound("the cache is closed")
-        if self._failure:
-            raise _errors.FailedPrecondition(
-                f"a step failed with {self._failure}, so the cache's layers may hold different "
-                "tokens; reset() it"
-            )
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Rows":
-        self.check_usable()
-        copy = Rows(dict(self.keep))
-        with contextlib.ExitStack() as forks:
-            copy.caches = [forks.enter_context(cache.fork()) for cache in self.caches]
-            forks.pop_all()
-        copy._client = self._client
+    def fork(self) -> "Rows":
+        self.settle()
+        copy = Rows(dict(self.windows), self._layers)
+        copy.state = replace(self.state, caches=_forks(self.state.caches))
+        copy._client, copy._last_step = self._client, self._last_step
         return copy
 
+    def keep_forks(self) -> None:
+        """Before a change that truncating cannot undo."""
+        undo = self._undo()
+        if undo and not undo.forked:
+            undo.state = replace(undo.state, caches=_forks(undo.state.caches))
+            undo.forked = True
 
-def _discard(caches: list[Cache]) -> None:
+    def settle(self, timeout: float | None = None) -> None:
+        """Makes the server hold what `state` says."""
+        self.check_usable()
+        if self._process != os.getpid():
+            self._inherit()
+        if self._spent and not self._undo():
+            spent, self._spent = self._spent, ()
+            _discard(cache for cache in spent if cache not in self.state.caches)
+        if not (state := self.state).stale:
+            return
+        # A model may crop in the middle of its pass.
+        if (undo := self._undo()) and any(
+            layer in state.refills or self.span(layer).length < span.length
+            for layer, span in undo.state.spans.items()
+        ):
+            self.keep_forks()
+        lengths = {self.span(layer).length for layer in {*state.stale, *state.spans}}
+        together = len(lengths) == 1 and not any(span.recurrent for span in state.spans.values())
+        for row, cache in enumerate(state.caches):
+            if together:
+                _truncate(cache, min(lengths), None, timeout)
+            for layer in state.stale:
+                if layer in state.refills:
+                    _truncate(cache, self.span(layer).first, layer, timeout)
+                    k, v = state.refills[layer]
+                    cache.append(k[row], v[row], layer=layer, timeout=timeout)
+                elif not together:
+                    _truncate(cache, self.span(layer).length, layer, timeout)
+        self.state = State(state.caches, state.spans)
+
+    def close(self) -> None:
+        self.recover()
+        self._closed = True
+        caches, self._spent = {*self.state.caches, *self._spent}, ()
+        self.state = State(spans=self.state.spans)
+        # Those that a forked child has not made its own are still its parent's.
+        if self._process == os.getpid():
+            _discard(caches)
+
+    def _replace(self, state: State) -> None:
+        self._spent += tuple(set(self.state.caches) - set(state.caches))
+        self.state = state
+
+    def _undo(self) -> Undo | None:
+        return self.transaction.undos.get(self) if self.transaction else None
+
+    def _open(self, batch: int) -> Client:
+        if self._client is None or not self.state.caches:
+            self._client = _server.client()
+            keep = {layer: window - 1 + SLACK for layer, window in self.windows.items()}
+            self.state = State(tuple([self._client.cache(keep=keep) for _ in range(batch)]))
+        if batch != len(self.state.caches):
+            raise _errors.InvalidArgument(
+                f"the batch size is {batch}, but the cache holds {len(self.state.caches)} rows; "
+                "reset() it, or use batch_repeat_interleave() or batch_select_indices()"
+            )
+        return self._client
+
+    def _prepare_undo(self, layer: int, after: Span) -> None:
+        undo = self._undo()
+        if undo is None or undo.forked:
+            return
+        length = undo.state.spans.get(layer, Span()).length
+        if after.recurrent or (length and after.first > self.first_needed(layer, length)):
+            self.keep_forks()
+        elif undo.state.caches:
+            spans = {**undo.state.spans, layer: Span(min(after.first, length), length)}
+            undo.state = replace(undo.state, spans=spans, stale=undo.state.stale | {layer})
+
+    def _check_in_step(self, layer: int, length: int) -> None:
+        """Where the caller runs the layers itself, a pass that it gave up shows in the next one."""
+        last, self._last_step = self._last_step, (layer, length)
+        if last and last[0] < layer and last[1] != length:
+            self._damage = f"layer {layer} is at {length} tokens, but layer {last[0]} at {last[1]}"
+            self.check_usable()
+
+    def _inherit(self) -> None:
+        """A forked child goes on with forks, as it would with its copy of a local cache."""
+        forks = _forks(self.state.caches)
+        self.state, self._spent, self._process = replace(self.state, caches=forks), (), os.getpid()
+
+
+def _forks(caches: Sequence[Cache]) -> tuple[Cache, ...]:
+    return tuple([cache.fork() for cache in caches])
+
+
+def _truncate(cache: Cache, length: int, layer: int | None, timeout: float | None) -> None:
+    try:
+        cache.truncate(length, layer, timeout=timeout)
+    except _errors.Aborted:
+        # A call that got no answer took effect after all. The client now knows.
+        cache.truncate(length, layer, timeout=timeout)
+
+
+def _discard(caches: Iterable[Cache]) -> None:
     """As at the end of a `with`, a cache that cannot be reached is left to expire."""
     for cache in caches:
         cache.__exit__()

@@ -1,7 +1,9 @@
-"""The server that the plug-in calls."""
+"""The server that the plug-in calls, and a call that a cache does not offer to others."""
 
-from attnd import _drop_in
-from attnd._client import Client
+from attnd import _cache_calls, _drop_in, _export
+from attnd._arrays import Array
+from attnd._client import Cache, Client
+from attnd._waiting import Waiter
 
 _address: str | None = None
 
@@ -14,3 +16,15 @@ def choose(address: str | None) -> None:
 
 def client() -> Client:
     return _drop_in.client(_address)
+
+
+def read_layer(cache: Cache, number: int) -> dict[str, Array]:
+    """The layer's `k` and `v`, as far as they are kept, or else its `state`."""
+
+    async def read(waiter: Waiter) -> dict[str, Array]:
+        handle = cache._handle
+        layer = (await _cache_calls.describe(waiter, handle)).layers[number]
+        server = await _cache_calls.server_info(waiter, handle.transport)
+        return await _export.read_layer(waiter, handle, server, number, layer)
+
+    return cache._waiter(None).run(read)

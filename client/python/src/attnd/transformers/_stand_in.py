@@ -5,11 +5,16 @@ from typing import Any, Self
 
 import torch
 
-_DESCRIBING = {"device", "dim", "dtype", "is_cuda", "ndim", "requires_grad", "shape", "size"}
+_DESCRIBING = {"dim", "ndim", "numel", "shape", "size"}
+_DESCRIBING |= {"device", "dtype", "is_cuda", "requires_grad"}
 
 
 class StandIn(torch.Tensor):
     """Any use but to describe it or pass it on is a use of `contents()`."""
+
+    def __init_subclass__(cls) -> None:
+        # torch.compile would ask for their strides, and give its graphs the data that they lack.
+        torch._dynamo.config.nontraceable_tensor_subclasses.add(cls)
 
     @classmethod
     def shaped(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Self:
@@ -22,6 +27,7 @@ class StandIn(torch.Tensor):
         return f"{type(self).__name__}({list(self.shape)}, {self.dtype})"
 
     @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

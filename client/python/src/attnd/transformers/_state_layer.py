@@ -1,0 +1,57 @@
+"""One recurrent layer of a Cache. Its states are Transformers' own, unless the layer is patched."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers.cache_utils import LinearAttentionLayer
+
+
+class StateLayer(LinearAttentionLayer):
+    def __init__(self, number_of_states: int) -> None:
+        super().__init__(number_of_states)
+        # If so, the recurrent state that is held here has nothing in it.
+        self.on_server = False
+        # Transformers reads its history as one state a token, though a longer step may leave one
+        # for all its tokens. It has the state at each length from `_first_recorded` to `_recorded`.
+        self._first_recorded = self._recorded = 0
+
+    @property
+    def batch_size(self) -> int:
+        states = (*self.conv_states.values(), *self.recurrent_states.values())
+        return next((len(state) for state in states if state is not None), -1)
+
+    def take_back(self, state: Tensor) -> None:
+        self.recurrent_states[0], self.on_server = state, False
+
+    def activate_past_recording(self, recurrent_states_to_keep: int = 0) -> None:
+        super().activate_past_recording(recurrent_states_to_keep)
+        self._forget()
+
+    def update_recurrent_state(
+        self, recurrent_states: Tensor | list[Tensor], state_idx: int = 0, **kwargs: Any
+    ) -> Tensor:
+        if self.record_past and (length := int(self.get_seq_length())) != self._recorded:
+            count = 1 if isinstance(recurrent_states, Tensor) else len(recurrent_states)
+            if length - count > self._recorded:
+                self._first_recorded = length - count + 1
+            self._recorded = length
+        return super().update_recurrent_state(recurrent_states, state_idx, **kwargs)
+
+    def can_remove(self, tokens: int) -> bool:
+        if not tokens or self.batch_size < 0:
+            return True
+        return self.record_past and int(self.get_seq_length()) - tokens >= self._first_recorded
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if self.record_past and self.batch_size >= 0:
+            super().crop(tokens_to_remove)
+            self._forget()
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        super().reorder_cache(beam_idx)
+        # Transformers leaves its history in the old order.
+        for number, states in self.recurrent_states_history.items() if self.record_past else ():
+            self.recurrent_states_history[number] = [x[beam_idx.to(x.device)] for x in states]
+
+    def _forget(self) -> None:
+        self._first_recorded = self._recorded = int(self.get_seq_length())

@@ -1,0 +1,135 @@
+"""crop() takes sliding and recurrent layers back whenever DynamicCache's does."""
+
+import copy
+import random
+from unittest import mock
+
+import pytest
+import torch
+from drop_in_support import (
+    Twins,
+    assert_same_generation,
+    failing,
+    generate,
+    ids,
+    import_transformers,
+)
+
+import attnd
+
+transformers = import_transformers()
+
+
+@pytest.fixture(autouse=True)
+def _registered(server, leaves_no_cache):
+    attnd.transformers.register(server.address)
+    with torch.no_grad():
+        yield
+
+
+def test_generate_may_run_one_step_too_many():
+    """It does on MPS, where it learns of the end a step late."""
+    late = transformers.generation.utils.DeferredStopCheck
+    options = {"sliding_window": 5, "num_key_value_heads": 2, "head_dim": 16}
+    with Twins("gemma3_text", **options) as twins:
+        batch = {"input_ids": ids(60)}
+        end = {"eos_token_id": generate(twins.local, batch).sequences[0, -3].item()}
+        with (
+            mock.patch.object(late, "is_supported", return_value=True),
+            mock.patch("torch.Event"),
+            mock.patch.object(twins.cache, "crop", wraps=twins.cache.crop) as crop,
+        ):
+            result = generate(twins.served, batch, cache=twins.cache, **end)
+        crop.assert_called_with(-1)
+        assert_same_generation(result, generate(twins.local, batch, cache=twins.usual, **end))
+        twins.step(ids(50))
+        assert twins.held()[0].first_kept == twins.cache.get_seq_length() - 4 - 32
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "llama4_text", "qwen3_next", "mamba"])
+def test_prompt_lookup_after_a_prefill(kind):
+    prompt = torch.arange(1, 96)[None].repeat(1, 2)[:, :100]
+    with Twins(kind) as twins:
+        twins.step(ids(50))
+        batch = {"input_ids": prompt, "attention_mask": torch.ones(1, 150, dtype=torch.long)}
+        result, expected = (
+            generate(model, batch, cache=cache, prompt_lookup_num_tokens=3)
+            for model, cache in ((twins.served, twins.cache), (twins.local, twins.usual))
+        )
+        assert_same_generation(result, expected)
+        twins.step(ids(2))
+
+
+@pytest.mark.parametrize("prefill", [0, 3, 70])
+@pytest.mark.parametrize("kind", ["gemma2", "qwen3_next"])
+def test_random_steps_failures_forks_and_crops(kind, prefill):
+    chance = random.Random(prefill)
+    with Twins(kind) as twins:
+        if prefill:
+            twins.step(ids(prefill, prefill))
+        twins.both("activate_past_recording", recurrent_states_to_keep=50)
+        for _ in range(6):
+            # Transformers cannot crop a first pass that is shorter than its convolution.
+            lengths = [chance.choice([1, 2, 7, 40]) for _ in range(chance.randint(1, 3))]
+            spare = 0 if twins.cache.get_seq_length() > 4 else 5
+            for length in [spare] * bool(spare) + lengths:
+                tokens = torch.randint(1, 96, (2, length))
+                if chance.random() < 0.5:
+                    with failing(twins.served.lm_head), pytest.raises(ZeroDivisionError):
+                        twins.served(tokens.flip(0), cache=twins.cache)
+                twins.step(tokens)
+            with twins.cache:
+                twins.cache = copy.deepcopy(twins.cache)
+            twins.both("crop", -chance.choice([0, 1, sum(lengths), sum(lengths) // 2]))
+            twins.both("reorder_cache", torch.tensor(chance.choice([[0, 1], [1, 0], [1, 1]])))
+        twins.step(ids(2, 2))
+
+
+def test_a_window_that_records_still_frees_keys_and_gets_them_back():
+    with Twins("gemma2") as twins:
+        twins.step(ids(70, 70))
+        twins.both("activate_past_recording")
+        twins.step(ids(50, 50))
+        twins.both("reorder_cache", torch.tensor([1, 0]))
+        assert twins.held()[0].first_kept == 120 - 4 - 32
+        twins.both("crop", -48)
+        assert twins.held()[0].first_kept == 72 - 4
+        twins.step(ids(3, 3))
+
+
+def test_a_window_that_records_from_the_start_can_go_back_any_distance():
+    with Twins("gemma2") as twins:
+        twins.cache.activate_past_recording()
+        twins.served(ids(100), cache=twins.cache)
+        twins.local(ids(100)[:, :10], cache=twins.usual)
+        twins.cache.crop(-45)
+        twins.cache.crop(-45)
+        twins.step(ids(3))
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [("gemma2", "layer 0 has freed keys"), ("qwen3_next", "layer 0 has a recurrent state")],
+)
+def test_what_was_not_recorded_is_refused_and_nothing_changes(kind, message):
+    with Twins(kind) as twins:
+        twins.step(ids(70))
+        with pytest.raises(attnd.FailedPrecondition, match=message):
+            twins.cache.crop(-33)
+        twins.both("activate_past_recording")
+        twins.step(ids(2))
+        with pytest.raises(attnd.FailedPrecondition, match=message):
+            twins.cache.crop(-40)
+        twins.step(ids(2))
+
+
+def test_a_state_from_the_middle_of_a_step_is_not_made_up():
+    """DynamicCache would give the state from before the whole step, and wrong logits."""
+    with Twins("qwen3_next") as twins:
+        twins.step(ids(8))
+        twins.both("activate_past_recording", recurrent_states_to_keep=3)
+        twins.step(ids(6))
+        with pytest.raises(attnd.FailedPrecondition, match="no record of it from 4 tokens ago"):
+            twins.cache.crop(-4)
+        twins.both("crop", -3)
+        twins.step(ids(1))

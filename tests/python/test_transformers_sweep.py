@@ -1,0 +1,151 @@
+"""Each causal architecture agrees with eager attention, or is refused by name with a way out.
+
+A seeded sample runs by default, and all with ATTND_TEST_ARCHITECTURES=all.
+"""
+
+import contextlib
+import os
+import random
+import re
+from unittest import mock
+
+import pytest
+import torch
+from architectures import KINDS, build, tiny_config, tiny_model
+from drop_in_support import (
+    answered,
+    assert_same_generation,
+    failing,
+    generate,
+    padded_batch,
+)
+
+import attnd
+
+# So that a model which is served today cannot pass by being refused.
+_REFUSED = """
+    big_bird bloom cpmant git gpt_neo gpt_neox_japanese inkling2_loop_text inkling2_text
+    megatron-bert mpt mvp openai-gpt prophetnet reformer rembert roformer rwkv trocr xglm xlm xlnet
+""".split()  # noqa: SIM905
+_REFUSED_A_CACHE = """
+    axk1 axk2 bailing_hybrid blt deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 diffllama doge
+    dots3_note dots3_note_text falcon_h1 glm4_moe_lite glm_moe_dsa hy_v4 inkling_text jetmoe
+    kimi_linear kolibri1_1 longcat_flash minicpm3 minimax qwen4 qwen4_exp qwen4_exp_text qwen4_moe
+    qwen4_moe_text qwen4_text sarvam_mla xlstm youtu zamba zamba2 zaya
+""".split()  # noqa: SIM905
+# These need another model or library, or fail in Transformers itself.
+_NOT_RUN = """
+    gemma3n gemma4_assistant gemma4_unified_assistant musicgen musicgen_melody
+""".split()  # noqa: SIM905
+_FAILS_IN_TRANSFORMERS = {
+    "beams": ["xlstm"],
+    "lookup": ["blt", "minimax", "recurrent_gemma", "xlstm", "zamba", "zaya"],
+}
+# Each of these has needed something of its own.
+_SPECIAL = ["bloom", "blt", "deepseek_v3", "dory", "falcon_h1", "gemma4_text", "git", "jamba"]
+_SPECIAL += ["lfm2", "mamba2", "minimax", "mllama", "qwen3_5_text", "recurrent_gemma"]
+_ALL = os.environ.get("ATTND_TEST_ARCHITECTURES") == "all"
+_RUN = [kind for kind in KINDS if kind not in _NOT_RUN]
+_CHOSEN = _RUN if _ALL else sorted({*_SPECIAL, *random.Random(0).sample(_RUN, 16)})
+
+# Every token has been seen before, so each step has a draft to reject.
+_REPEATING = torch.arange(3, 96).repeat(2)[None, :100]
+_SEARCHES = {
+    "greedy": (padded_batch(), {}),
+    "beams": (padded_batch((12, 7)), {"num_beams": 3}),
+    "lookup": ({"input_ids": _REPEATING}, {"prompt_lookup_num_tokens": 3}),
+}
+
+
+@pytest.fixture(autouse=True)
+def _registered(server, leaves_no_cache):
+    attnd.transformers.register(server.address)
+    with torch.no_grad():
+        yield
+
+
+class LocalAttention(torch.overrides.TorchFunctionMode):
+    """Notes each softmax over [B, H, Lq, Lk] scores, by their shape."""
+
+    def __init__(self, lengths):
+        super().__init__()
+        self.lengths, self.seen = lengths, []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func.__name__ == "scaled_dot_product_attention" or (
+            func.__name__ == "softmax" and args[0].shape[-2:] == self.lengths and args[0].ndim > 2
+        ):
+            self.seen.append(args[0].shape)
+        return func(*args, **(kwargs or {}))
+
+
+def search(model, name, **options):
+    batch, how = _SEARCHES[name]
+    return generate(model, batch, 5, eos_token_id=None, **how, **options)
+
+
+@contextlib.contextmanager
+def failing_once(model, after):
+    """generate() calls the model twice for one pass, of which the first fails when all has run."""
+    failures = []
+
+    def retry(self, *args, **kwargs):
+        try:
+            return call(self, *args, **kwargs)
+        except ZeroDivisionError as failure:
+            failures.append(str(failure))
+            return call(self, *args, **kwargs)
+
+    call = type(model).__call__
+    with failing(model, after=after), mock.patch.object(type(model), "__call__", retry):
+        yield failures
+
+
+def assert_refused(local, action):
+    with pytest.raises(attnd.InvalidArgument) as refusal:
+        action()
+    names = {type(module).__name__ for module in local.modules()} | {local.config.model_type}
+    names |= {local.config.get_text_config().model_type}
+    named = names & set(re.findall(r"[\w-]+", str(refusal.value)))
+    assert any(not hasattr(torch.nn, name) for name in named)
+    refusal.match("""use ("eager"|attn_implementation="eager"|the model's own cache)""")
+
+
+def serve(config, local):
+    served = build(config, "attnd")
+    served.load_state_dict(local.state_dict())
+    if any(type(module).__name__.endswith("GatedDeltaNet") for module in served.modules()):
+        attnd.transformers.patch(served)
+    return served
+
+
+def search_with_a_cache(model, name):
+    with attnd.transformers.Cache(model.config) as cache:
+        return search(model, name, cache=cache)
+
+
+@pytest.mark.parametrize("kind", _CHOSEN)
+def test_architecture(kind):
+    config = tiny_config(kind)
+    local = tiny_model(config)
+    if kind in _REFUSED:
+        assert_refused(local, lambda: search(serve(config, local), "greedy"))
+        return
+
+    served, expected = serve(config, local), search(local, "greedy")
+    with LocalAttention((12, 12)) as here, answered() as calls:
+        assert_same_generation(search(served, "greedy"), expected)
+    assert not here.seen
+    assert calls or not any("Attention" in type(x).__name__ for x in served.modules())
+
+    if kind in _REFUSED_A_CACHE:
+        assert_refused(local, lambda: search_with_a_cache(served, "greedy"))
+    else:
+        with failing_once(served, after=1) as failures:
+            assert_same_generation(search_with_a_cache(served, "greedy"), expected)
+        assert failures
+
+    for name in ("beams", "lookup"):
+        if kind not in _FAILS_IN_TRANSFORMERS[name]:
+            run = search if kind in _REFUSED_A_CACHE else search_with_a_cache
+            assert_same_generation(run(served, name), search(local, name))
