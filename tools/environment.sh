@@ -117,6 +117,20 @@ use_nginx() {
   export ATTND_NGINX=$folder/sbin/nginx
 }
 
+install_release_client() {
+  mkdir -p "$1/source"
+  git -C "$root" archive "$2" client/python proto | tar -C "$1/source" -x
+  "$prefix/bin/python" -m pip install --quiet --no-deps --target "$1/site" "$1/source/client/python"
+}
+
+# The Python client of release 0.1.0, if this clone has its commit.
+use_release_client() {
+  local commit=e75c140 folder=$cache/release-0.1.0
+  git -C "$root" cat-file -e "$commit^{commit}" 2>/dev/null || return 0
+  ensure "$folder" "$commit" install_release_client "$folder" "$commit"
+  export ATTND_RELEASE_CLIENT=$folder/site
+}
+
 gpu_packages=(numpy torch 'fla-core==0.6.*')
 
 create_torch_venv() {

@@ -54,6 +54,7 @@ stage_python() {
   use_client tools/requirements-dev.txt
   use_ggml
   use_nginx
+  use_release_client
   ATTND_SERVER=$build/bin/attnd ATTND_BENCH_LIBRARY=$build/lib/libattnd_bench.so \
     REQUIRE_ORACLES=1 pytest tests
 }
