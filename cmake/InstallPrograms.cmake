@@ -1,7 +1,7 @@
 # Installs programs with the libraries that they load, so that they run from any folder.
 
 # The conda packages of header-only and static libraries, whose licence texts go with the programs.
-set(compiled_packages cli11)
+set(compiled_packages cli11 xxhash)
 if(ATTND_CUDA)
   list(APPEND compiled_packages cuda-cudart-static_linux-64)
 endif()

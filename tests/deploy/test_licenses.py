@@ -41,7 +41,7 @@ def test_every_shared_library_has_its_texts(unpacked, environment):
 
 def test_every_static_and_header_only_library_has_its_texts(unpacked, environment):
     packages = {environment.owner(file) for file in compiled_in()} - {None}
-    assert {"cli11", "libhwy", "cuda-cudart-static_linux-64"} <= packages
+    assert {"cli11", "libhwy", "xxhash", "cuda-cudart-static_linux-64"} <= packages
     # By content, since one library may be several packages.
     shipped = {path.read_bytes() for path in (unpacked / LICENSES).rglob("*") if path.is_file()}
     for package in packages:
