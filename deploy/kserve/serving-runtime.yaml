@@ -24,8 +24,6 @@ spec:
         limits: {cpu: "8", memory: 16Gi, nvidia.com/gpu: 1}
       env:
         - {name: ATTND_DEVICE, value: "cuda:0"}
-        - {name: ATTND_CACHE_HOST_MEMORY, value: 2GiB}
-        - {name: ATTND_MAX_IN_FLIGHT_BYTES, value: 8GiB}
         - {name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib64}
       securityContext:
         runAsNonRoot: true

@@ -27,11 +27,6 @@ SERVICE, HEALTH, METRICS = (
 KUBERNETES_VERSIONS = ["1.27", kubernetes_validate.utils.latest_version()]
 
 
-def gibibytes(size):
-    number, unit = re.fullmatch(r"(\d+)([MG])iB?", size).groups()
-    return int(number) / {"M": 1024, "G": 1}[unit]
-
-
 def test_hadolint_has_no_complaint():
     run("hadolint", "--failure-threshold=style", ROOT / "Dockerfile")
 
@@ -134,14 +129,9 @@ def test_every_selector_finds_the_pods(overlay):
     assert target["name"] == objects[target["kind"]]["metadata"]["name"]
 
 
-@pytest.mark.parametrize(
-    ("overlay", "budgets"),
-    [
-        ("cpu", ["DEVICE_MEMORY", "CACHE_MEMORY", "CACHE_HOST_MEMORY", "MAX_IN_FLIGHT_BYTES"]),
-        ("gpu", ["CACHE_HOST_MEMORY", "MAX_IN_FLIGHT_BYTES"]),
-    ],
-)
-def test_the_budgets_leave_a_quarter_of_the_pods_memory_spare(overlay, budgets):
-    variables = container_variables(container(overlay))
-    total = sum(gibibytes(variables[f"ATTND_{name}"]) for name in budgets)
-    assert total <= 0.75 * gibibytes(container(overlay)["resources"]["limits"]["memory"])
+def test_every_pod_has_a_memory_limit_and_leaves_its_budgets_to_follow_that():
+    (runtime,) = read("kserve/serving-runtime.yaml")["spec"]["containers"]
+    for server in [runtime, *map(container, OVERLAYS)]:
+        resources = server["resources"]
+        assert resources["limits"]["memory"] == resources["requests"]["memory"]
+        assert not re.search("_MEMORY|_BYTES", " ".join(container_variables(server)))

@@ -18,8 +18,5 @@ spec:
           env:
             # Unlike auto, this fails if the GPU is not usable.
             - {name: ATTND_DEVICE, value: "cuda:0"}
-            # These two come out of the pod's memory. The GPU's is divided by what is free.
-            - {name: ATTND_CACHE_HOST_MEMORY, value: 2GiB}
-            - {name: ATTND_MAX_IN_FLIGHT_BYTES, value: 8GiB}
             # For clusters that mount the driver here without telling the dynamic linker.
             - {name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib64}
