@@ -109,7 +109,7 @@ def test_a_client(code, run):
 @example("python.md", "attnd.serve(")
 def test_a_private_server(code, run, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(server_binary()).parent), prepend=os.pathsep)
-    assert any(re.fullmatch(r"127\.0\.0\.1:\d+ cpu", line) for line in run(code)["printed"])
+    assert any(re.fullmatch(r"unix:/\S+ cpu", line) for line in run(code)["printed"])
 
 
 @example("python.md", "return_report")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import oracle
 import pytest
+import torch
 from support import DEVICE, assert_close, eventually, server_binary, tokens
 
 import attnd
@@ -34,16 +35,38 @@ def install(tmp_path, monkeypatch):
     return install
 
 
-def test_it_serves_on_loopback_until_the_block_ends(install):
+def tcp_sockets(pid):
+    held = {os.readlink(file) for file in Path(f"/proc/{pid}/fd").iterdir()}
+    tables = [table.read_text() for table in Path(f"/proc/{pid}/net").glob("tcp*")]
+    inodes = [line.split()[9] for table in tables for line in table.splitlines()[1:]]
+    return held & {f"socket:[{inode}]" for inode in inodes}
+
+
+def test_it_serves_only_its_user_until_the_block_ends(install, tmp_path):
     running = install()
     with attnd.serve("--max-sequences", "3") as client:
         assert running()
-        assert client.address.startswith("127.0.0.1:")
+        folder = Path(client.address.removeprefix("unix:")).parent
+        assert (folder.stat().st_mode & 0o777, folder.stat().st_uid) == (0o700, os.getuid())
+        assert not tcp_sockets(int((tmp_path / "pid").read_text()))
+        x = torch.ones(1, 1, 2, 8)
+        assert attnd.torch.scaled_dot_product_attention(x, x, x, address=client.address).equal(x)
+        assert attnd.Client(client.address).cache().length() == 0
         assert client.info().limits.sequences == 3
         assert_close(client.attention(*tokens(5)), oracle.attention(*tokens(5))[0])
     assert not running()
+    assert not folder.exists()
     with pytest.raises(attnd.Cancelled):
         client.info()
+
+
+@pytest.mark.parametrize("name", ["long" * 30, "50% off?"])
+def test_any_temporary_folder_will_do(install, tmp_path, monkeypatch, name):
+    install()
+    (tmp_path / name).mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / name))
+    with attnd.serve() as client:
+        assert client.info().devices
 
 
 def test_two_are_separate():
@@ -67,7 +90,7 @@ def test_it_outlasts_a_ctrl_c_but_not_its_owner(install):
 import time, attnd
 with attnd.serve() as client:
     try:
-        print("ready", flush=True)
+        print(client.address, flush=True)
         time.sleep(60)
     except KeyboardInterrupt:
         time.sleep(0.2)
@@ -80,13 +103,15 @@ with attnd.serve() as client:
         [sys.executable, "-c", program], stdout=subprocess.PIPE, text=True, process_group=0
     ) as owner:
         try:
-            assert owner.stdout.readline() == "ready\n"
+            folder = Path(owner.stdout.readline().removeprefix("unix:")).parent
+            assert folder.exists()
             os.killpg(owner.pid, signal.SIGINT)
             assert owner.stdout.readline() == "1\n"
             assert running()
         finally:
             owner.kill()
     eventually(lambda: not running())
+    assert not folder.exists()
 
 
 def test_a_server_that_is_never_ready_is_killed_even_if_it_ignores_sigterm(install, monkeypatch):

@@ -19,7 +19,9 @@ _READY = re.compile(r"^listening on (\S+)\n", re.MULTILINE)
 _POLL_SECONDS = 0.01
 _STOP_SECONDS = 5
 # Its input ends when this process does, even by SIGKILL, which no handler of ours would see.
-_WATCHDOG = ["/bin/sh", "-c", "read line; kill -s KILL 0"]
+_WATCHDOG = ["/bin/sh", "-c", 'read line; command -p rm -rf "$0"; kill -s KILL 0']
+# A socket's path has about 100 bytes at most, and gRPC reads it as part of a URL.
+_FIT_FOR_A_SOCKET = re.compile(r"[\w/.-]{1,70}", re.ASCII)
 # Variables that begin so describe some other server's addresses and credentials.
 _DEPLOYMENT = (
     "ATTND_ADVERTISE",
@@ -35,7 +37,7 @@ _DEPLOYMENT = (
 def serve(
     *flags: str, executable: str | os.PathLike[str] = "attnd", timeout: float | None = 60
 ) -> Iterator[Client]:
-    """Starts a server on a free loopback port, and gives a client of it.
+    """Starts a server that only this user can reach, and gives a client of it.
 
     The server stops when the block ends, or when this process does.
 
@@ -52,13 +54,14 @@ def serve(
         if not isinstance(flag, str):
             raise _values.refusal(f"flags[{i}]", flag, 'a string, as in serve("--threads", "2")')
         if flag.partition("=")[0] == "--listen":
-            raise InvalidArgument("serve() chooses a free loopback port; leave out --listen")
+            raise InvalidArgument("serve() listens on a private Unix socket; leave out --listen")
     seconds = _values.timeout_seconds(timeout)
-    command = [_find(executable), "--listen", "127.0.0.1:0", *flags]
+    program = _find(executable)
     # A file, since a pipe would need a thread to keep it from filling.
     with (
         tempfile.TemporaryFile() as log,
-        _running(command, log) as server,
+        _private_folder() as folder,
+        _running([program, "--listen", f"unix:{folder}/socket", *flags], folder, log) as server,
         # Credentials in the environment are meant for some other server.
         Client(_wait_for_address(server, log, seconds), tls=False, token="") as client,
     ):
@@ -76,12 +79,23 @@ def _find(executable: str | os.PathLike[str]) -> str:
 
 
 @contextlib.contextmanager
-def _running(command: list[str], log: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
+def _private_folder() -> Iterator[str]:
+    parent = None if _FIT_FOR_A_SOCKET.fullmatch(tempfile.gettempdir()) else "/tmp"
+    folder, owner = tempfile.mkdtemp(prefix="attnd-", dir=parent), os.getpid()
+    try:
+        yield folder
+    finally:
+        if owner == os.getpid():
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _running(command: list[str], folder: str, log: IO[bytes]) -> Iterator[subprocess.Popen[bytes]]:
     # In a group of their own, the two also miss the Ctrl-C that interrupts a notebook's cell.
     owner = os.getpid()
     with (
         subprocess.Popen(
-            _WATCHDOG, stdin=subprocess.PIPE, stdout=log, stderr=log, process_group=0
+            [*_WATCHDOG, folder], stdin=subprocess.PIPE, stdout=log, stderr=log, process_group=0
         ) as watchdog,
         contextlib.ExitStack() as reaper,
     ):
