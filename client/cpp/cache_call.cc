@@ -1,6 +1,7 @@
 #include "client/cpp/cache_call.h"
 
 #include <algorithm>
+#include <string_view>
 
 #include "absl/strings/str_cat.h"
 
@@ -31,11 +32,21 @@ bool SaysDraining(const v1::Result& result) {
          result.write_cache().stats().draining() || result.read_cache().stats().draining();
 }
 
-// Whether a change that ended so may have been made all the same. A transport that breaks can give
-// any of these.
-bool LeavesDoubt(const absl::Status& status) {
-  return absl::IsDeadlineExceeded(status) || absl::IsCancelled(status) ||
-         absl::IsUnavailable(status) || absl::IsInternal(status) || absl::IsUnknown(status);
+// These judge the moment, and so speak for one attempt only.
+bool IsPassingRefusal(const absl::Status& status) {
+  return absl::IsResourceExhausted(status) || absl::IsUnauthenticated(status) ||
+         absl::IsPermissionDenied(status);
+}
+
+// From the server, each says that the attempt made no change. After any other failure it may have.
+bool IsRefusal(const absl::Status& status) {
+  return IsPassingRefusal(status) || absl::IsInvalidArgument(status) || absl::IsNotFound(status) ||
+         absl::IsFailedPrecondition(status) || absl::IsAborted(status);
+}
+
+absl::Status UnknownOutcome(std::string_view why) {
+  return absl::UnavailableError(
+      absl::StrCat("the change may have been made, as an attempt got no answer: ", why));
 }
 
 // One call, from its first sending to its end. Only one thing is under way for it at a time.
@@ -101,9 +112,10 @@ class CacheCall final : public std::enable_shared_from_this<CacheCall> {
   void Send() {
     if (!FitsInMessages(call_)) {
       waiter_ = Waiter::kGrpc;
-      connection_->Chunked(
-          call_, *reply_.mutable_result(), *ticket_.context,
-          [self = shared_from_this()](absl::Status status) { self->OnOutcome(std::move(status)); });
+      connection_->Chunked(call_, *reply_.mutable_result(), *ticket_.context,
+                           [self = shared_from_this()](absl::Status status) {
+                             self->OnRpcEnded(std::move(status));
+                           });
     } else if (auto idle = connection_->TakeIdleStream(waiter_)) {
       SendOn(std::move(idle), /*was_idle=*/true);
     } else {
@@ -127,13 +139,21 @@ class CacheCall final : public std::enable_shared_from_this<CacheCall> {
       OnOutcome({static_cast<absl::StatusCode>(reply_.code()), reply_.message()});
       return;
     }
-    Doubt();
     if (was_idle && ticket_.context->Check().ok()) {
+      Doubt(status);
       // The stream may have been dead before this call. If not, the number keeps a change single.
       SendOn(connection_->OpenStream(waiter_), /*was_idle=*/false);
     } else {
-      EndOrRetry(std::move(status));
+      OnRpcEnded(std::move(status));
     }
+  }
+
+  void OnRpcEnded(absl::Status status) {
+    // gRPC gives RESOURCE_EXHAUSTED for a reply that is too large, and a proxy anything.
+    if (!claimed_.empty() && IsRefusal(status) && ticket_.context->outcome_is_foreign()) {
+      status = UnknownOutcome(absl::StrCat("gRPC or a proxy gave ", status.ToString()));
+    }
+    OnOutcome(std::move(status));
   }
 
   void OnOutcome(absl::Status status) {
@@ -144,13 +164,13 @@ class CacheCall final : public std::enable_shared_from_this<CacheCall> {
     if (status.ok() && SaysDraining(reply_.result())) {
       for (const std::shared_ptr<CacheState>& cache : target_.caches) cache->draining = true;
     }
-    if (status.ok() || absl::IsAlreadyExists(status)) {
+    if (status.ok()) {
       for (CacheState* cache : claimed_) {
         ++cache->change;
         cache->in_doubt = false;
       }
-    } else if (LeavesDoubt(status)) {
-      Doubt();
+    } else if (!IsRefusal(status)) {
+      Doubt(status);
     } else if (absl::IsAborted(status) && !claimed_.empty()) {
       conflict_ = std::move(status);
       infos_.clear();
@@ -166,14 +186,16 @@ class CacheCall final : public std::enable_shared_from_this<CacheCall> {
       End(std::move(status));
       return;
     }
-    if (absl::IsUnavailable(status) && !claimed_.empty()) unanswered_ = status;
     waiter_ = Waiter::kGrpc;
     const auto resume = [self = shared_from_this()](const absl::Status& ready) {
       ready.ok() ? self->Send() : self->End(ready);
     };
     if (ticket_.context->RetryLater(status, resume)) return;
-    // A full server would seem to say that nothing changed, which an earlier attempt may have.
-    End(absl::IsResourceExhausted(status) && !unanswered_.ok() ? unanswered_ : status);
+    if (IsPassingRefusal(status) && !unanswered_.ok()) {
+      status = UnknownOutcome(
+          absl::StrCat(unanswered_.message(), "; a later one got ", status.ToString()));
+    }
+    End(std::move(status));
   }
 
   void DescribeNext() {
@@ -222,7 +244,8 @@ class CacheCall final : public std::enable_shared_from_this<CacheCall> {
     End(std::move(status));
   }
 
-  void Doubt() {
+  void Doubt(const absl::Status& why) {
+    if (!claimed_.empty()) unanswered_ = why;
     for (CacheState* cache : claimed_) cache->in_doubt = true;
   }
   bool InDoubt() const { return std::ranges::any_of(claimed_, &CacheState::in_doubt); }
@@ -250,7 +273,7 @@ class CacheCall final : public std::enable_shared_from_this<CacheCall> {
   bool follows_doubt_ = false;
   std::unique_ptr<StepStream> stream_;
   v1::StepReply reply_;
-  // The last UNAVAILABLE of a change.
+  // How the latest attempt at a change that got no answer ended.
   absl::Status unanswered_;
 
   // The last ABORTED, and the caches as they were after it.
@@ -279,11 +302,13 @@ CacheState::~CacheState() {
     absl::Notification ended;
   };
   const auto closing = std::make_shared<Closing>(name);
-  auto [context, finish] = transport->Open(
-      {.timeout = kClosingTime}, [closing](const absl::Status&) { closing->ended.Notify(); },
-      Transport::OnClose::kLetRun);
-  transport->To(address).Unary(kCloseCacheMethod, closing->request, closing->reply, *context,
-                               std::move(finish));
+  transport->Persist(
+      {.timeout = kClosingTime},
+      [closing, &connection = transport->To(address)](CallContext& context, Finish finish) {
+        connection.Unary(kCloseCacheMethod, closing->request, closing->reply, context,
+                         std::move(finish));
+      },
+      [closing](const absl::Status&) { closing->ended.Notify(); }, Transport::OnClose::kLetRun);
   // The Client's destructor waits for this call. Without that, the process might exit first.
   if (transport->closed()) closing->ended.WaitForNotification();
 }

@@ -70,6 +70,10 @@ absl::Status CallContext::Outcome(const grpc::Status& status) {
       code == absl::StatusCode::kCancelled ||
       ((code == absl::StatusCode::kInternal || code == absl::StatusCode::kUnknown) &&
        (absl::StrContains(message, "RST_STREAM") || absl::StrContains(message, "Stream removed")));
+  // The server ends each of its own messages with " [request ID]".
+  const bool own = message.ends_with(']') && absl::StrContains(message, " [request ");
+  source_ = own ? Source::kServer : Source::kForeign;
+  if (cut) source_ = Source::kNone;
   if (!cut) return {code, message};
   absl::Status failure = Check();
   failure.Update(absl::UnavailableError(absl::StrCat("the call was cut off: ", message)));

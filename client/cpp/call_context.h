@@ -2,6 +2,7 @@
 #define ATTND_CLIENT_CPP_CALL_CONTEXT_H_
 
 #include <atomic>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -47,6 +48,10 @@ class CallContext : public std::enable_shared_from_this<CallContext> {
   void NoteRequestId(const std::string& id) const;
   // What an RPC's status means for the call. Any break in the way to the server is UNAVAILABLE.
   absl::Status Outcome(const grpc::Status& status);
+  // Who gave the last Outcome's status. One of gRPC or a proxy says nothing of what the server has
+  // done. Neither holds of an RPC that was cut off.
+  bool outcome_is_servers() const { return source_ == Source::kServer; }
+  bool outcome_is_foreign() const { return source_ == Source::kForeign; }
 
   // If an attempt that ended with `status` calls for another, pauses and then gives `resume` the
   // result of Check, on one of gRPC's threads.
@@ -57,9 +62,12 @@ class CallContext : public std::enable_shared_from_this<CallContext> {
   bool wants_healthy() const { return wants_healthy_; }
 
  private:
+  enum class Source : uint8_t { kNone, kServer, kForeign };
+
   const absl::Time deadline_;
   CallRecord* const record_;
   std::atomic<bool> wants_healthy_ = false;
+  std::atomic<Source> source_ = Source::kNone;
   std::mutex mutex_;
   Backoff backoff_;
   std::weak_ptr<grpc::Alarm> pause_;

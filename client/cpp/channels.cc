@@ -46,9 +46,11 @@ std::shared_ptr<grpc::Channel> Channels::Connected(Lane& lane) const {
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
   // A machine that has vanished closes no connection, so its calls would wait for ever.
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 10'000);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 20'000);
-  arguments.SetInt("grpc.http2.ping_timeout_ms", 20'000);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, settings_.ping_milliseconds);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 2 * settings_.ping_milliseconds);
+  arguments.SetInt("grpc.http2.ping_timeout_ms", 2 * settings_.ping_milliseconds);
+  // gRPC would stop after two pings in a call that sends nothing more, as a long one does.
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   if (&lane == &healthy_) {
     arguments.SetServiceConfigJSON(R"({"healthCheckConfig": {"serviceName": ""}})");
   }

@@ -56,6 +56,8 @@ absl::StatusOr<v1::AttentionReply> Merge(absl::Span<const v1::AttentionReply> pa
   std::vector<std::vector<float>> lses;
   for (const v1::AttentionReply& part : parts) {
     ABSL_ASSIGN_OR_RETURN(lses.emplace_back(), TensorToFloats(part.lse()));
+    // FlashAttention marks an empty row with +inf.
+    std::ranges::replace(lses.back(), -kEmpty, kEmpty);
   }
 
   // Weights are taken against each row's peak. Against the merged lse they would not sum to 1 where

@@ -53,8 +53,11 @@ absl::StatusOr<std::span<std::byte>> PlaceIn(const State& state, google::protobu
                                              std::span<std::byte> room) {
   if (!OffsetOf(*state, room))
     return absl::InvalidArgumentError("room is not a part of the region");
+  ABSL_RETURN_IF_ERROR(state->CheckFree(room));
   ABSL_RETURN_IF_ERROR(EditData(request, [&](std::string_view name, absl::Cord& data) {
-    if (OffsetOf(*state, data)) return absl::OkStatus();
+    if (const std::optional<size_t> offset = OffsetOf(*state, data)) {
+      return state->CheckFree(state->memory.subspan(*offset, data.size()));
+    }
     if (data.size() > room.size()) {
       return absl::InvalidArgumentError(absl::StrCat(
           name, " has ", data.size(), " bytes, but only ", room.size(), " are left of the room"));
@@ -106,23 +109,26 @@ CallHandle Start(const State& state, const Operation<Request, Reply>& operation,
   *(messages->first.mutable_call()->*operation.request_in)() = std::move(request);
   absl::Status ready = Describe(state, room, messages->first);
   client_internal::Transport& transport = *state->transport;
-  auto ticket = transport.Open(
-      options, [state, &operation, messages, done = std::move(done)](absl::Status status) mutable {
-        auto& [shared, result] = *messages;
-        if (status.ok()) {
-          absl::Cord payload =
-              View(state, state->memory.subspan(shared.reply_offset(), shared.reply_bytes()));
-          status = client_internal::DealOut(payload, result);
-        }
-        if (!status.ok()) return done(status);
-        done(std::move(*(result.*operation.reply_in)()));
-      });
+  room = state->memory.subspan(messages->first.reply_offset(), messages->first.reply_bytes());
+  auto ticket = transport.Open(options, [state, &operation, messages, room,
+                                         done = std::move(done)](absl::Status status) mutable {
+    if (status.ok()) {
+      absl::Cord payload = View(state, room);
+      status = client_internal::DealOut(payload, messages->second);
+    }
+    if (!status.ok()) return done(status);
+    done(std::move(*(messages->second.*operation.reply_in)()));
+  });
   ready.Update(ticket.context->Check());
+  if (ready.ok()) ready = state->Reserve(room);
   CallHandle handle = ticket.context->handle();
   if (ready.ok()) {
     transport.To(transport.address())
         .Unary("/attnd.v1.SharedMemory/Shared", messages->first, messages->second, *ticket.context,
-               std::move(ticket.finish));
+               [state, room, ticket](absl::Status status) {
+                 if (status.ok() || ticket.context->outcome_is_servers()) state->Release(room);
+                 ticket.finish(std::move(status));
+               });
   } else {
     client_internal::RunAfter(absl::ZeroDuration(),
                               [finish = ticket.finish, ready] { finish(ready); });

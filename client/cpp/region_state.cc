@@ -102,6 +102,38 @@ absl::StatusOr<std::shared_ptr<RegionState>> RegionState::Open(std::shared_ptr<T
   return state;
 }
 
+absl::Status RegionState::CheckFree(std::span<const std::byte> bytes) {
+  const std::scoped_lock lock(mutex_);
+  return CheckFreeLocked(bytes);
+}
+
+absl::Status RegionState::Reserve(std::span<const std::byte> room) {
+  const std::scoped_lock lock(mutex_);
+  ABSL_RETURN_IF_ERROR(CheckFreeLocked(room));
+  if (!room.empty()) reserved_.push_back(room);
+  return absl::OkStatus();
+}
+
+void RegionState::Release(std::span<const std::byte> room) {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(reserved_, [&](std::span<const std::byte> each) {
+    return each.data() == room.data() && each.size() == room.size();
+  });
+}
+
+absl::Status RegionState::CheckFreeLocked(std::span<const std::byte> bytes) const {
+  for (const std::span<const std::byte> room : reserved_) {
+    if (!bytes.empty() && bytes.data() < room.data() + room.size() &&
+        room.data() < bytes.data() + bytes.size()) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          "the ", room.size(), " bytes at offset ", room.data() - memory.data(),
+          " are for the reply of a call that is under way or got no answer, so the server may "
+          "still write there; use another part of the region, or open a new one"));
+    }
+  }
+  return absl::OkStatus();
+}
+
 RegionState::~RegionState() {
   if (!memory.empty()) munmap(memory.data(), memory.size());
   if (socket >= 0) close(socket);

@@ -3,8 +3,10 @@
 
 #include <cstddef>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -23,10 +25,22 @@ struct RegionState {
   RegionState& operator=(const RegionState&) = delete;
   ~RegionState();
 
+  // Fails if `bytes` overlap the room of a reply that the server may yet write.
+  absl::Status CheckFree(std::span<const std::byte> bytes);
+  // Such a room is reserved from before its call is sent until the server has answered.
+  absl::Status Reserve(std::span<const std::byte> room);
+  void Release(std::span<const std::byte> room);
+
   std::shared_ptr<Transport> transport;
   int socket = -1;
   std::string id;
   std::span<std::byte> memory;
+
+ private:
+  absl::Status CheckFreeLocked(std::span<const std::byte> bytes) const;
+
+  std::mutex mutex_;
+  std::vector<std::span<const std::byte>> reserved_;
 };
 
 }  // namespace attnd::client_internal

@@ -21,6 +21,8 @@ struct Settings {
   Destination destination;
   int connections;
   int attempts = 1;
+  // Between pings during a call. A server has twice as long to answer one.
+  int ping_milliseconds = 10'000;
   std::shared_ptr<grpc::ChannelCredentials> credentials;
   // Each may be empty.
   std::string server_name;

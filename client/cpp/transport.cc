@@ -47,9 +47,10 @@ Transport::Ticket Transport::Open(const CallOptions& options, Done done, OnClose
           }};
 }
 
-CallHandle Transport::Persist(const CallOptions& options, Attempt attempt, Done done) {
+CallHandle Transport::Persist(const CallOptions& options, Attempt attempt, Done done,
+                              OnClose on_close) {
   const auto call = std::make_shared<PersistentCall>();
-  call->ticket = Open(options, std::move(done));
+  call->ticket = Open(options, std::move(done), on_close);
   call->attempt = std::move(attempt);
   if (const absl::Status ready = call->ticket.context->Check(); ready.ok()) {
     call->Resume(ready);

@@ -4,7 +4,12 @@
 #include <functional>
 #include <mutex>
 #include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
 
+#include "absl/strings/str_split.h"
 #include "attnd/v1/attnd.grpc.pb.h"
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server_builder.h"
@@ -21,7 +26,7 @@ using absl::StatusCode;
 // has planned.
 class Relay final : public v1::Attnd::Service {
  public:
-  // What to answer to a call. Nothing ends the stream instead.
+  // What to answer to a call. Nothing ends the stream instead, as EndWith last said.
   using Plan = std::function<std::optional<v1::StepReply>(const v1::Call&)>;
 
   Relay() {
@@ -41,6 +46,17 @@ class Relay final : public v1::Attnd::Service {
     plans_.push_back(std::move(plan));
   }
 
+  std::nullopt_t EndWith(grpc::Status status) {
+    const std::scoped_lock lock(mutex_);
+    end_ = std::move(status);
+    return std::nullopt;
+  }
+
+  bool has_plans() {
+    const std::scoped_lock lock(mutex_);
+    return !plans_.empty();
+  }
+
   v1::StepReply Pass(const v1::Call& call) {
     grpc::ClientContext context;
     const auto stream = stub_->Steps(&context);
@@ -54,7 +70,10 @@ class Relay final : public v1::Attnd::Service {
     ++streams;
     for (v1::Call call; stream->Read(&call);) {
       const std::optional<v1::StepReply> reply = NextPlan()(call);
-      if (!reply) return {grpc::StatusCode::UNAVAILABLE, "the line went dead"};
+      if (!reply) {
+        const std::scoped_lock lock(mutex_);
+        return end_;
+      }
       stream->Write(*reply);
       if (one_call_a_stream) break;
     }
@@ -69,6 +88,14 @@ class Relay final : public v1::Attnd::Service {
     return status;
   }
 
+  grpc::Status CloseCache(grpc::ServerContext*, const v1::CacheRequest* request,
+                          v1::CloseCacheReply* reply) override {
+    if (refuse_next_close.exchange(false)) return {grpc::StatusCode::UNAVAILABLE, "away"};
+    grpc::ClientContext context;
+    return stub_->CloseCache(&context, *request, reply);
+  }
+
+  std::atomic<bool> refuse_next_close = false;
   std::atomic<bool> one_call_a_stream = false;
   std::atomic<int> streams = 0;
   std::atomic<int> descriptions = 0;
@@ -86,6 +113,7 @@ class Relay final : public v1::Attnd::Service {
   std::unique_ptr<v1::Attnd::Stub> stub_;
   std::mutex mutex_;
   std::deque<Plan> plans_;
+  grpc::Status end_{grpc::StatusCode::UNAVAILABLE, "the line went dead"};
   std::unique_ptr<grpc::Server> server_;
 };
 
@@ -109,6 +137,47 @@ class CacheRetry : public CacheFixture {
 
   void ExpectUnavailable(const Request& lost) {
     EXPECT_TRUE(FailsWith(Attend(cache, lost).status(), StatusCode::kUnavailable, {"dead"}));
+  }
+
+  // For one of the attempts in change_outcomes.txt. Returns whether it makes the change.
+  bool PlanAttempt(const std::string& attempt) {
+    const std::pair<std::string, std::string> parts = absl::StrSplit(attempt, ':');
+    const std::string& kind = parts.first;
+    int code = 0;
+    while (code < 17 && absl::StatusCodeToString(static_cast<StatusCode>(code)) != parts.second) {
+      ++code;
+    }
+    relay.Add([this, kind, code](const v1::Call& call) -> std::optional<v1::StepReply> {
+      if (kind == "ok") return relay.Pass(call);
+      if (kind == "made") relay.Pass(call);
+      const char* message = kind == "ended" ? "no [request 1]" : "no";
+      if (kind != "refused") return relay.EndWith({static_cast<grpc::StatusCode>(code), message});
+      v1::StepReply refusal;
+      refusal.set_code(code);
+      return refusal;
+    });
+    return kind == "ok" || kind == "made";
+  }
+
+  // Plays a row of that table, and then the same call again or a different one.
+  void CheckOutcome(const std::vector<std::string>& row, bool then_same) {
+    const bool reused = row[0] == "reused";
+    const std::vector<std::string> attempts(row.begin() + 3, row.end());
+    Client client({.address = server.server().address(),
+                   .attempts = static_cast<int>(attempts.size()) - (reused ? 1 : 0)});
+    Cache tried = client.OpenCache().value();
+    EXPECT_TRUE(!reused || absl::IsFailedPrecondition(Attend(tried, AttendOnly(step)).status()));
+    bool made = false;
+    for (const std::string& attempt : attempts) made = PlanAttempt(attempt) || made;
+    EXPECT_EQ(absl::StatusCodeToString(Attend(tried, step).status().code()), row[1]);
+    EXPECT_FALSE(relay.has_plans());
+    EXPECT_EQ(tried.Length(0).value(), made ? 1 : 0);
+    EXPECT_NE(row[2], made ? "not-made" : "made");
+
+    const bool unseen = made && row[2] == "unknown";
+    const absl::Status next = Attend(tried, then_same ? step : NormalStep(1, 2)).status();
+    EXPECT_EQ(next.code(), unseen && !then_same ? StatusCode::kAborted : StatusCode::kOk) << next;
+    EXPECT_EQ(tried.Length(0).value(), row[2] == "made" ? 2 : 1);
   }
 
   const Request step = NormalStep(1, 1);
@@ -176,14 +245,20 @@ TEST_P(CacheRetry, ClientThatRetriesHidesLostAndRefusedStepsAndAppendsOnce) {
   EXPECT_EQ(persistent.Length(0).value(), 2);
 }
 
-TEST_P(CacheRetry, FullServerDoesNotHideThatAnEarlierAttemptGotNoAnswer) {
-  Client client({.address = server.server().address(), .attempts = 2});
-  Cache persistent = client.OpenCache().value();
-  LoseNextReply();
-  RefuseNextAsFull();
-  EXPECT_TRUE(FailsWith(Attend(persistent, step).status(), StatusCode::kUnavailable, {"dead"}));
-  EXPECT_TRUE(StepIsRight(persistent, step));
-  EXPECT_EQ(persistent.Length(0).value(), 1);
+TEST_P(CacheRetry, EachRowOfTheSharedTableHolds) {
+  const std::string_view table =
+#include "change_outcomes.inc"
+      ;
+  int rows = 0;
+  for (const std::string_view line : absl::StrSplit(table, '\n', absl::SkipWhitespace())) {
+    if (line.starts_with('#')) continue;
+    SCOPED_TRACE(line);
+    ++rows;
+    const std::vector<std::string> words = absl::StrSplit(line, ' ', absl::SkipEmpty());
+    CheckOutcome(words, /*then_same=*/true);
+    CheckOutcome(words, /*then_same=*/false);
+  }
+  EXPECT_GT(rows, 40);
 }
 
 TEST_P(CacheRetry, AnyCallMayFollowOneThatNeverArrived) {
@@ -267,6 +342,16 @@ TEST_P(CacheRetry, ChangeBySomeoneElseIsRaisedOnce) {
   EXPECT_TRUE(FailsWith(Attend(cache, step).status(), StatusCode::kAborted));
   EXPECT_TRUE(StepIsRight(cache, step));
   EXPECT_EQ(cache.Describe().value().change(), 42);
+}
+
+TEST_P(CacheRetry, DestroyedCacheIsClosedThoughTheFirstAttemptFails) {
+  {
+    Client client({.address = server.server().address(), .attempts = 2});
+    const Cache dropped = client.OpenCache().value();
+    relay.refuse_next_close = true;
+  }
+  EXPECT_FALSE(relay.refuse_next_close);
+  EXPECT_EQ(server.client().Info().value().devices(0).caches(), 1);
 }
 
 TEST_P(CacheRetry, ReplyWithNoResultIsAnError) {

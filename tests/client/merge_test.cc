@@ -41,6 +41,13 @@ TEST(Merge, EmptyRowsCountForNothingAndNanIsNotHidden) {
   EXPECT_THAT(Floats(Merge({Part({}, {})}).value().out()), ElementsAre());
 }
 
+TEST(Merge, AnLseOfPlusInfinityMarksAnEmptyRow) {
+  const v1::AttentionReply merged =
+      Merge({Part({kNan, 0, kInf}, {kInf, kInf, kInf}), Part({7, 3, kNan}, {2, 1, kInf})}).value();
+  EXPECT_THAT(Floats(merged.out()), ElementsAre(7, 3, 0));
+  EXPECT_THAT(Floats(merged.lse()), ElementsAre(2, 1, -kInf));
+}
+
 TEST(Merge, ShardsOfACausalContextWithOneSinkGiveTheWhole) {
   FakeServer server;
   for (const v1::DType dtype : {v1::DTYPE_FLOAT32, v1::DTYPE_FLOAT16, v1::DTYPE_BFLOAT16}) {

@@ -84,6 +84,14 @@ def test_every_kind_of_call_works_with_the_server_on_the_path(python, unpacked, 
     assert output.splitlines()[-4:] == [means, means, "[1.]", "DeadlineExceeded"]
 
 
+def test_a_process_may_fork_after_cached_steps(python, unpacked, address, tmp_path):
+    environment = {"PATH": str(unpacked / "bin"), "ATTND_ADDRESS": address}
+    programs = "clients_old_and_new", "calls_under_way_in_other_threads"
+    script = shutil.copy(ROOT / "tests/python/forking.py", tmp_path)
+    output = run(python, script, *programs, cwd=tmp_path, env=environment)
+    assert output.splitlines()[-1] == "done"
+
+
 def test_a_type_checker_sees_the_client_and_its_messages(oldest, tmp_path):
     (tmp_path / "mistakes.py").write_text(
         "import attnd\n"

@@ -15,6 +15,7 @@ class Relay:
     """`client` goes through it. `methods` has each RPC's name, and `steps` each step's operation.
 
     A fault is called as fault(forward, context) in place of one RPC or step, and gives its replies.
+    With none, it ends the stream.
     """
 
     def __init__(self, target):
@@ -29,6 +30,12 @@ class Relay:
     def fail(self, method, *faults):
         """The next calls of `method` meet these, in turn. None lets a call through."""
         self._faults[method].extend(faults)
+
+    def fail_any(self, *faults):
+        """Likewise for the next calls that carry attention, however they travel."""
+        shared = collections.deque(faults)
+        self._faults.update(Steps=shared, Attention=shared, Chunked=shared)
+        return shared
 
     def end_streams(self):
         for context in self._streams.copy():
@@ -49,7 +56,9 @@ class Relay:
         self._streams.add(context)
         for message in messages:
             self.steps.append(attnd_pb2.Call.FromString(message).WhichOneof("operation"))
-            yield from self._carry(path, method, [message], context)
+            if not (replies := self._carry(path, method, [message], context)):
+                return
+            yield from replies
 
     def _carry(self, path, method, messages, context):
         def forward():

@@ -4,23 +4,89 @@ import asyncio
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import oracle
 import pytest
 from relay import Hold, Relay, lose_reply, lose_request, refuse_as_busy, refuse_as_full
-from support import Server, assert_close, delta_inputs, normal, qkv, rows, tokens
+from support import ROOT, Server, assert_close, delta_inputs, normal, qkv, rows, tokens
 
 import attnd
 from attnd.v1 import attnd_pb2
 
 STEP = Q, K, V = tokens(3)
 EXPECTED = oracle.attention(*STEP)[0]
+TABLE = (ROOT / "tests/client/change_outcomes.txt").read_text().splitlines()
+OUTCOMES = [" ".join(line.split()) for line in TABLE if line and not line.startswith("#")]
+# What docs/caches.md lists as changing nothing.
+REFUSALS = {
+    "INVALID_ARGUMENT",
+    "NOT_FOUND",
+    "FAILED_PRECONDITION",
+    "ABORTED",
+    "RESOURCE_EXHAUSTED",
+    "PERMISSION_DENIED",
+    "UNAUTHENTICATED",
+}
 
 
 @pytest.fixture
 def relayed(relay):
     with relay.client.cache() as cache:
         yield cache
+
+
+def planned(relay, attempt):
+    """The fault for one of the attempts in change_outcomes.txt."""
+    kind, _, name = attempt.partition(":")
+
+    def fault(forward, context):
+        replies = forward() if kind in ("ok", "made") else []
+        if kind == "ok" or name == "OK":
+            return replies if kind == "ok" else []
+        code = grpc.StatusCode[name]
+        if kind == "refused" and relay.methods[-1] == "Steps":
+            return [attnd_pb2.StepReply(code=code.value[0]).SerializeToString()]
+        return context.abort(code, "no" if kind in ("lost", "made") else "no [request 1]")
+
+    return fault
+
+
+@pytest.mark.parametrize(
+    ("row", "chunked"),
+    [(row, False) for row in OUTCOMES]
+    + [(row, True) for row in OUTCOMES if row.startswith("new") and "made:OK" not in row],
+)
+def test_each_row_of_the_shared_table_holds(relay, monkeypatch, row, chunked):
+    stream, status, meaning, *attempts = row.split()
+    if chunked:
+        monkeypatch.setattr("attnd._transport._MOST_UNARY_BYTES", 0)
+    made = any(attempt.startswith(("ok", "made")) for attempt in attempts)
+    assert meaning == (
+        "made" if status == "OK" else "not-made" if status in REFUSALS else "unknown"
+    )
+    assert meaning != ("not-made" if made else "made")
+
+    def outcome(*step):
+        try:
+            cache.attention(*step)
+        except attnd.Error as failure:
+            return failure.code.name
+        return "OK"
+
+    for then_same in True, False:
+        with attnd.Client(relay.address, attempts=len(attempts) - (stream == "reused")) as client:
+            cache = client.cache()
+            if stream == "reused":
+                assert outcome(Q) == "FAILED_PRECONDITION"
+            left = relay.fail_any(*(planned(relay, attempt) for attempt in attempts))
+            assert (outcome(*STEP), len(left)) == (status, 0)
+            assert cache.length() == 3 * made
+
+            unseen = made and meaning == "unknown"
+            expected = "ABORTED" if unseen and not then_same else "OK"
+            assert outcome(Q, K, V if then_same else -V) == expected
+            assert cache.length() == (6 if meaning == "made" else 3)
 
 
 def fail_a_step(relay, cache, fault):
@@ -38,6 +104,27 @@ def test_a_retry_appends_once(relay, relayed, fault, length):
     assert relayed.length() == 3
     relayed.attention(*STEP)
     assert relayed.length() == 6
+
+
+def test_a_step_that_differs_only_in_the_middle_is_no_retry(relay):
+    q, k, v = first = qkv(96, 12, 64)
+    second = [x.copy() for x in first]
+    for x in second:
+        x[40:56] *= -1
+    relay.fail("Steps", hold := Hold())
+
+    async def cancel_and_go_on():
+        async with attnd.aio.Client(relay.address) as client, client.cache() as cache:
+            task = asyncio.create_task(cache.attention(*first, causal=True))
+            assert await asyncio.to_thread(hold.reached.wait, 30)
+            task.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await task
+            with pytest.raises(attnd.Aborted, match="earlier call"):
+                await cache.attention(*second, causal=True)
+            assert_close(await cache.attention(q), oracle.attention(q, k, v)[0])
+
+    asyncio.run(cancel_and_go_on())
 
 
 def test_a_retry_decays_once(relay, relayed):

@@ -66,9 +66,9 @@ def test_a_bad_number_of_connections_is_refused(connections):
 
 
 def test_a_server_that_freezes_late_in_a_call_is_noticed(monkeypatch):
-    """At a fiftieth of the real times: a ping every 0.2 s, and a freeze after five of them."""
+    """At a twentieth of the real times. gRPC pings once a second at most, so after three pings."""
     options = [
-        (name, value // 50 if "keepalive" in name or "ping_timeout" in name else value)
+        (name, value // 20 if "keepalive" in name or "ping_timeout" in name else value)
         for name, value in _channels._OPTIONS
     ]
     monkeypatch.setattr(_channels, "_OPTIONS", options)
@@ -81,8 +81,9 @@ def test_a_server_that_freezes_late_in_a_call_is_noticed(monkeypatch):
         call = pool.submit(client.info, timeout=20)
         host, port = address.split(":")
         with listener.accept()[0] as near, socket.create_connection((host, port)) as far:
-            frozen_at = time.monotonic() + 1.1
+            frozen_at = time.monotonic() + 2.8
             while time.monotonic() < frozen_at:
                 for end in select.select([near, far], [], [], 0.01)[0]:
                     (far if end is near else near).sendall(end.recv(1 << 16))
+            assert not call.done()
             assert isinstance(call.exception(), attnd.Unavailable)

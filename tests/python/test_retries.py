@@ -119,16 +119,6 @@ def test_a_step_that_is_lost_or_refused_is_made_once(relay, retrying):
     done(cache.close())
 
 
-def test_a_full_server_does_not_hide_that_an_earlier_attempt_got_no_answer(relay, retrying):
-    cache = done(retrying.cache())
-    relay.fail("Steps", lose_reply, *[refuse_as_full] * 3)
-    with pytest.raises(attnd.Unavailable, match="lost"):
-        done(cache.attention(*STEP))
-    done(cache.attention(*STEP))
-    assert done(cache.length()) == 3
-    done(cache.close())
-
-
 def test_a_shard_retries_by_itself(relay, other_client):
     q, k, v = tokens(600)
     relay.fail("Steps", lose_reply)

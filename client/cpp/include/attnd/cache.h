@@ -20,8 +20,9 @@ struct CacheState;
 // Owns the keys, values and recurrent states of one sequence on a server. Client::OpenCache makes
 // one. Thread-safe, but a change while another is under way gets ABORTED.
 //
-// A change that fails leaves the cache as it was, except that after DEADLINE_EXCEEDED, CANCELLED or
-// UNAVAILABLE it may have been made. Calling again with the same arguments never makes it twice.
+// A change that is refused leaves the cache as it was. After any other failure, such as
+// DEADLINE_EXCEEDED, CANCELLED, UNAVAILABLE or INTERNAL, it may have been made. Calling again with
+// the same arguments never makes it twice.
 class Cache {
  public:
   Cache(Cache&&) = default;

@@ -35,8 +35,8 @@ class Region {
 
   // As the Client's calls, without caches. Each places the request in `room`, and the reply's
   // tensors point to what is left of that. So tensors that BorrowTensor has made of bytes() are
-  // never copied. A call is sent once. After DEADLINE_EXCEEDED, CANCELLED or UNAVAILABLE, the
-  // server may still write to `room`.
+  // never copied. A call is sent once. Until the server has answered it, and so for good after a
+  // time-out, the server may write the reply. Any other use of that part gets FAILED_PRECONDITION.
   absl::StatusOr<v1::AttentionReply> Attention(v1::AttentionRequest request,
                                                std::span<std::byte> room,
                                                const CallOptions& options = {}) const;

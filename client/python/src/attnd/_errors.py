@@ -76,7 +76,7 @@ class Aborted(Error):
 
 
 class AlreadyExists(Error):
-    """An earlier attempt made this change, and its reply was too large for the server to keep."""
+    """What the call would create exists already."""
 
     code = grpc.StatusCode.ALREADY_EXISTS
 

@@ -152,12 +152,15 @@ class _ChangeCall:
         except _PASSING_REFUSALS as refusal:
             if not self._change.in_doubt:
                 raise
-            unknown = _errors.Unavailable(
-                f"the change may have been made, as an attempt got no answer ({self._unanswered}); "
-                f"the last one got {refusal.code.name}: {refusal}"
-            )
-            unknown.request_id = refusal.request_id
-            raise unknown from refusal
+            self._unanswered += f"; a later one got {refusal.code.name}: {refusal}"
+            raise self._unknown(refusal) from refusal
+
+    def _unknown(self, cause: _errors.Error) -> _errors.Unavailable:
+        unknown = _errors.Unavailable(
+            f"the change may have been made, as an attempt got no answer: {self._unanswered}"
+        )
+        unknown.request_id = cause.request_id
+        return unknown
 
     async def _settle(self) -> _wire.Reply:
         waiter, handles = self._waiter, self._handles
@@ -198,19 +201,15 @@ class _ChangeCall:
         doubted, change.in_doubt = change.in_doubt, True
         try:
             reply = await send(self._waiter, self._transport, self._request)
-        except _errors.AlreadyExists:
-            change.answered = True
-            raise
-        except _errors.Error as failure:
-            # gRPC and proxies also say so of a reply that is too large for them.
-            foreign = isinstance(failure, _errors.ResourceExhausted) and failure._foreign
-            if (
-                isinstance(failure, (*_REFUSALS, *_PASSING_REFUSALS, _errors.Aborted))
-                and not foreign
-            ):
+        except (*_REFUSALS, *_PASSING_REFUSALS, _errors.Aborted) as refusal:
+            if not refusal._foreign:
                 change.in_doubt = doubted
-            else:
-                self._unanswered = str(failure)
+                raise
+            # gRPC gives RESOURCE_EXHAUSTED for a reply that is too large, and a proxy anything.
+            self._unanswered = f"gRPC or a proxy gave {refusal.code.name}: {refusal}"
+            raise self._unknown(refusal) from refusal
+        except _errors.Error as failure:
+            self._unanswered = str(failure)
             raise
         change.answered = True
         return reply
