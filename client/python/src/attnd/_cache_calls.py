@@ -63,7 +63,7 @@ async def close(waiter: Waiter, handle: Handle) -> None:
         _closing.close_soon(handle.id)
     elif handle.id in _closing.OPEN:
         # Never for ever: a finalizer may be holding up the very thread that it would wait for.
-        waiter = waiter.anew(DISCARD_SECONDS) if waiter.seconds_left() is None else waiter
+        waiter = waiter.limited(DISCARD_SECONDS)
         with contextlib.suppress(_errors.NotFound):
             await waiter.call(handle.transport, _closing.exchange(handle.id))
         _closing.OPEN.pop(handle.id, None)

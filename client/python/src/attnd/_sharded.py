@@ -166,6 +166,7 @@ class ShardedOperations(abc.ABC, Generic[Outcome]):
 
     async def _close(self, waiter: Waiter) -> None:
         self._closed = True
+        waiter = waiter.limited(_cache_calls.DISCARD_SECONDS)
         await _on_each(waiter, {shard: shard.close for shard in self._shards})
 
     async def _discard(self, waiter: Waiter) -> None:

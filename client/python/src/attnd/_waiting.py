@@ -56,6 +56,10 @@ class Waiter(abc.ABC):
         """For cleaning up, which must happen even when the call's own time has run out."""
         return type(self)(timeout)
 
+    def limited(self, timeout: float) -> Self:
+        """With that timeout, if the call has none."""
+        return self.anew(timeout) if self._deadline is None else self
+
     def seconds_left(self) -> float | None:
         """Raises DeadlineExceeded if there are none."""
         if self._deadline is None:
