@@ -149,7 +149,9 @@ def test_generation_with_transformers_own_caches(kind, cache):
 
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss", "llama4_text", "doge"])
 def test_the_empty_slots_of_a_static_cache_are_not_sent(kind):
-    local, served = small_models(kind, num_key_value_heads=2)
+    # Llama 4's chunks give a whole bool mask, and Doge makes a float one.
+    chunks = {"attention_chunk_size": 4096} if kind == "llama4_text" else {}
+    local, served = small_models(kind, num_key_value_heads=2, **chunks)
     cache = transformers.StaticCache(served.config, max_cache_len=2048)
     with answered() as calls:
         result = generate(served, padded_batch((12, 12)), cache=cache)

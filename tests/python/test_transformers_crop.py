@@ -97,6 +97,22 @@ def test_a_window_that_records_still_frees_keys_and_gets_them_back():
         twins.step(ids(3, 3))
 
 
+def test_prompt_lookup_frees_a_windows_keys_as_it_goes():
+    with Twins("gemma2") as twins:
+        generate(twins.served, {"inputs": ids(100)}, cache=twins.cache, prompt_lookup_num_tokens=3)
+        assert twins.held()[0].first_kept >= 105 - 4 - 32
+
+
+def test_a_convolution_goes_back_past_a_second_activation():
+    with Twins("lfm2", layer_types=["conv", "full_attention"], num_key_value_heads=2) as twins:
+        twins.step(ids(8))
+        for _ in range(2):
+            twins.both("activate_past_recording")
+            twins.step(ids(3))
+        twins.both("crop", -5)
+        twins.step(ids(2))
+
+
 def test_a_window_that_records_from_the_start_can_go_back_any_distance():
     with Twins("gemma2") as twins:
         twins.cache.activate_past_recording()

@@ -3,6 +3,7 @@
 import copy
 import random
 import signal
+import sys
 import threading
 import time
 from unittest import mock
@@ -175,6 +176,43 @@ def test_interrupts_at_random_moments(kind):
         twins.step(ids(1, 1))
     signal.signal(signal.SIGALRM, before)
     assert undone
+
+
+class Interrupter:
+    """Raises KeyboardInterrupt once a call, at a line of the plug-in that has not had one yet."""
+
+    def __init__(self):
+        self.seen = set()
+
+    def strikes(self, call):
+        sys.settrace(self._trace)
+        try:
+            call()
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(None)
+        return False
+
+    def _trace(self, frame, event, argument):
+        if not frame.f_globals.get("__name__", "").startswith("attnd.transformers"):
+            return None
+        if event == "line" and (place := (frame.f_code, frame.f_lineno)) not in self.seen:
+            self.seen.add(place)
+            raise KeyboardInterrupt
+        return self._trace
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "qwen3_next"])
+def test_an_interrupt_at_each_line_of_a_pass(kind):
+    interrupter = Interrupter()
+    with Twins(kind) as twins:
+        twins.step(ids(40))
+        while interrupter.strikes(lambda: twins.served(ids(34).flip(1), cache=twins.cache)):
+            assert twins.cache.get_seq_length() == 40
+        twins.local(ids(34).flip(1), cache=twins.usual)
+        twins.step(ids(2))
+    assert len(interrupter.seen) > 100
 
 
 def test_generate_goes_on_from_its_last_whole_pass_and_refuses_to_repeat_it():

@@ -51,7 +51,8 @@ _CHOSEN = _RUN if _ALL else sorted({*_SPECIAL, *random.Random(0).sample(_RUN, 16
 # Every token has been seen before, so each step has a draft to reject.
 _REPEATING = torch.arange(3, 96).repeat(2)[None, :100]
 _SEARCHES = {
-    "greedy": (padded_batch(), {}),
+    # Long enough for a sliding layer to free keys.
+    "greedy": (padded_batch((50, 7, 3)), {}),
     "beams": (padded_batch((12, 7)), {"num_beams": 3}),
     "lookup": ({"input_ids": _REPEATING}, {"prompt_lookup_num_tokens": 3}),
 }
@@ -133,7 +134,7 @@ def test_architecture(kind):
         return
 
     served, expected = serve(config, local), search(local, "greedy")
-    with LocalAttention((12, 12)) as here, answered() as calls:
+    with LocalAttention((50, 50)) as here, answered() as calls:
         assert_same_generation(search(served, "greedy"), expected)
     assert not here.seen
     assert calls or not any("Attention" in type(x).__name__ for x in served.modules())

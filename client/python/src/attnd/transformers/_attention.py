@@ -101,13 +101,13 @@ def _keys_in_use(queries: int, keys: int, options: dict[str, Any]) -> int:
     placed = options.get("causal") or options.get("window")
     if mask is None or placed or not mask.numel() or mask.shape[-1] != keys:
         return keys
-    rows = _drop_in.stored(mask).reshape(-1, _drop_in.stored(mask).shape[-1])
-    least = torch.finfo(rows.dtype).min if rows.is_floating_point() else False
-    if not (rows[:, -1] <= least).all():
+    mask = _drop_in.stored(mask)
+    least = torch.finfo(mask.dtype).min if mask.is_floating_point() else False
+    if not (mask[..., -1] <= least).all():
         return keys
-    visible = ~(rows <= least)
+    visible = ~(mask <= least).reshape(-1, mask.shape[-1])
     # A row that is all finfo.min gives the mean of every value.
-    if not visible.any() or (rows.is_floating_point() and not visible.any(dim=1).all()):
+    if not visible.any() or (mask.is_floating_point() and not visible.any(dim=1).all()):
         return keys
     return int(visible.any(dim=0).nonzero()[-1]) + 1
 

@@ -149,8 +149,9 @@ class Cache(cache_utils.Cache):
         super().reorder_cache(chosen)
 
     def _record(self, options: dict[str, Any]) -> None:
-        # From the start, so that crop() can go back any distance, and again after that.
-        if not self._rows.state.caches:
+        # Windows then free nothing, so crop() can go back any distance, and again after that.
+        # generate() passes options: it needs no more than to go back as far as its last crop().
+        if not self._rows.state.caches and not options:
             self._rows.windows = {}
         for number, layer in enumerate(self.layers):
             if isinstance(layer, StateLayer) and layer.on_server:

@@ -217,9 +217,7 @@ class Rows:
         self._closed = True
         caches, self._spent = {*self.state.caches, *self._spent}, ()
         self.state = State(spans=self.state.spans)
-        # Those that a forked child has not made its own are still its parent's.
-        if self._process == os.getpid():
-            _discard(caches)
+        _discard(caches)
 
     def _replace(self, state: State) -> None:
         self._spent += tuple(set(self.state.caches) - set(state.caches))

@@ -24,8 +24,10 @@ class StateLayer(LinearAttentionLayer):
         self.recurrent_states[0], self.on_server = state, False
 
     def activate_past_recording(self, recurrent_states_to_keep: int = 0) -> None:
+        # A second call drops the history of states, but not that of the convolution.
+        if not self.record_past or any(self.is_recurrent_states_initialized.values()):
+            self._forget()
         super().activate_past_recording(recurrent_states_to_keep)
-        self._forget()
 
     def update_recurrent_state(
         self, recurrent_states: Tensor | list[Tensor], state_idx: int = 0, **kwargs: Any
