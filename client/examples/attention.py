@@ -16,4 +16,5 @@ with attnd.Client() as client:
 
 print("shapes:", [sequence.shape for sequence in out])
 print(f"computed on {report.device} by the {report.kernel} kernel")
+assert report.verification is not None
 print(f"relative error against float64: {report.verification.relative_error:.1e}")

@@ -6,8 +6,11 @@ attnd_add_test(client_test
   LIBRARIES attnd_test_support)
 add_dependencies(client_test attention_example cache_example)
 
-# Compiled in, so that the test also runs where there is no source.
+# Compiled in, so that the tests also run where there is no source.
+set(export ../python/cache-version-1.binpb)
+file(READ ${export} bytes HEX)
 file(READ change_outcomes.txt outcomes)
+file(CONFIGURE OUTPUT tables/cache_version_1.inc CONTENT "\"@bytes@\"" @ONLY)
 file(CONFIGURE OUTPUT tables/change_outcomes.inc CONTENT "R\"table(@outcomes@)table\"" @ONLY)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS change_outcomes.txt)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS change_outcomes.txt ${export})
 target_include_directories(client_test SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/tables)

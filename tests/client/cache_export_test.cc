@@ -1,7 +1,9 @@
 // Moving a cache between servers.
 #include <functional>
+#include <string>
 #include <vector>
 
+#include "absl/strings/escaping.h"
 #include "tests/support/host_layer.h"
 #include "tests/support/test_server.h"
 
@@ -55,6 +57,19 @@ TEST_F(CacheExport, HoldsPlainTensorsAndLeavesNothingBehind) {
   }
   EXPECT_TRUE(contents.layers(1).state().data() == server.Call(delta).value().state().data());
   EXPECT_EQ(DeviceOf(server).caches(), 1);
+}
+
+// test_export.py shows that the Python client reads and writes these very bytes.
+TEST_F(CacheExport, ThePythonClientsExportOpensAndComesBackTheSame) {
+  const char* hex =
+#include "cache_version_1.inc"
+      ;
+  std::string bytes;
+  v1::CacheExport contents;
+  ASSERT_TRUE(absl::HexStringToBytes(hex, &bytes) && contents.ParseFromString(bytes));
+  EXPECT_GT(contents.layers_size(), 1);
+  const Cache opened = server.client().ImportCache(contents).value();
+  EXPECT_TRUE(opened.Export().value().SerializeAsString() == bytes);
 }
 
 TEST_F(CacheExport, ImportGoesOnAsTheOriginalWould) {

@@ -11,7 +11,7 @@ import pytest
 from support import hang, qkv, stub_server
 
 import attnd
-from attnd import _channels
+from attnd._transport import _channels
 from attnd.v1 import attnd_pb2
 
 

@@ -163,3 +163,26 @@ def test_what_is_not_an_open_export_is_refused(client):
         pass
     with pytest.raises(attnd.InvalidArgument, match="closed"):
         client.cache(file)
+
+
+def test_the_cpp_clients_export_opens_and_can_be_made(client):
+    """cache_export_test.cc shows that the C++ client reads and writes these very bytes."""
+    message = VERSION_1.with_suffix(".binpb").read_bytes()
+    with np.load(VERSION_1) as file, client.cache(message) as cache, client.cache(file) as same:
+        assert attnd.serialize_export(file) == message
+        assert_same_export(cache.export(), same.export())
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda message: message[:-9], "no whole CacheExport"),
+        (lambda message: VERSION_1.read_bytes(), "no whole CacheExport"),
+        (lambda message: b"", "version 0"),
+        (lambda message: message + b"\x08\x02", "version 2.*upgrade"),
+        (lambda message: message + b"\x22\x00", "no whole CacheExport"),
+    ],
+)
+def test_bytes_that_are_no_export_are_refused(client, spoil, words):
+    with pytest.raises(attnd.InvalidArgument, match=words):
+        client.cache(spoil(VERSION_1.with_suffix(".binpb").read_bytes()))

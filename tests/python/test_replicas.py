@@ -9,7 +9,7 @@ from replicas import NameServer, Replica
 from support import assert_close, cache_use, eventually, run_load, tokens
 
 import attnd
-from attnd import _address
+from attnd._transport import _address
 
 STEP = tokens(3)
 HOSTS = ["127.0.0.1", "127.0.0.2", "127.0.0.3"]

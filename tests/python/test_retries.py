@@ -11,7 +11,7 @@ from relay import lose_reply, lose_request, refuse_as_full
 from support import assert_close, hang, normal, qkv, stub_server, tokens
 
 import attnd
-from attnd import _waiting
+from attnd._transport import _waiting
 
 SMALL = STEP = tokens(3)
 CHUNKED = [normal(4096, 4, 64), *qkv(3, 4, 64)[1:]]

@@ -24,7 +24,7 @@ from support import (
 )
 
 import attnd
-from attnd import _segments
+from attnd._caches import _segments
 
 pytestmark = pytest.mark.usefixtures("leaves_no_cache")
 

@@ -172,7 +172,7 @@ def test_idle_clients_lock_nobody_out_and_give_their_regions_back(shared, monkey
             stack.enter_context(attnd.Client(shared.address, shared_memory=shared.path))
             for _ in range(4)
         ]
-        monkeypatch.setattr("attnd._regions._IDLE_SECONDS", 1000)
+        monkeypatch.setattr("attnd._transport._regions._IDLE_SECONDS", 1000)
         for client in idle:
             client.softmax(x)
         assert used(shared) == 54 << 20
@@ -180,7 +180,7 @@ def test_idle_clients_lock_nobody_out_and_give_their_regions_back(shared, monkey
         assert (fourth.softmax(x) == 1 / 256).all()
         assert shared_calls(shared) == before
 
-        monkeypatch.setattr("attnd._regions._IDLE_SECONDS", 0.1)
+        monkeypatch.setattr("attnd._transport._regions._IDLE_SECONDS", 0.1)
         for client in idle:
             client.softmax(x)
         eventually(lambda: used(shared) == 0)

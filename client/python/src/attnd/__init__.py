@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 from attnd import aio
+from attnd._caches._export import serialize_export
 from attnd._client import Cache, Client, ShardedCache
-from attnd._credentials import Tls
 from attnd._errors import (
     Aborted,
     AlreadyExists,
@@ -22,8 +22,8 @@ from attnd._errors import (
     Unavailable,
     VerificationFailed,
 )
-from attnd._merge import merge
-from attnd._reports import (
+from attnd._operations._merge import merge
+from attnd._operations._reports import (
     CacheInfo,
     DeviceInfo,
     LayerInfo,
@@ -33,6 +33,7 @@ from attnd._reports import (
     Verification,
 )
 from attnd._serve import serve
+from attnd._transport._credentials import Tls
 
 __all__ = [
     "Aborted",
@@ -62,6 +63,7 @@ __all__ = [
     "VerificationFailed",
     "aio",
     "merge",
+    "serialize_export",
     "serve",
 ]
 

@@ -2,59 +2,25 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Any, Never, Self
 
-from attnd import _cache_calls, _export
-from attnd._arrays import Array
-from attnd._cache import CacheOperations
-from attnd._operations import Operations
-from attnd._reports import CacheInfo, ServerInfo
-from attnd._sharded import ShardedOperations
-from attnd._waiting import Blocking, Procedure
+from attnd import _signatures
+from attnd._base import ClientCalls
+from attnd._caches import _cache_calls, _export
+from attnd._caches._cache import CacheCalls, SequenceCalls
+from attnd._caches._sharded import ShardedCalls
+from attnd._operations._reports import CacheInfo, ServerInfo
+from attnd._tensors._arrays import Array
+from attnd._transport._waiting import BlockingCalls
 
 
-class Cache(CacheOperations[Any]):
-    """One sequence's keys, values and recurrent states, in numbered layers on a server."""
-
-    def fork(self, *, timeout: float | None = None) -> Self:
-        """A cache with the same contents and a life of its own. The two share their pages."""
-        return self._waiter(timeout).run(self._fork)
-
+class _Sequence(BlockingCalls, SequenceCalls[None]):
     def length(self, layer: int = 0, *, timeout: float | None = None) -> int:
         """The tokens that the layer has taken in, freed ones included. 0 if it does not exist."""
-        return self._waiter(timeout).run(partial(self._length, layer))
-
-    def info(self, *, timeout: float | None = None) -> CacheInfo:
-        """The cache's address, device, `keep` and layers."""
-        return self._waiter(timeout).run(partial(_cache_calls.describe, handle=self._handle))
-
-    def export(self, *, timeout: float | None = None) -> dict[str, Array]:
-        """The contents at one moment, as plain arrays for np.savez and for any client's cache()."""
-        return self._waiter(timeout).run(partial(_export.save, handle=self._handle))
+        return self._run(partial(self._length, layer), timeout)
 
     def close(self, *, timeout: float | None = None) -> None:
         """Frees the cache, unless it is closed or has expired. Later calls raise NotFound."""
-        self._waiter(timeout).run(partial(_cache_calls.close, handle=self._handle))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        Blocking(None).run(partial(_cache_calls.discard, handle=self._handle))
-
-    def _waiter(self, timeout: float | None) -> Blocking:
-        return Blocking(self._client._seconds(timeout))
-
-
-class ShardedCache(ShardedOperations[Any]):
-    """One sequence's keys and values, spread over several servers. It takes one call at a time."""
-
-    def length(self, layer: int = 0) -> int:
-        """The tokens that the layer has taken in. 0 if it does not exist."""
-        return self._length(layer)
-
-    def close(self, *, timeout: float | None = None) -> None:
-        """Frees every server's share. The clients stay open."""
         self._run(self._close, timeout)
 
     def __enter__(self) -> Self:
@@ -63,16 +29,33 @@ class ShardedCache(ShardedOperations[Any]):
     def __exit__(self, *exception: object) -> None:
         self._run(self._discard, None)
 
-    def _run(self, procedure: Procedure[Any], timeout: float | None) -> Any:
-        return Blocking(self._seconds(timeout)).run(procedure)
+
+class Cache(_signatures.Cache, _Sequence, CacheCalls[None]):
+    """One sequence's keys, values and recurrent states, in numbered layers on a server."""
+
+    def fork(self, *, timeout: float | None = None) -> Self:
+        """A cache with the same contents and a life of its own. The two share their pages."""
+        return self._run(self._fork, timeout)
+
+    def info(self, *, timeout: float | None = None) -> CacheInfo:
+        """The cache's address, device, `keep` and layers."""
+        return self._run(partial(_cache_calls.describe, handle=self._handle), timeout)
+
+    def export(self, *, timeout: float | None = None) -> dict[str, Array]:
+        """The contents at one moment, as plain arrays for np.savez and for any client's cache()."""
+        return self._run(partial(_export.save, handle=self._handle), timeout)
 
 
-class Client(Operations[Any]):
+class ShardedCache(_signatures.Attends[Never], _Sequence, ShardedCalls[None]):
+    """One sequence's keys and values, spread over several servers. It takes one call at a time."""
+
+
+class Client(_signatures.Client, BlockingCalls, ClientCalls):
     """A client of an attnd server. Any number of threads may share one."""
 
     def cache(
         self,
-        exported: Mapping[str, Any] | None = None,
+        exported: Mapping[str, Any] | bytes | None = None,
         *,
         keep: Mapping[int, int] | None = None,
         timeout: float | None = None,
@@ -80,29 +63,24 @@ class Client(Operations[Any]):
         """Opens a cache on the server. Close it, or use it in a `with`.
 
         Args:
-            exported: What to fill it with: the result of Cache.export, or np.load of a file that
-                it was saved to.
+            exported: What to fill it with: the result of Cache.export, np.load of a file that it
+                was saved to, or the bytes of the C++ client's CacheExport.
             keep: For some layers, how many of the last keys and values stay after each change.
                 Default: that of `exported`, or else every layer keeps all.
             timeout: Seconds to wait for the server. Default: the client's.
         """
-        return Cache(
-            self, Blocking(self._seconds(timeout)).run(partial(self._open, exported, keep))
-        )
+        return Cache(self._run(partial(self._open, exported, keep), timeout))
 
     def info(self, *, timeout: float | None = None) -> ServerInfo:
         """The server's version, devices and limits."""
-        return Blocking(self._seconds(timeout)).run(self._info)
+        return self._run(self._info, timeout)
 
     def close(self) -> None:
         """Frees its caches and disconnects. Calls under way, and later ones, raise Cancelled."""
-        Blocking(None).run(self._close)
+        self._run(self._close, None)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _run(self, procedure: Procedure[Any], timeout: float | None) -> Any:
-        return Blocking(self._seconds(timeout)).run(procedure)

@@ -5,10 +5,11 @@ import os
 
 import torch
 
-from attnd import _settings, _values
-from attnd._address import DEFAULT_ADDRESS, default_address
 from attnd._client import Client
 from attnd._errors import InvalidArgument
+from attnd._tensors import _values
+from attnd._transport import _settings
+from attnd._transport._address import DEFAULT_ADDRESS, default_address
 
 
 # A client that drops out of here stays open for the calls and caches that still hold it.

@@ -93,22 +93,7 @@ class ServerError(Error):
     code = grpc.StatusCode.INTERNAL
 
 
-_BY_CODE = {
-    kind.code: kind
-    for kind in (
-        InvalidArgument,
-        ResourceExhausted,
-        Unavailable,
-        Unauthenticated,
-        PermissionDenied,
-        DeadlineExceeded,
-        Cancelled,
-        NotFound,
-        FailedPrecondition,
-        Aborted,
-        AlreadyExists,
-    )
-}
+_BY_CODE = {kind.code: kind for kind in Error.__subclasses__() if kind is not VerificationFailed}
 # How each of the server's own error messages ends.
 _REQUEST_ID = re.compile(r" \[request \S+\]$")
 _CODE_BY_NUMBER = {code.value[0]: code for code in grpc.StatusCode}

@@ -11,9 +11,9 @@ import time
 from collections.abc import Iterator
 from typing import IO
 
-from attnd import _values
 from attnd._client import Client
 from attnd._errors import DeadlineExceeded, InvalidArgument, Unavailable
+from attnd._tensors import _values
 
 _READY = re.compile(r"^listening on (\S+)\n", re.MULTILINE)
 _POLL_SECONDS = 0.01

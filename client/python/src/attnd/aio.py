@@ -1,50 +1,53 @@
 """The client for asyncio, and its caches."""
 
 from collections.abc import Coroutine, Generator, Mapping
-from typing import Any, Self
+from functools import partial
+from typing import Any, Never, Self
 
-from attnd import _cache_calls, _export
-from attnd._arrays import Array
-from attnd._cache import CacheOperations
-from attnd._operations import Operations
-from attnd._reports import CacheInfo, ServerInfo
-from attnd._sharded import ShardedOperations
-from attnd._waiting import Procedure, Suspending
+from attnd import _signatures
+from attnd._base import ClientCalls
+from attnd._caches import _cache_calls, _export
+from attnd._caches._cache import CacheCalls, SequenceCalls
+from attnd._caches._sharded import ShardedCalls
+from attnd._operations._reports import CacheInfo, ServerInfo
+from attnd._tensors._arrays import Array
+from attnd._transport._waiting import SuspendingCalls
 
 __all__ = ["Cache", "Client", "ShardedCache"]
 
+_Done = Coroutine[Any, Any, None]
 
-class Cache(CacheOperations[Coroutine[Any, Any, Any]]):
-    """attnd.Cache with `await`."""
 
-    def fork(self, *, timeout: float | None = None) -> "_Opening":
-        """A cache with the same contents and a life of its own, to `await` or for `async with`."""
-        return _Opening(self._client._run(self._fork, timeout))
-
+class _Sequence(SuspendingCalls, SequenceCalls[_Done]):
     async def length(self, layer: int = 0, *, timeout: float | None = None) -> int:
         """The tokens that the layer has taken in, freed ones included. 0 if it does not exist."""
-        return await self._length(layer, self._waiter(timeout))
-
-    async def info(self, *, timeout: float | None = None) -> CacheInfo:
-        """The cache's address, device, `keep` and layers."""
-        return await _cache_calls.describe(self._waiter(timeout), self._handle)
-
-    async def export(self, *, timeout: float | None = None) -> dict[str, Array]:
-        """The contents at one moment, as plain arrays for np.savez and for any client's cache()."""
-        return await _export.save(self._waiter(timeout), self._handle)
+        return await self._run(partial(self._length, layer), timeout)
 
     async def close(self, *, timeout: float | None = None) -> None:
         """Frees the cache, unless it is closed or has expired. Later calls raise NotFound."""
-        await _cache_calls.close(self._waiter(timeout), self._handle)
+        await self._run(self._close, timeout)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await _cache_calls.discard(Suspending(None), self._handle)
+        await self._run(self._discard, None)
 
-    def _waiter(self, timeout: float | None) -> Suspending:
-        return Suspending(self._client._seconds(timeout))
+
+class Cache(_signatures.AioCache, _Sequence, CacheCalls[_Done]):
+    """attnd.Cache with `await`."""
+
+    def fork(self, *, timeout: float | None = None) -> "_Opening":
+        """A cache with the same contents and a life of its own, to `await` or for `async with`."""
+        return _Opening(self._run(self._fork, timeout))
+
+    async def info(self, *, timeout: float | None = None) -> CacheInfo:
+        """The cache's address, device, `keep` and layers."""
+        return await self._run(partial(_cache_calls.describe, handle=self._handle), timeout)
+
+    async def export(self, *, timeout: float | None = None) -> dict[str, Array]:
+        """The contents at one moment, as plain arrays for np.savez and for any client's cache()."""
+        return await self._run(partial(_export.save, handle=self._handle), timeout)
 
 
 class _Opening(Coroutine[Any, Any, Cache]):
@@ -73,33 +76,16 @@ class _Opening(Coroutine[Any, Any, Cache]):
         await self._cache.__aexit__(*exception)
 
 
-class ShardedCache(ShardedOperations[Coroutine[Any, Any, Any]]):
+class ShardedCache(_signatures.AioAttends[Never], _Sequence, ShardedCalls[_Done]):
     """attnd.ShardedCache with `await`."""
 
-    async def length(self, layer: int = 0) -> int:
-        """The tokens that the layer has taken in. 0 if it does not exist."""
-        return self._length(layer)
 
-    async def close(self, *, timeout: float | None = None) -> None:
-        """Frees every server's share. The clients stay open."""
-        await self._run(self._close, timeout)
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self._run(self._discard, None)
-
-    async def _run(self, procedure: Procedure[Any], timeout: float | None) -> Any:
-        return await Suspending(self._seconds(timeout)).run(procedure)
-
-
-class Client(Operations[Coroutine[Any, Any, Any]]):
+class Client(_signatures.AioClient, SuspendingCalls, ClientCalls):
     """attnd.Client with `await`. Cancelling a task cancels its call on the server."""
 
     def cache(
         self,
-        exported: Mapping[str, Any] | None = None,
+        exported: Mapping[str, Any] | bytes | None = None,
         *,
         keep: Mapping[int, int] | None = None,
         timeout: float | None = None,
@@ -107,23 +93,20 @@ class Client(Operations[Coroutine[Any, Any, Any]]):
         """Opens a cache as attnd.Client.cache does, to `await` or for `async with`."""
 
         async def open_cache() -> Cache:
-            return Cache(self, await self._open(exported, keep, Suspending(self._seconds(timeout))))
+            return Cache(await self._run(partial(self._open, exported, keep), timeout))
 
         return _Opening(open_cache())
 
     async def info(self, *, timeout: float | None = None) -> ServerInfo:
         """The server's version, devices and limits."""
-        return await self._info(Suspending(self._seconds(timeout)))
+        return await self._run(self._info, timeout)
 
     async def close(self) -> None:
         """Frees its caches and disconnects. Calls under way, and later ones, raise Cancelled."""
-        await self._close(Suspending(None))
+        await self._run(self._close, None)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
-
-    async def _run(self, procedure: Procedure[Any], timeout: float | None) -> Any:
-        return await Suspending(self._seconds(timeout)).run(procedure)

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnd import _drop_in, _values
+from attnd import _drop_in
 from attnd._errors import InvalidArgument
+from attnd._tensors import _values
 
 __all__ = ["scaled_dot_product_attention"]
 

@@ -9,8 +9,9 @@ from typing import Any, Self
 import torch
 from transformers import PreTrainedConfig, cache_utils
 
-from attnd import _errors, _values
+from attnd import _errors
 from attnd._errors import FailedPrecondition, InvalidArgument
+from attnd._tensors import _values
 from attnd.transformers._layer import ServerLayer
 from attnd.transformers._rows import Rows
 from attnd.transformers._state_layer import StateLayer

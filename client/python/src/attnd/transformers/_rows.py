@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from attnd import _arrays, _errors
+from attnd import _errors
 from attnd._client import Cache, Client
+from attnd._tensors import _arrays
 from attnd.transformers import _server
 
 if TYPE_CHECKING:

@@ -1,9 +1,10 @@
 """The server that the plug-in calls, and a call that a cache does not offer to others."""
 
-from attnd import _cache_calls, _drop_in, _export
-from attnd._arrays import Array
+from attnd import _drop_in
+from attnd._caches import _cache_calls, _export
 from attnd._client import Cache, Client
-from attnd._waiting import Waiter
+from attnd._tensors._arrays import Array
+from attnd._transport._waiting import Waiter
 
 _address: str | None = None
 
@@ -27,4 +28,4 @@ def read_layer(cache: Cache, number: int) -> dict[str, Array]:
         server = await _cache_calls.server_info(waiter, handle.transport)
         return await _export.read_layer(waiter, handle, server, number, layer)
 
-    return cache._waiter(None).run(read)
+    return cache._run(read, None)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from attnd import _errors
-from attnd._cache_calls import DISCARD_SECONDS
+from attnd._caches._cache_calls import DISCARD_SECONDS
 from attnd.transformers._rows import Rows, Undo
 
 T = TypeVar("T")

@@ -1,0 +1,1 @@
+"""Caches on a server: their lives, their numbered changes, export and sharding."""

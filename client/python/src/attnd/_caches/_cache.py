@@ -1,0 +1,193 @@
+"""The calls that the caches of both clients offer."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar
+
+from attnd._caches import _cache_calls, _steps
+from attnd._caches._steps import Handle
+from attnd._errors import Error, InvalidArgument
+from attnd._operations import _attention, _gated_delta
+from attnd._tensors import _values
+from attnd._transport._rpc import Connections
+from attnd._transport._waiting import Calls, Waiter
+from attnd._transport._wire import Prepared
+
+# The start of an id names one run of one server.
+_SERVER_ID_BYTES = 8
+
+# None, or a coroutine that gives it.
+Done = TypeVar("Done")
+# A call's arguments by name.
+Arguments: TypeAlias = dict[str, Any]
+Prepare: TypeAlias = Callable[[Arguments, int | None], Prepared]
+
+
+class SequenceCalls(Calls, Generic[Done]):
+    """What a cache offers whether it lies on one server or on several."""
+
+    def attention(
+        self,
+        q: Any,
+        k: Any = None,
+        v: Any = None,
+        *,
+        layer: int = 0,
+        layout: Literal["bhld", "blhd"] | None = None,
+        q_lens: Any = None,
+        kv_lens: Any = None,
+        mask: Any = None,
+        causal: bool = False,
+        q_offset: Any = None,
+        window: Sequence[int | None] | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
+        alibi_slopes: Any = None,
+        max_bias: float | None = None,
+        sinks: Any = None,
+        return_lse: bool = False,
+        verify: bool = False,
+        return_report: bool = False,
+        timeout: float | None = None,
+    ) -> Any:
+        """Appends k and v, if they are given, and attends to all of the layer.
+
+        Takes one sequence in any form, and every option of Client.attention. Lk, for positions and
+        masks, is the layer's length after appending.
+        """
+        return self._run(partial(self._attend, locals()), timeout)
+
+    def append(
+        self,
+        k: Any,
+        v: Any,
+        *,
+        layer: int = 0,
+        layout: Literal["bhld", "blhd"] | None = None,
+        kv_lens: Any = None,
+        timeout: float | None = None,
+    ) -> Done:
+        """Stores one sequence's keys and values, in any form, after those that the layer has."""
+        done: Done = self._run(partial(self._append, locals()), timeout)
+        return done
+
+    def truncate(self, n: int, layer: int | None = None, *, timeout: float | None = None) -> Done:
+        """Keeps the first `n` tokens of that layer, or of each.
+
+        A recurrent state cannot go back: if one would be cut, this raises FailedPrecondition and
+        changes nothing.
+        """
+        done: Done = self._run(partial(self._truncate, n, layer), timeout)
+        return done
+
+    @abc.abstractmethod
+    async def _attend(self, arguments: Arguments, waiter: Waiter) -> Any: ...
+    @abc.abstractmethod
+    async def _append(self, arguments: Arguments, waiter: Waiter) -> None: ...
+    @abc.abstractmethod
+    async def _truncate(self, n: Any, layer: Any, waiter: Waiter) -> None: ...
+    @abc.abstractmethod
+    async def _length(self, layer: Any, waiter: Waiter) -> int: ...
+    @abc.abstractmethod
+    async def _close(self, waiter: Waiter) -> None: ...
+
+    async def _discard(self, waiter: Waiter) -> None:
+        """Closes it without hiding a failure that may be on its way up."""
+        with contextlib.suppress(Error):
+            await self._close(waiter.anew(_cache_calls.DISCARD_SECONDS))
+
+
+class CacheCalls(SequenceCalls[Done]):
+    def __init__(self, handle: Handle) -> None:
+        """For the client to call: caches come from client.cache() and cache.fork()."""
+        self._handle = handle
+        self._timeout = handle.transport.settings.timeout
+
+    @property
+    def draining(self) -> bool:
+        """Whether a reply has said that the server is stopping. If so, export the cache soon."""
+        return bool(self._handle.draining)
+
+    def gated_delta(
+        self,
+        q: Any,
+        k: Any,
+        v: Any,
+        g: Any,
+        beta: Any,
+        *,
+        layer: int = 0,
+        layout: Literal["bhld", "blhd"] | None = None,
+        lens: Any = None,
+        scale: float | None = None,
+        l2norm: bool = False,
+        token_mask: Any = None,
+        delta: bool = True,
+        verify: bool = False,
+        return_report: bool = False,
+        timeout: float | None = None,
+    ) -> Any:
+        """Runs the gated delta rule on from the layer's state, or from 0, and returns `out`.
+
+        Takes one sequence in any form, and every option of Client.gated_delta but `initial_state`.
+        """
+        arguments, connections = locals() | {"caches": [self]}, self._handle.connections
+        return self._run(partial(step, connections, _gated_delta.prepare, arguments), timeout)
+
+    async def _attend(self, arguments: Arguments, waiter: Waiter) -> Any:
+        arguments = arguments | {"caches": [self]}
+        return await step(self._handle.connections, _attention.prepare, arguments, waiter)
+
+    async def _append(self, arguments: Arguments, waiter: Waiter) -> None:
+        layer = _values.layer(arguments["layer"])
+        await _cache_calls.append(waiter, [self._handle], layer, arguments)
+
+    async def _truncate(self, n: Any, layer: Any, waiter: Waiter) -> None:
+        await _cache_calls.truncate(waiter, self._handle, *_cache_calls.truncation(n, layer))
+
+    async def _close(self, waiter: Waiter) -> None:
+        await _cache_calls.close(waiter, self._handle)
+
+    async def _fork(self, waiter: Waiter) -> Self:
+        return type(self)(await _cache_calls.fork(waiter, self._handle))
+
+    async def _length(self, layer: Any, waiter: Waiter) -> int:
+        layer = _values.layer(layer)
+        layers = (await _cache_calls.describe(waiter, self._handle)).layers
+        return layers[layer].length if layer in layers else 0
+
+
+async def step(
+    connections: Connections, prepare: Prepare, arguments: Arguments, waiter: Waiter
+) -> Any:
+    """An operation on one or more caches."""
+    layer, handles = _values.layer(arguments["layer"]), _handles(arguments["caches"])
+    prepared = prepare(arguments, len(handles))
+    send = _steps.read if arguments["k"] is None else _steps.change
+    transport = connections.to(handles[0].address)
+    return prepared.finish(await send(waiter, transport, handles, layer, prepared.request))
+
+
+def _handles(caches: Any) -> list[Handle]:
+    """Reads the `caches` of a call."""
+    if not isinstance(caches, Sequence):
+        raise InvalidArgument(
+            f"caches is a {type(caches).__name__}, but must be a list, with one for each sequence"
+        )
+    found: list[Handle] = []
+    for i, cache in enumerate(caches):
+        if not isinstance(cache, CacheCalls):
+            raise InvalidArgument(
+                f"caches[{i}] is a {type(cache).__name__}, but must be a cache that client.cache() "
+                "or cache.fork() opened"
+            )
+        found.append(cache._handle)
+        if found[i].id[:_SERVER_ID_BYTES] != found[0].id[:_SERVER_ID_BYTES]:
+            raise InvalidArgument(
+                f"caches[{i}] was opened on {found[i].transport.address} and caches[0] on "
+                f"{found[0].transport.address}: different servers, or different runs of one. A "
+                "call goes to one server; move a cache with client.cache(cache.export())"
+            )
+    return found

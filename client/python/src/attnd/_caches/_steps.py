@@ -1,0 +1,253 @@
+"""Calls that name caches, and the change numbers that make a change safe to send again."""
+
+import os
+import weakref
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+from attnd import _errors
+from attnd._caches import _closing
+from attnd._caches._turns import Turn, in_turn
+from attnd._transport import _rpc, _wire
+from attnd._transport._rpc import Exchange, NoStream, Transport
+from attnd._transport._streams import StreamLost
+from attnd._transport._waiting import Waiter
+from attnd.v1 import cache_pb2
+
+# These judge the request, so an earlier attempt at it has made no change either.
+_REFUSALS = (_errors.InvalidArgument, _errors.NotFound, _errors.FailedPrecondition)
+# These judge the moment, and speak for one attempt only. After any other failure but Aborted, the
+# change may have been made.
+_PASSING_REFUSALS = (_errors.ResourceExhausted, _errors.Unauthenticated, _errors.PermissionDenied)
+_FIRST_PAUSE_SECONDS = 0.001
+_LONGEST_PAUSE_SECONDS = 0.1
+
+
+@dataclass
+class _Change:
+    """What is known of one call's change. Its caches share it, so one assignment tells them all."""
+
+    waiter: Waiter | None = None
+    # Whether an attempt has been sent with no word of its outcome.
+    in_doubt: bool = False
+    answered: bool = False
+
+    @property
+    def received(self) -> bool:
+        """Whether the caller got the answer. If not, its retry must have the same number."""
+        return self.answered and not (self.waiter and self.waiter.interrupted)
+
+
+class Handle:
+    """What the client knows of one cache. The cache is closed when this is collected."""
+
+    def __init__(self, connections: _rpc.Connections, reply: bytes) -> None:
+        info = cache_pb2.CacheInfo.FromString(reply)
+        self.id = info.id
+        # The server's advertised address, or empty.
+        self.address = info.address
+        self.connections = connections
+        self.transport = connections.to(info.address)
+        self.closed = False
+        self.draining = info.draining
+        self._process = os.getpid()
+        # Held through a change.
+        self.turn = Turn()
+        # The last change's number and whether the next was in doubt, before this latest call.
+        self.history = info.change, False, _Change()
+        _closing.OPEN[self.id] = self.transport
+        weakref.finalize(self, _closing.close_soon, self.id).atexit = False
+
+    @property
+    def last_change(self) -> int:
+        number, _, latest = self.history
+        return number + latest.received
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether the change after the last has been sent with no word of its outcome."""
+        _, doubted, latest = self.history
+        return (doubted or latest.in_doubt) and not latest.received
+
+    @property
+    def inherited(self) -> bool:
+        return self._process != os.getpid()
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise _errors.NotFound("the cache is closed")
+
+    def request(self) -> bytes:
+        """For the RPCs that take an id."""
+        self.check_open()
+        return cache_pb2.CacheRequest(id=self.id).SerializeToString()
+
+
+async def describe(waiter: Waiter, handle: Handle) -> cache_pb2.CacheInfo:
+    exchange = Exchange("DescribeCache", handle.request(), cache_pb2.CacheInfo.FromString)
+    info: cache_pb2.CacheInfo = await waiter.call(handle.transport, exchange)
+    handle.draining |= info.draining
+    return info
+
+
+async def read(
+    waiter: Waiter,
+    transport: Transport,
+    handles: Sequence[Handle],
+    layer: int,
+    request: _wire.Request,
+) -> _wire.Reply:
+    _name_caches(request, handles, layer)
+
+    async def attempt() -> _wire.Reply:
+        try:
+            return await _send(waiter, transport, request)
+        except StreamLost:
+            return await _send_unary(waiter, transport, request)
+
+    return _noted(handles, await waiter.persist(transport, attempt))
+
+
+async def change(
+    waiter: Waiter,
+    transport: Transport,
+    handles: Sequence[Handle],
+    layer: int | None,
+    request: _wire.Request,
+) -> _wire.Reply:
+    """Makes the change, or finds it made by an earlier attempt that is in doubt."""
+    _name_caches(request, handles, layer)
+    if len(set(handles)) < len(handles):
+        raise _errors.InvalidArgument(
+            "caches holds one cache twice, but a call may change each only once; fork() it to "
+            "continue it in two ways"
+        )
+    # Two changes with one number could pass for a change and its retry.
+    reply = await in_turn(
+        [handle.turn for handle in handles],
+        "another change to the cache is under way; a cache takes one at a time",
+        _ChangeCall(waiter, transport, handles, request).run,
+    )
+    return _noted(handles, reply)
+
+
+class _ChangeCall:
+    def __init__(
+        self,
+        waiter: Waiter,
+        transport: Transport,
+        handles: Sequence[Handle],
+        request: _wire.Request,
+    ) -> None:
+        self._waiter, self._transport = waiter, transport
+        self._handles, self._request = handles, request
+        self._change = _Change(waiter)
+        # Why the latest attempt that got no answer got none.
+        self._unanswered = ""
+
+    async def run(self) -> _wire.Reply:
+        for handle in self._handles:
+            handle.history = handle.last_change, handle.in_doubt, self._change
+        self._request.header.caches.changes[:] = [h.history[0] + 1 for h in self._handles]
+        try:
+            return await self._settle()
+        except _PASSING_REFUSALS as refusal:
+            if not self._change.in_doubt:
+                raise
+            self._unanswered += f"; a later one got {refusal.code.name}: {refusal}"
+            raise self._unknown(refusal) from refusal
+
+    def _unknown(self, cause: _errors.Error) -> _errors.Unavailable:
+        unknown = _errors.Unavailable(
+            f"the change may have been made, as an attempt got no answer: {self._unanswered}"
+        )
+        unknown.request_id = cause.request_id
+        return unknown
+
+    async def _settle(self) -> _wire.Reply:
+        waiter, handles = self._waiter, self._handles
+        pause, number_was_used = _FIRST_PAUSE_SECONDS, False
+        while True:
+            try:
+                return await waiter.persist(self._transport, self._attempt)
+            except _errors.Aborted as aborted:
+                infos = {handle: await describe(waiter, handle) for handle in handles}
+                used = [h for h in handles if infos[h].change > h.last_change]
+                contested = any(not h.in_doubt and (h in used or infos[h].busy) for h in handles)
+                # An attempt that ended between the refusal and the description may have been this
+                # very call, so only a refusal after its number was seen to be used is final.
+                if contested or number_was_used or not any(h.in_doubt for h in handles):
+                    follows_doubt = any(handle.history[1] for handle in used)
+                    for handle in used:
+                        handle.history = infos[handle].change, False, _Change()
+                    if not follows_doubt:
+                        raise
+                    raise _errors.Aborted(
+                        "an earlier call that got no answer did change the cache, and this call "
+                        "differs from it, so this one changed nothing; check the cache's length "
+                        "before you go on"
+                    ) from aborted
+                number_was_used = bool(used) and not any(info.busy for info in infos.values())
+            await waiter.pause(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    async def _attempt(self) -> _wire.Reply:
+        try:
+            return await self._send(_send)
+        except StreamLost:
+            return await self._send(_send_unary)
+
+    async def _send(self, send: Callable[..., Awaitable[_wire.Reply]]) -> _wire.Reply:
+        change = self._change
+        # First, as nothing can be relied on to run after an interruption.
+        doubted, change.in_doubt = change.in_doubt, True
+        try:
+            reply = await send(self._waiter, self._transport, self._request)
+        except (*_REFUSALS, *_PASSING_REFUSALS, _errors.Aborted) as refusal:
+            if not refusal._foreign:
+                change.in_doubt = doubted
+                raise
+            # gRPC gives RESOURCE_EXHAUSTED for a reply that is too large, and a proxy anything.
+            self._unanswered = f"gRPC or a proxy gave {refusal.code.name}: {refusal}"
+            raise self._unknown(refusal) from refusal
+        except _errors.Error as failure:
+            self._unanswered = str(failure)
+            raise
+        change.answered = True
+        return reply
+
+
+def _noted(handles: Sequence[Handle], reply: _wire.Reply) -> _wire.Reply:
+    # A truncation's reply has no stats.
+    if hasattr(reply.header, "stats") and reply.header.stats.draining:
+        for handle in handles:
+            handle.draining = True
+    return reply
+
+
+def _name_caches(request: _wire.Request, handles: Sequence[Handle], layer: int | None) -> None:
+    for handle in handles:
+        handle.check_open()
+        if handle.inherited:
+            raise _errors.FailedPrecondition(
+                "the cache belongs to the process that this one was forked from; cache.fork() "
+                "gives this process one of its own"
+            )
+    ids = b"".join(handle.id for handle in handles)
+    request.header.caches.CopyFrom(cache_pb2.Caches(ids=ids, layer=layer))
+
+
+async def _send(waiter: Waiter, transport: Transport, request: _wire.Request) -> _wire.Reply:
+    fits = _rpc.fits_a_step(request)
+    exchange = _rpc.step(request, transport.address) if fits else _rpc.chunked(request)
+    try:
+        reply: _wire.Reply = await waiter.call_once(transport, exchange)
+    except NoStream:
+        return await _send_unary(waiter, transport, request)
+    return reply
+
+
+async def _send_unary(waiter: Waiter, transport: Transport, request: _wire.Request) -> _wire.Reply:
+    """As an RPC of its own, which no stream's past can fail."""
+    reply: _wire.Reply = await waiter.call_once(transport, _rpc.unary(request))
+    return reply

@@ -1,0 +1,1 @@
+"""Each operation's arguments as a request, and its reply as results. It sends nothing."""

@@ -1,0 +1,1 @@
+"""Carries requests to a server and waits for their replies. It knows no operation."""

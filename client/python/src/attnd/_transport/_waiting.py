@@ -1,0 +1,301 @@
+"""The two ways to wait: by blocking a thread, and by suspending a task.
+
+What takes several RPCs is written once, as a coroutine that does all its waiting through a Waiter.
+With a Blocking one it runs to its end with no event loop. Nothing here takes a lock or calls gRPC,
+so an exception from a signal handler does no harm, wherever it strikes.
+"""
+
+import abc
+import asyncio
+import contextlib
+import copy
+import queue
+import random
+import time
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self, TypeAlias, TypeVar
+
+from attnd._errors import (
+    DeadlineExceeded,
+    Error,
+    FailedPrecondition,
+    ResourceExhausted,
+    Unavailable,
+)
+from attnd._tensors import _values
+from attnd._transport._rpc import Exchange, Rpc, Transport
+from attnd._transport._worker import WORKER, Job
+
+T = TypeVar("T")
+
+Procedure: TypeAlias = Callable[["Waiter"], Coroutine[Any, Any, T]]
+
+# Short at first, as another replica can usually answer at once.
+_FIRST_PAUSE_SECONDS = 0.004
+_LONGEST_PAUSE_SECONDS = 0.5
+# Neither disturbs the caller's seeded numbers, nor repeats itself in workers that share a seed.
+_RANDOM = random.SystemRandom()
+# How long the opening of a cache may go on after its caller has given up.
+_OPENING_SECONDS = 5
+
+
+class Waiter(abc.ABC):
+    """All the waiting of one call of the caller's, within its timeout."""
+
+    def __init__(self, timeout: Any) -> None:
+        self._timeout = _values.timeout_seconds(timeout)
+        self._deadline = None if self._timeout is None else time.monotonic() + self._timeout
+        # Whether the call ended with an exception that is not ours, such as KeyboardInterrupt. The
+        # caller then has no result, even if the server's reply has come.
+        self.interrupted = False
+
+    def anew(self, timeout: float) -> Self:
+        """For cleaning up, which must happen even when the call's own time has run out."""
+        return type(self)(timeout)
+
+    def limited(self, timeout: float) -> Self:
+        """With that timeout, if the call has none."""
+        return self.anew(timeout) if self._deadline is None else self
+
+    def seconds_left(self) -> float | None:
+        """Raises DeadlineExceeded if there are none."""
+        if self._deadline is None:
+            return None
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise self._too_late()
+        return left
+
+    async def call(self, transport: Transport, exchange: Exchange) -> Any:
+        """For an RPC that is safe to repeat."""
+
+        async def attempt() -> Any:
+            nonlocal exchange
+            try:
+                return await self.call_once(transport, exchange)
+            except Unavailable:
+                # A replica that drains keeps its turn, and chance could lead every attempt to it.
+                # Every other attempt does not ask after health, since a proxy would pass on the
+                # word of just one of its servers.
+                exchange = replace(exchange, wants_healthy=not exchange.wants_healthy)
+                raise
+
+        return await self.persist(transport, attempt)
+
+    async def persist(self, transport: Transport, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Tries again while the server is unavailable or full, and attempts and time are left.
+
+        gRPC's own retries would give up on any request past 256 KiB, and know nothing of the calls
+        within a stream.
+        """
+        most = _FIRST_PAUSE_SECONDS
+        for _ in range(transport.settings.attempts - 1):
+            try:
+                return await attempt()
+            except (Unavailable, ResourceExhausted):
+                # At random, so that callers who failed together do not come back together.
+                pause = most * _RANDOM.uniform(0.5, 1)
+                if self._deadline is not None and time.monotonic() + pause >= self._deadline:
+                    raise
+            await self.pause(pause)
+            most = min(2 * most, _LONGEST_PAUSE_SECONDS)
+        return await attempt()
+
+    async def call_once(self, transport: Transport, exchange: Exchange) -> Any:
+        self.seconds_left()
+        rpc = Rpc(transport, exchange, self._deadline)
+        deliver, wait = self._mailbox()
+        job = Job(rpc.start, deliver)
+        try:
+            WORKER.start(job)
+            return rpc.reply(await wait())
+        except Error:
+            raise
+        except BaseException as failure:
+            job.abandoned = True
+            if (
+                not (late := isinstance(failure, TimeoutError) and self._is_late())
+                or not rpc.expires
+            ):
+                WORKER.later(_OPENING_SECONDS if exchange.opens else 0, job.stop)
+            if not late:
+                raise
+        too_late = self._too_late()
+        too_late.request_id = rpc.request_id
+        raise too_late
+
+    async def wait_for(self, task: Callable[[Callable[[Any], object]], None]) -> None:
+        """Has the worker run `task`, and waits until that has called its argument."""
+        deliver, wait = self._mailbox()
+        WORKER.submit(partial(task, deliver))
+        await wait()
+
+    async def pause(self, seconds: float) -> None:
+        deliver, wait = self._mailbox()
+        WORKER.later(min(seconds, self.seconds_left() or seconds), partial(deliver, None))
+        try:
+            await wait()
+        except TimeoutError:
+            if not self._is_late():
+                raise
+
+    @abc.abstractmethod
+    def _mailbox(self) -> tuple[Callable[[Any], object], Callable[[], Awaitable[Any]]]:
+        """What any thread may give one value to, and what awaits it or raises TimeoutError."""
+
+    async def gather(self, procedures: Sequence[Procedure[T]]) -> list[T]:
+        """Runs them at once and to their ends, then raises the first failure, if there is one."""
+        outcomes = await self._outcomes(procedures)
+        for outcome in outcomes:
+            if isinstance(outcome, BaseException):
+                raise outcome
+        return outcomes
+
+    @abc.abstractmethod
+    async def _outcomes(self, procedures: Sequence[Procedure[Any]]) -> list[Any]:
+        """Each one's result or exception."""
+
+    def _too_late(self) -> DeadlineExceeded:
+        return DeadlineExceeded(f"the timeout of {self._timeout} s has passed")
+
+    def _is_late(self) -> bool:
+        """A signal's handler may raise TimeoutError too."""
+        return self._deadline is not None and time.monotonic() >= self._deadline
+
+    def _seconds_to_wait(self) -> float | None:
+        # A timer may be a tick early, and must not end the wait before _is_late agrees.
+        return None if self._deadline is None else max(self._deadline - time.monotonic(), 0) + 1e-3
+
+
+class Blocking(Waiter):
+    def run(self, procedure: Procedure[T]) -> T:
+        """A caller that returns this at once gives a signal no later chance to strike."""
+        try:
+            try:
+                procedure(self).send(None)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+        except Error:
+            raise
+        except BaseException:
+            self.interrupted = True
+            raise
+        raise AssertionError("a blocking call was suspended")
+
+    def _mailbox(self) -> tuple[Callable[[Any], object], Callable[[], Awaitable[Any]]]:
+        inbox = _new_inbox()
+
+        async def wait() -> Any:
+            try:
+                return inbox.get(timeout=self._seconds_to_wait())
+            except queue.Empty:
+                raise TimeoutError from None
+
+        return inbox.put, wait
+
+    async def _outcomes(self, procedures: Sequence[Procedure[Any]]) -> list[Any]:
+        """An event loop in miniature. Threads would carry on after an interruption."""
+        inbox = _new_inbox()
+        outcomes: list[Any] = [None] * len(procedures)
+        running = {i: each(_Branch(self, inbox, i)) for i, each in enumerate(procedures)}
+        try:
+            for i in running:
+                inbox.put((i, None))
+            while running:
+                try:
+                    i, value = inbox.get(timeout=self._seconds_to_wait())
+                    resume = partial(running[i].send, value) if i in running else None
+                except queue.Empty:
+                    i = next(iter(running))
+                    resume = partial(running[i].throw, TimeoutError())
+                try:
+                    if resume:
+                        resume()
+                except (StopIteration, Error) as end:
+                    outcomes[i] = end if isinstance(end, Error) else end.value
+                    del running[i]
+        finally:
+            for coroutine in running.values():
+                coroutine.close()
+        return outcomes
+
+
+class _Branch(Blocking):
+    """One of several procedures that share a blocked thread."""
+
+    def __init__(self, parent: Blocking, inbox: queue.SimpleQueue[Any], number: int) -> None:
+        super().__init__(parent._timeout)
+        self._deadline = parent._deadline
+        self._inbox, self._number = inbox, number
+
+    def _mailbox(self) -> tuple[Callable[[Any], object], Callable[[], Awaitable[Any]]]:
+        return lambda value: self._inbox.put((self._number, value)), _suspend
+
+
+@types.coroutine
+def _suspend() -> Generator[None, Any, Any]:
+    return (yield)
+
+
+def _new_inbox() -> queue.SimpleQueue[Any]:
+    if WORKER.is_current():
+        raise FailedPrecondition(
+            "a finalizer that runs on one of the client's own threads can close, but not wait"
+        )
+    return queue.SimpleQueue()
+
+
+class Suspending(Waiter):
+    async def run(self, procedure: Procedure[T]) -> T:
+        try:
+            return await procedure(self)
+        except Error:
+            raise
+        except BaseException:
+            self.interrupted = True
+            raise
+
+    def _mailbox(self) -> tuple[Callable[[Any], object], Callable[[], Awaitable[Any]]]:
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
+
+        def deliver(value: Any) -> None:
+            # The loop may have closed since.
+            with contextlib.suppress(RuntimeError):
+                loop.call_soon_threadsafe(
+                    lambda: None if future.done() else future.set_result(value)
+                )
+
+        async def wait() -> Any:
+            async with asyncio.timeout(self._seconds_to_wait()):
+                return await future
+
+        return deliver, wait
+
+    async def _outcomes(self, procedures: Sequence[Procedure[Any]]) -> list[Any]:
+        branches = (each(copy.copy(self)) for each in procedures)
+        return await asyncio.gather(*branches, return_exceptions=True)
+
+
+class Calls(abc.ABC):
+    """A client or a cache. Its subclasses say how its calls wait."""
+
+    # For the calls that have none of their own.
+    _timeout: float | None
+
+    @abc.abstractmethod
+    def _run(self, procedure: Procedure[Any], timeout: float | None) -> Any:
+        """Arguments are read inside this, so that an awaited call fails only when awaited."""
+
+
+class BlockingCalls(Calls):
+    def _run(self, procedure: Procedure[T], timeout: float | None) -> T:
+        return Blocking(self._timeout if timeout is None else timeout).run(procedure)
+
+
+class SuspendingCalls(Calls):
+    async def _run(self, procedure: Procedure[T], timeout: float | None) -> T:
+        return await Suspending(self._timeout if timeout is None else timeout).run(procedure)
