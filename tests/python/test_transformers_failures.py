@@ -230,6 +230,38 @@ def test_generate_goes_on_from_its_last_whole_pass_and_refuses_to_repeat_it():
         assert_same_generation(generate(twins.served, batch, cache=twins.cache), expected)
 
 
+def test_generate_does_not_add_the_whole_text_at_every_step():
+    # Many fine-tuned models are saved so.
+    with Twins("llama", use_cache=False) as twins:
+        with pytest.raises(attnd.InvalidArgument, match=r"LlamaForCausalLM .* use_cache=True"):
+            generate(twins.served, padded_batch(), cache=twins.cache)
+        result = generate(twins.served, padded_batch(), cache=twins.cache, use_cache=True)
+        assert_same_generation(result, generate(twins.local, padded_batch()))
+
+
+@pytest.mark.parametrize("kind", ["gemma2", "llama4_text"])
+def test_generate_does_not_start_from_a_token_that_sees_only_padding(kind):
+    with Twins(kind) as twins:
+        with pytest.raises(attnd.InvalidArgument, match=f"{kind}.* use padding on the left"):
+            generate(twins.served, padded_batch((12, 7), "right"))
+        # Here the first chunk of a row is all padding.
+        batch, options = padded_batch((12, 3)), {"prefill_chunk_size": 6}
+        result = generate(twins.served, batch, cache=twins.cache, **options)
+        assert_same_generation(result, generate(twins.local, batch, **options))
+
+
+def test_recurrent_gemma_goes_on_only_by_single_tokens():
+    with Twins("recurrent_gemma", block_types=["attention", "recurrent"], lru_width=32) as twins:
+        tokens = ids(9)
+        whole = twins.local(tokens).logits
+        twins.step(tokens[:, :6])
+        fails(twins, tokens[:, 6:], attnd.InvalidArgument)
+        twins.step(tokens[:, 6:7])
+        # Once Transformers gets this right, the refusal can go.
+        rest = twins.local(tokens[:, 7:], cache=twins.usual).logits
+        assert (rest - whole[:, 7:]).norm() > 1e-3 * rest.norm()
+
+
 def test_a_cache_that_the_server_has_lost_says_so_until_it_is_reset():
     with Twins("llama") as twins:
         twins.served(ids(4), cache=twins.cache)

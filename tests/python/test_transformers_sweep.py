@@ -14,6 +14,7 @@ import torch
 from architectures import KINDS, build, tiny_config, tiny_model
 from drop_in_support import (
     answered,
+    assert_model_close,
     assert_same_generation,
     failing,
     generate,
@@ -40,10 +41,11 @@ _NOT_RUN = """
 _FAILS_IN_TRANSFORMERS = {
     "beams": ["xlstm"],
     "lookup": ["blt", "minimax", "recurrent_gemma", "xlstm", "zamba", "zaya"],
+    "again": ["xlstm"],
 }
 # Each of these has needed something of its own.
 _SPECIAL = ["bloom", "blt", "deepseek_v3", "dory", "falcon_h1", "gemma4_text", "git", "jamba"]
-_SPECIAL += ["lfm2", "mamba2", "minimax", "mllama", "qwen3_5_text", "recurrent_gemma"]
+_SPECIAL += ["kolibri1_1", "lfm2", "mamba2", "minimax", "mllama", "qwen3_5_text", "recurrent_gemma"]
 _ALL = os.environ.get("ATTND_TEST_ARCHITECTURES") == "all"
 _RUN = [kind for kind in KINDS if kind not in _NOT_RUN]
 _CHOSEN = _RUN if _ALL else sorted({*_SPECIAL, *random.Random(0).sample(_RUN, 16)})
@@ -125,6 +127,42 @@ def search_with_a_cache(model, name):
         return search(model, name, cache=cache)
 
 
+def two_turns(model, lengths, **options):
+    """The second generate() of a conversation, whose second prompts have these lengths."""
+    first, more = padded_batch((12, 7 if len(set(lengths)) > 1 else 12)), padded_batch(lengths)
+    said = generate(model, first, 3, eos_token_id=None, **options)
+    mask = torch.nn.functional.pad(first["attention_mask"], (0, 3), value=1)
+    batch = {
+        "input_ids": torch.cat([said.sequences, more["input_ids"]], 1),
+        "attention_mask": torch.cat([mask, more["attention_mask"]], 1),
+    }
+    return generate(model, batch, 3, eos_token_id=None, cache=said.cache)
+
+
+def check_second_turn(kind, local, served):
+    options = {} if kind in _REFUSED_A_CACHE else {"cache": attnd.transformers.Cache(served.config)}
+    # These take no padding between turns.
+    lengths = (5, 5) if kind in ("falcon_mamba", "kolibri1_1", "mamba") else (5, 2)
+    if kind == "recurrent_gemma":
+        with pytest.raises(attnd.InvalidArgument, match=f"{kind} .* use a new cache"):
+            two_turns(served, lengths, **options)
+    else:
+        assert_same_generation(two_turns(served, lengths, **options), two_turns(local, lengths))
+
+
+def check_right_padding(kind, local, served):
+    batch = padded_batch((20, 7), "right")
+    expected, real = local(**batch).logits, batch["attention_mask"].bool()
+    if kind == "kolibri1_1":
+        # Once Transformers gets this right, the refusal can go.
+        alone = local(batch["input_ids"][1:, :7]).logits
+        assert (expected[1:, :7] - alone).norm() > 0.1 * alone.norm()
+        with pytest.raises(attnd.InvalidArgument, match=f"{kind} .* use padding on the left"):
+            served(**batch)
+    else:
+        assert_model_close(served(**batch).logits[real], expected[real])
+
+
 @pytest.mark.parametrize("kind", _CHOSEN)
 def test_architecture(kind):
     config = tiny_config(kind)
@@ -150,3 +188,7 @@ def test_architecture(kind):
         if kind not in _FAILS_IN_TRANSFORMERS[name]:
             run = search if kind in _REFUSED_A_CACHE else search_with_a_cache
             assert_same_generation(run(served, name), search(local, name))
+
+    check_right_padding(kind, local, served)
+    if kind not in _FAILS_IN_TRANSFORMERS["again"]:
+        check_second_turn(kind, local, served)

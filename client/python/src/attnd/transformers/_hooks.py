@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import EncoderDecoderCache, GenerationMixin, PreTrainedModel
 
-from attnd._errors import FailedPrecondition
+from attnd._errors import FailedPrecondition, InvalidArgument
 from attnd.transformers import _models
 from attnd.transformers._cache import Cache
 from attnd.transformers._transaction import atomically
@@ -105,14 +105,22 @@ def _switch(self: PreTrainedModel, attn_implementation: Any, *args: Any, **kwarg
 
 @functools.wraps(_prepare_inputs_for_generation)
 def _prepare_inputs(self: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
-    if _ours(kwargs.get("cache")) and kwargs.get("is_first_iteration"):
-        _check_prompt_is_new(self, input_ids, kwargs)
+    if kwargs.get("is_first_iteration"):
+        if _ours(kwargs.get("cache")):
+            _check_prompt_is_new(self, input_ids, kwargs)
+        if not self.config.is_encoder_decoder:
+            _check_prompt_end(self.config.get_text_config(), kwargs.get("attention_mask"))
     prepare: Callable[..., Any] = _prepare_inputs_for_generation
     return prepare(self, input_ids, *args, **kwargs)
 
 
 def _check_prompt_is_new(model: Any, input_ids: torch.Tensor, inputs: dict[str, Any]) -> None:
     """A generate() that failed leaves its whole passes behind. Repeated, it would add to them."""
+    if inputs.get("use_cache") is False:
+        raise InvalidArgument(
+            f"with use_cache=False, {type(model).__name__} would add the whole text to the cache "
+            "at every step; pass use_cache=True, or use the model's own cache"
+        )
     held, new = int(inputs["cache"].get_seq_length()), inputs.get("next_sequence_length")
     if new is None and model.config.is_encoder_decoder:
         mask = inputs.get("decoder_attention_mask")
@@ -122,4 +130,18 @@ def _check_prompt_is_new(model: Any, input_ids: torch.Tensor, inputs: dict[str, 
             f"the cache holds {held} tokens, which leaves none of the prompt's {held + int(new)} "
             f"to compute; pass all those that it holds and one more, or crop({int(new) - 1}) or "
             "reset() it"
+        )
+
+
+def _check_prompt_end(config: Any, real: Any) -> None:
+    """generate() reads a row's last token. One that sees no key has no result to match."""
+    if config._attn_implementation != "attnd" or getattr(real, "ndim", None) != 2:
+        return
+    # A token may be the first of its chunk.
+    chunked = getattr(config, "attention_chunk_size", None)
+    reach = 1 if chunked else getattr(config, "sliding_window", None)
+    if reach and (real.any(dim=1) > real[:, -reach:].any(dim=1)).any():
+        raise InvalidArgument(
+            f"a prompt ends in so much padding that {config.model_type}'s local attention sees "
+            "nothing else there; use padding on the left"
         )

@@ -52,6 +52,7 @@ def build(
     as_bool = _models.takes_bool_masks(type(config).__module__) and not as_eager
     # A static cache gives tensors that it goes on to change.
     q_offset, kv_offset = int(q_offset), int(kv_offset)
+    _models.check_pass(config, q_offset, q_length, attention_mask)
     whole: Callable[[], Any] = functools.partial(
         masking_utils.sdpa_mask if as_bool else masking_utils.eager_mask,
         batch_size=batch_size,

@@ -53,6 +53,22 @@ def check_takes_a_cache(model: Any) -> None:
         )
 
 
+def check_pass(config: object, held: int, new: int, padding: torch.Tensor | None) -> None:
+    """Refuses what a model gets wrong with any attention, so that there is no result to match."""
+    kind = getattr(config, "model_type", None)
+    # A second generate() is such a pass too: it repeats the prompt, as layer 0 counts no tokens.
+    if kind == "recurrent_gemma" and held and new > 1:
+        raise InvalidArgument(
+            f"{kind} restarts its convolution in a pass of several tokens, so it cannot add {new} "
+            f"to the {held} in its cache; use a new cache, and pass the whole prompt at once"
+        )
+    if kind == "kolibri1_1" and padding is not None and (padding[:, 1:] < padding[:, :-1]).any():
+        raise InvalidArgument(
+            f"{kind} chooses the wrong keys where padding follows a real token; use padding on the "
+            "left alone"
+        )
+
+
 def reads_its_padding(config: object) -> bool:
     """A convolution or a pooling carries its results at padding tokens into real ones."""
     return getattr(config, "model_type", None) in ("recurrent_gemma", "blt_local_encoder")
