@@ -42,13 +42,21 @@ set_target_properties(attnd_host_kernels PROPERTIES EXPORT_NAME kernels)
 set_target_properties(attnd_kernels PROPERTIES EXPORT_NAME kernels_common)
 attnd_export(kernels ${kernel_headers}
   attnd_host_kernels attnd_kernels attnd_kernels_cpu attnd_kernels_reference)
-install(DIRECTORY kernels DESTINATION ${kernel_headers} COMPONENT development
-  FILES_MATCHING PATTERN *.h PATTERN *-inl.h EXCLUDE PATTERN cuda EXCLUDE)
+
+# attnd_install_kernel_headers(FOLDER NAME...) installs FOLDER/NAME.h. Other headers are private.
+function(attnd_install_kernel_headers folder)
+  list(TRANSFORM ARGN REPLACE ".+" "${folder}/\\0.h")
+  install(FILES ${ARGN} DESTINATION ${kernel_headers}/${folder} COMPONENT development)
+endfunction()
+
+attnd_install_kernel_headers(kernels attention copy copy_kernel dtype gated_delta host_device
+  integer_math kernels mask pages problem softmax stream_handle)
+attnd_install_kernel_headers(kernels/cpu kernels thread_pool)
+attnd_install_kernel_headers(kernels/reference attention gated_delta mask_value score softmax)
 
 if(ATTND_CUDA)
   attnd_export(kernels_cuda ${kernel_headers} attnd_kernels_cuda)
-  file(GLOB cuda_headers CONFIGURE_DEPENDS kernels/cuda/*.h)
-  install(FILES ${cuda_headers} DESTINATION ${kernel_headers}/kernels/cuda COMPONENT development)
+  attnd_install_kernel_headers(kernels/cuda gpu kernels)
 endif()
 
 configure_file(cmake/attndConfig.cmake.in package/attndConfig.cmake @ONLY)

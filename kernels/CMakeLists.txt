@@ -1,7 +1,8 @@
-add_library(attnd_kernels STATIC attention_schedule.cc dtype.cc gated_delta_schedule.cc
-  softmax_kernel.cc)
+add_library(attnd_kernels STATIC attention_plan.cc attention_schedule.cc dtype.cc
+  gated_delta_plan.cc gated_delta_schedule.cc kernels.cc softmax_plan.cc)
 target_include_directories(attnd_kernels PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(attnd_kernels PUBLIC absl::status PRIVATE absl::strings hwy::hwy)
+target_link_libraries(attnd_kernels
+  PUBLIC absl::function_ref absl::statusor PRIVATE absl::status_macros absl::strings hwy::hwy)
 
 add_subdirectory(reference)
 add_subdirectory(cpu)

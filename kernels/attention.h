@@ -100,8 +100,8 @@ struct AttentionSequence {
   int32_t mask_batch = 0;
   // The keys before this one are gone, and no query sees them.
   int32_t first_kept = 0;
-  // SplitKeysFor the sequence. Unless it is 0, it is a multiple of 128 at whose multiples the keys
-  // are cut, and each piece that a query can see has tiles of its own.
+  // Set by Plan. Unless it is 0, it is a multiple of 128 at whose multiples the keys are cut, and
+  // each piece that a query can see has tiles of its own.
   int32_t split_keys = 0;
   // [q_heads] each, or null.
   const float* alibi_slopes = nullptr;
@@ -112,9 +112,9 @@ struct AttentionSequence {
   // Null if the keys and values are rows of k and v. Otherwise the pages that hold positions
   // [first_kept, kv_len), in order. Their other slots may hold anything.
   const int32_t* pages = nullptr;
-  // PartBytes of scratch memory, 16-byte aligned: [q_len, q_heads, splits(), part_size].
+  // Set by Plan, in the workspace and 16-byte aligned: [q_len, q_heads, splits(), part_size].
   float* parts = nullptr;
-  // MaskClassBytes of scratch memory as MaskGrid lays it out, or null if that is 0.
+  // Likewise, as MaskGrid lays it out, or null if the mask is not classified.
   MaskClasses* mask_classes = nullptr;
 
   ATTND_HOST_DEVICE int64_t Position(int32_t query) const { return int64_t{query} + q_offset; }

@@ -1,7 +1,6 @@
 #ifndef ATTND_KERNELS_ATTENTION_KERNEL_H_
 #define ATTND_KERNELS_ATTENTION_KERNEL_H_
 
-#include <algorithm>
 #include <cstdint>
 #include <string_view>
 
@@ -33,17 +32,6 @@ struct AttentionTraits {
   double TileSeconds(double rows, double keys) const {
     return seconds_per_tile + seconds_per_key * keys +
            rows * (seconds_per_row + seconds_per_score * keys);
-  }
-};
-
-// The longest sequences of one request, which with its shape choose the kernel.
-struct AttentionExtent {
-  int32_t queries = 0;
-  int32_t keys = 0;
-
-  void Add(const AttentionSequence& sequence) {
-    queries = std::max(queries, sequence.q_len);
-    keys = std::max(keys, sequence.kv_len - sequence.first_kept);
   }
 };
 

@@ -91,8 +91,8 @@ struct GatedDeltaSequence {
   // of 4. They do not overlap. A null initial state is zero; the final state may not be null.
   const float* initial_state = nullptr;
   float* final_state = nullptr;
-  // GatedDeltaTraits::segment_length of the sequence's own request, and ScratchBytes of memory,
-  // 16-byte aligned.
+  // Set by Plan: the tokens in a segment, or 0 to run the sequence whole, and its part of the
+  // workspace, 16-byte aligned.
   int32_t segment_length = 0;
   float* scratch = nullptr;
 

@@ -21,7 +21,7 @@ struct SoftmaxTraits {
 };
 
 // One implementation of softmax. The bits of a result depend on its own problem alone, in which
-// only the last four bits of each address count. Thread-safe.
+// only the last four bits of each address count. Problems are valid and not empty. Thread-safe.
 class SoftmaxKernel {
  public:
   virtual ~SoftmaxKernel() = default;
@@ -35,9 +35,6 @@ class SoftmaxKernel {
   virtual absl::Status Run(std::span<const SoftmaxProblem> problems, void* scratch,
                            StreamHandle stream) const = 0;
 };
-
-// What every kernel refuses: a negative extent, too many or too long lines, sinks across heads.
-absl::Status CheckSoftmax(const SoftmaxProblem& problem);
 
 }  // namespace attnd
 

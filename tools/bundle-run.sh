@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
 # Runs attnd from a bundle. The server and the C++ tests need only glibc and the GPU's driver.
 # The rest uses this machine's python3 with numpy, ml_dtypes, grpcio and protobuf; the benchmark
-# also needs PyTorch, and the Python tests PyTorch and pytest.
+# also needs Python 3.12 or later and PyTorch, and the Python tests those and pytest.
 set -euo pipefail
 shopt -s nullglob
 
 here=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
-export PYTHONPATH=$here/python${PYTHONPATH:+:$PYTHONPATH}
-export ATTND_SERVER=$here/bin/attnd ATTND_BENCH_LIBRARY=$here/lib/libattnd_bench.so
+export PYTHONPATH=$here/python:$here/lib${PYTHONPATH:+:$PYTHONPATH}
+export ATTND_SERVER=$here/bin/attnd
 
 # A process has one libstdc++, and Python would load the system's, which may be too old for ours.
 python=(env "LD_PRELOAD=$here/lib/libstdc++.so.6${LD_PRELOAD:+:$LD_PRELOAD}" python3)
@@ -31,7 +31,7 @@ run_tests() {
 case ${1:-} in
   demo) exec python3 "$here/demo/demo.py" --server "$ATTND_SERVER" "${@:2}" ;;
   serve) exec "$ATTND_SERVER" "${@:2}" ;;
-  bench) exec "${python[@]}" "$here/bench/kernels/run.py" --library "$ATTND_BENCH_LIBRARY" "${@:2}" ;;
+  bench) exec "${python[@]}" "$here/bench/kernels/run.py" "${@:2}" ;;
   load) exec "$here/bin/attnd-load" "${@:2}" ;;
   serving) exec python3 "$here/bench/server/serving.py" --programs "$here/bin" "${@:2}" ;;
   test) run_tests "${@:2}" ;;

@@ -75,6 +75,15 @@ use_environment() {
   export PATH=$prefix/bin:$PATH CMAKE_PREFIX_PATH=$prefix PYTHONNOUSERSITE=1
   export CC=$prefix/bin/x86_64-conda-linux-gnu-gcc CXX=$prefix/bin/x86_64-conda-linux-gnu-g++
   export CUDACXX=$prefix/bin/nvcc CUDAHOSTCXX=$CXX
+  [[ " $* " != *" dev "* ]] || use_nanobind
+}
+
+# For the benchmark's module. It is only sources, so one copy serves every toolchain.
+use_nanobind() {
+  local spec='nanobind==3.1.*' folder
+  folder=$cache/environments/nanobind-$(echo "$spec" | digest)
+  ensure "$folder" "$spec" "$prefix/bin/python" -m pip install --quiet --target "$folder" "$spec"
+  export nanobind_ROOT=$folder/nanobind/cmake
 }
 
 # pip_install VENV ARGUMENT...

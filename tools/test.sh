@@ -55,8 +55,7 @@ stage_python() {
   use_ggml
   use_nginx
   use_release_client
-  ATTND_SERVER=$build/bin/attnd ATTND_BENCH_LIBRARY=$build/lib/libattnd_bench.so \
-    REQUIRE_ORACLES=1 pytest tests
+  ATTND_SERVER=$build/bin/attnd PYTHONPATH=$build/lib REQUIRE_ORACLES=1 pytest tests
 }
 
 # run_sanitized NAME SANITIZERS TEST_PATTERN [CMAKE_OPTION...]: builds only the test programs that match.

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from attention_problem import Problem
-from memory import align_rows
+from library import align_rows
 from timing import Contender
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention

@@ -1,25 +1,11 @@
 """An attention request as PyTorch tensors, and the same request laid out as the server does."""
 
-import ctypes
 from dataclasses import dataclass
-from itertools import accumulate, product
+from itertools import accumulate
 
-import numpy as np
 import torch
-from library import Kernels
-from memory import Memory, align_rows
-from structures import (
-    DTYPE_CODES,
-    PAGE_TOKENS,
-    POOL_UNIT,
-    AttentionBatch,
-    AttentionSequence,
-    AttentionShape,
-    Mask,
-)
+from library import Kernels, Launches, align_rows, aligned_view, arguments, native, pack_bits
 from torch.nn.functional import pad
-
-UNBOUNDED = -1
 
 
 @dataclass(frozen=True)
@@ -50,111 +36,47 @@ class Problem:
         return [0, *accumulate(self.kv_lens)]
 
 
-class Packed(Memory):
-    """A problem in the memory of one device, which this keeps alive."""
+class Packed:
+    """A problem and its output in the memory of one device."""
 
-    def __init__(self, problem: Problem, device: torch.device) -> None:
-        super().__init__(device)
-        q, k, v = problem.q, problem.k, problem.v
-        self.sequences = self._pack_sequences(problem)
-        self.batch = AttentionBatch(
-            shape=AttentionShape(
-                DTYPE_CODES[q.dtype], q.shape[1], k.shape[1], q.shape[2], v.shape[2]
-            ),
-            q=self.keep(align_rows(q)),
-            k=self.keep(align_rows(k)),
-            v=self.keep(align_rows(v)),
-            q_rows=len(q),
-            kv_rows=len(k),
-            sequences=self.keep_bytes(bytes(self.sequences)),
-        )
-
-    def move_to_pages(self, problem: Problem) -> None:
-        """As a cache holds k and v, with the pages in random order and NaN in their spare slots."""
-
-        def pages_of(tensor: torch.Tensor) -> torch.Tensor:
-            padded = [
-                pad(rows, (0, 0, 0, 0, 0, -len(rows) % PAGE_TOKENS), value=torch.nan)
-                for rows in align_rows(tensor).split_with_sizes(problem.kv_lens)
-            ]
-            by_page = torch.unflatten(torch.cat(padded), 0, (-1, PAGE_TOKENS))
-            return by_page.transpose(1, 2).flatten(1)
-
-        pages = torch.cat([pages_of(problem.k), pages_of(problem.v)], dim=1)
-        places = torch.randperm(len(pages), device=pages.device)
-        pool = torch.empty_like(pages).index_copy_(0, places, pages)
-        units = (places * (pages[0].nbytes // POOL_UNIT)).int()
-        counts = [-(-length // PAGE_TOKENS) for length in problem.kv_lens]
-        for sequence, table in zip(self.sequences, units.split_with_sizes(counts), strict=True):
-            sequence.pages = self.keep(table)
-        self.batch.pool, self.batch.pool_bytes = self.keep(pool), pool.nbytes
-        self.batch.k = self.batch.v = None
-        self.batch.kv_rows = 0
-
-    def _pack_sequences(self, problem: Problem) -> ctypes.Array[AttentionSequence]:
-        left, right = (UNBOUNDED if bound is None else bound for bound in problem.window)
-        shared = {
-            "window_left": left,
-            "window_right": 0 if problem.causal else right,
-            "scale": problem.q.shape[2] ** -0.5 if problem.scale is None else problem.scale,
-            "softcap": problem.softcap,
-            "max_bias": problem.max_bias,
-            "alibi_slopes": self.keep(problem.alibi_slopes),
-            "sinks": self.keep(problem.sinks),
-            "mask": Mask(batches=1, heads=1) if problem.mask is None else self._pack(problem.mask),
-        }
-        extents = zip(
-            problem.q_starts[:-1],
-            problem.kv_starts[:-1],
-            problem.q_lens,
-            problem.kv_lens,
-            strict=True,
-        )
-        sequences = (AttentionSequence * len(problem.q_lens))()
-        for index, (q_row, kv_row, q_len, kv_len) in enumerate(extents):
-            offset = kv_len - q_len if problem.q_offset is None else problem.q_offset
-            sequences[index] = AttentionSequence(
-                q_row, kv_row, q_len, kv_len, offset, mask_batch=index, **shared
-            )
-        return sequences
-
-    def _pack(self, mask: torch.Tensor) -> Mask:
-        batches, heads, rows, columns = mask.shape
-        if mask.dtype == torch.bool:
-            bits = np.packbits(mask.cpu().numpy(), axis=-1, bitorder="little")
-            data = align_rows(torch.from_numpy(bits))
-            pitch = data.shape[-1] * 8
-        else:
-            data = align_rows(mask)
-            pitch = data.shape[-1]
-        strides = heads * rows * pitch, rows * pitch, pitch if rows > 1 else 0, int(columns > 1)
-        return Mask(self.keep(data), DTYPE_CODES[mask.dtype], batches, heads, *strides)
-
-
-class Launches:
-    """Every launch that a problem needs. Calling it runs them and returns the output."""
-
-    def __init__(self, problem: Problem, kernels: Kernels, *, paged: bool = False) -> None:
-        self._kernels = kernels
-        self._packed = packed = Packed(problem, kernels.device)
-        value_size = problem.v.shape[2]
-        out = align_rows(problem.q.new_full((*problem.q.shape[:2], value_size), torch.nan))
-        self._out = out[..., :value_size]
-        packed.batch.out = packed.keep(out)
-        packed.batch.tile_counter = packed.keep(torch.zeros(1, dtype=torch.int32))
+    def __init__(self, problem: Problem, device: torch.device, *, paged: bool = False) -> None:
+        given = arguments(problem, device)
+        q, k, v, mask = given["q"], given["k"], given["v"], given["mask"]
+        self.out = aligned_view(q.new_empty(*q.shape[:2], v.shape[2]))
+        given |= {"out": self.out, "pool": None, "pages": []}
+        if mask is not None:
+            given["mask"] = align_rows(pack_bits(mask)), mask.shape[3]
         if paged:
-            packed.move_to_pages(problem)
-        self.plan = kernels.plan_attention(packed.batch.shape, packed.sequences)
-        places = product(("parts", "mask_classes"), packed.sequences)
-        for (field, sequence), size in zip(places, self.plan.scratch_bytes, strict=True):
-            if size > 0:
-                setattr(sequence, field, packed.keep(problem.q.new_empty(size, dtype=torch.uint8)))
-        packed.batch.sequences = packed.keep_bytes(bytes(packed.sequences))
-        packed.batch.tiles = packed.keep_bytes(self.plan.tiles)
+            given["pool"], given["pages"] = _move_to_pages(k, v, problem.kv_lens)
+            given |= {"k": k[:0], "v": v[:0]}
+        self.native = native.Attention(given)
 
-    def __call__(self) -> torch.Tensor:
-        batch = AttentionBatch.from_buffer_copy(self._packed.batch)
-        for batch.phase, batch.tile_count in self.plan.launches:
-            self._kernels.run_attention(self.plan, batch)
-            batch.tiles += batch.tile_count * self.plan.tile_bytes
-        return self._out
+    def reference(self, sequence: int, query: int, head: int) -> tuple[torch.Tensor, float]:
+        """One row's out and lse in float64, if the device is the CPU."""
+        out = torch.empty(self.out.shape[2], dtype=torch.float64)
+        return out, self.native.reference(sequence, query, head, out)
+
+
+def launches(problem: Problem, kernels: Kernels, *, paged: bool) -> Launches[torch.Tensor]:
+    packed = Packed(problem, kernels.device, paged=paged)
+    return Launches(packed.native, packed.out.fill_(torch.nan), kernels)
+
+
+def _move_to_pages(
+    k: torch.Tensor, v: torch.Tensor, lengths: list[int]
+) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """A pool and page tables as a cache has them, in random order, with NaN in spare slots."""
+
+    def pages_of(tensor: torch.Tensor) -> torch.Tensor:
+        padded = [
+            pad(rows, (0, 0, 0, 0, 0, -len(rows) % native.PAGE_TOKENS), value=torch.nan)
+            for rows in align_rows(tensor).split_with_sizes(lengths)
+        ]
+        by_page = torch.unflatten(torch.cat(padded), 0, (-1, native.PAGE_TOKENS))
+        return by_page.transpose(1, 2).flatten(1)
+
+    pages = torch.cat([pages_of(k), pages_of(v)], dim=1)
+    places = torch.randperm(len(pages), device=pages.device)
+    units = (places * (pages[0].nbytes // native.POOL_UNIT)).int()
+    tables = units.split_with_sizes([-(-length // native.PAGE_TOKENS) for length in lengths])
+    return torch.empty_like(pages).index_copy_(0, places, pages), list(tables)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from attention_peers import peers
-from attention_problem import Launches, Packed, Problem
+from attention_problem import Packed, Problem, launches
 from library import Kernels
 from row import DTYPES, TOLERANCES, Row, relative_error
 from timing import Contender
@@ -18,7 +18,6 @@ CHECKED_ROWS = 128
 
 class AttentionRow(Row[torch.Tensor]):
     def __init__(self, row: dict[str, Any], kernels: Kernels) -> None:
-        self._kernels = kernels
         self.dtype = DTYPES[row["dtype"]]
         self.tolerance = TOLERANCES[self.dtype]
         q_lens = row["q_lens"]
@@ -45,8 +44,8 @@ class AttentionRow(Row[torch.Tensor]):
         self._rows, self._heads, self._expected = self._sample_reference()
 
     def ours(self, kernels: Kernels) -> tuple[str, Contender[torch.Tensor]]:
-        launches = Launches(self._problem, kernels, paged=self._paged)
-        return launches.plan.name, Contender(launches)
+        ours = launches(self._problem, kernels, paged=self._paged)
+        return ours.kernel, Contender(ours)
 
     def peers(self) -> dict[str, Callable[[], Contender[torch.Tensor]]]:
         return peers(self._problem)
@@ -90,7 +89,7 @@ class AttentionRow(Row[torch.Tensor]):
 
         def expect(row: int, head: int) -> torch.Tensor:
             index = bisect_right(starts, row) - 1
-            return self._kernels.reference_row(host.batch, index, row - starts[index], head)[0]
+            return host.reference(index, row - starts[index], head)[0]
 
         with ThreadPoolExecutor() as pool:
             return rows, row_heads, torch.stack(list(pool.map(expect, rows, row_heads)))

@@ -3,17 +3,8 @@
 from dataclasses import dataclass
 from itertools import accumulate
 
-import numpy as np
 import torch
-from library import Kernels
-from memory import Memory, align_rows
-from structures import (
-    DTYPE_CODES,
-    Gate,
-    GatedDeltaBatch,
-    GatedDeltaSequence,
-    GatedDeltaShape,
-)
+from library import Kernels, Launches, aligned_view, arguments, native, pack_bits
 
 # out as [tokens, heads, value size], and the states as [sequences, heads, key size, value size].
 OutAndState = tuple[torch.Tensor, torch.Tensor]
@@ -45,80 +36,29 @@ class GatedDelta:
         return len(self.lens), heads, self.k.shape[2], self.v.shape[2]
 
 
-class PackedDelta(Memory):
-    """A request's inputs in the memory of one device, which this keeps alive."""
+class PackedDelta:
+    """A request and its results in the memory of one device."""
 
     def __init__(self, problem: GatedDelta, device: torch.device) -> None:
-        super().__init__(device)
-        q, k, v = problem.q, problem.k, problem.v
-        g, beta, states = (
-            None if tensor is None else self.place(tensor)
-            for tensor in (problem.g, problem.beta, problem.initial_state)
-        )
-        token_mask = None
-        if problem.token_mask is not None:
-            bits = np.packbits(problem.token_mask.cpu().numpy(), bitorder="little")
-            token_mask = self.keep(torch.from_numpy(bits))
-        self.sequences = (GatedDeltaSequence * len(problem.lens))()
-        for index, (row, length) in enumerate(zip(problem.starts, problem.lens, strict=False)):
-            self.sequences[index] = GatedDeltaSequence(
-                row=row,
-                length=length,
-                scale=k.shape[2] ** -0.5 if problem.scale is None else problem.scale,
-                l2norm=problem.l2norm,
-                delta=problem.delta,
-                g=_gate(g, row),
-                beta=_gate(beta, row),
-                token_mask=token_mask,
-                first_mask_bit=row,
-                initial_state=None if states is None else states[index].data_ptr(),
-            )
-        heads = q.shape[1], k.shape[1], v.shape[1]
-        per_channel = g is not None and g.ndim == q.ndim
-        self.batch = GatedDeltaBatch(
-            shape=GatedDeltaShape(
-                DTYPE_CODES[q.dtype], *heads, k.shape[2], v.shape[2], per_channel
-            ),
-            q=self.keep(align_rows(q)),
-            k=self.keep(align_rows(k)),
-            v=self.keep(align_rows(v)),
-            rows=len(q),
-            sequences=self.keep_bytes(bytes(self.sequences)),
-        )
-
-
-class DeltaLaunches:
-    """Every launch that a request needs. Calling it runs them and returns the results."""
-
-    def __init__(self, problem: GatedDelta, kernels: Kernels) -> None:
-        self._kernels = kernels
-        self._packed = packed = PackedDelta(problem, kernels.device)
-        self.plan = kernels.plan_gated_delta(packed.batch.shape, packed.sequences)
+        given = arguments(problem, device)
+        q = given["q"]
+        self._lens = problem.lens
+        self.states = q.new_empty(problem.state_shape, dtype=torch.float32)
         _, state_heads, _, value_size = problem.state_shape
-        out_shape = len(problem.q), max(problem.q.shape[1], state_heads), value_size
-        out = align_rows(problem.q.new_full(out_shape, torch.nan))
-        self._out = out[..., :value_size]
-        self._states = problem.q.new_full(problem.state_shape, torch.nan, dtype=torch.float32)
-        for sequence, state, size in zip(
-            packed.sequences, self._states, self.plan.scratch_bytes, strict=True
-        ):
-            sequence.final_state = state.data_ptr()
-            sequence.scratch = packed.keep(problem.q.new_empty(size, dtype=torch.uint8))
-        packed.batch.out = packed.keep(out)
-        packed.batch.sequences = packed.keep_bytes(bytes(packed.sequences))
-        packed.batch.tiles = packed.keep_bytes(self.plan.tiles)
+        self.out = aligned_view(q.new_empty(len(q), max(q.shape[1], state_heads), value_size))
+        if problem.token_mask is not None:
+            given["token_mask"] = pack_bits(given["token_mask"])
+        self.native = native.GatedDelta(given | {"out": self.out, "states": self.states})
 
-    def __call__(self) -> OutAndState:
-        batch = GatedDeltaBatch.from_buffer_copy(self._packed.batch)
-        for batch.phase, batch.tile_count in self.plan.launches:
-            self._kernels.run_gated_delta(self.plan, batch)
-            batch.tiles += batch.tile_count * self.plan.tile_bytes
-        return self._out, self._states
+    def reference(self, sequence: int, head: int, columns: range) -> OutAndState:
+        """Some columns of one output head's out and state in float64, if the device is the CPU."""
+        out = torch.empty(self._lens[sequence], len(columns), dtype=torch.float64)
+        state = torch.empty(self.states.shape[2], len(columns), dtype=torch.float64)
+        self.native.reference(sequence, head, columns.start, len(columns), out, state)
+        return out, state
 
 
-def _gate(tensor: torch.Tensor | None, row: int) -> Gate:
-    if tensor is None:
-        return Gate()
-    start = tensor.data_ptr() + row * tensor.stride(0) * tensor.element_size()
-    head_stride = tensor.stride(1) if tensor.shape[1] > 1 else 0
-    return Gate(start, DTYPE_CODES[tensor.dtype], tensor.stride(0), head_stride)
+def delta_launches(problem: GatedDelta, kernels: Kernels) -> Launches[OutAndState]:
+    packed = PackedDelta(problem, kernels.device)
+    results = packed.out.fill_(torch.nan), packed.states.fill_(torch.nan)
+    return Launches(packed.native, results, kernels)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from gated_delta_peers import FLA, fla, has_fla
-from gated_delta_problem import DeltaLaunches, GatedDelta, OutAndState, PackedDelta
+from gated_delta_problem import GatedDelta, OutAndState, PackedDelta, delta_launches
 from library import Kernels
 from row import DTYPES, OURS, TOLERANCES, Row, relative_error
 from timing import Contender
@@ -56,12 +56,12 @@ class GatedDeltaRow(Row[OutAndState]):
             )
             for first in random.choices(range(size - width + 1), k=CHECKED_SAMPLES)
         ]
-        self._expected = self._sample_reference(kernels)
+        self._expected = self._sample_reference()
 
     def ours(self, kernels: Kernels) -> tuple[str, Contender[OutAndState]]:
-        launches = DeltaLaunches(self._problem, kernels)
-        self._scratch_bytes = sum(launches.plan.scratch_bytes)
-        return launches.plan.name, Contender(launches)
+        launches = delta_launches(self._problem, kernels)
+        self._scratch_bytes = launches.workspace.nbytes
+        return launches.kernel, Contender(launches)
 
     def peers(self) -> dict[str, Callable[[], Contender[OutAndState]]]:
         return {FLA: lambda: fla(self._problem)} if self._problem.q.is_cuda and has_fla() else {}
@@ -110,12 +110,11 @@ class GatedDeltaRow(Row[OutAndState]):
             relative_error(torch.cat(states).cpu(), self._expected[1]),
         )
 
-    def _sample_reference(self, kernels: Kernels) -> OutAndState:
+    def _sample_reference(self) -> OutAndState:
         host = PackedDelta(self._problem, torch.device("cpu"))
 
         def expect(sample: Sample) -> OutAndState:
-            where = sample.sequence, sample.head, sample.columns
-            return kernels.reference_gated_delta(host.batch, *where)
+            return host.reference(sample.sequence, sample.head, sample.columns)
 
         with ThreadPoolExecutor() as pool:
             outs, states = zip(*pool.map(expect, self._samples), strict=True)

@@ -66,8 +66,8 @@ def with_dtype(row: dict[str, Any], dtype: str) -> dict[str, Any]:
     return row | {"dtype": dtype}
 
 
-def measure(row: dict[str, Any], library: Path, *, with_peers: bool, sm80: bool) -> Result:
-    kernels = Kernels(library, device_of(row), **(OLDER_GPU if sm80 else {}))
+def measure(row: dict[str, Any], *, with_peers: bool, sm80: bool) -> Result:
+    kernels = Kernels(device_of(row), **(OLDER_GPU if sm80 else {}))
     workload = make_row(row, kernels)
     kernel, ours = workload.ours(kernels)
     builders = workload.peers() if with_peers else {}
@@ -136,7 +136,6 @@ def main() -> int:
         epilog=f"./run bench {SWEEP} times softmax over many row lengths, and has its own --help.",
     )
     parser.add_argument("rows", nargs="*", metavar="ROW", help="default: all that can run here")
-    parser.add_argument("--library", type=Path, required=True, help="libattnd_bench.so")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--dtype", choices=DTYPES, help="replaces each row's own")
     parser.add_argument("--threads", type=int, help="CPU threads, for attnd and PyTorch alike")
@@ -176,11 +175,7 @@ def main() -> int:
         row = with_dtype(rows[name], arguments.dtype) if arguments.dtype else rows[name]
         seeds = range(arguments.seed, arguments.seed + arguments.nearby)
         for each in row, *(draw_nearby(row, seed) for seed in seeds if row["op"] == "attention"):
-            results.append(
-                measure(
-                    each, arguments.library, with_peers=not arguments.no_peers, sm80=arguments.sm80
-                )
-            )
+            results.append(measure(each, with_peers=not arguments.no_peers, sm80=arguments.sm80))
             print_result(results[-1])
     print(*dict.fromkeys(result.hardware for result in results), sep="\n")
     if arguments.json:

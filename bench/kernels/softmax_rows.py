@@ -8,7 +8,7 @@ import torch
 from library import Kernels
 from row import DTYPES, TOLERANCES, Row
 from softmax_peers import peers
-from softmax_problem import Softmax, SoftmaxLaunch, reference
+from softmax_problem import Softmax, launches, reference
 from timing import Contender
 
 CHECKED_LINES = 128
@@ -40,11 +40,11 @@ class SoftmaxRow(Row[torch.Tensor]):
         sample = Softmax(
             self._sample(x), None if mask is None else self._sample(mask), self._softmax.scale
         )
-        self._expected = reference(sample, kernels)
+        self._expected = reference(sample)
 
     def ours(self, kernels: Kernels) -> tuple[str, Contender[torch.Tensor]]:
-        launch = SoftmaxLaunch(self._softmax, kernels)
-        return launch.strategy, Contender(launch)
+        ours = launches(self._softmax, kernels)
+        return ours.kernel, Contender(ours)
 
     def peers(self) -> dict[str, Callable[[], Contender[torch.Tensor]]]:
         return peers(self._softmax)

@@ -105,7 +105,6 @@ def print_point(result: dict[str, Any], copy: float) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./run bench softmax-sweep", description=__doc__)
-    parser.add_argument("--library", type=Path, required=True, help="libattnd_bench.so")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--lengths", type=int, nargs="+", default=LENGTHS, metavar="N")
     parser.add_argument("--dtypes", choices=DTYPES, nargs="+", default=["f32", "bf16"])
@@ -116,7 +115,7 @@ def main() -> int:
     if not torch.cuda.is_available():
         parser.error("the sweep needs a GPU")
 
-    variants = {name: Kernels(arguments.library, GPU, **limits) for name, limits in LIMITS.items()}
+    variants = {name: Kernels(GPU, **limits) for name, limits in LIMITS.items()}
     points = [make_point(n, dtype) for dtype in arguments.dtypes for n in arguments.lengths]
     if not arguments.no_peers:
         compile_ahead(points)

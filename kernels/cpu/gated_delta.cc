@@ -74,10 +74,6 @@ absl::Status GatedDelta::Run(const GatedDeltaBatch& batch, StreamHandle /*stream
   double seconds = 0;
   for (const GatedDeltaTile& tile : std::span(batch.tiles, batch.tile_count)) {
     const GatedDeltaSequence& sequence = batch.sequences[tile.sequence];
-    if (sequence.segments() > 1) {
-      return absl::InvalidArgumentError(
-          "a sequence has a segment_length, but the CPU kernel needs the 0 that its Traits give");
-    }
     seconds += traits.seconds_per_tile + traits.seconds_per_token * sequence.length;
   }
   const int32_t columns = HWY_DYNAMIC_DISPATCH(SliceColumns)(batch, pool_->threads());

@@ -112,7 +112,6 @@ absl::Status Softmax::Run(std::span<const SoftmaxProblem> problems, void* scratc
   auto* free_scratch = static_cast<std::byte*>(scratch);
   double seconds = 0;
   for (const SoftmaxProblem& problem : problems) {
-    if (absl::Status status = CheckSoftmax(problem); !status.ok()) return status;
     SoftmaxPlan& plan =
         plans.emplace_back(HWY_DYNAMIC_DISPATCH(PlanSoftmax)(problem, pool_->threads()));
     plan.scratch = reinterpret_cast<float*>(free_scratch);

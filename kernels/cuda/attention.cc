@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "absl/functional/function_ref.h"
-#include "absl/strings/str_cat.h"
 #include "kernels/cuda/attention/launch.h"
 #include "kernels/cuda/attention/tile_sizes.h"
 
@@ -12,9 +11,6 @@ namespace {
 
 // 32k keys of 8 heads then fill an H100, and the parts are under 1% of what is read.
 constexpr int32_t kSplitKeys = 1024;
-
-// Up to here, the time that large tiles lose at a sequence's ends outweighs their speed.
-constexpr int32_t kLongestShortKeys = 1024;
 
 // A block does `flops` operations for each key, `keys_per_step` keys at a time, at `rate` a second.
 AttentionTraits TraitsOf(TileShape tile, int blocks, double flops, int keys_per_step, double rate) {
@@ -72,15 +68,10 @@ AttentionTraits PrefillAttention::Traits(const AttentionShape& shape) const {
 }
 
 absl::Status PrefillAttention::Run(const AttentionBatch& batch, StreamHandle stream) const {
-  const TileSizes* sizes = SizesFor(batch.shape);
-  if (sizes == nullptr) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the ", name(), " kernel does not take this dtype, head size or GPU"));
-  }
   return RunPhase(*this, batch, false, stream, [&](cudaStream_t queue) {
     if (kind_ == Kind::kAmpere) return LaunchAmpereAttention(batch, queue);
     const auto launch = kind_ == Kind::kHopper ? LaunchHopperAttention : LaunchShortHopperAttention;
-    return launch(batch, multiprocessors_ * sizes->blocks, queue);
+    return launch(batch, multiprocessors_ * SizesFor(batch.shape)->blocks, queue);
   });
 }
 
@@ -108,10 +99,6 @@ AttentionTraits DecodeAttention::Traits(const AttentionShape& shape) const {
 }
 
 absl::Status DecodeAttention::Run(const AttentionBatch& batch, StreamHandle stream) const {
-  if (!Takes(batch.shape)) {
-    return absl::InvalidArgumentError(
-        "the decode kernel needs float16 or bfloat16, and head sizes up to 256");
-  }
   return RunPhase(*this, batch, has_early_launch_, stream,
                   [&](cudaStream_t queue) { return LaunchDecodeAttention(batch, queue); });
 }
@@ -130,15 +117,6 @@ AttentionTraits GeneralAttention::Traits(const AttentionShape& shape) const {
 absl::Status GeneralAttention::Run(const AttentionBatch& batch, StreamHandle stream) const {
   return RunPhase(*this, batch, false, stream,
                   [&](cudaStream_t queue) { return LaunchGeneralAttention(batch, queue); });
-}
-
-const AttentionKernel& AttentionKernels::For(const AttentionShape& shape,
-                                             const AttentionExtent& extent) const {
-  if (DecodeAttention::Takes(shape) && DecodeAttention::Suits(shape, extent)) return decode_;
-  if (short_hopper_.Takes(shape) && extent.keys <= kLongestShortKeys) return short_hopper_;
-  if (hopper_.Takes(shape)) return hopper_;
-  if (ampere_.Takes(shape)) return ampere_;
-  return general_;
 }
 
 }  // namespace attnd::cuda

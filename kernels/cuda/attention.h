@@ -6,6 +6,7 @@
 
 #include "kernels/attention_kernel.h"
 #include "kernels/cuda/gpu.h"
+#include "kernels/problem.h"
 
 namespace attnd::cuda {
 
@@ -71,27 +72,6 @@ class GeneralAttention final : public AttentionKernel {
 
  private:
   int multiprocessors_;
-};
-
-// All of them, for one GPU.
-class AttentionKernels {
- public:
-  explicit AttentionKernels(const Gpu& gpu)
-      : hopper_(gpu, PrefillAttention::Kind::kHopper),
-        short_hopper_(gpu, PrefillAttention::Kind::kShortHopper),
-        ampere_(gpu, PrefillAttention::Kind::kAmpere),
-        decode_(gpu),
-        general_(gpu) {}
-
-  // The fastest for one request.
-  const AttentionKernel& For(const AttentionShape& shape, const AttentionExtent& extent) const;
-
- private:
-  PrefillAttention hopper_;
-  PrefillAttention short_hopper_;
-  PrefillAttention ampere_;
-  DecodeAttention decode_;
-  GeneralAttention general_;
 };
 
 }  // namespace attnd::cuda

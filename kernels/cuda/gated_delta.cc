@@ -9,16 +9,10 @@
 namespace attnd::cuda {
 namespace {
 
-// Up to here, moving the state takes longer than the recurrent kernel's arithmetic.
-constexpr int32_t kLongestDecode = 4;
 constexpr int32_t kMostSegments = 128;
 // The join's time for each segment, and what it and its launch cost in any case.
 constexpr double kJoinSecondsPerSegment = 1.5e-6;
 constexpr double kJoinSeconds = 1e-5;
-
-int32_t Longest(std::span<const int32_t> lengths) {
-  return lengths.empty() ? 0 : std::ranges::max(lengths);
-}
 
 // At this length, a segment's summaries take no more memory than its q, k and v.
 int64_t ShortestSegment(const GatedDeltaShape& shape) {
@@ -45,7 +39,7 @@ GatedDeltaTraits ChunkedGatedDelta::Traits(const GatedDeltaShape& shape,
                            .summary_share = 1.03};
   // Segments cost twice the work, so they pay only where most of the GPU would stand idle.
   if (std::ssize(lengths) * shape.out_heads() > multiprocessors_ / 2) return best;
-  const int32_t longest = Longest(lengths);
+  const int32_t longest = lengths.empty() ? 0 : std::ranges::max(lengths);
   double best_seconds = EstimateSeconds(shape, best, lengths);
   GatedDeltaTraits cut = best;
   cut.path = "context-parallel";
@@ -62,11 +56,6 @@ GatedDeltaTraits ChunkedGatedDelta::Traits(const GatedDeltaShape& shape,
 }
 
 absl::Status ChunkedGatedDelta::Run(const GatedDeltaBatch& batch, StreamHandle stream) const {
-  if (!Takes(batch.shape)) {
-    return absl::InvalidArgumentError(
-        "the chunked kernel needs sm_90, float16 or bfloat16, gates per head and sizes up to 128");
-  }
-  if (batch.tile_count == 0) return absl::OkStatus();
   const auto launch =
       batch.phase == GatedDeltaPhase::kJoin ? LaunchJoinSegments : LaunchChunkedGatedDelta;
   return ToStatus(launch(batch, static_cast<cudaStream_t>(stream)),
@@ -85,20 +74,9 @@ GatedDeltaTraits RecurrentGatedDelta::Traits(const GatedDeltaShape& shape,
 }
 
 absl::Status RecurrentGatedDelta::Run(const GatedDeltaBatch& batch, StreamHandle stream) const {
-  if (batch.phase != GatedDeltaPhase::kOutput) {
-    return absl::InvalidArgumentError("the recurrent kernel runs sequences whole");
-  }
-  if (batch.tile_count == 0) return absl::OkStatus();
   const auto launch = tuning_ == Tuning::kDecode ? LaunchDecodeGatedDelta : LaunchGeneralGatedDelta;
   return ToStatus(launch(batch, static_cast<cudaStream_t>(stream)),
                   "launching the recurrent gated delta kernel");
-}
-
-const GatedDeltaKernel& GatedDeltaKernels::For(const GatedDeltaShape& shape,
-                                               std::span<const int32_t> lengths) const {
-  if (Longest(lengths) <= kLongestDecode) return decode_;
-  if (chunked_.Takes(shape)) return chunked_;
-  return general_;
 }
 
 }  // namespace attnd::cuda

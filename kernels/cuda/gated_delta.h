@@ -47,23 +47,6 @@ class RecurrentGatedDelta final : public GatedDeltaKernel {
   Tuning tuning_;
 };
 
-// All of them, for one GPU. Each runs on the calling thread's current GPU.
-class GatedDeltaKernels {
- public:
-  explicit GatedDeltaKernels(const Gpu& gpu)
-      : chunked_(gpu),
-        decode_(gpu, RecurrentGatedDelta::Tuning::kDecode),
-        general_(gpu, RecurrentGatedDelta::Tuning::kGeneral) {}
-
-  // The fastest for one request, whose sequences have these lengths.
-  const GatedDeltaKernel& For(const GatedDeltaShape& shape, std::span<const int32_t> lengths) const;
-
- private:
-  ChunkedGatedDelta chunked_;
-  RecurrentGatedDelta decode_;
-  RecurrentGatedDelta general_;
-};
-
 }  // namespace attnd::cuda
 
 #endif  // ATTND_KERNELS_CUDA_GATED_DELTA_H_

@@ -13,10 +13,6 @@
 namespace attnd::cuda {
 namespace {
 
-bool IsEmpty(const SoftmaxProblem& problem) {
-  return problem.line_length() == 0 || problem.line_count() == 0;
-}
-
 std::string_view NameOf(SoftmaxStrategy strategy) {
   switch (strategy) {
     case SoftmaxStrategy::kShortRows:
@@ -80,7 +76,6 @@ Softmax::Softmax(Gpu gpu) : gpu_(std::move(gpu)) {
 SoftmaxTraits Softmax::Traits(const SoftmaxProblem& problem) const {
   // The strided kernel on a modest GPU.
   constexpr double kElementsPerSecond = 1e10;
-  if (IsEmpty(problem)) return {.strategy = NameOf(SoftmaxStrategy::kRegisters)};
   const SoftmaxPlan plan = PlanSoftmax(problem, gpu_);
   return {.strategy = NameOf(plan.variant.strategy),
           .scratch_bytes = ScratchBytes(plan),
@@ -89,14 +84,12 @@ SoftmaxTraits Softmax::Traits(const SoftmaxProblem& problem) const {
 
 absl::Status Softmax::Run(std::span<const SoftmaxProblem> problems, void* scratch,
                           StreamHandle stream) const {
-  for (const SoftmaxProblem& problem : problems) ABSL_RETURN_IF_ERROR(CheckSoftmax(problem));
   const auto start = [&](const SoftmaxLaunch& launch) {
     return ToStatus(Start(launch, gpu_, static_cast<cudaStream_t>(stream)), "launching a softmax");
   };
   std::map<SoftmaxVariant, SoftmaxLaunch> launches;
   auto* free_scratch = static_cast<std::byte*>(scratch);
   for (const SoftmaxProblem& problem : problems) {
-    if (IsEmpty(problem)) continue;
     const SoftmaxPlan plan = PlanSoftmax(problem, gpu_);
     SoftmaxLaunch& launch = launches[plan.variant];
     if (!HasRoom(launch, plan)) {

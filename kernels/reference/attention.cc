@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/pages.h"
+#include "kernels/reference/kernels.h"
 #include "kernels/reference/mask_value.h"
 
 namespace attnd::reference {

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "kernels/attention.h"
-#include "kernels/attention_kernel.h"
 #include "kernels/reference/score.h"
 
 namespace attnd::reference {
@@ -22,14 +21,6 @@ std::vector<Score> ScoreRow(const AttentionBatch& batch, const AttentionSequence
                             int32_t query, int32_t head);
 double WeighValues(const AttentionBatch& batch, const AttentionSequence& sequence, int32_t head,
                    std::span<const Score> scores, std::span<double> out);
-
-// AttendRow for each tile, on the calling thread, rounded to the batch's dtype.
-class Attention final : public AttentionKernel {
- public:
-  std::string_view name() const override { return "reference"; }
-  AttentionTraits Traits(const AttentionShape& shape) const override;
-  absl::Status Run(const AttentionBatch& batch, StreamHandle stream) const override;
-};
 
 }  // namespace attnd::reference
 

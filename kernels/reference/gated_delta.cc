@@ -5,6 +5,8 @@
 #include <numeric>
 #include <vector>
 
+#include "kernels/reference/kernels.h"
+
 namespace attnd::reference {
 namespace {
 

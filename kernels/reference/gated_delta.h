@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <span>
 
-#include "kernels/gated_delta_kernel.h"
+#include "kernels/gated_delta.h"
 
 namespace attnd::reference {
 
@@ -21,14 +21,6 @@ struct Columns {
 // the sequence's final_state, segment_length or scratch.
 void GatedDeltaHead(const GatedDeltaBatch& batch, const GatedDeltaSequence& sequence, int32_t head,
                     Columns columns, std::span<double> out, std::span<double> state);
-
-// GatedDeltaHead for each tile, on the calling thread, rounded to the batch's dtype.
-class GatedDelta final : public GatedDeltaKernel {
- public:
-  GatedDeltaTraits Traits(const GatedDeltaShape& shape,
-                          std::span<const int32_t> lengths) const override;
-  absl::Status Run(const GatedDeltaBatch& batch, StreamHandle stream) const override;
-};
 
 }  // namespace attnd::reference
 

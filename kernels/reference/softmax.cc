@@ -4,6 +4,7 @@
 #include <cmath>
 #include <vector>
 
+#include "kernels/reference/kernels.h"
 #include "kernels/reference/mask_value.h"
 
 namespace attnd::reference {
@@ -45,8 +46,6 @@ SoftmaxTraits Softmax::Traits(const SoftmaxProblem& problem) const {
 absl::Status Softmax::Run(std::span<const SoftmaxProblem> problems, void* /*scratch*/,
                           StreamHandle /*stream*/) const {
   for (const SoftmaxProblem& problem : problems) {
-    if (absl::Status status = CheckSoftmax(problem); !status.ok()) return status;
-    if (problem.line_count() == 0 || problem.line_length() == 0) continue;
     std::vector<double> out(problem.line_length());
     for (uint32_t line = 0; line < problem.line_count(); ++line) {
       SoftmaxLine(problem, line, out);

@@ -6,7 +6,7 @@
 #include <span>
 
 #include "kernels/reference/score.h"
-#include "kernels/softmax_kernel.h"
+#include "kernels/softmax.h"
 
 namespace attnd::reference {
 
@@ -15,14 +15,6 @@ Score SoftmaxScore(const SoftmaxProblem& problem, const SoftmaxIndex& at);
 // Computes one line from host memory into `out`, which has line_length() elements. Does not use
 // the problem's own `out`.
 void SoftmaxLine(const SoftmaxProblem& problem, uint32_t line, std::span<double> out);
-
-// SoftmaxLine for each line, on the calling thread, rounded to the problem's dtype.
-class Softmax final : public SoftmaxKernel {
- public:
-  SoftmaxTraits Traits(const SoftmaxProblem& problem) const override;
-  absl::Status Run(std::span<const SoftmaxProblem> problems, void* scratch,
-                   StreamHandle stream) const override;
-};
 
 }  // namespace attnd::reference
 

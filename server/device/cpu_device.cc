@@ -9,10 +9,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/cpu/attention.h"
-#include "kernels/cpu/copy.h"
-#include "kernels/cpu/gated_delta.h"
-#include "kernels/cpu/softmax.h"
+#include "kernels/cpu/kernels.h"
 #include "kernels/cpu/thread_pool.h"
 #include "server/device/machine.h"
 #include "server/device/spread.h"
@@ -80,10 +77,6 @@ class CpuDevice final : public Device {
         memory_(mapping.first(batch_bytes)),
         cache_memory_(mapping.last(cache_bytes)),
         pool_(threads),
-        attention_(pool_),
-        softmax_(pool_),
-        gated_delta_(pool_),
-        copier_(pool_),
         slots_(slots, CpuSlot(pool_)) {}
   ~CpuDevice() override { munmap(mapping_.data(), mapping_.size()); }
 
@@ -95,26 +88,14 @@ class CpuDevice final : public Device {
   std::span<std::byte> cache_memory() const override { return cache_memory_; }
   int slot_count() const override { return static_cast<int>(slots_.size()); }
   Slot& slot(int index) override { return slots_[index]; }
-  const AttentionKernel& AttentionKernelFor(const AttentionShape& /*shape*/,
-                                            const AttentionExtent& /*extent*/) const override {
-    return attention_;
-  }
-  const SoftmaxKernel& softmax_kernel() const override { return softmax_; }
-  const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& /*shape*/,
-                                              std::span<const int32_t> /*lengths*/) const override {
-    return gated_delta_;
-  }
-  const CopyKernel& copy_kernel() const override { return copier_; }
+  const Kernels& kernels() const override { return *kernels_; }
 
  private:
   std::span<std::byte> mapping_;
   std::span<std::byte> memory_;
   std::span<std::byte> cache_memory_;
   cpu::ThreadPool pool_;
-  cpu::Attention attention_;
-  cpu::Softmax softmax_;
-  cpu::GatedDelta gated_delta_;
-  cpu::Copier copier_;
+  std::unique_ptr<const Kernels> kernels_ = cpu::MakeKernels(pool_);
   std::vector<CpuSlot> slots_;
 };
 

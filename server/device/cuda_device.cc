@@ -11,12 +11,8 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "kernels/cuda/attention.h"
-#include "kernels/cuda/copy.h"
 #include "kernels/cuda/copy/launch.h"
-#include "kernels/cuda/gated_delta.h"
-#include "kernels/cuda/gpu.h"
-#include "kernels/cuda/softmax.h"
+#include "kernels/cuda/kernels.h"
 #include "server/device/machine.h"
 #include "server/device/spread.h"
 
@@ -225,7 +221,7 @@ class CudaSlot final : public Slot {
 class CudaDevice final : public Device {
  public:
   CudaDevice(int ordinal, const cuda::Gpu& gpu)
-      : ordinal_(ordinal), gpu_(gpu), attention_(gpu), softmax_(gpu), gated_delta_(gpu) {}
+      : ordinal_(ordinal), gpu_(gpu), kernels_(cuda::MakeKernels(gpu)) {}
 
   absl::Status Open(const CudaDeviceOptions& options) {
     if (absl::Status status = ReserveMemory(options); !status.ok()) return status;
@@ -276,16 +272,7 @@ class CudaDevice final : public Device {
   }
   int slot_count() const override { return static_cast<int>(slots_.size()); }
   Slot& slot(int index) override { return *slots_[index]; }
-  const AttentionKernel& AttentionKernelFor(const AttentionShape& shape,
-                                            const AttentionExtent& extent) const override {
-    return attention_.For(shape, extent);
-  }
-  const SoftmaxKernel& softmax_kernel() const override { return softmax_; }
-  const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& shape,
-                                              std::span<const int32_t> lengths) const override {
-    return gated_delta_.For(shape, lengths);
-  }
-  const CopyKernel& copy_kernel() const override { return copier_; }
+  const Kernels& kernels() const override { return *kernels_; }
 
  private:
   struct Reserved {
@@ -319,10 +306,7 @@ class CudaDevice final : public Device {
 
   int ordinal_;
   cuda::Gpu gpu_;
-  cuda::AttentionKernels attention_;
-  cuda::Softmax softmax_;
-  cuda::GatedDeltaKernels gated_delta_;
-  cuda::Copier copier_;
+  std::unique_ptr<const Kernels> kernels_;
   Reserved memory_;
   Reserved cache_memory_;
   PinnedMemory pinned_;

@@ -12,10 +12,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "kernels/attention_kernel.h"
-#include "kernels/copy_kernel.h"
-#include "kernels/gated_delta_kernel.h"
-#include "kernels/softmax_kernel.h"
+#include "kernels/kernels.h"
 
 namespace attnd {
 
@@ -88,13 +85,7 @@ class Device {
   virtual int slot_count() const = 0;
   virtual Slot& slot(int index) = 0;
 
-  virtual const AttentionKernel& AttentionKernelFor(const AttentionShape& shape,
-                                                    const AttentionExtent& extent) const = 0;
-  virtual const SoftmaxKernel& softmax_kernel() const = 0;
-  // `lengths` are those of one request's sequences.
-  virtual const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& shape,
-                                                      std::span<const int32_t> lengths) const = 0;
-  virtual const CopyKernel& copy_kernel() const = 0;
+  virtual const Kernels& kernels() const = 0;
 };
 
 // Null if none of them has a need to.

@@ -226,17 +226,7 @@ class FakeDeviceImpl final : public FakeDevice {
   }
   int slot_count() const override { return static_cast<int>(slots_.size()); }
   Slot& slot(int index) override { return slots_[index]; }
-  const AttentionKernel& AttentionKernelFor(const AttentionShape& /*shape*/,
-                                            const AttentionExtent& /*extent*/) const override {
-    return attention_;
-  }
-  const SoftmaxKernel& softmax_kernel() const override { return softmax_; }
-  const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& /*shape*/,
-                                              std::span<const int32_t> lengths) const override {
-    const bool decodes = std::ranges::all_of(lengths, [](int32_t length) { return length <= 1; });
-    return decodes ? decode_ : prefill_;
-  }
-  const CopyKernel& copy_kernel() const override { return copier_; }
+  const Kernels& kernels() const override { return *kernels_; }
 
   void Hold() override { controls_.SetHeld(true); }
   void Release() override { controls_.SetHeld(false); }
@@ -263,11 +253,7 @@ class FakeDeviceImpl final : public FakeDevice {
   PoisonedMemory memory_;
   PoisonedMemory cache_memory_;
   Controls controls_;
-  FakeAttention attention_;
-  FakeSoftmax softmax_;
-  FakeGatedDelta decode_{"decode"};
-  FakeGatedDelta prefill_{"prefill"};
-  FakeCopier copier_;
+  std::unique_ptr<const Kernels> kernels_ = MakeFakeKernels();
   std::deque<FakeSlot> slots_;
 };
 

@@ -6,9 +6,7 @@
 
 #include "absl/status/status_macros.h"
 #include "kernels/gated_delta_schedule.h"
-#include "kernels/reference/attention.h"
-#include "kernels/reference/gated_delta.h"
-#include "kernels/reference/softmax.h"
+#include "kernels/reference/kernels.h"
 
 namespace attnd {
 namespace {
@@ -39,80 +37,126 @@ absl::Status RunTile(GatedDeltaBatch batch, const GatedDeltaTile& tile) {
   return absl::OkStatus();
 }
 
+class FakeAttention final : public AttentionKernel {
+ public:
+  std::string_view name() const override { return "reference"; }
+
+  AttentionTraits Traits(const AttentionShape& shape) const override {
+    return reference::Attention().Traits(shape);
+  }
+
+  absl::Status Run(const AttentionBatch& batch, StreamHandle stream) const override {
+    const auto run = [batch]() -> absl::Status {
+      if (*batch.tile_counter != 0) return absl::InternalError("the tile counter is not 0");
+      ABSL_RETURN_IF_ERROR(CheckAligned(batch.q, batch.k, batch.v, batch.out));
+      return reference::Attention().Run(batch, nullptr);
+    };
+    static_cast<FakeStream*>(stream)->QueueKernel(run, batch.shape.dtype, batch.out);
+    return absl::OkStatus();
+  }
+};
+
+class FakeSoftmax final : public SoftmaxKernel {
+ public:
+  SoftmaxTraits Traits(const SoftmaxProblem& problem) const override {
+    SoftmaxTraits traits = reference::Softmax().Traits(problem);
+    if (problem.line_length() > 1000) {
+      traits.strategy = "scratch";
+      traits.scratch_bytes = 1024 * problem.line_count();
+    }
+    return traits;
+  }
+
+  absl::Status Run(std::span<const SoftmaxProblem> problems, void* scratch,
+                   StreamHandle stream) const override {
+    int64_t scratch_bytes = 0;
+    for (const SoftmaxProblem& problem : problems) {
+      ABSL_RETURN_IF_ERROR(CheckAligned(problem.x, problem.out, problem.mask.data, scratch));
+      scratch_bytes += Traits(problem).scratch_bytes;
+    }
+    const auto run = [=, copies = std::vector(problems.begin(), problems.end())] {
+      absl::Status status = reference::Softmax().Run(copies, nullptr, nullptr);
+      Poison(scratch, scratch_bytes);
+      return status;
+    };
+    static_cast<FakeStream*>(stream)->QueueKernel(run, problems.front().dtype,
+                                                  problems.front().out);
+    return absl::OkStatus();
+  }
+};
+
+class FakeGatedDelta final : public GatedDeltaKernel {
+ public:
+  explicit FakeGatedDelta(std::string_view path) : path_(path) {}
+
+  GatedDeltaTraits Traits(const GatedDeltaShape& shape,
+                          std::span<const int32_t> lengths) const override {
+    GatedDeltaTraits traits = reference::GatedDelta().Traits(shape, lengths);
+    const bool cut = std::ranges::any_of(lengths, [](int32_t length) { return length > 256; });
+    traits.path = cut ? "segments" : path_;
+    traits.segment_length = cut ? 128 : 0;
+    return traits;
+  }
+
+  absl::Status Run(const GatedDeltaBatch& batch, StreamHandle stream) const override {
+    const auto run = [batch] {
+      absl::Status status;
+      for (const GatedDeltaTile& tile : std::span(batch.tiles, batch.tile_count)) {
+        status.Update(RunTile(batch, tile));
+      }
+      return status;
+    };
+    static_cast<FakeStream*>(stream)->QueueKernel(run, batch.shape.dtype, batch.out);
+    return absl::OkStatus();
+  }
+
+ private:
+  std::string_view path_;
+};
+
+class FakeCopier final : public CopyKernel {
+ public:
+  double SecondsPerByte() const override { return 1e-9; }
+
+  absl::Status Run(const Copy* copies, int32_t count, StreamHandle stream) const override {
+    const auto run = [=]() -> absl::Status {
+      for (int32_t i = count - 1; i >= 0; --i) {
+        const Copy& copy = copies[i];
+        ABSL_RETURN_IF_ERROR(
+            CheckAligned(copies, copy.from.data, copy.to.data, copy.to.data + copy.bytes));
+        copy.RunOnHost();
+      }
+      return absl::OkStatus();
+    };
+    static_cast<FakeStream*>(stream)->QueueKernel(run, DType::kFloat32, nullptr);
+    return absl::OkStatus();
+  }
+};
+
+class FakeKernels final : public Kernels {
+ public:
+  const AttentionKernel& AttentionKernelFor(const AttentionShape& /*shape*/,
+                                            const AttentionExtent& /*extent*/) const override {
+    return attention_;
+  }
+  const SoftmaxKernel& softmax_kernel() const override { return softmax_; }
+  const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& /*shape*/,
+                                              std::span<const int32_t> lengths) const override {
+    const bool decodes = std::ranges::all_of(lengths, [](int32_t length) { return length <= 1; });
+    return decodes ? decode_ : prefill_;
+  }
+  const CopyKernel& copy_kernel() const override { return copier_; }
+
+ private:
+  FakeAttention attention_;
+  FakeSoftmax softmax_;
+  FakeGatedDelta decode_{"decode"};
+  FakeGatedDelta prefill_{"prefill"};
+  FakeCopier copier_;
+};
+
 }  // namespace
 
-AttentionTraits FakeAttention::Traits(const AttentionShape& shape) const {
-  return reference::Attention().Traits(shape);
-}
-
-absl::Status FakeAttention::Run(const AttentionBatch& batch, StreamHandle stream) const {
-  const auto run = [batch]() -> absl::Status {
-    if (*batch.tile_counter != 0) return absl::InternalError("the tile counter is not 0");
-    ABSL_RETURN_IF_ERROR(CheckAligned(batch.q, batch.k, batch.v, batch.out));
-    return reference::Attention().Run(batch, nullptr);
-  };
-  static_cast<FakeStream*>(stream)->QueueKernel(run, batch.shape.dtype, batch.out);
-  return absl::OkStatus();
-}
-
-SoftmaxTraits FakeSoftmax::Traits(const SoftmaxProblem& problem) const {
-  SoftmaxTraits traits = reference::Softmax().Traits(problem);
-  if (problem.line_length() > 1000) {
-    traits.strategy = "scratch";
-    traits.scratch_bytes = 1024 * problem.line_count();
-  }
-  return traits;
-}
-
-absl::Status FakeSoftmax::Run(std::span<const SoftmaxProblem> problems, void* scratch,
-                              StreamHandle stream) const {
-  int64_t scratch_bytes = 0;
-  for (const SoftmaxProblem& problem : problems) {
-    ABSL_RETURN_IF_ERROR(CheckAligned(problem.x, problem.out, problem.mask.data, scratch));
-    scratch_bytes += Traits(problem).scratch_bytes;
-  }
-  const auto run = [=, copies = std::vector(problems.begin(), problems.end())] {
-    absl::Status status = reference::Softmax().Run(copies, nullptr, nullptr);
-    Poison(scratch, scratch_bytes);
-    return status;
-  };
-  static_cast<FakeStream*>(stream)->QueueKernel(run, problems.front().dtype, problems.front().out);
-  return absl::OkStatus();
-}
-
-GatedDeltaTraits FakeGatedDelta::Traits(const GatedDeltaShape& shape,
-                                        std::span<const int32_t> lengths) const {
-  GatedDeltaTraits traits = reference::GatedDelta().Traits(shape, lengths);
-  const bool cut = std::ranges::any_of(lengths, [](int32_t length) { return length > 256; });
-  traits.path = cut ? "segments" : path_;
-  traits.segment_length = cut ? 128 : 0;
-  return traits;
-}
-
-absl::Status FakeGatedDelta::Run(const GatedDeltaBatch& batch, StreamHandle stream) const {
-  const auto run = [batch] {
-    absl::Status status;
-    for (const GatedDeltaTile& tile : std::span(batch.tiles, batch.tile_count)) {
-      status.Update(RunTile(batch, tile));
-    }
-    return status;
-  };
-  static_cast<FakeStream*>(stream)->QueueKernel(run, batch.shape.dtype, batch.out);
-  return absl::OkStatus();
-}
-
-absl::Status FakeCopier::Run(const Copy* copies, int32_t count, StreamHandle stream) const {
-  const auto run = [=]() -> absl::Status {
-    for (int32_t i = count - 1; i >= 0; --i) {
-      const Copy& copy = copies[i];
-      ABSL_RETURN_IF_ERROR(
-          CheckAligned(copies, copy.from.data, copy.to.data, copy.to.data + copy.bytes));
-      copy.RunOnHost();
-    }
-    return absl::OkStatus();
-  };
-  static_cast<FakeStream*>(stream)->QueueKernel(run, DType::kFloat32, nullptr);
-  return absl::OkStatus();
-}
+std::unique_ptr<const Kernels> MakeFakeKernels() { return std::make_unique<FakeKernels>(); }
 
 }  // namespace attnd

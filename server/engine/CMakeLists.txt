@@ -49,8 +49,7 @@ target_link_libraries(attnd_engine
           hwy::hwy)
 find_path(ATTND_XXHASH_HEADERS xxhash.h REQUIRED)
 target_include_directories(attnd_engine SYSTEM PRIVATE ${ATTND_XXHASH_HEADERS})
-# Their private names mirror those of attention's files.
-set_source_files_properties(gated_delta/plan.cc gated_delta/validation.cc
-  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# Its private names mirror those of attention's.
+set_source_files_properties(gated_delta/validation.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # Highway has it include itself.
 set_source_files_properties(batch/streaming_copy.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

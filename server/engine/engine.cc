@@ -124,7 +124,7 @@ absl::StatusOr<std::shared_ptr<Job>> Engine::Admit(std::unique_ptr<const Operati
 absl::StatusOr<Cost> Engine::CheckedCost(const Operation& operation) const {
   Cost most;
   for (const auto& device : devices_) {
-    const Cost cost = operation.CostOn(*device);
+    ABSL_ASSIGN_OR_RETURN(const Cost cost, operation.CostOn(*device));
     most = {.device_bytes = std::max(most.device_bytes, cost.device_bytes),
             .batching_bytes = std::max(most.batching_bytes, cost.batching_bytes),
             .seconds = std::max(most.seconds, cost.seconds)};

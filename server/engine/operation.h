@@ -2,23 +2,19 @@
 #ifndef ATTND_SERVER_ENGINE_OPERATION_H_
 #define ATTND_SERVER_ENGINE_OPERATION_H_
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
-#include <string_view>
-#include <utility>
-#include <vector>
 
-#include "absl/functional/any_invocable.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "server/device/device.h"
-#include "server/engine/batch/byte_source.h"
-#include "server/engine/batch/parcels.h"
+#include "server/engine/batch/plan_builder.h"
 #include "server/engine/outcome.h"
 #include "server/engine/request/tensor.h"
 #include "server/engine/request/verification.h"
@@ -26,47 +22,6 @@
 namespace attnd::engine {
 
 class Transaction;
-
-// Blocks of device memory start and end on multiples of this.
-inline constexpr int64_t kDeviceAlignment = 256;
-
-struct Cost {
-  // Device memory for a batch of this job alone. A multiple of kDeviceAlignment, as is the next.
-  int64_t device_bytes = 0;
-  // What it may take on top of that in company, for outputs that only the others want.
-  int64_t batching_bytes = 0;
-  // Estimated time in kernels.
-  double seconds = 0;
-};
-
-// How one batch runs: one copy in, launches, and one copy out.
-struct BatchPlan {
-  using Kernel = absl::AnyInvocable<absl::Status(StreamHandle) const>;
-
-  // How each job is computed, for its Stats.
-  std::vector<std::string_view> kernels;
-
-  std::span<std::byte> input;
-  // Reads `sources`, of which the first are the jobs' payloads in order.
-  ParcelList uploads;
-  std::vector<ByteSource> sources;
-  // Keeps alive what the other sources read.
-  std::shared_ptr<const void> tables;
-
-  // The kernels of one launch are queued together. Between launches, a batch can stop. None if
-  // there is nothing to compute.
-  std::vector<std::vector<Kernel>> launches;
-
-  std::span<std::byte> output;
-  // Writes the jobs' replies, in order.
-  ParcelList downloads;
-
-  // To the last launch.
-  void AddKernel(Kernel kernel) {
-    if (launches.empty()) launches.emplace_back();
-    launches.back().push_back(std::move(kernel));
-  }
-};
 
 // A valid request, without its payload. Immutable but for its transaction, and no larger than a few
 // times its header.
@@ -91,16 +46,20 @@ class Operation {
   // Set if it needs no device. It is then never planned.
   virtual std::optional<Outcome> AnswerAtOnce() const { return std::nullopt; }
 
-  virtual Cost CostOn(const Device& device) const = 0;
   // Jobs share a batch only if they have the same kernel, and their operations agree to it.
   virtual const void* KernelOn(const Device& device) const = 0;
   virtual bool CanShareBatchWith(const Operation& other) const = 0;
 
-  // Lays `batch` out in `memory`, which is as large as their costs call for. This operation is one
-  // of them, and can share a batch with the rest. `payloads` must outlive the plan.
-  virtual BatchPlan Plan(std::span<const Operation* const> batch,
-                         std::span<const absl::Cord* const> payloads, const Device& device,
-                         std::span<std::byte> memory) const = 0;
+  // Lays `batch` out. This operation is one of them, and can share a batch with the rest. Together
+  // they take no more memory than their costs call for.
+  virtual absl::Status Plan(std::span<const Operation* const> batch, const Device& device,
+                            PlanBuilder& builder) const = 0;
+  // From a dry run of Plan, in time linear in the sequences.
+  absl::StatusOr<Cost> CostOn(const Device& device) const {
+    PlanBuilder dry_run;
+    if (absl::Status status = Plan(std::array{this}, device, dry_run); !status.ok()) return status;
+    return dry_run.cost();
+  }
 
   // Writes the bytes of a new reply that the plan's downloads will not.
   virtual void FillPadding(std::span<std::byte> /*reply*/) const {}

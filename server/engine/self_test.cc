@@ -91,7 +91,8 @@ class Tester {
                      absl::StatusOr<std::unique_ptr<const Operation>> operation) {
     const auto job = std::make_shared<Job>();
     ABSL_ASSIGN_OR_RETURN(job->operation, std::move(operation));
-    const int64_t bytes = job->operation->CostOn(*device_).device_bytes;
+    ABSL_ASSIGN_OR_RETURN(const Cost cost, job->operation->CostOn(*device_));
+    const int64_t bytes = cost.device_bytes;
     Transaction* transaction = job->operation->transaction();
     if (bytes > std::ssize(device_->memory()) ||
         (transaction != nullptr && !transaction->Reserve(*job->operation).ok())) {

@@ -93,15 +93,20 @@ class GatedDeltaContract : public Contract {
   }
 
   std::string PathOf(const GatedDeltaSpec& spec) const {
-    const GatedDeltaShape shape = {.dtype = KernelDType(spec.dtype),
-                                   .q_heads = static_cast<int32_t>(spec.q_heads),
-                                   .k_heads = static_cast<int32_t>(spec.k_heads),
-                                   .v_heads = static_cast<int32_t>(spec.v_heads),
-                                   .key_size = static_cast<int32_t>(spec.key_size),
-                                   .value_size = static_cast<int32_t>(spec.value_size),
-                                   .gate_per_channel = spec.g_per_channel};
-    return std::string(
-        device().GatedDeltaKernelFor(shape, spec.lens).Traits(shape, spec.lens).path);
+    const auto view = [&]<typename Void>(Void* data, int64_t heads, int64_t size) {
+      return TensorView<Void>{data, 0, static_cast<int32_t>(heads), static_cast<int32_t>(size),
+                              KernelDType(spec.dtype)};
+    };
+    const void* in = nullptr;
+    void* out = nullptr;
+    const GatedDeltaProblem problem = {
+        .q = view(in, spec.q_heads, spec.key_size),
+        .k = view(in, spec.k_heads, spec.key_size),
+        .v = view(in, spec.v_heads, spec.value_size),
+        .out = view(out, std::max({spec.q_heads, spec.k_heads, spec.v_heads}), spec.value_size),
+        .gate_per_channel = spec.g_per_channel,
+        .lengths = spec.lens};
+    return std::string(device().kernels().Plan(problem).value().kernels.front());
   }
 };
 

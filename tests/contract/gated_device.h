@@ -28,30 +28,39 @@ class GatedDevice final : public Device {
   int waiting() const { return waiting_; }
 
   // Gives even a single query the kernel of a long prefill.
-  void TreatAsPrefill(bool on) { as_prefill_ = on; }
+  void TreatAsPrefill(bool on) { kernels_.as_prefill = on; }
 
   std::string name() const override { return device_->name(); }
   std::string description() const override { return device_->description(); }
   bool leaves_cores_idle() const override { return device_->leaves_cores_idle(); }
   std::span<std::byte> memory() override { return device_->memory(); }
   std::span<std::byte> cache_memory() const override { return device_->cache_memory(); }
-  const CopyKernel& copy_kernel() const override { return device_->copy_kernel(); }
   absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte> host) override {
     return device_->Pin(host);
   }
   int slot_count() const override { return device_->slot_count(); }
   Slot& slot(int index) override { return slots_[index]; }
-  const AttentionKernel& AttentionKernelFor(const AttentionShape& shape,
-                                            const AttentionExtent& extent) const override {
-    return device_->AttentionKernelFor(shape, as_prefill_ ? AttentionExtent{4096, 4096} : extent);
-  }
-  const SoftmaxKernel& softmax_kernel() const override { return device_->softmax_kernel(); }
-  const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& shape,
-                                              std::span<const int32_t> lengths) const override {
-    return device_->GatedDeltaKernelFor(shape, lengths);
-  }
+  const Kernels& kernels() const override { return kernels_; }
 
  private:
+  struct SteeredKernels final : Kernels {
+    explicit SteeredKernels(const Kernels& real) : real(&real) {}
+
+    const AttentionKernel& AttentionKernelFor(const AttentionShape& shape,
+                                              const AttentionExtent& extent) const override {
+      return real->AttentionKernelFor(shape, as_prefill ? AttentionExtent{4096, 4096} : extent);
+    }
+    const SoftmaxKernel& softmax_kernel() const override { return real->softmax_kernel(); }
+    const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& shape,
+                                                std::span<const int32_t> lengths) const override {
+      return real->GatedDeltaKernelFor(shape, lengths);
+    }
+    const CopyKernel& copy_kernel() const override { return real->copy_kernel(); }
+
+    const Kernels* real;
+    std::atomic<bool> as_prefill = false;
+  };
+
   class GatedSlot final : public Slot {
    public:
     GatedSlot(GatedDevice& gate, Slot& slot) : gate_(gate), slot_(slot) {}
@@ -82,9 +91,9 @@ class GatedDevice final : public Device {
   };
 
   std::unique_ptr<Device> device_;
+  SteeredKernels kernels_{device_->kernels()};
   std::deque<GatedSlot> slots_;
   std::atomic<bool> shut_ = false;
-  std::atomic<bool> as_prefill_ = false;
   std::atomic<int> waiting_ = 0;
 };
 

@@ -43,7 +43,7 @@ class SoftmaxContract : public Contract {
                                     .shape = shape,
                                     .x_strides = DenseStrides(shape),
                                     .out_strides = DenseStrides(shape)};
-    return device().softmax_kernel().Traits(problem).strategy;
+    return device().kernels().Plan(problem).value().kernels.front();
   }
 
   // Bisects between `low` and `high`, in steps of `step`, and adds the lengths on both sides of

@@ -1,6 +1,7 @@
 """find_package(attnd), from a project outside the checkout."""
 
 import os
+import re
 import shutil
 
 import pytest
@@ -12,10 +13,14 @@ NO_CUDA = "-DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON"
 # Asks which kernel would take a long prefill, which needs no GPU.
 CUDA_PROGRAM = """
 #include <iostream>
-#include "kernels/cuda/attention.h"
+#include "kernels/cuda/kernels.h"
 int main() {
-  const attnd::cuda::AttentionKernels kernels({.capability = 90, .multiprocessors = 132});
-  std::cout << kernels.For({attnd::DType::kBFloat16, 8, 8, 128, 128}, {4096, 4096}).name();
+  const auto kernels = attnd::cuda::MakeKernels({.capability = 90, .multiprocessors = 132});
+  const attnd::InputView in = {nullptr, 4096, 8, 128, attnd::DType::kBFloat16};
+  const attnd::AttentionProblem problem = {
+      .q = in, .k = in, .v = in, .out = {nullptr, 4096, 8, 128, in.dtype},
+      .sequences = {{.q_len = 4096, .kv_len = 4096}}};
+  std::cout << kernels->Plan(problem).value().kernels[0];
 }
 """
 
@@ -52,6 +57,15 @@ def test_the_cuda_kernels_link(configure, tmp_path):
     configure("-DASK_FOR=kernels_cuda", "-DUSE=kernels_cuda", *NO_GRPC)
     run("cmake", "--build", tmp_path)
     assert run(tmp_path / "kernels_cuda") == "hopper"
+
+
+def test_the_kernel_headers_are_whole_and_offer_one_entry_point(prefix):
+    folder = prefix / "include/attnd-kernels"
+    headers = list(folder.rglob("*.h"))
+    text = "".join(header.read_text() for header in headers)
+    assert all((folder / name).exists() for name in re.findall(r'#include "(kernels/.*)"', text))
+    assert "KernelPlan" in text
+    assert not re.search(r"\bTraits\(|\bSchedule\w+\(", text)
 
 
 def test_an_unknown_component_is_named(configure):

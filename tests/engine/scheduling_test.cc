@@ -69,7 +69,9 @@ TEST_F(Scheduling, FullMemoryMakesJobsWaitThoughSlotsAreFree) {
 
 TEST_F(Scheduling, SmallJobsDoNotTakeTheMemoryThatALargeOneWaitsFor) {
   batch_limits.bytes = 32 << 10;
-  Start(3, 21 << 10);
+  // Too little to spare for even the smallest job.
+  const auto device = FakeDevice::Create({.memory_bytes = 256, .cache_bytes = 256});
+  Start(3, OperationOf(Wide())->CostOn(*device)->device_bytes + kDeviceAlignment);
   OccupySlot();
   const Pending large = Send(Wide());
   Send(SelfAttention(1));

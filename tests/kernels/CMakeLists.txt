@@ -8,7 +8,8 @@ function(attnd_add_kernel_test name operation)
   endif()
 endfunction()
 
-attnd_add_kernel_test(kernel_test attention attention_schedule_test.cc random_batch.cc)
+attnd_add_kernel_test(kernel_test attention attention_schedule_test.cc
+  plan_test.cc random_batch.cc)
 attnd_add_kernel_test(softmax_kernel_test softmax softmax_case.cc)
 attnd_add_kernel_test(gated_delta_kernel_test gated_delta
   delta_launch.cc delta_sequence.cc gated_delta_schedule_test.cc)

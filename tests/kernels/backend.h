@@ -7,13 +7,14 @@
 #include <memory>
 #include <ostream>
 #include <thread>
+#include <tuple>
 
 #include "absl/status/statusor.h"
 #include "gtest/gtest.h"
-#include "kernels/attention_kernel.h"
+#include "kernels/cpu/copy.h"
 #include "kernels/cpu/thread_pool.h"
-#include "kernels/gated_delta_kernel.h"
-#include "kernels/softmax_kernel.h"
+#include "kernels/kernels.h"
+#include "kernels/reference/kernels.h"
 #include "tests/kernels/memory.h"
 #include "tests/support/gpu.h"
 
@@ -68,6 +69,49 @@ inline cpu::ThreadPool& Threads() {
   static cpu::ThreadPool pool(std::max(3, static_cast<int>(std::thread::hardware_concurrency())));
   return pool;
 }
+
+// A device that has one kernel for an operation, so that Plan can choose no other.
+class OnlyKernel final : public Kernels {
+ public:
+  template <typename Kernel>
+  OnlyKernel(const Kernel& kernel, Memory& memory) : memory_(&memory) {
+    std::get<const Kernel*>(kernels_) = &kernel;
+  }
+  template <typename Kernel, typename Shape>
+  explicit OnlyKernel(const Backend<Kernel, Shape>& backend)
+      : OnlyKernel(*backend.kernel, *backend.memory) {}
+
+  // In a workspace that starts as NaN.
+  absl::Status PlanAndRun(const auto& problems) const {
+    absl::StatusOr<KernelPlan> plan = Plan(problems);
+    if (!plan.ok()) return plan.status();
+    const auto bytes = static_cast<size_t>(plan->workspace_bytes);
+    return plan->Run({memory_->Poisoned(bytes), bytes});
+  }
+
+  const AttentionKernel& AttentionKernelFor(const AttentionShape& /*shape*/,
+                                            const AttentionExtent& /*extent*/) const override {
+    return *std::get<const AttentionKernel*>(kernels_);
+  }
+  const SoftmaxKernel& softmax_kernel() const override {
+    return *std::get<const SoftmaxKernel*>(kernels_);
+  }
+  const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& /*shape*/,
+                                              std::span<const int32_t> /*lengths*/) const override {
+    return *std::get<const GatedDeltaKernel*>(kernels_);
+  }
+  const CopyKernel& copy_kernel() const override { return copier_; }
+  absl::Status Upload(std::span<const std::byte> from, std::byte* to,
+                      StreamHandle /*stream*/) const override {
+    memory_->Overwrite(to, from);
+    return absl::OkStatus();
+  }
+
+ private:
+  std::tuple<const AttentionKernel*, const SoftmaxKernel*, const GatedDeltaKernel*> kernels_;
+  cpu::Copier copier_{Threads()};
+  Memory* memory_;
+};
 
 template <typename Opened, typename Kernel>
 absl::StatusOr<Opened> OpenCpu() {

@@ -6,7 +6,6 @@
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "kernels/attention_schedule.h"
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/copy.h"
 #include "kernels/pages.h"
@@ -88,21 +87,14 @@ TEST_P(HugeTensorTest, RowsPastTwoToThe31ElementsAreAddressedRightly) {
                                                               .batches = 2,
                                                               .batch_stride = kFirst * kRowElements,
                                                               .column_stride = 1}}};
-  const AttentionKernel& kernel = *backend().kernel;
   Memory& memory = *backend().memory;
-  const AttentionSchedule schedule = ScheduleAttention(kShape, kernel.Traits(kShape), sequences);
-  const AttentionBatch batch = {.shape = kShape,
-                                .q = in.get(),
-                                .k = in.get(),
-                                .v = in.get(),
-                                .out = out.get(),
-                                .q_rows = kFirst + kLength,
-                                .kv_rows = kFirst + kLength,
-                                .sequences = memory.Upload(sequences),
-                                .tiles = memory.Upload(schedule.tiles),
-                                .tile_count = static_cast<int32_t>(schedule.tiles.size()),
-                                .tile_counter = memory.Upload(std::vector<uint32_t>{0})};
-  ASSERT_EQ(kernel.Run(batch, nullptr), absl::OkStatus());
+  const InputView all = {in.get(), kFirst + kLength, 8, 128, kShape.dtype};
+  const AttentionProblem problem = {.q = all,
+                                    .k = all,
+                                    .v = all,
+                                    .out = {out.get(), all.rows, 8, 128, kShape.dtype},
+                                    .sequences = Sequences(sequences)};
+  ASSERT_EQ(OnlyKernel(backend()).PlanAndRun(problem), absl::OkStatus());
 
   memory.Download(out.get() + kStart, rows);
   for (int64_t query = 0; query < kLength; ++query) {
@@ -147,20 +139,15 @@ TEST_P(HugeTensorTest, PagesPastTwoToThe31ElementsAreWrittenAndReadRightly) {
        .kv_len = kKeys,
        .scale = 0,
        .pages = memory.Upload(std::vector{static_cast<int32_t>(kStart / kPoolUnit)})}};
-  const AttentionKernel& kernel = *backend().kernel;
-  const AttentionSchedule schedule = ScheduleAttention(kShape, kernel.Traits(kShape), sequences);
-  const AttentionBatch batch = {.shape = kShape,
-                                .q = tokens,
-                                .out = memory.Poisoned(rows.size()),
-                                .q_rows = 1,
-                                .sequences = memory.Upload(sequences),
-                                .tiles = memory.Upload(schedule.tiles),
-                                .tile_count = static_cast<int32_t>(schedule.tiles.size()),
-                                .tile_counter = memory.Upload(std::vector<uint32_t>{0}),
-                                .pool = pool.get(),
-                                .pool_bytes = pool_bytes};
-  ASSERT_EQ(kernel.Run(batch, nullptr), absl::OkStatus());
-  memory.Download(batch.out, rows);
+  const InputView paged = {nullptr, 0, 2, 128, kShape.dtype};
+  const AttentionProblem problem = {.q = {tokens, 1, 2, 128, kShape.dtype},
+                                    .k = paged,
+                                    .v = paged,
+                                    .out = {memory.Poisoned(rows.size()), 1, 2, 128, kShape.dtype},
+                                    .pool = {pool.get(), static_cast<size_t>(pool_bytes)},
+                                    .sequences = Sequences(sequences)};
+  ASSERT_EQ(OnlyKernel(backend()).PlanAndRun(problem), absl::OkStatus());
+  memory.Download(problem.out.data, rows);
   for (int32_t i = 0; i < kRowElements; ++i) ASSERT_EQ(LoadFloat(kShape.dtype, rows.data(), i), 2);
 }
 

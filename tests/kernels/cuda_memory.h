@@ -30,6 +30,9 @@ class CudaMemory final : public Memory {
     CopyToDevice(bytes, copy);
     return copy;
   }
+  void Overwrite(void* target, std::span<const std::byte> bytes) override {
+    CopyToDevice(bytes, target);
+  }
   void Download(const void* source, std::span<std::byte> bytes) override {
     EXPECT_EQ(cudaMemcpy(bytes.data(), source, bytes.size(), cudaMemcpyDeviceToHost), cudaSuccess);
   }

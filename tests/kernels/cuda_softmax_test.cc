@@ -72,11 +72,8 @@ TEST_P(HugeSoftmaxTest, RowsPastTwoToThe31ElementsAreAddressedRightly) {
                                        .column_stride = step}};
       };
       const SoftmaxProblem problem = over(x.get(), last + 1);
-      const SoftmaxTraits traits = backend().kernel->Traits(problem);
       ASSERT_EQ(cudaMemset(out.get(), 0xff, kBytes), cudaSuccess);
-      ASSERT_EQ(
-          backend().kernel->Run({&problem, 1}, memory.Poisoned(traits.scratch_bytes), nullptr),
-          absl::OkStatus());
+      ASSERT_EQ(OnlyKernel(backend()).PlanAndRun(problem), absl::OkStatus());
 
       std::vector<double> expected(length);
       reference::SoftmaxLine(over(row.data(), 1), 0, expected);
@@ -85,7 +82,7 @@ TEST_P(HugeSoftmaxTest, RowsPastTwoToThe31ElementsAreAddressedRightly) {
       for (int64_t i = 0; i < length; ++i) {
         ASSERT_NEAR(LoadFloat(kDType, result.data(), i * step), expected[i],
                     Tolerance(kDType) * expected[i])
-            << traits.strategy << ": element " << i << " of " << length << ", masked " << masked;
+            << "element " << i << " of " << length << ", masked " << masked;
       }
     }
   }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "kernels/gated_delta_schedule.h"
 #include "kernels/reference/gated_delta.h"
 
 namespace attnd::testing {
@@ -81,25 +80,21 @@ std::vector<DeltaResult<float>> RunDelta(const GatedDeltaBackend& backend,
   Memory& memory = *backend.memory;
   auto [batch, uploaded] = UploadInputs(memory, shape, sequences, gap);
   const std::vector<float> no_state(shape.state_heads() * shape.state_size(), kPoisonFloat);
-  GatedDeltaTraits traits;
-  for (GatedDeltaSequence& sequence : uploaded) {
-    traits = backend.kernel->Traits(shape, {&sequence.length, 1});
-    sequence.segment_length = traits.segment_length;
-    sequence.scratch = static_cast<float*>(memory.Poisoned(ScratchBytes(shape, sequence)));
-    sequence.final_state = UploadState(memory, shape, no_state);
-  }
   const int64_t row_bytes = ByteCount(shape.dtype, shape.out_heads() * shape.value_pitch());
   Bytes out(batch.rows * row_bytes, kPoison);
-  const GatedDeltaSchedule schedule = ScheduleGatedDelta(shape, traits, uploaded);
   batch.out = memory.Upload(out);
-  batch.sequences = memory.Upload(uploaded);
-  batch.tiles = memory.Upload(schedule.tiles);
-  for (const GatedDeltaSchedule::Launch& launch : schedule.launches) {
-    batch.phase = launch.phase;
-    batch.tile_count = launch.tile_count;
-    EXPECT_EQ(backend.kernel->Run(batch, nullptr), absl::OkStatus());
-    batch.tiles += launch.tile_count;
+  std::vector<GatedDeltaProblem> problems;
+  for (GatedDeltaSequence& sequence : uploaded) {
+    sequence.final_state = UploadState(memory, shape, no_state);
+    problems.push_back(
+        {.q = {batch.q, batch.rows, shape.q_heads, shape.key_size, shape.dtype},
+         .k = {batch.k, batch.rows, shape.k_heads, shape.key_size, shape.dtype},
+         .v = {batch.v, batch.rows, shape.v_heads, shape.value_size, shape.dtype},
+         .out = {batch.out, batch.rows, shape.out_heads(), shape.value_size, shape.dtype},
+         .gate_per_channel = shape.gate_per_channel,
+         .sequences = {sequence}});
   }
+  EXPECT_EQ(OnlyKernel(backend).PlanAndRun(problems), absl::OkStatus());
 
   if (!out.empty()) memory.Download(batch.out, out);
   std::vector<DeltaResult<float>> results;

@@ -7,7 +7,6 @@
 
 #include "gtest/gtest.h"
 #include "kernels/cpu/gated_delta.h"
-#include "kernels/reference/gated_delta.h"
 #include "tests/kernels/backend.h"
 #include "tests/kernels/delta_launch.h"
 #include "tests/kernels/delta_sequence.h"

@@ -24,6 +24,7 @@ class Memory {
 
   // A copy in an allocation of its own, so that sanitizers see any overrun. It lasts until Clear.
   virtual void* UploadBytes(std::span<const std::byte> bytes) = 0;
+  virtual void Overwrite(void* target, std::span<const std::byte> bytes) = 0;
   // Waits for launches first.
   virtual void Download(const void* source, std::span<std::byte> bytes) = 0;
   virtual void Clear() = 0;
@@ -34,13 +35,16 @@ class Memory {
     if (values.empty()) return nullptr;
     return static_cast<T*>(UploadBytes(std::as_bytes(std::span(values))));
   }
-  void* Poisoned(size_t bytes) { return Upload(std::vector(bytes, kPoison)); }
+  std::byte* Poisoned(size_t bytes) { return Upload(std::vector(bytes, kPoison)); }
 };
 
 class HostMemory final : public Memory {
  public:
   void* UploadBytes(std::span<const std::byte> bytes) override {
     return copies_.emplace_back(bytes.begin(), bytes.end()).data();
+  }
+  void Overwrite(void* target, std::span<const std::byte> bytes) override {
+    std::ranges::copy(bytes, static_cast<std::byte*>(target));
   }
   void Download(const void* source, std::span<std::byte> bytes) override {
     std::copy_n(static_cast<const std::byte*>(source), bytes.size(), bytes.begin());

@@ -8,7 +8,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "gtest/gtest.h"
-#include "kernels/attention_schedule.h"
 #include "kernels/pages.h"
 #include "kernels/reference/attention.h"
 
@@ -24,6 +23,35 @@ bool IsHiddenFromAll(const AttentionSequence& sequence, int key) {
   const int64_t index = mask.RowStart(sequence.mask_batch, 0, 0) + key * mask.column_stride;
   return mask.IsBool() ? !mask.Bit(index) : LoadFloat(mask.dtype, mask.data, index) == -kInfinity;
 }
+
+// A kernel that splits where it is told to, and makes two of each launch, so that the second
+// depends on the counter that the first leaves.
+class Stressed final : public AttentionKernel {
+ public:
+  Stressed(const AttentionKernel& kernel, int32_t split_keys)
+      : kernel_(&kernel), split_keys_(split_keys) {}
+
+  std::string_view name() const override { return kernel_->name(); }
+
+  AttentionTraits Traits(const AttentionShape& shape) const override {
+    AttentionTraits traits = kernel_->Traits(shape);
+    if (traits.split_keys != 0 && split_keys_ != 0) traits.split_keys = split_keys_;
+    return traits;
+  }
+
+  absl::Status Run(const AttentionBatch& batch, StreamHandle stream) const override {
+    AttentionBatch part = batch;
+    part.tile_count /= 4;
+    if (absl::Status status = kernel_->Run(part, stream); !status.ok()) return status;
+    part.tiles += part.tile_count;
+    part.tile_count = batch.tile_count - part.tile_count;
+    return kernel_->Run(part, stream);
+  }
+
+ private:
+  const AttentionKernel* kernel_;
+  int32_t split_keys_;
+};
 
 }  // namespace
 
@@ -192,9 +220,6 @@ std::vector<std::byte> RandomBatch::MoveToPages(std::span<AttentionSequence> seq
 
 RandomBatch::Outputs RandomBatch::Run(const AttentionBackend& backend, int first, int count,
                                       const Storage& storage) const {
-  const AttentionKernel& kernel = *backend.kernel;
-  AttentionTraits traits = kernel.Traits(shape_);
-  if (traits.split_keys != 0 && storage.split_keys != 0) traits.split_keys = storage.split_keys;
   Memory& memory = *backend.memory;
   std::vector<AttentionSequence> sequences;
   for (const Sequence& sequence : std::span(sequences_).subspan(first, count)) {
@@ -202,11 +227,6 @@ RandomBatch::Outputs RandomBatch::Run(const AttentionBackend& backend, int first
     moved.mask.data = memory.Upload(sequence.mask);
     moved.alibi_slopes = memory.Upload(sequence.alibi_slopes);
     moved.sinks = memory.Upload(sequence.sinks);
-    moved.split_keys = SplitKeysFor(shape_, traits, moved);
-    moved.parts = static_cast<float*>(memory.Poisoned(PartBytes(shape_, moved)));
-    if (const int64_t bytes = MaskClassBytes(traits, moved); bytes > 0) {
-      moved.mask_classes = reinterpret_cast<MaskClasses*>(memory.Poisoned(bytes));
-    }
   }
   std::vector<std::byte> pool;
   if (storage.paged_every != 0) pool = MoveToPages(sequences, storage.paged_every, memory);
@@ -214,31 +234,19 @@ RandomBatch::Outputs RandomBatch::Run(const AttentionBackend& backend, int first
   Outputs outputs = {
       .out = std::vector(ByteCount(shape_.dtype, rows * shape_.value_pitch()), kPoison),
       .lse = std::vector(rows, kPoisonFloat)};
-  const AttentionSchedule schedule = ScheduleAttention(shape_, traits, sequences);
-  AttentionBatch batch = {.shape = shape_,
-                          .q = memory.Upload(q_),
-                          .k = memory.Upload(k_),
-                          .v = memory.Upload(v_),
-                          .out = memory.Upload(outputs.out),
-                          .lse = memory.Upload(outputs.lse),
-                          .q_rows = q_rows_,
-                          .kv_rows = kv_rows_,
-                          .sequences = memory.Upload(sequences),
-                          .tiles = memory.Upload(schedule.tiles),
-                          .tile_counter = memory.Upload(std::vector<uint32_t>{0}),
-                          .pool = memory.Upload(pool),
-                          .pool_bytes = std::ssize(pool)};
-  // Each launch in two, so that the second depends on the counter that the first leaves.
-  for (const auto& [phase, tiles] : schedule.launches) {
-    for (const int32_t size : {tiles / 4, tiles - tiles / 4}) {
-      batch.phase = phase;
-      batch.tile_count = size;
-      EXPECT_EQ(kernel.Run(batch, nullptr), absl::OkStatus());
-      batch.tiles += size;
-    }
-  }
-  memory.Download(batch.out, outputs.out);
-  memory.Download(batch.lse, std::as_writable_bytes(std::span(outputs.lse)));
+  const auto& [dtype, q_heads, kv_heads, key_size, value_size] = shape_;
+  const AttentionProblem problem = {
+      .q = {memory.Upload(q_), q_rows_, q_heads, key_size, dtype},
+      .k = {memory.Upload(k_), kv_rows_, kv_heads, key_size, dtype},
+      .v = {memory.Upload(v_), kv_rows_, kv_heads, value_size, dtype},
+      .out = {memory.Upload(outputs.out), q_rows_, q_heads, value_size, dtype},
+      .lse = memory.Upload(outputs.lse),
+      .pool = {memory.Upload(pool), pool.size()},
+      .sequences = Sequences(sequences)};
+  const AttentionKernel& kernel = Stressed(*backend.kernel, storage.split_keys);
+  EXPECT_EQ(OnlyKernel(kernel, memory).PlanAndRun(problem), absl::OkStatus());
+  memory.Download(problem.out.data, outputs.out);
+  memory.Download(problem.lse, std::as_writable_bytes(std::span(outputs.lse)));
   memory.Clear();
   return outputs;
 }

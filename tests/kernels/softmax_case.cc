@@ -116,7 +116,6 @@ std::vector<SoftmaxCase::Bytes> SoftmaxCase::Run(const SoftmaxBackend& backend,
                                                  std::span<const SoftmaxCase> cases) {
   Memory& memory = *backend.memory;
   std::vector<SoftmaxProblem> problems;
-  int64_t scratch_bytes = 0;
   for (const SoftmaxCase& each : cases) {
     SoftmaxProblem& problem = problems.emplace_back(each.problem_);
     std::byte* x = memory.Upload(each.x_.bytes) + each.x_.origin;
@@ -124,10 +123,8 @@ std::vector<SoftmaxCase::Bytes> SoftmaxCase::Run(const SoftmaxBackend& backend,
     problem.out = each.in_place_ ? x : memory.Upload(each.out_.bytes) + each.out_.origin;
     problem.mask.data = memory.Upload(each.mask_.bytes) + each.mask_.origin;
     problem.sinks = memory.Upload(each.sinks_);
-    scratch_bytes += backend.kernel->Traits(problem).scratch_bytes;
   }
-  EXPECT_EQ(backend.kernel->Run(problems, memory.Poisoned(scratch_bytes), nullptr),
-            absl::OkStatus());
+  EXPECT_EQ(OnlyKernel(backend).PlanAndRun(problems), absl::OkStatus());
   std::vector<Bytes> outs;
   for (size_t i = 0; i < cases.size(); ++i) {
     memory.Download(static_cast<std::byte*>(problems[i].out) - cases[i].out_.origin,
@@ -170,9 +167,9 @@ std::string SoftmaxCase::Fault(Bytes out) const {
   return IsPoison(out) ? "" : "memory between the elements of out was written";
 }
 
-std::string SoftmaxCase::Describe(const SoftmaxKernel& kernel) const {
+std::string SoftmaxCase::Describe(const SoftmaxBackend& backend) const {
   std::string text =
-      absl::StrCat(kernel.Traits(problem_).strategy, ": ", DTypeName(problem_.dtype), " ",
+      absl::StrCat(StrategyOf(backend, problem_), ": ", DTypeName(problem_.dtype), " ",
                    Text(problem_.shape), " along ", static_cast<int>(problem_.axis), ", x ",
                    Text(x_.strides), " from byte ", x_.origin, in_place_ ? ", in place " : ", out ",
                    Text(out_.strides), " from byte ", out_.origin, ", scale ", problem_.scale,

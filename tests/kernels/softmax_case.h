@@ -18,6 +18,10 @@ namespace attnd::testing {
 inline constexpr std::array kAxes = {SoftmaxAxis::kBatch, SoftmaxAxis::kHead, SoftmaxAxis::kRow,
                                      SoftmaxAxis::kColumn};
 
+inline std::string_view StrategyOf(const SoftmaxBackend& backend, const SoftmaxProblem& problem) {
+  return OnlyKernel(backend).Plan(problem).value().kernels.front();
+}
+
 // How a tensor lies in its buffer, in elements. The default is dense and aligned.
 struct Layout {
   // Outermost first.
@@ -76,7 +80,7 @@ class SoftmaxCase {
   // How `out` departs from the reference or was written between its elements. Empty if neither.
   std::string Fault(Bytes out) const;
 
-  std::string Describe(const SoftmaxKernel& kernel) const;
+  std::string Describe(const SoftmaxBackend& backend) const;
 
  private:
   // A buffer that ends with the tensor's last element.

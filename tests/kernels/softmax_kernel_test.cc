@@ -7,7 +7,6 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "kernels/cpu/softmax.h"
-#include "kernels/reference/softmax.h"
 #include "tests/kernels/backend.h"
 #include "tests/kernels/softmax_case.h"
 #include "tests/kernels/softmax_specs.h"
@@ -37,7 +36,7 @@ void ExpectTheReference(const SoftmaxBackend& backend, const Specs& specs) {
   for (const SoftmaxCase& each : cases) {
     outs.push_back(each.Run(backend));
     // A launch that crashed makes all later ones fail.
-    ASSERT_FALSE(::testing::Test::HasFailure()) << "stopped at " << each.Describe(*backend.kernel);
+    ASSERT_FALSE(::testing::Test::HasFailure()) << "stopped at " << each.Describe(backend);
   }
   std::vector<std::string> faults(cases.size());
   Threads().ParallelFor(std::ssize(cases),
@@ -45,7 +44,7 @@ void ExpectTheReference(const SoftmaxBackend& backend, const Specs& specs) {
   int failed = 0;
   for (size_t i = 0; i < cases.size(); ++i) {
     if (faults[i].empty() || ++failed > kMostReports) continue;
-    ADD_FAILURE() << faults[i] << " in " << cases[i].Describe(*backend.kernel);
+    ADD_FAILURE() << faults[i] << " in " << cases[i].Describe(backend);
   }
   EXPECT_EQ(failed, 0) << "of " << cases.size();
 }
@@ -57,8 +56,7 @@ std::vector<float> SoftmaxOfRow(const SoftmaxBackend& backend, std::vector<float
   const SoftmaxStrides dense = DenseStrides(shape);
   const SoftmaxProblem problem = {
       .shape = shape, .x = x, .x_strides = dense, .out = x, .out_strides = dense};
-  void* scratch = memory.Poisoned(backend.kernel->Traits(problem).scratch_bytes);
-  EXPECT_EQ(backend.kernel->Run({&problem, 1}, scratch, nullptr), absl::OkStatus());
+  EXPECT_EQ(OnlyKernel(backend).PlanAndRun(problem), absl::OkStatus());
   memory.Download(x, std::as_writable_bytes(std::span(row)));
   return row;
 }
@@ -70,21 +68,21 @@ void AddRows(Dice& dice, DType dtype, int32_t length, Specs& specs) {
 }
 
 // Adds the lengths on both sides of each change of strategy between `low` and `high`.
-void Bisect(const SoftmaxKernel& kernel, DType dtype, int32_t low, int32_t high,
+void Bisect(const SoftmaxBackend& backend, DType dtype, int32_t low, int32_t high,
             std::set<int32_t>& lengths) {
   const auto strategy = [&](int32_t length) {
     const SoftmaxIndex shape = {1, 1, 8, length};
     const SoftmaxStrides dense = DenseStrides(shape);
-    return kernel.Traits({.dtype = dtype, .shape = shape, .x_strides = dense, .out_strides = dense})
-        .strategy;
+    return StrategyOf(backend,
+                      {.dtype = dtype, .shape = shape, .x_strides = dense, .out_strides = dense});
   };
   if (strategy(low) == strategy(high)) return;
   if (high - low == 1) {
     lengths.insert({std::max(low - 1, 1), low, high, std::max(low / 8 * 8, 1), RoundUp(high, 8)});
     return;
   }
-  Bisect(kernel, dtype, low, (low + high) / 2, lengths);
-  Bisect(kernel, dtype, (low + high) / 2, high, lengths);
+  Bisect(backend, dtype, low, (low + high) / 2, lengths);
+  Bisect(backend, dtype, (low + high) / 2, high, lengths);
 }
 
 TEST_P(SoftmaxKernelTest, RowsFromOneElementToPastAnySharedMemoryMatchTheReference) {
@@ -109,7 +107,7 @@ TEST_P(SoftmaxKernelTest, LengthsAroundEachChangeOfStrategyMatchTheReference) {
   Dice dice(3);
   for (const DType dtype : kFloatDTypes) {
     std::set<int32_t> lengths;
-    Bisect(*backend().kernel, dtype, 1, 1 << 21, lengths);
+    Bisect(backend(), dtype, 1, 1 << 21, lengths);
     ASSERT_FALSE(lengths.empty());
     Specs specs;
     for (const int32_t length : lengths) AddRows(dice, dtype, length, specs);
@@ -222,7 +220,7 @@ TEST_P(SoftmaxKernelTest, NaNUnderAMaskChangesNoBit) {
       const SoftmaxCase over_nan(spec, length);
       spec.mask->hiding = Hiding::kOverZeros;
       EXPECT_TRUE(over_nan.Run(backend()) == SoftmaxCase(spec, length).Run(backend()))
-          << over_nan.Describe(*backend().kernel);
+          << over_nan.Describe(backend());
     }
   }
 }
@@ -241,7 +239,7 @@ TEST_P(SoftmaxKernelTest, AProblemHasTheSameBitsAloneAsAmongOthers) {
   const std::vector<SoftmaxCase> cases = MakeCases(specs);
   const std::vector<SoftmaxCase::Bytes> together = SoftmaxCase::Run(backend(), cases);
   for (size_t i = 0; i < cases.size(); ++i) {
-    ASSERT_TRUE(cases[i].Run(backend()) == together[i]) << cases[i].Describe(*backend().kernel);
+    ASSERT_TRUE(cases[i].Run(backend()) == together[i]) << cases[i].Describe(backend());
   }
 }
 
@@ -249,7 +247,7 @@ TEST_P(SoftmaxKernelTest, SinksAlongTheHeadAxisAreRefused) {
   const float sink = 0;
   const SoftmaxProblem problem = {
       .axis = SoftmaxAxis::kHead, .shape = {1, 1, 1, 1}, .sinks = &sink};
-  const absl::Status status = backend().kernel->Run({&problem, 1}, nullptr, nullptr);
+  const absl::Status status = OnlyKernel(backend()).PlanAndRun(problem);
   EXPECT_EQ(status.code(), absl::StatusCode::kInvalidArgument);
   EXPECT_THAT(status.message(), ::testing::HasSubstr("head axis"));
 }

@@ -1,7 +1,6 @@
 """The C++ float64 references, which judge every other kernel, against PyTorch."""
 
 import inspect
-import os
 import random
 import sys
 from pathlib import Path
@@ -14,8 +13,8 @@ sys.path[:0] = [str(ROOT / "bench" / "kernels"), str(ROOT / "tests" / "python")]
 
 import oracle  # noqa: E402
 import softmax_problem  # noqa: E402
-from attention_problem import Packed, Problem  # noqa: E402
-from gated_delta_problem import DeltaLaunches, GatedDelta, PackedDelta  # noqa: E402
+from attention_problem import Packed, Problem, launches  # noqa: E402
+from gated_delta_problem import GatedDelta, PackedDelta, delta_launches  # noqa: E402
 from library import Kernels  # noqa: E402
 
 CPU = torch.device("cpu")
@@ -23,17 +22,12 @@ FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 
 
 @pytest.fixture(scope="module")
-def kernels():
-    return Kernels(Path(os.environ["ATTND_BENCH_LIBRARY"]), CPU)
-
-
-@pytest.fixture(scope="module")
-def reference(kernels):
+def reference():
     def attend(q, k, v, mask=None, **options):
         mask = None if mask is None else mask[None]
         packed = Packed(Problem(q, k, v, [len(q)], [len(k)], mask, **options), CPU)
         rows = [
-            kernels.reference_row(packed.batch, 0, query, head)
+            packed.reference(0, query, head)
             for query in range(len(q))
             for head in range(q.shape[1])
         ]
@@ -102,6 +96,18 @@ def test_every_option_agrees_with_the_formulas_in_pytorch(reference, seed):
     )
 
 
+@pytest.mark.parametrize("paged", [False, True])
+def test_the_benchmark_runs_ragged_attention_with_padded_heads(paged):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(5, 4, 6), torch.randn(2200, 2, 6), torch.randn(2200, 2, 3)
+    problem = Problem(q, k, v, [3, 2], [70, 2130], causal=True)
+    parts = zip(q.split([3, 2]), k.split([70, 2130]), v.split([70, 2130]), strict=True)
+    expected = torch.cat([oracle.attention(*part, causal=True)[0] for part in parts])
+    ours = launches(problem, Kernels(CPU), paged=paged)
+    ours().fill_(torch.nan)
+    assert oracle.relative_error(ours(), expected) < 1e-5
+
+
 def draw_view(draw, shape):
     """Normal values of any dtype, whose axes lie in memory in any order."""
     order = draw.sample(range(4), 4)
@@ -110,19 +116,19 @@ def draw_view(draw, shape):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_softmax_agrees_with_torch_softmax(kernels, seed):
+def test_softmax_agrees_with_torch_softmax(seed):
     draw = random.Random(seed)
     torch.manual_seed(seed)
     shape, axis = [draw.randint(1, 9) for _ in range(4)], seed % 4
     x = draw_view(draw, shape)
     mask = draw_view(draw, [draw.choice([1, full]) for full in shape])
-    out = softmax_problem.reference(softmax_problem.Softmax(x, mask, 0.375, axis=axis), kernels)
+    out = softmax_problem.reference(softmax_problem.Softmax(x, mask, 0.375, axis=axis))
     expected = torch.softmax(0.375 * x.double() + mask.double(), axis)
     torch.testing.assert_close(out, expected, rtol=1e-12, atol=0)
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_every_softmax_option_agrees_with_the_formulas_in_pytorch(kernels, seed):
+def test_every_softmax_option_agrees_with_the_formulas_in_pytorch(seed):
     draw = random.Random(seed)
     torch.manual_seed(seed)
     shape, axis = [6, 6, draw.randint(1, 5), draw.randint(1, 33)], seed % 4
@@ -139,27 +145,24 @@ def test_every_softmax_option_agrees_with_the_formulas_in_pytorch(kernels, seed)
         "sinks": None if axis == 1 else draw.choice([None, torch.randn(6)]),
         "axis": axis,
     }
-    out = softmax_problem.reference(softmax_problem.Softmax(x, **options), kernels)
+    out = softmax_problem.reference(softmax_problem.Softmax(x, **options))
     torch.testing.assert_close(out, oracle.softmax(x, **options), rtol=1e-12, atol=0)
 
 
-def gated_delta_reference(kernels, problem):
+def gated_delta_reference(problem):
     """out and the state of a problem's one sequence."""
     packed = PackedDelta(problem, CPU)
     _, state_heads, _, value_size = problem.state_shape
     heads = max(problem.q.shape[1], state_heads)
     outs, states = zip(
-        *(
-            kernels.reference_gated_delta(packed.batch, 0, head, range(value_size))
-            for head in range(heads)
-        ),
+        *(packed.reference(0, head, range(value_size)) for head in range(heads)),
         strict=True,
     )
     return torch.stack(outs, 1), torch.stack(states[:: heads // state_heads])
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_every_gated_delta_option_agrees_with_the_formulas_in_pytorch(kernels, seed):
+def test_every_gated_delta_option_agrees_with_the_formulas_in_pytorch(seed):
     draw = random.Random(seed)
     torch.manual_seed(seed)
     q_heads, k_heads, v_heads = (draw.choice([1, 2, 4]) for _ in range(3))
@@ -185,7 +188,7 @@ def test_every_gated_delta_option_agrees_with_the_formulas_in_pytorch(kernels, s
     state = draw.choice([None, torch.randn(heads, key_size, value_size)])
     problem = GatedDelta(*tensors, [length], None if state is None else state[None], **options)
     torch.testing.assert_close(
-        gated_delta_reference(kernels, problem),
+        gated_delta_reference(problem),
         oracle.gated_delta(*tensors, initial_state=state, **options),
         rtol=0,
         atol=1e-12,
@@ -194,7 +197,7 @@ def test_every_gated_delta_option_agrees_with_the_formulas_in_pytorch(kernels, s
 
 @pytest.mark.parametrize("form", ["recurrent", "chunk"])
 @pytest.mark.parametrize("with_state", [False, True])
-def test_gated_delta_agrees_with_qwen3_next_in_transformers(kernels, form, with_state):
+def test_gated_delta_agrees_with_qwen3_next_in_transformers(form, with_state):
     pytest.importorskip("transformers", minversion="5.27")
     from transformers.models.qwen3_next import modeling_qwen3_next as qwen
 
@@ -212,7 +215,7 @@ def test_gated_delta_agrees_with_qwen3_next_in_transformers(kernels, form, with_
         use_qk_l2norm_in_kernel=True,
     )
     problem = GatedDelta(q, k, v, g, beta, [length], state, l2norm=True)
-    out, states = DeltaLaunches(problem, kernels)()
-    for results in gated_delta_reference(kernels, problem), (out, states[0]):
+    out, states = delta_launches(problem, Kernels(CPU))()
+    for results in gated_delta_reference(problem), (out, states[0]):
         for result, theirs in zip(results, expected, strict=True):
             assert oracle.relative_error(result, theirs[0].double()) < 2e-5

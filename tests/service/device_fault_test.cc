@@ -149,7 +149,7 @@ class CudaExit : public Exit {
 TEST_F(CudaExit, IllegalAddressFailsRequestsTurnsHealthAndIsNonZero) {
   const auto serve = [] {
     std::unique_ptr<Device> device = Open().value();
-    const CopyKernel& copier = device->copy_kernel();
+    const CopyKernel& copier = device->kernels().copy_kernel();
     // The kernel reads its list of copies from address 0.
     ServeAndSpoil(std::move(device), [&] { copier.Run(nullptr, 1, nullptr).IgnoreError(); });
   };

@@ -49,7 +49,7 @@ std::vector<int32_t> FirstVisibleOfRows(const MaskTensor& mask, ByteSource& payl
 
 }  // namespace
 
-absl::Status CheckFreedKeysAreHidden(const AttentionProblem& problem, const absl::Cord& payload) {
+absl::Status CheckFreedKeysAreHidden(const ValidAttention& problem, const absl::Cord& payload) {
   if (problem.caches == nullptr) return absl::OkStatus();
   ByteSource source(payload);
   std::map<int32_t, std::vector<int32_t>> firsts_by_mask;

@@ -14,7 +14,7 @@
 namespace attnd::engine {
 namespace {
 
-class AttentionOperation final : public ProblemOperation<AttentionProblem> {
+class AttentionOperation final : public ProblemOperation<ValidAttention> {
  public:
   using ProblemOperation::ProblemOperation;
 
@@ -29,18 +29,18 @@ class AttentionOperation final : public ProblemOperation<AttentionProblem> {
     return CheckFreedKeysAreHidden(problem(), payload);
   }
 
-  Cost CostOn(const Device& device) const override { return AttentionCost(problem(), device); }
-  const void* KernelOn(const Device& device) const override { return &problem().KernelOn(device); }
+  const void* KernelOn(const Device& device) const override {
+    return &device.kernels().AttentionKernelFor(problem().shape, problem().extent);
+  }
 
   bool CanShareBatchWith(const Operation& other) const override {
-    const AttentionProblem* theirs = ProblemOf(other);
+    const ValidAttention* theirs = ProblemOf(other);
     return theirs != nullptr && theirs->shape == problem().shape;
   }
 
-  BatchPlan Plan(std::span<const Operation* const> batch,
-                 std::span<const absl::Cord* const> payloads, const Device& device,
-                 std::span<std::byte> memory) const override {
-    return PlanAttention(ProblemsOf(batch), payloads, device, memory);
+  absl::Status Plan(std::span<const Operation* const> batch, const Device& device,
+                    PlanBuilder& builder) const override {
+    return PlanAttention(ProblemsOf(batch), device, builder);
   }
 
   void FillPadding(std::span<std::byte> reply) const override {
@@ -79,7 +79,7 @@ absl::StatusOr<std::unique_ptr<const Operation>> MakeAttention(AttentionHeader h
                                                        : store->BeginRead(*header.caches));
     if (caches->kept() != nullptr) return MakeRepeat(std::move(caches));
   }
-  ABSL_ASSIGN_OR_RETURN(AttentionProblem problem,
+  ABSL_ASSIGN_OR_RETURN(ValidAttention problem,
                         ValidateAttention(std::move(header), limits, std::move(caches)));
   return std::make_unique<AttentionOperation>(std::move(problem));
 }

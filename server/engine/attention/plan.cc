@@ -2,30 +2,23 @@
 
 #include <algorithm>
 #include <iterator>
-#include <memory>
 #include <utility>
 #include <vector>
 
-#include "kernels/attention_schedule.h"
-#include "server/engine/batch/plan_builder.h"
+#include "absl/status/status_macros.h"
 #include "server/engine/cache/copy_list.h"
+#include "server/engine/request/row_packer.h"
 
 namespace attnd::engine {
 namespace {
 
-// q, k, v, out and lse each start on kDeviceAlignment, and the small tables fit in one more.
-constexpr int64_t kAlignmentBytes = 6 * kDeviceAlignment;
-// This many sequences fill a device unsplit. Their parts would grow with queries times keys, where
-// the keys that they share do not.
-constexpr int32_t kMostSplitSharers = 64;
-
 using RangeVisitor = absl::FunctionRef<void(const TokenRange&)>;
 
 // The rows of k and v that go to the device: those that are needed, and shared ones once.
-void ForEachKeyRange(const AttentionProblem& problem, const Device& device, RangeVisitor visit) {
+void ForEachKeyRange(const ValidAttention& job, const Device& device, RangeVisitor visit) {
   TokenRange shared;
-  problem.ForEachSequenceOn(device, [&](const RequestSequence& sequence) {
-    if (problem.shares_keys()) {
+  job.ForEachSequenceOn(device, [&](const RequestSequence& sequence) {
+    if (job.shares_keys()) {
       shared.count = std::max(shared.count, sequence.keys.count);
     } else {
       visit(sequence.keys);
@@ -34,221 +27,167 @@ void ForEachKeyRange(const AttentionProblem& problem, const Device& device, Rang
   if (shared.count > 0) visit(shared);
 }
 
-void ForEachQueryRange(const AttentionProblem& problem, const Device& device, RangeVisitor visit) {
-  problem.ForEachSequenceOn(device,
-                            [&](const RequestSequence& sequence) { visit(sequence.queries); });
+void ForEachQueryRange(const ValidAttention& job, const Device& device, RangeVisitor visit) {
+  job.ForEachSequenceOn(device, [&](const RequestSequence& sequence) { visit(sequence.queries); });
 }
 
-AttentionSequence WithSplits(const AttentionProblem& problem, const RequestSequence& request,
-                             const AttentionTraits& traits) {
-  AttentionSequence sequence = problem.ForKernel(request);
-  if (request.cache != nullptr || !problem.shares_keys() ||
-      problem.sequence_count <= kMostSplitSharers) {
-    sequence.split_keys = SplitKeysFor(problem.shape, traits, sequence);
-  }
-  return sequence;
-}
-
-void AddCopies(const AttentionProblem& problem, const RequestSequence& request, CopyCost& cost) {
-  cost.Append(*request.cache);
-  if (problem.options.verify) cost.Gather(request.cache->before, request.cache->before.kept());
-}
-
-struct Tables {
-  std::vector<AttentionSequence> sequences;
-  AttentionSchedule schedule;
-  uint32_t tile_counter = 0;
-  CopyList copies;
-};
-
-class Planner {
+class AttentionLayout {
  public:
-  Planner(std::span<const AttentionProblem* const> problems,
-          std::span<const absl::Cord* const> payloads, const Device& device,
-          std::span<std::byte> memory)
-      : problems_(problems),
-        device_(&device),
-        kernel_(&problems.front()->KernelOn(device)),
-        builder_(payloads, memory),
-        batch_{.shape = problems.front()->shape},
-        traits_(kernel_->Traits(batch_.shape)) {}
+  AttentionLayout(std::span<const ValidAttention* const> jobs, const Device& device,
+                  PlanBuilder& builder)
+      : jobs_(jobs), device_(&device), builder_(&builder), copies_(builder), places_(jobs.size()) {}
 
-  BatchPlan Build() && {
-    for (int32_t job = 0; job < std::ssize(problems_); ++job) AddSequences(job);
-    batch_.q = AddInput(&AttentionProblem::q, ForEachQueryRange);
-    const KeyRows rows = {AddInput(&AttentionProblem::k, ForEachKeyRange),
-                          AddInput(&AttentionProblem::v, ForEachKeyRange)};
-    batch_.k = rows.k;
-    batch_.v = rows.v;
-
-    // A table is read only when the plan runs, so it can still take the addresses that come later.
-    tables_->schedule = ScheduleAttention(batch_.shape, traits_, tables_->sequences);
-    batch_.sequences = builder_.UploadTable<AttentionSequence>(tables_->sequences);
-    batch_.tiles = builder_.UploadTable<AttentionTile>(tables_->schedule.tiles);
-    batch_.tile_counter = builder_.UploadTable<uint32_t>({&tables_->tile_counter, 1});
-    tables_->copies.Place(builder_, copy_cost_);
-    for (const auto& [use, kv_row] : appends_) {
-      tables_->copies.Append(*use, rows.From(kv_row, PageLayout::Of(batch_.shape)));
+  absl::Status Build() && {
+    AttentionProblem tensors;
+    if (std::ranges::any_of(jobs_, [](const auto* job) { return job->caches != nullptr; })) {
+      tensors.pool = device_->cache_memory();
     }
-    AddOutputs();
-    for (int32_t job = 0; job < std::ssize(problems_); ++job) AddEvidence(job);
-    builder_.Align(kRowAlignment);
-    for (AttentionSequence& sequence : tables_->sequences) {
-      sequence.parts =
-          reinterpret_cast<float*>(builder_.Reserve(PartBytes(batch_.shape, sequence)));
-      if (const int64_t bytes = MaskClassBytes(traits_, sequence); bytes > 0) {
-        sequence.mask_classes = reinterpret_cast<MaskClasses*>(builder_.Reserve(bytes));
-      }
-    }
+    tensors.out = AddRows<OutputView>(&ValidAttention::out, ForEachQueryRange, &Place::q_row);
+    tensors.lse = AddLse(tensors.out);
+    for (int32_t job = 0; job < std::ssize(jobs_); ++job) AddEvidence(job);
 
-    BatchPlan plan = std::move(builder_).Finish();
-    plan.kernels.assign(problems_.size(), kernel_->name());
-    plan.tables = tables_;
-    tables_->copies.AddLaunch(*device_, plan);
-    AddScheduledLaunches(*kernel_, batch_, tables_->schedule.launches, plan);
-    return plan;
+    builder_->BeginInputs();
+    tensors.q = AddRows<InputView>(&ValidAttention::q, ForEachQueryRange, &Place::q_row);
+    tensors.k = AddRows<InputView>(&ValidAttention::k, ForEachKeyRange, &Place::kv_row);
+    tensors.v = AddRows<InputView>(&ValidAttention::v, ForEachKeyRange, &Place::kv_row);
+    std::vector problems(jobs_.size(), tensors);
+    for (int32_t job = 0; job < std::ssize(jobs_); ++job) {
+      AddOptions(job);
+      if (jobs_[job]->caches != nullptr) AddCaches(job, tensors);
+      problems[job].extent = jobs_[job]->extent;
+      problems[job].sequences =
+          Sequences<AttentionSequence>([this, job](Visit visit) { MakeSequences(job, visit); });
+    }
+    copies_.Upload();
+    copies_.AddLaunch(*device_);
+    ABSL_ASSIGN_OR_RETURN(KernelPlan plan, device_->kernels().Plan(problems, builder_->planning()));
+    builder_->AddKernels(std::move(plan));
+    return absl::OkStatus();
   }
 
  private:
-  void AddSequences(int32_t job) {
-    const AttentionProblem& problem = *problems_[job];
-    const float* alibi_slopes = builder_.UploadTable<float>(problem.options.alibi_slopes);
-    const float* sinks = builder_.UploadTable<float>(problem.options.sinks);
+  using Visit = Sequences<AttentionSequence>::Visit;
+
+  // Where one request is on the device.
+  struct Place {
+    int64_t q_row = 0;
+    int64_t kv_row = 0;
+    const float* alibi_slopes = nullptr;
+    const float* sinks = nullptr;
     std::vector<Mask> masks;
-    for (const MaskTensor& mask : problem.masks) {
-      masks.push_back(mask.OnDevice(builder_.Align(kRowAlignment), mask.aligned_pitch()));
-      builder_.Upload(mask.Rows(job, mask.aligned_pitch()));
+    // For each of its caches on this device.
+    std::vector<const int32_t*> pages;
+  };
+
+  template <typename View>
+  View AddRows(TokenTensor ValidAttention::* member, decltype(ForEachKeyRange) ranges,
+               int64_t Place::* first_row) {
+    RowPacker<View> rows(*builder_, jobs_.front()->*member);
+    for (int32_t job = 0; job < std::ssize(jobs_); ++job) {
+      places_[job].*first_row = rows.BeginJob(job, jobs_[job]->*member);
+      ranges(*jobs_[job], *device_, [&](const TokenRange& range) { rows.Add(range); });
     }
-    const int32_t first_kv_row = batch_.kv_rows;
-    problem.ForEachSequenceOn(*device_, [&](const RequestSequence& request) {
-      AttentionSequence sequence = WithSplits(problem, request, traits_);
-      const int32_t kv_row = problem.shares_keys() ? first_kv_row : batch_.kv_rows;
-      sequence.q_row = batch_.q_rows;
-      sequence.alibi_slopes = alibi_slopes;
-      sequence.sinks = sinks;
-      if (request.mask != kNoMask) sequence.mask = masks[request.mask];
-      if (request.cache == nullptr) {
-        sequence.kv_row = kv_row;
-      } else {
-        sequence.pages = builder_.UploadTable(request.cache->after.table());
-        appends_.emplace_back(request.cache, kv_row);
-        AddCopies(problem, request, copy_cost_);
-        batch_.pool = device_->cache_memory().data();
-        batch_.pool_bytes = std::ssize(device_->cache_memory());
-      }
-      batch_.q_rows += sequence.q_len;
-      batch_.kv_rows = std::max(batch_.kv_rows, kv_row + request.keys.count);
-      tables_->sequences.push_back(sequence);
-    });
+    return std::move(rows).Finish();
   }
 
-  std::byte* AddInput(TokenTensor AttentionProblem::* member, decltype(ForEachKeyRange) ranges) {
-    std::byte* data = builder_.Align(kDeviceAlignment);
-    for (int32_t job = 0; job < std::ssize(problems_); ++job) {
-      const TokenTensor& tensor = problems_[job]->*member;
-      ranges(*problems_[job], *device_, [&](const TokenRange& range) {
-        builder_.Upload(tensor.Rows(range, job, tensor.device_pitch()));
+  float* AddLse(const OutputView& out) {
+    if (std::ranges::none_of(jobs_, [](const auto* job) { return job->options.return_lse; })) {
+      builder_->AllowForBatching(ByteCount(DType::kFloat32, out.rows * out.heads));
+      return nullptr;
+    }
+    std::byte* lse = builder_->Align(kDeviceAlignment);
+    for (int32_t job = 0; job < std::ssize(jobs_); ++job) {
+      ForEachQueryRange(*jobs_[job], *device_, [&](const TokenRange& range) {
+        const Parcel parcel = jobs_[job]->lse.Rows(range, job, sizeof(float));
+        if (jobs_[job]->options.return_lse) {
+          builder_->Download(parcel);
+        } else {
+          builder_->Reserve(parcel.end());
+        }
       });
     }
-    return data;
-  }
-
-  void AddOutputs() {
-    const auto add = [&](TokenTensor AttentionProblem::* tensor, int64_t pitch, auto wanted) {
-      for (int32_t job = 0; job < std::ssize(problems_); ++job) {
-        ForEachQueryRange(*problems_[job], *device_, [&](const TokenRange& range) {
-          const Parcel parcel = (problems_[job]->*tensor).Rows(range, job, pitch);
-          if (wanted(problems_[job])) {
-            builder_.Download(parcel);
-          } else {
-            builder_.Reserve(parcel.runs * pitch);
-          }
-        });
-      }
-    };
-    batch_.out = builder_.BeginOutputs();
-    add(&AttentionProblem::out, problems_.front()->out.device_pitch(),
-        [](const auto*) { return true; });
-    const auto wants_lse = [](const auto* problem) { return problem->options.return_lse; };
-    if (std::ranges::any_of(problems_, wants_lse)) {
-      batch_.lse = reinterpret_cast<float*>(builder_.Align(kDeviceAlignment));
-      add(&AttentionProblem::lse, sizeof(float), wants_lse);
-    }
+    return reinterpret_cast<float*>(lse);
   }
 
   void AddEvidence(int32_t job) {
-    const std::vector<Evidence> evidence = problems_[job]->ListEvidence();
+    const std::vector<Evidence> evidence = jobs_[job]->ListEvidence();
     if (evidence.empty()) return;
-    builder_.Align(kRowAlignment);
-    problems_[job]->ForEachSequenceOn(*device_, [&](const RequestSequence& request) {
+    builder_->Align(kDeviceAlignment);
+    jobs_[job]->ForEachSequenceOn(*device_, [&](const RequestSequence& request) {
       const auto download = [&](const TokenTensor& tensor) {
-        return builder_.Download(tensor.Rows({.count = tensor.tokens}, job, tensor.device_pitch()));
+        return builder_->Download(
+            tensor.Rows({.count = tensor.tokens}, job, tensor.device_pitch()));
       };
       const Layer& layer = request.cache->before;
-      tables_->copies.Gather(
-          layer, layer.kept(),
-          {download(evidence[request.index].k), download(evidence[request.index].v)});
+      copies_.Gather(layer, layer.kept(),
+                     {download(evidence[request.index].k), download(evidence[request.index].v)});
     });
   }
 
-  std::span<const AttentionProblem* const> problems_;
+  void AddOptions(int32_t job) {
+    const AttentionOptions& options = jobs_[job]->options;
+    Place& place = places_[job];
+    place.alibi_slopes =
+        builder_->UploadTable(options.alibi_slopes.data(), options.alibi_slopes.size());
+    place.sinks = builder_->UploadTable(options.sinks.data(), options.sinks.size());
+    for (const MaskTensor& mask : jobs_[job]->masks) {
+      place.masks.push_back(mask.OnDevice(builder_->Align(kRowAlignment), mask.aligned_pitch()));
+      builder_->Upload(mask.Rows(job, mask.aligned_pitch()));
+    }
+  }
+
+  void AddCaches(int32_t job, const AttentionProblem& tensors) {
+    const PageLayout page = PageLayout::Of(jobs_[job]->shape);
+    const auto bytes = [](const InputView& view) {
+      return static_cast<std::byte*>(const_cast<void*>(view.data));
+    };
+    const KeyRows rows = {bytes(tensors.k), bytes(tensors.v)};
+    int64_t kv_row = places_[job].kv_row;
+    places_[job].pages.reserve(jobs_[job]->sequence_count);
+    jobs_[job]->ForEachSequenceOn(*device_, [&](const RequestSequence& request) {
+      const Layer& layer = request.cache->after;
+      places_[job].pages.push_back(
+          builder_->UploadTable(layer.table().data(), CountPages(layer.kept())));
+      copies_.Append(*request.cache, rows.From(kv_row, page));
+      if (!jobs_[job]->shares_keys()) kv_row += request.keys.count;
+    });
+  }
+
+  void MakeSequences(int32_t index, Visit visit) const {
+    const ValidAttention& job = *jobs_[index];
+    const Place& place = places_[index];
+    int64_t q_row = place.q_row;
+    int64_t kv_row = place.kv_row;
+    auto pages = place.pages.begin();
+    job.ForEachSequenceOn(*device_, [&](const RequestSequence& request) {
+      AttentionSequence sequence = job.ForKernel(request);
+      sequence.q_row = static_cast<int32_t>(q_row);
+      sequence.alibi_slopes = place.alibi_slopes;
+      sequence.sinks = place.sinks;
+      if (request.mask != kNoMask) sequence.mask = place.masks[request.mask];
+      if (request.cache == nullptr) {
+        sequence.kv_row = static_cast<int32_t>(kv_row);
+      } else {
+        sequence.pages = *pages++;
+      }
+      visit(sequence);
+      q_row += sequence.q_len;
+      if (!job.shares_keys()) kv_row += request.keys.count;
+    });
+  }
+
+  std::span<const ValidAttention* const> jobs_;
   const Device* device_;
-  const AttentionKernel* kernel_;
-  PlanBuilder builder_;
-  AttentionBatch batch_;
-  AttentionTraits traits_;
-  std::shared_ptr<Tables> tables_ = std::make_shared<Tables>();
-  CopyCost copy_cost_;
-  // With the first of each one's new rows in k and v.
-  std::vector<std::pair<const CacheUse*, int32_t>> appends_;
+  PlanBuilder* builder_;
+  CopyList copies_;
+  std::vector<Place> places_;
 };
 
 }  // namespace
 
-Cost AttentionCost(const AttentionProblem& problem, const Device& device) {
-  const AttentionShape& shape = problem.shape;
-  const AttentionTraits traits = problem.KernelOn(device).Traits(shape);
-  const int64_t head_bytes = problem.k.device_pitch() + problem.v.device_pitch();
-  const int64_t float_per_head = ByteCount(DType::kFloat32, shape.q_heads);
-  int64_t bytes = kAlignmentBytes;
-  int64_t lse_bytes = 0;
-  double seconds = 0;
-  CopyCost copies;
-  problem.ForEachSequenceOn(device, [&](const RequestSequence& request) {
-    AttentionSequence sequence = WithSplits(problem, request, traits);
-    if (request.mask != kNoMask) {
-      const MaskTensor& mask = problem.masks[request.mask];
-      sequence.mask = mask.OnDevice(nullptr, mask.aligned_pitch());
-    }
-    bytes += int64_t{sizeof(AttentionSequence)} +
-             int64_t{sizeof(AttentionTile)} * CountTiles(shape, traits, sequence) +
-             head_bytes * shape.q_heads * sequence.q_len + PartBytes(shape, sequence) +
-             MaskClassBytes(traits, sequence);
-    lse_bytes += float_per_head * sequence.q_len;
-    seconds += EstimateSeconds(shape, traits, sequence);
-    if (request.cache == nullptr) return;
-    AddCopies(problem, request, copies);
-    bytes += int64_t{sizeof(int32_t)} * CountPages(request.cache->after.kept()) + kRowAlignment;
-    if (problem.options.verify)
-      bytes += head_bytes * shape.kv_heads * request.cache->before.kept().size();
-  });
-  if (problem.caches != nullptr) bytes += copies.table_bytes() + kRowAlignment;
-  ForEachKeyRange(problem, device, [&](const TokenRange& keys) {
-    bytes += head_bytes * shape.kv_heads * keys.count;
-  });
-  for (const MaskTensor& mask : problem.masks) bytes += mask.row_count() * mask.aligned_pitch();
-  if (!problem.options.alibi_slopes.empty()) bytes += float_per_head;
-  if (!problem.options.sinks.empty()) bytes += float_per_head;
-  if (problem.options.return_lse) bytes += std::exchange(lse_bytes, 0);
-  return {.device_bytes = RoundUp(bytes, kDeviceAlignment),
-          .batching_bytes = RoundUp(lse_bytes, kDeviceAlignment),
-          .seconds = seconds + copies.SecondsOn(device)};
-}
-
-BatchPlan PlanAttention(std::span<const AttentionProblem* const> problems,
-                        std::span<const absl::Cord* const> payloads, const Device& device,
-                        std::span<std::byte> memory) {
-  return Planner(problems, payloads, device, memory).Build();
+absl::Status PlanAttention(std::span<const ValidAttention* const> jobs, const Device& device,
+                           PlanBuilder& builder) {
+  return AttentionLayout(jobs, device, builder).Build();
 }
 
 }  // namespace attnd::engine

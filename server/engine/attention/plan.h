@@ -1,28 +1,21 @@
 #ifndef ATTND_SERVER_ENGINE_ATTENTION_PLAN_H_
 #define ATTND_SERVER_ENGINE_ATTENTION_PLAN_H_
 
-#include <cstddef>
 #include <span>
 
-#include "absl/strings/cord.h"
 #include "server/device/device.h"
 #include "server/engine/attention/problem.h"
-#include "server/engine/operation.h"
+#include "server/engine/batch/plan_builder.h"
 
 namespace attnd::engine {
 
-// Bounds what PlanAttention uses for a problem, in time linear in its sequences.
-Cost AttentionCost(const AttentionProblem& problem, const Device& device);
-
-// Lays problems of one shape and kernel out in `memory`, their valid rows end to end:
-//   input:    each problem's slopes, sinks, masks and page tables; q; k; v; sequences; tiles; the
-//             tile counter; the copies that append k and v to caches
-//   output:   out; lse if any problem asks for it; evidence
-//   scratch:  the parts of sequences that are split; the classes of mask tiles
-// The problems and their payloads must outlive the plan.
-BatchPlan PlanAttention(std::span<const AttentionProblem* const> problems,
-                        std::span<const absl::Cord* const> payloads, const Device& device,
-                        std::span<std::byte> memory);
+// Lays out requests of one shape and kernel, with their valid rows end to end:
+//   outputs:  out; lse if any request asks for it; what verification needs from caches
+//   inputs:   q; k; v; each request's slopes, sinks, masks and page tables; the copies that append
+//             k and v to caches
+// The requests must outlive the plan.
+absl::Status PlanAttention(std::span<const ValidAttention* const> jobs, const Device& device,
+                           PlanBuilder& builder);
 
 }  // namespace attnd::engine
 

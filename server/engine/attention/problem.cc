@@ -4,21 +4,20 @@
 
 namespace attnd::engine {
 
-int32_t AttentionProblem::QueryCount(int32_t sequence) const {
+int32_t ValidAttention::QueryCount(int32_t sequence) const {
   return options.q_lens.empty() ? q.tokens : options.q_lens[sequence];
 }
 
-int32_t AttentionProblem::KeyCount(int32_t sequence) const {
+int32_t ValidAttention::KeyCount(int32_t sequence) const {
   if (!options.kv_lens.empty()) return options.kv_lens[sequence];
   return options.q_lens.empty() || k.tokens == 0 ? k.tokens : options.q_lens[sequence];
 }
 
-int32_t AttentionProblem::ContextLength(int32_t sequence) const {
+int32_t ValidAttention::ContextLength(int32_t sequence) const {
   return caches != nullptr ? caches->uses()[sequence].after.length : KeyCount(sequence);
 }
 
-void AttentionProblem::ForEachSequence(
-    absl::FunctionRef<void(const RequestSequence&)> visit) const {
+void ValidAttention::ForEachSequence(absl::FunctionRef<void(const RequestSequence&)> visit) const {
   if (q.tokens == 0 && caches == nullptr) return;
   RequestSequence sequence{.mask = masks.empty() ? kNoMask : 0};
   for (; sequence.index < sequence_count; ++sequence.index) {
@@ -37,14 +36,14 @@ void AttentionProblem::ForEachSequence(
   }
 }
 
-void AttentionProblem::ForEachSequenceOn(
+void ValidAttention::ForEachSequenceOn(
     const Device& device, absl::FunctionRef<void(const RequestSequence&)> visit) const {
   ForEachSequence([&](const RequestSequence& sequence) {
     if (sequence.cache == nullptr || &sequence.cache->device() == &device) visit(sequence);
   });
 }
 
-std::vector<Evidence> AttentionProblem::ListEvidence() const {
+std::vector<Evidence> ValidAttention::ListEvidence() const {
   if (caches == nullptr || !options.verify) return {};
   std::vector<Evidence> evidence;
   int64_t end = TotalBytes(outputs);
@@ -63,7 +62,7 @@ std::vector<Evidence> AttentionProblem::ListEvidence() const {
   return evidence;
 }
 
-AttentionSequence AttentionProblem::ForKernel(const RequestSequence& sequence) const {
+AttentionSequence ValidAttention::ForKernel(const RequestSequence& sequence) const {
   const KeyRange context = sequence.context();
   int32_t q_offset = context.end - sequence.queries.count;
   if (!options.q_offsets.empty()) {

@@ -10,7 +10,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
-#include "kernels/attention.h"
+#include "kernels/problem.h"
 #include "server/device/device.h"
 #include "server/engine/cache/transaction.h"
 #include "server/engine/limits.h"
@@ -63,7 +63,7 @@ struct RequestSequence {
   // In q, out and lse, and in k and v.
   TokenRange queries;
   TokenRange keys;
-  // An index into AttentionProblem::masks.
+  // An index into ValidAttention::masks.
   int32_t mask = kNoMask;
   // If set, `keys` are only the new ones.
   const CacheUse* cache = nullptr;
@@ -82,7 +82,7 @@ struct Evidence {
 
 // A valid header, with each tensor's place in its payload. It keeps nothing for each sequence that
 // the caller did not send, since a header of a few bytes can describe a million of them.
-struct AttentionProblem {
+struct ValidAttention {
   AttentionOptions options;
   AttentionShape shape;
   int32_t sequence_count = 0;
@@ -111,10 +111,6 @@ struct AttentionProblem {
   int32_t KeyCount(int32_t sequence) const;
   int32_t ContextLength(int32_t sequence) const;
 
-  const AttentionKernel& KernelOn(const Device& device) const {
-    return device.AttentionKernelFor(shape, extent);
-  }
-
   // In order, leaving out sequences with neither queries nor a cache.
   void ForEachSequence(absl::FunctionRef<void(const RequestSequence&)> visit) const;
   // Also leaving out those whose caches are elsewhere.
@@ -129,11 +125,11 @@ struct AttentionProblem {
 };
 
 // `caches` is null, or has begun for header.caches. Every error names its cause.
-absl::StatusOr<AttentionProblem> ValidateAttention(AttentionHeader header, const Limits& limits,
-                                                   std::shared_ptr<Transaction> caches);
+absl::StatusOr<ValidAttention> ValidateAttention(AttentionHeader header, const Limits& limits,
+                                                 std::shared_ptr<Transaction> caches);
 
 // Refuses a query from which neither its window nor its mask hides all the keys that are gone.
-absl::Status CheckFreedKeysAreHidden(const AttentionProblem& problem, const absl::Cord& payload);
+absl::Status CheckFreedKeysAreHidden(const ValidAttention& problem, const absl::Cord& payload);
 
 }  // namespace attnd::engine
 

@@ -31,7 +31,7 @@ absl::Status CheckShapesAgree(const TokenTensor& q, const TokenTensor& k, const 
 }
 
 // For a call that only attends: k and v of the layer's shape, with no tokens.
-absl::Status AddNoKeys(AttentionProblem& problem) {
+absl::Status AddNoKeys(ValidAttention& problem) {
   ABSL_ASSIGN_OR_RETURN(const LayerShape layer, problem.caches->Read(/*keys_only=*/true));
   const TokenTensor& q = problem.q;
   if (q.dtype != layer.dtype || q.size != layer.key_size || q.heads % layer.heads != 0) {
@@ -47,8 +47,7 @@ absl::Status AddNoKeys(AttentionProblem& problem) {
   return absl::OkStatus();
 }
 
-absl::Status AddKeys(const AttentionHeader& header, const Limits& limits,
-                     AttentionProblem& problem) {
+absl::Status AddKeys(const AttentionHeader& header, const Limits& limits, ValidAttention& problem) {
   if (problem.caches != nullptr && !header.k && !header.v) return AddNoKeys(problem);
   if (!header.k || !header.v) return Invalid(header.k ? "v" : "k", " is missing");
   const Layout layout = problem.options.layout;
@@ -59,7 +58,7 @@ absl::Status AddKeys(const AttentionHeader& header, const Limits& limits,
   return CheckShapesAgree(problem.q, problem.k, problem.v);
 }
 
-absl::StatusOr<int32_t> CheckSequences(const AttentionProblem& problem, bool has_keys,
+absl::StatusOr<int32_t> CheckSequences(const ValidAttention& problem, bool has_keys,
                                        const Limits& limits) {
   const AttentionOptions& options = problem.options;
   const bool packed = options.layout == Layout::kPacked;
@@ -96,19 +95,19 @@ absl::Status CheckOptions(const AttentionOptions& options, int32_t heads) {
   return CheckPerHead("sinks", options.sinks, "q", heads, /*may_be_off=*/true);
 }
 
-std::array<int64_t, 3> ScoresOf(const AttentionProblem& problem, int32_t sequence) {
+std::array<int64_t, 3> ScoresOf(const ValidAttention& problem, int32_t sequence) {
   return {problem.q.heads, problem.QueryCount(sequence), problem.ContextLength(sequence)};
 }
 
 // A padded batch's Lk.
-int32_t PaddedKeys(const AttentionProblem& problem) {
+int32_t PaddedKeys(const ValidAttention& problem) {
   if (problem.caches == nullptr) return problem.k.tokens;
   int32_t longest = 0;
   for (const CacheUse& use : problem.caches->uses()) longest = std::max(longest, use.after.length);
   return longest;
 }
 
-absl::Status AddCaches(bool has_keys, AttentionProblem& problem) {
+absl::Status AddCaches(bool has_keys, ValidAttention& problem) {
   ABSL_RETURN_IF_ERROR(problem.caches->CheckCount(problem.sequence_count));
   if (!has_keys) return absl::OkStatus();
   const AttentionShape& shape = problem.shape;
@@ -119,7 +118,7 @@ absl::Status AddCaches(bool has_keys, AttentionProblem& problem) {
                               [&](int32_t sequence) { return problem.KeyCount(sequence); });
 }
 
-absl::Status AddMask(const TensorSpec& spec, const Limits& limits, AttentionProblem& problem) {
+absl::Status AddMask(const TensorSpec& spec, const Limits& limits, ValidAttention& problem) {
   ABSL_ASSIGN_OR_RETURN(const MaskTensor mask,
                         MaskTensor::From("mask", spec, problem.v.end(), limits));
   const TokenTensor& q = problem.q;
@@ -137,7 +136,7 @@ absl::Status AddMask(const TensorSpec& spec, const Limits& limits, AttentionProb
   return absl::OkStatus();
 }
 
-absl::Status CheckMaskListSizes(const MaskListSpec& list, const AttentionProblem& problem,
+absl::Status CheckMaskListSizes(const MaskListSpec& list, const ValidAttention& problem,
                                 const Limits& limits) {
   if (problem.options.layout != Layout::kPacked) {
     return Invalid("masks is a list, which is for a packed layout; a padded batch takes one mask");
@@ -158,7 +157,7 @@ absl::Status CheckMaskListSizes(const MaskListSpec& list, const AttentionProblem
   return absl::OkStatus();
 }
 
-absl::Status AddMaskList(MaskListSpec list, const Limits& limits, AttentionProblem& problem) {
+absl::Status AddMaskList(MaskListSpec list, const Limits& limits, ValidAttention& problem) {
   ABSL_RETURN_IF_ERROR(CheckMaskListSizes(list, problem, limits));
   int64_t end = problem.v.end();
   for (size_t i = 0; i < list.dtypes.size(); ++i) {
@@ -189,7 +188,7 @@ absl::Status AddMaskList(MaskListSpec list, const Limits& limits, AttentionProbl
   return absl::OkStatus();
 }
 
-void AddOutputs(AttentionProblem& problem) {
+void AddOutputs(ValidAttention& problem) {
   problem.out = problem.q;
   problem.out.size = problem.v.size;
   problem.outputs.push_back({"out", problem.out.spec(), problem.out.bytes()});
@@ -204,9 +203,9 @@ void AddOutputs(AttentionProblem& problem) {
 
 }  // namespace
 
-absl::StatusOr<AttentionProblem> ValidateAttention(AttentionHeader header, const Limits& limits,
-                                                   std::shared_ptr<Transaction> caches) {
-  AttentionProblem problem{.options = std::move(header.options), .caches = std::move(caches)};
+absl::StatusOr<ValidAttention> ValidateAttention(AttentionHeader header, const Limits& limits,
+                                                 std::shared_ptr<Transaction> caches) {
+  ValidAttention problem{.options = std::move(header.options), .caches = std::move(caches)};
   ABSL_ASSIGN_OR_RETURN(problem.q, AddHeads("q", header.q, problem.options.layout, kMaxHeadSize,
                                             limits, problem.inputs));
   ABSL_RETURN_IF_ERROR(AddKeys(header, limits, problem));
@@ -229,6 +228,9 @@ absl::StatusOr<AttentionProblem> ValidateAttention(AttentionHeader header, const
   AddOutputs(problem);
   problem.ForEachSequence(
       [&](const RequestSequence& sequence) { problem.extent.Add(problem.ForKernel(sequence)); });
+  if (problem.caches == nullptr && problem.shares_keys()) {
+    problem.extent.key_sharers = problem.sequence_count;
+  }
   return problem;
 }
 

@@ -9,6 +9,7 @@
 
 #include "absl/status/status_macros.h"
 #include "kernels/reference/attention.h"
+#include "kernels/reference/kernels.h"
 #include "server/engine/batch/byte_source.h"
 #include "server/engine/request/score_rounding.h"
 
@@ -29,7 +30,7 @@ double RowSeconds(const AttentionTraits& reference, const RequestSequence& seque
 }
 
 // Visits the sample in order of sequence, head and query, and returns the rows it was drawn from.
-int64_t ForEachSampledRow(const AttentionProblem& problem,
+int64_t ForEachSampledRow(const ValidAttention& problem,
                           absl::FunctionRef<void(const Row&)> visit) {
   const AttentionTraits traits = reference::Attention().Traits(problem.shape);
   const auto rows_of = [&](const RequestSequence& sequence) {
@@ -75,7 +76,7 @@ double LseError(double result, double reference, Interval right) {
 // Shows the reference one row at a time: one query, one head of k and v, and one row of the mask.
 class RowChecker {
  public:
-  RowChecker(const AttentionProblem& problem, const absl::Cord& payload, const absl::Cord& reply)
+  RowChecker(const ValidAttention& problem, const absl::Cord& payload, const absl::Cord& reply)
       : problem_(&problem),
         payload_(payload),
         reply_(reply),
@@ -89,7 +90,7 @@ class RowChecker {
   }
 
   void Check(const Row& row) {
-    const AttentionProblem& problem = *problem_;
+    const ValidAttention& problem = *problem_;
     const TokenRange& queries = row.sequence->queries;
     const int64_t token = queries.first + row.query;
     payload_.Read(problem.q.Offset(queries.batch, token, row.head),
@@ -186,7 +187,7 @@ class RowChecker {
         .data = mask_row_.data(), .dtype = mask.dtype, .column_stride = mask.columns == 1 ? 0 : 1};
   }
 
-  const AttentionProblem* problem_;
+  const ValidAttention* problem_;
   ByteSource payload_;
   ByteSource reply_;
   std::vector<Evidence> evidence_;
@@ -205,14 +206,14 @@ class RowChecker {
 
 }  // namespace
 
-double AttentionVerificationSeconds(const AttentionProblem& problem) {
+double AttentionVerificationSeconds(const ValidAttention& problem) {
   const AttentionTraits traits = reference::Attention().Traits(problem.shape);
   double seconds = 0;
   ForEachSampledRow(problem, [&](const Row& row) { seconds += RowSeconds(traits, *row.sequence); });
   return seconds;
 }
 
-int64_t AttentionVerificationBytes(const AttentionProblem& problem) {
+int64_t AttentionVerificationBytes(const ValidAttention& problem) {
   int64_t keys = 0;
   problem.ForEachSequence([&](const RequestSequence& sequence) {
     keys = std::max<int64_t>(keys, sequence.context().size());
@@ -225,7 +226,7 @@ int64_t AttentionVerificationBytes(const AttentionProblem& problem) {
          ((problem.caches != nullptr ? 2 : 1) * rows + int64_t{sizeof(Score) + sizeof(float)});
 }
 
-absl::StatusOr<Verification> VerifyAttention(const AttentionProblem& problem,
+absl::StatusOr<Verification> VerifyAttention(const ValidAttention& problem,
                                              const absl::Cord& payload, const absl::Cord& reply,
                                              absl::FunctionRef<absl::Status()> still_wanted) {
   const double tolerance = Tolerance(problem.shape.dtype);

@@ -12,11 +12,11 @@
 
 namespace attnd::engine {
 
-double AttentionVerificationSeconds(const AttentionProblem& problem);
-int64_t AttentionVerificationBytes(const AttentionProblem& problem);
+double AttentionVerificationSeconds(const ValidAttention& problem);
+int64_t AttentionVerificationBytes(const ValidAttention& problem);
 
 // Asks `still_wanted` before each row, and gives up with its error.
-absl::StatusOr<Verification> VerifyAttention(const AttentionProblem& problem,
+absl::StatusOr<Verification> VerifyAttention(const ValidAttention& problem,
                                              const absl::Cord& payload, const absl::Cord& reply,
                                              absl::FunctionRef<absl::Status()> still_wanted);
 

@@ -66,13 +66,13 @@ class Run {
 
   void Execute(std::span<std::byte> memory) {
     if (members_.empty()) return;
-    const BatchPlan plan = Plan(memory);
-    absl::Status status = Compute(plan);
-    if (status.ok() && AnyWanted()) status = Collect(plan);
+    const absl::StatusOr<BatchPlan> plan = Plan(memory);
+    absl::Status status = plan.ok() ? Compute(*plan) : plan.status();
+    if (status.ok() && AnyWanted()) status = Collect(*plan);
     const absl::StatusOr<double> compute_seconds = slot_->Finish();
     status.Update(compute_seconds.status());
     if (status.ok()) {
-      Report(plan, *compute_seconds, std::ssize(memory));
+      Report(*plan, *compute_seconds, std::ssize(memory));
       return;
     }
     const std::string message = absl::StrCat(device_->name(), " failed: ", status.message());
@@ -86,14 +86,16 @@ class Run {
     absl::StatusOr<Outcome>* outcome;
   };
 
-  BatchPlan Plan(std::span<std::byte> memory) const {
+  absl::StatusOr<BatchPlan> Plan(std::span<std::byte> memory) const {
     std::vector<const Operation*> operations;
     std::vector<const absl::Cord*> payloads;
     for (const Member& member : members_) {
       operations.push_back(member.job->operation.get());
       payloads.push_back(&member.job->payload);
     }
-    return operations.front()->Plan(operations, payloads, *device_, memory);
+    PlanBuilder builder(payloads, memory);
+    ABSL_RETURN_IF_ERROR(operations.front()->Plan(operations, *device_, builder));
+    return std::move(builder).Finish();
   }
 
   // A job that is found unwanted keeps that error, even if the clock then steps back.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <iterator>
+#include <utility>
 
 namespace attnd::engine {
 namespace {
@@ -22,30 +24,17 @@ std::array<Copy, 2> FromPage(const PageLayout& layout, std::byte* page, int64_t 
 
 }  // namespace
 
-void CopyCost::Append(const CacheUse& use) {
-  const int32_t page_start = use.before.length / kPageTokens * kPageTokens;
-  Gather(use.after, {use.before.length, use.after.length});
-  if (!use.owns_last_page) Gather(use.before, {page_start, use.before.length});
-}
-
-void CopyCost::Gather(const Layer& layer, KeyRange positions) {
-  copies += int64_t{2} * CountPages(positions);
-  moved_bytes += layer.shape.page().bytes() / kPageTokens * positions.size();
-}
-
-void CopyCost::Contiguous(int64_t bytes) {
-  copies += CeilDiv(bytes, kContiguousPieceBytes);
-  moved_bytes += bytes;
-}
-
-void CopyList::Place(PlanBuilder& builder, const CopyCost& cost) {
-  copies_.resize(cost.copies);
-  on_device_ = builder.UploadTable<Copy>(copies_);
+void CopyList::CountRows(const Layer& layer, KeyRange positions) {
+  count_ += int64_t{2} * CountPages(positions);
+  moved_bytes_ += layer.shape.page().bytes() / kPageTokens * positions.size();
 }
 
 void CopyList::Append(const CacheUse& use, KeyRows rows) {
   if (use.stored) return;
   AddRows(use.after, {use.before.length, use.after.length}, rows, Direction::kToPages);
+  if (use.owns_last_page) return;
+  CountRows(use.before, {use.before.length / kPageTokens * kPageTokens, use.before.length});
+  if (builder_->dry_run()) return;
   const int32_t last = use.before.length - 1;
   if (use.before.pages == nullptr || use.before.PageOf(last) == use.after.PageOf(last)) return;
   const PageLayout layout = use.after.shape.page();
@@ -55,7 +44,7 @@ void CopyList::Append(const CacheUse& use, KeyRows rows) {
   for (size_t i = 0; i < old_page.size(); ++i) {
     Copy copy = old_page[i];
     copy.to = new_page[i].from;
-    Add(copy);
+    copies_.push_back(copy);
   }
 }
 
@@ -64,6 +53,8 @@ void CopyList::Gather(const Layer& layer, KeyRange positions, KeyRows rows) {
 }
 
 void CopyList::AddRows(const Layer& layer, KeyRange positions, KeyRows rows, Direction direction) {
+  CountRows(layer, positions);
+  if (builder_->dry_run()) return;
   const PageLayout layout = layer.shape.page();
   for (int32_t position = positions.begin; position < positions.end;) {
     const int32_t slot = position % kPageTokens;
@@ -75,7 +66,7 @@ void CopyList::AddRows(const Layer& layer, KeyRange positions, KeyRows rows, Dir
       copy.to.head_stride = copy.bytes;
       copy.to.row_stride = copy.bytes * copy.heads;
       if (direction == Direction::kToPages) std::swap(copy.from, copy.to);
-      Add(copy);
+      copies_.push_back(copy);
     }
     position += count;
     rows = rows.From(count, layout);
@@ -83,16 +74,27 @@ void CopyList::AddRows(const Layer& layer, KeyRange positions, KeyRows rows, Dir
 }
 
 void CopyList::Contiguous(std::byte* from, std::byte* to, int64_t bytes) {
+  count_ += CeilDiv(bytes, kContiguousPieceBytes);
+  moved_bytes_ += bytes;
+  if (builder_->dry_run()) return;
   for (int64_t at = 0; at < bytes; at += kContiguousPieceBytes) {
     const int64_t piece = RoundUp(std::min(kContiguousPieceBytes, bytes - at), kRowAlignment);
-    Add({.from = {from + at}, .to = {to + at}, .bytes = static_cast<int32_t>(piece)});
+    copies_.push_back({.from = {from + at}, .to = {to + at}, .bytes = static_cast<int32_t>(piece)});
   }
 }
 
-void CopyList::AddLaunch(const Device& device, BatchPlan& plan) const {
+void CopyList::Upload() {
+  // A shared page that gets no new token is counted, and then not copied.
+  if (!builder_->dry_run()) count_ = std::ssize(copies_);
+  on_device_ = builder_->UploadTable(builder_->Keep(std::move(copies_)), count_);
+}
+
+void CopyList::AddLaunch(const Device& device) const {
   if (count_ == 0) return;
-  plan.AddKernel([&device, copies = on_device_, count = count_](StreamHandle stream) {
-    return device.copy_kernel().Run(copies, count, stream);
+  const CopyKernel& kernel = device.kernels().copy_kernel();
+  builder_->AddSeconds(static_cast<double>(moved_bytes_) * kernel.SecondsPerByte());
+  builder_->AddKernel([&kernel, copies = on_device_, count = count_](StreamHandle stream) {
+    return kernel.Run(copies, static_cast<int32_t>(count), stream);
   });
 }
 

@@ -26,13 +26,11 @@ class HostOperation final : public Operation {
     return repeated_ != nullptr ? repeated_->outcome : Outcome();
   }
 
-  Cost CostOn(const Device& /*device*/) const override { return {}; }
   const void* KernelOn(const Device& /*device*/) const override { return nullptr; }
   bool CanShareBatchWith(const Operation& /*other*/) const override { return false; }
-  BatchPlan Plan(std::span<const Operation* const> /*batch*/,
-                 std::span<const absl::Cord* const> /*payloads*/, const Device& /*device*/,
-                 std::span<std::byte> /*memory*/) const override {
-    return {};
+  absl::Status Plan(std::span<const Operation* const> /*batch*/, const Device& /*device*/,
+                    PlanBuilder& /*builder*/) const override {
+    return absl::OkStatus();
   }
 
  private:

@@ -21,54 +21,36 @@ struct ReadProblem {
   const Layer& layer() const { return caches->uses().front().before; }
 };
 
-CopyCost CopiesOf(const ReadProblem& problem) {
-  CopyCost cost;
-  if (problem.layer().shape.recurrent) {
-    cost.Contiguous(problem.layer().shape.state_bytes());
-  } else {
-    cost.Gather(problem.layer(), problem.positions);
-  }
-  return cost;
-}
-
 class ReadOperation final : public ProblemOperation<ReadProblem> {
  public:
   using ProblemOperation::ProblemOperation;
 
   int64_t header_bytes() const override { return 0; }
 
-  Cost CostOn(const Device& device) const override {
-    const CopyCost copies = CopiesOf(problem());
-    return {.device_bytes = RoundUp(copies.table_bytes(), kDeviceAlignment) +
-                            RoundUp(copies.moved_bytes, kDeviceAlignment),
-            .seconds = copies.SecondsOn(device)};
+  const void* KernelOn(const Device& device) const override {
+    return &device.kernels().copy_kernel();
   }
-  const void* KernelOn(const Device& device) const override { return &device.copy_kernel(); }
   bool CanShareBatchWith(const Operation& /*other*/) const override { return false; }
 
-  BatchPlan Plan(std::span<const Operation* const> /*batch*/,
-                 std::span<const absl::Cord* const> payloads, const Device& device,
-                 std::span<std::byte> memory) const override {
+  absl::Status Plan(std::span<const Operation* const> /*batch*/, const Device& device,
+                    PlanBuilder& builder) const override {
     const Layer& layer = problem().layer();
-    PlanBuilder builder(payloads, memory);
-    auto copies = std::make_shared<CopyList>();
-    copies->Place(builder, CopiesOf(problem()));
-    builder.BeginOutputs();
+    CopyList copies(builder);
     if (layer.shape.recurrent) {
       const int64_t bytes = layer.shape.state_bytes();
-      copies->Contiguous(layer.state.get(), builder.Download(Parcel::Contiguous(0, 0, bytes)),
-                         bytes);
+      copies.Contiguous(layer.state.get(), builder.Download(Parcel::Contiguous(0, 0, bytes)),
+                        bytes);
     } else {
       const auto download = [&](const TokenTensor& tensor) {
         return builder.Download(tensor.Rows({.count = tensor.tokens}, 0, tensor.device_pitch()));
       };
-      copies->Gather(layer, problem().positions, {download(problem().k), download(problem().v)});
+      copies.Gather(layer, problem().positions, {download(problem().k), download(problem().v)});
     }
-    BatchPlan plan = std::move(builder).Finish();
-    plan.kernels = {"copy"};
-    copies->AddLaunch(device, plan);
-    plan.tables = std::move(copies);
-    return plan;
+    builder.BeginInputs();
+    copies.Upload();
+    copies.AddLaunch(device);
+    builder.NameKernels(1, "copy");
+    return absl::OkStatus();
   }
 };
 

@@ -35,16 +35,6 @@ struct WriteProblem {
       }
     }
   }
-
-  void AddCopies(const Device& device, CopyCost& cost) const {
-    ForEachUseOn(device, [&](const CacheUse& use, const TokenRange& /*tokens*/) {
-      if (use.after.shape.recurrent) {
-        cost.Contiguous(RoundUp(use.after.shape.state_bytes(), kRowAlignment));
-      } else {
-        cost.Append(use);
-      }
-    });
-  }
 };
 
 class WriteOperation final : public ProblemOperation<WriteProblem> {
@@ -53,26 +43,18 @@ class WriteOperation final : public ProblemOperation<WriteProblem> {
 
   int64_t header_bytes() const override { return ListBytes(problem().caches->uses()); }
 
-  Cost CostOn(const Device& device) const override {
-    CopyCost copies;
-    problem().AddCopies(device, copies);
-    return {.device_bytes = RoundUp(copies.table_bytes() + copies.moved_bytes, kDeviceAlignment),
-            .seconds = copies.SecondsOn(device)};
+  const void* KernelOn(const Device& device) const override {
+    return &device.kernels().copy_kernel();
   }
-  const void* KernelOn(const Device& device) const override { return &device.copy_kernel(); }
   bool CanShareBatchWith(const Operation& other) const override {
     return ProblemOf(other) != nullptr;
   }
 
-  BatchPlan Plan(std::span<const Operation* const> batch,
-                 std::span<const absl::Cord* const> payloads, const Device& device,
-                 std::span<std::byte> memory) const override {
+  absl::Status Plan(std::span<const Operation* const> batch, const Device& device,
+                    PlanBuilder& builder) const override {
     const std::vector<const WriteProblem*> problems = ProblemsOf(batch);
-    CopyCost cost;
-    for (const WriteProblem* each : problems) each->AddCopies(device, cost);
-    PlanBuilder builder(payloads, memory);
-    auto copies = std::make_shared<CopyList>();
-    copies->Place(builder, cost);
+    CopyList copies(builder);
+    builder.BeginInputs();
     for (int32_t job = 0; job < std::ssize(problems); ++job) {
       problems[job]->ForEachUseOn(device, [&](const CacheUse& use, const TokenRange& tokens) {
         builder.Align(kRowAlignment);
@@ -81,19 +63,17 @@ class WriteOperation final : public ProblemOperation<WriteProblem> {
         };
         if (use.after.shape.recurrent) {
           const int64_t bytes = use.after.shape.state_bytes();
-          copies->Contiguous(builder.Upload(Parcel::Contiguous(job, tokens.batch * bytes, bytes)),
-                             use.after.state.get(), bytes);
+          copies.Contiguous(builder.Upload(Parcel::Contiguous(job, tokens.batch * bytes, bytes)),
+                            use.after.state.get(), bytes);
         } else {
-          copies->Append(use, {upload(problems[job]->k), upload(problems[job]->v)});
+          copies.Append(use, {upload(problems[job]->k), upload(problems[job]->v)});
         }
       });
     }
-    builder.BeginOutputs();
-    BatchPlan plan = std::move(builder).Finish();
-    plan.kernels.assign(problems.size(), "copy");
-    copies->AddLaunch(device, plan);
-    plan.tables = std::move(copies);
-    return plan;
+    copies.Upload();
+    copies.AddLaunch(device);
+    builder.NameKernels(problems.size(), "copy");
+    return absl::OkStatus();
   }
 };
 

@@ -17,7 +17,7 @@ namespace {
 template <typename Bits>
 class DecayChecker {
  public:
-  DecayChecker(const GatedDeltaProblem& problem, const absl::Cord& payload)
+  DecayChecker(const ValidGatedDelta& problem, const absl::Cord& payload)
       : problem_(&problem),
         g_(*problem.g),
         payload_(payload),
@@ -81,7 +81,7 @@ class DecayChecker {
     return absl::OkStatus();
   }
 
-  const GatedDeltaProblem* problem_;
+  const ValidGatedDelta* problem_;
   TokenTensor g_;
   ByteSource payload_;
   std::vector<std::byte> mask_bits_;
@@ -91,7 +91,7 @@ class DecayChecker {
 
 }  // namespace
 
-absl::Status CheckDecay(const GatedDeltaProblem& problem, const absl::Cord& payload) {
+absl::Status CheckDecay(const ValidGatedDelta& problem, const absl::Cord& payload) {
   if (!problem.g) return absl::OkStatus();
   if (problem.g->dtype == DType::kFloat32) return DecayChecker<uint32_t>(problem, payload).Check();
   return DecayChecker<uint16_t>(problem, payload).Check();

@@ -12,7 +12,7 @@
 namespace attnd::engine {
 namespace {
 
-class GatedDeltaOperation final : public ProblemOperation<GatedDeltaProblem> {
+class GatedDeltaOperation final : public ProblemOperation<ValidGatedDelta> {
  public:
   using ProblemOperation::ProblemOperation;
 
@@ -25,20 +25,18 @@ class GatedDeltaOperation final : public ProblemOperation<GatedDeltaProblem> {
     return CheckDecay(problem(), payload);
   }
 
-  Cost CostOn(const Device& device) const override {
-    return GatedDeltaCost(problem(), *KernelFor(device), device);
+  const void* KernelOn(const Device& device) const override {
+    return &device.kernels().GatedDeltaKernelFor(problem().shape, problem().Lengths());
   }
-  const void* KernelOn(const Device& device) const override { return KernelFor(device); }
 
   bool CanShareBatchWith(const Operation& other) const override {
-    const GatedDeltaProblem* theirs = ProblemOf(other);
+    const ValidGatedDelta* theirs = ProblemOf(other);
     return theirs != nullptr && theirs->shape == problem().shape;
   }
 
-  BatchPlan Plan(std::span<const Operation* const> batch,
-                 std::span<const absl::Cord* const> payloads, const Device& device,
-                 std::span<std::byte> memory) const override {
-    return PlanGatedDelta(ProblemsOf(batch), payloads, *KernelFor(device), device, memory);
+  absl::Status Plan(std::span<const Operation* const> batch, const Device& device,
+                    PlanBuilder& builder) const override {
+    return PlanGatedDelta(ProblemsOf(batch), device, builder);
   }
 
   void FillPadding(std::span<std::byte> reply) const override {
@@ -59,11 +57,6 @@ class GatedDeltaOperation final : public ProblemOperation<GatedDeltaProblem> {
       absl::FunctionRef<absl::Status()> still_wanted) const override {
     return VerifyGatedDelta(problem(), payload, reply, still_wanted);
   }
-
- private:
-  const GatedDeltaKernel* KernelFor(const Device& device) const {
-    return &device.GatedDeltaKernelFor(problem().shape, problem().Lengths());
-  }
 };
 
 }  // namespace
@@ -76,7 +69,7 @@ absl::StatusOr<std::unique_ptr<const Operation>> MakeGatedDelta(GatedDeltaHeader
     ABSL_ASSIGN_OR_RETURN(caches, store->BeginChange(*header.caches));
     if (caches->kept() != nullptr) return MakeRepeat(std::move(caches));
   }
-  ABSL_ASSIGN_OR_RETURN(GatedDeltaProblem problem,
+  ABSL_ASSIGN_OR_RETURN(ValidGatedDelta problem,
                         ValidateGatedDelta(std::move(header), limits, std::move(caches)));
   return std::make_unique<GatedDeltaOperation>(std::move(problem));
 }

@@ -4,11 +4,11 @@
 
 namespace attnd::engine {
 
-std::vector<int32_t> GatedDeltaProblem::Lengths() const {
+std::vector<int32_t> ValidGatedDelta::Lengths() const {
   return options.lens.empty() ? std::vector(sequence_count, q.tokens) : options.lens;
 }
 
-void GatedDeltaProblem::ForEachSequence(
+void ValidGatedDelta::ForEachSequence(
     absl::FunctionRef<void(int32_t, const TokenRange&)> visit) const {
   TokenRange tokens;
   for (int32_t index = 0; index < sequence_count; ++index) {
@@ -22,15 +22,15 @@ void GatedDeltaProblem::ForEachSequence(
   }
 }
 
-void GatedDeltaProblem::ForEachSequenceOn(
+void ValidGatedDelta::ForEachSequenceOn(
     const Device& device, absl::FunctionRef<void(int32_t, const TokenRange&)> visit) const {
   ForEachSequence([&](int32_t index, const TokenRange& tokens) {
     if (caches == nullptr || &caches->uses()[index].device() == &device) visit(index, tokens);
   });
 }
 
-GatedDeltaSequence GatedDeltaProblem::ForKernel(const TokenRange& tokens,
-                                                const std::byte* mask_bits) const {
+GatedDeltaSequence ValidGatedDelta::ForKernel(const TokenRange& tokens,
+                                              const std::byte* mask_bits) const {
   GatedDeltaSequence sequence{
       .length = tokens.count,
       .scale = options.scale.value_or(static_cast<float>(1 / std::sqrt(shape.key_size))),
@@ -43,7 +43,7 @@ GatedDeltaSequence GatedDeltaProblem::ForKernel(const TokenRange& tokens,
   return sequence;
 }
 
-std::vector<std::byte> GatedDeltaProblem::ReadTokenMask(ByteSource& payload) const {
+std::vector<std::byte> ValidGatedDelta::ReadTokenMask(ByteSource& payload) const {
   if (!token_mask) return {};
   std::vector<std::byte> bits(token_mask->bytes());
   payload.Read(token_mask->start, bits);

@@ -45,7 +45,7 @@ struct GatedDeltaHeader {
 
 // A valid header, with each tensor's place in its payload. It keeps nothing for each sequence that
 // the caller did not send.
-struct GatedDeltaProblem {
+struct ValidGatedDelta {
   GatedDeltaOptions options;
   GatedDeltaShape shape;
   int32_t sequence_count = 0;
@@ -82,7 +82,7 @@ struct GatedDeltaProblem {
   bool has_evidence() const { return caches != nullptr && options.verify; }
 
   // The length and options that a kernel reads, for a copy of the whole token mask at `mask_bits`.
-  // Rows, gates, states and segments are left for the caller to set.
+  // Rows, gates and states are left for the caller to set.
   GatedDeltaSequence ForKernel(const TokenRange& tokens, const std::byte* mask_bits) const;
 
   // Empty if there is none.
@@ -90,11 +90,11 @@ struct GatedDeltaProblem {
 };
 
 // `caches` is null, or has begun for header.caches. Every error names its cause.
-absl::StatusOr<GatedDeltaProblem> ValidateGatedDelta(GatedDeltaHeader header, const Limits& limits,
-                                                     std::shared_ptr<Transaction> caches);
+absl::StatusOr<ValidGatedDelta> ValidateGatedDelta(GatedDeltaHeader header, const Limits& limits,
+                                                   std::shared_ptr<Transaction> caches);
 
 // Refuses a g that is positive or NaN on a live token.
-absl::Status CheckDecay(const GatedDeltaProblem& problem, const absl::Cord& payload);
+absl::Status CheckDecay(const ValidGatedDelta& problem, const absl::Cord& payload);
 
 }  // namespace attnd::engine
 

@@ -40,7 +40,7 @@ absl::Status CheckShapesAgree(const TokenTensor& q, const TokenTensor& k, const 
 
 // Finds which of the shapes that a gate may have is that of `spec`.
 absl::StatusOr<TokenTensor> AddGate(std::string_view name, const TensorSpec& spec,
-                                    bool may_have_channels, GatedDeltaProblem& problem) {
+                                    bool may_have_channels, ValidGatedDelta& problem) {
   ABSL_RETURN_IF_ERROR(CheckFloat(name, spec));
   const int32_t state_heads = problem.shape.state_heads();
   TokenTensor gate = problem.q;
@@ -64,8 +64,7 @@ absl::StatusOr<TokenTensor> AddGate(std::string_view name, const TensorSpec& spe
                  " heads, the larger of k's and v's counts, or with 1");
 }
 
-absl::Status AddTokenMask(const TensorSpec& spec, const Limits& limits,
-                          GatedDeltaProblem& problem) {
+absl::Status AddTokenMask(const TensorSpec& spec, const Limits& limits, ValidGatedDelta& problem) {
   if (spec.dtype != DType::kBool) {
     return Invalid("token_mask has dtype ", DTypeName(spec.dtype), ", but must be bool");
   }
@@ -81,13 +80,13 @@ absl::Status AddTokenMask(const TensorSpec& spec, const Limits& limits,
   return absl::OkStatus();
 }
 
-TensorSpec StateSpec(const GatedDeltaProblem& problem) {
+TensorSpec StateSpec(const ValidGatedDelta& problem) {
   const GatedDeltaShape& shape = problem.shape;
   return {DType::kFloat32,
           {problem.sequence_count, shape.state_heads(), shape.key_size, shape.value_size}};
 }
 
-absl::Status AddInitialState(const TensorSpec& spec, GatedDeltaProblem& problem) {
+absl::Status AddInitialState(const TensorSpec& spec, ValidGatedDelta& problem) {
   if (problem.caches != nullptr) {
     return Invalid("initial_state is set, but with caches the state is the layer's own");
   }
@@ -106,7 +105,7 @@ absl::Status AddInitialState(const TensorSpec& spec, GatedDeltaProblem& problem)
   return absl::OkStatus();
 }
 
-absl::Status AddOutputs(const Limits& limits, GatedDeltaProblem& problem) {
+absl::Status AddOutputs(const Limits& limits, ValidGatedDelta& problem) {
   problem.out = problem.q;
   problem.out.heads = problem.shape.out_heads();
   problem.out.size = problem.v.size;
@@ -122,7 +121,7 @@ absl::Status AddOutputs(const Limits& limits, GatedDeltaProblem& problem) {
   return absl::OkStatus();
 }
 
-absl::Status AddCaches(GatedDeltaProblem& problem) {
+absl::Status AddCaches(ValidGatedDelta& problem) {
   ABSL_RETURN_IF_ERROR(problem.caches->CheckCount(problem.sequence_count));
   const GatedDeltaShape& shape = problem.shape;
   const std::vector<int32_t> lengths = problem.Lengths();
@@ -135,9 +134,9 @@ absl::Status AddCaches(GatedDeltaProblem& problem) {
 
 }  // namespace
 
-absl::StatusOr<GatedDeltaProblem> ValidateGatedDelta(GatedDeltaHeader header, const Limits& limits,
-                                                     std::shared_ptr<Transaction> caches) {
-  GatedDeltaProblem problem{.options = std::move(header.options), .caches = std::move(caches)};
+absl::StatusOr<ValidGatedDelta> ValidateGatedDelta(GatedDeltaHeader header, const Limits& limits,
+                                                   std::shared_ptr<Transaction> caches) {
+  ValidGatedDelta problem{.options = std::move(header.options), .caches = std::move(caches)};
   const auto add = [&](std::string_view name, const TensorSpec& spec) {
     return AddHeads(name, spec, problem.options.layout, kMaxGatedDeltaSize, limits, problem.inputs);
   };

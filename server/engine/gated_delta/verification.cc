@@ -8,6 +8,7 @@
 
 #include "absl/status/status_macros.h"
 #include "kernels/reference/gated_delta.h"
+#include "kernels/reference/kernels.h"
 #include "server/engine/batch/byte_source.h"
 
 namespace attnd::engine {
@@ -30,7 +31,7 @@ struct Strip {
 // All heads whole if that is cheap, else strips that spread over sequences, heads and columns.
 class StripSample {
  public:
-  explicit StripSample(const GatedDeltaProblem& problem) : problem_(&problem) {
+  explicit StripSample(const ValidGatedDelta& problem) : problem_(&problem) {
     SetWidth(problem.shape.value_size);
     if (seconds_of_all_ > RowSample::kSeconds) SetWidth(std::min(width_, kSampledColumns));
   }
@@ -71,7 +72,7 @@ class StripSample {
     });
   }
 
-  const GatedDeltaProblem* problem_;
+  const ValidGatedDelta* problem_;
   int32_t width_ = 0;
   GatedDeltaTraits reference_;
   double seconds_of_all_ = 0;
@@ -80,7 +81,7 @@ class StripSample {
 // Shows the reference one head of one sequence at a time.
 class StripChecker {
  public:
-  StripChecker(const GatedDeltaProblem& problem, const absl::Cord& payload, const absl::Cord& reply)
+  StripChecker(const ValidGatedDelta& problem, const absl::Cord& payload, const absl::Cord& reply)
       : problem_(&problem),
         payload_(payload),
         reply_(reply),
@@ -121,7 +122,7 @@ class StripChecker {
 
  private:
   void Load(const Strip& strip) {
-    const GatedDeltaProblem& problem = *problem_;
+    const ValidGatedDelta& problem = *problem_;
     const auto read = [&](const TokenTensor& tensor, int64_t pitch, std::vector<std::byte>& rows) {
       tensor.ReadHead(payload_, strip.tokens, problem.shape.HeadOf(strip.head, tensor.heads), pitch,
                       rows);
@@ -154,7 +155,7 @@ class StripChecker {
     read_state(reply_, problem.out.end(), final_state_);
   }
 
-  const GatedDeltaProblem* problem_;
+  const ValidGatedDelta* problem_;
   ByteSource payload_;
   ByteSource reply_;
   std::vector<std::byte> mask_bits_;
@@ -172,14 +173,14 @@ class StripChecker {
 
 }  // namespace
 
-double GatedDeltaVerificationSeconds(const GatedDeltaProblem& problem) {
+double GatedDeltaVerificationSeconds(const ValidGatedDelta& problem) {
   const StripSample sample(problem);
   double seconds = 0;
   sample.ForEach([&](const Strip& strip) { seconds += sample.StripSeconds(strip.tokens); });
   return seconds;
 }
 
-int64_t GatedDeltaVerificationBytes(const GatedDeltaProblem& problem) {
+int64_t GatedDeltaVerificationBytes(const ValidGatedDelta& problem) {
   int64_t tokens = 0;
   for (const int32_t length : problem.Lengths()) tokens = std::max<int64_t>(tokens, length);
   // One head: q, k, g, v and out in float32 at most, padded, and the expected out in float64.
@@ -188,7 +189,7 @@ int64_t GatedDeltaVerificationBytes(const GatedDeltaProblem& problem) {
          16 * shape.state_size();
 }
 
-absl::StatusOr<Verification> VerifyGatedDelta(const GatedDeltaProblem& problem,
+absl::StatusOr<Verification> VerifyGatedDelta(const ValidGatedDelta& problem,
                                               const absl::Cord& payload, const absl::Cord& reply,
                                               absl::FunctionRef<absl::Status()> still_wanted) {
   StripChecker checker(problem, payload, reply);

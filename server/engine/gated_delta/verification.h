@@ -12,11 +12,11 @@
 
 namespace attnd::engine {
 
-double GatedDeltaVerificationSeconds(const GatedDeltaProblem& problem);
-int64_t GatedDeltaVerificationBytes(const GatedDeltaProblem& problem);
+double GatedDeltaVerificationSeconds(const ValidGatedDelta& problem);
+int64_t GatedDeltaVerificationBytes(const ValidGatedDelta& problem);
 
 // Asks `still_wanted` before each range of columns, and gives up with its error.
-absl::StatusOr<Verification> VerifyGatedDelta(const GatedDeltaProblem& problem,
+absl::StatusOr<Verification> VerifyGatedDelta(const ValidGatedDelta& problem,
                                               const absl::Cord& payload, const absl::Cord& reply,
                                               absl::FunctionRef<absl::Status()> still_wanted);
 

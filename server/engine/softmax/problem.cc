@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "kernels/softmax_kernel.h"
+#include "kernels/problem.h"
 #include "server/engine/errors.h"
 #include "server/engine/request/header_checks.h"
 

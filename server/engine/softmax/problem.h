@@ -43,7 +43,7 @@ struct ValidSoftmax {
   int64_t bytes() const { return outputs.front().bytes; }
 
   // What a kernel reads, for tensors that lie as they were sent. It has the host's sinks, and
-  // aligned stand-ins for the other addresses, which is enough to ask for its traits.
+  // stand-ins for the other addresses.
   SoftmaxProblem ForKernel() const;
 };
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
+#include "kernels/reference/kernels.h"
 #include "kernels/reference/softmax.h"
 #include "server/engine/batch/byte_source.h"
 #include "server/engine/request/score_rounding.h"

@@ -1,0 +1,135 @@
+// What a caller asks of the kernels. Every pointer is to memory of their device, and planning reads
+// through none of them. softmax.h has the third problem.
+#ifndef ATTND_KERNELS_PROBLEM_H_
+#define ATTND_KERNELS_PROBLEM_H_
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <initializer_list>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "kernels/attention.h"
+#include "kernels/gated_delta.h"
+#include "kernels/softmax.h"
+
+namespace attnd {
+
+// A dense [rows, heads, size] tensor, aligned to kRowAlignment, with each head padded up to its
+// HeadPitch. The padding of an input is zeros, and that of an output may be overwritten. Rows that
+// belong to no sequence may hold anything.
+template <typename Void>
+struct TensorView {
+  Void* data = nullptr;
+  int64_t rows = 0;
+  int32_t heads = 0;
+  int32_t size = 0;
+  DType dtype = DType::kFloat32;
+
+  bool operator==(const TensorView&) const = default;
+};
+using InputView = TensorView<const void>;
+using OutputView = TensorView<void>;
+
+// A list of sequences, or a function that makes the same ones each time that it is called, so that
+// the cost of a million of them can be found without storing any.
+template <typename Sequence>
+class Sequences {
+ public:
+  using Visit = absl::FunctionRef<void(const Sequence&)>;
+
+  Sequences(std::initializer_list<Sequence> list = {}) : Sequences(std::vector(list)) {}
+  explicit Sequences(std::vector<Sequence> list) : list_(std::move(list)) {}
+  explicit Sequences(std::function<void(Visit)> make) : make_(std::move(make)) {}
+
+  void ForEach(Visit visit) const {
+    if (make_) make_(visit);
+    for (const Sequence& sequence : list_) visit(sequence);
+  }
+
+ private:
+  std::vector<Sequence> list_;
+  std::function<void(Visit)> make_;
+};
+
+// With the shape, this chooses a request's kernel and whether its keys are split.
+struct AttentionExtent {
+  // Of its longest sequences.
+  int32_t queries = 0;
+  int32_t keys = 0;
+  // How many of its sequences read the same rows of k and v.
+  int32_t key_sharers = 1;
+
+  void Add(const AttentionSequence& sequence) {
+    queries = std::max(queries, sequence.q_len);
+    keys = std::max(keys, sequence.kv_len - sequence.first_kept);
+  }
+};
+
+// One request. For now, all four tensors have the same dtype.
+struct AttentionProblem {
+  InputView q;
+  // They also give the format of pages, so they need their heads and sizes even with no rows.
+  InputView k;
+  InputView v;
+  OutputView out;
+  // [q.rows, q.heads], or null.
+  float* lse = nullptr;
+  // Where the sequences' pages are, aligned to kPoolUnit. pages.h has their layout.
+  std::span<const std::byte> pool;
+  Sequences<AttentionSequence> sequences;
+  // By default, that of `sequences`. If they are part of a request, that of the whole one gives
+  // them the bits that they would have in it.
+  std::optional<AttentionExtent> extent;
+
+  // The tensors as kernels and the reference read them.
+  AttentionBatch ToBatch() const {
+    return {.shape = {q.dtype, q.heads, k.heads, k.size, v.size},
+            .q = q.data,
+            .k = k.data,
+            .v = v.data,
+            .out = out.data,
+            .lse = lse,
+            .q_rows = static_cast<int32_t>(q.rows),
+            .kv_rows = static_cast<int32_t>(k.rows),
+            .pool = pool.data(),
+            .pool_bytes = std::ssize(pool)};
+  }
+};
+
+// One request. All four tensors have the same dtype and rows.
+struct GatedDeltaProblem {
+  InputView q;
+  InputView k;
+  InputView v;
+  OutputView out;
+  // Whether g has a value for each row of the state, and not one for all of it.
+  bool gate_per_channel = false;
+  Sequences<GatedDeltaSequence> sequences;
+  // These choose the kernel and how sequences are cut. By default, those of `sequences`; if they
+  // are part of a request, those of the whole one.
+  std::vector<int32_t> lengths;
+
+  // The tensors as kernels and the reference read them.
+  GatedDeltaBatch ToBatch() const {
+    return {.shape = {q.dtype, q.heads, k.heads, v.heads, k.size, v.size, gate_per_channel},
+            .q = q.data,
+            .k = k.data,
+            .v = v.data,
+            .out = out.data,
+            .rows = static_cast<int32_t>(q.rows)};
+  }
+};
+
+// What planning refuses: a negative extent, too many or too long lines, sinks across heads.
+absl::Status CheckSoftmax(const SoftmaxProblem& problem);
+
+}  // namespace attnd
+
+#endif  // ATTND_KERNELS_PROBLEM_H_
