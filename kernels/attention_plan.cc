@@ -61,6 +61,7 @@ absl::StatusOr<KernelPlan> Kernels::Plan(std::span<const AttentionProblem> probl
 
   TilePlanner<AttentionSequence, AttentionTile> planner(planning);
   planner.plan().kernels.assign(problems.size(), kernel.name());
+  planner.plan().family = kernel.name();
   absl::Status status;
   for (const AttentionProblem& problem : problems) {
     const AttentionExtent extent = ExtentOf(problem);

@@ -32,6 +32,7 @@ class GatedDeltaKernel {
  public:
   virtual ~GatedDeltaKernel() = default;
 
+  virtual std::string_view name() const = 0;
   // `lengths` are those of one request's sequences.
   virtual GatedDeltaTraits Traits(const GatedDeltaShape& shape,
                                   std::span<const int32_t> lengths) const = 0;

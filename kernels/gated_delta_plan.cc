@@ -58,6 +58,7 @@ absl::StatusOr<KernelPlan> Kernels::Plan(std::span<const GatedDeltaProblem> prob
     }
     traits = kernel->Traits(shape, lengths);
     planner.plan().kernels.push_back(traits.path);
+    planner.plan().family = kernel->name();
     planner.plan().seconds += EstimateSeconds(shape, traits, lengths);
     problem.sequences.ForEach([&](GatedDeltaSequence sequence) {
       if (status.ok()) status = CheckRows("q", sequence.row, sequence.length, problem.q.rows);

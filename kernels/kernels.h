@@ -42,6 +42,8 @@ struct KernelPlan {
 
   // For each problem, the name of its kernel, as a literal.
   std::vector<std::string_view> kernels;
+  // Problems of one shape can be planned together if their own plans have the same.
+  std::string_view family;
   int64_t workspace_bytes = 0;
   // A cautious estimate of the device's time.
   double seconds = 0;

@@ -1,5 +1,9 @@
+# Each includes only those before it, and the engine not the store.
+add_subdirectory(base)
 add_subdirectory(device)
+add_subdirectory(store)
 add_subdirectory(engine)
+add_subdirectory(ops)
 add_subdirectory(rpc)
 
 find_library(ATTND_TCMALLOC tcmalloc_minimal REQUIRED)

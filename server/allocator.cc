@@ -29,14 +29,14 @@ void ShrinkTo(size_t target) {
 
 }  // namespace
 
-std::jthread StartReturningMemory(size_t most_spare_bytes) {
-  return std::jthread([most_spare_bytes](const std::stop_token& stop) {
+std::jthread StartReturningMemory(size_t max_spare_bytes) {
+  return std::jthread([max_spare_bytes](const std::stop_token& stop) {
     size_t unused = 0;
     for (int tick = 1; !stop.stop_requested(); tick = (tick + 1) % kTicksOfGrace) {
       std::this_thread::sleep_for(kTick);
       const size_t spare = SpareBytes();
       unused = std::min(unused, spare);
-      ShrinkTo(std::min(most_spare_bytes, tick == 0 ? spare - unused : spare));
+      ShrinkTo(std::min(max_spare_bytes, tick == 0 ? spare - unused : spare));
       if (tick == 0) unused = SpareBytes();
     }
   });

@@ -9,8 +9,8 @@
 namespace attnd {
 
 // tcmalloc keeps freed pages, which saves the next request a page fault for every 4 KiB. This
-// thread gives back those that have been spare for a second, and all past `most_spare_bytes`.
-[[nodiscard]] std::jthread StartReturningMemory(size_t most_spare_bytes);
+// thread gives back those that have been spare for a second, and all past `max_spare_bytes`.
+[[nodiscard]] std::jthread StartReturningMemory(size_t max_spare_bytes);
 
 }  // namespace attnd
 

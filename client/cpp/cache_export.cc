@@ -17,7 +17,7 @@ using client_internal::CacheState;
 
 constexpr uint32_t kVersion = 1;
 // Large enough to hide a call's fixed cost, and small enough not to hold other callers up.
-constexpr uint64_t kMostPieceBytes = 16 << 20;
+constexpr uint64_t kMaxPieceBytes = 16 << 20;
 
 // Shares one timeout among several calls.
 class Countdown {
@@ -38,8 +38,8 @@ absl::StatusOr<int64_t> PieceBytes(const CacheState& cache, const Countdown& tim
                                                             client_internal::kInfoMethod,
                                                             v1::InfoRequest(), time.left()));
   const v1::Limits& limits = info.limits();
-  uint64_t bytes = std::min({kMostPieceBytes, limits.request_bytes(), limits.reply_bytes(),
-                             limits.in_flight_bytes() / 4});
+  uint64_t bytes = std::min(
+      {kMaxPieceBytes, limits.request_bytes(), limits.reply_bytes(), limits.in_flight_bytes() / 4});
   // Padding makes the smallest heads eight times as large on a device.
   for (const v1::DeviceInfo& device : info.devices()) {
     bytes = std::min(bytes, device.memory_bytes() / 16);

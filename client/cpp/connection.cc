@@ -13,7 +13,7 @@ namespace {
 
 constexpr size_t kChunkBytes = 1 << 20;
 // Of each kind. It bounds what a burst of calls leaves open on the server.
-constexpr size_t kMostIdleStreams = 64;
+constexpr size_t kMaxIdleStreams = 64;
 
 // One Chunked RPC. It reads while it writes, so a refusal of the header ends the upload. It deletes
 // itself.
@@ -126,7 +126,7 @@ std::unique_ptr<StepStream> Connection::TakeIdleStream(Waiter waiter) {
 void Connection::KeepIdleStream(Waiter waiter, std::unique_ptr<StepStream> stream) {
   const std::scoped_lock lock(mutex_);
   auto& idle = idle_[static_cast<size_t>(waiter)];
-  if (!closed_ && idle.size() < kMostIdleStreams) idle.push_back(std::move(stream));
+  if (!closed_ && idle.size() < kMaxIdleStreams) idle.push_back(std::move(stream));
 }
 
 void Connection::Close() {

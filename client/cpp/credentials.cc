@@ -20,9 +20,9 @@
 namespace attnd::client_internal {
 namespace {
 
-constexpr std::streamsize kMostFileBytes = 1 << 20;
+constexpr std::streamsize kMaxFileBytes = 1 << 20;
 // gRPC starts to refuse calls at 8 KiB of metadata.
-constexpr size_t kMostTokenBytes = 4096;
+constexpr size_t kMaxTokenBytes = 4096;
 
 std::string Named(std::string_view role, const std::string& path) {
   return absl::StrCat("the ", role, " file \"", absl::CHexEscape(path), "\"");
@@ -31,13 +31,13 @@ std::string Named(std::string_view role, const std::string& path) {
 // ASCII, however an editor or PowerShell has saved it.
 absl::StatusOr<std::string> ReadText(const std::string& name, const std::string& path) {
   std::ifstream file(path, std::ios::binary);
-  std::string text(kMostFileBytes + 1, '\0');
+  std::string text(kMaxFileBytes + 1, '\0');
   if (file) text.resize(file.read(text.data(), std::ssize(text)).gcount());
   if (!file.is_open() || file.bad()) {
     return absl::InvalidArgumentError(
         absl::StrCat(name, " cannot be read: ", std::strerror(errno)));
   }
-  if (std::ssize(text) > kMostFileBytes) return absl::InvalidArgumentError(name + " is over 1 MiB");
+  if (std::ssize(text) > kMaxFileBytes) return absl::InvalidArgumentError(name + " is over 1 MiB");
   if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
     std::erase(text, '\0');
     return text.substr(2);
@@ -47,10 +47,10 @@ absl::StatusOr<std::string> ReadText(const std::string& name, const std::string&
 
 absl::StatusOr<std::string> Bearer(const std::string& name, std::string_view text) {
   const std::string_view token = absl::StripAsciiWhitespace(text);
-  if (token.empty() || token.size() > kMostTokenBytes ||
+  if (token.empty() || token.size() > kMaxTokenBytes ||
       !std::ranges::all_of(token, absl::ascii_isgraph)) {
     return absl::InvalidArgumentError(absl::StrCat(name, " must be one word of 1 to ",
-                                                   kMostTokenBytes, " printable ASCII characters"));
+                                                   kMaxTokenBytes, " printable ASCII characters"));
   }
   return absl::StrCat("Bearer ", token);
 }

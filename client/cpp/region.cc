@@ -25,7 +25,7 @@ using client_internal::Operation;
 using client_internal::RegionState;
 using State = std::shared_ptr<RegionState>;
 
-// Of each copy. A GPU's copy engine is quickest from aligned memory.
+// Of each copy. A GPU's DMA is quickest from aligned memory.
 constexpr size_t kAlignment = 256;
 
 size_t Aligned(size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }

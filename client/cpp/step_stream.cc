@@ -19,7 +19,7 @@ using Rpc = std::shared_ptr<grpc::ClientContext>;
 
 constexpr char kMethod[] = "/attnd.v1.Attnd/Steps";
 // Waking a thread can take as long as a decode step's kernels, so a reply this near is polled for.
-constexpr std::chrono::microseconds kVigil(1000);
+constexpr std::chrono::microseconds kSpinTime(1000);
 
 // Why a call got no reply from a stream that has ended with `status`.
 absl::Status Failure(CallContext& context, const grpc::Status& status) {
@@ -53,7 +53,7 @@ class BlockingStream final : public StepStream {
   void Exchange(const v1::Call& call, v1::StepReply& reply, CallContext& context,
                 Done done) override {
     const auto start = std::chrono::steady_clock::now();
-    const auto is_early = [&] { return std::chrono::steady_clock::now() - start < kVigil; };
+    const auto is_early = [&] { return std::chrono::steady_clock::now() - start < kSpinTime; };
     context.Attach(rpc_);
     stream_->Write(call, this);
     stream_->Read(&reply, this);

@@ -13,7 +13,7 @@ add_library(attnd_load STATIC
   stateless_source.cc tables.cc tally.cc workload.cc)
 target_link_libraries(attnd_load
   PUBLIC attnd_client attnd_kernels attnd_load_proto absl::status_macros
-  PRIVATE attnd_engine attnd_kernels_cpu attnd_kernels_reference absl::strings
+  PRIVATE attnd_base attnd_kernels_cpu attnd_kernels_reference absl::strings
           absl::synchronization)
 
 add_executable(attnd-load flags.cc main.cc)

@@ -13,7 +13,7 @@ namespace attnd::load {
 namespace {
 
 // A cache is cut back to its context after this many, so that a step's cost does not drift.
-constexpr int32_t kMostSteps = 256;
+constexpr int32_t kMaxSteps = 256;
 
 // One sequence that is being decoded. It has pages of its own, as a fork would not.
 class Sequence {
@@ -29,7 +29,7 @@ class Sequence {
 
   // Makes the cache fit for a step.
   absl::Status Prepare() {
-    if (cache_ && steps_ >= kMostSteps) {
+    if (cache_ && steps_ >= kMaxSteps) {
       steps_ = 0;
       if (!cache_->Truncate(static_cast<int32_t>(context_.k().shape(0)), 0, options_).ok()) {
         cache_.reset();

@@ -8,9 +8,9 @@
 
 #include "client/load/noise.h"
 #include "kernels/reference/attention.h"
+#include "kernels/reference/error_meter.h"
 #include "kernels/reference/gated_delta.h"
 #include "kernels/reference/softmax.h"
-#include "server/engine/request/verification.h"
 
 namespace attnd::load {
 namespace {
@@ -18,7 +18,7 @@ namespace {
 // Elements that the reference may read for one request: some 10 ms.
 constexpr int64_t kAffordableElements = 1 << 20;
 // With fewer elements, rounding alone could fail a right answer.
-constexpr int64_t kLeastElements = 1024;
+constexpr int64_t kMinElements = 1024;
 constexpr int32_t kDeltaColumns = 16;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
@@ -26,7 +26,7 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 // each.
 std::vector<int64_t> PickRows(int64_t total, int64_t size, int64_t cost, std::mt19937_64& random) {
   const int64_t count = std::min(
-      total, std::max({kAffordableElements / cost, CeilDiv(kLeastElements, size), int64_t{4}}));
+      total, std::max({kAffordableElements / cost, CeilDiv(kMinElements, size), int64_t{4}}));
   std::vector<int64_t> rows(count);
   for (int64_t i = 0; i < count; ++i) {
     rows[i] = std::uniform_int_distribution(i * total / count, (i + 1) * total / count - 1)(random);
@@ -193,7 +193,7 @@ Expected::Expected(const v1::GatedDeltaRequest& request, std::mt19937_64& random
 }
 
 Verdict Expected::Check(const v1::Tensor& out, const v1::Tensor& state, int32_t steps) const {
-  const double tolerance = engine::Tolerance(KernelDType(out_.dtype));
+  const double tolerance = Tolerance(KernelDType(out_.dtype));
   if (state_.rows.empty()) return Check(out_, out, steps, tolerance);
   const Verdict of_out = Check(out_, out, 0, 2 * tolerance);
   const Verdict of_state = Check(state_, state, 0, 2 * tolerance);
@@ -204,7 +204,7 @@ Verdict Expected::Check(const Rows& rows, const v1::Tensor& tensor, int32_t step
                         double tolerance) {
   if (tensor.dtype() != rows.dtype || std::ssize(tensor.data()) != rows.bytes) return {kInfinity};
   const DType dtype = KernelDType(rows.dtype);
-  engine::ErrorMeter meter(dtype);
+  ErrorMeter meter(dtype);
   std::string got;
   for (const Row& row : rows.rows) {
     absl::CopyCordToString(tensor.data().Subcord(ByteCount(dtype, row.start),
@@ -216,7 +216,7 @@ Verdict Expected::Check(const Rows& rows, const v1::Tensor& tensor, int32_t step
       meter.Add(LoadFloat(dtype, got.data(), i), (row.values[i] + appended) / (1 + weight));
     }
   }
-  const engine::Verification report = meter.Report(tolerance, 0, 0);
+  const Verification report = meter.Report(tolerance, 0, 0);
   return {std::isnan(report.relative_error) ? kInfinity : report.relative_error, report.passed};
 }
 

@@ -24,7 +24,7 @@ namespace attnd::load {
 namespace {
 
 constexpr int32_t kCachesAtARate = 32;
-constexpr std::streamsize kMostFileBytes = 1 << 20;
+constexpr std::streamsize kMaxFileBytes = 1 << 20;
 
 std::atomic<bool>& Interrupted() {
   static constinit std::atomic<bool> interrupted = false;
@@ -44,9 +44,9 @@ absl::Status About(std::string_view subject, const absl::Status& status) {
 absl::StatusOr<Workload> ReadWorkload(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
   if (!file) return absl::ErrnoToStatus(errno, "cannot be read");
-  std::string json(kMostFileBytes + 1, '\0');
+  std::string json(kMaxFileBytes + 1, '\0');
   json.resize(file.read(json.data(), std::ssize(json)).gcount());
-  if (std::ssize(json) > kMostFileBytes) return absl::InvalidArgumentError("it is over 1 MiB");
+  if (std::ssize(json) > kMaxFileBytes) return absl::InvalidArgumentError("it is over 1 MiB");
   return ParseWorkload(json);
 }
 

@@ -15,20 +15,18 @@
 #include "google/protobuf/json/json.h"
 #include "kernels/attention.h"
 #include "kernels/gated_delta.h"
-#include "server/engine/errors.h"
+#include "server/base/errors.h"
 
 namespace attnd::load {
 namespace {
 
-using engine::Invalid;
-
 constexpr int32_t kFormatVersion = 1;
-constexpr int kMostKinds = 64;
+constexpr int kMaxKinds = 64;
 constexpr int32_t kLongest = 1 << 24;
 // The server's default limit on a request.
-constexpr double kMostRequestBytes = 2.0 * (1 << 30);
+constexpr double kMaxRequestBytes = 2.0 * (1 << 30);
 // Each cache has a thread.
-constexpr int32_t kMostCaches = 1024;
+constexpr int32_t kMaxCaches = 1024;
 
 std::string Quoted(std::string_view text) {
   return absl::StrCat("\"", absl::Utf8SafeCEscape(text), "\"");
@@ -79,7 +77,7 @@ Kind DefaultsFor(const std::string& operation, int32_t heads, int32_t caches) {
   kind.set_operation(operation);
   kind.set_dtype("bfloat16");
   kind.set_heads(heads);
-  operation == "decode" ? kind.set_caches(std::min(caches, kMostCaches)) : kind.set_sequences(1);
+  operation == "decode" ? kind.set_caches(std::min(caches, kMaxCaches)) : kind.set_sequences(1);
   if (operation == "softmax") {
     kind.set_rows(1);
   } else {
@@ -136,7 +134,7 @@ absl::Status CheckValues(Kind& kind) {
     ABSL_RETURN_IF_ERROR(CheckRange("sequences", kind.sequences(), 1, 1 << 16));
   }
   if (kind.has_caches()) {
-    ABSL_RETURN_IF_ERROR(CheckRange("caches", kind.caches(), 1, kMostCaches));
+    ABSL_RETURN_IF_ERROR(CheckRange("caches", kind.caches(), 1, kMaxCaches));
   }
   if (kind.has_rows()) {
     ABSL_RETURN_IF_ERROR(CheckRange("rows", kind.rows(), 1, kLongest));
@@ -151,7 +149,7 @@ absl::Status CheckValues(Kind& kind) {
       return Invalid("kv_heads is ", kind.kv_heads(), ", but must divide heads, ", kind.heads());
     }
   }
-  if (const double bytes = LargestRequestBytes(kind); bytes > kMostRequestBytes) {
+  if (const double bytes = LargestRequestBytes(kind); bytes > kMaxRequestBytes) {
     return Invalid("a request could have ", bytes / (1 << 30), " GiB, but the most is 2 GiB");
   }
   return absl::OkStatus();
@@ -219,9 +217,9 @@ absl::StatusOr<Workload> Complete(const Workload& workload, int32_t caches) {
     return Invalid("version is ", workload.version(), ", but this attnd-load reads version ",
                    kFormatVersion);
   }
-  if (workload.requests().empty() || workload.requests_size() > kMostKinds) {
+  if (workload.requests().empty() || workload.requests_size() > kMaxKinds) {
     return Invalid("requests has ", workload.requests_size(), " entries, but needs 1 to ",
-                   kMostKinds);
+                   kMaxKinds);
   }
   Workload complete;
   complete.set_version(kFormatVersion);

@@ -13,6 +13,7 @@ class GatedDelta final : public GatedDeltaKernel {
   // `pool` must outlive this.
   explicit GatedDelta(ThreadPool& pool) : pool_(&pool) {}
 
+  std::string_view name() const override { return "cpu"; }
   GatedDeltaTraits Traits(const GatedDeltaShape& shape,
                           std::span<const int32_t> lengths) const override;
   absl::Status Run(const GatedDeltaBatch& batch, StreamHandle stream) const override;

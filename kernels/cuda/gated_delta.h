@@ -19,6 +19,7 @@ class ChunkedGatedDelta final : public GatedDeltaKernel {
   // float16 and bfloat16 with gates per head and head sizes up to 128, on sm_90.
   bool Takes(const GatedDeltaShape& shape) const;
 
+  std::string_view name() const override { return "chunked"; }
   GatedDeltaTraits Traits(const GatedDeltaShape& shape,
                           std::span<const int32_t> lengths) const override;
   absl::Status Run(const GatedDeltaBatch& batch, StreamHandle stream) const override;
@@ -38,6 +39,9 @@ class RecurrentGatedDelta final : public GatedDeltaKernel {
   RecurrentGatedDelta(const Gpu& gpu, Tuning tuning)
       : multiprocessors_(gpu.multiprocessors), tuning_(tuning) {}
 
+  std::string_view name() const override {
+    return tuning_ == Tuning::kDecode ? "recurrent" : "general";
+  }
   GatedDeltaTraits Traits(const GatedDeltaShape& shape,
                           std::span<const int32_t> lengths) const override;
   absl::Status Run(const GatedDeltaBatch& batch, StreamHandle stream) const override;

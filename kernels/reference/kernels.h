@@ -24,6 +24,7 @@ class Softmax final : public SoftmaxKernel {
 
 class GatedDelta final : public GatedDeltaKernel {
  public:
+  std::string_view name() const override { return "reference"; }
   GatedDeltaTraits Traits(const GatedDeltaShape& shape,
                           std::span<const int32_t> lengths) const override;
   absl::Status Run(const GatedDeltaBatch& batch, StreamHandle stream) const override;

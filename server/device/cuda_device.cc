@@ -25,7 +25,7 @@ namespace attnd {
 namespace {
 
 // Waiting for this much copying is done asleep. Waking is slow beside less, which is polled for.
-constexpr size_t kLeastBytesToSleepFor = size_t{8} << 20;
+constexpr size_t kMinBytesToSleepFor = size_t{8} << 20;
 
 template <auto kDestroy>
 struct Destroyer {
@@ -162,7 +162,7 @@ class CudaSlot final : public Slot {
 
   absl::Status WaitUntilIdle() {
     if (idle_) return absl::OkStatus();
-    if (std::exchange(pinned_bytes_, 0) >= kLeastBytesToSleepFor) {
+    if (std::exchange(pinned_bytes_, 0) >= kMinBytesToSleepFor) {
       ATTND_RETURN_IF_CUDA_FAILS(cudaEventRecord, wakes_host_.get(), stream_.get());
       ATTND_RETURN_IF_CUDA_FAILS(cudaEventSynchronize, wakes_host_.get());
     } else {

@@ -89,6 +89,7 @@ class FakeGatedDelta final : public GatedDeltaKernel {
  public:
   explicit FakeGatedDelta(std::string_view path) : path_(path) {}
 
+  std::string_view name() const override { return path_; }
   GatedDeltaTraits Traits(const GatedDeltaShape& shape,
                           std::span<const int32_t> lengths) const override {
     GatedDeltaTraits traits = reference::GatedDelta().Traits(shape, lengths);

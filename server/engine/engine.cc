@@ -6,26 +6,24 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "server/engine/batch/run_batch.h"
-#include "server/engine/errors.h"
+#include "server/base/errors.h"
+#include "server/engine/run_batch.h"
 
 namespace attnd::engine {
 namespace {
 
 // Enough that one long verification does not hold up the rest, and few beside a CPU device's own.
 constexpr int kVerifierThreads = 4;
-// Together they hash as fast as gRPC receives.
-constexpr int kHasherThreads = 2;
-// Hashing this much takes as long as waking a thread.
-constexpr size_t kMaxInlineHashBytes = 128 << 10;
+// Together they hash payloads as fast as gRPC receives.
+constexpr int kBackgroundThreads = 2;
 // Longer than a round trip. A thread that sleeps between a stream's steps wakes late, and on a core
 // whose caches have lost the driver's code.
-constexpr std::chrono::microseconds kVigil(1000);
+constexpr std::chrono::microseconds kSpinTime(1000);
 // A single launch can be long, as can those of other slots before it, and estimates are rough.
 constexpr double kSlowestOverEstimate = 10;
 // Replies spend only a small part of their time in flight on being sent.
 constexpr int64_t kReplyPoolParts = 16;
-constexpr int64_t kMostReplyPoolBytes = int64_t{512} << 20;
+constexpr int64_t kMaxReplyPoolBytes = int64_t{512} << 20;
 
 bool IsDeviceFailure(const absl::StatusOr<Outcome>& outcome) {
   return !outcome.ok() && !absl::IsCancelled(outcome.status()) &&
@@ -50,26 +48,26 @@ Engine::Worker::Worker(Device& device, Arena& arena, int slot)
     : device(&device),
       arena(&arena),
       slot(slot),
-      thread(1, slot == 0 && device.leaves_cores_idle() ? kVigil : std::chrono::microseconds()) {}
+      thread(1, slot == 0 && device.leaves_cores_idle() ? kSpinTime : std::chrono::microseconds()) {
+}
 
 Engine::Engine(const Limits& limits, const BatchLimits& batch_limits,
-               std::vector<std::unique_ptr<Device>> devices, Clock clock)
+               std::span<const std::unique_ptr<Device>> devices, Clock clock)
     : limits_(limits),
-      devices_(std::move(devices)),
+      devices_(devices),
       clock_(std::move(clock)),
       admission_(limits),
-      caches_(limits, devices_, clock_),
-      replies_(std::min(limits.in_flight_bytes / kReplyPoolParts, kMostReplyPoolBytes), devices_),
+      replies_(std::min(limits.in_flight_bytes / kReplyPoolParts, kMaxReplyPoolBytes), devices_),
       batcher_(batch_limits),
-      hashers_(kHasherThreads),
+      background_(kBackgroundThreads),
       verifiers_(kVerifierThreads) {
-  int most_slots = 0;
+  int max_slots = 0;
   for (const auto& device : devices_) {
     arenas_.emplace_back(device->memory());
-    most_slots = std::max(most_slots, device->slot_count());
+    max_slots = std::max(max_slots, device->slot_count());
   }
   // Dispatch goes through the workers in order, so work spreads over devices before slots.
-  for (int slot = 0; slot < most_slots; ++slot) {
+  for (int slot = 0; slot < max_slots; ++slot) {
     for (size_t i = 0; i < devices_.size(); ++i) {
       if (slot < devices_[i]->slot_count()) workers_.emplace_back(*devices_[i], arenas_[i], slot);
     }
@@ -78,62 +76,59 @@ Engine::Engine(const Limits& limits, const BatchLimits& batch_limits,
 
 Engine::~Engine() { WaitUntilIdle(); }
 
-void Engine::StartDraining() {
-  draining_ = true;
-  caches_.StopOpening();
-}
+void Engine::StartDraining() { draining_ = true; }
 
 void Engine::StopAdmitting() {
   StartDraining();
   admission_.Close(Stopping());
 }
 
-absl::StatusOr<std::shared_ptr<Job>> Engine::Admit(std::unique_ptr<const Operation> operation,
-                                                   std::shared_ptr<Share> share) {
-  if (draining_ && operation->transaction() == nullptr) return Stopping();
-  const int64_t request_bytes = TotalBytes(operation->inputs());
+absl::StatusOr<std::shared_ptr<Job>> Engine::Admit(Operation operation,
+                                                   std::shared_ptr<ConnectionQuota> quota) {
+  if (draining_ && operation.side_effect == nullptr) return Stopping();
+  const int64_t request_bytes = TotalBytes(operation.inputs);
   if (request_bytes > limits_.request_bytes) {
     return Invalid("the request's tensors have ", request_bytes, " bytes, past the limit of ",
                    limits_.request_bytes, " (--max-request-bytes)");
   }
-  const int64_t reply_bytes = TotalBytes(operation->outputs());
+  const int64_t reply_bytes = TotalBytes(operation.outputs);
   if (reply_bytes > limits_.reply_bytes) {
     return Invalid("the reply's tensors would have ", reply_bytes, " bytes, past the limit of ",
                    limits_.reply_bytes, " (--max-reply-bytes)");
   }
   auto job = std::make_shared<Job>();
-  ABSL_ASSIGN_OR_RETURN(job->cost, CheckedCost(*operation));
+  ABSL_ASSIGN_OR_RETURN(job->cost, CheckedCost(operation));
   // Bounded, so that sums cannot overflow whatever --max-compute-seconds allows.
   const double wait = std::min(job->cost.seconds, 1e3) / static_cast<double>(devices_.size());
-  const Claim claim{.bytes = operation->header_bytes() + request_bytes + reply_bytes +
-                             operation->evidence_bytes() +
-                             (operation->wants_verification() ? operation->VerificationBytes() : 0),
+  const Claim claim{.bytes = operation.header_bytes + request_bytes + reply_bytes +
+                             (operation.verifier ? operation.verifier->host_bytes : 0) +
+                             operation.snapshot_bytes(),
                     .places = 1,
                     .microseconds = static_cast<int64_t>(wait * 1e6)};
-  ABSL_ASSIGN_OR_RETURN(job->ticket, admission_.Admit(claim, std::move(share)));
-  if (Transaction* transaction = operation->transaction()) {
-    ABSL_RETURN_IF_ERROR(transaction->Reserve(*operation));
-    job->devices = transaction->Devices();
+  ABSL_ASSIGN_OR_RETURN(job->ticket, admission_.Admit(claim, std::move(quota)));
+  if (SideEffect* effect = operation.side_effect.get()) {
+    ABSL_RETURN_IF_ERROR(effect->Reserve(operation.inputs, operation.outputs));
+    job->devices = effect->Devices();
   }
-  for (const auto& device : devices_) job->kernels.push_back(operation->KernelOn(*device));
   job->operation = std::move(operation);
   return job;
 }
 
 // A job may run on any device, so it costs the most that it would on one of them.
-absl::StatusOr<Cost> Engine::CheckedCost(const Operation& operation) const {
+absl::StatusOr<Cost> Engine::CheckedCost(Operation& operation) const {
   Cost most;
+  if (operation.work == nullptr) return most;
   for (const auto& device : devices_) {
-    ABSL_ASSIGN_OR_RETURN(const Cost cost, operation.CostOn(*device));
+    ABSL_ASSIGN_OR_RETURN(const Cost cost, operation.work->CostOn(*device));
+    operation.batch_key.kernel_families.push_back(cost.kernel_family);
     most = {.device_bytes = std::max(most.device_bytes, cost.device_bytes),
             .batching_bytes = std::max(most.batching_bytes, cost.batching_bytes),
             .seconds = std::max(most.seconds, cost.seconds)};
   }
-  const bool verify = operation.wants_verification();
-  const double seconds = most.seconds + (verify ? operation.VerificationSeconds() : 0);
+  const double seconds = most.seconds + (operation.verifier ? operation.verifier->seconds : 0);
   if (seconds > limits_.compute_seconds) {
     return Invalid("the request needs an estimated ", seconds, " s of arithmetic",
-                   verify ? ", verification included" : "", ", past the limit of ",
+                   operation.verifier ? ", verification included" : "", ", past the limit of ",
                    limits_.compute_seconds, " s (--max-compute-seconds)");
   }
   for (size_t i = 0; i < devices_.size(); ++i) {
@@ -147,12 +142,8 @@ absl::StatusOr<Cost> Engine::CheckedCost(const Operation& operation) const {
 
 void Engine::Submit(std::shared_ptr<Job> job, absl::Cord payload, absl::Time deadline,
                     Completion completion) {
-  absl::Status status = job->operation->CheckPayload(payload);
   job->payload = std::move(payload);
-  if (const Transaction* transaction = job->operation->transaction()) {
-    status.Update(transaction->CheckRepeat(job->payload));
-    if (status.ok()) HashPayload(job);
-  }
+  absl::Status status = AcceptPayload(job);
   job->submitted = clock_();
   job->deadline = deadline;
   job->completion = std::move(completion);
@@ -160,29 +151,25 @@ void Engine::Submit(std::shared_ptr<Job> job, absl::Cord payload, absl::Time dea
   ++submitted_;
   status.Update(job->StillWanted(job->submitted));
   status.Update(fault_);
-  if (!status.ok()) {
+  if (!status.ok() || job->operation.work == nullptr) {
     lock.unlock();
-    Complete(*job, status);
-    return;
-  }
-  if (auto answer = job->operation->AnswerAtOnce()) {
-    lock.unlock();
-    Complete(*job, *std::move(answer));
+    Complete(*job, status.ok() ? absl::StatusOr<Outcome>(job->operation.answer) : status);
     return;
   }
   batcher_.Add(std::move(job));
   Dispatch();
 }
 
-// Only a repeat needs the digest, so neither the device nor the reply waits for it.
-void Engine::HashPayload(const std::shared_ptr<Job>& job) {
-  auto promise = job->operation->transaction()->PromisePayloadDigest();
-  if (!promise) return;
-  auto hash = [job, promise = *std::move(promise)]() mutable {
-    promise.set_value(DigestOf(job->payload));
-  };
-  if (job->payload.size() <= kMaxInlineHashBytes) return hash();
-  hashers_.Push(std::move(hash));
+absl::Status Engine::AcceptPayload(const std::shared_ptr<Job>& job) {
+  const Operation& operation = job->operation;
+  if (operation.check_payload) {
+    ABSL_RETURN_IF_ERROR(operation.check_payload(job->payload));
+  }
+  if (operation.side_effect == nullptr) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(SideEffect::Task task, operation.side_effect->Accept(job->payload));
+  // The job keeps the payload alive, and counted.
+  if (task) background_.Push([job, task = std::move(task)]() mutable { std::move(task)(); });
+  return absl::OkStatus();
 }
 
 void Engine::Cancel(Job& job) {
@@ -256,26 +243,27 @@ void Engine::Continue(const std::shared_ptr<Job>& job, absl::StatusOr<Outcome> o
     job->devices.pop_back();
     batcher_.Add(job);
     Dispatch();
-  } else if (outcome.ok() && job->operation->wants_verification()) {
-    verifiers_.Push([this, job, outcome = *std::move(outcome)]() mutable {
-      VerifyAndComplete(*job, std::move(outcome));
-    });
+  } else if (outcome.ok() && job->operation.verifier) {
+    verifiers_.Push(
+        [this, job, &verifier = *job->operation.verifier, outcome = *std::move(outcome)]() mutable {
+          VerifyAndComplete(*job, verifier, std::move(outcome));
+        });
   } else {
     Complete(*job, std::move(outcome));
   }
 }
 
-void Engine::VerifyAndComplete(Job& job, Outcome outcome) {
-  const absl::StatusOr<Verification> verification = job.operation->Verify(
-      job.payload, outcome.payload, [&] { return job.StillWanted(clock_()); });
+void Engine::VerifyAndComplete(Job& job, const Verifier& verifier, Outcome outcome) {
+  const absl::StatusOr<Verification> verification =
+      verifier.run(job.payload, outcome.payload, [&] { return job.StillWanted(clock_()); });
   if (!verification.ok()) {
     Complete(job, verification.status());
     return;
   }
   outcome.verification = *verification;
-  if (job.operation->evidence_bytes() > 0) {
-    // A copy, or a kept reply would hold on to the evidence.
-    outcome.payload = std::string(outcome.payload.Subcord(0, TotalBytes(job.operation->outputs())));
+  if (verifier.snapshot_bytes > 0) {
+    // A copy, or a kept reply would hold on to the snapshots.
+    outcome.payload = std::string(outcome.payload.Subcord(0, TotalBytes(job.operation.outputs)));
   }
   Complete(job, std::move(outcome));
 }
@@ -286,7 +274,7 @@ void Engine::Complete(Job& job, absl::StatusOr<Outcome> outcome) {
   // between threads that ThreadSanitizer cannot see.
   job.reply.Clear();
   job.reply_bytes = {};
-  if (Transaction* transaction = job.operation->transaction()) transaction->End(outcome);
+  if (job.operation.side_effect != nullptr) job.operation.side_effect->End(outcome);
   if (outcome.ok()) outcome->stats.draining = draining_;
   std::exchange(job.completion, nullptr)(std::move(outcome));
   const std::scoped_lock lock(mutex_);
@@ -320,7 +308,6 @@ void Engine::Fail(std::string_view cause) {
   const auto waiting = batcher_.TakeAll();
   lock.unlock();
   admission_.Close(fault);
-  caches_.StopOpening();
   for (const auto& job : waiting) Complete(*job, fault);
 }
 

@@ -16,15 +16,14 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "absl/time/time.h"
+#include "server/base/limits.h"
+#include "server/device/arena.h"
 #include "server/device/device.h"
-#include "server/engine/batch/reply_pool.h"
-#include "server/engine/cache/store.h"
+#include "server/engine/admission.h"
+#include "server/engine/batcher.h"
 #include "server/engine/job.h"
-#include "server/engine/limits.h"
-#include "server/engine/queue/admission.h"
-#include "server/engine/queue/arena.h"
-#include "server/engine/queue/batcher.h"
-#include "server/engine/queue/task_queue.h"
+#include "server/engine/reply_pool.h"
+#include "server/engine/task_queue.h"
 
 namespace attnd::engine {
 
@@ -32,16 +31,16 @@ namespace attnd::engine {
 // batch leaves as soon as a slot and memory are free. Thread-safe.
 class Engine {
  public:
-  // There must be a device, and each must have a slot.
+  // There must be a device, and each must have a slot. They must outlive it.
   Engine(const Limits& limits, const BatchLimits& batch_limits,
-         std::vector<std::unique_ptr<Device>> devices, Clock clock);
+         std::span<const std::unique_ptr<Device>> devices, Clock clock);
   // Completes what has been submitted. No Job may outlive the Engine.
   ~Engine();
 
-  // Checks the limits and reserves the job's share of them and of the caches' memory, before its
+  // Checks the limits and reserves the job's share of them and its side effect's memory, before its
   // payload need exist.
-  absl::StatusOr<std::shared_ptr<Job>> Admit(std::unique_ptr<const Operation> operation,
-                                             std::shared_ptr<Share> share = nullptr);
+  absl::StatusOr<std::shared_ptr<Job>> Admit(Operation operation,
+                                             std::shared_ptr<ConnectionQuota> quota = nullptr);
 
   // Checks and queues an admitted job, with as many bytes of payload as its operation's inputs
   // have. `completion` runs exactly once, with no lock held, on any thread and maybe before this
@@ -53,10 +52,11 @@ class Engine {
   // one with its batch.
   void Cancel(Job& job);
 
-  // From now on, only calls on open caches are admitted, and every outcome says so.
+  // From now on, only jobs with side effects, such as calls on open caches, are admitted, and every
+  // outcome says so.
   void StartDraining();
   bool draining() const { return draining_; }
-  // From now on, Admit and opening a cache answer UNAVAILABLE.
+  // From now on, Admit answers UNAVAILABLE.
   void StopAdmitting();
   // Then waits until all admitted jobs are gone, or for `grace` after the last work.
   void Drain(absl::Duration grace);
@@ -72,7 +72,6 @@ class Engine {
   const Limits& limits() const { return limits_; }
   std::span<const std::unique_ptr<Device>> devices() const { return devices_; }
   Admission& admission() { return admission_; }
-  CacheStore& caches() { return caches_; }
   Load load() const;
 
  private:
@@ -91,24 +90,24 @@ class Engine {
     TaskQueue thread;
   };
 
-  absl::StatusOr<Cost> CheckedCost(const Operation& operation) const;
-  void HashPayload(const std::shared_ptr<Job>& job);
+  // Also completes its batch key.
+  absl::StatusOr<Cost> CheckedCost(Operation& operation) const;
+  absl::Status AcceptPayload(const std::shared_ptr<Job>& job);
   // Hands batches to idle workers. Needs mutex_.
   void Dispatch();
   void Run(Worker& worker, const Batch& batch, std::span<std::byte> memory);
   // Takes a job on to its next device, to verification, or to its end.
   void Continue(const std::shared_ptr<Job>& job, absl::StatusOr<Outcome> outcome);
-  void VerifyAndComplete(Job& job, Outcome outcome);
+  void VerifyAndComplete(Job& job, const Verifier& verifier, Outcome outcome);
   void Complete(Job& job, absl::StatusOr<Outcome> outcome);
   void Fail(std::string_view cause);
   // Returns how many jobs have ever been submitted.
   int64_t WaitUntilIdle();
 
   const Limits limits_;
-  const std::vector<std::unique_ptr<Device>> devices_;
+  const std::span<const std::unique_ptr<Device>> devices_;
   const Clock clock_;
   Admission admission_;
-  CacheStore caches_;
   const ReplyPool replies_;
   std::atomic<bool> draining_ = false;
 
@@ -121,7 +120,7 @@ class Engine {
   int64_t completed_ = 0;
 
   // Threads come last, so that they stop before anything they use is destroyed.
-  TaskQueue hashers_;
+  TaskQueue background_;
   TaskQueue verifiers_;
   std::deque<Worker> workers_;
 };

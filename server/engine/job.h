@@ -13,10 +13,10 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "absl/time/time.h"
-#include "server/engine/clock.h"
+#include "server/base/clock.h"
+#include "server/base/outcome.h"
+#include "server/engine/admission.h"
 #include "server/engine/operation.h"
-#include "server/engine/outcome.h"
-#include "server/engine/queue/admission.h"
 
 namespace attnd::engine {
 
@@ -38,14 +38,12 @@ struct SharedPlace {
 struct Job {
   // Set by Engine::Admit.
   std::unique_ptr<Admission::Ticket> ticket;
-  std::unique_ptr<const Operation> operation;
+  Operation operation;
   Cost cost;
-  // Operation::KernelOn each device.
-  std::vector<const void*> kernels;
-  // Those that hold its caches and that it has yet to run on, last first. If none, any will do.
+  // Those of its side effect that it has yet to run on, last first. If none, any will do.
   std::vector<const Device*> devices;
 
-  // Set by its transport. A job with this has no caches.
+  // Set by its transport. A job with this has no side effect.
   SharedPlace shared;
 
   // Set by Engine::Submit.
@@ -57,7 +55,7 @@ struct Job {
   // Set by the Batcher, which keeps jobs in this order.
   double turn = 0;
 
-  // The outputs and then any evidence, which each device adds to. `reply` owns the bytes.
+  // The outputs and then any snapshots, which each device adds to. `reply` owns the bytes.
   absl::Cord reply;
   std::span<std::byte> reply_bytes;
   bool reply_is_pinned = false;

@@ -1,16 +1,15 @@
 find_package(prometheus-cpp CONFIG REQUIRED)
 
 add_library(attnd_rpc STATIC
-  address.cc
   file_limit.cc
-  gate/connection.cc
-  gate/connection_table.cc
-  gate/gate.cc
-  gate/gated_call.cc
-  gate/gated_service.cc
-  gate/tokens.cc
-  gate/unary_call.cc
-  gate/whole_call.cc
+  guard/connection.cc
+  guard/connection_table.cc
+  guard/guard.cc
+  guard/guarded_call.cc
+  guard/guarded_service.cc
+  guard/tokens.cc
+  guard/unary_call.cc
+  guard/whole_call.cc
   health.cc
   kserve/infer.cc
   kserve/models.cc
@@ -22,16 +21,17 @@ add_library(attnd_rpc STATIC
   native/chunked_call.cc
   native/service.cc
   native/step_stream.cc
+  net/address.cc
+  net/sockets.cc
   serve.cc
   server.cc
   shared/region_socket.cc
   shared/region_table.cc
   shared/service.cc
-  sockets.cc
   tls.cc)
 set_source_files_properties(native/service.cc kserve/service.cc metrics_endpoint.cc
   PROPERTIES COMPILE_DEFINITIONS ATTND_VERSION="${PROJECT_VERSION}")
 target_link_libraries(attnd_rpc
-  PUBLIC attnd_engine
+  PUBLIC attnd_ops
   PRIVATE attnd_kserve_proto attnd_proto absl::absl_check absl::absl_log absl::flat_hash_set
           gRPC::grpc++_reflection OpenSSL::SSL prometheus-cpp::pull)

@@ -9,7 +9,7 @@
 
 #include "absl/log/absl_log.h"
 #include "absl/strings/str_cat.h"
-#include "server/rpc/gate/connection_table.h"
+#include "server/rpc/guard/connection_table.h"
 
 namespace attnd::rpc {
 namespace {

@@ -10,7 +10,7 @@
 #include "grpcpp/create_channel.h"
 #include "grpcpp/generic/generic_stub_callback.h"
 #include "grpcpp/security/credentials.h"
-#include "server/rpc/address.h"
+#include "server/rpc/net/address.h"
 
 namespace attnd {
 

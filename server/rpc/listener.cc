@@ -10,14 +10,14 @@
 #include "grpcpp/health_check_service_interface.h"
 #include "grpcpp/resource_quota.h"
 #include "grpcpp/server_builder.h"
-#include "server/rpc/address.h"
-#include "server/rpc/grpc_support.h"
+#include "server/rpc/net/address.h"
+#include "server/rpc/net/grpc_support.h"
 
 namespace attnd::rpc {
 namespace {
 
 // Reflection needs no token, and takes a thread for each stream.
-constexpr int kMostReflectionThreads = 16;
+constexpr int kMaxReflectionThreads = 16;
 constexpr int kHealthMessageBytes = 16 << 10;
 
 // gRPC reads the largest as never.
@@ -41,7 +41,7 @@ void SetLimits(const ConnectionLimits& limits, grpc::ServerBuilder& builder) {
   if (limits.age_seconds > 0) {
     builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_AGE_MS, Milliseconds(limits.age_seconds));
   }
-  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMostReflectionThreads));
+  builder.SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxReflectionThreads));
 }
 
 }  // namespace

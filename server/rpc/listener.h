@@ -10,8 +10,8 @@
 #include "absl/time/time.h"
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"
-#include "server/rpc/gate/gated_service.h"
-#include "server/rpc/server.h"
+#include "server/rpc/guard/guarded_service.h"
+#include "server/rpc/options.h"
 
 namespace attnd::rpc {
 
@@ -28,7 +28,7 @@ class Listener {
     // As ObserveSockets takes it.
     int64_t buffer_bytes = int64_t{4} << 20;
     // Health answers for all of them, and as a whole.
-    std::span<const std::unique_ptr<GatedService>> services;
+    std::span<const std::unique_ptr<GuardedService>> services;
     bool health_only = false;
   };
 

@@ -10,7 +10,7 @@
 #include "prometheus/collectable.h"
 #include "prometheus/exposer.h"
 #include "prometheus/metric_family.h"
-#include "server/rpc/address.h"
+#include "server/rpc/net/address.h"
 
 namespace attnd::rpc {
 namespace {
@@ -80,11 +80,11 @@ void AddRequests(const Metrics& metrics, Page& page) {
       .Add(metrics.stalled_calls);
 }
 
-void AddState(Gate& gate, Page& page) {
-  engine::Engine& engine = gate.engine();
+void AddState(Guard& guard, Page& page) {
+  engine::Engine& engine = guard.engine();
   const Load load = engine.load();
   const Limits& limits = engine.limits();
-  const Gate::Census census = gate.census();
+  const Guard::Census census = guard.census();
   const auto gauge = [&](std::string_view name, std::string help) -> Page& {
     return page.Name(MetricType::Gauge, name, std::move(help));
   };
@@ -98,7 +98,7 @@ void AddState(Gate& gate, Page& page) {
   gauge("in_flight_bytes", "Held for requests and replies.").Add(load.in_flight_bytes);
   gauge("in_flight_limit_bytes", "--max-in-flight-bytes.").Add(limits.in_flight_bytes);
 
-  const std::vector<engine::PoolUsage> pools = engine.caches().Usage();
+  const std::vector<store::PoolUsage> pools = guard.backend().caches.Usage();
   const auto by_device = [&](std::string_view name, std::string help, auto value) {
     gauge(name, std::move(help));
     for (size_t i = 0; i < pools.size(); ++i) {
@@ -111,7 +111,7 @@ void AddState(Gate& gate, Page& page) {
   by_device("cache_used_bytes", "Pages and states.", [&](size_t i) { return pools[i].used_bytes; });
   by_device("cache_limit_bytes", "--cache-memory.", [&](size_t i) { return pools[i].bytes; });
   gauge("cache_host_used_bytes", "Caches' records and kept replies.")
-      .Add(engine.caches().host_bytes_used());
+      .Add(guard.backend().caches.budget().used());
   gauge("cache_host_limit_bytes", "--cache-host-memory.").Add(limits.cache_host_bytes);
 }
 
@@ -124,18 +124,18 @@ void AddSharedMemory(const RegionTable& regions, Page& page) {
 
 class Collector final : public prometheus::Collectable {
  public:
-  Collector(Gate& gate, const RegionTable& regions) : gate_(&gate), regions_(&regions) {}
+  Collector(Guard& guard, const RegionTable& regions) : guard_(&guard), regions_(&regions) {}
 
   std::vector<prometheus::MetricFamily> Collect() const override {
     Page page;
-    AddRequests(gate_->metrics(), page);
-    AddState(*gate_, page);
+    AddRequests(guard_->metrics(), page);
+    AddState(*guard_, page);
     AddSharedMemory(*regions_, page);
     return page.Take();
   }
 
  private:
-  Gate* gate_;
+  Guard* guard_;
   const RegionTable* regions_;
 };
 
@@ -163,11 +163,11 @@ class Exposed final : public MetricsEndpoint {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<MetricsEndpoint>> MetricsEndpoint::Start(
-    const std::string& address, Gate& gate, const RegionTable& regions) {
+    const std::string& address, Guard& guard, const RegionTable& regions) {
   ABSL_ASSIGN_OR_RETURN(std::string host, HostOf(address, "--metrics-listen"));
   try {
     return std::make_unique<Exposed>(std::move(host), address,
-                                     std::make_shared<Collector>(gate, regions));
+                                     std::make_shared<Collector>(guard, regions));
   } catch (const std::exception&) {
     return CannotListen(address, "--metrics-listen");
   }

@@ -5,16 +5,16 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "server/rpc/gate/gate.h"
+#include "server/rpc/guard/guard.h"
 #include "server/rpc/shared/region_table.h"
 
 namespace attnd::rpc {
 
-// Serves the metrics of a Gate and its Engine at /metrics over HTTP, until it is destroyed.
+// Serves the metrics of a Guard and its Engine at /metrics over HTTP, until it is destroyed.
 class MetricsEndpoint {
  public:
   static absl::StatusOr<std::unique_ptr<MetricsEndpoint>> Start(const std::string& address,
-                                                                Gate& gate,
+                                                                Guard& guard,
                                                                 const RegionTable& regions);
   virtual ~MetricsEndpoint() = default;
 

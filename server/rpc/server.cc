@@ -11,14 +11,14 @@
 #include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
 #include "absl/time/clock.h"
-#include "server/engine/engine.h"
-#include "server/engine/self_test.h"
-#include "server/rpc/address.h"
+#include "server/ops/backend.h"
+#include "server/ops/self_test.h"
 #include "server/rpc/file_limit.h"
 #include "server/rpc/kserve/service.h"
 #include "server/rpc/listener.h"
 #include "server/rpc/metrics_endpoint.h"
 #include "server/rpc/native/service.h"
+#include "server/rpc/net/address.h"
 #include "server/rpc/shared/region_socket.h"
 #include "server/rpc/shared/service.h"
 #include "server/rpc/tls.h"
@@ -58,16 +58,16 @@ class GrpcServer final : public Server {
              rpc::Tokens tokens, const rpc::SocketLimits& sockets)
       : options_(options),
         region_sockets_(sockets.regions),
-        engine_(options.limits, options.batch, std::move(devices), absl::Now),
-        gate_(engine_, std::move(tokens),
-              {.stall = absl::Seconds(options.connections.stall_seconds),
-               .connections = sockets.connections,
-               .health_connections = sockets.health}),
-        regions_(engine_.devices(),
+        backend_(options.limits, options.batch, std::move(devices), absl::Now),
+        guard_(backend_, std::move(tokens),
+               {.stall = absl::Seconds(options.connections.stall_seconds),
+                .connections = sockets.connections,
+                .health_connections = sockets.health}),
+        regions_(backend_.engine.devices(),
                  options.shared_memory_socket.empty() ? 0 : options.shared_memory_bytes) {
-    services_.push_back(rpc::MakeAttndService(gate_, options.advertise));
-    services_.push_back(rpc::MakeSharedMemoryService(gate_, regions_));
-    services_.push_back(rpc::MakeKserveService(gate_));
+    services_.push_back(rpc::MakeAttndService(guard_, options.advertise));
+    services_.push_back(rpc::MakeSharedMemoryService(guard_, regions_));
+    services_.push_back(rpc::MakeKserveService(guard_));
   }
   ~GrpcServer() override { Shutdown(); }
 
@@ -75,18 +75,18 @@ class GrpcServer final : public Server {
   absl::Status Listen(std::shared_ptr<grpc::ServerCredentials> credentials) {
     if (!options_.metrics_listen.empty()) {
       ABSL_ASSIGN_OR_RETURN(metrics_,
-                            rpc::MetricsEndpoint::Start(options_.metrics_listen, gate_, regions_));
+                            rpc::MetricsEndpoint::Start(options_.metrics_listen, guard_, regions_));
     }
     if (!options_.shared_memory_socket.empty()) {
       ABSL_ASSIGN_OR_RETURN(region_socket_,
                             rpc::RegionSocket::Start(options_.shared_memory_socket, region_sockets_,
-                                                     gate_, regions_));
+                                                     guard_, regions_));
     }
     ABSL_ASSIGN_OR_RETURN(main_,
                           rpc::Listener::Start({.address = options_.listen,
                                                 .flag = "--listen",
                                                 .credentials = std::move(credentials),
-                                                .connections = gate_.connections(),
+                                                .connections = guard_.connections(),
                                                 .limits = options_.connections,
                                                 .buffer_bytes = options_.limits.in_flight_bytes / 2,
                                                 .services = services_}));
@@ -95,7 +95,7 @@ class GrpcServer final : public Server {
                             rpc::Listener::Start({.address = options_.health_listen,
                                                   .flag = "--health-listen",
                                                   .credentials = grpc::InsecureServerCredentials(),
-                                                  .connections = gate_.health_connections(),
+                                                  .connections = guard_.health_connections(),
                                                   .services = services_,
                                                   .health_only = true}));
     }
@@ -107,18 +107,18 @@ class GrpcServer final : public Server {
   int port() const override { return main_->port(); }
   std::string health_address() const override { return health_ ? health_->address() : ""; }
   std::string metrics_address() const override { return metrics_ ? metrics_->address() : ""; }
-  Load load() const override { return engine_.load(); }
-  absl::Status fault() const override { return engine_.fault(); }
+  Load load() const override { return backend_.engine.load(); }
+  absl::Status fault() const override { return backend_.engine.fault(); }
 
   void Shutdown() override {
     if (!main_) return;
     // gRPC stops last, so that health checks are answered while the work drains.
     std::call_once(stopped_, [&] {
-      engine_.StartDraining();
+      backend_.engine.StartDraining();
       StopServing();
       WaitForCaches();
-      engine_.StopAdmitting();
-      engine_.Drain(options_.shutdown_grace);
+      backend_.engine.StopAdmitting();
+      backend_.engine.Drain(options_.shutdown_grace);
       watcher_ = {};
       const absl::Time deadline = absl::Now() + kClosingTime;
       WaitForLull(deadline - kClosingTime / 2);
@@ -135,7 +135,7 @@ class GrpcServer final : public Server {
 
   int64_t OpenCaches() {
     int64_t count = 0;
-    for (const engine::PoolUsage& pool : engine_.caches().Usage()) count += pool.caches;
+    for (const store::PoolUsage& pool : backend_.caches.Usage()) count += pool.caches;
     return count;
   }
 
@@ -153,31 +153,31 @@ class GrpcServer final : public Server {
   // gRPC answers CANCELLED, which few clients retry, to a call that arrives as it shuts down. That
   // is just when the callers of the last requests come back, so they get their UNAVAILABLE first.
   void WaitForLull(absl::Time end) const {
-    while (absl::Now() < end && gate_.quiet_for() < options_.shutdown_lull) absl::SleepFor(kTick);
+    while (absl::Now() < end && guard_.quiet_for() < options_.shutdown_lull) absl::SleepFor(kTick);
   }
 
   void Watch(const std::stop_token& stop) {
     while (fault().ok()) {
       if (!Sleep(stop, kTick)) return;
-      gate_.Sweep(kTick);
-      engine_.WatchDevices(kTick);
+      guard_.Sweep(kTick);
+      backend_.engine.WatchDevices(kTick);
     }
     StopServing();
     ABSL_LOG(ERROR) << fault().message() << "; failing all calls";
     // Calls that the engine has failed go first, each with its own error.
     Sleep(stop, kPartingTime);
-    gate_.EndAll(fault());
+    guard_.EndAll(fault());
     Sleep(stop, kPartingTime);
     if (options_.on_fault) options_.on_fault(fault());
   }
 
   const ServerOptions options_;
   const int region_sockets_;
-  engine::Engine engine_;
-  rpc::Gate gate_;
+  ops::Backend backend_;
+  rpc::Guard guard_;
   rpc::RegionTable regions_;
   std::unique_ptr<rpc::RegionSocket> region_socket_;
-  std::vector<std::unique_ptr<rpc::GatedService>> services_;
+  std::vector<std::unique_ptr<rpc::GuardedService>> services_;
   std::unique_ptr<rpc::MetricsEndpoint> metrics_;
   std::optional<rpc::Listener> main_;
   std::optional<rpc::Listener> health_;
@@ -189,7 +189,7 @@ class GrpcServer final : public Server {
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(
     const ServerOptions& options, std::vector<std::unique_ptr<Device>> devices) {
-  if (devices.empty()) return engine::Invalid("a server needs a device");
+  if (devices.empty()) return Invalid("a server needs a device");
   ABSL_ASSIGN_OR_RETURN(const std::string host, rpc::ListeningHostOf(options.listen, "--listen"));
   if (!options.advertise.empty()) {
     ABSL_RETURN_IF_ERROR(rpc::HostOf(options.advertise, "--advertise", 1).status());
@@ -198,7 +198,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(
   ABSL_ASSIGN_OR_RETURN(auto credentials, rpc::CredentialsFor(options.tls));
   if (options.self_test) {
     for (const auto& device : devices) {
-      ABSL_ASSIGN_OR_RETURN(const std::string kernels, engine::SelfTest(device));
+      ABSL_ASSIGN_OR_RETURN(const std::string kernels, ops::SelfTest(device));
       ABSL_LOG(INFO) << device->name() << " passed its self-test of: "
                      << (kernels.empty() ? "nothing, for lack of --device-memory" : kernels);
     }

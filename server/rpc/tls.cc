@@ -11,12 +11,10 @@
 #include "absl/strings/string_view.h"
 #include "grpcpp/security/tls_certificate_provider.h"
 #include "grpcpp/security/tls_credentials_options.h"
-#include "server/engine/errors.h"
+#include "server/base/errors.h"
 
 namespace attnd::rpc {
 namespace {
-
-using engine::Invalid;
 
 constexpr unsigned kReloadSeconds = 1;
 

@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "grpcpp/security/server_credentials.h"
-#include "server/rpc/server.h"
+#include "server/rpc/options.h"
 
 namespace attnd::rpc {
 

@@ -2,7 +2,7 @@
 
 #include "tests/engine/engine_fixture.h"
 
-namespace attnd::engine {
+namespace attnd::ops {
 namespace {
 
 using Admitting = EngineFixture;
@@ -85,4 +85,4 @@ TEST_F(Admitting, DrainGivesUpOnAnUploadThatNeverEnds) {
 }
 
 }  // namespace
-}  // namespace attnd::engine
+}  // namespace attnd::ops

@@ -1,4 +1,4 @@
-#include "server/engine/queue/arena.h"
+#include "server/device/arena.h"
 
 #include <algorithm>
 #include <random>
@@ -6,7 +6,7 @@
 
 #include "gtest/gtest.h"
 
-namespace attnd::engine {
+namespace attnd::ops {
 namespace {
 
 TEST(Arena, LendsFromTheEndAskedFor) {
@@ -45,4 +45,4 @@ TEST(Arena, NeverLendsAByteTwiceAndJoinsAllThatComesBack) {
 }
 
 }  // namespace
-}  // namespace attnd::engine
+}  // namespace attnd::ops

@@ -1,4 +1,4 @@
-#include "server/engine/queue/batcher.h"
+#include "server/engine/batcher.h"
 
 #include <algorithm>
 #include <vector>
@@ -7,9 +7,13 @@
 #include "gtest/gtest.h"
 #include "tests/engine/calls.h"
 
-namespace attnd::engine {
+namespace attnd::ops {
 namespace {
 
+using engine::Batch;
+using engine::Batcher;
+using engine::Cost;
+using engine::Job;
 using ::testing::ElementsAre;
 using ::testing::IsEmpty;
 
@@ -115,4 +119,4 @@ TEST_F(BatcherTest, RemovesOnlyAJobThatWaits) {
 }
 
 }  // namespace
-}  // namespace attnd::engine
+}  // namespace attnd::ops

@@ -6,21 +6,21 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
-#include "server/engine/cache/operations.h"
+#include "server/ops/cache/operations.h"
 #include "tests/engine/engine_fixture.h"
 
-namespace attnd::engine {
+namespace attnd::ops {
 namespace {
 
 class CacheRace : public EngineFixture {
  protected:
-  absl::StatusOr<Outcome> Run(absl::StatusOr<std::unique_ptr<const Operation>> operation,
-                              uint32_t seed = 0, bool cancel = false) {
+  absl::StatusOr<Outcome> Run(absl::StatusOr<engine::Operation> operation, uint32_t seed = 0,
+                              bool cancel = false) {
     ABSL_RETURN_IF_ERROR(operation.status());
     ABSL_ASSIGN_OR_RETURN(const auto job, engine->Admit(*std::move(operation)));
     std::promise<absl::StatusOr<Outcome>> promise;
     std::future<absl::StatusOr<Outcome>> outcome = promise.get_future();
-    engine->Submit(job, RandomPayload(*job->operation, seed), absl::InfiniteFuture(),
+    engine->Submit(job, RandomPayload(job->operation, seed), absl::InfiniteFuture(),
                    [promise = std::move(promise)](absl::StatusOr<Outcome> result) mutable {
                      promise.set_value(std::move(result));
                    });
@@ -32,9 +32,9 @@ class CacheRace : public EngineFixture {
   bool Step(const std::string& id, int64_t tokens, uint32_t seed, bool cancel = false) {
     AttentionHeader header = SelfAttention(tokens, 1, 4);
     header.options.verify = true;
-    header.caches = {.ids = id, .changes = {engine->caches().Describe(id).value().change + 1}};
+    header.caches = {.ids = id, .changes = {backend->caches.Describe(id).value().change + 1}};
     const absl::StatusOr<Outcome> outcome =
-        Run(MakeAttention(std::move(header), limits, &engine->caches()), seed, cancel);
+        Run(MakeAttention(std::move(header), limits, &backend->caches), seed, cancel);
     if (outcome.ok()) {
       EXPECT_TRUE(outcome->verification.value_or(Verification()).passed);
     } else {
@@ -46,12 +46,12 @@ class CacheRace : public EngineFixture {
 
   std::string Keys(const std::string& id, int32_t count) {
     const ReadHeader header = {.caches = {.ids = id}, .count = count};
-    const absl::Cord payload = Run(MakeRead(header, engine->caches())).value().payload;
+    const absl::Cord payload = Run(MakeRead(header, backend->caches)).value().payload;
     return std::string(payload.Subcord(0, payload.size() / 2));
   }
 
   int32_t Length(const std::string& id) {
-    return engine->caches().Describe(id).value().layers.at(0).length;
+    return backend->caches.Describe(id).value().layers.at(0).length;
   }
 };
 
@@ -59,7 +59,7 @@ TEST_F(CacheRace, CallersThatShareACacheLoseNoTokenAndNoPage) {
   constexpr uint32_t kCallers = 4;
   constexpr uint32_t kRounds = 60;
   Start(3);
-  CacheStore& store = engine->caches();
+  store::CacheStore& store = backend->caches;
   const std::string shared = store.Open({}, {}).value().id;
   ASSERT_TRUE(Step(shared, 1, 0));
   std::atomic<int64_t> tokens = 1;
@@ -91,12 +91,12 @@ TEST_F(CacheRace, CallersThatShareACacheLoseNoTokenAndNoPage) {
   EXPECT_TRUE(store.Close(shared).ok());
   engine->Drain(absl::Seconds(60));
   EXPECT_EQ(store.Usage().front().used_bytes, 0);
-  EXPECT_EQ(store.host_bytes_used(), 0);
+  EXPECT_EQ(store.budget().used(), 0);
 }
 
 TEST_F(CacheRace, StepOnTwoDevicesGoesNoFurtherAfterAFault) {
   Start(1, 4 << 20, /*device_count=*/2);
-  CacheStore& store = engine->caches();
+  store::CacheStore& store = backend->caches;
   AttentionHeader header = SelfAttention(2, 1, 4);
   header.options.q_lens = {1, 1};
   header.options.kv_lens = {1, 1};
@@ -116,4 +116,4 @@ TEST_F(CacheRace, StepOnTwoDevicesGoesNoFurtherAfterAFault) {
 }
 
 }  // namespace
-}  // namespace attnd::engine
+}  // namespace attnd::ops

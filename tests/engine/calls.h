@@ -11,11 +11,13 @@
 #include <vector>
 
 #include "absl/strings/cord.h"
-#include "server/engine/attention/operation.h"
-#include "server/engine/gated_delta/operation.h"
-#include "server/engine/softmax/operation.h"
+#include "server/ops/attention/operation.h"
+#include "server/ops/gated_delta/operation.h"
+#include "server/ops/softmax/operation.h"
 
-namespace attnd::engine {
+namespace attnd::ops {
+
+using engine::Operation;
 
 // One packed float32 sequence that attends to itself.
 inline AttentionHeader SelfAttention(int64_t tokens, int64_t heads = 2, int64_t size = 8) {
@@ -23,23 +25,24 @@ inline AttentionHeader SelfAttention(int64_t tokens, int64_t heads = 2, int64_t 
   return {.q = spec, .k = spec, .v = spec};
 }
 
-inline std::unique_ptr<const Operation> OperationOf(AttentionHeader header) {
+inline Operation OperationOf(AttentionHeader header) {
   return MakeAttention(std::move(header), Limits()).value();
 }
 
 // Packed float32 sequences. With random payloads, only l2norm keeps the state bounded.
-inline std::unique_ptr<const Operation> GatedDeltaOf(std::vector<int32_t> lens) {
+inline Operation GatedDeltaOf(std::vector<int32_t> lens, bool verify = false) {
   const TensorSpec spec{DType::kFloat32, {std::reduce(lens.begin(), lens.end()), 2, 8}};
   return MakeGatedDelta({.q = spec,
                          .k = spec,
                          .v = spec,
-                         .options = {.lens = std::move(lens), .l2norm = true}},
+                         .options = {.lens = std::move(lens), .l2norm = true, .verify = verify}},
                         Limits())
       .value();
 }
 
-inline std::unique_ptr<const Operation> SoftmaxOf(std::vector<int64_t> shape, int32_t axis = -1) {
-  return MakeSoftmax({.x = {DType::kFloat32, std::move(shape)}, .options = {.axis = axis}},
+inline Operation SoftmaxOf(std::vector<int64_t> shape, int32_t axis = -1, bool verify = false) {
+  return MakeSoftmax({.x = {DType::kFloat32, std::move(shape)},
+                      .options = {.axis = axis, .verify = verify}},
                      Limits())
       .value();
 }
@@ -59,7 +62,7 @@ inline absl::Cord RandomPayload(const Operation& operation, uint32_t seed) {
   std::mt19937 random(seed);
   std::normal_distribution<float> normal;
   std::string payload;
-  for (const PayloadPart& part : operation.inputs()) {
+  for (const PayloadPart& part : operation.inputs) {
     const DType dtype = part.spec ? part.spec->dtype : DType::kBool;
     std::string bytes(part.bytes, 0);
     if (dtype == DType::kBool) {
@@ -75,6 +78,6 @@ inline absl::Cord RandomPayload(const Operation& operation, uint32_t seed) {
   return Fragmented(payload, 523);
 }
 
-}  // namespace attnd::engine
+}  // namespace attnd::ops
 
 #endif  // ATTND_TESTS_ENGINE_CALLS_H_

@@ -10,10 +10,15 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "server/device/fake_device.h"
-#include "server/engine/engine.h"
+#include "server/ops/backend.h"
 #include "tests/engine/calls.h"
 
-namespace attnd::engine {
+namespace attnd::ops {
+
+using engine::ConnectionQuota;
+using engine::Job;
+using engine::PlanBuilder;
+using engine::ReplyPool;
 
 MATCHER_P2(FailsWith, code, text, "") {
   *result_listener << arg.status();
@@ -36,8 +41,9 @@ class EngineFixture : public ::testing::Test {
       fakes.push_back(device.get());
       devices.push_back(std::move(device));
     }
-    engine = std::make_unique<Engine>(limits, batch_limits, std::move(devices),
-                                      [this] { return absl::FromUnixSeconds(seconds); });
+    backend = std::make_unique<Backend>(limits, batch_limits, std::move(devices),
+                                        [this] { return absl::FromUnixSeconds(seconds); });
+    engine = &backend->engine;
   }
 
   void TearDown() override {
@@ -51,7 +57,7 @@ class EngineFixture : public ::testing::Test {
   Pending Submit(std::shared_ptr<Job> job, absl::Time deadline = absl::InfiniteFuture()) {
     std::promise<absl::StatusOr<Outcome>> promise;
     Pending pending{job, promise.get_future()};
-    absl::Cord payload = RandomPayload(*job->operation, 1);
+    absl::Cord payload = RandomPayload(job->operation, 1);
     engine->Submit(std::move(job), std::move(payload), deadline,
                    [promise = std::move(promise)](absl::StatusOr<Outcome> outcome) mutable {
                      promise.set_value(std::move(outcome));
@@ -65,9 +71,7 @@ class EngineFixture : public ::testing::Test {
   Pending Send(AttentionHeader header, absl::Time deadline = absl::InfiniteFuture()) {
     return Submit(Admit(std::move(header)).value(), deadline);
   }
-  Pending Send(std::unique_ptr<const Operation> operation) {
-    return Submit(engine->Admit(std::move(operation)).value());
-  }
+  Pending Send(Operation operation) { return Submit(engine->Admit(std::move(operation)).value()); }
   absl::StatusOr<Outcome> Call(AttentionHeader header) {
     return Send(std::move(header)).outcome.get();
   }
@@ -85,9 +89,10 @@ class EngineFixture : public ::testing::Test {
   BatchLimits batch_limits;
   std::atomic<int64_t> seconds = 0;
   std::vector<FakeDevice*> fakes;
-  std::unique_ptr<Engine> engine;
+  std::unique_ptr<Backend> backend;
+  engine::Engine* engine = nullptr;
 };
 
-}  // namespace attnd::engine
+}  // namespace attnd::ops
 
 #endif  // ATTND_TESTS_ENGINE_ENGINE_FIXTURE_H_

@@ -4,14 +4,14 @@
 
 #include "tests/engine/engine_fixture.h"
 
-namespace attnd::engine {
+namespace attnd::ops {
 namespace {
 
 using enum absl::StatusCode;
 
 class Fairness : public EngineFixture {
  protected:
-  absl::StatusOr<std::shared_ptr<Job>> AdmitFor(const std::shared_ptr<Share>& share,
+  absl::StatusOr<std::shared_ptr<Job>> AdmitFor(const std::shared_ptr<ConnectionQuota>& share,
                                                 int64_t tokens = 4) {
     return engine->Admit(OperationOf(SelfAttention(tokens)), share);
   }
@@ -30,8 +30,8 @@ class Fairness : public EngineFixture {
     }
   }
 
-  const std::shared_ptr<Share> greedy = std::make_shared<Share>();
-  const std::shared_ptr<Share> modest = std::make_shared<Share>();
+  const std::shared_ptr<ConnectionQuota> greedy = std::make_shared<ConnectionQuota>();
+  const std::shared_ptr<ConnectionQuota> modest = std::make_shared<ConnectionQuota>();
 };
 
 TEST_F(Fairness, LastQuarterOfTheQueueIsForConnectionsThatHoldLittle) {
@@ -73,9 +73,9 @@ TEST_F(Fairness, NewcomerWaitsForOneOfAGreedyConnectionsJobsAndNotAll) {
   OccupySlot();
   // The one slot's thread runs every completion.
   std::string order;
-  const auto send = [&](const std::shared_ptr<Share>& share, char name) {
+  const auto send = [&](const std::shared_ptr<ConnectionQuota>& share, char name) {
     const std::shared_ptr<Job> job = AdmitFor(share).value();
-    engine->Submit(job, RandomPayload(*job->operation, 1), absl::InfiniteFuture(),
+    engine->Submit(job, RandomPayload(job->operation, 1), absl::InfiniteFuture(),
                    [&order, name](const absl::StatusOr<Outcome>&) { order += name; });
   };
   for (const char name : {'a', 'b', 'c', 'd', 'e'}) send(greedy, name);
@@ -86,4 +86,4 @@ TEST_F(Fairness, NewcomerWaitsForOneOfAGreedyConnectionsJobsAndNotAll) {
 }
 
 }  // namespace
-}  // namespace attnd::engine
+}  // namespace attnd::ops

@@ -5,7 +5,7 @@
 
 #include "tests/engine/engine_fixture.h"
 
-namespace attnd::engine {
+namespace attnd::ops {
 namespace {
 
 using Plan = EngineFixture;
@@ -89,7 +89,7 @@ TEST_F(Plan, PaddingSharedKeysAndBroadcastMasksTakeNoDeviceMemory) {
                                                   .kv_lens = std::vector(1000, 1000)}});
   const int64_t tensors = 4 * 1000 * 512;
   const int64_t tables = 1000 * (sizeof(AttentionSequence) + sizeof(AttentionTile));
-  EXPECT_NEAR(operation->CostOn(fake())->device_bytes, tensors + tables + 1024, 1024);
+  EXPECT_NEAR(operation.work->CostOn(fake())->device_bytes, tensors + tables + 1024, 1024);
 }
 
 TEST_F(Plan, TheCostIsWhatTheLayoutTakesAndLessMemoryIsAnError) {
@@ -99,16 +99,17 @@ TEST_F(Plan, TheCostIsWhatTheLayoutTakesAndLessMemoryIsAnError) {
   const auto expect_exact = [&](const Operation& operation) {
     const auto lay_out = [&](int64_t bytes) {
       PlanBuilder builder(payloads, fake().memory().first(bytes));
-      EXPECT_EQ(operation.Plan(std::array{&operation}, fake(), builder), absl::OkStatus());
+      EXPECT_EQ(operation.work->Plan(std::array{operation.work.get()}, fake(), builder),
+                absl::OkStatus());
       return std::move(builder).Finish().status();
     };
-    const int64_t bytes = operation.CostOn(fake())->device_bytes;
+    const int64_t bytes = operation.work->CostOn(fake())->device_bytes;
     EXPECT_EQ(lay_out(bytes), absl::OkStatus());
     EXPECT_EQ(lay_out(bytes - kDeviceAlignment).code(), absl::StatusCode::kInternal);
   };
-  for (const AttentionHeader& header : EveryKindOfRequest()) expect_exact(*OperationOf(header));
-  expect_exact(*SoftmaxOf({2000}));
-  expect_exact(*GatedDeltaOf({3, 400}));
+  for (const AttentionHeader& header : EveryKindOfRequest()) expect_exact(OperationOf(header));
+  expect_exact(SoftmaxOf({2000}));
+  expect_exact(GatedDeltaOf({3, 400}));
 }
 
 TEST_F(Plan, LseTakesDeviceMemoryOnlyWhenAskedFor) {
@@ -173,8 +174,8 @@ TEST_F(Plan, PaddingAndSharedGatesTakeNoDeviceMemory) {
                                         limits)
                              .value();
   const int64_t tensors = 100 * (4 * 512 + 2) + 16 * 8 * 8 * 4;
-  EXPECT_NEAR(operation->CostOn(fake())->device_bytes, tensors + 1024, 1024);
+  EXPECT_NEAR(operation.work->CostOn(fake())->device_bytes, tensors + 1024, 1024);
 }
 
 }  // namespace
-}  // namespace attnd::engine
+}  // namespace attnd::ops

@@ -1,4 +1,4 @@
-#include "server/engine/batch/reply_pool.h"
+#include "server/engine/reply_pool.h"
 
 #include <array>
 #include <optional>
@@ -8,7 +8,7 @@
 #include "gtest/gtest.h"
 #include "tests/engine/engine_fixture.h"
 
-namespace attnd::engine {
+namespace attnd::ops {
 namespace {
 
 constexpr int64_t kPoolBytes = 1 << 20;
@@ -81,4 +81,4 @@ TEST_F(PinnedReplies, ShareABatchWithStagedOnes) {
 }
 
 }  // namespace
-}  // namespace attnd::engine
+}  // namespace attnd::ops

@@ -6,7 +6,7 @@
 
 #include "tests/engine/engine_fixture.h"
 
-namespace attnd::engine {
+namespace attnd::ops {
 namespace {
 
 using Scheduling = EngineFixture;
@@ -71,7 +71,7 @@ TEST_F(Scheduling, SmallJobsDoNotTakeTheMemoryThatALargeOneWaitsFor) {
   batch_limits.bytes = 32 << 10;
   // Too little to spare for even the smallest job.
   const auto device = FakeDevice::Create({.memory_bytes = 256, .cache_bytes = 256});
-  Start(3, OperationOf(Wide())->CostOn(*device)->device_bytes + kDeviceAlignment);
+  Start(3, OperationOf(Wide()).work->CostOn(*device)->device_bytes + kDeviceAlignment);
   OccupySlot();
   const Pending large = Send(Wide());
   Send(SelfAttention(1));
@@ -120,7 +120,7 @@ TEST_F(Scheduling, BatchGoesOnForTheJobsThatAreLeft) {
   // A completion runs before its slot is free, which gives the moment to queue two and hold again.
   std::promise<std::array<Pending, 2>> queued;
   const std::shared_ptr<Job> first = Admit(SelfAttention(1)).value();
-  engine->Submit(first, RandomPayload(*first->operation, 1), absl::InfiniteFuture(),
+  engine->Submit(first, RandomPayload(first->operation, 1), absl::InfiniteFuture(),
                  [&](const absl::StatusOr<Outcome>&) {
                    fake().Hold();
                    queued.set_value({Send(Long()), Send(Long())});
@@ -182,7 +182,7 @@ TEST_F(Scheduling, EveryJobEndsOnceAmidCancellationExpiryFailureAndShutdown) {
     const std::shared_ptr<Job> job = Admit(header).value();
     const absl::Time deadline =
         random() % 4 == 0 ? absl::FromUnixSeconds(seconds + 3) : absl::InfiniteFuture();
-    engine->Submit(job, RandomPayload(*job->operation, number), deadline,
+    engine->Submit(job, RandomPayload(job->operation, number), deadline,
                    [&, number](const absl::StatusOr<Outcome>& outcome) {
                      ++completions[number];
                      if (outcome.ok()) ++(outcome->verification->passed ? right : wrong);
@@ -210,4 +210,4 @@ TEST_F(Scheduling, EveryJobEndsOnceAmidCancellationExpiryFailureAndShutdown) {
 }
 
 }  // namespace
-}  // namespace attnd::engine
+}  // namespace attnd::ops

@@ -7,7 +7,7 @@
 
 #include "tests/engine/engine_fixture.h"
 
-namespace attnd::engine {
+namespace attnd::ops {
 namespace {
 
 using Verifying = EngineFixture;
@@ -81,12 +81,15 @@ TEST_F(Verifying, CatchesOneWrongElementAndStillReturnsTheResult) {
 
 TEST_F(Verifying, CatchesAnyWrongElementOfASoftmaxOrAGatedDeltaAndItsState) {
   Start(1);
-  std::array calls = {Send(SoftmaxOf({3, 7})), Send(SoftmaxOf({2, 3, 7}, /*axis=*/0)),
-                      Send(GatedDeltaOf({3, 0, 2}))};
+  constexpr bool kVerify = true;
+  std::array calls = {Send(SoftmaxOf({3, 7}, /*axis=*/-1, kVerify)),
+                      Send(SoftmaxOf({2, 3, 7}, /*axis=*/0, kVerify)),
+                      Send(GatedDeltaOf({3, 0, 2}, kVerify))};
   for (Pending& call : calls) {
     const std::string right(call.outcome.get().value().payload);
     const auto verify = [&](const std::string& reply) {
-      return call.job->operation->Verify(call.job->payload, absl::Cord(reply), absl::OkStatus)
+      return call.job->operation.verifier.value()
+          .run(call.job->payload, absl::Cord(reply), absl::OkStatus)
           .value();
     };
     EXPECT_TRUE(verify(right).passed);
@@ -99,8 +102,8 @@ TEST_F(Verifying, CatchesAnyWrongElementOfASoftmaxOrAGatedDeltaAndItsState) {
         ASSERT_FALSE(report.passed || report.relative_error < report.tolerance) << i;
       }
     }
-    EXPECT_THAT(call.job->operation->Verify(call.job->payload, absl::Cord(right),
-                                            [] { return absl::CancelledError(); }),
+    EXPECT_THAT(call.job->operation.verifier.value().run(call.job->payload, absl::Cord(right),
+                                                         [] { return absl::CancelledError(); }),
                 FailsWith(absl::StatusCode::kCancelled, ""));
   }
 }
@@ -122,27 +125,31 @@ class VerifyingLeftPadding : public EngineFixture {
     AttentionHeader header = SelfAttention(kSize, 1, kSize);
     header.mask = square_;
     header.options.return_lse = true;
-    Compute(OperationOf(header), offset);
+    Compute(OperationOf(Verified(header)), offset);
   }
   void Softmax(float offset) {
-    Compute(MakeSoftmax({.x = square_, .mask = square_}, Limits()).value(), offset);
+    Compute(
+        MakeSoftmax({.x = square_, .mask = square_, .options = {.verify = true}}, Limits()).value(),
+        offset);
   }
 
   Verification WithError(int element, float error) const {
     std::string reply = reply_;
     StoreFloat(DType::kFloat32, reply.data(), element,
                LoadFloat(DType::kFloat32, reply_.data(), element) + error);
-    return job_->operation->Verify(payload_, absl::Cord(reply), absl::OkStatus).value();
+    return job_->operation.verifier.value()
+        .run(payload_, absl::Cord(reply), absl::OkStatus)
+        .value();
   }
 
  private:
-  void Compute(std::unique_ptr<const Operation> operation, float offset) {
+  void Compute(Operation operation, float offset) {
     std::string mask(sizeof(float) * kSize * kSize, 0);
     for (int i = 0; i < kSize * kSize; ++i) {
       const bool visible = kPadding <= i % kSize && i % kSize <= i / kSize;
       StoreFloat(DType::kFloat32, mask.data(), i, visible ? 0 : offset);
     }
-    payload_ = RandomPayload(*operation, 1);
+    payload_ = RandomPayload(operation, 1);
     payload_.RemoveSuffix(mask.size());
     payload_.Append(mask);
     job_ = engine->Admit(std::move(operation)).value();
@@ -236,22 +243,22 @@ TEST_F(Verifying, HoldsNoSlot) {
   Start(1);
   const std::shared_ptr<Job> job = Admit(Verified(SelfAttention(8))).value();
   std::promise<void> carry_on;
-  engine->Submit(job, RandomPayload(*job->operation, 1), absl::InfiniteFuture(),
+  engine->Submit(job, RandomPayload(job->operation, 1), absl::InfiniteFuture(),
                  [go = carry_on.get_future()](const absl::StatusOr<Outcome>&) { go.wait(); });
   EXPECT_TRUE(Call(SelfAttention(8, 4)).ok());
   carry_on.set_value();
 }
 
 TEST(VerifyAttention, GivesUpWhenNobodyWaits) {
-  const auto operation = OperationOf(SelfAttention(8));
-  const absl::Cord reply(std::string(TotalBytes(operation->outputs()), 0));
+  const auto operation = OperationOf(Verified(SelfAttention(8)));
+  const absl::Cord reply(std::string(TotalBytes(operation.outputs), 0));
   int asked = 0;
-  EXPECT_THAT(
-      operation->Verify(RandomPayload(*operation, 1), reply,
-                        [&] { return ++asked < 3 ? absl::OkStatus() : absl::CancelledError(); }),
-      FailsWith(absl::StatusCode::kCancelled, ""));
+  EXPECT_THAT(operation.verifier.value().run(
+                  RandomPayload(operation, 1), reply,
+                  [&] { return ++asked < 3 ? absl::OkStatus() : absl::CancelledError(); }),
+              FailsWith(absl::StatusCode::kCancelled, ""));
   EXPECT_EQ(asked, 3);
 }
 
 }  // namespace
-}  // namespace attnd::engine
+}  // namespace attnd::ops

@@ -16,7 +16,8 @@ if(NOT (CMAKE_CXX_COMPILER_ID STREQUAL Clang AND ATTND_SANITIZE MATCHES address)
 endif()
 
 # The other tests link these same objects, for which the counters are harmless.
-foreach(target attnd_engine attnd_kernels attnd_kernels_cpu attnd_rpc)
+foreach(target attnd_device_memory attnd_engine attnd_kernels attnd_kernels_cpu attnd_ops attnd_rpc
+               attnd_store)
   target_compile_options(${target} PRIVATE -fsanitize=fuzzer-no-link)
 endforeach()
 # A call at every comparison would slow the kernels' loops, and teach the fuzzer nothing.

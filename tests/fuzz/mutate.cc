@@ -14,7 +14,7 @@ namespace {
 using Field = Value::Field;
 using Float = std::numeric_limits<float>;
 
-constexpr int kMostSteps = 12;
+constexpr int kMaxSteps = 12;
 
 int Below(size_t end, Random& random) { return static_cast<int>(random() % end); }
 
@@ -135,7 +135,7 @@ void Mutate(Script& script, Random& random) {
 void Splice(const Script& donor, Script& script, Random& random) {
   if (donor.steps().empty()) return;
   auto& steps = *script.mutable_steps();
-  if (steps.size() >= kMostSteps) steps.RemoveLast();
+  if (steps.size() >= kMaxSteps) steps.RemoveLast();
   *steps.Add() = Pick(donor.steps(), random);
   for (int i = steps.size() - 1, place = Below(steps.size(), random); i > place; --i) {
     steps.SwapElements(i, i - 1);

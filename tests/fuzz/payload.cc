@@ -12,7 +12,7 @@ namespace {
 // Longer than a Cord would copy together, and odd.
 constexpr size_t kPieceBytes = 1021;
 
-std::string SmallNumbers(const engine::PayloadPart& part, std::minstd_rand& random) {
+std::string SmallNumbers(const PayloadPart& part, std::minstd_rand& random) {
   std::string bytes(part.bytes, 0);
   if (bytes.empty()) return bytes;
   if (!part.spec || part.spec->dtype == DType::kBool) {
@@ -37,7 +37,7 @@ std::string SmallNumbers(const engine::PayloadPart& part, std::minstd_rand& rand
 absl::Cord PayloadFor(const engine::Operation& operation, std::string_view fill) {
   std::minstd_rand random;
   std::string bytes;
-  for (const engine::PayloadPart& part : operation.inputs()) {
+  for (const PayloadPart& part : operation.inputs) {
     if (fill.empty()) {
       bytes += SmallNumbers(part, random);
     } else {

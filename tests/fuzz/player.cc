@@ -10,7 +10,7 @@
 #include "absl/time/clock.h"
 #include "client/cpp/payload.h"
 #include "server/device/cpu_device.h"
-#include "server/rpc/gate/whole_call.h"
+#include "server/rpc/guard/whole_call.h"
 #include "server/rpc/messages/operations.h"
 #include "tests/fuzz/fields.h"
 #include "tests/fuzz/payload.h"
@@ -20,7 +20,7 @@ namespace {
 
 // The limits on bytes are the server's own, so that sizes up to them are costed. A call that is
 // admitted with more than this is dropped, as an upload may be.
-constexpr int64_t kMostTensorBytes = 1 << 20;
+constexpr int64_t kMaxTensorBytes = 1 << 20;
 constexpr Limits kLimits = {.compute_seconds = 0.02, .kept_reply_bytes = 4096};
 // Far above any rounding, and far below what a misplaced row does.
 constexpr double kGrossError = 0.05;
@@ -54,7 +54,7 @@ absl::StatusOr<rpc::WholeCall> AdmitHeader(engine::Engine& engine,
 
 }  // namespace
 
-Player::Player() : engine_(kLimits, {}, OneCpu(), absl::Now) {}
+Player::Player() : backend_(kLimits, {}, OneCpu(), absl::Now) {}
 
 void Player::Play(Script script) {
   valid_ = script.valid();
@@ -64,19 +64,19 @@ void Player::Play(Script script) {
     if (!step.overlap()) AwaitCalls();
   }
   AwaitCalls();
-  for (const std::string& id : std::exchange(ids_, {})) engine_.caches().Close(id).IgnoreError();
+  for (const std::string& id : std::exchange(ids_, {})) backend_.caches.Close(id).IgnoreError();
   // A slot may hold its jobs a moment longer. What never comes back is libFuzzer's timeout.
-  while (engine_.load().in_flight_bytes != 0 || engine_.caches().Usage()[0].used_bytes != 0 ||
-         engine_.caches().host_bytes_used() != 0) {
+  while (backend_.engine.load().in_flight_bytes != 0 ||
+         backend_.caches.Usage()[0].used_bytes != 0 || backend_.caches.budget().used() != 0) {
     std::this_thread::yield();
   }
 }
 
 absl::Status Player::Take(Step& step) {
-  engine::CacheStore& store = engine_.caches();
+  store::CacheStore& store = backend_.caches;
   if (step.has_close()) return store.Close(IdOf(step.close()));
   if (!step.has_open() && !step.has_fork()) return Start(step);
-  ABSL_ASSIGN_OR_RETURN(const engine::CacheInfo info,
+  ABSL_ASSIGN_OR_RETURN(const store::CacheInfo info,
                         step.has_fork()
                             ? store.Fork(IdOf(step.fork()))
                             : store.Open(step.open().keep_layers(), step.open().keep_tokens()));
@@ -95,25 +95,24 @@ absl::Status Player::Start(Step& step) {
   for (v1::Caches* caches : named) NameCaches(*caches);
 
   PendingCall call;
-  absl::StatusOr<rpc::DecodedCall> decoded = rpc::Decode(step.call(), engine_, call.result);
-  ABSL_ASSIGN_OR_RETURN(rpc::WholeCall whole, has_data
-                                                  ? rpc::AdmitWhole(engine_, std::move(decoded))
-                                                  : AdmitHeader(engine_, std::move(decoded)));
-  const engine::Operation& operation = *whole.job->operation;
-  if (std::max(engine::TotalBytes(operation.inputs()), engine::TotalBytes(operation.outputs())) >
-      kMostTensorBytes) {
+  absl::StatusOr<rpc::DecodedCall> decoded = rpc::Decode(step.call(), backend_, call.result);
+  ABSL_ASSIGN_OR_RETURN(rpc::WholeCall whole,
+                        has_data ? rpc::AdmitWhole(backend_.engine, std::move(decoded))
+                                 : AdmitHeader(backend_.engine, std::move(decoded)));
+  const engine::Operation& operation = whole.job->operation;
+  if (std::max(TotalBytes(operation.inputs), TotalBytes(operation.outputs)) > kMaxTensorBytes) {
     return absl::CancelledError("too large to be worth the time");
   }
   if (!has_data) whole.payload = PayloadFor(operation, step.fill());
 
-  std::promise<absl::StatusOr<engine::Outcome>> promise;
+  std::promise<absl::StatusOr<Outcome>> promise;
   call.job = whole.job;
   call.outcome = promise.get_future();
-  engine_.Submit(std::move(whole.job), std::move(whole.payload), absl::InfiniteFuture(),
-                 [promise = std::move(promise)](absl::StatusOr<engine::Outcome> outcome) mutable {
-                   promise.set_value(std::move(outcome));
-                 });
-  if (step.cancel()) engine_.Cancel(*call.job);
+  backend_.engine.Submit(std::move(whole.job), std::move(whole.payload), absl::InfiniteFuture(),
+                         [promise = std::move(promise)](absl::StatusOr<Outcome> outcome) mutable {
+                           promise.set_value(std::move(outcome));
+                         });
+  if (step.cancel()) backend_.engine.Cancel(*call.job);
   pending_.push_back(std::move(call));
   return absl::OkStatus();
 }
@@ -124,7 +123,7 @@ void Player::NameCaches(v1::Caches& caches) {
     const std::string id = '0' <= digit && digit <= '9' ? IdOf(digit - '0') : std::string(1, digit);
     ids += id;
     if (i < caches.changes_size() && caches.changes(i) == 0) {
-      const absl::StatusOr<engine::CacheInfo> info = engine_.caches().Describe(id);
+      const absl::StatusOr<store::CacheInfo> info = backend_.caches.Describe(id);
       if (info.ok()) caches.set_changes(i, info->change + 1);
     }
     ++i;
@@ -138,7 +137,7 @@ std::string Player::IdOf(size_t number) const {
 
 void Player::AwaitCalls() {
   for (PendingCall& call : std::exchange(pending_, {})) {
-    const absl::StatusOr<engine::Outcome> outcome = call.outcome.get();
+    const absl::StatusOr<Outcome> outcome = call.outcome.get();
     CheckStatus(outcome.status());
     if (outcome.ok()) CheckReply(call, *outcome);
   }
@@ -153,14 +152,14 @@ void Player::CheckStatus(const absl::Status& status) const {
   ABSL_CHECK(!status.message().empty() && status.message().size() < 4096) << status;
 }
 
-void Player::CheckReply(PendingCall& call, const engine::Outcome& outcome) const {
-  rpc::Encode(*call.job->operation, outcome, rpc::ReplyData::kInline, call.result);
+void Player::CheckReply(PendingCall& call, const Outcome& outcome) const {
+  rpc::Encode(call.job->operation, outcome, rpc::ReplyData::kInline, call.result);
   // A client would refuse a tensor whose bytes do not fit its shape.
   const absl::StatusOr<absl::Cord> payload = client_internal::TakePayload(call.result);
   ABSL_CHECK_OK(payload);
-  ABSL_CHECK_EQ(std::ssize(*payload), engine::TotalBytes(call.job->operation->outputs()));
+  ABSL_CHECK_EQ(std::ssize(*payload), TotalBytes(call.job->operation.outputs));
   if (!well_conditioned_ || !outcome.verification) return;
-  const engine::Verification& errors = *outcome.verification;
+  const Verification& errors = *outcome.verification;
   ABSL_CHECK(errors.relative_error < kGrossError || errors.max_absolute_error < kGrossError)
       << "the result is off by " << errors.max_absolute_error;
 }

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "script.pb.h"
-#include "server/engine/engine.h"
+#include "server/ops/backend.h"
 
 namespace attnd::fuzz {
 
@@ -24,7 +24,7 @@ class Player {
   struct PendingCall {
     std::shared_ptr<engine::Job> job;
     v1::Result result;
-    std::future<absl::StatusOr<engine::Outcome>> outcome;
+    std::future<absl::StatusOr<Outcome>> outcome;
   };
 
   absl::Status Take(Step& step);
@@ -33,9 +33,9 @@ class Player {
   std::string IdOf(size_t number) const;
   void AwaitCalls();
   void CheckStatus(const absl::Status& status) const;
-  void CheckReply(PendingCall& call, const engine::Outcome& outcome) const;
+  void CheckReply(PendingCall& call, const Outcome& outcome) const;
 
-  engine::Engine engine_;
+  ops::Backend backend_;
   // Of the script that is being played.
   bool valid_ = false;
   bool well_conditioned_ = false;

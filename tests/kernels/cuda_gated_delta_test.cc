@@ -22,6 +22,7 @@ class Segmented final : public GatedDeltaKernel {
   Segmented(cuda::ChunkedGatedDelta kernel, int32_t segment_length)
       : kernel_(std::move(kernel)), segment_length_(segment_length) {}
 
+  std::string_view name() const override { return kernel_.name(); }
   GatedDeltaTraits Traits(const GatedDeltaShape& shape,
                           std::span<const int32_t> lengths) const override {
     GatedDeltaTraits traits = kernel_.Traits(shape, lengths);

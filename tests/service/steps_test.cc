@@ -201,7 +201,9 @@ TEST(StepsAbandoned, StreamThatNeverReadsHoldsOneReplyAndIsTimedOut) {
   v1::Call call;
   *call.mutable_attention() = request;
   auto sending = std::async(std::launch::async, [&] {
-    while (deaf.TryWrite(call)) {
+    // Calls that gRPC reads ahead count too, so all of these stay far below one reply.
+    for (int sent = 0; deaf.TryWrite(call); ++sent) {
+      if (sent > 30) std::this_thread::sleep_for(std::chrono::milliseconds(100));
     }
   });
   int64_t most_bytes = 0;

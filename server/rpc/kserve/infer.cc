@@ -22,7 +22,6 @@
 namespace attnd::rpc {
 namespace {
 
-using engine::Invalid;
 using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 using inference::InferParameter;
@@ -77,7 +76,7 @@ absl::Status CheckSize(const Input& input, const Datatype& datatype, size_t byte
   if (!negative && needed == static_cast<double>(bytes)) return absl::OkStatus();
   return Invalid(
       input.name(), " has ", bytes, " bytes of contents, which is not shape ",
-      engine::ShapeText(input.shape()), " in ", datatype.name,
+      ops::ShapeText(input.shape()), " in ", datatype.name,
       bytes == 0 && datatype.contents.empty() ? "; FP16 and BF16 need raw_input_contents" : "");
 }
 
@@ -312,14 +311,14 @@ bool CountEntries(google::protobuf::io::CodedInputStream& stream,
 }  // namespace
 
 absl::Status CheckEntryCount(grpc::ByteBuffer& request) {
-  constexpr int kMostEntries = 256;
+  constexpr int kMaxEntries = 256;
   grpc::ProtoBufferReader reader(&request);
   google::protobuf::io::CodedInputStream stream(&reader);
-  int left = kMostEntries;
+  int left = kMaxEntries;
   if (CountEntries(stream, *inference::ModelInferRequest::descriptor(), left)) {
     return absl::OkStatus();
   }
-  return Invalid("the request has more than ", kMostEntries,
+  return Invalid("the request has more than ", kMaxEntries,
                  " inputs, outputs, parameters and fields of those");
 }
 
@@ -356,8 +355,8 @@ absl::StatusOr<v1::Call> ToCall(inference::ModelInferRequest& request) {
 }
 
 void AddOutputs(const inference::ModelInferRequest& request, const engine::Operation& operation,
-                const engine::Outcome& outcome, inference::ModelInferResponse& response) {
-  const std::span<const engine::PayloadPart> parts = operation.outputs();
+                const Outcome& outcome, inference::ModelInferResponse& response) {
+  const std::span<const PayloadPart> parts = operation.outputs;
   const auto add = [&](size_t index) {
     v1::Tensor tensor;
     EncodeOutput(operation, index, outcome, ReplyData::kInline, tensor);

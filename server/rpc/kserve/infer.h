@@ -19,7 +19,7 @@ absl::StatusOr<v1::Call> ToCall(inference::ModelInferRequest& request);
 
 // For a request that ToCall has accepted.
 void AddOutputs(const inference::ModelInferRequest& request, const engine::Operation& operation,
-                const engine::Outcome& outcome, inference::ModelInferResponse& response);
+                const Outcome& outcome, inference::ModelInferResponse& response);
 
 }  // namespace attnd::rpc
 

@@ -62,9 +62,9 @@ void Describe(const Model& model, inference::ModelConfigResponse& response) {
 }
 
 std::string Quoted(std::string_view text) {
-  constexpr size_t kMostBytes = 64;
-  return absl::StrCat("\"", absl::CEscape(text.substr(0, kMostBytes)),
-                      text.size() > kMostBytes ? "...\"" : "\"");
+  constexpr size_t kMaxBytes = 64;
+  return absl::StrCat("\"", absl::CEscape(text.substr(0, kMaxBytes)),
+                      text.size() > kMaxBytes ? "...\"" : "\"");
 }
 
 }  // namespace attnd::rpc

@@ -3,7 +3,7 @@
 #include <string_view>
 #include <utility>
 
-#include "server/rpc/gate/whole_call.h"
+#include "server/rpc/guard/whole_call.h"
 #include "server/rpc/kserve/infer.h"
 #include "server/rpc/kserve/models.h"
 #include "server/rpc/messages/operations.h"
@@ -12,20 +12,20 @@ namespace attnd::rpc {
 namespace {
 
 // ModelInfer, or ModelStreamInfer, which reads a request only once the last response is written.
-class InferCall final : public GatedCall {
+class InferCall final : public GuardedCall {
  public:
-  InferCall(const Arrival& arrival, bool is_stream) : GatedCall(arrival), is_stream_(is_stream) {}
+  InferCall(const Arrival& arrival, bool is_stream) : GuardedCall(arrival), is_stream_(is_stream) {}
 
  private:
   void Begin() override {
-    pass().Await(is_stream_ ? Wait::kNextStep : Wait::kRequest);
+    context().Await(is_stream_ ? Wait::kNextStep : Wait::kRequest);
     Read();
   }
 
   void OnRead(bool ok) override {
     if (!ok && is_stream_) return Finish(grpc::Status::OK);
     if (!ok) return End(NoRequest());
-    if (is_stream_) pass().BeginStep();
+    if (is_stream_) context().BeginStep();
     absl::StatusOr<WholeCall> whole = Admit();
     if (!whole.ok()) return OnOutcome(whole.status());
     SetJob(std::move(whole->job));
@@ -33,30 +33,29 @@ class InferCall final : public GatedCall {
   }
 
   absl::StatusOr<WholeCall> Admit() {
-    constexpr size_t kMostIdBytes = 256;
+    constexpr size_t kMaxIdBytes = 256;
     ABSL_RETURN_IF_ERROR(CheckEntryCount(incoming()));
     ABSL_RETURN_IF_ERROR(Parse(request_));
-    if (request_.id().size() > kMostIdBytes) {
-      return engine::Invalid("id has ", request_.id().size(), " bytes, but may have ",
-                             kMostIdBytes);
+    if (request_.id().size() > kMaxIdBytes) {
+      return Invalid("id has ", request_.id().size(), " bytes, but may have ", kMaxIdBytes);
     }
     response().set_id(request_.id());
     ABSL_ASSIGN_OR_RETURN(const v1::Call call, ToCall(request_));
     // No budget counts typed contents, of which the call has a copy.
     request_.mutable_inputs()->DeleteSubrange(0, request_.inputs_size());
     v1::Result unused;
-    return AdmitWhole(engine(), Decode(call, engine(), unused), pass().share());
+    return AdmitWhole(engine(), Decode(call, backend(), unused), context().quota());
   }
 
-  void OnOutcome(const absl::StatusOr<engine::Outcome>& outcome) override {
+  void OnOutcome(const absl::StatusOr<Outcome>& outcome) override {
     if (outcome.ok()) {
       response().set_model_name(request_.model_name());
       response().set_model_version(kModelVersion);
-      AddOutputs(request_, *job()->operation, *outcome, response());
+      AddOutputs(request_, job()->operation, *outcome, response());
     }
     request_ = {};
     if (!is_stream_) return outcome.ok() ? EndWith(response()) : End(outcome.status());
-    if (const absl::Status status = pass().Conclude(outcome.status()); !status.ok()) {
+    if (const absl::Status status = context().Conclude(outcome.status()); !status.ok()) {
       reply_.set_error_message(status.ToString());
     }
     Write(reply_);
@@ -78,7 +77,7 @@ class InferCall final : public GatedCall {
 };
 
 template <typename Request, typename Reply>
-void AddDescription(GatedService& service, std::string_view method) {
+void AddDescription(GuardedService& service, std::string_view method) {
   service.AddUnary<Request, Reply>(method, [](UnaryCall& call, const auto& request, auto& reply) {
     const absl::StatusOr<const Model*> model = FindModel(request.name(), request.version());
     if (model.ok()) Describe(**model, reply);
@@ -88,9 +87,9 @@ void AddDescription(GatedService& service, std::string_view method) {
 
 }  // namespace
 
-std::unique_ptr<GatedService> MakeKserveService(Gate& gate) {
+std::unique_ptr<GuardedService> MakeKserveService(Guard& guard) {
   namespace v2 = inference;
-  auto service = std::make_unique<GatedService>(gate, "inference.GRPCInferenceService");
+  auto service = std::make_unique<GuardedService>(guard, "inference.GRPCInferenceService");
   service->AddUnary<v2::ServerLiveRequest, v2::ServerLiveResponse>(
       "ServerLive", [](UnaryCall& call, const auto& /*request*/, auto& reply) {
         reply.set_live(call.engine().fault().ok());

@@ -3,12 +3,12 @@
 
 #include <memory>
 
-#include "server/rpc/gate/gated_service.h"
+#include "server/rpc/guard/guarded_service.h"
 
 namespace attnd::rpc {
 
 // inference.GRPCInferenceService
-std::unique_ptr<GatedService> MakeKserveService(Gate& gate);
+std::unique_ptr<GuardedService> MakeKserveService(Guard& guard);
 
 }  // namespace attnd::rpc
 

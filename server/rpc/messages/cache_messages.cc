@@ -4,14 +4,14 @@
 #include <utility>
 #include <vector>
 
-#include "server/engine/cache/operations.h"
+#include "server/ops/cache/operations.h"
 
 namespace attnd::rpc {
 namespace {
 
 // Of the request as the header of a chunked call has it, so that a change can be repeated on any
 // kind of call. A copy shares the tensors' data.
-engine::Digest HeaderDigest(const google::protobuf::Message& request) {
+store::Digest HeaderDigest(const google::protobuf::Message& request) {
   const std::unique_ptr<google::protobuf::Message> header(request.New());
   header->CopyFrom(request);
   std::vector<const google::protobuf::FieldDescriptor*> fields;
@@ -23,66 +23,66 @@ engine::Digest HeaderDigest(const google::protobuf::Message& request) {
       tensor->GetReflection()->ClearOneof(tensor, storage);
     }
   }
-  return engine::DigestOf(
+  return store::DigestOf(
       absl::Cord(absl::StrCat(request.GetTypeName(), header->SerializeAsString())));
 }
 
 }  // namespace
 
-engine::CacheNames DecodeCaches(const v1::Caches& caches, const google::protobuf::Message& request,
-                                uint64_t token) {
-  engine::CacheNames names{
+store::CacheNames DecodeCaches(const v1::Caches& caches, const google::protobuf::Message& request,
+                               uint64_t token) {
+  store::CacheNames names{
       .ids = caches.ids(), .changes = ToVector(caches.changes()), .token = token};
   if (caches.has_layer()) names.layer = caches.layer();
   if (!names.changes.empty()) names.header_digest = HeaderDigest(request);
   return names;
 }
 
-absl::StatusOr<DecodedCall> Decode(const v1::WriteCacheRequest& request, engine::Engine& engine,
+absl::StatusOr<DecodedCall> Decode(const v1::WriteCacheRequest& request, ops::Backend& backend,
                                    uint64_t token) {
   DecodedCall call;
-  engine::WriteHeader header{.caches = DecodeCaches(request.caches(), request, token),
-                             .lens = ToVector(request.lens())};
+  ops::WriteHeader header{.caches = DecodeCaches(request.caches(), request, token),
+                          .lens = ToVector(request.lens())};
   ABSL_RETURN_IF_ERROR(AddInput("k", request.k(), header.k, call));
   ABSL_RETURN_IF_ERROR(AddInput("v", request.v(), header.v, call));
   ABSL_RETURN_IF_ERROR(AddInput("state", request.state(), header.state, call));
   ABSL_ASSIGN_OR_RETURN(header.layout, DecodeLayout(request.layout()));
   if (request.has_first_position()) header.first_position = request.first_position();
-  if (!request.has_caches()) return engine::Invalid("caches is missing");
+  if (!request.has_caches()) return Invalid("caches is missing");
   ABSL_ASSIGN_OR_RETURN(call.operation,
-                        engine::MakeWrite(header, engine.limits(), engine.caches()));
+                        ops::MakeWrite(header, backend.engine.limits(), backend.caches));
   return call;
 }
 
-absl::StatusOr<DecodedCall> Decode(const v1::ReadCacheRequest& request, engine::Engine& engine,
+absl::StatusOr<DecodedCall> Decode(const v1::ReadCacheRequest& request, ops::Backend& backend,
                                    uint64_t token) {
   DecodedCall call;
-  engine::ReadHeader header{.caches = DecodeCaches(request.caches(), request, token)};
+  ops::ReadHeader header{.caches = DecodeCaches(request.caches(), request, token)};
   if (request.has_first()) header.first = request.first();
   if (request.has_count()) header.count = request.count();
-  if (!request.has_caches()) return engine::Invalid("caches is missing");
-  ABSL_ASSIGN_OR_RETURN(call.operation, engine::MakeRead(header, engine.caches()));
+  if (!request.has_caches()) return Invalid("caches is missing");
+  ABSL_ASSIGN_OR_RETURN(call.operation, ops::MakeRead(header, backend.caches));
   return call;
 }
 
-absl::StatusOr<DecodedCall> Decode(const v1::TruncateCacheRequest& request, engine::Engine& engine,
+absl::StatusOr<DecodedCall> Decode(const v1::TruncateCacheRequest& request, ops::Backend& backend,
                                    uint64_t token) {
   DecodedCall call;
-  if (!request.has_caches()) return engine::Invalid("caches is missing");
+  if (!request.has_caches()) return Invalid("caches is missing");
   ABSL_ASSIGN_OR_RETURN(call.operation,
-                        engine::MakeTruncate(DecodeCaches(request.caches(), request, token),
-                                             ToVector(request.lengths()), engine.caches()));
+                        ops::MakeTruncate(DecodeCaches(request.caches(), request, token),
+                                          ToVector(request.lengths()), backend.caches));
   return call;
 }
 
-void Encode(const engine::Operation& /*operation*/, const engine::Outcome& outcome,
-            ReplyData /*data*/, v1::WriteCacheReply& reply) {
+void Encode(const engine::Operation& /*operation*/, const Outcome& outcome, ReplyData /*data*/,
+            v1::WriteCacheReply& reply) {
   EncodeStats(outcome.stats, *reply.mutable_stats());
 }
 
-void Encode(const engine::Operation& operation, const engine::Outcome& outcome, ReplyData data,
+void Encode(const engine::Operation& operation, const Outcome& outcome, ReplyData data,
             v1::ReadCacheReply& reply) {
-  if (operation.outputs().size() == 1) {
+  if (operation.outputs.size() == 1) {
     EncodeOutput(operation, 0, outcome, data, *reply.mutable_state());
   } else {
     EncodeOutput(operation, 0, outcome, data, *reply.mutable_k());
@@ -91,10 +91,10 @@ void Encode(const engine::Operation& operation, const engine::Outcome& outcome, 
   EncodeStats(outcome.stats, *reply.mutable_stats());
 }
 
-void Encode(const engine::Operation& /*operation*/, const engine::Outcome& /*outcome*/,
-            ReplyData /*data*/, v1::TruncateCacheReply& /*reply*/) {}
+void Encode(const engine::Operation& /*operation*/, const Outcome& /*outcome*/, ReplyData /*data*/,
+            v1::TruncateCacheReply& /*reply*/) {}
 
-void EncodeInfo(const engine::CacheInfo& info, v1::CacheInfo& reply) {
+void EncodeInfo(const store::CacheInfo& info, v1::CacheInfo& reply) {
   reply.set_id(info.id);
   reply.set_device(info.device);
   reply.set_change(info.change);
@@ -106,13 +106,17 @@ void EncodeInfo(const engine::CacheInfo& info, v1::CacheInfo& reply) {
   for (const auto& [number, layer] : info.layers) {
     v1::LayerInfo& stated = *reply.add_layers();
     stated.set_layer(number);
-    stated.set_recurrent(layer.shape.recurrent);
+    const auto* keys = std::get_if<store::KeyFormat>(&layer.format);
+    stated.set_recurrent(keys == nullptr);
     stated.set_length(layer.length);
     stated.set_first_kept(layer.first_kept);
-    stated.set_dtype(EncodeDType(layer.shape.dtype));
-    stated.set_heads(layer.shape.heads);
-    stated.set_key_size(layer.shape.key_size);
-    stated.set_value_size(layer.shape.value_size);
+    stated.set_dtype(keys != nullptr ? EncodeDType(keys->dtype) : v1::DTYPE_FLOAT32);
+    const auto set_sizes = [&](const auto& format) {
+      stated.set_heads(format.heads);
+      stated.set_key_size(format.key_size);
+      stated.set_value_size(format.value_size);
+    };
+    std::visit(set_sizes, layer.format);
   }
 }
 

@@ -4,7 +4,7 @@
 
 #include "absl/status/statusor.h"
 #include "attnd/v1/attnd.pb.h"
-#include "server/engine/engine.h"
+#include "server/ops/backend.h"
 #include "server/rpc/messages/cache_messages.h"
 #include "server/rpc/messages/wire.h"
 
@@ -12,23 +12,23 @@ namespace attnd::rpc {
 
 // Each validates all of a request but its data, to which the result points. `token` is the
 // caller's, for its caches.
-absl::StatusOr<DecodedCall> Decode(const v1::AttentionRequest& request, engine::Engine& engine,
+absl::StatusOr<DecodedCall> Decode(const v1::AttentionRequest& request, ops::Backend& backend,
                                    uint64_t token);
-absl::StatusOr<DecodedCall> Decode(const v1::SoftmaxRequest& request, engine::Engine& engine,
+absl::StatusOr<DecodedCall> Decode(const v1::SoftmaxRequest& request, ops::Backend& backend,
                                    uint64_t token);
-absl::StatusOr<DecodedCall> Decode(const v1::GatedDeltaRequest& request, engine::Engine& engine,
+absl::StatusOr<DecodedCall> Decode(const v1::GatedDeltaRequest& request, ops::Backend& backend,
                                    uint64_t token);
 // Also makes `result` the operation's, so that Encode knows which to write.
-absl::StatusOr<DecodedCall> Decode(const v1::Call& call, engine::Engine& engine, v1::Result& result,
+absl::StatusOr<DecodedCall> Decode(const v1::Call& call, ops::Backend& backend, v1::Result& result,
                                    uint64_t token = 0);
 
-void Encode(const engine::Operation& operation, const engine::Outcome& outcome, ReplyData data,
+void Encode(const engine::Operation& operation, const Outcome& outcome, ReplyData data,
             v1::AttentionReply& reply);
-void Encode(const engine::Operation& operation, const engine::Outcome& outcome, ReplyData data,
+void Encode(const engine::Operation& operation, const Outcome& outcome, ReplyData data,
             v1::SoftmaxReply& reply);
-void Encode(const engine::Operation& operation, const engine::Outcome& outcome, ReplyData data,
+void Encode(const engine::Operation& operation, const Outcome& outcome, ReplyData data,
             v1::GatedDeltaReply& reply);
-void Encode(const engine::Operation& operation, const engine::Outcome& outcome, ReplyData data,
+void Encode(const engine::Operation& operation, const Outcome& outcome, ReplyData data,
             v1::Result& result);
 
 }  // namespace attnd::rpc

@@ -13,16 +13,16 @@
 #include "absl/strings/cord.h"
 #include "attnd/v1/report.pb.h"
 #include "attnd/v1/tensor.pb.h"
-#include "server/engine/errors.h"
+#include "server/base/errors.h"
 #include "server/engine/job.h"
 #include "server/engine/operation.h"
-#include "server/engine/request/tensor.h"
-#include "server/engine/request/token_tensor.h"
+#include "server/ops/common/tensor.h"
+#include "server/ops/common/token_tensor.h"
 
 namespace attnd::rpc {
 
 struct DecodedCall {
-  std::unique_ptr<const engine::Operation> operation;
+  engine::Operation operation;
   // The message's own `data` for each of the operation's inputs.
   std::vector<const absl::Cord*> data;
   engine::SharedPlace shared;
@@ -42,9 +42,9 @@ inline absl::StatusOr<DType> DecodeDType(std::string_view name, int dtype) {
     case v1::DTYPE_BOOL:
       return DType::kBool;
     default:
-      return engine::Invalid(name, " has dtype ", dtype,
-                             dtype == v1::DTYPE_UNSPECIFIED ? ", unspecified" : ", unknown",
-                             ", but needs float32, float16, bfloat16 or, for a mask, bool");
+      return Invalid(name, " has dtype ", dtype,
+                     dtype == v1::DTYPE_UNSPECIFIED ? ", unspecified" : ", unknown",
+                     ", but needs float32, float16, bfloat16 or, for a mask, bool");
   }
 }
 
@@ -54,26 +54,25 @@ inline v1::DType EncodeDType(DType dtype) {
   return dtype == DType::kBFloat16 ? v1::DTYPE_BFLOAT16 : v1::DTYPE_BOOL;
 }
 
-inline absl::StatusOr<engine::Layout> DecodeLayout(int layout) {
-  if (layout == v1::LAYOUT_PACKED) return engine::Layout::kPacked;
-  if (layout == v1::LAYOUT_BHLD) return engine::Layout::kBhld;
-  if (layout == v1::LAYOUT_BLHD) return engine::Layout::kBlhd;
-  return engine::Invalid("layout is ", layout, ", unknown, but needs to be packed, bhld or blhd");
+inline absl::StatusOr<ops::Layout> DecodeLayout(int layout) {
+  if (layout == v1::LAYOUT_PACKED) return ops::Layout::kPacked;
+  if (layout == v1::LAYOUT_BHLD) return ops::Layout::kBhld;
+  if (layout == v1::LAYOUT_BLHD) return ops::Layout::kBlhd;
+  return Invalid("layout is ", layout, ", unknown, but needs to be packed, bhld or blhd");
 }
 
 // For what a message's getter returned.
 inline bool IsSet(const v1::Tensor& field) { return &field != &v1::Tensor::default_instance(); }
 
-inline absl::StatusOr<engine::TensorSpec> DecodeSpec(std::string_view name,
-                                                     const v1::Tensor& tensor) {
+inline absl::StatusOr<TensorSpec> DecodeSpec(std::string_view name, const v1::Tensor& tensor) {
   // Errors quote shapes, and a status has room for only a few KiB.
-  constexpr int kMostQuotedAxes = 16;
-  if (!IsSet(tensor)) return engine::Invalid(name, " is missing");
-  if (tensor.shape_size() > kMostQuotedAxes) {
-    return engine::Invalid(name, " has rank ", tensor.shape_size(), ", but may have 4 at most");
+  constexpr int kMaxQuotedAxes = 16;
+  if (!IsSet(tensor)) return Invalid(name, " is missing");
+  if (tensor.shape_size() > kMaxQuotedAxes) {
+    return Invalid(name, " has rank ", tensor.shape_size(), ", but may have 4 at most");
   }
   ABSL_ASSIGN_OR_RETURN(const DType dtype, DecodeDType(name, tensor.dtype()));
-  return engine::TensorSpec{dtype, {tensor.shape().begin(), tensor.shape().end()}};
+  return TensorSpec{dtype, {tensor.shape().begin(), tensor.shape().end()}};
 }
 
 template <typename T>
@@ -82,32 +81,31 @@ std::vector<T> ToVector(const google::protobuf::RepeatedField<T>& field) {
 }
 
 // Inputs are added in the order of their field numbers, which is that of the payload.
-inline absl::Status AddInput(std::string_view name, const v1::Tensor& tensor,
-                             engine::TensorSpec& spec, DecodedCall& call) {
+inline absl::Status AddInput(std::string_view name, const v1::Tensor& tensor, TensorSpec& spec,
+                             DecodedCall& call) {
   ABSL_ASSIGN_OR_RETURN(spec, DecodeSpec(name, tensor));
   call.data.push_back(&tensor.data());
   return absl::OkStatus();
 }
 
 inline absl::Status AddInput(std::string_view name, const v1::Tensor& tensor,
-                             std::optional<engine::TensorSpec>& spec, DecodedCall& call) {
+                             std::optional<TensorSpec>& spec, DecodedCall& call) {
   return IsSet(tensor) ? AddInput(name, tensor, spec.emplace(), call) : absl::OkStatus();
 }
 
 // Describes output `index` of a job.
-inline void EncodeOutput(const engine::Operation& operation, size_t index,
-                         const engine::Outcome& outcome, ReplyData data, v1::Tensor& tensor) {
-  const engine::PayloadPart& part = operation.outputs()[index];
+inline void EncodeOutput(const engine::Operation& operation, size_t index, const Outcome& outcome,
+                         ReplyData data, v1::Tensor& tensor) {
+  const PayloadPart& part = operation.outputs[index];
   if (part.spec) {
     tensor.set_dtype(EncodeDType(part.spec->dtype));
     tensor.mutable_shape()->Add(part.spec->shape.begin(), part.spec->shape.end());
   }
   if (data == ReplyData::kOmitted) return;
-  tensor.set_data(
-      outcome.payload.Subcord(engine::TotalBytes(operation.outputs().first(index)), part.bytes));
+  tensor.set_data(outcome.payload.Subcord(TotalBytes(operation.outputs.first(index)), part.bytes));
 }
 
-inline void EncodeStats(const engine::Stats& stats, v1::Stats& stated) {
+inline void EncodeStats(const Stats& stats, v1::Stats& stated) {
   stated.set_device(stats.device);
   stated.set_kernel(stats.kernel);
   stated.set_batch_size(stats.batch_size);
@@ -120,7 +118,7 @@ inline void EncodeStats(const engine::Stats& stats, v1::Stats& stated) {
 
 // Sets the `stats` and `verification` of an operation's reply.
 template <typename Reply>
-void EncodeReports(const engine::Outcome& outcome, Reply& reply) {
+void EncodeReports(const Outcome& outcome, Reply& reply) {
   EncodeStats(outcome.stats, *reply.mutable_stats());
   if (!outcome.verification) return;
   v1::Verification& verification = *reply.mutable_verification();

@@ -11,26 +11,25 @@
 namespace attnd::rpc {
 namespace {
 
-using engine::Invalid;
-
 constexpr size_t kChunkBytes = size_t{2} << 20;
 // An upload has moved when this much more has come. A trickle could else hold its budget for ever.
 constexpr int64_t kStrideBytes = int64_t{1} << 20;
 
 // Reads the header and then the payload, runs the job, and writes the reply.
-class ChunkedCall final : public GatedCall {
+class ChunkedCall final : public GuardedCall {
  public:
-  using GatedCall::GatedCall;
+  using GuardedCall::GuardedCall;
 
  private:
   void Begin() override {
-    pass().Await(Wait::kRequest);
+    context().Await(Wait::kRequest);
     Read();
   }
 
   void OnRead(bool ok) override {
     absl::Status status = ok ? Accept() : CheckComplete();
-    if (!ok || !status.ok()) status.Update(pass().connection().EndUpload(pass(), status.ok()));
+    if (!ok || !status.ok())
+      status.Update(context().connection().EndUpload(context(), status.ok()));
     if (!status.ok()) {
       payload_.Clear();
       End(status);
@@ -46,42 +45,43 @@ class ChunkedCall final : public GatedCall {
     ABSL_RETURN_IF_ERROR(Parse(message));
     if (job() == nullptr) {
       if (!message.has_header()) return Invalid("the first message must be the header");
-      pass().Await(Wait::kPayload);
+      context().Await(Wait::kPayload);
       return Admit(message.header());
     }
     if (!message.has_chunk()) return Invalid("every message after the header must be a chunk");
     const int64_t strides = received() / kStrideBytes;
     payload_.Append(message.chunk());
     if (received() > expected()) return WrongLength("has at least ");
-    if (received() / kStrideBytes > strides) pass().Await(Wait::kPayload);
-    return pass().connection().CountChunk(pass(), static_cast<int64_t>(message.chunk().size()));
+    if (received() / kStrideBytes > strides) context().Await(Wait::kPayload);
+    return context().connection().CountChunk(context(),
+                                             static_cast<int64_t>(message.chunk().size()));
   }
 
   absl::Status Admit(const v1::Call& header) {
     ABSL_ASSIGN_OR_RETURN(DecodedCall call,
-                          Decode(header, engine(), *outgoing_.mutable_header(), caller().token));
+                          Decode(header, backend(), *outgoing_.mutable_header(), caller().token));
     for (size_t i = 0; i < call.data.size(); ++i) {
       if (call.data[i]->empty()) continue;
-      return Invalid(call.operation->inputs()[i].name,
+      return Invalid(call.operation.inputs[i].name,
                      " has data in the header, but a chunked call sends all data in chunks");
     }
     ABSL_ASSIGN_OR_RETURN(const auto job,
-                          engine().Admit(std::move(call.operation), pass().share()));
+                          engine().Admit(std::move(call.operation), context().quota()));
     SetJob(job);
-    pass().connection().BeginUpload(pass(), *job->ticket, expected());
+    context().connection().BeginUpload(context(), *job->ticket, expected());
     return absl::OkStatus();
   }
 
   absl::Status CheckComplete() {
     // A cancellation also ends the reads.
-    if (pass().context().IsCancelled()) return absl::CancelledError();
+    if (context().grpc_context().IsCancelled()) return absl::CancelledError();
     if (job() == nullptr) return Invalid("the call ended before its header");
     return received() == expected() ? absl::OkStatus() : WrongLength("ended after ");
   }
 
   absl::Status WrongLength(std::string_view how) const {
-    const std::string parts = absl::StrJoin(job()->operation->inputs(), ", ",
-                                            [](std::string* text, const engine::PayloadPart& part) {
+    const std::string parts = absl::StrJoin(job()->operation.inputs, ", ",
+                                            [](std::string* text, const PayloadPart& part) {
                                               absl::StrAppend(text, part.name, " ", part.bytes);
                                             });
     return Invalid("the payload ", how, received(),
@@ -89,12 +89,12 @@ class ChunkedCall final : public GatedCall {
                    ")");
   }
 
-  void OnOutcome(const absl::StatusOr<engine::Outcome>& outcome) override {
+  void OnOutcome(const absl::StatusOr<Outcome>& outcome) override {
     if (!outcome.ok()) {
       End(outcome.status());
       return;
     }
-    Encode(*job()->operation, *outcome, ReplyData::kOmitted, *outgoing_.mutable_header());
+    Encode(job()->operation, *outcome, ReplyData::kOmitted, *outgoing_.mutable_header());
     unsent_ = outcome->payload;
     Write(outgoing_);
   }
@@ -112,7 +112,7 @@ class ChunkedCall final : public GatedCall {
   }
 
   int64_t received() const { return static_cast<int64_t>(payload_.size()); }
-  int64_t expected() const { return engine::TotalBytes(job()->operation->inputs()); }
+  int64_t expected() const { return TotalBytes(job()->operation.inputs); }
 
   absl::Cord payload_;
   v1::ChunkedReply outgoing_;
@@ -121,6 +121,6 @@ class ChunkedCall final : public GatedCall {
 
 }  // namespace
 
-GatedCall* NewChunkedCall(const Arrival& arrival) { return new ChunkedCall(arrival); }
+GuardedCall* NewChunkedCall(const Arrival& arrival) { return new ChunkedCall(arrival); }
 
 }  // namespace attnd::rpc

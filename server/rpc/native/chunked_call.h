@@ -1,12 +1,12 @@
 #ifndef ATTND_SERVER_RPC_NATIVE_CHUNKED_CALL_H_
 #define ATTND_SERVER_RPC_NATIVE_CHUNKED_CALL_H_
 
-#include "server/rpc/gate/gated_call.h"
+#include "server/rpc/guard/guarded_call.h"
 
 namespace attnd::rpc {
 
 // Serves one Chunked call of any operation.
-GatedCall* NewChunkedCall(const Arrival& arrival);
+GuardedCall* NewChunkedCall(const Arrival& arrival);
 
 }  // namespace attnd::rpc
 

@@ -3,27 +3,28 @@
 #include <string_view>
 #include <vector>
 
-#include "server/rpc/grpc_support.h"
 #include "server/rpc/messages/operations.h"
 #include "server/rpc/native/chunked_call.h"
 #include "server/rpc/native/step_stream.h"
+#include "server/rpc/net/grpc_support.h"
 
 namespace attnd::rpc {
 namespace {
 
 template <typename Request, typename Reply>
-void AddOperation(GatedService& service, std::string_view method) {
+void AddOperation(GuardedService& service, std::string_view method) {
   service.AddUnary<Request, Reply>(
       method, [](UnaryCall& call, const Request& request, Reply& reply) {
-        call.Run(Decode(request, call.engine(), call.caller().token),
-                 [&reply](const engine::Operation& operation, const engine::Outcome& outcome) {
+        call.Run(Decode(request, call.backend(), call.caller().token),
+                 [&reply](const engine::Operation& operation, const Outcome& outcome) {
                    Encode(operation, outcome, ReplyData::kInline, reply);
                  });
       });
 }
 
-void AddCacheLife(GatedService& service, engine::CacheStore& store, const std::string& advertised) {
-  const auto answer = [advertised](UnaryCall& call, const absl::StatusOr<engine::CacheInfo>& info,
+void AddCacheLife(GuardedService& service, store::CacheStore& store,
+                  const std::string& advertised) {
+  const auto answer = [advertised](UnaryCall& call, const absl::StatusOr<store::CacheInfo>& info,
                                    v1::CacheInfo& reply) {
     if (info.ok()) EncodeInfo(*info, reply);
     reply.set_address(advertised);
@@ -32,6 +33,7 @@ void AddCacheLife(GatedService& service, engine::CacheStore& store, const std::s
   };
   service.AddUnary<v1::OpenCacheRequest, v1::CacheInfo>(
       "OpenCache", [&store, answer](UnaryCall& call, const auto& request, auto& reply) {
+        if (!call.engine().ready()) return call.Answer(Stopping());
         answer(call, store.Open(request.keep_layers(), request.keep_tokens(), call.caller()),
                reply);
       });
@@ -52,9 +54,9 @@ void AddCacheLife(GatedService& service, engine::CacheStore& store, const std::s
 void Info(UnaryCall& call, const v1::InfoRequest& /*request*/, v1::InfoReply& reply) {
   engine::Engine& engine = call.engine();
   reply.set_version(ATTND_VERSION);
-  const std::vector<engine::PoolUsage> pools = engine.caches().Usage();
+  const std::vector<store::PoolUsage> pools = call.backend().caches.Usage();
   for (const auto& device : engine.devices()) {
-    const engine::PoolUsage& pool = pools[reply.devices_size()];
+    const store::PoolUsage& pool = pools[reply.devices_size()];
     v1::DeviceInfo& info = *reply.add_devices();
     info.set_name(device->name());
     info.set_description(device->description());
@@ -83,8 +85,8 @@ void Info(UnaryCall& call, const v1::InfoRequest& /*request*/, v1::InfoReply& re
 
 }  // namespace
 
-std::unique_ptr<GatedService> MakeAttndService(Gate& gate, const std::string& advertised) {
-  auto service = std::make_unique<GatedService>(gate, "attnd.v1.Attnd");
+std::unique_ptr<GuardedService> MakeAttndService(Guard& guard, const std::string& advertised) {
+  auto service = std::make_unique<GuardedService>(guard, "attnd.v1.Attnd");
   AddOperation<v1::AttentionRequest, v1::AttentionReply>(*service, "Attention");
   AddOperation<v1::SoftmaxRequest, v1::SoftmaxReply>(*service, "Softmax");
   AddOperation<v1::GatedDeltaRequest, v1::GatedDeltaReply>(*service, "GatedDelta");
@@ -93,7 +95,7 @@ std::unique_ptr<GatedService> MakeAttndService(Gate& gate, const std::string& ad
   AddOperation<v1::TruncateCacheRequest, v1::TruncateCacheReply>(*service, "TruncateCache");
   service->AddStream("Chunked", NewChunkedCall);
   service->AddStream("Steps", NewStepStream);
-  AddCacheLife(*service, gate.engine().caches(), advertised);
+  AddCacheLife(*service, guard.backend().caches, advertised);
   service->AddUnary<v1::InfoRequest, v1::InfoReply>("Info", Info);
   return service;
 }

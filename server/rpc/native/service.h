@@ -4,12 +4,12 @@
 #include <memory>
 #include <string>
 
-#include "server/rpc/gate/gated_service.h"
+#include "server/rpc/guard/guarded_service.h"
 
 namespace attnd::rpc {
 
 // attnd.v1.Attnd. `advertised` is the address that its caches are given.
-std::unique_ptr<GatedService> MakeAttndService(Gate& gate, const std::string& advertised);
+std::unique_ptr<GuardedService> MakeAttndService(Guard& guard, const std::string& advertised);
 
 }  // namespace attnd::rpc
 

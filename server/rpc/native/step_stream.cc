@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "server/rpc/gate/whole_call.h"
+#include "server/rpc/guard/whole_call.h"
 #include "server/rpc/messages/operations.h"
 
 namespace attnd::rpc {
@@ -11,13 +11,13 @@ namespace {
 
 // Reads a call only once the last reply is written, so a caller that never reads holds one reply
 // at most. Each call counts as a request, and the stream does not.
-class StepStream final : public GatedCall {
+class StepStream final : public GuardedCall {
  public:
-  using GatedCall::GatedCall;
+  using GuardedCall::GuardedCall;
 
  private:
   void Begin() override {
-    pass().Await(Wait::kNextStep);
+    context().Await(Wait::kNextStep);
     Read();
   }
 
@@ -26,7 +26,7 @@ class StepStream final : public GatedCall {
       Finish(grpc::Status::OK);
       return;
     }
-    pass().BeginStep();
+    context().BeginStep();
     absl::StatusOr<WholeCall> whole = Admit();
     if (!whole.ok()) {
       OnOutcome(whole.status());
@@ -38,14 +38,14 @@ class StepStream final : public GatedCall {
 
   absl::StatusOr<WholeCall> Admit() {
     ABSL_RETURN_IF_ERROR(Parse(call_));
-    return AdmitWhole(engine(), Decode(call_, engine(), *reply_.mutable_result(), caller().token),
-                      pass().share());
+    return AdmitWhole(engine(), Decode(call_, backend(), *reply_.mutable_result(), caller().token),
+                      context().quota());
   }
 
-  void OnOutcome(const absl::StatusOr<engine::Outcome>& outcome) override {
-    const absl::Status status = pass().Conclude(outcome.status());
+  void OnOutcome(const absl::StatusOr<Outcome>& outcome) override {
+    const absl::Status status = context().Conclude(outcome.status());
     if (outcome.ok()) {
-      Encode(*job()->operation, *outcome, ReplyData::kInline, *reply_.mutable_result());
+      Encode(job()->operation, *outcome, ReplyData::kInline, *reply_.mutable_result());
     } else {
       // No budget counts a refused call, so it must not stay while the refusal goes unread.
       call_ = {};
@@ -72,6 +72,6 @@ class StepStream final : public GatedCall {
 
 }  // namespace
 
-GatedCall* NewStepStream(const Arrival& arrival) { return new StepStream(arrival); }
+GuardedCall* NewStepStream(const Arrival& arrival) { return new StepStream(arrival); }
 
 }  // namespace attnd::rpc

@@ -1,12 +1,12 @@
 #ifndef ATTND_SERVER_RPC_NATIVE_STEP_STREAM_H_
 #define ATTND_SERVER_RPC_NATIVE_STEP_STREAM_H_
 
-#include "server/rpc/gate/gated_call.h"
+#include "server/rpc/guard/guarded_call.h"
 
 namespace attnd::rpc {
 
 // Serves one Steps RPC.
-GatedCall* NewStepStream(const Arrival& arrival);
+GuardedCall* NewStepStream(const Arrival& arrival);
 
 }  // namespace attnd::rpc
 

@@ -15,13 +15,13 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "attnd/v1/shared_memory.pb.h"
-#include "server/engine/errors.h"
-#include "server/rpc/address.h"
+#include "server/base/errors.h"
+#include "server/rpc/net/address.h"
 
 namespace attnd::rpc {
 namespace {
 
-constexpr size_t kMostRequestBytes = 16 << 10;
+constexpr size_t kMaxRequestBytes = 16 << 10;
 // For a caller to say what it wants.
 constexpr absl::Duration kPatience = absl::Seconds(5);
 constexpr int kPollMilliseconds = 1000;
@@ -33,8 +33,8 @@ Descriptor NewSocket() {
 absl::StatusOr<Descriptor> Listen(const std::string& path) {
   sockaddr_un address = {.sun_family = AF_UNIX};
   if (path.size() >= sizeof(address.sun_path)) {
-    return engine::Invalid("--shared-memory-socket has ", path.size(), " bytes, but a socket's ",
-                           "path may have ", sizeof(address.sun_path) - 1);
+    return Invalid("--shared-memory-socket has ", path.size(), " bytes, but a socket's ",
+                   "path may have ", sizeof(address.sun_path) - 1);
   }
   path.copy(address.sun_path, path.size());
   const auto* name = reinterpret_cast<const sockaddr*>(&address);
@@ -76,19 +76,19 @@ bool Send(const Descriptor& socket, const absl::Status& status, const std::strin
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<RegionSocket>> RegionSocket::Start(const std::string& path,
-                                                                  int sockets, Gate& gate,
+                                                                  int sockets, Guard& guard,
                                                                   RegionTable& regions) {
   ABSL_ASSIGN_OR_RETURN(Descriptor listener, Listen(path));
   return std::unique_ptr<RegionSocket>(
-      new RegionSocket(path, std::move(listener), sockets, gate, regions));
+      new RegionSocket(path, std::move(listener), sockets, guard, regions));
 }
 
-RegionSocket::RegionSocket(std::string path, Descriptor listener, int sockets, Gate& gate,
+RegionSocket::RegionSocket(std::string path, Descriptor listener, int sockets, Guard& guard,
                            RegionTable& regions)
     : path_(std::move(path)),
       listener_(std::move(listener)),
       max_regions_(sockets / 2),
-      gate_(gate),
+      guard_(guard),
       regions_(regions),
       thread_(&RegionSocket::Serve, this) {}
 
@@ -132,7 +132,7 @@ void RegionSocket::Serve() {
 }
 
 bool RegionSocket::Answer(Caller& caller) {
-  std::string request(kMostRequestBytes, 0);
+  std::string request(kMaxRequestBytes, 0);
   const ssize_t bytes = recv(caller.socket.get(), request.data(), request.size(), 0);
   if (bytes < 0) return false;
   request.resize(bytes);
@@ -146,10 +146,10 @@ bool RegionSocket::Answer(Caller& caller) {
 absl::StatusOr<RegionTable::Opened> RegionSocket::Open(std::string_view request) {
   v1::OpenRegionRequest parsed;
   if (!parsed.ParseFromString(request)) {
-    return engine::Invalid("the message cannot be parsed as ", parsed.GetTypeName());
+    return Invalid("the message cannot be parsed as ", parsed.GetTypeName());
   }
-  ABSL_ASSIGN_OR_RETURN(const uint64_t token, gate_.tokens().Identify(parsed.authorization()));
-  if (gate_.engine().draining()) return engine::Stopping();
+  ABSL_ASSIGN_OR_RETURN(const uint64_t token, guard_.tokens().Identify(parsed.authorization()));
+  if (guard_.engine().draining()) return Stopping();
   if (callers_.size() > max_regions_) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the shared memory socket has ", max_regions_,

@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "server/rpc/gate/gate.h"
+#include "server/rpc/guard/guard.h"
 #include "server/rpc/shared/descriptor.h"
 #include "server/rpc/shared/region_table.h"
 
@@ -22,7 +22,7 @@ class RegionSocket {
   static constexpr int kMaxSockets = 2048;
 
   static absl::StatusOr<std::unique_ptr<RegionSocket>> Start(const std::string& path, int sockets,
-                                                             Gate& gate, RegionTable& regions);
+                                                             Guard& guard, RegionTable& regions);
   // Removes the socket's file.
   ~RegionSocket();
 
@@ -34,7 +34,7 @@ class RegionSocket {
     std::string region;
   };
 
-  RegionSocket(std::string path, Descriptor listener, int sockets, Gate& gate,
+  RegionSocket(std::string path, Descriptor listener, int sockets, Guard& guard,
                RegionTable& regions);
 
   void Serve();
@@ -45,7 +45,7 @@ class RegionSocket {
   const std::string path_;
   const Descriptor listener_;
   const size_t max_regions_;
-  Gate& gate_;
+  Guard& guard_;
   RegionTable& regions_;
   std::vector<Caller> callers_;
   std::thread thread_;

@@ -12,7 +12,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/integer_math.h"
-#include "server/engine/errors.h"
+#include "server/base/errors.h"
 
 namespace attnd::rpc {
 namespace {
@@ -50,8 +50,8 @@ RegionTable::Region::~Region() {
 absl::StatusOr<RegionTable::Opened> RegionTable::Open(uint64_t bytes, uint64_t token) {
   const auto size = static_cast<int64_t>(bytes);
   if (bytes == 0 || std::cmp_greater(bytes, budget_) || WholePages(size) > budget_) {
-    return engine::Invalid("a region of ", bytes, " bytes was asked for, but it needs from 1 to ",
-                           budget_, " (--shared-memory)");
+    return Invalid("a region of ", bytes, " bytes was asked for, but it needs from 1 to ", budget_,
+                   " (--shared-memory)");
   }
   if (const int64_t taken = *taken_; taken + WholePages(size) > budget_) {
     return absl::ResourceExhaustedError(

@@ -11,8 +11,6 @@
 namespace attnd::rpc {
 namespace {
 
-using engine::Invalid;
-
 absl::StatusOr<std::span<std::byte>> Within(std::span<std::byte> region, std::string_view name,
                                             uint64_t offset, uint64_t bytes) {
   if (offset <= region.size() && bytes <= region.size() - offset) {
@@ -39,7 +37,7 @@ absl::StatusOr<DecodedCall> DecodeShared(const v1::SharedCall& request, const Re
   if (!IsStateless(request.call())) {
     return Invalid("shared memory carries attention, softmax and gated_delta, without caches");
   }
-  ABSL_ASSIGN_OR_RETURN(DecodedCall call, Decode(request.call(), rpc.engine(), result));
+  ABSL_ASSIGN_OR_RETURN(DecodedCall call, Decode(request.call(), rpc.backend(), result));
   const auto count = static_cast<int>(call.data.size());
   if (request.input_offsets_size() != count || request.input_bytes_size() != count) {
     return Invalid("input_offsets has ", request.input_offsets_size(), " entries and input_bytes ",
@@ -48,7 +46,7 @@ absl::StatusOr<DecodedCall> DecodeShared(const v1::SharedCall& request, const Re
   ABSL_ASSIGN_OR_RETURN(
       std::span<std::byte> reply,
       Within(region->memory, "the reply's room", request.reply_offset(), request.reply_bytes()));
-  const int64_t reply_bytes = engine::TotalBytes(call.operation->outputs());
+  const int64_t reply_bytes = TotalBytes(call.operation.outputs);
   if (std::ssize(reply) < reply_bytes) {
     return Invalid("reply_bytes is ", reply.size(), ", but the reply's tensors have ", reply_bytes);
   }
@@ -56,7 +54,7 @@ absl::StatusOr<DecodedCall> DecodeShared(const v1::SharedCall& request, const Re
 
   inputs.resize(count);
   for (int i = 0; i < count; ++i) {
-    const std::string_view name = call.operation->inputs()[i].name;
+    const std::string_view name = call.operation.inputs[i].name;
     if (!call.data[i]->empty()) {
       return Invalid(name, " has data in the call, but a shared call has all data in its region");
     }
@@ -73,13 +71,13 @@ absl::StatusOr<DecodedCall> DecodeShared(const v1::SharedCall& request, const Re
 
 }  // namespace
 
-std::unique_ptr<GatedService> MakeSharedMemoryService(Gate& gate, const RegionTable& regions) {
-  auto service = std::make_unique<GatedService>(gate, "attnd.v1.SharedMemory");
+std::unique_ptr<GuardedService> MakeSharedMemoryService(Guard& guard, const RegionTable& regions) {
+  auto service = std::make_unique<GuardedService>(guard, "attnd.v1.SharedMemory");
   service->AddUnary<v1::SharedCall, v1::Result>(
       "Shared", [&regions](UnaryCall& call, const v1::SharedCall& request, v1::Result& result) {
         std::vector<absl::Cord> inputs;
         call.Run(DecodeShared(request, regions, call, result, inputs),
-                 [&result](const engine::Operation& operation, const engine::Outcome& outcome) {
+                 [&result](const engine::Operation& operation, const Outcome& outcome) {
                    Encode(operation, outcome, ReplyData::kOmitted, result);
                  });
       });

@@ -3,13 +3,13 @@
 
 #include <memory>
 
-#include "server/rpc/gate/gated_service.h"
+#include "server/rpc/guard/guarded_service.h"
 #include "server/rpc/shared/region_table.h"
 
 namespace attnd::rpc {
 
 // attnd.v1.SharedMemory
-std::unique_ptr<GatedService> MakeSharedMemoryService(Gate& gate, const RegionTable& regions);
+std::unique_ptr<GuardedService> MakeSharedMemoryService(Guard& guard, const RegionTable& regions);
 
 }  // namespace attnd::rpc
 

@@ -1,0 +1,89 @@
+#include "server/engine/batcher.h"
+
+#include <algorithm>
+#include <ranges>
+#include <utility>
+
+namespace attnd::engine {
+namespace {
+
+// A row of one head takes at least 16 bytes, so a batch this large still counts them in 32 bits.
+constexpr int64_t kMaxBatchBytes = int64_t{16} << 30;
+constexpr int kSmallShare = 8;
+
+// With its copies, and the handling that even an empty job needs.
+double SecondsOf(const Job& job) {
+  return job.cost.seconds + static_cast<double>(job.cost.device_bytes) / 1e10 + 1e-5;
+}
+
+}  // namespace
+
+Batcher::Batcher(BatchLimits limits)
+    : limits_{.bytes = std::min(limits.bytes, kMaxBatchBytes), .seconds = limits.seconds} {}
+
+void Batcher::Add(std::shared_ptr<Job> job) {
+  ConnectionQuota* quota = job->ticket != nullptr ? job->ticket->quota() : nullptr;
+  // What a connection has had while nobody was waiting is not held against it.
+  job->turn = quota == nullptr || waiting_.empty()
+                  ? last_turn_
+                  : std::max(waiting_.front()->turn, quota->next_turn);
+  const double end = job->turn + SecondsOf(*job);
+  if (quota != nullptr) quota->next_turn = end;
+  last_turn_ = std::max(last_turn_, end);
+  const auto before = std::ranges::find_if(
+      std::views::reverse(waiting_), [&](const auto& other) { return other->turn <= job->turn; });
+  waiting_.insert(before.base(), std::move(job));
+}
+
+std::list<std::shared_ptr<Job>> Batcher::TakeAll() { return std::exchange(waiting_, {}); }
+
+bool Batcher::Remove(const Job& job) {
+  return waiting_.remove_if([&](const auto& other) { return other.get() == &job; }) > 0;
+}
+
+Batcher::Queue::iterator Batcher::Oldest(const Device* device) {
+  return std::ranges::find_if(waiting_, [&](const auto& job) { return job->RunsOn(device); });
+}
+
+Batch Batcher::TakeBatch(const Device* device, int64_t free_bytes) {
+  return Gather(device, Oldest(device), limits_, free_bytes);
+}
+
+Batch Batcher::TakeSmallBatch(const Device* device, int64_t free_bytes, int64_t capacity) {
+  const BatchLimits small{.bytes = limits_.bytes / kSmallShare,
+                          .seconds = limits_.seconds / kSmallShare};
+  const auto first = std::ranges::find_if(waiting_, [&](const auto& job) {
+    return job->RunsOn(device) && job->cost.device_bytes <= small.bytes &&
+           job->cost.seconds <= small.seconds;
+  });
+  if (const auto oldest = Oldest(device); first != oldest) {
+    free_bytes = std::min(free_bytes, capacity - (*oldest)->cost.device_bytes);
+  }
+  return Gather(device, first, small, free_bytes);
+}
+
+Batch Batcher::Gather(const Device* device, Queue::iterator first, const BatchLimits& limits,
+                      int64_t free_bytes) {
+  if (first == waiting_.end() || (*first)->cost.device_bytes > free_bytes) return {};
+  const Job& leader = **first;
+  Batch batch{.jobs = {*first}, .device_bytes = leader.cost.device_bytes};
+  int64_t bytes = leader.cost.device_bytes + leader.cost.batching_bytes;
+  double seconds = leader.cost.seconds;
+  for (auto it = waiting_.erase(first); it != waiting_.end();) {
+    const Job& job = **it;
+    const int64_t joined_bytes = bytes + job.cost.device_bytes + job.cost.batching_bytes;
+    if (!job.RunsOn(device) || joined_bytes > std::min(limits.bytes, free_bytes) ||
+        seconds + job.cost.seconds > limits.seconds ||
+        job.operation.batch_key != leader.operation.batch_key) {
+      ++it;
+      continue;
+    }
+    batch.device_bytes = bytes = joined_bytes;
+    seconds += job.cost.seconds;
+    batch.jobs.push_back(std::move(*it));
+    it = waiting_.erase(it);
+  }
+  return batch;
+}
+
+}  // namespace attnd::engine

@@ -1,0 +1,58 @@
+#ifndef ATTND_SERVER_ENGINE_BATCHER_H_
+#define ATTND_SERVER_ENGINE_BATCHER_H_
+
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <vector>
+
+#include "server/base/limits.h"
+#include "server/engine/job.h"
+
+namespace attnd::engine {
+
+struct Batch {
+  std::vector<std::shared_ptr<Job>> jobs;
+  int64_t device_bytes = 0;
+};
+
+// Chooses which waiting jobs run together. Oldest first, so that no shape or size starves, but
+// connections take turns: a job counts as having come when its connection's earlier ones would have
+// ended, had each connection a device to itself. Nothing is ever put before the first job.
+// Not thread-safe: the Engine calls it under its lock.
+class Batcher {
+ public:
+  explicit Batcher(BatchLimits limits);
+
+  void Add(std::shared_ptr<Job> job);
+  // Whether the job was waiting.
+  bool Remove(const Job& job);
+  std::list<std::shared_ptr<Job>> TakeAll();
+  int64_t size() const { return static_cast<int64_t>(waiting_.size()); }
+
+  // Both of these see only the jobs that may run on `device`.
+  //
+  // The oldest job and every one that can join it within the limits and `free_bytes`. Empty if the
+  // oldest does not fit: younger jobs must not take the memory that it is waiting for.
+  Batch TakeBatch(const Device* device, int64_t free_bytes);
+
+  // The same among jobs within an eighth of the limits. These pass an older, larger job only by as
+  // much as would still leave it room in `capacity`.
+  Batch TakeSmallBatch(const Device* device, int64_t free_bytes, int64_t capacity);
+
+ private:
+  using Queue = std::list<std::shared_ptr<Job>>;
+
+  Queue::iterator Oldest(const Device* device);
+  Batch Gather(const Device* device, Queue::iterator first, const BatchLimits& limits,
+               int64_t free_bytes);
+
+  BatchLimits limits_;
+  Queue waiting_;
+  // No connection's next turn is later.
+  double last_turn_ = 0;
+};
+
+}  // namespace attnd::engine
+
+#endif  // ATTND_SERVER_ENGINE_BATCHER_H_

@@ -1,0 +1,43 @@
+#include "server/engine/task_queue.h"
+
+#include <utility>
+
+namespace attnd::engine {
+
+TaskQueue::TaskQueue(int threads, std::chrono::microseconds spin_time) {
+  using std::chrono::steady_clock;
+  for (int i = 0; i < threads; ++i) {
+    threads_.emplace_back([this, spin_time] {
+      while (Task task = Pop()) {
+        std::exchange(task, nullptr)();
+        const steady_clock::time_point end = steady_clock::now() + spin_time;
+        while (!has_tasks_ && steady_clock::now() < end) std::this_thread::yield();
+      }
+    });
+  }
+}
+
+TaskQueue::~TaskQueue() {
+  const std::scoped_lock lock(mutex_);
+  stopping_ = true;
+  changed_.notify_all();
+}
+
+void TaskQueue::Push(Task task) {
+  const std::scoped_lock lock(mutex_);
+  tasks_.push_back(std::move(task));
+  changed_.notify_one();
+  has_tasks_ = true;
+}
+
+TaskQueue::Task TaskQueue::Pop() {
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return stopping_ || !tasks_.empty(); });
+  if (tasks_.empty()) return nullptr;
+  Task task = std::move(tasks_.front());
+  tasks_.pop_front();
+  has_tasks_ = !tasks_.empty();
+  return task;
+}
+
+}  // namespace attnd::engine

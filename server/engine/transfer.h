@@ -1,0 +1,26 @@
+// A plan's copies in and out. What lies whole in pinned memory, a caller's or the ReplyPool's,
+// goes straight between that and the device, and the rest through the slot's staging buffers.
+#ifndef ATTND_SERVER_ENGINE_TRANSFER_H_
+#define ATTND_SERVER_ENGINE_TRANSFER_H_
+
+#include <cstdint>
+#include <span>
+
+#include "absl/status/status.h"
+#include "server/device/device.h"
+#include "server/engine/job.h"
+
+namespace attnd::engine {
+
+// Less than this is packed sooner than a copy of its own is started.
+inline constexpr int64_t kMinDirectBytes = 64 << 10;
+
+// `jobs` are the plan's, in order.
+absl::Status UploadInputs(const BatchPlan& plan, std::span<Job* const> jobs, Slot& slot,
+                          Reader reader);
+// Into their reply_bytes, which are whole after Slot::Finish.
+absl::Status DownloadOutputs(const BatchPlan& plan, std::span<Job* const> jobs, Slot& slot);
+
+}  // namespace attnd::engine
+
+#endif  // ATTND_SERVER_ENGINE_TRANSFER_H_

@@ -1,0 +1,191 @@
+#include "server/ops/attention/plan.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "server/ops/common/copy_list.h"
+#include "server/ops/common/row_packer.h"
+
+namespace attnd::ops {
+namespace {
+
+using RangeVisitor = absl::FunctionRef<void(const TokenRange&)>;
+
+// The rows of k and v that go to the device: those that are needed, and shared ones once.
+void ForEachKeyRange(const ValidAttention& job, const Device& device, RangeVisitor visit) {
+  TokenRange shared;
+  job.ForEachSequenceOn(device, [&](const RequestSequence& sequence) {
+    if (job.shares_keys()) {
+      shared.count = std::max(shared.count, sequence.keys.count);
+    } else {
+      visit(sequence.keys);
+    }
+  });
+  if (shared.count > 0) visit(shared);
+}
+
+void ForEachQueryRange(const ValidAttention& job, const Device& device, RangeVisitor visit) {
+  job.ForEachSequenceOn(device, [&](const RequestSequence& sequence) { visit(sequence.queries); });
+}
+
+class AttentionLayout {
+ public:
+  AttentionLayout(std::span<const ValidAttention* const> jobs, const Device& device,
+                  engine::PlanBuilder& builder)
+      : jobs_(jobs), device_(&device), builder_(&builder), copies_(builder), places_(jobs.size()) {}
+
+  absl::Status Build() && {
+    AttentionProblem tensors;
+    if (std::ranges::any_of(jobs_, [](const auto* job) { return job->caches != nullptr; })) {
+      tensors.pool = device_->cache_memory();
+    }
+    tensors.out = AddRows<OutputView>(&ValidAttention::out, ForEachQueryRange, &Place::q_row);
+    tensors.lse = AddLse(tensors.out);
+    for (int32_t job = 0; job < std::ssize(jobs_); ++job) AddSnapshots(job);
+
+    builder_->BeginInputs();
+    tensors.q = AddRows<InputView>(&ValidAttention::q, ForEachQueryRange, &Place::q_row);
+    tensors.k = AddRows<InputView>(&ValidAttention::k, ForEachKeyRange, &Place::kv_row);
+    tensors.v = AddRows<InputView>(&ValidAttention::v, ForEachKeyRange, &Place::kv_row);
+    std::vector problems(jobs_.size(), tensors);
+    for (int32_t job = 0; job < std::ssize(jobs_); ++job) {
+      AddOptions(job);
+      if (jobs_[job]->caches != nullptr) AddCaches(job, tensors);
+      problems[job].extent = jobs_[job]->extent;
+      problems[job].sequences =
+          Sequences<AttentionSequence>([this, job](Visit visit) { MakeSequences(job, visit); });
+    }
+    copies_.Upload();
+    copies_.AddLaunch(*device_);
+    ABSL_ASSIGN_OR_RETURN(KernelPlan plan, device_->kernels().Plan(problems, builder_->planning()));
+    builder_->AddKernels(std::move(plan));
+    return absl::OkStatus();
+  }
+
+ private:
+  using Visit = Sequences<AttentionSequence>::Visit;
+
+  // Where one request is on the device.
+  struct Place {
+    int64_t q_row = 0;
+    int64_t kv_row = 0;
+    const float* alibi_slopes = nullptr;
+    const float* sinks = nullptr;
+    std::vector<Mask> masks;
+    // For each of its caches on this device.
+    std::vector<const int32_t*> pages;
+  };
+
+  template <typename View>
+  View AddRows(TokenTensor ValidAttention::* member, decltype(ForEachKeyRange) ranges,
+               int64_t Place::* first_row) {
+    RowPacker<View> rows(*builder_, jobs_.front()->*member);
+    for (int32_t job = 0; job < std::ssize(jobs_); ++job) {
+      places_[job].*first_row = rows.BeginJob(job, jobs_[job]->*member);
+      ranges(*jobs_[job], *device_, [&](const TokenRange& range) { rows.Add(range); });
+    }
+    return std::move(rows).Finish();
+  }
+
+  float* AddLse(const OutputView& out) {
+    if (std::ranges::none_of(jobs_, [](const auto* job) { return job->options.return_lse; })) {
+      builder_->AllowForBatching(ByteCount(DType::kFloat32, out.rows * out.heads));
+      return nullptr;
+    }
+    std::byte* lse = builder_->Align(kDeviceAlignment);
+    for (int32_t job = 0; job < std::ssize(jobs_); ++job) {
+      ForEachQueryRange(*jobs_[job], *device_, [&](const TokenRange& range) {
+        const StridedCopy copy = jobs_[job]->lse.Rows(range, job, sizeof(float));
+        if (jobs_[job]->options.return_lse) {
+          builder_->Download(copy);
+        } else {
+          builder_->Reserve(copy.end());
+        }
+      });
+    }
+    return reinterpret_cast<float*>(lse);
+  }
+
+  void AddSnapshots(int32_t job) {
+    const std::vector<CacheSnapshot> snapshots = jobs_[job]->ListSnapshots();
+    if (snapshots.empty()) return;
+    builder_->Align(kDeviceAlignment);
+    jobs_[job]->ForEachSequenceOn(*device_, [&](const RequestSequence& request) {
+      const auto download = [&](const TokenTensor& tensor) {
+        return builder_->Download(
+            tensor.Rows({.count = tensor.tokens}, job, tensor.device_pitch()));
+      };
+      const store::KeyLayer& layer = request.cache->old_keys();
+      copies_.Gather(layer, layer.kept(),
+                     {download(snapshots[request.index].k), download(snapshots[request.index].v)});
+    });
+  }
+
+  void AddOptions(int32_t job) {
+    const AttentionOptions& options = jobs_[job]->options;
+    Place& place = places_[job];
+    place.alibi_slopes =
+        builder_->UploadTable(options.alibi_slopes.data(), options.alibi_slopes.size());
+    place.sinks = builder_->UploadTable(options.sinks.data(), options.sinks.size());
+    for (const MaskTensor& mask : jobs_[job]->masks) {
+      place.masks.push_back(mask.OnDevice(builder_->Align(kRowAlignment), mask.aligned_pitch()));
+      builder_->Upload(mask.Rows(job, mask.aligned_pitch()));
+    }
+  }
+
+  void AddCaches(int32_t job, const AttentionProblem& tensors) {
+    const PageLayout page = PageLayout::Of(jobs_[job]->shape);
+    const auto bytes = [](const InputView& view) {
+      return static_cast<std::byte*>(const_cast<void*>(view.data));
+    };
+    const KeyRows rows = {bytes(tensors.k), bytes(tensors.v)};
+    int64_t kv_row = places_[job].kv_row;
+    places_[job].pages.reserve(jobs_[job]->sequence_count);
+    jobs_[job]->ForEachSequenceOn(*device_, [&](const RequestSequence& request) {
+      places_[job].pages.push_back(copies_.UploadTable(request.cache->keys()));
+      copies_.Append(*request.cache, rows.From(kv_row, page));
+      if (!jobs_[job]->shares_keys()) kv_row += request.keys.count;
+    });
+  }
+
+  void MakeSequences(int32_t index, Visit visit) const {
+    const ValidAttention& job = *jobs_[index];
+    const Place& place = places_[index];
+    int64_t q_row = place.q_row;
+    int64_t kv_row = place.kv_row;
+    auto pages = place.pages.begin();
+    job.ForEachSequenceOn(*device_, [&](const RequestSequence& request) {
+      AttentionSequence sequence = job.ForKernel(request);
+      sequence.q_row = static_cast<int32_t>(q_row);
+      sequence.alibi_slopes = place.alibi_slopes;
+      sequence.sinks = place.sinks;
+      if (request.mask != kNoMask) sequence.mask = place.masks[request.mask];
+      if (request.cache == nullptr) {
+        sequence.kv_row = static_cast<int32_t>(kv_row);
+      } else {
+        sequence.pages = *pages++;
+      }
+      visit(sequence);
+      q_row += sequence.q_len;
+      if (!job.shares_keys()) kv_row += request.keys.count;
+    });
+  }
+
+  std::span<const ValidAttention* const> jobs_;
+  const Device* device_;
+  engine::PlanBuilder* builder_;
+  CopyList copies_;
+  std::vector<Place> places_;
+};
+
+}  // namespace
+
+absl::Status PlanAttention(std::span<const ValidAttention* const> jobs, const Device& device,
+                           engine::PlanBuilder& builder) {
+  return AttentionLayout(jobs, device, builder).Build();
+}
+
+}  // namespace attnd::ops

@@ -1,0 +1,66 @@
+#ifndef ATTND_SERVER_OPS_COMMON_TOKEN_TENSOR_H_
+#define ATTND_SERVER_OPS_COMMON_TOKEN_TENSOR_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/base/limits.h"
+#include "server/device/byte_source.h"
+#include "server/device/strided_copy.h"
+#include "server/ops/common/tensor.h"
+
+namespace attnd::ops {
+
+enum class Layout : uint8_t { kPacked, kBhld, kBlhd };
+
+// Kernels index a token's heads in 32 bits.
+inline constexpr int64_t kMaxHeads = int64_t{1} << 16;
+
+// One sequence's rows in a TokenTensor.
+struct TokenRange {
+  int64_t batch = 0;
+  int64_t first = 0;
+  int32_t count = 0;
+};
+
+// A tensor of tokens and heads in a payload, seen the same way whatever its layout.
+struct TokenTensor {
+  Layout layout = Layout::kPacked;
+  DType dtype = DType::kFloat32;
+  // A packed tensor is one batch entry.
+  int32_t batches = 1;
+  int32_t tokens = 0;
+  int32_t heads = 1;
+  int32_t size = 1;
+  // Where it begins in the payload.
+  int64_t start = 0;
+
+  // Checks the rank, dtype and sizes of a tensor from a caller.
+  static absl::StatusOr<TokenTensor> From(std::string_view name, const TensorSpec& spec,
+                                          Layout layout, int64_t start, const Limits& limits);
+
+  TensorSpec spec() const;
+  // For one value a head, which callers see without a last axis.
+  TensorSpec spec_without_size() const;
+  int64_t head_bytes() const { return ByteCount(dtype, size); }
+  int64_t device_pitch() const { return ByteCount(dtype, HeadPitch(dtype, size)); }
+  int64_t bytes() const { return int64_t{batches} * tokens * heads * head_bytes(); }
+  int64_t end() const { return start + bytes(); }
+
+  // Where one head of one token is in the payload.
+  int64_t Offset(int64_t batch, int64_t token, int64_t head) const;
+
+  // Pairs `range` in host buffer `buffer` with [tokens, heads, pitch bytes].
+  StridedCopy Rows(const TokenRange& range, int32_t buffer, int64_t pitch) const;
+
+  // Copies one head of `range` into `rows`, as [tokens, pitch bytes].
+  void ReadHead(ByteSource& payload, const TokenRange& range, int32_t head, int64_t pitch,
+                std::vector<std::byte>& rows) const;
+};
+
+}  // namespace attnd::ops
+
+#endif  // ATTND_SERVER_OPS_COMMON_TOKEN_TENSOR_H_

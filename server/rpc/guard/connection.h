@@ -1,0 +1,91 @@
+#ifndef ATTND_SERVER_RPC_GUARD_CONNECTION_H_
+#define ATTND_SERVER_RPC_GUARD_CONNECTION_H_
+
+#include <cstdint>
+#include <mutex>
+#include <optional>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "server/engine/admission.h"
+#include "server/rpc/guard/metrics.h"
+#include "server/rpc/guard/open_call.h"
+#include "server/rpc/net/sockets.h"
+
+namespace attnd::rpc {
+
+struct Timeouts {
+  absl::Duration stall;
+  absl::Duration idle_stream;
+};
+
+// One socket's calls, and the bytes that it has sent and gRPC holds. Thread-safe.
+//
+// gRPC shows a message only once it is whole, so what it holds is reckoned: the bytes read from the
+// socket, less the messages that calls have taken. Those count as in flight. What gRPC has thrown
+// away, of a call that ended early, cannot be told from them, and is written off once no call can
+// own it.
+class Connection {
+ public:
+  Connection(Socket socket, engine::Admission& admission, Metrics& metrics, Timeouts timeouts);
+
+  const Socket& socket() const { return socket_; }
+  engine::ConnectionQuota& quota() { return quota_; }
+
+  void Add(OpenCall& call);
+  void Remove(OpenCall& call);
+  int64_t calls() const;
+
+  // If the budget has no room for them, ends the calls that they may belong to.
+  void CountRead(int64_t bytes);
+  void CountMessage(int64_t bytes);
+  // Before a call's job is submitted. False if it has been ended, and so must change nothing.
+  bool StopWaiting(OpenCall& call);
+
+  // Between these two, a payload of `bytes` comes in chunks, and `ticket` has room for it and its
+  // reply. If it pauses, it keeps only what has come, and must find room for the rest again.
+  void BeginUpload(OpenCall& call, engine::Admission::Ticket& ticket, int64_t bytes);
+  absl::Status CountChunk(OpenCall& call, int64_t bytes);
+  // Does nothing if there is no upload.
+  absl::Status EndUpload(OpenCall& call, bool complete);
+
+  // To be called now and then, with the time since the last call. Ends the calls that have stalled.
+  void Sweep(absl::Duration elapsed);
+  void EndAll(const absl::Status& status);
+  // Gives back its bytes, and counts no more. The Admission may then go.
+  void Detach();
+
+ private:
+  // These need mutex_.
+  absl::Status Charge();
+  void SetPending(int64_t bytes);
+  void End(OpenCall& call, const absl::Status& status);
+  void Refuse(const absl::Status& status);
+  void CheckWait(OpenCall& call, absl::Duration elapsed);
+  void CheckPending(absl::Duration elapsed);
+  void Reserve(OpenCall& call, int64_t bytes);
+  bool discarding() const;
+
+  const Socket socket_;
+  Metrics* metrics_;
+  const Timeouts timeouts_;
+  engine::ConnectionQuota quota_;
+
+  mutable std::mutex mutex_;
+  engine::Admission* admission_;
+  absl::flat_hash_set<OpenCall*> calls_;
+  // Since the last call ended, if there has been one.
+  std::optional<absl::Duration> quiet_;
+  int64_t pending_ = 0;
+  int64_t charged_ = 0;
+  // The sum of the calls' own.
+  int64_t reserved_ = 0;
+  // The least that was pending in this period of `timeouts_.stall`, and how much of it has passed.
+  int64_t min_pending_ = 0;
+  absl::Duration period_;
+};
+
+}  // namespace attnd::rpc
+
+#endif  // ATTND_SERVER_RPC_GUARD_CONNECTION_H_

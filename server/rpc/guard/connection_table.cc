@@ -1,0 +1,99 @@
+#include "server/rpc/guard/connection_table.h"
+
+#include <iterator>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+
+namespace attnd::rpc {
+namespace {
+
+// Time for a handshake and a health check.
+constexpr absl::Duration kExcessLifetime = absl::Seconds(2);
+
+}  // namespace
+
+class ConnectionTable::Observer final : public SocketObserver {
+ public:
+  Observer(std::shared_ptr<ConnectionTable> table, std::shared_ptr<Connection> connection)
+      : table_(std::move(table)), connection_(std::move(connection)) {}
+
+  void OnRead(int64_t bytes) override { connection_->CountRead(bytes); }
+  void OnClosed() override {
+    connection_->Detach();
+    table_->Remove(connection_->socket().id);
+  }
+
+ private:
+  std::shared_ptr<ConnectionTable> table_;
+  std::shared_ptr<Connection> connection_;
+};
+
+std::shared_ptr<SocketObserver> ConnectionTable::Accept(Socket socket) {
+  const std::scoped_lock lock(mutex_);
+  if (detached_ || std::ssize(open_) - limit_ >= kMaxExcessSockets) return nullptr;
+  const uint64_t id = socket.id;
+  if (admitted() >= limit_) excess_[id] = absl::ZeroDuration();
+  auto connection =
+      std::make_shared<Connection>(std::move(socket), *admission_, *metrics_, timeouts_);
+  open_.emplace(id, connection);
+  // The other half is for those that are closing.
+  if (std::ssize(excess_) > kMaxExcessSockets / 2) DismissOldest();
+  return std::make_shared<Observer>(shared_from_this(), std::move(connection));
+}
+
+std::shared_ptr<Connection> ConnectionTable::Find(uint64_t id) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = open_.find(id);
+  return found == open_.end() ? nullptr : found->second;
+}
+
+absl::Status ConnectionTable::CheckAdmitted(uint64_t id) const {
+  const std::scoped_lock lock(mutex_);
+  if (!excess_.contains(id) && !dismissed_.contains(id)) return absl::OkStatus();
+  return absl::UnavailableError(absl::StrCat("the server is at its limit of ", limit_,
+                                             " connections (--max-connections, or ulimit -Hn)"));
+}
+
+std::vector<std::shared_ptr<Connection>> ConnectionTable::All() const {
+  const std::scoped_lock lock(mutex_);
+  std::vector<std::shared_ptr<Connection>> all;
+  all.reserve(open_.size());
+  for (const auto& [id, connection] : open_) all.push_back(connection);
+  return all;
+}
+
+void ConnectionTable::Sweep(absl::Duration elapsed) {
+  for (const auto& connection : All()) connection->Sweep(elapsed);
+  const std::scoped_lock lock(mutex_);
+  for (auto& [id, age] : excess_) age += elapsed;
+  while (!excess_.empty() && excess_.begin()->second >= kExcessLifetime) DismissOldest();
+}
+
+void ConnectionTable::Detach() {
+  {
+    const std::scoped_lock lock(mutex_);
+    detached_ = true;
+  }
+  for (const auto& connection : All()) connection->Detach();
+}
+
+void ConnectionTable::Remove(uint64_t id) {
+  const std::scoped_lock lock(mutex_);
+  open_.erase(id);
+  excess_.erase(id);
+  dismissed_.erase(id);
+  if (!excess_.empty() && admitted() < limit_) excess_.erase(excess_.begin());
+}
+
+int64_t ConnectionTable::admitted() const {
+  return std::ssize(open_) - std::ssize(excess_) - std::ssize(dismissed_);
+}
+
+void ConnectionTable::DismissOldest() {
+  const uint64_t id = excess_.extract(excess_.begin()).key();
+  dismissed_.insert(id);
+  RunSoon(open_.at(id)->socket().close);
+}
+
+}  // namespace attnd::rpc

@@ -1,0 +1,94 @@
+#include "server/rpc/guard/guarded_call.h"
+
+#include <utility>
+
+#include "absl/log/absl_check.h"
+#include "absl/time/time.h"
+#include "grpcpp/impl/proto_utils.h"
+#include "server/base/errors.h"
+#include "server/rpc/net/grpc_support.h"
+
+namespace attnd::rpc {
+
+using Codec = grpc::SerializationTraits<GuardedCall::Message>;
+
+void GuardedCall::Start() {
+  if (context_.refusal().ok()) {
+    Begin();
+  } else {
+    End(context_.refusal());
+  }
+}
+
+void GuardedCall::OnReadDone(bool ok) {
+  context_.connection().CountMessage(static_cast<int64_t>(incoming_.Length()));
+  OnRead(ok);
+}
+
+absl::Status GuardedCall::Parse(Message& message) {
+  if (Codec::Deserialize(&incoming_, &message).ok()) return absl::OkStatus();
+  return Invalid("the message cannot be parsed as ", message.GetTypeName());
+}
+
+absl::Status GuardedCall::NoRequest() {
+  return context_.grpc_context().IsCancelled() ? absl::CancelledError()
+                                               : Invalid("the call ended before its request");
+}
+
+void GuardedCall::Serialize(const Message& message) {
+  bool owned = false;
+  // It fails only past 2 GiB, and no reply was admitted that passes one message.
+  ABSL_CHECK(Codec::Serialize(message, &outgoing_, &owned).ok());
+  context_.Await(Wait::kReader);
+}
+
+void GuardedCall::Write(const Message& message) {
+  Serialize(message);
+  StartWrite(&outgoing_);
+}
+
+void GuardedCall::OnWriteDone(bool ok) {
+  outgoing_.Clear();
+  if (ok) {
+    OnWritten();
+  } else {
+    OnPeerGone();
+  }
+}
+
+void GuardedCall::End(const absl::Status& status) {
+  // A job that never ran must let go of its caches before the caller hears of it.
+  SetJob(nullptr);
+  context_.Await(Wait::kReader);
+  Finish(ToGrpc(context_.Conclude(status)));
+}
+
+void GuardedCall::EndWith(const Message& reply) {
+  Serialize(reply);
+  StartWriteAndFinish(&outgoing_, {}, ToGrpc(context_.Conclude(absl::OkStatus())));
+}
+
+void GuardedCall::SetJob(std::shared_ptr<engine::Job> job) {
+  const std::scoped_lock lock(job_mutex_);
+  if (job != nullptr && cancelled_) job->cancelled = true;
+  job_.swap(job);
+}
+
+void GuardedCall::Submit(absl::Cord payload) {
+  if (!context_.connection().StopWaiting(context_)) job_->cancelled = true;
+  engine().Submit(job_, std::move(payload), absl::FromChrono(context_.grpc_context().deadline()),
+                  [this](const absl::StatusOr<Outcome>& outcome) {
+                    if (outcome.ok()) context_.Observe(*job_, *outcome);
+                    OnOutcome(outcome);
+                  });
+}
+
+void GuardedCall::OnCancel() {
+  std::unique_lock lock(job_mutex_);
+  cancelled_ = true;
+  const std::shared_ptr<engine::Job> job = job_;
+  lock.unlock();
+  if (job != nullptr) engine().Cancel(*job);
+}
+
+}  // namespace attnd::rpc

@@ -1,0 +1,86 @@
+#ifndef ATTND_SERVER_RPC_GUARD_GUARDED_CALL_H_
+#define ATTND_SERVER_RPC_GUARD_GUARDED_CALL_H_
+
+#include <memory>
+#include <mutex>
+
+#include "absl/status/status.h"
+#include "absl/strings/cord.h"
+#include "google/protobuf/message_lite.h"
+#include "grpcpp/server_context.h"
+#include "grpcpp/support/byte_buffer.h"
+#include "grpcpp/support/server_callback.h"
+#include "server/rpc/guard/guard.h"
+
+namespace attnd::rpc {
+
+// An RPC of which only the metadata has been read.
+struct Arrival {
+  Guard& guard;
+  MethodMetrics& method;
+  grpc::CallbackServerContext& context;
+};
+
+// Any RPC behind the Guard, with at most one job at a time. It does one thing at a time, reading,
+// running or writing, and only OnCancel can run beside that. Deletes itself.
+class GuardedCall : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer> {
+ public:
+  using Message = google::protobuf::MessageLite;
+
+  explicit GuardedCall(const Arrival& arrival)
+      : context_(arrival.guard, arrival.method, arrival.context) {}
+
+  // Begins, unless the Guard has refused it.
+  void Start();
+
+  ops::Backend& backend() const { return context_.backend(); }
+  engine::Engine& engine() const { return backend().engine; }
+  const Caller& caller() const { return context_.caller(); }
+
+ protected:
+  virtual void Begin() = 0;
+
+  CallContext& context() { return context_; }
+
+  // OnRead follows, in which Parse takes the message.
+  void Read() { StartRead(&incoming_); }
+  virtual void OnRead(bool ok) = 0;
+  absl::Status Parse(Message& message);
+  grpc::ByteBuffer& incoming() { return incoming_; }
+  // Why a read that had to succeed has not.
+  absl::Status NoRequest();
+  // OnWritten follows, unless the peer has gone. The call then ends, as OnPeerGone has it.
+  void Write(const Message& message);
+  virtual void OnWritten() {}
+  virtual void OnPeerGone() { End(absl::CancelledError()); }
+
+  // Each counts a request and ends the RPC, after which `this` may be gone.
+  void End(const absl::Status& status);
+  void EndWith(const Message& reply);
+
+  // The job's bytes count as in flight until another, or null, takes its place.
+  void SetJob(std::shared_ptr<engine::Job> job);
+  const engine::Job* job() const { return job_.get(); }
+  // Runs the job. OnOutcome follows, maybe before this returns.
+  void Submit(absl::Cord payload);
+  virtual void OnOutcome(const absl::StatusOr<Outcome>& outcome) = 0;
+
+ private:
+  void Serialize(const Message& message);
+  void OnReadDone(bool ok) final;
+  void OnWriteDone(bool ok) final;
+  void OnCancel() final;
+  void OnDone() final { delete this; }
+
+  CallContext context_;
+  grpc::ByteBuffer incoming_;
+  grpc::ByteBuffer outgoing_;
+  // Orders the writes of job_ with OnCancel.
+  std::mutex job_mutex_;
+  std::shared_ptr<engine::Job> job_;
+  bool cancelled_ = false;
+};
+
+}  // namespace attnd::rpc
+
+#endif  // ATTND_SERVER_RPC_GUARD_GUARDED_CALL_H_

@@ -1,0 +1,71 @@
+#ifndef ATTND_SERVER_RPC_GUARD_OPEN_CALL_H_
+#define ATTND_SERVER_RPC_GUARD_OPEN_CALL_H_
+
+#include <atomic>
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "server/engine/admission.h"
+
+namespace attnd::rpc {
+
+// What a call needs from its peer.
+enum class Wait : uint8_t {
+  kNothing,
+  // A message of any size, which gRPC shows only once it is whole.
+  kRequest,
+  // More of a payload that has been admitted.
+  kPayload,
+  // A stream's next call, which need not come soon.
+  kNextStep,
+  // That it read what has been written.
+  kReader,
+};
+
+// An RPC as its Connection sees it.
+class OpenCall {
+ public:
+  virtual ~OpenCall() = default;
+
+  // Starts the time-out anew.
+  void Await(Wait wait) {
+    if (wait == Wait::kNextStep) is_stream_.store(true, std::memory_order_relaxed);
+    wait_ = ((wait_ | 0xff) + 1) | static_cast<uint64_t>(wait);
+  }
+
+ protected:
+  // Not OK once the Connection has ended the call.
+  absl::StatusCode ended_with() const { return ended_with_; }
+
+ private:
+  friend class Connection;
+
+  // Gives the peer this error soon, whatever the call is doing. Runs under the Connection's lock.
+  virtual void Interrupt(const absl::Status& status) = 0;
+
+  Wait wait() const { return static_cast<Wait>(wait_ & 0xff); }
+
+  // A Wait in the low byte, under a count of the waits so far.
+  std::atomic<uint64_t> wait_ = 0;
+  std::atomic<bool> is_stream_ = false;
+  std::atomic<absl::StatusCode> ended_with_ = absl::StatusCode::kOk;
+
+  // The rest belongs to the Connection's lock.
+  uint64_t wait_at_last_sweep_ = 0;
+  absl::Duration waited_;
+
+  // A payload that is still coming, and what its job holds of the budget.
+  struct Upload {
+    engine::Admission::Ticket* ticket = nullptr;
+    int64_t admitted_bytes = 0;
+    int64_t received_bytes = 0;
+    // For which the ticket has room. 0 once the upload has paused.
+    int64_t reserved_bytes = 0;
+    bool paused = false;
+  } upload_;
+};
+
+}  // namespace attnd::rpc
+
+#endif  // ATTND_SERVER_RPC_GUARD_OPEN_CALL_H_

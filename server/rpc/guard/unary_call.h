@@ -1,0 +1,58 @@
+#ifndef ATTND_SERVER_RPC_GUARD_UNARY_CALL_H_
+#define ATTND_SERVER_RPC_GUARD_UNARY_CALL_H_
+
+#include <functional>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/status/statusor.h"
+#include "server/rpc/guard/guarded_call.h"
+#include "server/rpc/messages/wire.h"
+
+namespace attnd::rpc {
+
+// An RPC whose request and reply are one message each. Its handler calls Answer or Run, once.
+class UnaryCall : public GuardedCall {
+ public:
+  using Encoder = absl::AnyInvocable<void(const engine::Operation&, const Outcome&)>;
+
+  using GuardedCall::GuardedCall;
+
+  // Sends the reply, or else the error. The call and its messages may then be gone.
+  void Answer(const absl::Status& status);
+  // Admits and runs the operation, has `encode` write the reply, and answers.
+  void Run(absl::StatusOr<DecodedCall> decoded, Encoder encode);
+
+ private:
+  virtual Message& request() = 0;
+  virtual const Message& reply() const = 0;
+  virtual void Handle() = 0;
+
+  void Begin() final;
+  void OnRead(bool ok) final;
+  void OnOutcome(const absl::StatusOr<Outcome>& outcome) final;
+
+  Encoder encode_;
+};
+
+template <typename Request, typename Reply>
+class TypedUnaryCall final : public UnaryCall {
+ public:
+  using Handler = std::function<void(UnaryCall&, const Request&, Reply&)>;
+
+  // `handler` must outlive the call.
+  TypedUnaryCall(const Arrival& arrival, const Handler& handler)
+      : UnaryCall(arrival), handler_(&handler) {}
+
+ private:
+  Message& request() override { return request_; }
+  const Message& reply() const override { return reply_; }
+  void Handle() override { (*handler_)(*this, request_, reply_); }
+
+  const Handler* handler_;
+  Request request_;
+  Reply reply_;
+};
+
+}  // namespace attnd::rpc
+
+#endif  // ATTND_SERVER_RPC_GUARD_UNARY_CALL_H_

@@ -1,0 +1,20 @@
+#ifndef ATTND_SERVER_STORE_DIGEST_H_
+#define ATTND_SERVER_STORE_DIGEST_H_
+
+#include <array>
+#include <cstdint>
+
+#include "absl/strings/cord.h"
+
+namespace attnd::store {
+
+// XXH3's 128 bits. It guards against accidents only: a caller who forges a collision gets an
+// earlier reply from a cache that is its own.
+using Digest = std::array<uint64_t, 2>;
+
+// It does not depend on how the bytes are cut into chunks.
+Digest DigestOf(const absl::Cord& bytes);
+
+}  // namespace attnd::store
+
+#endif  // ATTND_SERVER_STORE_DIGEST_H_

@@ -1,0 +1,71 @@
+// One layer of a cache, as a value. A copy shares its pages, so it is both a fork and a snapshot.
+#ifndef ATTND_SERVER_STORE_LAYER_H_
+#define ATTND_SERVER_STORE_LAYER_H_
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <variant>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/store/host_budget.h"
+#include "server/store/page_pool.h"
+
+namespace attnd::store {
+
+// Kernels count positions in 32 bits, and step a little past the last.
+inline constexpr int32_t kMaxLayerLength = INT32_MAX - UINT16_MAX;
+
+// It never changes, and is replaced only when a page comes or goes.
+struct PageList {
+  std::vector<PageRef> pages;
+  HostBudget::Lease lease;
+};
+
+struct KeyLayer {
+  KeyFormat format;
+  int32_t length = 0;
+  int32_t first_kept = 0;
+  // The pages of kept(). Each copy of the layer has its own reference to the last, the only one
+  // that can be written, and shares a list of the others. So a copy takes constant time.
+  std::shared_ptr<const PageList> earlier;
+  PageRef last;
+
+  KeyRange kept() const { return {first_kept, length}; }
+  std::span<const PageRef> earlier_pages() const;
+  // Of a position that is kept.
+  const PageRef& PageOf(int32_t position) const;
+};
+
+struct StateLayer {
+  StateFormat format;
+  // The tokens that it has taken in.
+  int32_t length = 0;
+  PageRef page;
+};
+
+using Layer = std::variant<KeyLayer, StateLayer>;
+
+// A layer without its pages.
+struct LayerInfo {
+  PageFormat format;
+  int32_t length = 0;
+  int32_t first_kept = 0;
+};
+LayerInfo InfoOf(const Layer& layer);
+
+// The pages that hold some of `positions`.
+int32_t CountPages(KeyRange positions);
+
+// `layer` with room up to `length`. Unless it `owns_last_page`, a last page that is to be written
+// is replaced by a new one, into which the caller must copy it.
+absl::StatusOr<KeyLayer> Extend(KeyLayer layer, int32_t length, bool owns_last_page, PagePool& pool,
+                                HostBudget& budget);
+
+// `layer` with only the positions `kept`, which are among its own or none.
+absl::StatusOr<KeyLayer> Narrow(KeyLayer layer, KeyRange kept, HostBudget& budget);
+
+}  // namespace attnd::store
+
+#endif  // ATTND_SERVER_STORE_LAYER_H_

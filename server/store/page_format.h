@@ -1,0 +1,52 @@
+#ifndef ATTND_SERVER_STORE_PAGE_FORMAT_H_
+#define ATTND_SERVER_STORE_PAGE_FORMAT_H_
+
+#include <cstdint>
+#include <string>
+#include <variant>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/pages.h"
+
+namespace attnd::store {
+
+// kPageTokens keys and values.
+struct KeyFormat {
+  DType dtype = DType::kFloat32;
+  int32_t heads = 1;
+  int32_t key_size = 1;
+  int32_t value_size = 1;
+
+  bool operator==(const KeyFormat&) const = default;
+  PageLayout layout() const { return PageLayout::Of({dtype, heads, heads, key_size, value_size}); }
+  int64_t bytes() const { return layout().bytes(); }
+};
+
+// A whole recurrent state, in float32.
+struct StateFormat {
+  int32_t heads = 1;
+  int32_t key_size = 1;
+  int32_t value_size = 1;
+
+  bool operator==(const StateFormat&) const = default;
+  int64_t bytes() const {
+    return ByteCount(DType::kFloat32, int64_t{heads} * key_size * value_size);
+  }
+};
+
+using PageFormat = std::variant<KeyFormat, StateFormat>;
+
+// Such as "float16 keys and values with 8 heads of sizes 128 and 128".
+inline std::string Describe(const PageFormat& format) {
+  const auto* keys = std::get_if<KeyFormat>(&format);
+  const auto sizes = [](const auto& of) {
+    return absl::StrCat(" with ", of.heads, " heads of sizes ", of.key_size, " and ",
+                        of.value_size);
+  };
+  return absl::StrCat(keys != nullptr ? DTypeName(keys->dtype) : "a gated delta",
+                      keys != nullptr ? " keys and values" : " state", std::visit(sizes, format));
+}
+
+}  // namespace attnd::store
+
+#endif  // ATTND_SERVER_STORE_PAGE_FORMAT_H_

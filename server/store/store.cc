@@ -1,0 +1,285 @@
+#include "server/store/store.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/log/absl_check.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/escaping.h"
+#include "server/base/errors.h"
+
+namespace attnd::store {
+namespace {
+
+constexpr size_t kInstanceBytes = 8;
+
+std::string RandomBytes(size_t count) {
+  std::string bytes(count, 0);
+  ABSL_PCHECK(getentropy(bytes.data(), count) == 0);
+  return bytes;
+}
+
+// An id lets its holder use the cache, so errors never quote it.
+std::string CacheText(int64_t index) {
+  return index < 0 ? "the cache" : absl::StrCat("caches[", index, "]");
+}
+
+std::string_view IdAt(const CacheNames& names, size_t index) {
+  return std::string_view(names.ids).substr(index * kCacheIdBytes, kCacheIdBytes);
+}
+
+CacheInfo Summarize(const Cache& cache) {
+  CacheInfo info{cache.id, cache.pool->device().name(), cache.changes.number(),
+                 cache.changes.busy(), cache.keep};
+  for (const auto& [number, layer] : cache.layers) info.layers[number] = InfoOf(layer);
+  return info;
+}
+
+}  // namespace
+
+// Takes the lock and expires idle caches. What is dropped under it is freed after it.
+class CacheStore::Lock {
+ public:
+  explicit Lock(CacheStore& store) : lock_(store.mutex_) {
+    const absl::Time oldest = store.clock_() - absl::Seconds(store.limits_.cache_idle_seconds);
+    for (auto it = store.by_use_.begin(); it != store.by_use_.end() && (*it)->last_used < oldest;) {
+      if (Cache& cache = **it++; !cache.changes.busy()) Drop(store.Remove(cache));
+    }
+  }
+
+  void Drop(std::shared_ptr<Cache> cache) { dropped_.push_back(std::move(cache)); }
+
+ private:
+  std::vector<std::shared_ptr<Cache>> dropped_;
+  std::scoped_lock<std::mutex> lock_;
+};
+
+CacheStore::CacheStore(const Limits& limits, std::span<const std::unique_ptr<Device>> devices,
+                       Clock clock)
+    : limits_(limits),
+      clock_(std::move(clock)),
+      instance_(RandomBytes(kInstanceBytes)),
+      budget_(limits.cache_host_bytes) {
+  for (const auto& device : devices) pools_.emplace_back(*device);
+}
+
+absl::StatusOr<CacheInfo> CacheStore::Open(std::span<const int32_t> keep_layers,
+                                           std::span<const int32_t> keep_tokens,
+                                           const Caller& caller) {
+  if (keep_layers.size() != keep_tokens.size()) {
+    return Invalid("keep_layers has ", keep_layers.size(), " entries and keep_tokens ",
+                   keep_tokens.size(), ", but they must pair up");
+  }
+  // Before the map takes that memory.
+  ABSL_RETURN_IF_ERROR(budget_.Take(kLayerRecordBytes * std::ssize(keep_layers)).status());
+  std::map<int32_t, int32_t> keep;
+  for (size_t i = 0; i < keep_layers.size(); ++i) {
+    if (keep_layers[i] < 0 || keep_tokens[i] < 0) {
+      return Invalid("keep_layers[", i, "] is ", keep_layers[i], " and keep_tokens[", i, "] is ",
+                     keep_tokens[i], ", but neither can be negative");
+    }
+    if (!keep.emplace(keep_layers[i], keep_tokens[i]).second) {
+      return Invalid("keep_layers names layer ", keep_layers[i], " twice");
+    }
+  }
+  const Lock lock(*this);
+  return Add(caller, ChoosePool(), keep, {});
+}
+
+absl::StatusOr<CacheInfo> CacheStore::Fork(std::string_view id, const Caller& caller) {
+  const Lock lock(*this);
+  ABSL_ASSIGN_OR_RETURN(const auto parent, Find(id, caller.token));
+  return Add(caller, *parent->pool, parent->keep, parent->layers);
+}
+
+absl::StatusOr<CacheInfo> CacheStore::Describe(std::string_view id, const Caller& caller) {
+  const Lock lock(*this);
+  ABSL_ASSIGN_OR_RETURN(const auto cache, Find(id, caller.token));
+  return Summarize(*cache);
+}
+
+absl::Status CacheStore::Close(std::string_view id, const Caller& caller) {
+  Lock lock(*this);
+  ABSL_ASSIGN_OR_RETURN(const auto cache, Find(id, caller.token));
+  lock.Drop(Remove(*cache));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<CacheStore::Hold> CacheStore::Acquire(const CacheNames& names, Access access) {
+  ABSL_RETURN_IF_ERROR(CheckNames(names, access == Access::kChange));
+  const Lock lock(*this);
+  Hold hold;
+  ABSL_ASSIGN_OR_RETURN(hold.uses, FindAll(names));
+  for (int64_t i = 0; i < std::ssize(names.changes); ++i) {
+    const ChangeLog& log = hold.uses[i].cache->changes;
+    ABSL_ASSIGN_OR_RETURN(auto repeated,
+                          log.FindRepeated(names.changes[i], names.header_digest, i));
+    if (i > 0 && repeated != hold.repeated) {
+      return RefuseChange(names.changes[i], i,
+                          "and that of caches[0] are not both new or both the last");
+    }
+    hold.repeated = std::move(repeated);
+  }
+  for (size_t i = 0; i < names.changes.size(); ++i) {
+    CacheUse& use = hold.uses[i];
+    if (hold.repeated != nullptr) {
+      use.origin = use.cache->origin;
+    } else {
+      use.number = names.changes[i];
+      use.cache->changes.Begin();
+    }
+  }
+  return hold;
+}
+
+// The old layers end up in `uses`, and are freed after the lock.
+void CacheStore::Release(std::vector<CacheUse> uses, const std::shared_ptr<const Change>& made) {
+  const std::scoped_lock lock(mutex_);
+  for (CacheUse& use : uses) {
+    Cache& cache = *use.cache;
+    Touch(cache);
+    if (use.number != 0) cache.changes.End(use.number, made);
+    if (made == nullptr) continue;
+    for (auto& [number, layer] : use.updates) std::swap(cache.layers[number], layer);
+    std::swap(cache.origin, use.origin);
+    cache.lease.Absorb(std::move(use.lease));
+  }
+}
+
+std::vector<PoolUsage> CacheStore::Usage() {
+  std::vector<PoolUsage> usage;
+  {
+    const Lock lock(*this);
+    for (const PagePool& pool : pools_) {
+      usage.push_back({.bytes = pool.capacity(), .caches = counts_[&pool]});
+    }
+  }
+  // Only now have the caches that expired given their pages back.
+  for (size_t i = 0; i < usage.size(); ++i) usage[i].used_bytes = pools_[i].used();
+  return usage;
+}
+
+absl::Status CacheStore::CheckNames(const CacheNames& names, bool changes) const {
+  if (names.ids.size() % kCacheIdBytes != 0) {
+    return Invalid("caches.ids has ", names.ids.size(), " bytes, but needs ", kCacheIdBytes,
+                   " for each cache");
+  }
+  const size_t count = names.ids.size() / kCacheIdBytes;
+  if (std::cmp_greater(count, limits_.sequences)) {
+    return Invalid("caches.ids names ", count, " caches, past the limit of ", limits_.sequences,
+                   " (--max-sequences)");
+  }
+  if (names.layer.value_or(0) < 0) {
+    return Invalid("caches.layer is ", *names.layer, ", but cannot be negative");
+  }
+  if (names.changes.size() != (changes ? count : 0)) {
+    return Invalid("caches.changes has ", names.changes.size(), " entries, but ",
+                   changes ? absl::StrCat("needs one for each of the ", count, " caches")
+                           : "must be empty in a call that changes nothing");
+  }
+  absl::flat_hash_set<std::string_view> seen;
+  for (size_t i = 0; i < names.changes.size(); ++i) {
+    if (names.changes[i] == 0)
+      return Invalid("caches.changes[", i, "] is 0, but changes count from 1");
+    if (!seen.insert(IdAt(names, i)).second) {
+      return Invalid("caches.ids names caches[", i, "] twice, but a call can change it only once");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<Cache>> CacheStore::Find(std::string_view id, uint64_t token,
+                                                        int64_t index) {
+  if (id.size() != kCacheIdBytes) {
+    return Invalid("id has ", id.size(), " bytes, but a cache's has ", kCacheIdBytes);
+  }
+  if (!id.starts_with(instance_)) {
+    return absl::NotFoundError(absl::StrCat(
+        CacheText(index), " belongs to another server instance, ",
+        absl::BytesToHexString(id.substr(0, kInstanceBytes)), ", and this is ",
+        absl::BytesToHexString(instance_),
+        "; either that one has restarted, or the call must go to its advertised address"));
+  }
+  const auto found = caches_.find(id);
+  if (found == caches_.end()) {
+    return absl::NotFoundError(
+        absl::StrCat(CacheText(index), " is unknown: it was closed, or it expired after ",
+                     limits_.cache_idle_seconds, " s without a call (--cache-idle-seconds)"));
+  }
+  if (found->second->owner.token != token) {
+    return absl::PermissionDeniedError(
+        absl::StrCat(CacheText(index), " was opened with another bearer token"));
+  }
+  Touch(*found->second);
+  return found->second;
+}
+
+absl::StatusOr<std::vector<CacheUse>> CacheStore::FindAll(const CacheNames& names) {
+  std::vector<CacheUse> uses;
+  for (int64_t i = 0; i * kCacheIdBytes < names.ids.size(); ++i) {
+    CacheUse& use = uses.emplace_back();
+    ABSL_ASSIGN_OR_RETURN(use.cache, Find(IdAt(names, i), names.token, i));
+    const auto found = use.cache->layers.find(names.layer.value_or(0));
+    if (found == use.cache->layers.end()) continue;
+    use.existed = true;
+    // Before the copies, which are references too.
+    const auto* keys = std::get_if<KeyLayer>(&found->second);
+    use.owns_last_page = keys != nullptr && keys->last.is_only_reference();
+    use.before = use.after = found->second;
+  }
+  return uses;
+}
+
+absl::StatusOr<CacheInfo> CacheStore::Add(const Caller& owner, PagePool& pool,
+                                          const std::map<int32_t, int32_t>& keep,
+                                          const std::map<int32_t, Layer>& layers) {
+  const auto account = accounts_.find(owner.account);
+  if (account != accounts_.end() && account->second >= limits_.caches_per_caller) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        owner.token != 0 ? "this token" : "this connection", " is at its limit of ",
+        limits_.caches_per_caller, " open caches (--max-caches-per-caller); close some"));
+  }
+  ABSL_ASSIGN_OR_RETURN(HostBudget::Lease lease,
+                        budget_.Take(kCacheRecordBytes +
+                                     kLayerRecordBytes * (std::ssize(keep) + std::ssize(layers))));
+  auto cache =
+      std::make_shared<Cache>(Cache{.id = instance_ + RandomBytes(kCacheIdBytes - kInstanceBytes),
+                                    .owner = owner,
+                                    .pool = &pool,
+                                    .keep = keep,
+                                    .layers = layers,
+                                    .lease = std::move(lease),
+                                    .last_used = clock_()});
+  cache->place = by_use_.insert(by_use_.end(), cache.get());
+  caches_.emplace(cache->id, cache);
+  ++counts_[&pool];
+  ++accounts_[owner.account];
+  return Summarize(*cache);
+}
+
+std::shared_ptr<Cache> CacheStore::Remove(Cache& cache) {
+  if (cache.place) by_use_.erase(*cache.place);
+  cache.place.reset();
+  --counts_[cache.pool];
+  if (--accounts_[cache.owner.account] == 0) accounts_.erase(cache.owner.account);
+  return std::move(caches_.extract(cache.id).mapped());
+}
+
+void CacheStore::Touch(Cache& cache) {
+  cache.last_used = clock_();
+  if (cache.place) by_use_.splice(by_use_.end(), by_use_, *cache.place);
+}
+
+// A cache is empty when it opens, so free memory alone would send a burst of them to one device.
+PagePool& CacheStore::ChoosePool() {
+  const auto room_for_each = [&](const PagePool& pool) {
+    return (pool.capacity() - pool.used()) / (counts_[&pool] + 1);
+  };
+  return *std::ranges::max_element(pools_, {}, room_for_each);
+}
+
+}  // namespace attnd::store

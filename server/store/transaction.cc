@@ -1,0 +1,209 @@
+#include "server/store/transaction.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "server/base/errors.h"
+
+namespace attnd::store {
+namespace {
+
+template <typename... Parts>
+absl::Status Unfit(const Parts&... parts) {
+  return absl::FailedPreconditionError(absl::StrCat(parts...));
+}
+
+// Shows a replay the layer as the change found it.
+void Rewind(CacheUse& use, const Origin& origin) {
+  use.stored = origin.still_held;
+  use.owns_last_page = false;
+  if (use.stored) {
+    std::get<KeyLayer>(use.before).length = std::get<KeyLayer>(origin.layer).length;
+  } else {
+    use.before = origin.layer;
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Transaction>> Transaction::Begin(CacheStore& store,
+                                                                const CacheNames& names,
+                                                                Access access) {
+  ABSL_ASSIGN_OR_RETURN(CacheStore::Hold hold, store.Acquire(names, access));
+  return std::make_shared<Transaction>(store, names, std::move(hold));
+}
+
+Transaction::Transaction(CacheStore& store, const CacheNames& names, CacheStore::Hold hold)
+    : store_(&store), layer_(names.layer), repeated_(std::move(hold.repeated)) {
+  if (answered() != nullptr) return;
+  uses_ = std::move(hold.uses);
+  if (repeated_ == nullptr && !names.changes.empty()) {
+    change_ = std::make_shared<Change>(Change{.header = names.header_digest});
+  }
+  for (CacheUse& use : uses_) {
+    if (use.origin) Rewind(use, *use.origin);
+  }
+}
+
+std::string Transaction::LayerText(int64_t index, std::optional<int32_t> layer) const {
+  return absl::StrCat("layer ", layer.value_or(layer_.value_or(0)), " of caches[", index, "]");
+}
+
+std::vector<const Device*> Transaction::Devices() const {
+  std::vector<const Device*> devices;
+  for (const CacheUse& use : uses_) {
+    if (std::ranges::count(devices, &use.device()) == 0) devices.push_back(&use.device());
+  }
+  return devices;
+}
+
+absl::Status Transaction::CheckCount(int64_t sequences) const {
+  if (sequences == std::ssize(uses_)) return absl::OkStatus();
+  return Invalid("caches names ", uses_.size(), " caches, but the batch has ", sequences,
+                 " sequences, and each needs one");
+}
+
+absl::Status Transaction::CheckFormat(int32_t index, const PageFormat& format) const {
+  const PageFormat held = InfoOf(uses_[index].before).format;
+  if (held == format) return absl::OkStatus();
+  return {held.index() == format.index() ? absl::StatusCode::kInvalidArgument
+                                         : absl::StatusCode::kFailedPrecondition,
+          absl::StrCat(LayerText(index), " holds ", Describe(held), ", but the call has ",
+                       Describe(format), "; is it the right layer?")};
+}
+
+absl::StatusOr<PageFormat> Transaction::Read() const {
+  if (uses_.empty()) return Invalid("caches names no cache to read");
+  const PageFormat format = InfoOf(uses_.front().before).format;
+  for (int32_t i = 0; i < std::ssize(uses_); ++i) {
+    if (!uses_[i].existed)
+      return Unfit(LayerText(i), " does not exist, as nothing was written to it");
+    ABSL_RETURN_IF_ERROR(CheckFormat(i, format));
+  }
+  return format;
+}
+
+absl::Status Transaction::Grow(const PageFormat& format, absl::FunctionRef<int32_t(int32_t)> added,
+                               std::optional<int32_t> start) {
+  const auto* keys = std::get_if<KeyFormat>(&format);
+  for (int32_t i = 0; i < std::ssize(uses_); ++i) {
+    CacheUse& use = uses_[i];
+    if (!use.existed) {
+      use.before = keys != nullptr ? Layer(KeyLayer{*keys, start.value_or(0), start.value_or(0)})
+                                   : StateLayer{std::get<StateFormat>(format)};
+    }
+    ABSL_RETURN_IF_ERROR(CheckFormat(i, format));
+    const int32_t end = InfoOf(use.before).length;
+    const int64_t first = start.value_or(end);
+    if (first != end && keys != nullptr) {
+      return Unfit("first_position is ", first, ", but ", LayerText(i), " exists and goes on from ",
+                   end);
+    }
+    const int64_t length = first + added(i);
+    if (length > kMaxLayerLength) {
+      return Invalid(LayerText(i), " would have length ", length, ", past the limit of ",
+                     kMaxLayerLength);
+    }
+    use.after = use.before;
+    std::visit([&](auto& layer) { layer.length = static_cast<int32_t>(length); }, use.after);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Transaction::Truncate(std::vector<int32_t> lengths) {
+  if (lengths.size() != 1 && lengths.size() != uses_.size()) {
+    return Invalid("lengths has ", lengths.size(), " entries, but needs 1, or ", uses_.size(),
+                   " for one a cache");
+  }
+  if (lengths.size() == 1) lengths = std::vector(uses_.size(), lengths.front());
+  for (int32_t i = 0; i < std::ssize(uses_); ++i) {
+    for (const auto& [number, layer] : uses_[i].cache->layers) {
+      const auto* state = std::get_if<StateLayer>(&layer);
+      if (layer_.value_or(number) != number || state == nullptr || state->length <= lengths[i])
+        continue;
+      return Unfit(LayerText(i, number), " is a gated delta state after ", state->length,
+                   " tokens, which cannot go back to ", lengths[i],
+                   "; fork the cache before the tokens that you may want to drop");
+    }
+  }
+  truncated_lengths_ = std::move(lengths);
+  return absl::OkStatus();
+}
+
+absl::Status Transaction::Reserve(PayloadParts inputs, PayloadParts outputs) {
+  if (change_ == nullptr && repeated_ == nullptr) return absl::OkStatus();
+  if (change_ != nullptr) {
+    keeps_reply_ = TotalBytes(outputs) <= store_->limits().kept_reply_bytes;
+    const int64_t bytes = kCacheRecordBytes + (keeps_reply_ ? TotalBytes(outputs) : 0);
+    ABSL_ASSIGN_OR_RETURN(change_->lease, store_->budget().Take(bytes));
+    change_->inputs.assign(inputs.begin(), inputs.end());
+    change_->outputs.assign(outputs.begin(), outputs.end());
+  }
+  for (size_t i = 0; i < uses_.size(); ++i) {
+    if (uses_[i].stored) continue;
+    ABSL_RETURN_IF_ERROR(truncated_lengths_ ? ReserveTruncation(uses_[i], (*truncated_lengths_)[i])
+                                            : ReserveGrowth(uses_[i]));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Transaction::ReserveGrowth(CacheUse& use) {
+  HostBudget& budget = store_->budget();
+  PagePool& pool = *use.cache->pool;
+  const int32_t number = layer_.value_or(0);
+  if (!use.existed) {
+    ABSL_ASSIGN_OR_RETURN(use.lease, budget.Take(kLayerRecordBytes));
+  }
+  if (!keeps_reply_) use.origin = {use.before};
+  if (auto* state = std::get_if<StateLayer>(&use.after)) {
+    ABSL_ASSIGN_OR_RETURN(const std::vector<PageRef> pages, pool.Allocate(1, state->format));
+    state->page = pages.front();
+    use.updates.emplace_back(number, *state);
+    return absl::OkStatus();
+  }
+  const KeyLayer& old = use.old_keys();
+  ABSL_ASSIGN_OR_RETURN(use.after,
+                        Extend(old, use.keys().length, use.owns_last_page, pool, budget));
+  KeyRange kept = use.keys().kept();
+  if (const auto keep = use.cache->keep.find(number); keep != use.cache->keep.end()) {
+    kept.begin = std::max(kept.begin, kept.end - keep->second);
+  }
+  if (!keeps_reply_ && kept.begin == old.first_kept) {
+    use.origin = {KeyLayer{old.format, old.length, old.first_kept}, /*still_held=*/true};
+  }
+  ABSL_ASSIGN_OR_RETURN(KeyLayer narrowed, Narrow(use.keys(), kept, budget));
+  use.updates.emplace_back(number, std::move(narrowed));
+  return absl::OkStatus();
+}
+
+absl::Status Transaction::ReserveTruncation(CacheUse& use, int32_t length) {
+  for (const auto& [number, layer] : use.cache->layers) {
+    const auto* keys = std::get_if<KeyLayer>(&layer);
+    if (layer_.value_or(number) != number || keys == nullptr || keys->length <= length) continue;
+    const KeyRange kept = {std::min(keys->first_kept, length), length};
+    ABSL_ASSIGN_OR_RETURN(KeyLayer shorter, Narrow(*keys, kept, store_->budget()));
+    use.updates.emplace_back(number, std::move(shorter));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<SideEffect::Task> Transaction::Accept(const absl::Cord& payload) {
+  if (repeated_ != nullptr) {
+    ABSL_RETURN_IF_ERROR(repeated_->CheckSamePayload(payload));
+  }
+  return change_ != nullptr ? change_->HashPayload(payload) : nullptr;
+}
+
+void Transaction::End(const absl::StatusOr<Outcome>& outcome) {
+  if (outcome.ok() && change_ != nullptr && keeps_reply_) change_->reply = *outcome;
+  Release(outcome.ok() ? change_ : nullptr);
+}
+
+void Transaction::Release(const std::shared_ptr<const Change>& made) {
+  if (!uses_.empty()) store_->Release(std::exchange(uses_, {}), made);
+  change_ = nullptr;
+}
+
+}  // namespace attnd::store
