@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-MOST_SHIFT = 300
+MAX_SHIFT = 300
 
 
 def draw_nearby(row: dict[str, Any], seed: int) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def _shift_lengths(lengths: list[int], dice: random.Random) -> list[int]:
     """Equal lengths stay equal, or the fastest peers could not take them."""
     shifted = {}
     for length in dict.fromkeys(lengths):
-        most = min(MOST_SHIFT, length // 2)
+        most = min(MAX_SHIFT, length // 2)
         shifted[length] = length + dice.randint(-most, most)
     return [shifted[length] for length in lengths]
 

@@ -45,7 +45,7 @@ LIMITS: dict[str, dict[str, int]] = {
     f"{OURS}, 48 KB, no clusters": {"shared_bytes": DEFAULT_SHARED_BYTES, "cluster_blocks": 1},
 }
 # Each takes about 2 GB of the GPU's memory.
-MOST_COMPILERS = 16
+MAX_COMPILERS = 16
 GPU = torch.device("cuda")
 
 
@@ -57,7 +57,7 @@ def make_point(length: int, dtype: str) -> dict[str, Any]:
 def compile_ahead(points: list[dict[str, Any]]) -> None:
     """Fills Inductor's cache on disk, from which this process will load each peer."""
     free_bytes, _ = torch.cuda.mem_get_info()
-    workers = min(MOST_COMPILERS, len(os.sched_getaffinity(0)), len(points), free_bytes >> 31)
+    workers = min(MAX_COMPILERS, len(os.sched_getaffinity(0)), len(points), free_bytes >> 31)
     with ProcessPoolExecutor(max(workers, 1), multiprocessing.get_context("spawn")) as pool:
         list(pool.map(_compile, points))
 

@@ -202,7 +202,8 @@ TEST_F(Scheduling, EveryJobEndsOnceAmidCancellationExpiryFailureAndShutdown) {
       });
     }
   }
-  engine.reset();
+  engine = nullptr;
+  backend.reset();
 
   for (const std::atomic<int>& count : completions) ASSERT_EQ(count, 1);
   EXPECT_EQ(wrong, 0);

@@ -5,6 +5,7 @@
 #include <set>
 #include <string>
 
+#include "server/ops/common/row_sample.h"
 #include "tests/engine/engine_fixture.h"
 
 namespace attnd::ops {

@@ -209,7 +209,7 @@ class ClientCalls(Calls):
 
     async def _send(self, waiter: Waiter, prepared: _wire.Prepared) -> Any:
         request, transport = prepared.request, self._connections.own
-        if transport.settings.shared_memory and request.size >= _regions.LEAST_BYTES:
+        if transport.settings.shared_memory and request.size >= _regions.MIN_BYTES:
             with contextlib.suppress(_regions.NoRegion):
                 return prepared.finish(await self._regions.send(waiter, request))
         return prepared.finish(await waiter.call(transport, _rpc.exchange(request)))

@@ -8,7 +8,7 @@ queries and of the result, so runs lengthen with the layer, and their number gro
 from dataclasses import dataclass, replace
 
 # How far a shard may always get ahead of the emptiest one.
-_LEAST_LEAD = 256
+_MIN_LEAD = 256
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def extended(segments: list[Segment], count: int, shards: int, first_shard: int)
     segments, position = list(segments), length(segments)
     end = position + count
     loads = [sum(s.end - s.start for s in segments if s.shard == i) for i in range(shards)]
-    share, lead = -(-end // shards), max(_LEAST_LEAD, position // (2 * shards))
+    share, lead = -(-end // shards), max(_MIN_LEAD, position // (2 * shards))
     shard = segments[-1].shard if segments else first_shard
     while position < end:
         most = max(share, min(loads) + lead)

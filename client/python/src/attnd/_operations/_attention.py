@@ -12,7 +12,7 @@ from attnd._tensors._payload import Piece, WireTensor
 from attnd._transport import _wire
 from attnd.v1 import attention_pb2
 
-_MOST_HEAD_SIZE = 576
+_MAX_HEAD_SIZE = 576
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def prepare(options: dict[str, Any], caches: int | None) -> _wire.Prepared:
         fields["masks"] = masks if mask_pieces else None
 
     header = attention_pb2.AttentionRequest(**fields)
-    value_size = _MOST_HEAD_SIZE if v is None else v.shape[-1]
+    value_size = _MAX_HEAD_SIZE if v is None else v.shape[-1]
     row_bytes = value_size * q.dtype.itemsize + (4 if header.return_lse else 0)
     request = _wire.request("attention", header, tensors, math.prod(q.shape[:-1]) * row_bytes)
     request.payload["masks"] = mask_pieces

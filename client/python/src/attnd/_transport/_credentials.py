@@ -13,9 +13,9 @@ from attnd._errors import InvalidArgument
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
-_MOST_FILE_BYTES = 1 << 20
+_MAX_FILE_BYTES = 1 << 20
 # gRPC starts to refuse calls at 8 KiB of metadata.
-_MOST_TOKEN_BYTES = 4096
+_MAX_TOKEN_BYTES = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,9 +70,9 @@ def authorization_from_file(path: Any) -> str:
 
 def _bearer(name: str, text: bytes) -> str:
     token = text.strip()
-    if len(token) > _MOST_TOKEN_BYTES or not re.fullmatch(b"[!-~]+", token):
+    if len(token) > _MAX_TOKEN_BYTES or not re.fullmatch(b"[!-~]+", token):
         raise InvalidArgument(
-            f"{name} must be one word of 1 to {_MOST_TOKEN_BYTES} printable ASCII characters"
+            f"{name} must be one word of 1 to {_MAX_TOKEN_BYTES} printable ASCII characters"
         )
     return f"Bearer {token.decode()}"
 
@@ -96,10 +96,10 @@ def _read_text(role: str, path: Any) -> tuple[str, bytes]:
     name = f"the {role} file {os.fspath(path)!r}"
     try:
         with open(path, "rb") as file:
-            text = file.read(_MOST_FILE_BYTES + 1)
+            text = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InvalidArgument(f"{name} cannot be read: {error.strerror}") from None
-    if len(text) > _MOST_FILE_BYTES:
+    if len(text) > _MAX_FILE_BYTES:
         raise InvalidArgument(f"{name} is over 1 MiB")
     if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return name, text[2:].replace(b"\0", b"")

@@ -17,9 +17,9 @@ from attnd._transport._worker import WORKER
 from attnd.v1 import attnd_pb2, shared_memory_pb2
 
 # Smaller requests cross gRPC as quickly.
-LEAST_BYTES = 64 << 10
+MIN_BYTES = 64 << 10
 _ALIGNMENT = 256
-_MOST_IDLE_REGIONS = 8
+_MAX_IDLE_REGIONS = 8
 # Then a region goes back to the server, whose budget all of its callers share.
 _IDLE_SECONDS = 2
 
@@ -141,7 +141,7 @@ class Regions:
         return _Region(self._transport.settings, size + -size % step, timeout)
 
     def _keep(self, region: _Region) -> None:
-        if self._closed or len(self._idle) >= _MOST_IDLE_REGIONS:
+        if self._closed or len(self._idle) >= _MAX_IDLE_REGIONS:
             region.close()
         else:
             WORKER.later(1.1 * _IDLE_SECONDS, partial(self._drop_idle, _IDLE_SECONDS))

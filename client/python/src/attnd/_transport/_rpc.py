@@ -27,11 +27,11 @@ from attnd._transport._worker import WORKER, Job
 _METHOD_BY_REQUEST = {method.input_type: method.name for method in SERVICE.methods}
 
 # A stream costs a thread and a few more messages, which pays once there are chunks to overlap.
-_MOST_UNARY_BYTES = 2 << 20
+_MAX_UNARY_BYTES = 2 << 20
 # A step's reply is sized by its worst case, which is several times what most turn out to be.
-_MOST_STEP_REPLY_BYTES = 16 << 20
+_MAX_STEP_REPLY_BYTES = 16 << 20
 # Each costs two threads. Callers past this many make unary calls, and so still wait for nobody.
-_MOST_STREAMS = 16
+_MAX_STREAMS = 16
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,12 @@ class Exchange:
 
 
 def exchange(request: _wire.Request) -> Exchange:
-    small = max(request.size, request.reply_bytes) <= _MOST_UNARY_BYTES
+    small = max(request.size, request.reply_bytes) <= _MAX_UNARY_BYTES
     return unary(request) if small else chunked(request)
 
 
 def fits_a_step(request: _wire.Request) -> bool:
-    return request.size <= _MOST_UNARY_BYTES and request.reply_bytes <= _MOST_STEP_REPLY_BYTES
+    return request.size <= _MAX_UNARY_BYTES and request.reply_bytes <= _MAX_STEP_REPLY_BYTES
 
 
 def unary(request: _wire.Request) -> Exchange:
@@ -155,7 +155,7 @@ class Rpc:
                 self.request_id = stream.request_id
                 stream.send(message)
                 return
-        if len(channels.streams) >= _MOST_STREAMS:
+        if len(channels.streams) >= _MAX_STREAMS:
             raise NoStream
         method = partial(channels.for_stream().methods["Steps"], **self._options())
         channels.streams.append(Stream(method, self._transport.address, self.request_id, job))
