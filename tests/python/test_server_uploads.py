@@ -140,6 +140,27 @@ def test_a_paused_chunked_upload_gives_back_what_it_has_not_sent_and_can_go_on()
         assert len(list(replies)) == 2
 
 
+@pytest.mark.parametrize("path", [STEPS, UNARY])
+def test_a_cancelled_upload_soon_stops_counting_beside_another_open_call(path):
+    """One that is idle, or one whose reply is unread. Neither has timed out by then."""
+    outbox = queue.SimpleQueue()
+    if path == UNARY:
+        outbox.put(attention(queries=4000, size=576).SerializeToString())
+    with (
+        budgeted("256MiB", "--stall-seconds", "600") as server,
+        Tap(server.address, upstream=30 * MIB) as tap,
+        connect(tap.address) as channel,
+    ):
+        other = channel.stream_stream(path)(iter(outbox.get, None))
+        eventually(lambda: metrics(server)["open_calls"] == 1)
+        upload = channel.stream_stream(UNARY)(iter([bytes(40 * MIB)]))
+        eventually(lambda: in_flight(server) > 29 * MIB)
+        upload.cancel()
+        eventually(lambda: in_flight(server) < 10 * MIB)
+        outbox.put(None)
+        other.cancel()
+
+
 def test_a_message_that_can_never_fit_a_small_budget_is_told_so():
     with budgeted("1MiB") as server, connect(server.address) as channel:
         refusal = call(channel, "Attention", attention(keys=MIB))[1]

@@ -11,6 +11,8 @@ namespace {
 
 // Bytes are charged in whole units, so that pings, headers and decode steps need no shared lock.
 constexpr int64_t kChargeUnit = 32 << 10;
+// Fewer than this are taken for framing.
+constexpr int64_t kStalledBytes = 2 * kChargeUnit;
 // An upload whose next MiB takes longer has paused.
 constexpr absl::Duration kPause = absl::Seconds(1);
 // How long a peer goes on sending a call that has ended.
@@ -28,6 +30,8 @@ Connection::Connection(Socket socket, engine::Admission& admission, Metrics& met
 void Connection::Add(OpenCall& call) {
   const std::scoped_lock lock(mutex_);
   calls_.insert(&call);
+  // Its first bytes are read just before it is shown to us.
+  if (period_ == absl::ZeroDuration()) call.old_wait_ = 1;
 }
 
 void Connection::Remove(OpenCall& call) {
@@ -55,10 +59,15 @@ void Connection::CountMessage(int64_t bytes) {
   SetPending(std::max<int64_t>(0, pending_ - WithFraming(bytes)));
 }
 
+void Connection::NoteAbort() {
+  const std::scoped_lock lock(mutex_);
+  if (!std::exchange(aborted_, true)) BeginPeriod();
+}
+
 bool Connection::StopWaiting(OpenCall& call) {
   const std::scoped_lock lock(mutex_);
   call.Await(Wait::kNothing);
-  return call.ended_with_ == absl::StatusCode::kOk;
+  return !call.ended_;
 }
 
 void Connection::BeginUpload(OpenCall& call, engine::Admission::Ticket& ticket, int64_t bytes) {
@@ -90,7 +99,7 @@ void Connection::Sweep(absl::Duration elapsed) {
   if (discarding()) SetPending(0);
   if (quiet_) *quiet_ += elapsed;
   period_ += elapsed;
-  if (period_ >= timeouts_.stall) CheckPending(elapsed);
+  CheckPending(elapsed);
   if (const absl::Status charged = Charge(); !charged.ok()) Refuse(charged);
 }
 
@@ -127,8 +136,9 @@ void Connection::Reserve(OpenCall& call, int64_t bytes) {
 bool Connection::discarding() const { return calls_.empty() && quiet_ && *quiet_ < kDiscardTime; }
 
 void Connection::End(OpenCall& call, const absl::Status& status) {
-  if (call.ended_with_ != absl::StatusCode::kOk) return;
-  call.ended_with_ = status.code();
+  if (call.ended_) return;
+  call.ending_ = status;
+  call.ended_ = true;
   call.Interrupt(status);
 }
 
@@ -158,7 +168,7 @@ void Connection::CheckWait(OpenCall& call, absl::Duration elapsed) {
   }
   call.waited_ += elapsed;
   const auto wait = static_cast<Wait>(state & 0xff);
-  if (wait == Wait::kNothing || call.ended_with_ != absl::StatusCode::kOk) return;
+  if (wait == Wait::kNothing || call.ended_) return;
   if (wait == Wait::kNextStep) {
     if (call.waited_ < timeouts_.idle_stream) return;
     End(call,
@@ -177,25 +187,51 @@ void Connection::CheckWait(OpenCall& call, absl::Duration elapsed) {
   }
 }
 
-// Bytes that were pending for a whole period were thrown away, or are part of a message on a
-// stream that has waited as long. Any other call that they belong to has timed out by itself.
+// Bytes that have been pending all period were thrown away, unless a call from before it is still
+// waiting for the same message. An idle stream cannot be told from one of those, and is ended to
+// find out: after a time-out, or soon if a call has failed and no more is coming.
 void Connection::CheckPending(absl::Duration elapsed) {
-  if (min_pending_ >= 2 * kChargeUnit) {
-    if (calls_.empty()) RunSoon(socket_.close);
-    for (OpenCall* call : calls_) {
-      if (call->wait() != Wait::kNextStep || call->ended_with_ != absl::StatusCode::kOk ||
-          call->waited_ < timeouts_.stall - 2 * elapsed) {
-        continue;
-      }
-      ++metrics_->stalled_calls;
-      End(*call, absl::UnavailableError(
-                     absl::StrCat("a message on this connection has been unfinished for ",
-                                  absl::ToDoubleSeconds(timeouts_.stall), " s (--stall-seconds)")));
-    }
+  int owners = 0;
+  bool only_streams = true;
+  for (OpenCall* call : calls_) {
+    const bool moved = call->old_wait_ < call->waits();
+    if (moved && (!call->is_stream_ || call->wait() == Wait::kNextStep)) call->old_wait_.reset();
+    if (!call->old_wait_) continue;
+    ++owners;
+    only_streams &= call->is_stream_;
   }
+  const bool unowned = owners == 0 && !calls_.empty() && period_ >= 2 * elapsed;
+  const bool suspect = aborted_ && only_streams && !calls_.empty() && period_ >= kDiscardTime;
+  if (period_ < timeouts_.stall && !unowned) {
+    if (!suspect) return;
+    if (pending_ - min_pending_ >= kStalledBytes) return BeginPeriod();
+  }
+  if (min_pending_ >= kStalledBytes && !unowned) EndStalledMessages();
   SetPending(pending_ - min_pending_);
+  aborted_ &= pending_ >= kStalledBytes;
+  BeginPeriod();
+}
+
+void Connection::EndStalledMessages() {
+  if (calls_.empty()) RunSoon(socket_.close);
+  for (OpenCall* call : calls_) {
+    if (call->old_wait_ != call->waits() || call->wait() != Wait::kNextStep || call->ended_)
+      continue;
+    ++metrics_->stalled_calls;
+    End(*call, absl::UnavailableError(
+                   "a message on this connection was left unfinished (--stall-seconds)"));
+  }
+}
+
+void Connection::BeginPeriod() {
   min_pending_ = pending_;
   period_ = absl::ZeroDuration();
+  for (OpenCall* call : calls_) {
+    const Wait wait = call->wait();
+    const bool receives =
+        call->is_stream_ || wait == Wait::kRequest || wait == Wait::kPayload || call->waits() == 0;
+    call->old_wait_ = receives ? std::optional(std::max<uint64_t>(call->waits(), 1)) : std::nullopt;
+  }
 }
 
 }  // namespace attnd::rpc

@@ -40,6 +40,8 @@ class Connection {
   // If the budget has no room for them, ends the calls that they may belong to.
   void CountRead(int64_t bytes);
   void CountMessage(int64_t bytes);
+  // A call has failed, so gRPC may throw away some of what it sent.
+  void NoteAbort();
   // Before a call's job is submitted. False if it has been ended, and so must change nothing.
   bool StopWaiting(OpenCall& call);
 
@@ -64,6 +66,8 @@ class Connection {
   void Refuse(const absl::Status& status);
   void CheckWait(OpenCall& call, absl::Duration elapsed);
   void CheckPending(absl::Duration elapsed);
+  void EndStalledMessages();
+  void BeginPeriod();
   void Reserve(OpenCall& call, int64_t bytes);
   bool discarding() const;
 
@@ -81,9 +85,10 @@ class Connection {
   int64_t charged_ = 0;
   // The sum of the calls' own.
   int64_t reserved_ = 0;
-  // The least that was pending in this period of `timeouts_.stall`, and how much of it has passed.
+  // The least that has been pending in a period, which ends when those bytes are written off.
   int64_t min_pending_ = 0;
   absl::Duration period_;
+  bool aborted_ = false;
 };
 
 }  // namespace attnd::rpc

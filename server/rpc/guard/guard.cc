@@ -148,9 +148,10 @@ void CallContext::Observe(const engine::Job& job, const Outcome& outcome) {
 }
 
 absl::Status CallContext::Conclude(const absl::Status& status) {
-  if (const absl::StatusCode told = ended_with(); told != absl::StatusCode::kOk) {
-    ++method_->by_status[static_cast<int>(told)];
-    return status;
+  if (const absl::Status told = ending(); !told.ok()) {
+    ++method_->by_status[static_cast<int>(told.code())];
+    // This may reach the peer before the interruption does.
+    return absl::IsCancelled(status) ? WithId(told, id_) : status;
   }
   ++method_->by_status[static_cast<int>(status.code())];
   if (status.ok()) {

@@ -59,6 +59,7 @@ void GuardedCall::OnWriteDone(bool ok) {
 void GuardedCall::End(const absl::Status& status) {
   // A job that never ran must let go of its caches before the caller hears of it.
   SetJob(nullptr);
+  if (!status.ok() && context_.refusal().ok()) context_.connection().NoteAbort();
   context_.Await(Wait::kReader);
   Finish(ToGrpc(context_.Conclude(status)));
 }
@@ -84,6 +85,7 @@ void GuardedCall::Submit(absl::Cord payload) {
 }
 
 void GuardedCall::OnCancel() {
+  if (context_.refusal().ok()) context_.connection().NoteAbort();
   std::unique_lock lock(job_mutex_);
   cancelled_ = true;
   const std::shared_ptr<engine::Job> job = job_;

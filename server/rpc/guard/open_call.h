@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <optional>
 
 #include "absl/status/status.h"
 #include "absl/time/time.h"
@@ -36,7 +37,7 @@ class OpenCall {
 
  protected:
   // Not OK once the Connection has ended the call.
-  absl::StatusCode ended_with() const { return ended_with_; }
+  absl::Status ending() const { return ended_ ? ending_ : absl::OkStatus(); }
 
  private:
   friend class Connection;
@@ -45,15 +46,21 @@ class OpenCall {
   virtual void Interrupt(const absl::Status& status) = 0;
 
   Wait wait() const { return static_cast<Wait>(wait_ & 0xff); }
+  uint64_t waits() const { return wait_ >> 8; }
 
   // A Wait in the low byte, under a count of the waits so far.
   std::atomic<uint64_t> wait_ = 0;
   std::atomic<bool> is_stream_ = false;
-  std::atomic<absl::StatusCode> ended_with_ = absl::StatusCode::kOk;
+  // Set once, before the flag.
+  absl::Status ending_;
+  std::atomic<bool> ended_ = false;
 
   // The rest belongs to the Connection's lock.
   uint64_t wait_at_last_sweep_ = 0;
   absl::Duration waited_;
+  // Which wait it was in when the Connection's period began, for as long as bytes from before may
+  // be its own.
+  std::optional<uint64_t> old_wait_;
 
   // A payload that is still coming, and what its job holds of the budget.
   struct Upload {
