@@ -162,9 +162,9 @@ struct AttentionSequence {
   }
 
  private:
-  ATTND_HOST_DEVICE static int32_t Clamp(int64_t key, int32_t least, int32_t most) {
-    if (key < least) return least;
-    return key > most ? most : static_cast<int32_t>(key);
+  ATTND_HOST_DEVICE static int32_t Clamp(int64_t key, int32_t low, int32_t high) {
+    if (key < low) return low;
+    return key > high ? high : static_cast<int32_t>(key);
   }
   ATTND_HOST_DEVICE int32_t Kept(int64_t key) const { return Clamp(key, first_kept, kv_len); }
 };

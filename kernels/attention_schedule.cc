@@ -15,9 +15,9 @@ namespace {
 // halves that each keep their own copy of what all blocks read, and q and out pass through too.
 constexpr int64_t kGroupBytes = int64_t{16} << 20;
 // With more rows to a key/value head, their parts would be as large as the keys and values.
-constexpr int64_t kMostSplitRows = 512;
+constexpr int64_t kMaxSplitRows = 512;
 // Up to here, the launch that classifies a mask costs more than the tiles that it could save.
-constexpr int32_t kMostUnclassifiedKeys = 256;
+constexpr int32_t kMaxUnclassifiedKeys = 256;
 
 int32_t QueriesOfTile(const AttentionSequence& sequence, const TileShape& tile,
                       int32_t first_query) {
@@ -35,7 +35,7 @@ int64_t SplitRows(const AttentionShape& shape, const AttentionSequence& sequence
 
 MaskGrid GridOf(const AttentionTraits& traits, const AttentionSequence& sequence) {
   const bool classified = traits.classified_keys != 0 && sequence.mask.column_stride != 0 &&
-                          sequence.q_len > 0 && sequence.kv_len > kMostUnclassifiedKeys;
+                          sequence.q_len > 0 && sequence.kv_len > kMaxUnclassifiedKeys;
   return classified ? MaskGrid::Of(sequence, traits.tile, traits.classified_keys) : MaskGrid{};
 }
 
@@ -186,8 +186,7 @@ class Scheduler {
 
 int32_t SplitKeysFor(const AttentionShape& shape, const AttentionTraits& traits,
                      AttentionSequence sequence) {
-  if (sequence.q_len == 0 || int64_t{sequence.q_len} * shape.group_size() > kMostSplitRows)
-    return 0;
+  if (sequence.q_len == 0 || int64_t{sequence.q_len} * shape.group_size() > kMaxSplitRows) return 0;
   sequence.split_keys = traits.split_keys;
   return sequence.splits() > 1 ? traits.split_keys : 0;
 }
@@ -224,10 +223,10 @@ double EstimateTileSeconds(const AttentionTraits& traits, const AttentionSequenc
 double EstimateSeconds(const AttentionShape& shape, const AttentionTraits& traits,
                        const AttentionSequence& sequence) {
   // A window's width is piecewise linear in the query, so a few evenly spread tiles give its mean.
-  constexpr int64_t kMostSamples = 16;
+  constexpr int64_t kMaxSamples = 16;
   const auto query_tiles = CeilDiv<int64_t>(sequence.q_len, traits.tile.queries);
   if (query_tiles == 0) return 0;
-  const int64_t samples = std::min(query_tiles, kMostSamples);
+  const int64_t samples = std::min(query_tiles, kMaxSamples);
   double mean_keys = 0;
   for (int64_t sample = 0; sample < samples; ++sample) {
     const int64_t query_tile = (2 * sample + 1) * query_tiles / (2 * samples);

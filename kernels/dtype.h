@@ -22,8 +22,8 @@ ATTND_HOST_DEVICE constexpr int64_t ByteCount(DType dtype, int64_t count) {
   return (count * BitsPerElement(dtype) + 7) / 8;
 }
 
-// Tensors, heads and attention's mask rows start on multiples of this many bytes, as the GPU's copy
-// engine and 16-byte loads need.
+// Tensors, heads and attention's mask rows start on multiples of this many bytes, as TMA and
+// 16-byte loads need.
 inline constexpr int64_t kRowAlignment = 16;
 
 // The elements that a head of `size` floats takes up, so that the next one is aligned.

@@ -26,11 +26,11 @@ class LaunchCutter {
  private:
   static constexpr double kLaunchSeconds = 0.005;
   // A launch ends with idle workers for about half a tile, so it is worth several tiles for each.
-  static constexpr int32_t kLeastTilesPerWorker = 4;
+  static constexpr int32_t kMinTilesPerWorker = 4;
 
   bool LaunchIsFull() const {
     return seconds_ >= kLaunchSeconds && sizes_.back() % concurrent_tiles_ == 0 &&
-           sizes_.back() / concurrent_tiles_ >= kLeastTilesPerWorker;
+           sizes_.back() / concurrent_tiles_ >= kMinTilesPerWorker;
   }
 
   int32_t concurrent_tiles_;

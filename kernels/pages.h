@@ -13,7 +13,7 @@ namespace attnd {
 // Pages start on multiples of this many bytes and are named by that multiple, so that 32 bits reach
 // 512 GiB and one pool holds pages of any size.
 inline constexpr int64_t kPoolUnit = 256;
-inline constexpr int64_t kMostPoolBytes = kPoolUnit * INT32_MAX;
+inline constexpr int64_t kMaxPoolBytes = kPoolUnit * INT32_MAX;
 
 // A page is K as [heads, kPageTokens, key pitch], and then V likewise. So what one block of threads
 // reads of it is contiguous.

@@ -141,7 +141,7 @@ void AddEngine(FlagList& list, Flags& flags) {
   list.Bytes("--cache-memory", flags.devices.cache_bytes,
              "Memory for caches on each device. Default: on the CPU a quarter of the memory, up to "
              "4GiB; on a GPU a quarter of what --device-memory leaves free.",
-             kMostPoolBytes);
+             kMaxPoolBytes);
   list.Bytes("--cache-host-memory", limits.cache_host_bytes,
              "Host memory for all caches' records and kept replies. Default: 1/16 of the memory, "
              "up to 2GiB.");

@@ -58,8 +58,8 @@ class TileWorker {
       MultiplyKeys();
       WeighScores();
       MultiplyValues();
-      if (++steps % kStepsBetweenSettling == 0) {
-        for (int32_t r = 0; r < row_count_; ++r) rows_[r].softmax.Settle();
+      if (++steps % kStepsBetweenFlushes == 0) {
+        for (int32_t r = 0; r < row_count_; ++r) rows_[r].softmax.FlushSums();
       }
     }
     if (sequence_->split_keys == 0) {
@@ -70,8 +70,8 @@ class TileWorker {
   }
 
  private:
-  static constexpr int32_t kStepsBetweenSettling = 64;
-  static constexpr size_t kMostSums = OnlineSoftmax::SumsPitch(kMaxHeadSize);
+  static constexpr int32_t kStepsBetweenFlushes = 64;
+  static constexpr size_t kMaxSums = OnlineSoftmax::SumsPitch(kMaxHeadSize);
 
   struct Row {
     int32_t query;
@@ -108,7 +108,7 @@ class TileWorker {
       row.window = sequence_->Window(row.query);
       row.mask_start = sequence_->mask.RowStart(sequence_->mask_batch, row.head, row.query);
       row.mask_slope = MaskSlope(sequence_->max_bias, row.head, shape.q_heads);
-      row.softmax.Start(Sums(r), &settled_[r * sums_pitch_], value_pitch_);
+      row.softmax.Start(Sums(r), &flushed_[r * sums_pitch_], value_pitch_);
       ToFloats(shape.dtype, batch_->q, IndexInBatch(row) * shape.key_pitch(), shape.key_size,
                Query(r));
       Scale(Query(r), shape.key_size, sequence_->scale);
@@ -252,8 +252,8 @@ class TileWorker {
   HWY_ALIGN std::array<float, size_t{kTileRows} * kMaxHeadSize> queries_;
   HWY_ALIGN std::array<float, size_t{kTileRows} * kStepKeys> biases_;
   HWY_ALIGN std::array<float, size_t{kTileRows} * kStepKeys> scores_;
-  HWY_ALIGN std::array<float, kTileRows * kMostSums> sums_;
-  std::array<double, kTileRows * kMostSums> settled_;
+  HWY_ALIGN std::array<float, kTileRows * kMaxSums> sums_;
+  std::array<double, kTileRows * kMaxSums> flushed_;
 };
 
 }  // namespace attnd::cpu::HWY_NAMESPACE

@@ -23,12 +23,12 @@ class OnlineSoftmax {
   // The floats that one row's sums take: a vector of weights follows the `value_pitch` values.
   static constexpr int32_t SumsPitch(int32_t value_pitch) { return value_pitch + kLanes; }
 
-  // `sums` and `settled` each have SumsPitch elements. The caller adds weighted values to `sums`.
-  void Start(float* sums, double* settled, int32_t value_pitch) {
+  // `sums` and `flushed` each have SumsPitch elements. The caller adds weighted values to `sums`.
+  void Start(float* sums, double* flushed, int32_t value_pitch) {
     sums_ = sums;
-    settled_ = settled;
+    flushed_ = flushed;
     value_pitch_ = value_pitch;
-    has_settled_ = false;
+    has_flushed_ = false;
     // Finite, so that a hidden score minus it is -inf and not NaN.
     max_ = -FLT_MAX;
     std::fill_n(sums_, size(), 0.0F);
@@ -59,16 +59,16 @@ class OnlineSoftmax {
 
   // Sets the sums so far aside. A float that has taken thousands of terms drops the low bits of
   // the next, so a long row moves them to doubles now and then.
-  void Settle() {
-    for (int32_t i = 0; i < size(); ++i) settled_[i] = sums_[i] + (has_settled_ ? settled_[i] : 0);
+  void FlushSums() {
+    for (int32_t i = 0; i < size(); ++i) flushed_[i] = sums_[i] + (has_flushed_ ? flushed_[i] : 0);
     std::fill_n(sums_, size(), 0.0F);
-    has_settled_ = true;
+    has_flushed_ = true;
   }
 
   // Leaves the whole row's weighted values in `sums`, and returns the sum of the weights.
   float Finish() {
-    if (has_settled_) {
-      for (int32_t i = 0; i < size(); ++i) sums_[i] = static_cast<float>(sums_[i] + settled_[i]);
+    if (has_flushed_) {
+      for (int32_t i = 0; i < size(); ++i) sums_[i] = static_cast<float>(sums_[i] + flushed_[i]);
     }
     return hn::ReduceSum(kFloats, hn::Load(kFloats, sums_ + value_pitch_));
   }
@@ -85,17 +85,17 @@ class OnlineSoftmax {
   void Raise(float max) {
     const float factor = hn::GetLane(Exp(hn::Set(kFloats, max_ - max)));
     Scale(sums_, size(), factor);
-    if (has_settled_) {
-      for (int32_t i = 0; i < size(); ++i) settled_[i] *= factor;
+    if (has_flushed_) {
+      for (int32_t i = 0; i < size(); ++i) flushed_[i] *= factor;
     }
     max_ = max;
   }
 
   float* sums_ = nullptr;
-  double* settled_ = nullptr;
+  double* flushed_ = nullptr;
   int32_t value_pitch_ = 0;
   float max_ = 0;
-  bool has_settled_ = false;
+  bool has_flushed_ = false;
 };
 
 }  // namespace attnd::cpu::HWY_NAMESPACE

@@ -67,8 +67,8 @@ void ThreadPool::ParallelFor(int64_t count, absl::FunctionRef<void(int64_t)> bod
 void ThreadPool::ShareIfWorthIt(double seconds, int64_t count,
                                 absl::FunctionRef<void(int64_t)> body) {
   // Waking a thread and waiting for it takes tens of microseconds.
-  constexpr double kLeastSecondsToShare = 100e-6;
-  if (seconds >= kLeastSecondsToShare) {
+  constexpr double kMinSecondsToShare = 100e-6;
+  if (seconds >= kMinSecondsToShare) {
     ParallelFor(count, body);
   } else {
     for (int64_t index = 0; index < count; ++index) body(index);

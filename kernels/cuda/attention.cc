@@ -24,8 +24,9 @@ AttentionTraits TraitsOf(TileShape tile, int blocks, double flops, int keys_per_
 }
 
 // Runs a launch of any phase. `attend(stream)` is the kernel's own.
-absl::Status RunPhase(const AttentionKernel& kernel, const AttentionBatch& batch, bool merge_early,
-                      StreamHandle stream, absl::FunctionRef<cudaError_t(cudaStream_t)> attend) {
+absl::Status RunPhase(const AttentionKernel& kernel, const AttentionBatch& batch,
+                      bool dependent_merge, StreamHandle stream,
+                      absl::FunctionRef<cudaError_t(cudaStream_t)> attend) {
   if (batch.tile_count == 0) return absl::OkStatus();
   auto* const queue = static_cast<cudaStream_t>(stream);
   if (batch.phase == AttentionPhase::kClassify) {
@@ -34,7 +35,7 @@ absl::Status RunPhase(const AttentionKernel& kernel, const AttentionBatch& batch
                     "launching the kernel that classifies masks");
   }
   if (batch.phase == AttentionPhase::kMerge) {
-    return ToStatus(LaunchMergeSplits(batch, merge_early, queue),
+    return ToStatus(LaunchMergeSplits(batch, dependent_merge, queue),
                     "launching the kernel that merges splits");
   }
   return ToStatus(attend(queue), "launching an attention kernel");
@@ -99,7 +100,7 @@ AttentionTraits DecodeAttention::Traits(const AttentionShape& shape) const {
 }
 
 absl::Status DecodeAttention::Run(const AttentionBatch& batch, StreamHandle stream) const {
-  return RunPhase(*this, batch, has_early_launch_, stream,
+  return RunPhase(*this, batch, has_dependent_launch_, stream,
                   [&](cudaStream_t queue) { return LaunchDecodeAttention(batch, queue); });
 }
 

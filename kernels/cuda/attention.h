@@ -16,7 +16,7 @@ struct TileSizes;
 class PrefillAttention final : public AttentionKernel {
  public:
   enum class Kind : uint8_t {
-    // wgmma and the copy engine, on sm_90 alone.
+    // wgmma and TMA, on sm_90 alone.
     kHopper,
     // The same with small tiles, for head sizes up to 128.
     kShortHopper,
@@ -45,7 +45,7 @@ class PrefillAttention final : public AttentionKernel {
 class DecodeAttention final : public AttentionKernel {
  public:
   explicit DecodeAttention(const Gpu& gpu)
-      : has_early_launch_(gpu.capability >= 90), multiprocessors_(gpu.multiprocessors) {}
+      : has_dependent_launch_(gpu.capability >= 90), multiprocessors_(gpu.multiprocessors) {}
 
   // float16 and bfloat16 with head sizes up to 256.
   static bool Takes(const AttentionShape& shape);
@@ -57,7 +57,7 @@ class DecodeAttention final : public AttentionKernel {
   absl::Status Run(const AttentionBatch& batch, StreamHandle stream) const override;
 
  private:
-  bool has_early_launch_;
+  bool has_dependent_launch_;
   int multiprocessors_;
 };
 

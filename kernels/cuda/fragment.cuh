@@ -8,7 +8,7 @@
 
 namespace attnd::cuda {
 
-// A thread's share of a warp's 16 x kColumns matrix, as the tensor cores deal it out. The thread
+// A thread's share of a warp's 16 x kColumns matrix, as the tensor cores lay it out. The thread
 // has two rows, 8 apart, which it shares with the other lanes of its quad. In each row it has two
 // adjacent columns out of every eight.
 template <int kColumns>

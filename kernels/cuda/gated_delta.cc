@@ -9,7 +9,7 @@
 namespace attnd::cuda {
 namespace {
 
-constexpr int32_t kMostSegments = 128;
+constexpr int32_t kMaxSegments = 128;
 // The join's time for each segment, and what it and its launch cost in any case.
 constexpr double kJoinSecondsPerSegment = 1.5e-6;
 constexpr double kJoinSeconds = 1e-5;
@@ -43,7 +43,7 @@ GatedDeltaTraits ChunkedGatedDelta::Traits(const GatedDeltaShape& shape,
   double best_seconds = EstimateSeconds(shape, best, lengths);
   GatedDeltaTraits cut = best;
   cut.path = "context-parallel";
-  for (int32_t segments = 3; segments <= kMostSegments; ++segments) {
+  for (int32_t segments = 3; segments <= kMaxSegments; ++segments) {
     cut.segment_length = CeilDiv(longest, kChunkTokens) / segments * kChunkTokens;
     if (cut.segment_length < ShortestSegment(shape)) break;
     const double seconds =

@@ -37,7 +37,7 @@ int64_t ScratchBytes(const SoftmaxPlan& plan) {
 }
 
 bool HasRoom(const SoftmaxLaunch& launch, const SoftmaxPlan& plan) {
-  return launch.count < SoftmaxLaunch::kMostProblems &&
+  return launch.count < SoftmaxLaunch::kMaxProblems &&
          launch.blocks + plan.blocks() <= std::numeric_limits<int32_t>::max();
 }
 
@@ -74,7 +74,7 @@ Softmax::Softmax(Gpu gpu) : gpu_(std::move(gpu)) {
 }
 
 SoftmaxTraits Softmax::Traits(const SoftmaxProblem& problem) const {
-  // The strided kernel on a modest GPU.
+  // The strided kernel on a mid-range GPU.
   constexpr double kElementsPerSecond = 1e10;
   const SoftmaxPlan plan = PlanSoftmax(problem, gpu_);
   return {.strategy = NameOf(plan.variant.strategy),

@@ -178,7 +178,7 @@ class CudaSlot final : public Slot {
   absl::Status QueueCopy(std::byte* to, const std::byte* from, size_t bytes) {
     const bool aligned =
         (reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % 16 == 0;
-    if (aligned && bytes <= cuda::kMostSmallCopyBytes && *busy_slots_ == 1) {
+    if (aligned && bytes <= cuda::kMaxSmallCopyBytes && *busy_slots_ == 1) {
       ATTND_RETURN_IF_CUDA_FAILS(cuda::LaunchSmallCopy, to, from, bytes, stream_.get());
     } else {
       ATTND_RETURN_IF_CUDA_FAILS(cudaMemcpyAsync, to, from, bytes, cudaMemcpyDefault,

@@ -73,7 +73,7 @@ class Device {
   // All the memory that batches may use, reserved at start-up and aligned to 256 bytes. Only slots
   // and kernels may read or write it.
   virtual std::span<std::byte> memory() = 0;
-  // Likewise for caches, and at most kMostPoolBytes.
+  // Likewise for caches, and at most kMaxPoolBytes.
   virtual std::span<std::byte> cache_memory() const = 0;
 
   // Pins host memory for all devices, until the result is dropped. Null if this one has no need to.

@@ -125,12 +125,12 @@ TEST(AttentionSchedule, AShortTilePaysOnlyForItsOwnRows) {
 }
 
 TEST(AttentionSequence, WindowsDoNotOverflowAtExtremeOffsets) {
-  constexpr int32_t kMost = std::numeric_limits<int32_t>::max();
-  AttentionSequence sequence = {.kv_len = 10, .q_offset = kMost, .window_right = kMost};
+  constexpr int32_t kMax = std::numeric_limits<int32_t>::max();
+  AttentionSequence sequence = {.kv_len = 10, .q_offset = kMax, .window_right = kMax};
   EXPECT_EQ(sequence.Window(5).size(), 10);
-  sequence.window_left = kMost;
+  sequence.window_left = kMax;
   EXPECT_EQ(sequence.Window(5).begin, 5);
-  sequence.q_offset = -kMost;
+  sequence.q_offset = -kMax;
   EXPECT_EQ(sequence.Window(5).end, 6);
 }
 

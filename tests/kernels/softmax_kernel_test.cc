@@ -29,7 +29,7 @@ std::vector<SoftmaxCase> MakeCases(const Specs& specs) {
 }
 
 void ExpectTheReference(const SoftmaxBackend& backend, const Specs& specs) {
-  constexpr int kMostReports = 12;
+  constexpr int kMaxReports = 12;
   const std::vector<SoftmaxCase> cases = MakeCases(specs);
   std::vector<SoftmaxCase::Bytes> outs;
   outs.reserve(cases.size());
@@ -43,7 +43,7 @@ void ExpectTheReference(const SoftmaxBackend& backend, const Specs& specs) {
                         [&](int64_t i) { faults[i] = cases[i].Fault(std::move(outs[i])); });
   int failed = 0;
   for (size_t i = 0; i < cases.size(); ++i) {
-    if (faults[i].empty() || ++failed > kMostReports) continue;
+    if (faults[i].empty() || ++failed > kMaxReports) continue;
     ADD_FAILURE() << faults[i] << " in " << cases[i].Describe(backend);
   }
   EXPECT_EQ(failed, 0) << "of " << cases.size();

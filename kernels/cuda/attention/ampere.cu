@@ -22,7 +22,7 @@ namespace {
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
 // The least that any of these GPUs gives a block.
-constexpr int kLeastSharedBytes = 99 << 10;
+constexpr int kMinSharedBytes = 99 << 10;
 
 // Working a step out takes a chain of reads and branches that the tensor cores would wait for. So
 // one warp does it for 32 at a time.
@@ -224,7 +224,7 @@ __global__ void __launch_bounds__(kThreads, Entry::kSizes.blocks)
     const AttentionSequence& sequence = batch.sequences[tile.sequence];
     shared.work.sequence = sequence;
     shared.work.template Plan<kSizes.keys>(tile, tile_shape);
-    if constexpr (kSizes.splits()) shared.work.KeepToSplit(tile.split);
+    if constexpr (kSizes.splits()) shared.work.RestrictToSplit(tile.split);
     for (const KeyOrValue which : {KeyOrValue::kKey, KeyOrValue::kValue}) {
       shared.heads[static_cast<int>(which)] =
           HeadOrigin(which, batch, sequence, tile.first_head / batch.shape.group_size());
@@ -242,7 +242,7 @@ template <DType kDType, typename Entry>
 cudaError_t Launch(const AttentionBatch& batch, cudaStream_t stream) {
   constexpr TileSizes kSizes = Entry::kSizes;
   constexpr int kBytes = sizeof(Shared<kSizes>);
-  static_assert(kBytes <= kLeastSharedBytes);
+  static_assert(kBytes <= kMinSharedBytes);
   const auto kernel = AmpereAttention<kDType, Entry>;
   const cudaError_t error =
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);

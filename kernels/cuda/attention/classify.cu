@@ -9,7 +9,7 @@
 
 #include "kernels/cuda/attention/launch.h"
 #include "kernels/cuda/attention/tile_work.cuh"
-#include "kernels/cuda/early_launch.cuh"
+#include "kernels/cuda/dependent_launch.cuh"
 #include "kernels/cuda/warp.cuh"
 #include "kernels/mask_grid.h"
 
@@ -60,10 +60,10 @@ class Survey {
 
 __global__ void __launch_bounds__(kThreads)
     ClassifyMasks(const __grid_constant__ AttentionBatch batch, TileShape shape, int32_t keys) {
-  static_assert(kThreads >= TileWork::kMostRows);
+  static_assert(kThreads >= TileWork::kMaxRows);
   __shared__ const uint4* row_starts[kThreads];
   __shared__ MaskClasses classes;
-  AdmitNextKernel();
+  AllowDependentLaunch();
   const AttentionTile tile = batch.tiles[blockIdx.x];
   const AttentionSequence& sequence = batch.sequences[tile.sequence];
   const Mask& mask = sequence.mask;
@@ -98,10 +98,10 @@ __global__ void __launch_bounds__(kThreads)
 
   Survey survey(mask.dtype);
   const uint32_t asked = __reduce_or_sync(kAllLanes, wanted ? 1U << Lane() / kLanesPerTile : 0);
-  const int most_bits = __reduce_max_sync(kAllLanes, end);
-  bool settled = false;
-  for (int row = 0; !settled && row < rows; row += kDepth * down) {
-    for (int first = 0; !settled && first * kPieceBits < most_bits; first += across) {
+  const int max_bits = __reduce_max_sync(kAllLanes, end);
+  bool decided = false;
+  for (int row = 0; !decided && row < rows; row += kDepth * down) {
+    for (int first = 0; !decided && first * kPieceBits < max_bits; first += across) {
       const int piece = first + lane % across;
       uint4 pieces[kDepth] = {};
 #pragma unroll
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kThreads)
       for (const uint4& bits : pieces) {
         survey.Add(bits, begin - piece * kPieceBits, end - piece * kPieceBits);
       }
-      settled = (survey.Visible() & survey.Masked()) == asked;
+      decided = (survey.Visible() & survey.Masked()) == asked;
     }
   }
 

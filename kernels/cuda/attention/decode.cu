@@ -15,7 +15,7 @@
 #include "kernels/cuda/attention/row_writer.cuh"
 #include "kernels/cuda/attention/score_options.cuh"
 #include "kernels/cuda/attention/tile_work.cuh"
-#include "kernels/cuda/early_launch.cuh"
+#include "kernels/cuda/dependent_launch.cuh"
 #include "kernels/pages.h"
 
 namespace attnd::cuda {
@@ -227,7 +227,7 @@ __global__ void __launch_bounds__(Shared<kSize>::kWarps* kWarpSize, 3)
     DecodeAttention(const __grid_constant__ AttentionBatch batch, TileShape tile_shape) {
   extern __shared__ __align__(128) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared<kSize>*>(memory);
-  AdmitNextKernel();
+  AllowDependentLaunch();
   if (threadIdx.x == 0) {
     // Tile, sequence and pages each lead to the next, and no key is read until all have come. These
     // guesses are right for a step on one cache.
@@ -239,7 +239,7 @@ __global__ void __launch_bounds__(Shared<kSize>::kWarps* kWarpSize, 3)
       PrefetchToL2(sequence.pages + tile.split * (sequence.split_keys / kPageTokens));
     }
     shared.work.template Plan<Shared<kSize>::kKeys>(tile, tile_shape);
-    shared.work.KeepToSplit(tile.split);
+    shared.work.RestrictToSplit(tile.split);
   }
   __syncthreads();
   Warp<kDType, kSize>(batch, shared).Run();

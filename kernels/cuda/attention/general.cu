@@ -228,7 +228,7 @@ __global__ void __launch_bounds__(kThreads)
     const AttentionTile tile = batch.tiles[blockIdx.x];
     work.sequence = batch.sequences[tile.sequence];
     work.Plan<kKeys>(tile, tile_shape);
-    work.KeepToSplit(tile.split);
+    work.RestrictToSplit(tile.split);
   }
   __syncthreads();
   Block<kSlices>(batch, work, shared).Run();

@@ -1,7 +1,7 @@
 // Flash attention for Hopper, in float16 and bfloat16.
 //
-// Blocks stay on their multiprocessors and take tiles from the batch's list until none are left.
-//   warpgroup 0   one thread draws and plans the tiles; another loads Q, and the K and V that
+// Blocks are persistent, and take tiles from the batch's list until none are left.
+//   warpgroup 0   one thread claims and plans the tiles; another loads Q, and the K and V that
 //                 the mask does not hide whole, into rings in shared memory
 //   the others    64 rows each: S = QK^T, P = online softmax of S, O += PV
 // A math warpgroup starts the next S together with the last PV, and the warpgroups take turns at
@@ -20,7 +20,7 @@
 #include "kernels/cuda/attention/store_rows.cuh"
 #include "kernels/cuda/attention/tile_sizes.h"
 #include "kernels/cuda/attention/tile_work.cuh"
-#include "kernels/cuda/early_launch.cuh"
+#include "kernels/cuda/dependent_launch.cuh"
 #include "kernels/cuda/hopper/shared_tile.cuh"
 #include "kernels/cuda/hopper/sync.cuh"
 #include "kernels/cuda/hopper/wgmma.cuh"
@@ -42,10 +42,10 @@ struct Tiles {
   static constexpr int kMathGroups = kRowGroups * kSizes.column_groups();
   static constexpr int kMathWarps = kMathGroups * kWarpgroupSize / kWarpSize;
   static constexpr int kThreads = (1 + kMathGroups) * kWarpgroupSize;
-  // What the block starts with, dealt out anew in multiples of 8.
+  // What the block starts with, redistributed in multiples of 8.
   static constexpr int kRegisters = 65536 / kSizes.blocks / kThreads / 8 * 8 * (1 + kMathGroups);
-  static constexpr int kLeastLoaderRegisters = kKeys <= 64 && kRegisters >= 256 ? 56 : 24;
-  static constexpr int kMathRegisters = (kRegisters - kLeastLoaderRegisters) / kMathGroups / 8 * 8;
+  static constexpr int kMinLoaderRegisters = kKeys <= 64 && kRegisters >= 256 ? 56 : 24;
+  static constexpr int kMathRegisters = (kRegisters - kMinLoaderRegisters) / kMathGroups / 8 * 8;
   static constexpr int kLoaderRegisters = kRegisters - kMathGroups * kMathRegisters;
   using Bias = StagedBias<kDType, kKeys>;
 
@@ -74,38 +74,38 @@ struct Arguments {
   TileShape tile;
   PageLayout page;
   // The tiles of a last wave that would leave most blocks idle are cut into strips, one for each
-  // warpgroup's rows. Blocks draw the whole tiles and then the strips.
+  // warpgroup's rows. Blocks claim the whole tiles and then the strips.
   uint32_t whole_tiles;
-  uint32_t draws;
+  uint32_t claims;
 };
 
-// Run by one thread. It draws a tile only when the loader is near the end of the one before, as one
-// drawn sooner might have found an idle block.
+// Run by one thread. It claims a tile only when the loader is near the end of the one before, as
+// one claimed sooner might have found an idle block.
 template <DType kDType, TileSizes kSizes>
 __device__ __forceinline__ void PlanTiles(const Arguments& arguments,
                                           Tiles<kDType, kSizes>& shared) {
   using Shared = Tiles<kDType, kSizes>;
   const AttentionBatch& batch = arguments.batch;
   uint32_t item = 0;
-  // Every draw is followed by one more, so the last wraps the counter back to 0.
-  for (uint32_t draw = blockIdx.x;;
-       draw = gridDim.x + atomicInc(batch.tile_counter, arguments.draws - 1)) {
+  // Every claim is followed by one more, so the last wraps the counter back to 0.
+  for (uint32_t claim = blockIdx.x;;
+       claim = gridDim.x + atomicInc(batch.tile_counter, arguments.claims - 1)) {
     Barrier& work_ready = shared.work_ring.Reserve(item);
     TileWork& work = shared.work[shared.work_ring.Stage(item)];
-    if (draw >= arguments.draws) {
+    if (claim >= arguments.claims) {
       work.rows = 0;
       work_ready.Arrive();
       return;
     }
-    const bool whole = Shared::kRowGroups == 1 || draw < arguments.whole_tiles;
-    const uint32_t strip = draw - arguments.whole_tiles;
+    const bool whole = Shared::kRowGroups == 1 || claim < arguments.whole_tiles;
+    const uint32_t strip = claim - arguments.whole_tiles;
     const AttentionTile tile =
-        batch.tiles[whole ? draw : arguments.whole_tiles + strip / Shared::kRowGroups];
+        batch.tiles[whole ? claim : arguments.whole_tiles + strip / Shared::kRowGroups];
     work.sequence = batch.sequences[tile.sequence];
     work.Plan<Shared::kKeys>(tile, arguments.tile);
-    if constexpr (kSizes.splits()) work.KeepToSplit(tile.split);
+    if constexpr (kSizes.splits()) work.RestrictToSplit(tile.split);
     if (!whole) {
-      work.KeepToRows(strip % Shared::kRowGroups * kWarpgroupRows, kWarpgroupRows);
+      work.RestrictToRows(strip % Shared::kRowGroups * kWarpgroupRows, kWarpgroupRows);
       if (work.rows <= 0) continue;
     }
     if (Shared::kStagesBias && Shared::Bias::Takes(work.sequence)) {
@@ -157,7 +157,7 @@ class Loader {
 
  private:
   static constexpr int kKeys = Shared::kKeys;
-  // Drawing and planning a tile take about as long as this many keys.
+  // Claiming and planning a tile take about as long as this many keys.
   static constexpr int kKeysAhead = 4 * kKeys;
 
   // Returns the start of the next visible tile.
@@ -225,7 +225,7 @@ class MathGroup {
       if (kRowGroups == 1 || group_ * kWarpgroupRows < rows) {
         Attend(work);
       } else {
-        SitOut();
+        SkipTile();
       }
       __syncwarp();
       shared_.work_ring.Release(item_);
@@ -298,10 +298,10 @@ class MathGroup {
     const bool last = step.Is(KeyStep::kLast);
     ScoreOptions<kKeys> options(work, shared_.row_options[Warp()], FirstRow(), step);
     // With three warpgroups, the options need the registers that PV is reading.
-    constexpr bool kCramped = !kPlain && kGroups == 3;
-    if (!kPlain && !kCramped) options.FindVisible();
-    AwaitProduct<kCramped ? 0 : kLaterProducts>(r.scores);
-    if (kCramped) options.FindVisible();
+    constexpr bool kShortOfRegisters = !kPlain && kGroups == 3;
+    if (!kPlain && !kShortOfRegisters) options.FindVisible();
+    AwaitProduct<kShortOfRegisters ? 0 : kLaterProducts>(r.scores);
+    if (kShortOfRegisters) options.FindVisible();
     shared_.k_ring.Release(key_tile_);
     if (last) shared_.q_ring.Release(item_);
     if constexpr (!kPlain) {
@@ -317,7 +317,7 @@ class MathGroup {
   }
 
   // Keeps the rings and turns moving through a tile that has no rows for this warpgroup.
-  __device__ __forceinline__ void SitOut() {
+  __device__ __forceinline__ void SkipTile() {
     shared_.q_ring.Await(item_);
     shared_.q_ring.Release(item_);
     while (true) {
@@ -456,7 +456,7 @@ cudaError_t Launch(const AttentionBatch& batch, int blocks, cudaStream_t stream)
     if (batch.pool == nullptr) return cudaSuccess;
     return MakePageMap(std::span(batch.pool, batch.pool_bytes), size, pitch, Shared::kPageBox, map);
   };
-  static_assert(kSizes.blocks * (sizeof(Shared) + 1024) <= kMostSharedBytes + 1024);
+  static_assert(kSizes.blocks * (sizeof(Shared) + 1024) <= kMaxSharedBytes + 1024);
 
   for (const cudaError_t error :
        {MakeTensorMap(q, arguments.tile.queries, arguments.tile.heads, arguments.q),
@@ -470,9 +470,10 @@ cudaError_t Launch(const AttentionBatch& batch, int blocks, cudaStream_t stream)
   const bool cuts =
       tail * Shared::kRowGroups <= blocks && kWarpgroupRows % arguments.tile.heads == 0;
   arguments.whole_tiles = batch.tile_count - (cuts ? tail : 0);
-  arguments.draws = arguments.whole_tiles + (cuts ? tail * Shared::kRowGroups : 0);
-  return LaunchEarly(HopperAttention<kDType, Entry>, std::min<uint32_t>(blocks, arguments.draws),
-                     Shared::kThreads, sizeof(Shared), stream, arguments);
+  arguments.claims = arguments.whole_tiles + (cuts ? tail * Shared::kRowGroups : 0);
+  return LaunchDependent(HopperAttention<kDType, Entry>,
+                         std::min<uint32_t>(blocks, arguments.claims), Shared::kThreads,
+                         sizeof(Shared), stream, arguments);
 }
 
 }  // namespace

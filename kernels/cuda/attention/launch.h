@@ -46,8 +46,8 @@ inline TileShape DecodeTile(const AttentionShape& shape) {
 
 cudaError_t LaunchDecodeAttention(const AttentionBatch& batch, cudaStream_t stream);
 
-// AttentionPhase::kMerge, for any of them. `early` needs sm_90.
-cudaError_t LaunchMergeSplits(const AttentionBatch& batch, bool early, cudaStream_t stream);
+// AttentionPhase::kMerge, for any of them. A `dependent` launch needs sm_90.
+cudaError_t LaunchMergeSplits(const AttentionBatch& batch, bool dependent, cudaStream_t stream);
 
 }  // namespace attnd::cuda
 

@@ -7,7 +7,7 @@
 
 #include "kernels/cuda/attention/launch.h"
 #include "kernels/cuda/attention/row_writer.cuh"
-#include "kernels/cuda/early_launch.cuh"
+#include "kernels/cuda/dependent_launch.cuh"
 #include "kernels/cuda/warp.cuh"
 
 namespace attnd::cuda {
@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kRoundGroups* kWarpSize, 2)
   const float* parts = sequence.PartOf(batch.shape, row);
 
   Partial all;
-  // A round that merges nothing comes first. It fetches the code while the parts are being written.
+  // The first round is a dry run, which warms the instruction cache while the parts are written.
 #pragma unroll 1
   for (int first = -kRoundParts; first < splits; first += kRoundParts) {
     if (first == 0) AwaitPreviousKernel();
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kRoundGroups* kWarpSize, 2)
       const int own = Lane() % kRoundGroups;
       all.Add<kRoundGroups>(own < groups ? group_totals[own] : kNothing,
                             [&](int i) { return i < groups ? group_values[i][Lane()] : float4{}; });
-      // In every round, so that the first fetches this code too.
+      // In every round, so that the dry run covers this code too.
       if (column < pitch) {
         RowWriter(batch, sequence, row, all.max, all.sum, column == 0).Write(column, all.values);
       }
@@ -103,10 +103,10 @@ __global__ void __launch_bounds__(kRoundGroups* kWarpSize, 2)
 
 }  // namespace
 
-cudaError_t LaunchMergeSplits(const AttentionBatch& batch, bool early, cudaStream_t stream) {
+cudaError_t LaunchMergeSplits(const AttentionBatch& batch, bool dependent, cudaStream_t stream) {
   const dim3 blocks(batch.tile_count, CeilDiv(batch.shape.value_pitch(), kColumns));
   const int threads = kWarpSize * std::clamp(kResidentWarps / batch.tile_count, 1, kRoundGroups);
-  if (early) return LaunchEarly(MergeSplits, blocks, threads, 0, stream, batch);
+  if (dependent) return LaunchDependent(MergeSplits, blocks, threads, 0, stream, batch);
   MergeSplits<<<blocks, threads, 0, stream>>>(batch);
   return cudaGetLastError();
 }

@@ -154,7 +154,7 @@ class ScoreOptions {
     }
   }
 
-  // A lane reads 8 keys at once, and its quad deals them out.
+  // A lane reads 8 keys at once, and its quad transposes them.
   template <typename Use>
   __device__ __forceinline__ void ReadHalves(const std::byte* row, DType dtype, Use use) const {
     const int first = step_.key + 4 * Scores::Column(0);

@@ -42,12 +42,12 @@ class StagedBias {
   __device__ __forceinline__ void ScaleAndAdd(Fragment<kKeys>& scores, float scale) const {
     AwaitCopies<0>();
     uint32_t squares[kKeys / 16][4];
-    uint32_t most = 0;
+    uint32_t largest = 0;
 #pragma unroll
     for (int i = 0; i < kKeys / 16; ++i) {
       uint32_t (&pairs)[4] = squares[i];
       tile_.ReadSquare(pairs, 0, 16 * i);
-      most = __vimax3_u16x2(__vimax3_u16x2(most, pairs[0], pairs[1]), pairs[2], pairs[3]);
+      largest = __vimax3_u16x2(__vimax3_u16x2(largest, pairs[0], pairs[1]), pairs[2], pairs[3]);
     }
     const auto for_each = [&](auto function) {
 #pragma unroll
@@ -58,7 +58,7 @@ class StagedBias {
     };
     // Read as an integer, no finite value is as large as -inf.
     constexpr uint32_t kHidden = kDType == DType::kFloat16 ? 0xfc00 : 0xff80;
-    if (__any_sync(kAllLanes, max(most >> 16, most & 0xffffU) >= kHidden)) {
+    if (__any_sync(kAllLanes, max(largest >> 16, largest & 0xffffU) >= kHidden)) {
       for_each([&](float& score, float bias) {
         score = fmaf(bias == -INFINITY ? 0 : score, scale, bias);
       });

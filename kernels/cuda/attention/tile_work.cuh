@@ -38,7 +38,7 @@ struct alignas(8) KeyStep {
 };
 
 struct TileWork {
-  static constexpr int32_t kMostRows = 256;
+  static constexpr int32_t kMaxRows = 256;
 
   AttentionSequence sequence;
   // This tile's row of sequence.mask_classes, or null.
@@ -88,10 +88,10 @@ struct TileWork {
     first_inner_key = bottom.begin;
     const auto bound = [&](int64_t distance) {
       const int64_t key = sequence.Position(first_query) + distance;
-      return static_cast<int32_t>(min(max(key, int64_t{-kMostRows}), int64_t{sequence.kv_len}));
+      return static_cast<int32_t>(min(max(key, int64_t{-kMaxRows}), int64_t{sequence.kv_len}));
     };
     first_window = {
-        sequence.window_left == kUnbounded ? -kMostRows : bound(-sequence.window_left),
+        sequence.window_left == kUnbounded ? -kMaxRows : bound(-sequence.window_left),
         sequence.window_right == kUnbounded ? sequence.kv_len : bound(sequence.window_right + 1LL)};
     end_inner_key = top.end - kKeys + 1;
 
@@ -108,7 +108,7 @@ struct TileWork {
   }
 
   // For a kernel that splits, after Plan.
-  __device__ void KeepToSplit(int32_t tile_split) {
+  __device__ void RestrictToSplit(int32_t tile_split) {
     split = tile_split;
     if (sequence.split_keys == 0) return;
     const KeyRange keys = sequence.InSplit({0, sequence.kv_len}, split);
@@ -118,7 +118,7 @@ struct TileWork {
 
   // After Plan, keeps `count` rows from `first`, a multiple of `heads`. They still walk the whole
   // tile's keys, so their bits are the same. `rows` is then not positive if there are none.
-  __device__ void KeepToRows(int32_t first, int32_t count) {
+  __device__ void RestrictToRows(int32_t first, int32_t count) {
     const int32_t skipped = first * inverse_heads >> 16;
     first_query += skipped;
     first_window = {first_window.begin + skipped, first_window.end + skipped};

@@ -13,7 +13,7 @@ namespace attnd::cuda {
 cudaError_t LaunchCopies(const Copy* copies, int32_t count, cudaStream_t stream);
 
 // Between device and pinned memory, both aligned to 16 bytes.
-inline constexpr size_t kMostSmallCopyBytes = size_t{64} << 10;
+inline constexpr size_t kMaxSmallCopyBytes = size_t{64} << 10;
 cudaError_t LaunchSmallCopy(std::byte* to, const std::byte* from, size_t bytes,
                             cudaStream_t stream);
 

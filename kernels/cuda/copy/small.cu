@@ -8,7 +8,7 @@ namespace attnd::cuda {
 namespace {
 
 constexpr int kThreads = 1024;
-constexpr int kOwnPieces = kMostSmallCopyBytes / sizeof(uint4) / kThreads;
+constexpr int kOwnPieces = kMaxSmallCopyBytes / sizeof(uint4) / kThreads;
 
 __global__ void __launch_bounds__(kThreads)
     CopySmall(std::byte* to, const std::byte* from, uint32_t bytes) {

@@ -11,7 +11,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/cuda/early_launch.cuh"
+#include "kernels/cuda/dependent_launch.cuh"
 #include "kernels/cuda/gated_delta/chunk.cuh"
 #include "kernels/cuda/gated_delta/launch.h"
 #include "kernels/cuda/gated_delta/prepare_chunk.cuh"
@@ -55,7 +55,7 @@ struct Shared {
   SquareExchange exchanges[2 * kSolvers];
   ChunkFactors factors[kStages];
   Segment segment;
-  // A chunk's milestones, in order.
+  // A chunk's barriers, in the order that they complete.
   Barrier loaded[kStages];
   Barrier prepared[kStages];
   Barrier solved[kStages];
@@ -279,7 +279,7 @@ class Block {
       if (leads) shared_.out.Store(arguments_.out, panel, row, segment_.head);
       return;
     }
-    // The copy engine would write on into the next sequence.
+    // A TMA store would write on into the next sequence.
     const int pitch = HeadPitch(kDType, shape_.value_size);
     const int column = first_column + Lane() % 2 * 8;
     for (int token = Lane() / 2; token < tokens && column < pitch; token += kWarpSize / 2) {
@@ -313,7 +313,7 @@ __global__ void __launch_bounds__(Shared<kSize, kOutputs>::kThreads, 1)
   }
   // Summaries run beside the launch before them, which has itself waited for the inputs.
   if constexpr (kOutputs) AwaitPreviousKernel();
-  AdmitNextKernel();
+  AllowDependentLaunch();
   if (threadIdx.x == 0) shared.segment.Plan(arguments.batch, arguments.batch.tiles[blockIdx.x]);
   __syncthreads();
 
@@ -350,7 +350,7 @@ cudaError_t Launch(const GatedDeltaBatch& batch, cudaStream_t stream) {
                           ? ChunkedGatedDelta<DType::kFloat16, kSize, kOutputs>
                           : ChunkedGatedDelta<DType::kBFloat16, kSize, kOutputs>;
   constexpr int kBytes = sizeof(Shared<kSize, kOutputs>);
-  static_assert(kBytes <= kMostSharedBytes);
+  static_assert(kBytes <= kMaxSharedBytes);
   for (const cudaError_t error :
        {map({batch.q, batch.rows, shape.q_heads, shape.key_size, shape.key_pitch()}, arguments.q),
         map({batch.k, batch.rows, shape.k_heads, shape.key_size, shape.key_pitch()}, arguments.k),
@@ -360,8 +360,8 @@ cudaError_t Launch(const GatedDeltaBatch& batch, cudaStream_t stream) {
             arguments.out)}) {
     if (error != cudaSuccess) return error;
   }
-  return LaunchEarly(kernel, batch.tile_count, Shared<kSize, kOutputs>::kThreads, kBytes, stream,
-                     arguments);
+  return LaunchDependent(kernel, batch.tile_count, Shared<kSize, kOutputs>::kThreads, kBytes,
+                         stream, arguments);
 }
 
 template <bool kOutputs>

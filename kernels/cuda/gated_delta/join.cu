@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/ampere/warp_tile.cuh"
-#include "kernels/cuda/early_launch.cuh"
+#include "kernels/cuda/dependent_launch.cuh"
 #include "kernels/cuda/fragment.cuh"
 #include "kernels/cuda/gated_delta/launch.h"
 #include "kernels/cuda/gated_delta/transition.cuh"
@@ -36,7 +36,7 @@ struct State {
 };
 
 // What a warp reads of the summaries. A multiprocessor takes longer to fetch an M than to multiply
-// by it, and only the copy engine does the one without holding up the other.
+// by it, and only TMA does the one without holding up the other.
 struct Parts {
   TransitionSquare transitions[kStages][kSquares];
   // Of N. Each lane copies what it will read itself.
@@ -49,7 +49,7 @@ struct Shared {
   // A step reads one and writes the other.
   State states[2];
 };
-static_assert(sizeof(Shared) <= kMostSharedBytes);
+static_assert(sizeof(Shared) <= kMaxSharedBytes);
 
 class Warp {
  public:
@@ -200,7 +200,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   // The launches before this one wrote no table.
   Warp warp(batch, *reinterpret_cast<Shared*>(memory));
   AwaitPreviousKernel();
-  AdmitNextKernel();
+  AllowDependentLaunch();
   warp.Run();
 }
 
@@ -208,7 +208,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 cudaError_t LaunchJoinSegments(const GatedDeltaBatch& batch, cudaStream_t stream) {
   const dim3 blocks(batch.tile_count, CeilDiv(batch.shape.value_size, kSide));
-  return LaunchEarly(JoinSegments, blocks, kThreads, sizeof(Shared), stream, batch);
+  return LaunchDependent(JoinSegments, blocks, kThreads, sizeof(Shared), stream, batch);
 }
 
 }  // namespace attnd::cuda

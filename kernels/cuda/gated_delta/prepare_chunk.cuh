@@ -19,14 +19,14 @@ class ChunkPreparation {
                                               int first_token)
       : sequence_(sequence) {
     // exp(-50) is nothing beside a float, and a larger sum would cost the differences their digits.
-    constexpr float kLeastG = -50;
+    constexpr float kMinG = -50;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int token = first_token + Token(i);
       live_[i] = sequence.IsLive(token);
       beta_[i] = live_[i] ? LoadGate(sequence.beta, token, state_head, 0, 1) : 0;
       const float g = live_[i] ? LoadGate(sequence.g, token, state_head, 0, 0) : 0;
-      exponent_[i] = fmaxf(g, kLeastG) * kLog2E;
+      exponent_[i] = fmaxf(g, kMinG) * kLog2E;
     }
     float sum = exponent_[0] + exponent_[1];
 #pragma unroll

@@ -10,13 +10,13 @@
 namespace attnd::cuda {
 
 // The most that a block can have.
-inline constexpr int kMostSharedBytes = 227 << 10;
+inline constexpr int kMaxSharedBytes = 227 << 10;
 
 inline constexpr int kLineBytes = 128;
 // The swizzle permutes the 16-byte pieces of each line, in a pattern that repeats every 8 lines.
 inline constexpr int kSwizzleBytes = 8 * kLineBytes;
 
-// A matrix of 16-bit elements in shared memory, as the copy engine writes it and the tensor cores
+// A matrix of 16-bit elements in shared memory, as TMA writes it and the tensor cores
 // read it: in panels of 64 columns, with one swizzled line for each row.
 template <int kRows, int kColumns>
 struct alignas(kSwizzleBytes) SharedTile {

@@ -1,4 +1,4 @@
-// How the warps of a specialised block wait for one another and for the copy engine.
+// How the warps of a specialised block wait for one another and for TMA.
 #ifndef ATTND_KERNELS_CUDA_HOPPER_SYNC_CUH_
 #define ATTND_KERNELS_CUDA_HOPPER_SYNC_CUH_
 
@@ -94,7 +94,7 @@ __device__ __forceinline__ void ArriveNamed(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// Makes this thread's writes to shared memory visible to the tensor cores and the copy engine.
+// Makes this thread's writes to shared memory visible to the tensor cores and TMA.
 __device__ __forceinline__ void FenceSharedWrites() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

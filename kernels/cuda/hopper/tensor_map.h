@@ -10,7 +10,7 @@
 
 namespace attnd::cuda {
 
-// The copy engine moves 16-bit elements this many at a time, which is one swizzled 128-byte line.
+// TMA moves 16-bit elements this many at a time, which is one swizzled 128-byte line.
 inline constexpr int kPanelColumns = 64;
 
 // A [rows, heads, size] tensor of 16-bit elements in device memory, `pitch` elements a head.

@@ -19,7 +19,7 @@ struct alignas(8) Summary {
 // Problems of one variant. They travel as the kernel's arguments, so that
 // a block waits for no memory before it asks for its rows.
 struct SoftmaxLaunch {
-  static constexpr int kMostProblems = 16;
+  static constexpr int kMaxProblems = 16;
 
   struct Entry {
     SoftmaxPlan plan;
@@ -33,7 +33,7 @@ struct SoftmaxLaunch {
   int32_t shared_bytes = 0;
   // Whether any entry takes two launches.
   bool twice = false;
-  Entry entries[kMostProblems];
+  Entry entries[kMaxProblems];
 
   const SoftmaxVariant& variant() const { return entries[0].plan.variant; }
 

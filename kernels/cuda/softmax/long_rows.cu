@@ -102,11 +102,11 @@ class Slice {
 };
 
 template <typename Place>
-__global__ void __launch_bounds__(MostSliceThreads(Place::kPlain))
+__global__ void __launch_bounds__(MaxSliceThreads(Place::kPlain))
     SharedSoftmax(const __grid_constant__ SoftmaxLaunch launch) {
   constexpr int kRoundsAhead = 2;
   extern __shared__ uint4 copy[];
-  __shared__ Summary summaries[kMostClusterBlocks];
+  __shared__ Summary summaries[kMaxClusterBlocks];
   const SoftmaxLaunch::Entry& entry = launch.Find(blockIdx.x);
   const int slices = entry.plan.slices;
   // A block's shared memory can be written only once it has started.
@@ -131,7 +131,7 @@ __global__ void __launch_bounds__(MostSliceThreads(Place::kPlain))
 }
 
 template <typename Place>
-__global__ void __launch_bounds__(MostSliceThreads(Place::kPlain))
+__global__ void __launch_bounds__(MaxSliceThreads(Place::kPlain))
     SummariseSlices(const __grid_constant__ SoftmaxLaunch launch) {
   const SoftmaxLaunch::Entry& entry = launch.Find(blockIdx.x);
   const uint32_t block = blockIdx.x - entry.first_block;
@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(MostSliceThreads(Place::kPlain))
 }
 
 template <typename Place>
-__global__ void __launch_bounds__(MostSliceThreads(Place::kPlain))
+__global__ void __launch_bounds__(MaxSliceThreads(Place::kPlain))
     WriteSlices(const __grid_constant__ SoftmaxLaunch launch) {
   // Backwards, since what the first pass read last is still in L2.
   const uint32_t block = gridDim.x - 1 - blockIdx.x;
@@ -194,8 +194,8 @@ cudaError_t LaunchTwoPass(const SoftmaxLaunch& launch, cudaStream_t stream) {
 
 int LargestSoftmaxCluster(int shared_bytes) {
   const auto kernel = SharedSoftmax<PlainPlace<DType::kFloat32>>;
-  const cudaLaunchConfig_t config = {.gridDim = kMostClusterBlocks,
-                                     .blockDim = MostSliceThreads(true),
+  const cudaLaunchConfig_t config = {.gridDim = kMaxClusterBlocks,
+                                     .blockDim = MaxSliceThreads(true),
                                      .dynamicSmemBytes = static_cast<size_t>(shared_bytes)};
   int blocks = 1;
   if (RaiseLimits(kernel, shared_bytes, true) != cudaSuccess ||
@@ -203,7 +203,7 @@ int LargestSoftmaxCluster(int shared_bytes) {
     cudaGetLastError();
     return 1;
   }
-  return std::clamp(blocks, 1, kMostClusterBlocks);
+  return std::clamp(blocks, 1, kMaxClusterBlocks);
 }
 
 }  // namespace attnd::cuda

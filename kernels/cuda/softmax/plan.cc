@@ -14,15 +14,15 @@ constexpr int32_t kWarp = 32;
 // A row of this many fills the short-row kernel's block with 32 rows, the fewest it takes.
 constexpr int32_t kLongestShortRow = kShortRowThreads * kShortRowElementsPerThread / 32;
 constexpr int32_t kSmallBlockThreads = 128;
-constexpr int32_t kMostRegisterVectors = kMostRegisterThreads * kVectorsInFlight;
+constexpr int32_t kMaxRegisterVectors = kMaxRegisterThreads * kVectorsInFlight;
 // A block loads its slice and then stores it. With three blocks on a multiprocessor, some are
 // always doing each.
-constexpr int32_t kMostSharedBytes = 74 << 10;
+constexpr int32_t kMaxSharedBytes = 74 << 10;
 constexpr int32_t kClusterSliceBytes = 32 << 10;
 constexpr int32_t kSliceBytesPerThread = 256;
 constexpr int32_t kTwoPassSliceBytes = 64 << 10;
 // Every block of the second pass reads a summary of each slice of its line.
-constexpr int32_t kMostSlices = 1024;
+constexpr int32_t kMaxSlices = 1024;
 constexpr int32_t kStridedElementsPerThread = 64;
 
 int32_t PowerOfTwoAtLeast(int64_t value) {
@@ -71,13 +71,13 @@ void PlanStrided(SoftmaxPlan& plan) {
   plan.lines_adjacent =
       next_line != 0 && std::abs(next_line) < std::abs(problem.x_strides.Along(problem.axis));
   // A warp reads across adjacent lines if there are any, and otherwise along one.
-  const int32_t most_lanes =
+  const int32_t max_lanes =
       kStridedThreads / (plan.lines_adjacent ? std::min(kWarp, PowerOfTwoAtLeast(plan.lines)) : 1);
   plan.variant.threads = kStridedThreads;
-  plan.lanes = std::min(most_lanes, PowerOfTwoAtLeast(CeilDiv(length, 16)));
+  plan.lanes = std::min(max_lanes, PowerOfTwoAtLeast(CeilDiv(length, 16)));
   plan.lines_per_block = kStridedThreads / plan.lanes;
   CutIntoSlices(plan, length,
-                std::min(kMostSlices, CeilDiv(length, plan.lanes * kStridedElementsPerThread)));
+                std::min(kMaxSlices, CeilDiv(length, plan.lanes * kStridedElementsPerThread)));
 }
 
 void PlanShortRows(SoftmaxPlan& plan) {
@@ -90,9 +90,9 @@ void PlanShortRows(SoftmaxPlan& plan) {
 
 void PlanRegisters(SoftmaxPlan& plan, int32_t vectors, bool aligned) {
   // Eight lanes read a whole cache line. The ragged ends of a row take a lane an element.
-  const int32_t least_lanes =
+  const int32_t min_lanes =
       aligned ? std::min(8, PowerOfTwoAtLeast(vectors)) : 2 * VectorSize(plan.problem.dtype);
-  const int32_t lanes = std::max(least_lanes, CeilDiv(vectors, kVectorsInFlight));
+  const int32_t lanes = std::max(min_lanes, CeilDiv(vectors, kVectorsInFlight));
   SoftmaxVariant& variant = plan.variant;
   plan.lanes = lanes > kWarp ? RoundUp(lanes, kWarp) : PowerOfTwoAtLeast(lanes);
   variant.strategy = SoftmaxStrategy::kRegisters;
@@ -105,7 +105,7 @@ void PlanLongRows(SoftmaxPlan& plan, int32_t vectors, const Gpu& gpu) {
   SoftmaxVariant& variant = plan.variant;
   const int32_t capacity = (gpu.shared_bytes - kStaticSharedBytes) / kVectorBytes;
   int32_t blocks = 1;
-  if (vectors > std::min(capacity, kMostSharedBytes / kVectorBytes)) {
+  if (vectors > std::min(capacity, kMaxSharedBytes / kVectorBytes)) {
     const int32_t wanted = CeilDiv(vectors, std::min(capacity, kClusterSliceBytes / kVectorBytes));
     blocks = std::min(wanted, gpu.cluster_blocks);
   }
@@ -114,13 +114,13 @@ void PlanLongRows(SoftmaxPlan& plan, int32_t vectors, const Gpu& gpu) {
     variant.strategy = blocks == 1 ? SoftmaxStrategy::kShared : SoftmaxStrategy::kCluster;
     variant.cluster_blocks = plan.slices;
     plan.shared_bytes = plan.slice_size * kVectorBytes;
-    variant.threads = std::min(MostSliceThreads(variant.plain),
+    variant.threads = std::min(MaxSliceThreads(variant.plain),
                                RoundUp(plan.shared_bytes / kSliceBytesPerThread, 64));
   } else {
     variant.strategy = SoftmaxStrategy::kTwoPass;
     variant.threads = 256;
     const int32_t wanted = CeilDiv(vectors, kTwoPassSliceBytes / kVectorBytes);
-    CutIntoSlices(plan, vectors, std::clamp(wanted, 2, kMostSlices));
+    CutIntoSlices(plan, vectors, std::clamp(wanted, 2, kMaxSlices));
   }
   plan.lanes = variant.threads;
 }
@@ -145,7 +145,7 @@ SoftmaxPlan PlanSoftmax(const SoftmaxProblem& problem, const Gpu& gpu) {
   plan.variant.plain = dense && simple.mask.data == nullptr && simple.sinks == nullptr;
   if (dense && !aligned && simple.shape.column <= kLongestShortRow) {
     PlanShortRows(plan);
-  } else if (vectors <= kMostRegisterVectors) {
+  } else if (vectors <= kMaxRegisterVectors) {
     PlanRegisters(plan, vectors, aligned);
   } else {
     PlanLongRows(plan, vectors, gpu);

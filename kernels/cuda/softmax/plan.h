@@ -72,12 +72,12 @@ ATTND_HOST_DEVICE constexpr int32_t VectorSize(DType dtype) {
 
 // The vectors that a thread loads before it uses the first.
 inline constexpr int32_t kVectorsInFlight = 4;
-inline constexpr int32_t kMostRegisterThreads = 512;
-constexpr int32_t MostSliceThreads(bool plain) { return plain ? 1024 : 512; }
+inline constexpr int32_t kMaxRegisterThreads = 512;
+constexpr int32_t MaxSliceThreads(bool plain) { return plain ? 1024 : 512; }
 inline constexpr int32_t kShortRowThreads = 256;
 inline constexpr int32_t kShortRowElementsPerThread = 16;
 inline constexpr int32_t kStridedThreads = 256;
-inline constexpr int32_t kMostClusterBlocks = 16;
+inline constexpr int32_t kMaxClusterBlocks = 16;
 // What the kernels that keep a row in shared memory need besides.
 inline constexpr int32_t kStaticSharedBytes = 1024;
 

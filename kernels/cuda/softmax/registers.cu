@@ -66,7 +66,7 @@ __device__ __forceinline__ void RunRows(const SoftmaxLaunch::Entry& entry,
 }
 
 template <typename Place, int kSlots>
-__global__ void __launch_bounds__(kMostRegisterThreads, Place::kPlain ? 2 : 1)
+__global__ void __launch_bounds__(kMaxRegisterThreads, Place::kPlain ? 2 : 1)
     RegisterSoftmax(const __grid_constant__ SoftmaxLaunch launch) {
   RunRows<Place, kSlots>(launch.Find(blockIdx.x),
                          std::make_integer_sequence<int, kVectorsInFlight / kSlots>());

@@ -1,8 +1,8 @@
-// Lets a kernel's blocks take their places while the kernel before it in the stream is finishing,
-// which hides a few microseconds between short kernels that depend on each other. It came with
-// sm_90; on older GPUs the device functions do nothing, and LaunchEarly must not be called.
-#ifndef ATTND_KERNELS_CUDA_EARLY_LAUNCH_CUH_
-#define ATTND_KERNELS_CUDA_EARLY_LAUNCH_CUH_
+// Programmatic dependent launch: a kernel's blocks start while the kernel before it in the stream
+// is finishing, which hides a few microseconds between short kernels. It came with sm_90; on older
+// GPUs the device functions do nothing, and LaunchDependent must not be called.
+#ifndef ATTND_KERNELS_CUDA_DEPENDENT_LAUNCH_CUH_
+#define ATTND_KERNELS_CUDA_DEPENDENT_LAUNCH_CUH_
 
 #include <cuda_runtime.h>
 
@@ -12,21 +12,21 @@ namespace attnd::cuda {
 
 // The kernel must call AwaitPreviousKernel before it touches what that kernel may write.
 template <typename Arguments>
-cudaError_t LaunchEarly(void (*kernel)(Arguments), dim3 blocks, int threads, size_t shared_bytes,
-                        cudaStream_t stream, const Arguments& arguments) {
+cudaError_t LaunchDependent(void (*kernel)(Arguments), dim3 blocks, int threads,
+                            size_t shared_bytes, cudaStream_t stream, const Arguments& arguments) {
   // The limit belongs to the kernel and not the launch, so all its launches must pass one size.
   if (shared_bytes > size_t{48} << 10) {
     const cudaError_t error = cudaFuncSetAttribute(
         kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes));
     if (error != cudaSuccess) return error;
   }
-  cudaLaunchAttribute early = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attribute = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  attribute.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config = {.gridDim = blocks,
                                      .blockDim = dim3(threads),
                                      .dynamicSmemBytes = shared_bytes,
                                      .stream = stream,
-                                     .attrs = &early,
+                                     .attrs = &attribute,
                                      .numAttrs = 1};
   return cudaLaunchKernelEx(&config, kernel, arguments);
 }
@@ -38,8 +38,8 @@ __device__ __forceinline__ void AwaitPreviousKernel() {
 #endif
 }
 
-// The next kernel may be placed once every block has said this or ended.
-__device__ __forceinline__ void AdmitNextKernel() {
+// The next kernel may start once every block has called this or ended.
+__device__ __forceinline__ void AllowDependentLaunch() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
@@ -47,4 +47,4 @@ __device__ __forceinline__ void AdmitNextKernel() {
 
 }  // namespace attnd::cuda
 
-#endif  // ATTND_KERNELS_CUDA_EARLY_LAUNCH_CUH_
+#endif  // ATTND_KERNELS_CUDA_DEPENDENT_LAUNCH_CUH_
