@@ -49,8 +49,8 @@ function(attnd_install_kernel_headers folder)
   install(FILES ${ARGN} DESTINATION ${kernel_headers}/${folder} COMPONENT development)
 endfunction()
 
-attnd_install_kernel_headers(kernels attention copy copy_kernel dtype gated_delta host_device
-  integer_math kernels mask pages problem softmax stream_handle)
+attnd_install_kernel_headers(kernels attention dtype gated_delta host_device
+  integer_math kernels mask pages problem softmax store stream_handle)
 attnd_install_kernel_headers(kernels/cpu kernels thread_pool)
 attnd_install_kernel_headers(kernels/reference attention gated_delta mask_value score softmax)
 

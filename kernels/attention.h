@@ -2,35 +2,35 @@
 #ifndef ATTND_KERNELS_ATTENTION_H_
 #define ATTND_KERNELS_ATTENTION_H_
 
-#include <cstddef>
 #include <cstdint>
 
 #include "kernels/dtype.h"
 #include "kernels/host_device.h"
 #include "kernels/integer_math.h"
 #include "kernels/mask.h"
+#include "kernels/pages.h"
 
 namespace attnd {
 
 inline constexpr int32_t kMaxHeadSize = 576;
 inline constexpr int32_t kUnbounded = -1;
-// pages.h has the layout of a page.
-inline constexpr int32_t kPageTokens = 64;
-inline constexpr int32_t kNoPage = -1;
 
 // What the sequences of one launch have in common. With the kernel, it chooses the tiles.
 struct AttentionShape {
+  // Of q and out.
   DType dtype = DType::kFloat32;
   int32_t q_heads = 0;
   int32_t kv_heads = 0;
   int32_t key_size = 0;
   int32_t value_size = 0;
+  KvFormat format = {dtype};
 
   bool operator==(const AttentionShape&) const = default;
 
+  PageLayout page() const { return {format, kv_heads, key_size, value_size}; }
   // Query heads to a key/value head.
   ATTND_HOST_DEVICE int32_t group_size() const { return q_heads / kv_heads; }
-  // Elements from one head to the next: key_pitch in q and k, value_pitch in v and out.
+  // Elements from one head to the next: key_pitch in q, and value_pitch in out.
   ATTND_HOST_DEVICE int32_t key_pitch() const { return HeadPitch(dtype, key_size); }
   ATTND_HOST_DEVICE int32_t value_pitch() const { return HeadPitch(dtype, value_size); }
   // The floats that one split leaves for one row: value_pitch weighted values, the score that has
@@ -78,6 +78,10 @@ struct KeyRange {
   int32_t end = 0;
 
   ATTND_HOST_DEVICE int32_t size() const { return end - begin; }
+  // The pages that hold some of them.
+  int32_t pages() const {
+    return size() == 0 ? 0 : (end - 1) / kPageTokens - begin / kPageTokens + 1;
+  }
 };
 
 // One sequence and all of its options, so that any requests of one shape can share a launch.
@@ -142,6 +146,20 @@ struct AttentionSequence {
     return index < 0 || key >= kv_len ? kNoPage : pages[index];
   }
 
+  // `key` lies in a page that the sequence has, if it has pages.
+  ATTND_HOST_DEVICE KeyPlace PlaceOf(int32_t key) const {
+    return pages == nullptr ? KeyPlace{0, key} : KeyPlace{PageOf(key), key & (kPageTokens - 1)};
+  }
+  // From key 0, or with pages, from the first slot of the page that would start the pool.
+  ATTND_HOST_DEVICE HeadRows HeadOrigin(const KvView& view, int32_t kv_head) const {
+    const int32_t bytes = view.head_bytes;
+    if (pages != nullptr) return {view.pages + int64_t{kv_head} * kPageTokens * bytes, bytes};
+    return {view.rows + (int64_t{kv_row} * view.heads + kv_head) * bytes, view.heads * bytes};
+  }
+  ATTND_HOST_DEVICE HeadRows RowsOf(const KvView& view, int32_t kv_head, int32_t key) const {
+    return HeadOrigin(view, kv_head).From(PlaceOf(key));
+  }
+
   ATTND_HOST_DEVICE int32_t splits() const {
     if (split_keys == 0) return 1;
     const KeyRange keys = Window(0, q_len - 1);
@@ -176,9 +194,8 @@ struct AttentionBatch {
   AttentionShape shape;
   // [q_rows, q_heads, key_pitch]
   const void* q = nullptr;
-  // [kv_rows, kv_heads, key_pitch] and [kv_rows, kv_heads, value_pitch]
-  const void* k = nullptr;
-  const void* v = nullptr;
+  // From shape.page().Views, over kv_rows rows and pool_bytes of pages.
+  KvViews kv;
   // [q_rows, q_heads, value_pitch]. The padding of each head may be overwritten.
   void* out = nullptr;
   // [q_rows, q_heads], or null.
@@ -191,8 +208,6 @@ struct AttentionBatch {
   int32_t tile_count = 0;
   // Holds 0 before and after the launch, which may use it to hand out tiles.
   uint32_t* tile_counter = nullptr;
-  // Where sequences' pages are. Aligned to kPoolUnit, or null if none has any.
-  const std::byte* pool = nullptr;
   int64_t pool_bytes = 0;
   AttentionPhase phase = AttentionPhase::kAttend;
 };

@@ -42,6 +42,8 @@ class AttentionKernel {
   virtual ~AttentionKernel() = default;
 
   virtual std::string_view name() const = 0;
+  // Whether it has code for these dtypes, sizes and format. The calls below need that.
+  virtual bool Takes(const AttentionShape& /*shape*/) const { return true; }
   virtual AttentionTraits Traits(const AttentionShape& shape) const = 0;
 
   // Computes every row of batch.tiles, which have the shape that Traits gives, and no other. A

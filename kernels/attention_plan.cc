@@ -16,8 +16,9 @@ constexpr int32_t kMaxSplitSharers = 64;
 absl::Status CheckTensors(const AttentionProblem& problem) {
   const auto& [q, k, v] = std::tie(problem.q, problem.k, problem.v);
   ABSL_RETURN_IF_ERROR(CheckView("q", q, q.rows, q.heads, q.size, q.dtype, kMaxHeadSize));
-  ABSL_RETURN_IF_ERROR(CheckView("k", k, k.rows, k.heads, q.size, q.dtype, kMaxHeadSize));
-  ABSL_RETURN_IF_ERROR(CheckView("v", v, k.rows, k.heads, v.size, q.dtype, kMaxHeadSize));
+  ABSL_RETURN_IF_ERROR(CheckView("k", k, k.rows, k.heads, q.size, k.dtype, kMaxHeadSize));
+  ABSL_RETURN_IF_ERROR(CheckView("v", v, k.rows, k.heads, v.size, v.dtype, kMaxHeadSize));
+  ABSL_RETURN_IF_ERROR(CheckLayout(problem.ToBatch().shape.page()));
   if (q.heads % k.heads != 0) {
     return Refuse("q has ", q.heads, " heads, which is no multiple of k's ", k.heads);
   }
@@ -45,7 +46,8 @@ AttentionExtent ExtentOf(const AttentionProblem& problem) {
 }
 
 auto TensorsOf(const AttentionProblem& problem) {
-  return std::tuple(problem.q, problem.k, problem.v, problem.out, problem.lse, problem.pool.data());
+  return std::tuple(problem.q, problem.k, problem.v, problem.values_alias_keys, problem.out,
+                    problem.lse, problem.pool.data());
 }
 
 }  // namespace

@@ -94,7 +94,7 @@ class Scheduler {
   void AddHeads(int32_t index, int32_t first_head, int32_t end_head) {
     const AttentionSequence& sequence = sequences_[index];
     if (sequence.q_len == 0) return;
-    const int64_t key_bytes = ByteCount(shape_.dtype, shape_.key_pitch() + shape_.value_pitch());
+    const int64_t key_bytes = shape_.page().token_bytes();
     for (int32_t split = 0, splits = sequence.splits(); split < splits; ++split) {
       const int64_t head_bytes = key_bytes * sequence.InSplit({0, sequence.kv_len}, split).size();
       ListFirstHead({.sequence = index, .split = split});

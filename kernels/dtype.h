@@ -31,6 +31,10 @@ ATTND_HOST_DEVICE constexpr int32_t HeadPitch(DType dtype, int32_t size) {
   return RoundUp(size, dtype == DType::kFloat32 ? 4 : 8);
 }
 
+ATTND_HOST_DEVICE constexpr int32_t HeadBytes(DType dtype, int32_t size) {
+  return HeadPitch(dtype, size) * (BitsPerElement(dtype) / 8);
+}
+
 // "float32", "float16", "bfloat16" or "bool".
 std::string_view DTypeName(DType dtype);
 

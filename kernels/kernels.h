@@ -11,8 +11,8 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "kernels/copy_kernel.h"
 #include "kernels/problem.h"
+#include "kernels/store.h"
 #include "kernels/stream_handle.h"
 
 namespace attnd {
@@ -82,6 +82,9 @@ class Kernels {
                                   Planning planning = Planning::kFull) const;
   absl::StatusOr<KernelPlan> Plan(std::span<const GatedDeltaProblem> problems,
                                   Planning planning = Planning::kFull) const;
+  // Its workspace holds only its tables.
+  absl::StatusOr<KernelPlan> Plan(const StoreProblem& problem,
+                                  Planning planning = Planning::kFull) const;
 
   template <typename Problem>
     requires requires(Problem problem) { problem.out; }
@@ -90,14 +93,15 @@ class Kernels {
     return Plan(std::span(&problem, 1), planning);
   }
 
-  virtual const CopyKernel& copy_kernel() const = 0;
-
   // The rest is what a back end gives Plan and Run. To others, a kernel is only an identity.
   virtual const AttentionKernel& AttentionKernelFor(const AttentionShape& shape,
                                                     const AttentionExtent& extent) const = 0;
   virtual const SoftmaxKernel& softmax_kernel() const = 0;
   virtual const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& shape,
                                                       std::span<const int32_t> lengths) const = 0;
+  // The store kernel: a cautious estimate, and one launch. `tiles` are on the device.
+  virtual double StoreSecondsPerByte() const = 0;
+  virtual absl::Status RunStore(std::span<const StoreTile> tiles, StreamHandle stream) const = 0;
   // In the order of `stream`. By default, the device's memory is the host's.
   virtual absl::Status Upload(std::span<const std::byte> from, std::byte* to,
                               StreamHandle stream) const;

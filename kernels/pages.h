@@ -1,12 +1,12 @@
-// How cached keys and values lie in a device's pool, and where a kernel finds any sequence's.
+// The format in which keys and values are stored, how they lie in a device's pool, and the view of
+// them that kernels read.
 #ifndef ATTND_KERNELS_PAGES_H_
 #define ATTND_KERNELS_PAGES_H_
 
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/attention.h"
-#include "kernels/host_device.h"
+#include "kernels/dtype.h"
 
 namespace attnd {
 
@@ -14,38 +14,69 @@ namespace attnd {
 // 512 GiB and one pool holds pages of any size.
 inline constexpr int64_t kPoolUnit = 256;
 inline constexpr int64_t kMaxPoolBytes = kPoolUnit * INT32_MAX;
+inline constexpr int32_t kPageTokens = 64;
+inline constexpr int32_t kNoPage = -1;
+
+// Chosen apart from q's dtype.
+struct KvFormat {
+  DType key_dtype = DType::kFloat32;
+  DType value_dtype = key_dtype;
+  // A value is the first elements of its key, in the same dtype, and takes no memory.
+  bool values_alias_keys = false;
+
+  bool operator==(const KvFormat&) const = default;
+};
+
+// The keys, or the values, of a launch. Each sequence has its own in `rows` or in pages.
+struct KvView {
+  // [rows, heads, head_bytes]
+  const std::byte* rows = nullptr;
+  // [heads, kPageTokens, head_bytes], in the page that would start the pool.
+  const std::byte* pages = nullptr;
+  int32_t heads = 0;
+  int32_t head_bytes = 0;
+  // The elements that count, from the start of each head.
+  int32_t size = 0;
+  DType dtype = DType::kFloat32;
+};
+
+struct KvViews {
+  KvView keys;
+  KvView values;
+};
 
 // A page is K as [heads, kPageTokens, key pitch], and then V likewise. So what one block of threads
-// reads of it is contiguous.
+// reads of it is contiguous, and starts on a multiple of kPoolUnit.
 struct PageLayout {
+  KvFormat format;
   int32_t heads = 0;
+  int32_t key_size = 0;
+  int32_t value_size = 0;
+
   // Of one head of one token.
-  int32_t key_bytes = 0;
-  int32_t value_bytes = 0;
-
-  ATTND_HOST_DEVICE static PageLayout Of(const AttentionShape& shape) {
-    const int32_t element_bytes = BitsPerElement(shape.dtype) / 8;
-    return {shape.kv_heads, shape.key_pitch() * element_bytes, shape.value_pitch() * element_bytes};
+  int32_t key_bytes() const { return HeadBytes(format.key_dtype, key_size); }
+  int32_t value_bytes() const {
+    return format.values_alias_keys ? 0 : HeadBytes(format.value_dtype, value_size);
   }
+  int32_t token_bytes() const { return key_bytes() + value_bytes(); }
+  int64_t bytes() const { return int64_t{heads} * kPageTokens * token_bytes(); }
 
-  // Each is a multiple of kPoolUnit.
-  ATTND_HOST_DEVICE int64_t KeyStart(int64_t head) const { return head * kPageTokens * key_bytes; }
-  ATTND_HOST_DEVICE int64_t ValueStart(int64_t head) const {
-    return KeyStart(heads) + head * kPageTokens * value_bytes;
+  // Any of the three may be null.
+  KvViews Views(const void* k, const void* v, const std::byte* pool) const {
+    const auto* rows = static_cast<const std::byte*>(k);
+    const KvView keys = {rows, pool, heads, key_bytes(), key_size, format.key_dtype};
+    const KvView aliases = {rows, pool, heads, key_bytes(), value_size, format.key_dtype};
+    if (format.values_alias_keys) return {keys, aliases};
+    if (pool != nullptr) pool += int64_t{heads} * kPageTokens * key_bytes();
+    rows = static_cast<const std::byte*>(v);
+    return {keys, {rows, pool, heads, value_bytes(), value_size, format.value_dtype}};
   }
-  ATTND_HOST_DEVICE int64_t bytes() const { return ValueStart(heads); }
 };
 
 // Where a key lies in any head: so many rows into a page, or into a sequence that has none.
 struct KeyPlace {
   int32_t page;
   int32_t row;
-
-  // `key` lies in a page that the sequence has, if it has pages.
-  ATTND_HOST_DEVICE static KeyPlace Of(const AttentionSequence& sequence, int32_t key) {
-    if (sequence.pages == nullptr) return {0, key};
-    return {sequence.PageOf(key), key & (kPageTokens - 1)};
-  }
 };
 
 // One head of consecutive keys or values, as far as the next multiple of kPageTokens.
@@ -53,33 +84,11 @@ struct HeadRows {
   const std::byte* first;
   int32_t stride;
 
-  // If these are a HeadOrigin.
+  // If these are a sequence's HeadOrigin.
   ATTND_HOST_DEVICE HeadRows From(KeyPlace place) const {
     return {first + place.page * kPoolUnit + int64_t{place.row} * stride, stride};
   }
 };
-
-enum class KeyOrValue : bool { kKey, kValue };
-
-// From key 0, or for a sequence with pages, from the first slot of a page at the start of the pool.
-ATTND_HOST_DEVICE inline HeadRows HeadOrigin(KeyOrValue which, const AttentionBatch& batch,
-                                             const AttentionSequence& sequence, int32_t kv_head) {
-  const PageLayout layout = PageLayout::Of(batch.shape);
-  const bool keys = which == KeyOrValue::kKey;
-  const int32_t bytes = keys ? layout.key_bytes : layout.value_bytes;
-  if (sequence.pages == nullptr) {
-    const int64_t head = int64_t{sequence.kv_row} * layout.heads + kv_head;
-    return {static_cast<const std::byte*>(keys ? batch.k : batch.v) + head * bytes,
-            layout.heads * bytes};
-  }
-  return {batch.pool + (keys ? layout.KeyStart(kv_head) : layout.ValueStart(kv_head)), bytes};
-}
-
-ATTND_HOST_DEVICE inline HeadRows RowsOf(KeyOrValue which, const AttentionBatch& batch,
-                                         const AttentionSequence& sequence, int32_t kv_head,
-                                         int32_t key) {
-  return HeadOrigin(which, batch, sequence, kv_head).From(KeyPlace::Of(sequence, key));
-}
 
 }  // namespace attnd
 

@@ -42,6 +42,19 @@ absl::Status CheckView(std::string_view name, const TensorView<Void>& view, int6
   return IsRowAligned(view.data) ? absl::OkStatus() : refuse("be aligned to ", kRowAlignment);
 }
 
+inline absl::Status CheckLayout(const PageLayout& layout) {
+  const auto& [format, heads, key_size, value_size] = layout;
+  const bool alias = format.values_alias_keys;
+  if (format.key_dtype != DType::kBool && format.value_dtype != DType::kBool && heads > 0 &&
+      std::min(key_size, value_size) > 0 && std::max(key_size, value_size) <= kMaxHeadSize &&
+      (!alias || (format.value_dtype == format.key_dtype && value_size <= key_size))) {
+    return absl::OkStatus();
+  }
+  return Refuse("no format has ", heads, " heads of ", DTypeName(format.key_dtype),
+                " keys of size ", key_size, " and ", DTypeName(format.value_dtype),
+                " values of size ", value_size, alias ? " that alias them" : "");
+}
+
 // Refuses a sequence whose rows are not all in a tensor.
 inline absl::Status CheckRows(std::string_view name, int64_t first, int64_t count, int64_t rows) {
   if (first >= 0 && count >= 0 && first + count <= rows) return absl::OkStatus();

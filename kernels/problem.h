@@ -72,12 +72,14 @@ struct AttentionExtent {
   }
 };
 
-// One request. For now, all four tensors have the same dtype.
+// One request. q and out have the same dtype, and k and v each their own.
 struct AttentionProblem {
   InputView q;
   // They also give the format of pages, so they need their heads and sizes even with no rows.
   InputView k;
   InputView v;
+  // Whether each value is the first v.size elements of its key. v.data is then unused.
+  bool values_alias_keys = false;
   OutputView out;
   // [q.rows, q.heads], or null.
   float* lse = nullptr;
@@ -90,15 +92,15 @@ struct AttentionProblem {
 
   // The tensors as kernels and the reference read them.
   AttentionBatch ToBatch() const {
-    return {.shape = {q.dtype, q.heads, k.heads, k.size, v.size},
+    const AttentionShape shape = {q.dtype, q.heads, k.heads,
+                                  k.size,  v.size,  {k.dtype, v.dtype, values_alias_keys}};
+    return {.shape = shape,
             .q = q.data,
-            .k = k.data,
-            .v = v.data,
+            .kv = shape.page().Views(k.data, v.data, pool.data()),
             .out = out.data,
             .lse = lse,
             .q_rows = static_cast<int32_t>(q.rows),
             .kv_rows = static_cast<int32_t>(k.rows),
-            .pool = pool.data(),
             .pool_bytes = std::ssize(pool)};
   }
 };
@@ -125,6 +127,38 @@ struct GatedDeltaProblem {
             .out = out.data,
             .rows = static_cast<int32_t>(q.rows)};
   }
+};
+
+// Moves tokens and states into, out of and within a pool, in one launch. The moves run in any
+// order, so none may write what another reads or writes.
+struct StoreProblem {
+  struct Tokens {
+    PageLayout layout;
+    KeyRange positions;
+    // Those that hold the positions. Planning::kCostOnly needs none.
+    std::vector<int32_t> pages;
+    // The other side is k and v as TensorViews of `dtype`, without v if values alias keys.
+    DType dtype = DType::kFloat32;
+    void* k = nullptr;
+    void* v = nullptr;
+  };
+  struct Append {
+    Tokens tokens;
+    // For copy-on-write, a page whose slots before the first position go to the first page too.
+    int32_t copy_from = kNoPage;
+  };
+  // Both sides are aligned and padded to kRowAlignment.
+  struct StateCopy {
+    std::byte* from = nullptr;
+    std::byte* to = nullptr;
+    int64_t floats = 0;
+  };
+
+  std::span<std::byte> pool;
+  // These convert to the pages' format, and back from it.
+  std::vector<Append> appends;
+  std::vector<Tokens> reads;
+  std::vector<StateCopy> state_copies;
 };
 
 // What planning refuses: a negative extent, too many or too long lines, sinks across heads.

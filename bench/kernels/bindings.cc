@@ -138,7 +138,7 @@ struct Attention : Arguments {
       if (!pool) next.kv_row += next.kv_len;
       ++next.mask_batch;
     }
-    problem = {View("q"), View("k"), View("v"), View<void>("out")};
+    problem = {.q = View("q"), .k = View("k"), .v = View("v"), .out = View<void>("out")};
     problem.sequences = Sequences(sequences);
     if (pool) problem.pool = {Address<const std::byte>("pool"), pool->nbytes()};
   }

@@ -1,7 +1,6 @@
 #include "kernels/cpu/kernels.h"
 
 #include "kernels/cpu/attention.h"
-#include "kernels/cpu/copy.h"
 #include "kernels/cpu/gated_delta.h"
 #include "kernels/cpu/softmax.h"
 
@@ -11,7 +10,7 @@ namespace {
 class CpuKernels final : public Kernels {
  public:
   explicit CpuKernels(ThreadPool& pool)
-      : attention_(pool), softmax_(pool), gated_delta_(pool), copier_(pool) {}
+      : attention_(pool), softmax_(pool), gated_delta_(pool), pool_(&pool) {}
 
   const AttentionKernel& AttentionKernelFor(const AttentionShape& /*shape*/,
                                             const AttentionExtent& /*extent*/) const override {
@@ -22,13 +21,22 @@ class CpuKernels final : public Kernels {
                                               std::span<const int32_t> /*lengths*/) const override {
     return gated_delta_;
   }
-  const CopyKernel& copy_kernel() const override { return copier_; }
+
+  // Page faults included.
+  double StoreSecondsPerByte() const override { return 0.5e-9; }
+  absl::Status RunStore(std::span<const StoreTile> tiles, StreamHandle /*stream*/) const override {
+    double bytes = 0;
+    for (const StoreTile& tile : tiles) bytes += 1.0 * tile.rows * tile.heads * tile.head_bytes();
+    pool_->ShareIfWorthIt(bytes * StoreSecondsPerByte(), std::ssize(tiles),
+                          [&](int64_t index) { tiles[index].RunOnHost(); });
+    return absl::OkStatus();
+  }
 
  private:
   Attention attention_;
   Softmax softmax_;
   GatedDelta gated_delta_;
-  Copier copier_;
+  ThreadPool* pool_;
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The keys and values of one step, as float panels.
+// The CPU's loader: the keys and values of one step, from any format into float panels.
 // Compiled once for each instruction set, hence Highway's toggling guard.
 #if defined(ATTND_KERNELS_CPU_KEY_STEP_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef ATTND_KERNELS_CPU_KEY_STEP_INL_H_
@@ -17,7 +17,6 @@
 #include "kernels/cpu/key_set.h"
 #include "kernels/cpu/panel-inl.h"
 #include "kernels/cpu/vector-inl.h"
-#include "kernels/pages.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace attnd::cpu::HWY_NAMESPACE {
@@ -32,7 +31,7 @@ class KeyStep {
  public:
   // Chooses the key/value head that the calls below read.
   void Start(const AttentionBatch& batch, const AttentionSequence& sequence, int32_t kv_head) {
-    batch_ = &batch;
+    kv_ = &batch.kv;
     sequence_ = &sequence;
     kv_head_ = kv_head;
     key_pitch_ = RoundUp(batch.shape.key_size, kLanes);
@@ -40,29 +39,27 @@ class KeyStep {
 
   // Packs the span of `keys`. Keys not in the set are never read: zeros stand in for them.
   void Load(int32_t first_key, KeySet keys) {
-    const AttentionShape& shape = batch_->shape;
     const KeyRange span = keys.Span();
     const KeyRange vectors = WholeVectors(span);
     for (int32_t key = vectors.begin; key < vectors.end; key += kLanes) {
       for (int32_t lane = 0; lane < kLanes; ++lane) {
-        Read(KeyOrValue::kKey, first_key + key + lane, keys.Contains(key + lane), 0, shape.key_size,
+        Read(kv_->keys, first_key + key + lane, keys.Contains(key + lane), 0, kv_->keys.size,
              &staging_[lane * key_pitch_]);
       }
-      TransposeIntoPanel(staging_.data(), key_pitch_, shape.key_size, KeyPanel(key));
+      TransposeIntoPanel(staging_.data(), key_pitch_, kv_->keys.size, KeyPanel(key));
     }
     for (int32_t key = span.begin; key < span.end; ++key) {
-      for (int32_t column = 0; column < shape.value_size; column += kPanelWidth) {
-        Read(KeyOrValue::kValue, first_key + key, keys.Contains(key), column,
-             std::min(kPanelWidth, shape.value_size - column), ValuePanel(key, column));
+      for (int32_t column = 0; column < kv_->values.size; column += kPanelWidth) {
+        Read(kv_->values, first_key + key, keys.Contains(key), column,
+             std::min(kPanelWidth, kv_->values.size - column), ValuePanel(key, column));
       }
     }
   }
 
   // One head's rows lie too far apart for the processor to see the next one coming.
   HWY_INLINE void Prefetch(int32_t key) const {
-    const AttentionShape& shape = batch_->shape;
-    PrefetchElements(shape.dtype, HeadOf(KeyOrValue::kKey, key), 0, shape.key_size);
-    PrefetchElements(shape.dtype, HeadOf(KeyOrValue::kValue, key), 0, shape.value_size);
+    PrefetchElements(kv_->keys.dtype, HeadOf(kv_->keys, key), 0, kv_->keys.size);
+    PrefetchElements(kv_->values.dtype, HeadOf(kv_->values, key), 0, kv_->values.size);
   }
 
   // K transposed, from column `key` to the end of its panel.
@@ -77,20 +74,20 @@ class KeyStep {
   }
 
  private:
-  HWY_INLINE const std::byte* HeadOf(KeyOrValue which, int32_t key) const {
-    return RowsOf(which, *batch_, *sequence_, kv_head_, key).first;
+  HWY_INLINE const std::byte* HeadOf(const KvView& view, int32_t key) const {
+    return sequence_->RowsOf(view, kv_head_, key).first;
   }
 
-  HWY_INLINE void Read(KeyOrValue which, int32_t key, bool wanted, int32_t column, int32_t count,
+  HWY_INLINE void Read(const KvView& view, int32_t key, bool wanted, int32_t column, int32_t count,
                        float* to) const {
     if (wanted) {
-      ToFloats(batch_->shape.dtype, HeadOf(which, key), column, count, to);
+      ToFloats(view.dtype, HeadOf(view, key), column, count, to);
     } else {
       std::fill_n(to, RoundUp(count, kLanes), 0.0F);
     }
   }
 
-  const AttentionBatch* batch_;
+  const KvViews* kv_;
   const AttentionSequence* sequence_;
   int32_t kv_head_;
   int64_t key_pitch_;

@@ -1,8 +1,9 @@
 #include "kernels/cuda/attention.h"
 
 #include <algorithm>
+#include <array>
+#include <utility>
 
-#include "absl/functional/function_ref.h"
 #include "kernels/cuda/attention/launch.h"
 #include "kernels/cuda/attention/tile_sizes.h"
 
@@ -23,101 +24,125 @@ AttentionTraits TraitsOf(TileShape tile, int blocks, double flops, int keys_per_
           .classified_keys = keys_per_step};
 }
 
-// Runs a launch of any phase. `attend(stream)` is the kernel's own.
-absl::Status RunPhase(const AttentionKernel& kernel, const AttentionBatch& batch,
-                      bool dependent_merge, StreamHandle stream,
-                      absl::FunctionRef<cudaError_t(cudaStream_t)> attend) {
-  if (batch.tile_count == 0) return absl::OkStatus();
-  auto* const queue = static_cast<cudaStream_t>(stream);
-  if (batch.phase == AttentionPhase::kClassify) {
-    const AttentionTraits traits = kernel.Traits(batch.shape);
-    return ToStatus(LaunchClassifyMasks(batch, traits.tile, traits.classified_keys, queue),
-                    "launching the kernel that classifies masks");
+class CudaAttention : public AttentionKernel {
+ public:
+  CudaAttention(AttentionKind kind, Gpu gpu) : kind_(kind), gpu_(std::move(gpu)) {}
+
+  std::string_view name() const final {
+    constexpr std::array kNames = {"decode", "hopper", "hopper-short", "ampere", "general"};
+    return kNames[static_cast<size_t>(kind())];
   }
-  if (batch.phase == AttentionPhase::kMerge) {
-    return ToStatus(LaunchMergeSplits(batch, dependent_merge, queue),
-                    "launching the kernel that merges splits");
+
+  absl::Status Run(const AttentionBatch& batch, StreamHandle stream) const final {
+    if (batch.tile_count == 0) return absl::OkStatus();
+    auto* const queue = static_cast<cudaStream_t>(stream);
+    if (batch.phase == AttentionPhase::kClassify) {
+      const AttentionTraits traits = Traits(batch.shape);
+      return ToStatus(LaunchClassifyMasks(batch, traits.tile, traits.classified_keys, queue),
+                      "launching the kernel that classifies masks");
+    }
+    if (batch.phase == AttentionPhase::kMerge) {
+      const bool dependent = kind() == AttentionKind::kDecode && gpu().capability >= 90;
+      return ToStatus(LaunchMergeSplits(batch, dependent, queue),
+                      "launching the kernel that merges splits");
+    }
+    return ToStatus(Attend(batch, queue), "launching an attention kernel");
   }
-  return ToStatus(attend(queue), "launching an attention kernel");
-}
+
+  virtual cudaError_t Attend(const AttentionBatch& batch, cudaStream_t stream) const = 0;
+  AttentionKind kind() const { return kind_; }
+  const Gpu& gpu() const { return gpu_; }
+
+ private:
+  AttentionKind kind_;
+  Gpu gpu_;
+};
+
+struct PrefillAttention final : CudaAttention {
+  using CudaAttention::CudaAttention;
+  using enum AttentionKind;
+
+  const TileSizes* SizesFor(const AttentionShape& shape) const {
+    if (kind() == kAmpere) return FindSizes(kAmpereSizes, shape);
+    if (gpu().capability != 90) return nullptr;
+    return kind() == kHopper ? FindSizes(kHopperSizes, shape) : FindSizes(kShortHopperSizes, shape);
+  }
+  bool Takes(const AttentionShape& shape) const override { return SizesFor(shape) != nullptr; }
+
+  AttentionTraits Traits(const AttentionShape& shape) const override {
+    // About 400 and 130 TFLOP/s on an H100. That is less than it reaches without a mask, and the
+    // second is what a multiprocessor of an A100 or an L40 might.
+    const double flops_per_multiprocessor = kind() == kAmpere ? 1e12 : 3e12;
+    const TileSizes& sizes = *SizesFor(shape);
+    AttentionTraits traits =
+        TraitsOf(PackHeads(shape, sizes.rows), gpu().multiprocessors * sizes.blocks,
+                 2.0 * sizes.rows * (sizes.key_size * sizes.column_groups() + sizes.value_size),
+                 sizes.keys, flops_per_multiprocessor / sizes.blocks);
+    if (sizes.splits()) traits.split_keys = kSplitKeys;
+    return traits;
+  }
+
+  cudaError_t Attend(const AttentionBatch& batch, cudaStream_t stream) const override {
+    if (kind() == kAmpere) return LaunchAmpereAttention(batch, stream);
+    const auto launch = kind() == kHopper ? LaunchHopperAttention : LaunchShortHopperAttention;
+    return launch(batch, gpu().multiprocessors * SizesFor(batch.shape)->blocks, stream);
+  }
+};
+
+struct DecodeAttention final : CudaAttention {
+  using CudaAttention::CudaAttention;
+
+  bool Takes(const AttentionShape& shape) const override {
+    return FeedsTensorCores(shape) && shape.key_size <= 256 && shape.value_size <= 256;
+  }
+
+  AttentionTraits Traits(const AttentionShape& shape) const override {
+    // About 2 TB/s on an H100.
+    constexpr double kBytesPerMultiprocessor = 1.5e10;
+    return {.tile = DecodeTile(shape),
+            .concurrent_tiles = gpu().multiprocessors,
+            .seconds_per_tile = 2e-6,
+            .seconds_per_key = std::max(shape.page().token_bytes(), 256) / kBytesPerMultiprocessor,
+            .split_keys = kSplitKeys};
+  }
+
+  cudaError_t Attend(const AttentionBatch& batch, cudaStream_t stream) const override {
+    return LaunchDecodeAttention(batch, stream);
+  }
+};
+
+struct GeneralAttention final : CudaAttention {
+  using CudaAttention::CudaAttention;
+
+  AttentionTraits Traits(const AttentionShape& shape) const override {
+    // About 10 TFLOP/s on an H100, with the softmax costing as much as 64 more columns.
+    constexpr double kFlopsPerBlock = 7.5e10;
+    const int32_t rows = GeneralTileRows(shape.value_size);
+    const int32_t columns = shape.key_pitch() + RoundUp(shape.value_size, 64) + 64;
+    AttentionTraits traits = TraitsOf(PackHeads(shape, rows), gpu().multiprocessors,
+                                      2.0 * rows * columns, kGeneralTileKeys, kFlopsPerBlock);
+    traits.split_keys = kSplitKeys;
+    return traits;
+  }
+
+  cudaError_t Attend(const AttentionBatch& batch, cudaStream_t stream) const override {
+    return LaunchGeneralAttention(batch, stream);
+  }
+};
 
 }  // namespace
 
-const TileSizes* PrefillAttention::SizesFor(const AttentionShape& shape) const {
-  if (kind_ == Kind::kAmpere) return FindSizes(kAmpereSizes, shape);
-  if (capability_ != 90) return nullptr;
-  return kind_ == Kind::kHopper ? FindSizes(kHopperSizes, shape)
-                                : FindSizes(kShortHopperSizes, shape);
+std::unique_ptr<const AttentionKernel> MakeAttention(AttentionKind kind, const Gpu& gpu) {
+  if (kind == AttentionKind::kDecode) return std::make_unique<DecodeAttention>(kind, gpu);
+  if (kind == AttentionKind::kGeneral) return std::make_unique<GeneralAttention>(kind, gpu);
+  return std::make_unique<PrefillAttention>(kind, gpu);
 }
 
-std::string_view PrefillAttention::name() const {
-  if (kind_ == Kind::kAmpere) return "ampere";
-  return kind_ == Kind::kHopper ? "hopper" : "hopper-short";
-}
-
-AttentionTraits PrefillAttention::Traits(const AttentionShape& shape) const {
-  // About 400 and 130 TFLOP/s on an H100. That is less than it reaches without a mask, and the
-  // second is what a multiprocessor of an A100 or an L40 might.
-  const double flops_per_multiprocessor = kind_ == Kind::kAmpere ? 1e12 : 3e12;
-  const TileSizes& sizes = *SizesFor(shape);
-  AttentionTraits traits =
-      TraitsOf(PackHeads(shape, sizes.rows), multiprocessors_ * sizes.blocks,
-               2.0 * sizes.rows * (sizes.key_size * sizes.column_groups() + sizes.value_size),
-               sizes.keys, flops_per_multiprocessor / sizes.blocks);
-  if (sizes.splits()) traits.split_keys = kSplitKeys;
-  return traits;
-}
-
-absl::Status PrefillAttention::Run(const AttentionBatch& batch, StreamHandle stream) const {
-  return RunPhase(*this, batch, false, stream, [&](cudaStream_t queue) {
-    if (kind_ == Kind::kAmpere) return LaunchAmpereAttention(batch, queue);
-    const auto launch = kind_ == Kind::kHopper ? LaunchHopperAttention : LaunchShortHopperAttention;
-    return launch(batch, multiprocessors_ * SizesFor(batch.shape)->blocks, queue);
-  });
-}
-
-bool DecodeAttention::Takes(const AttentionShape& shape) {
-  return shape.dtype != DType::kFloat32 && shape.key_size <= 256 && shape.value_size <= 256;
-}
-
-bool DecodeAttention::Suits(const AttentionShape& shape, const AttentionExtent& extent) {
+bool DecodeSuits(const AttentionShape& shape, const AttentionExtent& extent) {
   // Each of its tiles reads the keys anew, and L2 keeps up with about four.
   const bool few_tiles =
       int64_t{extent.queries} * shape.group_size() <= int64_t{4} * kDecodeTileRows;
   return extent.queries == 1 || (few_tiles && extent.keys >= kSplitKeys / 2);
-}
-
-AttentionTraits DecodeAttention::Traits(const AttentionShape& shape) const {
-  // About 2 TB/s on an H100.
-  constexpr double kBytesPerMultiprocessor = 1.5e10;
-  const int64_t key_bytes = ByteCount(shape.dtype, shape.key_pitch() + shape.value_pitch());
-  return {.tile = DecodeTile(shape),
-          .concurrent_tiles = multiprocessors_,
-          .seconds_per_tile = 2e-6,
-          .seconds_per_key =
-              static_cast<double>(std::max<int64_t>(key_bytes, 256)) / kBytesPerMultiprocessor,
-          .split_keys = kSplitKeys};
-}
-
-absl::Status DecodeAttention::Run(const AttentionBatch& batch, StreamHandle stream) const {
-  return RunPhase(*this, batch, has_dependent_launch_, stream,
-                  [&](cudaStream_t queue) { return LaunchDecodeAttention(batch, queue); });
-}
-
-AttentionTraits GeneralAttention::Traits(const AttentionShape& shape) const {
-  // About 10 TFLOP/s on an H100, with the softmax costing as much as 64 more columns.
-  constexpr double kFlopsPerBlock = 7.5e10;
-  const int32_t rows = GeneralTileRows(shape.value_size);
-  const int32_t columns = shape.key_pitch() + RoundUp(shape.value_size, 64) + 64;
-  AttentionTraits traits = TraitsOf(PackHeads(shape, rows), multiprocessors_, 2.0 * rows * columns,
-                                    kGeneralTileKeys, kFlopsPerBlock);
-  traits.split_keys = kSplitKeys;
-  return traits;
-}
-
-absl::Status GeneralAttention::Run(const AttentionBatch& batch, StreamHandle stream) const {
-  return RunPhase(*this, batch, false, stream,
-                  [&](cudaStream_t queue) { return LaunchGeneralAttention(batch, queue); });
 }
 
 }  // namespace attnd::cuda

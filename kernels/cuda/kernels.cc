@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/attention.h"
-#include "kernels/cuda/copy.h"
+#include "kernels/cuda/copy/launch.h"
 #include "kernels/cuda/gated_delta.h"
 #include "kernels/cuda/softmax.h"
 
@@ -19,11 +19,11 @@ constexpr int32_t kMaxDecodeTokens = 4;
 class CudaKernels final : public Kernels {
  public:
   explicit CudaKernels(const Gpu& gpu)
-      : hopper_(gpu, PrefillAttention::Kind::kHopper),
-        short_hopper_(gpu, PrefillAttention::Kind::kShortHopper),
-        ampere_(gpu, PrefillAttention::Kind::kAmpere),
-        decode_(gpu),
-        general_(gpu),
+      : hopper_(MakeAttention(AttentionKind::kHopper, gpu)),
+        short_hopper_(MakeAttention(AttentionKind::kShortHopper, gpu)),
+        ampere_(MakeAttention(AttentionKind::kAmpere, gpu)),
+        decode_(MakeAttention(AttentionKind::kDecode, gpu)),
+        general_(MakeAttention(AttentionKind::kGeneral, gpu)),
         softmax_(gpu),
         chunked_delta_(gpu),
         decode_delta_(gpu, RecurrentGatedDelta::Tuning::kDecode),
@@ -31,11 +31,11 @@ class CudaKernels final : public Kernels {
 
   const AttentionKernel& AttentionKernelFor(const AttentionShape& shape,
                                             const AttentionExtent& extent) const override {
-    if (DecodeAttention::Takes(shape) && DecodeAttention::Suits(shape, extent)) return decode_;
-    if (short_hopper_.Takes(shape) && extent.keys <= kMaxShortKeys) return short_hopper_;
-    if (hopper_.Takes(shape)) return hopper_;
-    if (ampere_.Takes(shape)) return ampere_;
-    return general_;
+    if (decode_->Takes(shape) && DecodeSuits(shape, extent)) return *decode_;
+    if (short_hopper_->Takes(shape) && extent.keys <= kMaxShortKeys) return *short_hopper_;
+    if (hopper_->Takes(shape)) return *hopper_;
+    if (ampere_->Takes(shape)) return *ampere_;
+    return *general_;
   }
 
   const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& shape,
@@ -46,7 +46,12 @@ class CudaKernels final : public Kernels {
   }
 
   const SoftmaxKernel& softmax_kernel() const override { return softmax_; }
-  const CopyKernel& copy_kernel() const override { return copier_; }
+
+  double StoreSecondsPerByte() const override { return 4e-12; }
+  absl::Status RunStore(std::span<const StoreTile> tiles, StreamHandle stream) const override {
+    return ToStatus(LaunchStore(tiles.data(), tiles.size(), static_cast<cudaStream_t>(stream)),
+                    "launching the store kernel");
+  }
 
   absl::Status Upload(std::span<const std::byte> from, std::byte* to,
                       StreamHandle stream) const override {
@@ -56,16 +61,15 @@ class CudaKernels final : public Kernels {
   }
 
  private:
-  PrefillAttention hopper_;
-  PrefillAttention short_hopper_;
-  PrefillAttention ampere_;
-  DecodeAttention decode_;
-  GeneralAttention general_;
+  std::unique_ptr<const AttentionKernel> hopper_;
+  std::unique_ptr<const AttentionKernel> short_hopper_;
+  std::unique_ptr<const AttentionKernel> ampere_;
+  std::unique_ptr<const AttentionKernel> decode_;
+  std::unique_ptr<const AttentionKernel> general_;
   Softmax softmax_;
   ChunkedGatedDelta chunked_delta_;
   RecurrentGatedDelta decode_delta_;
   RecurrentGatedDelta general_delta_;
-  Copier copier_;
 };
 
 }  // namespace

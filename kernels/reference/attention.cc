@@ -5,7 +5,6 @@
 #include <cstdlib>
 #include <vector>
 
-#include "kernels/pages.h"
 #include "kernels/reference/kernels.h"
 #include "kernels/reference/mask_value.h"
 
@@ -15,11 +14,6 @@ namespace {
 bool InWindow(const AttentionSequence& sequence, int64_t position, int64_t key) {
   return (sequence.window_left == kUnbounded || position - sequence.window_left <= key) &&
          (sequence.window_right == kUnbounded || key <= position + sequence.window_right);
-}
-
-const std::byte* HeadOf(KeyOrValue which, const AttentionBatch& batch,
-                        const AttentionSequence& sequence, int32_t head, int32_t key) {
-  return RowsOf(which, batch, sequence, head / batch.shape.group_size(), key).first;
 }
 
 }  // namespace
@@ -47,11 +41,11 @@ std::vector<Score> ScoreRow(const AttentionBatch& batch, const AttentionSequence
   for (int32_t key = sequence.first_kept; key < sequence.kv_len; ++key) {
     const double mask = MaskValue(sequence.mask, mask_row + key * sequence.mask.column_stride);
     if (mask == kHidden || !InWindow(sequence, position, key)) continue;
-    const std::byte* k = HeadOf(KeyOrValue::kKey, batch, sequence, head, key);
+    const std::byte* k = sequence.RowsOf(batch.kv.keys, head / shape.group_size(), key).first;
     double score = 0;
     double squares = 0;
     for (int32_t d = 0; d < shape.key_size; ++d) {
-      const double term = q[d] * LoadFloat(shape.dtype, k, d);
+      const double term = q[d] * LoadFloat(batch.kv.keys.dtype, k, d);
       score += term;
       squares += term * term;
     }
@@ -86,9 +80,9 @@ double WeighValues(const AttentionBatch& batch, const AttentionSequence& sequenc
     if (score == kHidden) continue;
     const double weight = std::exp(score - max);
     sum += weight;
-    const std::byte* v = HeadOf(KeyOrValue::kValue, batch, sequence, head, key);
+    const std::byte* v = sequence.RowsOf(batch.kv.values, head / shape.group_size(), key).first;
     for (int32_t d = 0; d < shape.value_size; ++d) {
-      out[d] += weight * LoadFloat(shape.dtype, v, d);
+      out[d] += weight * LoadFloat(batch.kv.values.dtype, v, d);
     }
   }
   if (sum == 0) return kHidden;

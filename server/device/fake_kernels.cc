@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <ranges>
 #include <vector>
 
 #include "absl/status/status_macros.h"
@@ -48,7 +49,8 @@ class FakeAttention final : public AttentionKernel {
   absl::Status Run(const AttentionBatch& batch, StreamHandle stream) const override {
     const auto run = [batch]() -> absl::Status {
       if (*batch.tile_counter != 0) return absl::InternalError("the tile counter is not 0");
-      ABSL_RETURN_IF_ERROR(CheckAligned(batch.q, batch.k, batch.v, batch.out));
+      ABSL_RETURN_IF_ERROR(
+          CheckAligned(batch.q, batch.kv.keys.rows, batch.kv.values.rows, batch.out));
       return reference::Attention().Run(batch, nullptr);
     };
     static_cast<FakeStream*>(stream)->QueueKernel(run, batch.shape.dtype, batch.out);
@@ -115,25 +117,6 @@ class FakeGatedDelta final : public GatedDeltaKernel {
   std::string_view path_;
 };
 
-class FakeCopier final : public CopyKernel {
- public:
-  double SecondsPerByte() const override { return 1e-9; }
-
-  absl::Status Run(const Copy* copies, int32_t count, StreamHandle stream) const override {
-    const auto run = [=]() -> absl::Status {
-      for (int32_t i = count - 1; i >= 0; --i) {
-        const Copy& copy = copies[i];
-        ABSL_RETURN_IF_ERROR(
-            CheckAligned(copies, copy.from.data, copy.to.data, copy.to.data + copy.bytes));
-        copy.RunOnHost();
-      }
-      return absl::OkStatus();
-    };
-    static_cast<FakeStream*>(stream)->QueueKernel(run, DType::kFloat32, nullptr);
-    return absl::OkStatus();
-  }
-};
-
 class FakeKernels final : public Kernels {
  public:
   const AttentionKernel& AttentionKernelFor(const AttentionShape& /*shape*/,
@@ -146,14 +129,25 @@ class FakeKernels final : public Kernels {
     const bool decodes = std::ranges::all_of(lengths, [](int32_t length) { return length <= 1; });
     return decodes ? decode_ : prefill_;
   }
-  const CopyKernel& copy_kernel() const override { return copier_; }
+
+  double StoreSecondsPerByte() const override { return 1e-9; }
+  absl::Status RunStore(std::span<const StoreTile> tiles, StreamHandle stream) const override {
+    const auto run = [tiles]() -> absl::Status {
+      for (const StoreTile& tile : std::views::reverse(tiles)) {
+        ABSL_RETURN_IF_ERROR(CheckAligned(tiles.data(), tile.from.data, tile.to.data));
+        tile.RunOnHost();
+      }
+      return absl::OkStatus();
+    };
+    static_cast<FakeStream*>(stream)->QueueKernel(run, DType::kFloat32, nullptr);
+    return absl::OkStatus();
+  }
 
  private:
   FakeAttention attention_;
   FakeSoftmax softmax_;
   FakeGatedDelta decode_{"decode"};
   FakeGatedDelta prefill_{"prefill"};
-  FakeCopier copier_;
 };
 
 }  // namespace

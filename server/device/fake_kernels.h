@@ -26,7 +26,7 @@ class FakeStream {
 
 // Attention is "reference". So is a softmax, or "scratch" for a line of over 1,000 elements. The
 // gated delta rule is "decode" for single tokens, and otherwise another kernel: "prefill", or
-// "segments" for a request with a sequence of over 256 tokens. Copies run last to first.
+// "segments" for a request with a sequence of over 256 tokens. Stores run last to first.
 std::unique_ptr<const Kernels> MakeFakeKernels();
 
 }  // namespace attnd

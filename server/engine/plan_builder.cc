@@ -1,6 +1,7 @@
 #include "server/engine/plan_builder.h"
 
 #include <algorithm>
+#include <functional>
 #include <iterator>
 #include <utility>
 
@@ -59,25 +60,28 @@ std::byte* PlanBuilder::UploadBytes(const void* data, size_t size) {
 }
 
 void PlanBuilder::AddKernels(KernelPlan kernels) {
-  std::byte* workspace = Align(kDeviceAlignment);
+  Align(kDeviceAlignment);
+  std::byte* workspace = AddWorkspace(kernels);
+  cost_.kernel_family = kernels.family;
+  plan_.kernels = std::move(kernels.kernels);
+  AddLaunches(std::move(kernels), workspace);
+}
+
+std::byte* PlanBuilder::AddWorkspace(KernelPlan& kernels) {
+  std::byte* workspace = Align(kRowAlignment);
   const size_t table_bytes = kernels.tables.size();
   kernels.PointTablesAt(workspace);
   UploadBytes(Keep(std::move(kernels.tables)), table_bytes);
   Reserve(kernels.workspace_bytes - static_cast<int64_t>(table_bytes));
-  AddSeconds(kernels.seconds);
-  cost_.kernel_family = kernels.family;
-  plan_.kernels = std::move(kernels.kernels);
-  for (KernelPlan::Launch& launch : kernels.launches) {
-    if (launch.follows_cut) plan_.launches.emplace_back();
-    AddKernel([run = std::move(launch.run), workspace](StreamHandle stream) {
-      return run(workspace, stream);
-    });
-  }
+  return workspace;
 }
 
-void PlanBuilder::AddKernel(BatchPlan::Kernel kernel) {
-  if (plan_.launches.empty()) plan_.launches.emplace_back();
-  plan_.launches.back().push_back(std::move(kernel));
+void PlanBuilder::AddLaunches(KernelPlan kernels, std::byte* workspace) {
+  cost_.seconds += kernels.seconds;
+  for (KernelPlan::Launch& launch : kernels.launches) {
+    if (launch.follows_cut || plan_.launches.empty()) plan_.launches.emplace_back();
+    plan_.launches.back().emplace_back(std::bind_front(std::move(launch.run), workspace));
+  }
 }
 
 Cost PlanBuilder::cost() const {

@@ -100,9 +100,9 @@ class PlanBuilder {
 
   // Places the workspace, after all inputs, and adds the launches.
   void AddKernels(KernelPlan kernels);
-  // To the last launch.
-  void AddKernel(BatchPlan::Kernel kernel);
-  void AddSeconds(double seconds) { cost_.seconds += seconds; }
+  // Its two steps, for a plan whose workspace is only tables, and so may lie among the inputs.
+  std::byte* AddWorkspace(KernelPlan& kernels);
+  void AddLaunches(KernelPlan kernels, std::byte* workspace);
   // For a batch without AddKernels.
   void NameKernels(size_t jobs, std::string_view name) { plan_.kernels.assign(jobs, name); }
 

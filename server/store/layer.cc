@@ -40,18 +40,13 @@ LayerInfo InfoOf(const Layer& layer) {
   return {std::get<StateLayer>(layer).format, std::get<StateLayer>(layer).length};
 }
 
-int32_t CountPages(KeyRange positions) {
-  if (positions.size() == 0) return 0;
-  return CeilDiv(positions.end, kPageTokens) - positions.begin / kPageTokens;
-}
-
 absl::StatusOr<KeyLayer> Extend(KeyLayer layer, int32_t length, bool owns_last_page, PagePool& pool,
                                 HostBudget& budget) {
   if (length == layer.length) return layer;
   const bool replaces_last = layer.last && layer.length % kPageTokens != 0 && !owns_last_page;
-  const int32_t staying = CountPages(layer.kept()) - (replaces_last ? 1 : 0);
+  const int32_t staying = layer.kept().pages() - (replaces_last ? 1 : 0);
   layer.length = length;
-  const int32_t added = CountPages(layer.kept()) - staying;
+  const int32_t added = layer.kept().pages() - staying;
   if (added == 0) return layer;
   ABSL_ASSIGN_OR_RETURN(std::vector<PageRef> pages, pool.Allocate(added, layer.format));
   if (layer.last && !replaces_last) pages.insert(pages.begin(), layer.last);
@@ -64,9 +59,9 @@ absl::StatusOr<KeyLayer> Extend(KeyLayer layer, int32_t length, bool owns_last_p
 }
 
 absl::StatusOr<KeyLayer> Narrow(KeyLayer layer, KeyRange kept, HostBudget& budget) {
-  const int32_t count = CountPages(kept);
+  const int32_t count = kept.pages();
   if (count == 0) return KeyLayer{layer.format, kept.end, kept.begin};
-  if (count != CountPages(layer.kept())) {
+  if (count != layer.kept().pages()) {
     const int32_t first = kept.begin / kPageTokens - layer.first_kept / kPageTokens;
     layer.last = layer.PageOf(kept.end - 1);
     ABSL_ASSIGN_OR_RETURN(layer.earlier,

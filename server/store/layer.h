@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "kernels/attention.h"
 #include "server/store/host_budget.h"
 #include "server/store/page_pool.h"
 
@@ -54,9 +55,6 @@ struct LayerInfo {
   int32_t first_kept = 0;
 };
 LayerInfo InfoOf(const Layer& layer);
-
-// The pages that hold some of `positions`.
-int32_t CountPages(KeyRange positions);
 
 // `layer` with room up to `length`. Unless it `owns_last_page`, a last page that is to be written
 // is replaced by a new one, into which the caller must copy it.

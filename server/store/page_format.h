@@ -18,7 +18,7 @@ struct KeyFormat {
   int32_t value_size = 1;
 
   bool operator==(const KeyFormat&) const = default;
-  PageLayout layout() const { return PageLayout::Of({dtype, heads, heads, key_size, value_size}); }
+  PageLayout layout() const { return {{dtype}, heads, key_size, value_size}; }
   int64_t bytes() const { return layout().bytes(); }
 };
 

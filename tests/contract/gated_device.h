@@ -55,7 +55,10 @@ class GatedDevice final : public Device {
                                                 std::span<const int32_t> lengths) const override {
       return real->GatedDeltaKernelFor(shape, lengths);
     }
-    const CopyKernel& copy_kernel() const override { return real->copy_kernel(); }
+    double StoreSecondsPerByte() const override { return real->StoreSecondsPerByte(); }
+    absl::Status RunStore(std::span<const StoreTile> tiles, StreamHandle stream) const override {
+      return real->RunStore(tiles, stream);
+    }
 
     const Kernels* real;
     std::atomic<bool> as_prefill = false;

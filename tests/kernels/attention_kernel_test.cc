@@ -27,6 +27,20 @@ constexpr std::array<AttentionShape, 14> kShapes = {{
     {DType::kFloat32, 1, 1, 70, 576},
 }};
 
+constexpr KvFormat Aliased(DType dtype) { return {dtype, dtype, true}; }
+
+// Every kernel takes the first two.
+constexpr std::array<AttentionShape, 8> kOtherFormats = {{
+    {DType::kFloat16, 4, 2, 64, 64, Aliased(DType::kFloat16)},
+    {DType::kBFloat16, 6, 2, 120, 35, Aliased(DType::kBFloat16)},
+    {DType::kBFloat16, 4, 1, 576, 512, Aliased(DType::kBFloat16)},
+    {DType::kFloat32, 2, 2, 20, 9, Aliased(DType::kFloat16)},
+    {DType::kFloat32, 4, 2, 66, 9, {DType::kBFloat16}},
+    {DType::kFloat16, 3, 1, 9, 68, {DType::kFloat32}},
+    {DType::kFloat16, 2, 2, 64, 64, {DType::kFloat16, DType::kBFloat16}},
+    {DType::kBFloat16, 2, 1, 40, 300, {DType::kFloat32, DType::kBFloat16}},
+}};
+
 void ExpectTheReference(const AttentionBackend& backend, const AttentionShape& shape,
                         const RandomBatch& batch, const RandomBatch::Storage& storage) {
   const RandomBatch::Outputs outputs = batch.Run(backend, 0, batch.size(), storage);
@@ -42,16 +56,28 @@ TEST_P(AttentionKernelTest, SequencesWithDifferentOptionsMatchTheReference) {
   uint32_t seed = 0;
   for (const AttentionShape& shape : kShapes) {
     ++seed;
-    if (!backend().takes(shape)) continue;
+    if (!backend().kernel->Takes(shape)) continue;
     ExpectTheReference(backend(), shape, RandomBatch(shape, 40, {420, 420}, seed),
                        {.paged_every = 2});
+  }
+}
+
+TEST_P(AttentionKernelTest, OtherStoredFormatsMatchTheReference) {
+  ASSERT_TRUE(backend().kernel->Takes(kOtherFormats[0]) &&
+              backend().kernel->Takes(kOtherFormats[1]));
+  uint32_t seed = 300;
+  for (const AttentionShape& shape : kOtherFormats) {
+    ++seed;
+    if (!backend().kernel->Takes(shape)) continue;
+    ExpectTheReference(backend(), shape, RandomBatch(shape, 16, {150, 400}, seed),
+                       {.paged_every = 2, .split_keys = 128});
   }
 }
 
 TEST_P(AttentionKernelTest, ManyMoreTilesThanWorkersMatchTheReference) {
   for (const int32_t size : {16, 72, 136}) {
     const AttentionShape shape = {DType::kBFloat16, 6, 6, size, 16};
-    if (!backend().takes(shape)) continue;
+    if (!backend().kernel->Takes(shape)) continue;
     ExpectTheReference(backend(), shape, RandomBatch(shape, 150, {140, 140}, size),
                        {.paged_every = 3});
   }
@@ -61,7 +87,7 @@ TEST_P(AttentionKernelTest, FewQueriesOverSplitKeysMatchTheReference) {
   uint32_t seed = 200;
   for (const AttentionShape& shape : kShapes) {
     ++seed;
-    if (!backend().takes(shape)) continue;
+    if (!backend().kernel->Takes(shape)) continue;
     ExpectTheReference(backend(), shape, RandomBatch(shape, 24, {20, 700}, seed),
                        {.paged_every = 2, .split_keys = 128});
   }
@@ -79,7 +105,7 @@ TEST_P(AttentionKernelTest, LongContextsMatchTheReferenceWithAnyGroupSize) {
 TEST_P(AttentionKernelTest, MasksOfThousandsOfKeysMatchTheReference) {
   for (const int32_t size : {16, 104, 200}) {
     const AttentionShape shape = {DType::kBFloat16, 2, size == 104 ? 1 : 2, size, 8};
-    if (!backend().takes(shape)) continue;
+    if (!backend().kernel->Takes(shape)) continue;
     ExpectTheReference(backend(), shape, RandomBatch(shape, 24, {200, 5000}, size),
                        {.paged_every = 3});
   }
@@ -89,7 +115,7 @@ TEST_P(AttentionKernelTest, ASequenceHasTheSameBitsAloneInPagesAsInABatchInRows)
   uint32_t seed = 100;
   for (const AttentionShape& shape : kShapes) {
     ++seed;
-    if (!backend().takes(shape)) continue;
+    if (!backend().kernel->Takes(shape)) continue;
     const RandomBatch batch(shape, 6, {300, 300}, seed);
     const RandomBatch::Outputs together =
         batch.Run(backend(), 0, batch.size(), {.split_keys = 128});

@@ -11,7 +11,6 @@
 
 #include "absl/status/statusor.h"
 #include "gtest/gtest.h"
-#include "kernels/cpu/copy.h"
 #include "kernels/cpu/thread_pool.h"
 #include "kernels/kernels.h"
 #include "kernels/reference/kernels.h"
@@ -31,6 +30,7 @@ struct Backend {
 using AttentionBackend = Backend<AttentionKernel, AttentionShape>;
 using SoftmaxBackend = Backend<SoftmaxKernel, SoftmaxProblem>;
 using GatedDeltaBackend = Backend<GatedDeltaKernel, GatedDeltaShape>;
+using StoreBackend = Backend<Kernels, PageLayout>;
 
 template <typename Opened>
 struct Opener {
@@ -60,6 +60,7 @@ class KernelTest : public ::testing::TestWithParam<Opener<Opened>> {
   Opened backend_;
 };
 
+using StoreKernelTest = KernelTest<StoreBackend>;
 using AttentionKernelTest = KernelTest<AttentionBackend>;
 using SoftmaxKernelTest = KernelTest<SoftmaxBackend>;
 using GatedDeltaKernelTest = KernelTest<GatedDeltaBackend>;
@@ -100,7 +101,11 @@ class OnlyKernel final : public Kernels {
                                               std::span<const int32_t> /*lengths*/) const override {
     return *std::get<const GatedDeltaKernel*>(kernels_);
   }
-  const CopyKernel& copy_kernel() const override { return copier_; }
+  double StoreSecondsPerByte() const override { return 0; }
+  absl::Status RunStore(std::span<const StoreTile> /*tiles*/,
+                        StreamHandle /*stream*/) const override {
+    return absl::UnimplementedError("this device has no store kernel");
+  }
   absl::Status Upload(std::span<const std::byte> from, std::byte* to,
                       StreamHandle /*stream*/) const override {
     memory_->Overwrite(to, from);
@@ -109,7 +114,6 @@ class OnlyKernel final : public Kernels {
 
  private:
   std::tuple<const AttentionKernel*, const SoftmaxKernel*, const GatedDeltaKernel*> kernels_;
-  cpu::Copier copier_{Threads()};
   Memory* memory_;
 };
 

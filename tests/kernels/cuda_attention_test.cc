@@ -1,13 +1,12 @@
 #include <cuda_runtime_api.h>
 
 #include <memory>
-#include <type_traits>
 #include <vector>
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "kernels/cuda/attention.h"
-#include "kernels/cuda/copy.h"
+#include "kernels/cuda/kernels.h"
 #include "kernels/pages.h"
 #include "tests/kernels/backend.h"
 #include "tests/kernels/cuda_memory.h"
@@ -21,34 +20,50 @@ using ::testing::Each;
 constexpr int kFewMultiprocessors = 7;
 constexpr int kAll = 0;
 
-template <typename Kernel, int kMultiprocessors = kAll, auto... kArguments>
+template <cuda::AttentionKind kKind, int kMultiprocessors = kAll>
 absl::StatusOr<AttentionBackend> Open() {
   absl::StatusOr<cuda::Gpu> gpu = cuda::SelectGpu(0);
   if (!gpu.ok()) return gpu.status();
   if (kMultiprocessors != kAll) gpu->multiprocessors = kMultiprocessors;
-  AttentionBackend backend = {std::make_unique<CudaMemory>(),
-                              std::make_unique<Kernel>(*gpu, kArguments...)};
-  if constexpr (std::is_same_v<Kernel, cuda::PrefillAttention>) {
-    backend.takes =
-        std::bind_front(&Kernel::Takes, static_cast<const Kernel*>(backend.kernel.get()));
-  } else if constexpr (std::is_same_v<Kernel, cuda::DecodeAttention>) {
-    backend.takes = &Kernel::Takes;
-  }
-  if (!backend.takes({DType::kFloat16, 1, 1, 64, 64})) {
+  AttentionBackend backend = {std::make_unique<CudaMemory>(), cuda::MakeAttention(kKind, *gpu)};
+  if (!backend.kernel->Takes({DType::kFloat16, 1, 1, 64, 64})) {
     return absl::FailedPreconditionError("this kernel does not run on " + gpu->name);
   }
   return backend;
 }
 
 auto CudaBackends() {
-  using enum cuda::PrefillAttention::Kind;
+  using enum cuda::AttentionKind;
   return ::testing::Values(
-      Opener{"Hopper", &Open<cuda::PrefillAttention, kAll, kHopper>},
-      Opener{"NarrowHopper", &Open<cuda::PrefillAttention, kFewMultiprocessors, kHopper>},
-      Opener{"ShortHopper", &Open<cuda::PrefillAttention, kAll, kShortHopper>},
-      Opener{"Ampere", &Open<cuda::PrefillAttention, kAll, kAmpere>},
-      Opener{"Decode", &Open<cuda::DecodeAttention>},
-      Opener{"General", &Open<cuda::GeneralAttention>});
+      Opener{"Hopper", &Open<kHopper>}, Opener{"NarrowHopper", &Open<kHopper, kFewMultiprocessors>},
+      Opener{"ShortHopper", &Open<kShortHopper>}, Opener{"Ampere", &Open<kAmpere>},
+      Opener{"Decode", &Open<kDecode>}, Opener{"General", &Open<kGeneral>});
+}
+
+absl::StatusOr<StoreBackend> OpenCudaStore() {
+  const absl::StatusOr<cuda::Gpu> gpu = cuda::SelectGpu(0);
+  if (!gpu.ok()) return gpu.status();
+  return StoreBackend{std::make_unique<CudaMemory>(), cuda::MakeKernels(*gpu)};
+}
+
+INSTANTIATE_TEST_SUITE_P(Cuda, StoreKernelTest, ::testing::Values(Opener{"Gpu", &OpenCudaStore}),
+                         ::testing::PrintToStringParamName());
+
+TEST(KernelChoice, OnlyTheGeneralKernelTakesAStoredDTypeOtherThanThatOfQ) {
+  const auto kernel_for = [](int capability, int32_t queries, const KvFormat& format) {
+    const auto kernels = cuda::MakeKernels({.capability = capability, .multiprocessors = 132});
+    const AttentionShape shape = {DType::kFloat16, 8, 8, 128, 128, format};
+    return kernels->AttentionKernelFor(shape, {queries, 4096}).name();
+  };
+  constexpr KvFormat kAliased = {DType::kFloat16, DType::kFloat16, true};
+  EXPECT_EQ(kernel_for(90, 1, kAliased), "decode");
+  EXPECT_EQ(kernel_for(90, 4096, kAliased), "hopper");
+  EXPECT_EQ(kernel_for(80, 4096, kAliased), "ampere");
+  for (const KvFormat format :
+       {KvFormat{DType::kBFloat16, DType::kFloat16}, KvFormat{DType::kFloat16, DType::kFloat32}}) {
+    EXPECT_EQ(kernel_for(90, 1, format), "general");
+    EXPECT_EQ(kernel_for(90, 4096, format), "general");
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Cuda, AttentionKernelTest, CudaBackends(),
@@ -111,7 +126,7 @@ TEST_P(HugeTensorTest, PagesPastTwoToThe31ElementsAreWrittenAndReadRightly) {
   constexpr int32_t kKeys = 5;
   constexpr int32_t kRowElements = 2 * 128;
   constexpr int64_t kStart = (int64_t{1} << 32) + 3 * kPoolUnit;
-  const PageLayout layout = PageLayout::Of(kShape);
+  const PageLayout layout = kShape.page();
   const int64_t pool_bytes = kStart + layout.bytes();
   const DeviceBuffer pool = Allocate(pool_bytes);
   ASSERT_EQ(cudaMemset(pool.get(), 0xff, pool_bytes), cudaSuccess);
@@ -122,23 +137,20 @@ TEST_P(HugeTensorTest, PagesPastTwoToThe31ElementsAreWrittenAndReadRightly) {
   }
   Memory& memory = *backend().memory;
   std::byte* tokens = memory.Upload(rows);
-  std::vector<Copy> copies;
-  for (const int64_t start : {layout.KeyStart(0), layout.ValueStart(0)}) {
-    const int32_t bytes = layout.key_bytes;
-    copies.push_back({.from = {tokens, bytes, 2 * bytes},
-                      .to = {pool.get() + kStart + start, kPageTokens * bytes, bytes},
-                      .heads = 2,
-                      .rows = kKeys,
-                      .bytes = bytes});
-  }
-  ASSERT_EQ(cuda::Copier().Run(memory.Upload(copies), 2, nullptr), absl::OkStatus());
+  const std::vector pages = {static_cast<int32_t>(kStart / kPoolUnit)};
+  const auto kernels = cuda::MakeKernels(cuda::SelectGpu(0).value());
+  KernelPlan append =
+      kernels
+          ->Plan(StoreProblem{
+              .pool = {pool.get(), static_cast<size_t>(pool_bytes)},
+              .appends = {{{layout, {0, kKeys}, pages, kShape.dtype, tokens, tokens}}}})
+          .value();
+  ASSERT_EQ(append.Run({memory.Poisoned(append.tables.size()), append.tables.size()}),
+            absl::OkStatus());
 
   // With a scale of 0, the one query averages the values 0 to 4.
   const std::vector<AttentionSequence> sequences = {
-      {.q_len = 1,
-       .kv_len = kKeys,
-       .scale = 0,
-       .pages = memory.Upload(std::vector{static_cast<int32_t>(kStart / kPoolUnit)})}};
+      {.q_len = 1, .kv_len = kKeys, .scale = 0, .pages = memory.Upload(pages)}};
   const InputView paged = {nullptr, 0, 2, 128, kShape.dtype};
   const AttentionProblem problem = {.q = {tokens, 1, 2, 128, kShape.dtype},
                                     .k = paged,

@@ -1,5 +1,6 @@
 // What Plan and Run promise, whatever the kernel.
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "gmock/gmock.h"
@@ -33,6 +34,15 @@ GatedDeltaProblem GatedDelta(int32_t length) {
   return {.q = in, .k = in, .v = in, .out = {nullptr, length, 2, 4}, .sequences = {{0, length}}};
 }
 
+// 70 tokens for the two pages of its pool, and a move of each other kind.
+StoreProblem Store() {
+  static constexpr PageLayout kLayout = {{}, 1, 4, 4};
+  alignas(kPoolUnit) static std::array<std::byte, 4096> pool;
+  const StoreProblem::Tokens tokens = {kLayout,         {10, 80},    {8, 0},
+                                       DType::kFloat32, pool.data(), pool.data()};
+  return {pool, {{tokens, 0}}, {tokens}, {{pool.data(), pool.data(), 4}}};
+}
+
 std::string Refusal(const auto& problems) {
   const absl::Status status = Cpu().Plan(problems).status();
   EXPECT_EQ(status.code(), absl::StatusCode::kInvalidArgument);
@@ -54,6 +64,7 @@ TEST(KernelPlan, TheCostAloneIsThatOfTheFullPlanAndCannotRun) {
   expect_same(Attention(700, 700));
   expect_same(Attention(2, 10'000));
   expect_same(GatedDelta(100));
+  expect_same(Store());
   constexpr SoftmaxIndex kLine = {1, 1, 1, 1 << 20};
   expect_same(SoftmaxProblem{
       .shape = kLine, .x_strides = DenseStrides(kLine), .out_strides = DenseStrides(kLine)});
@@ -104,8 +115,20 @@ TEST(KernelPlan, RefusalsNameTheirCause) {
     spoil(problem);
     return Refusal(problem);
   };
-  EXPECT_EQ(attention([](auto& p) { p.k.dtype = DType::kFloat16; }),
-            "k is float16 [5, 1, 4], but must be float32 [5, 1, 4]");
+  EXPECT_EQ(attention([](auto& p) { p.out.dtype = DType::kFloat16; }),
+            "out is float16 [3, 1, 4], but must be float32 [3, 1, 4]");
+  EXPECT_THAT(attention([](auto& p) { p.k.dtype = DType::kBool; }), HasSubstr("k is bool"));
+  EXPECT_EQ(attention([](auto& p) {
+              p.values_alias_keys = true;
+              p.v.size = 5;
+            }),
+            "no format has 1 heads of float32 keys of size 4 and float32 values of size 5 that "
+            "alias them");
+  EXPECT_THAT(attention([](auto& p) {
+                p.values_alias_keys = true;
+                p.v.dtype = DType::kFloat16;
+              }),
+              HasSubstr("float16 values of size 4 that alias them"));
   EXPECT_THAT(attention([](auto& p) { p.out.size = 8; }), HasSubstr("out is float32 [3, 1, 8]"));
   EXPECT_THAT(attention([](auto& p) { p.v.size = 577; }), HasSubstr("1 to 576"));
   EXPECT_THAT(attention([](auto& p) { p.k.heads = p.v.heads = 2; }), HasSubstr("no multiple"));
@@ -123,6 +146,19 @@ TEST(KernelPlan, RefusalsNameTheirCause) {
   EXPECT_THAT(Refusal(delta), HasSubstr("4 rows from row 1 of q"));
   delta.q.heads = 3;
   EXPECT_THAT(Refusal(delta), HasSubstr("3, 2 and 2 heads"));
+
+  const auto store = [](auto spoil) {
+    StoreProblem problem = Store();
+    spoil(problem);
+    return Refusal(problem);
+  };
+  EXPECT_THAT(store([](auto& p) { p.reads[0].positions.end = 129; }), HasSubstr("need 3 pages"));
+  EXPECT_THAT(store([](auto& p) { p.pool = p.pool.first(4095); }), HasSubstr("pool's 4095 bytes"));
+  EXPECT_THAT(store([](auto& p) { p.reads[0].positions.end = 9; }), HasSubstr("[10, 9) is no"));
+  EXPECT_THAT(store([](auto& p) { p.reads[0].v = &p.pool[4]; }), HasSubstr("aligned to 16"));
+  EXPECT_THAT(store([](auto& p) { p.reads[0].layout.heads = 0; }), HasSubstr("has 0 heads"));
+  EXPECT_THAT(store([](auto& p) { p.appends[0].copy_from = 9; }), HasSubstr("within the pool"));
+  EXPECT_THAT(store([](auto& p) { p.state_copies[0].floats = -1; }), HasSubstr("-1 floats"));
 }
 
 }  // namespace

@@ -137,29 +137,37 @@ void RandomBatch::DrawMask(Sequence& sequence) {
   }
 }
 
-void RandomBatch::AppendRow(std::vector<std::byte>& tensor, int heads, int size, int pitch,
+void RandomBatch::AppendRow(std::vector<std::byte>& tensor, DType dtype, int heads, int size,
                             bool poisoned) {
+  const int pitch = HeadPitch(dtype, size);
   const size_t start = tensor.size();
-  tensor.resize(start + ByteCount(shape_.dtype, int64_t{heads} * pitch),
+  tensor.resize(start + ByteCount(dtype, int64_t{heads} * pitch),
                 poisoned ? kPoison : std::byte{0});
   if (poisoned) return;
   for (int64_t head = 0; head < heads; ++head) {
     for (int d = 0; d < size; ++d) {
-      StoreFloat(shape_.dtype, &tensor[start], head * pitch + d, dice_.Normal());
+      StoreFloat(dtype, &tensor[start], head * pitch + d, dice_.Normal());
     }
   }
 }
 
 void RandomBatch::AppendTokens(const Sequence& sequence) {
   const AttentionSequence& options = sequence.options;
+  const KvFormat& format = shape_.format;
   for (int query = 0; query < options.q_len + kGapRows; ++query, ++q_rows_) {
-    AppendRow(q_, shape_.q_heads, shape_.key_size, shape_.key_pitch(), query >= options.q_len);
+    AppendRow(q_, shape_.dtype, shape_.q_heads, shape_.key_size, query >= options.q_len);
   }
   for (int key = 0; key < options.kv_len + kGapRows; ++key, ++kv_rows_) {
     const bool poisoned =
         key < options.first_kept || key >= options.kv_len || IsHiddenFromAll(options, key);
-    AppendRow(k_, shape_.kv_heads, shape_.key_size, shape_.key_pitch(), poisoned);
-    AppendRow(v_, shape_.kv_heads, shape_.value_size, shape_.value_pitch(), poisoned);
+    AppendRow(k_, format.key_dtype, shape_.kv_heads, shape_.key_size, poisoned);
+    AppendRow(v_, format.value_dtype, shape_.kv_heads, shape_.value_size, poisoned);
+    // Only the reference reads these, so that it knows nothing of aliasing.
+    for (int64_t head = 1; format.values_alias_keys && head <= shape_.kv_heads; ++head) {
+      std::copy_n(k_.end() - head * HeadBytes(format.key_dtype, shape_.key_size),
+                  ByteCount(format.key_dtype, shape_.value_size),
+                  v_.end() - head * HeadBytes(format.key_dtype, shape_.value_size));
+    }
   }
 }
 
@@ -180,7 +188,7 @@ std::string RandomBatch::Describe(int index) const {
 
 std::vector<std::byte> RandomBatch::MoveToPages(std::span<AttentionSequence> sequences, int step,
                                                 Memory& memory) const {
-  const PageLayout layout = PageLayout::Of(shape_);
+  const PageLayout layout = shape_.page();
   const auto page_count = [](const AttentionSequence& sequence) {
     return CeilDiv(sequence.kv_len, kPageTokens) - sequence.first_kept / kPageTokens;
   };
@@ -193,8 +201,6 @@ std::vector<std::byte> RandomBatch::MoveToPages(std::span<AttentionSequence> seq
   // A unit between pages, so that they are aligned no better than they must be.
   const int64_t spacing = layout.bytes() + kPoolUnit;
   std::vector<std::byte> pool(pages * spacing, kPoison);
-  const AttentionBatch batch = {
-      .shape = shape_, .k = k_.data(), .v = v_.data(), .pool = pool.data()};
   for (size_t i = 0; i < sequences.size(); i += step) {
     const AttentionSequence rows = sequences[i];
     std::vector<int32_t> table(page_count(rows));
@@ -203,13 +209,13 @@ std::vector<std::byte> RandomBatch::MoveToPages(std::span<AttentionSequence> seq
       free.pop_back();
     }
     for (int32_t key = rows.first_kept; key < rows.kv_len; ++key) {
-      const int64_t page = table[key / kPageTokens - rows.first_kept / kPageTokens] * kPoolUnit;
-      const int64_t slot = key % kPageTokens;
-      for (int32_t head = 0; head < shape_.kv_heads; ++head) {
-        std::copy_n(RowsOf(KeyOrValue::kKey, batch, rows, head, key).first, layout.key_bytes,
-                    &pool[page + layout.KeyStart(head) + slot * layout.key_bytes]);
-        std::copy_n(RowsOf(KeyOrValue::kValue, batch, rows, head, key).first, layout.value_bytes,
-                    &pool[page + layout.ValueStart(head) + slot * layout.value_bytes]);
+      std::byte* to = &pool[table[key / kPageTokens - rows.first_kept / kPageTokens] * kPoolUnit];
+      for (const auto& [tensor, bytes] :
+           {std::pair(&k_, layout.key_bytes()), {&v_, layout.value_bytes()}}) {
+        for (int64_t head = 0; head < layout.heads; ++head, to += int64_t{kPageTokens} * bytes) {
+          std::copy_n(&(*tensor)[(int64_t{rows.kv_row + key} * layout.heads + head) * bytes], bytes,
+                      to + int64_t{key % kPageTokens} * bytes);
+        }
       }
     }
     sequences[i].pages = memory.Upload(table);
@@ -234,11 +240,13 @@ RandomBatch::Outputs RandomBatch::Run(const AttentionBackend& backend, int first
   Outputs outputs = {
       .out = std::vector(ByteCount(shape_.dtype, rows * shape_.value_pitch()), kPoison),
       .lse = std::vector(rows, kPoisonFloat)};
-  const auto& [dtype, q_heads, kv_heads, key_size, value_size] = shape_;
+  const auto& [dtype, q_heads, kv_heads, key_size, value_size, format] = shape_;
   const AttentionProblem problem = {
       .q = {memory.Upload(q_), q_rows_, q_heads, key_size, dtype},
-      .k = {memory.Upload(k_), kv_rows_, kv_heads, key_size, dtype},
-      .v = {memory.Upload(v_), kv_rows_, kv_heads, value_size, dtype},
+      .k = {memory.Upload(k_), kv_rows_, kv_heads, key_size, format.key_dtype},
+      .v = {format.values_alias_keys ? nullptr : memory.Upload(v_), kv_rows_, kv_heads, value_size,
+            format.value_dtype},
+      .values_alias_keys = format.values_alias_keys,
       .out = {memory.Upload(outputs.out), q_rows_, q_heads, value_size, dtype},
       .lse = memory.Upload(outputs.lse),
       .pool = {memory.Upload(pool), pool.size()},
@@ -254,7 +262,10 @@ RandomBatch::Outputs RandomBatch::Run(const AttentionBackend& backend, int first
 RandomBatch::Errors RandomBatch::Check(const Outputs& outputs, int index) const {
   constexpr int kSampledRows = 40;
   const AttentionSequence& sequence = sequences_[index].options;
-  const AttentionBatch batch = {.shape = shape_, .q = q_.data(), .k = k_.data(), .v = v_.data()};
+  PageLayout apart = shape_.page();
+  apart.format.values_alias_keys = false;
+  const AttentionBatch batch = {
+      .shape = shape_, .q = q_.data(), .kv = apart.Views(k_.data(), v_.data(), nullptr)};
   const int rows = sequence.q_len * shape_.q_heads;
   std::minstd_rand sampler(index + 1);
   std::vector<double> expected(shape_.value_size);

@@ -66,7 +66,7 @@ class RandomBatch {
 
   void DrawOptions(Sequence& sequence);
   void DrawMask(Sequence& sequence);
-  void AppendRow(std::vector<std::byte>& tensor, int heads, int size, int pitch, bool poisoned);
+  void AppendRow(std::vector<std::byte>& tensor, DType dtype, int heads, int size, bool poisoned);
   void AppendTokens(const Sequence& sequence);
   // Returns a pool with the pages of every `step`th sequence, and points those at their tables.
   std::vector<std::byte> MoveToPages(std::span<AttentionSequence> sequences, int step,

@@ -149,9 +149,10 @@ class CudaExit : public Exit {
 TEST_F(CudaExit, IllegalAddressFailsRequestsTurnsHealthAndIsNonZero) {
   const auto serve = [] {
     std::unique_ptr<Device> device = Open().value();
-    const CopyKernel& copier = device->kernels().copy_kernel();
-    // The kernel reads its list of copies from address 0.
-    ServeAndSpoil(std::move(device), [&] { copier.Run(nullptr, 1, nullptr).IgnoreError(); });
+    const Kernels& kernels = device->kernels();
+    // The kernel reads its one tile from address 0.
+    const std::span tiles(static_cast<const StoreTile*>(nullptr), 1);
+    ServeAndSpoil(std::move(device), [&] { kernels.RunStore(tiles, nullptr).IgnoreError(); });
   };
   EXPECT_EXIT(serve(), ExitedWithCode(1),
               "before: OK.*after: INTERNAL: cuda:0 failed: .*illegal memory access.*"

@@ -112,8 +112,7 @@ Oracle::Oracle(const Request& request) {
   k_ = LayOut(request.k(), request.layout(), batch_.shape.key_pitch());
   v_ = LayOut(request.v(), request.layout(), batch_.shape.value_pitch());
   batch_.q = q_.data();
-  batch_.k = k_.data();
-  batch_.v = v_.data();
+  batch_.kv = batch_.shape.page().Views(k_.data(), v_.data(), nullptr);
   AddSequences(request);
   AddMasks(request);
 }

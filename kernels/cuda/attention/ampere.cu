@@ -7,14 +7,13 @@
 #include <cstdint>
 
 #include "kernels/cuda/ampere/warp_tile.cuh"
+#include "kernels/cuda/attention/kv_loaders.cuh"
 #include "kernels/cuda/attention/launch.h"
 #include "kernels/cuda/attention/online_softmax.cuh"
-#include "kernels/cuda/attention/padding.cuh"
 #include "kernels/cuda/attention/score_options.cuh"
 #include "kernels/cuda/attention/store_rows.cuh"
 #include "kernels/cuda/attention/tile_sizes.h"
 #include "kernels/cuda/attention/tile_work.cuh"
-#include "kernels/pages.h"
 
 namespace attnd::cuda {
 namespace {
@@ -58,7 +57,7 @@ __device__ __forceinline__ void ListSteps(Shared<kSizes>& shared, uint32_t index
   const uint32_t all = __ballot_sync(kAllLanes, listed);
   if (!listed) return;
   ListedStep step = {.step = {0, KeyStep::kNone}};
-  if (key < work.end_key) step = {work.StepAt<kKeys>(key), KeyPlace::Of(work.sequence, key)};
+  if (key < work.end_key) step = {work.StepAt<kKeys>(key), work.sequence.PlaceOf(key)};
   if (all >> Lane() == 1) step.step.flags |= KeyStep::kLast;
   shared.steps[(index + __popc(all) - __popc(all >> Lane())) % kListedSteps] = step;
 }
@@ -70,7 +69,7 @@ class Block {
       : batch_(batch), shared_(shared), work_(shared.work) {}
 
   __device__ __forceinline__ void Run() {
-    LoadQueries();
+    work_.LoadQueries<kThreads>(batch_, shared_.q, Thread());
     LoadKeys(0);
     if (work_.step_flags != 0 && Thread() < kSizes.rows) {
       shared_.row_options[Thread()] = RowOptions::For(work_, Thread(), batch_.shape.q_heads);
@@ -151,50 +150,35 @@ class Block {
     return shared_.steps[index % kListedSteps];
   }
 
-  __device__ __forceinline__ void LoadQueries() {
-    const int bytes = 2 * RoundUp(batch_.shape.key_size, 8);
-    shared_.q.template Load<kThreads>(
-        Thread(), bytes, [&](int row) { return row < work_.rows; },
-        [&](int row) { return work_.QueryRow(batch_, row, bytes); });
-  }
-
   __device__ __forceinline__ void LoadKeys(uint32_t index) {
     const ListedStep listed = Listed(index);
     const HeadRows rows = shared_.heads[0].From(listed.place);
-    if (!listed.step.Is(KeyStep::kNone)) Load(shared_.k, rows, batch_.shape.key_size, listed.step);
+    if (!listed.step.Is(KeyStep::kNone)) Load(shared_.k, batch_.kv.keys, rows, 0, listed.step);
   }
 
   // Once the keys are there.
   __device__ __forceinline__ void LoadValues(uint32_t index) {
     const ListedStep listed = Listed(index);
-    HeadRows rows = shared_.heads[1].From(listed.place);
+    const HeadRows rows = shared_.heads[1].From(listed.place);
     AwaitLoad();
 #pragma unroll
-    for (int group = 0; group < kSizes.column_groups(); ++group, rows.first += 2 * kColumns) {
-      Load(shared_.v[group], rows, batch_.shape.value_size - group * kColumns, listed.step);
+    for (int group = 0; group < kSizes.column_groups(); ++group) {
+      Load(shared_.v[group], batch_.kv.values, rows, group * kColumns, listed.step);
     }
   }
 
-  template <typename Tile>
-  __device__ __forceinline__ void Load(Tile& tile, HeadRows rows, int columns, KeyStep step) {
-    const int bytes = 2 * columns;
-    // A thread's rows are 16 apart, and it shares them with 7 neighbours.
-    const auto stride = static_cast<uint32_t>(rows.stride);
-    const std::byte* own_row = rows.first + uint64_t{threadIdx.x / 8} * stride;
-    const auto row_of = [&](int /*row*/) {
-      const std::byte* row = own_row;
-      own_row += uint64_t{stride} * 16;
-      return row;
-    };
+  __device__ __forceinline__ void Load(auto& tile, const KvView& view, HeadRows rows, int column,
+                                       KeyStep step) {
     if (!step.Is(KeyStep::kPadded)) {
-      tile.template Load<kThreads>(Thread(), bytes, [](int /*row*/) { return true; }, row_of);
+      LoadAsync<kThreads>(tile, threadIdx.x, view, rows, column, [](int /*row*/) { return true; });
       return;
     }
+    // A thread's rows are 16 apart, and it shares them with 7 neighbours.
     const int own = step.key + FreshWarp() * 4 + FreshLane() / 8 + FreshLane() % 8 * 16;
     const uint32_t live =
         __ballot_sync(kAllLanes, !IsPadding(work_.sequence, own)) >> (FreshLane() & ~7);
-    tile.template Load<kThreads>(
-        Thread(), bytes, [&](int row) { return (live >> (row >> 4) & 1) != 0; }, row_of);
+    LoadAsync<kThreads>(tile, threadIdx.x, view, rows, column,
+                        [&](int row) { return (live >> (row >> 4) & 1) != 0; });
   }
 
   __device__ __forceinline__ void ApplyOptions(KeyStep step, Fragment<kKeys> (&scores)[kStrips]) {
@@ -225,10 +209,9 @@ __global__ void __launch_bounds__(kThreads, Entry::kSizes.blocks)
     shared.work.sequence = sequence;
     shared.work.template Plan<kSizes.keys>(tile, tile_shape);
     if constexpr (kSizes.splits()) shared.work.RestrictToSplit(tile.split);
-    for (const KeyOrValue which : {KeyOrValue::kKey, KeyOrValue::kValue}) {
-      shared.heads[static_cast<int>(which)] =
-          HeadOrigin(which, batch, sequence, tile.first_head / batch.shape.group_size());
-    }
+    const int kv_head = tile.first_head / batch.shape.group_size();
+    shared.heads[0] = sequence.HeadOrigin(batch.kv.keys, kv_head);
+    shared.heads[1] = sequence.HeadOrigin(batch.kv.values, kv_head);
   }
   if (threadIdx.x < kWarpSize) {
     __syncwarp();

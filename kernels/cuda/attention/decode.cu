@@ -9,14 +9,13 @@
 #include <cstdint>
 
 #include "kernels/cuda/ampere/warp_tile.cuh"
+#include "kernels/cuda/attention/kv_loaders.cuh"
 #include "kernels/cuda/attention/launch.h"
 #include "kernels/cuda/attention/online_softmax.cuh"
-#include "kernels/cuda/attention/padding.cuh"
 #include "kernels/cuda/attention/row_writer.cuh"
 #include "kernels/cuda/attention/score_options.cuh"
 #include "kernels/cuda/attention/tile_work.cuh"
 #include "kernels/cuda/dependent_launch.cuh"
-#include "kernels/pages.h"
 
 namespace attnd::cuda {
 namespace {
@@ -66,7 +65,7 @@ class Warp {
 
   __device__ __forceinline__ void Run() {
     // Ahead of the keys, or all warps would wait for the last of those with no read under way.
-    if (index_ == kWarps - 1) LoadQueries();
+    if (index_ == kWarps - 1) work_.LoadQueries<kWarpSize>(batch_, shared_.q, Lane());
     EndCopyGroup();
 #pragma unroll 1
     for (int step = 0; step < kStages; ++step) Load(step);
@@ -98,13 +97,6 @@ class Warp {
 
   __device__ Shared<kSize>::Own& own() const { return shared_.warps[index_]; }
 
-  __device__ __forceinline__ void LoadQueries() {
-    const int bytes = PageLayout::Of(batch_.shape).key_bytes;
-    shared_.q.template Load<kWarpSize>(
-        Lane(), bytes, [&](int row) { return row < work_.rows; },
-        [&](int row) { return work_.QueryRow(batch_, row, bytes); });
-  }
-
   __device__ int KeyOf(unsigned step) const {
     return first_key_ + static_cast<int>(step) * kStride;
   }
@@ -114,8 +106,8 @@ class Warp {
     const AttentionSequence& sequence = work_.sequence;
     const int key = KeyOf(first_step + Lane());
     const int kv_head = work_.first_head / batch_.shape.group_size();
-    found_k_ = RowsOf(KeyOrValue::kKey, batch_, sequence, kv_head, key);
-    found_v_ = RowsOf(KeyOrValue::kValue, batch_, sequence, kv_head, key);
+    found_k_ = sequence.RowsOf(batch_.kv.keys, kv_head, key);
+    found_v_ = sequence.RowsOf(batch_.kv.values, kv_head, key);
     const auto before = [&](int end) {
       return static_cast<uint32_t>((uint64_t{1} << min(max(end - key, 0), kKeys)) - 1);
     };
@@ -131,17 +123,15 @@ class Warp {
           has_padding_mask_
               ? __ballot_sync(kAllLanes, !IsPadding(work_.sequence, KeyOf(step) + Lane() % kKeys))
               : __shfl_sync(kAllLanes, found_live_, lane);
-      const auto load = [&](auto& tile, const HeadRows& found, int bytes) {
+      const auto load = [&](auto& tile, const KvView& view, const HeadRows& found) {
         // NOLINTNEXTLINE(performance-no-int-to-ptr): lanes can exchange only numbers.
         const auto* first = reinterpret_cast<const std::byte*>(
             __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(found.first), lane));
-        tile.template Load<kWarpSize>(
-            Lane(), bytes, [&](int row) { return (live >> row & 1) != 0; },
-            [&](unsigned row) { return first + row * found.stride; });
+        LoadAsync<kWarpSize>(tile, Lane(), view, {first, found.stride}, 0,
+                             [&](int row) { return (live >> row & 1) != 0; });
       };
-      const PageLayout layout = PageLayout::Of(batch_.shape);
-      load(own().stages[step % kStages].k, found_k_, layout.key_bytes);
-      load(own().stages[step % kStages].v, found_v_, layout.value_bytes);
+      load(own().stages[step % kStages].k, batch_.kv.keys, found_k_);
+      load(own().stages[step % kStages].v, batch_.kv.values, found_v_);
     }
     EndCopyGroup();
   }

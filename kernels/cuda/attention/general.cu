@@ -1,4 +1,4 @@
-// Flash attention in plain float32 arithmetic, for any dtype, head size and GPU from sm_80.
+// Flash attention in plain float32 arithmetic, for any format, head size and GPU from sm_80.
 //
 // A block of 16 x 16 threads owns one tile and walks its visible keys 64 at a time. Heads pass
 // through shared memory in slices of 64 columns, so 35 KB serves every head size.
@@ -7,13 +7,12 @@
 #include <cmath>
 #include <cstdint>
 
+#include "kernels/cuda/attention/kv_loaders.cuh"
 #include "kernels/cuda/attention/launch.h"
-#include "kernels/cuda/attention/padding.cuh"
 #include "kernels/cuda/attention/row_writer.cuh"
 #include "kernels/cuda/attention/tile_work.cuh"
 #include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/warp.cuh"
-#include "kernels/pages.h"
 
 namespace attnd::cuda {
 namespace {
@@ -32,16 +31,13 @@ __device__ int Across() { return static_cast<int>(threadIdx.x % kSide); }
 __device__ int Down() { return static_cast<int>(threadIdx.x / kSide); }
 
 // `head_of(row)` is the address of a row's head, or null for a row of zeros.
-template <int kRows, typename HeadOf>
-__device__ __forceinline__ void LoadSlice(SliceRow (&slice)[kRows], DType dtype, int pitch,
-                                          int first_column, HeadOf head_of) {
-  const int column = first_column + 4 * Across();
+template <int kRows>
+__device__ __forceinline__ void LoadSlice(SliceRow (&slice)[kRows], const KvView& view,
+                                          int first_column, auto head_of) {
 #pragma unroll
   for (int step = 0; step < kRows / kSide; ++step) {
     const int row = step * kSide + Down();
-    const void* head = head_of(row);
-    slice[row][Across()] =
-        head != nullptr && column < pitch ? LoadFour(dtype, head, column) : float4{};
+    slice[row][Across()] = LoadScalar(view, head_of(row), first_column + 4 * Across());
   }
 }
 
@@ -103,30 +99,24 @@ class Block {
  private:
   __device__ static int Row(int own) { return own * kSide + Down(); }
 
-  __device__ int64_t QueryHead(int row) const {
-    return int64_t{work_.sequence.q_row + work_.Query(row)} * shape_.q_heads + work_.Head(row);
-  }
-
   // Waits until no thread still reads shared_.right, and loads a slice of K or V there.
-  __device__ __forceinline__ void LoadKeys(KeyOrValue which, int pitch, int first_key, int column) {
+  __device__ __forceinline__ void LoadKeys(const KvView& view, int first_key, int first_column) {
     __syncthreads();
     const int kv_head = work_.first_head / shape_.group_size();
-    const HeadRows rows = RowsOf(which, batch_, work_.sequence, kv_head, first_key);
-    LoadSlice(shared_.right, shape_.dtype, pitch, column, [&](int row) {
-      return IsPadding(work_.sequence, first_key + row) ? nullptr
-                                                        : rows.first + int64_t{row} * rows.stride;
+    const HeadRows rows = work_.sequence.RowsOf(view, kv_head, first_key);
+    LoadSlice(shared_.right, view, first_column, [&](int row) {
+      return IsPadding(work_.sequence, first_key + row) ? nullptr : rows.From({0, row}).first;
     });
   }
 
   __device__ __forceinline__ void AddDots(float (&dots)[kOwnRows][kOwnKeys], int first_key,
-                                          int column) {
-    LoadKeys(KeyOrValue::kKey, shape_.key_pitch(), first_key, column);
-    LoadSlice(shared_.left, shape_.dtype, shape_.key_pitch(), column, [&](int row) {
-      return static_cast<const std::byte*>(batch_.q) +
-             QueryHead(row) * PageLayout::Of(shape_).key_bytes;
-    });
+                                          int first_column) {
+    LoadKeys(batch_.kv.keys, first_key, first_column);
+    const int bytes = HeadBytes(shape_.dtype, shape_.key_size);
+    LoadSlice(shared_.left, {.size = shape_.key_size, .dtype = shape_.dtype}, first_column,
+              [&](int row) { return work_.QueryRow(batch_, row, bytes); });
     __syncthreads();
-    const int quads = min(kSide, CeilDiv(shape_.key_size - column, 4));
+    const int quads = min(kSide, CeilDiv(shape_.key_size - first_column, 4));
 #pragma unroll 2
     for (int quad = 0; quad < quads; ++quad) {
 #pragma unroll
@@ -171,7 +161,7 @@ class Block {
 
   // A tile's values are summed on their own first, which keeps long rows accurate.
   __device__ __forceinline__ void AddValues(int slice, int first_key) {
-    LoadKeys(KeyOrValue::kValue, shape_.value_pitch(), first_key, slice * kSliceColumns);
+    LoadKeys(batch_.kv.values, first_key, slice * kSliceColumns);
     __syncthreads();
     float4 sums[kOwnRows] = {};
 #pragma unroll 2
@@ -217,8 +207,9 @@ class Block {
   float4 out_[kOwnRows][kSlices] = {};
 };
 
+// Two blocks fit at 2 slices anyway. Told so, ptxas uses all their registers, which gains 2%.
 template <int kSlices>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kSlices == 2 ? 2 : 0)
     GeneralAttention(const __grid_constant__ AttentionBatch batch, TileShape tile_shape) {
   __shared__ typename Block<kSlices>::Shared shared;
   // Raw bytes, since shared memory cannot run TileWork's constructor.

@@ -8,13 +8,11 @@
 // doing so. One's softmax thus runs while the tensor cores work for the others.
 #include <algorithm>
 #include <cstdint>
-#include <numeric>
-#include <span>
 #include <type_traits>
 
+#include "kernels/cuda/attention/kv_loaders.cuh"
 #include "kernels/cuda/attention/launch.h"
 #include "kernels/cuda/attention/online_softmax.cuh"
-#include "kernels/cuda/attention/padding.cuh"
 #include "kernels/cuda/attention/score_options.cuh"
 #include "kernels/cuda/attention/staged_bias.cuh"
 #include "kernels/cuda/attention/store_rows.cuh"
@@ -24,7 +22,6 @@
 #include "kernels/cuda/hopper/shared_tile.cuh"
 #include "kernels/cuda/hopper/sync.cuh"
 #include "kernels/cuda/hopper/wgmma.cuh"
-#include "kernels/pages.h"
 
 namespace attnd::cuda {
 namespace {
@@ -32,8 +29,6 @@ namespace {
 template <DType kDType, TileSizes kSizes>
 struct Tiles {
   static constexpr int kKeys = kSizes.keys;
-  // Paged keys come in boxes that no page boundary cuts.
-  static constexpr int kPageBox = std::gcd(kKeys, kPageTokens);
   static constexpr int kWorkStages = 3;
   static constexpr int kQueryStages = kSizes.key_size <= 128 ? 2 : 1;
   static constexpr int kKeyStages = kSizes.key_size == 64 ? 3 : 2;
@@ -44,9 +39,9 @@ struct Tiles {
   static constexpr int kThreads = (1 + kMathGroups) * kWarpgroupSize;
   // What the block starts with, redistributed in multiples of 8.
   static constexpr int kRegisters = 65536 / kSizes.blocks / kThreads / 8 * 8 * (1 + kMathGroups);
-  static constexpr int kMinLoaderRegisters = kKeys <= 64 && kRegisters >= 256 ? 56 : 24;
-  static constexpr int kMathRegisters = (kRegisters - kMinLoaderRegisters) / kMathGroups / 8 * 8;
-  static constexpr int kLoaderRegisters = kRegisters - kMathGroups * kMathRegisters;
+  static constexpr int kMinProducerRegisters = kKeys <= 64 && kRegisters >= 256 ? 56 : 24;
+  static constexpr int kMathRegisters = (kRegisters - kMinProducerRegisters) / kMathGroups / 8 * 8;
+  static constexpr int kProducerRegisters = kRegisters - kMathGroups * kMathRegisters;
   using Bias = StagedBias<kDType, kKeys>;
 
   SharedTile<kSizes.rows, kSizes.key_size> q[kQueryStages];
@@ -66,20 +61,17 @@ struct Tiles {
 
 struct Arguments {
   CUtensorMap q;
-  CUtensorMap k;
-  CUtensorMap v;
-  CUtensorMap k_pages;
-  CUtensorMap v_pages;
+  TmaLoader k;
+  TmaLoader v;
   AttentionBatch batch;
   TileShape tile;
-  PageLayout page;
   // The tiles of a last wave that would leave most blocks idle are cut into strips, one for each
   // warpgroup's rows. Blocks claim the whole tiles and then the strips.
   uint32_t whole_tiles;
   uint32_t claims;
 };
 
-// Run by one thread. It claims a tile only when the loader is near the end of the one before, as
+// Run by one thread. It claims a tile only when the producer is near the end of the one before, as
 // one claimed sooner might have found an idle block.
 template <DType kDType, TileSizes kSizes>
 __device__ __forceinline__ void PlanTiles(const Arguments& arguments,
@@ -118,11 +110,11 @@ __device__ __forceinline__ void PlanTiles(const Arguments& arguments,
 
 // Run by one thread.
 template <DType kDType, TileSizes kSizes>
-class Loader {
+class Producer {
  public:
   using Shared = Tiles<kDType, kSizes>;
 
-  __device__ Loader(const Arguments& arguments, Shared& shared)
+  __device__ Producer(const Arguments& arguments, Shared& shared)
       : arguments_(arguments), batch_(arguments.batch), shared_(shared) {}
 
   __device__ __forceinline__ void Run() {
@@ -168,36 +160,14 @@ class Loader {
     Barrier& arrival = shared_.k_ring.Reserve(number);
     const uint32_t stage = shared_.k_ring.Stage(number);
     shared_.steps[stage] = step;
-    Load<KeyOrValue::kKey>(shared_.k[stage], work.sequence, key, arrival);
+    arguments_.k.Load(shared_.k[stage], work.sequence, kv_head_, key, arrival);
     return next;
   }
 
   __device__ __forceinline__ void LoadValues(const TileWork& work, int key) {
     Barrier& arrival = shared_.v_ring.Reserve(key_tile_);
-    Load<KeyOrValue::kValue>(shared_.v[shared_.v_ring.Stage(key_tile_++)], work.sequence, key,
-                             arrival);
-  }
-
-  template <KeyOrValue kWhich, typename Tile>
-  __device__ __forceinline__ void Load(Tile& tile, const AttentionSequence& sequence, int key,
-                                       Barrier& arrival) {
-    constexpr bool kIsKey = kWhich == KeyOrValue::kKey;
-    if (sequence.pages == nullptr) {
-      tile.Load(kIsKey ? arguments_.k : arguments_.v, sequence.kv_row + key, kv_head_, arrival);
-      return;
-    }
-    const int64_t start =
-        kIsKey ? arguments_.page.KeyStart(kv_head_) : arguments_.page.ValueStart(kv_head_);
-    const auto head = static_cast<int32_t>(static_cast<uint64_t>(start) / kPoolUnit);
-    arrival.ArriveExpecting(sizeof(tile));
-#pragma unroll 1
-    for (int row = 0; row < kKeys; row += Shared::kPageBox) {
-      const int32_t page = sequence.PageOf(key + row);
-      // kNoPage lies outside the map, and so reads as zeros.
-      tile.LoadRows(row, kIsKey ? arguments_.k_pages : arguments_.v_pages,
-                    (key + row) & (kPageTokens - 1), page == kNoPage ? kNoPage : page + head,
-                    arrival);
-    }
+    arguments_.v.Load(shared_.v[shared_.v_ring.Stage(key_tile_++)], work.sequence, kv_head_, key,
+                      arrival);
   }
 
   const Arguments& arguments_;
@@ -431,8 +401,8 @@ __global__ void __launch_bounds__((Tiles<kDType, Entry::kSizes>::kThreads), Entr
 
   const int warp = Uniform(static_cast<int>(threadIdx.x / kWarpSize));
   if (warp < 4) {
-    GiveUpRegisters<Shared::kLoaderRegisters>();
-    if (warp == 0 && ElectOne()) Loader<kDType, kSizes>(arguments, shared).Run();
+    GiveUpRegisters<Shared::kProducerRegisters>();
+    if (warp == 0 && ElectOne()) Producer<kDType, kSizes>(arguments, shared).Run();
     if (warp == 1 && ElectOne()) PlanTiles(arguments, shared);
   } else {
     ClaimRegisters<Shared::kMathRegisters>();
@@ -445,25 +415,14 @@ cudaError_t Launch(const AttentionBatch& batch, int blocks, cudaStream_t stream)
   constexpr TileSizes kSizes = Entry::kSizes;
   using Shared = Tiles<kDType, kSizes>;
   const AttentionShape& shape = batch.shape;
-  Arguments arguments = {
-      .batch = batch, .tile = PackHeads(shape, kSizes.rows), .page = PageLayout::Of(shape)};
+  Arguments arguments = {.batch = batch, .tile = PackHeads(shape, kSizes.rows)};
   const HeadTensor q = {batch.q, batch.q_rows, shape.q_heads, shape.key_size, shape.key_pitch()};
-  HeadTensor k = {batch.k, batch.kv_rows, shape.kv_heads, shape.key_size, shape.key_pitch()};
-  HeadTensor v = {batch.v, batch.kv_rows, shape.kv_heads, shape.value_size, shape.value_pitch()};
-  // A tensor map cannot be empty. With no keys, all that is loaded through these is padding.
-  if (batch.kv_rows == 0) k = v = q;
-  const auto map_pages = [&](int32_t size, int32_t pitch, CUtensorMap& map) {
-    if (batch.pool == nullptr) return cudaSuccess;
-    return MakePageMap(std::span(batch.pool, batch.pool_bytes), size, pitch, Shared::kPageBox, map);
-  };
   static_assert(kSizes.blocks * (sizeof(Shared) + 1024) <= kMaxSharedBytes + 1024);
 
   for (const cudaError_t error :
        {MakeTensorMap(q, arguments.tile.queries, arguments.tile.heads, arguments.q),
-        MakeTensorMap(k, Shared::kKeys, 1, arguments.k),
-        MakeTensorMap(v, Shared::kKeys, 1, arguments.v),
-        map_pages(shape.key_size, shape.key_pitch(), arguments.k_pages),
-        map_pages(shape.value_size, shape.value_pitch(), arguments.v_pages)}) {
+        arguments.k.Init(batch.kv.keys, batch, q, Shared::kKeys),
+        arguments.v.Init(batch.kv.values, batch, q, Shared::kKeys)}) {
     if (error != cudaSuccess) return error;
   }
   const int tail = batch.tile_count % blocks;

@@ -50,9 +50,16 @@ inline constexpr std::array<TileSizes, 6> kAmpereSizes = {{{64, 64, 128, 64, 3},
                                                            {256, 256, 64, 64, 2},
                                                            {576, 512, 32, 16, 2}}};
 
+// Whether the TMA and cp.async loaders take a shape's format.
+inline bool FeedsTensorCores(const AttentionShape& shape) {
+  const DType dtype = shape.dtype;
+  return dtype != DType::kFloat32 && shape.format.key_dtype == dtype &&
+         shape.format.value_dtype == dtype;
+}
+
 // The entry for a shape, or null.
 inline const TileSizes* FindSizes(std::span<const TileSizes> table, const AttentionShape& shape) {
-  if (shape.dtype == DType::kFloat32) return nullptr;
+  if (!FeedsTensorCores(shape)) return nullptr;
   const auto found = std::ranges::find_if(table, [&](const TileSizes& sizes) {
     return shape.key_size <= sizes.key_size && shape.value_size <= sizes.value_size;
   });

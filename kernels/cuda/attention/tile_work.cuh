@@ -195,6 +195,15 @@ struct TileWork {
     return static_cast<const std::byte*>(batch.q) +
            (token * batch.shape.q_heads + Head(row)) * bytes;
   }
+  // Starts copying 16-bit queries into a WarpTile.
+  template <int kThreads>
+  __device__ __forceinline__ void LoadQueries(const AttentionBatch& batch, auto& tile,
+                                              int thread) const {
+    const int bytes = 2 * RoundUp(batch.shape.key_size, 8);
+    tile.template Load<kThreads>(
+        thread, bytes, [&](int row) { return row < rows; },
+        [&](int row) { return QueryRow(batch, row, bytes); });
+  }
 };
 
 // The options that differ from row to row and are slow to work out.

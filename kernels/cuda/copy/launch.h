@@ -4,13 +4,12 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
-#include <cstdint>
 
-#include "kernels/copy.h"
+#include "kernels/store.h"
 
 namespace attnd::cuda {
 
-cudaError_t LaunchCopies(const Copy* copies, int32_t count, cudaStream_t stream);
+cudaError_t LaunchStore(const StoreTile* tiles, size_t count, cudaStream_t stream);
 
 // Between device and pinned memory, both aligned to 16 bytes.
 inline constexpr size_t kMaxSmallCopyBytes = size_t{64} << 10;

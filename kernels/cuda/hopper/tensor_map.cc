@@ -2,8 +2,6 @@
 
 #include <array>
 
-#include "kernels/pages.h"
-
 namespace attnd::cuda {
 namespace {
 
@@ -45,11 +43,10 @@ cudaError_t MakeTensorMap(const HeadTensor& tensor, int box_rows, int box_heads,
   return MakeMap(tensor, {head_bytes, head_bytes * tensor.heads}, box_rows, box_heads, map);
 }
 
-cudaError_t MakePageMap(std::span<const std::byte> pool, int32_t size, int32_t pitch, int box_rows,
-                        CUtensorMap& map) {
-  const auto units = static_cast<int32_t>(std::ssize(pool) / kPoolUnit);
-  return MakeMap({pool.data(), kPageTokens, units, size, pitch},
-                 {kPoolUnit, pitch * sizeof(uint16_t)}, box_rows, 1, map);
+cudaError_t MakePageMap(const KvView& view, int64_t pool_bytes, int box_rows, CUtensorMap& map) {
+  const auto units = static_cast<int32_t>(pool_bytes / kPoolUnit);
+  return MakeMap({view.pages, kPageTokens, units, view.size, view.head_bytes / 2},
+                 {kPoolUnit, static_cast<cuuint64_t>(view.head_bytes)}, box_rows, 1, map);
 }
 
 }  // namespace attnd::cuda

@@ -4,9 +4,9 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
-#include <cstddef>
 #include <cstdint>
-#include <span>
+
+#include "kernels/pages.h"
 
 namespace attnd::cuda {
 
@@ -26,10 +26,9 @@ struct HeadTensor {
 // as zero, which pads a head up to a kernel's size at no cost.
 cudaError_t MakeTensorMap(const HeadTensor& tensor, int box_rows, int box_heads, CUtensorMap& map);
 
-// Describes every page that could lie in `pool`, for copies of box_rows x kPanelColumns. A "head"
-// is then the unit of the pool at which one starts, and a row is a token of its page.
-cudaError_t MakePageMap(std::span<const std::byte> pool, int32_t size, int32_t pitch, int box_rows,
-                        CUtensorMap& map);
+// Describes every page that `view` could have, for copies of box_rows x kPanelColumns. A "head" is
+// then the unit of the pool at which one starts, and a row is a token of its page.
+cudaError_t MakePageMap(const KvView& view, int64_t pool_bytes, int box_rows, CUtensorMap& map);
 
 }  // namespace attnd::cuda
 

@@ -58,8 +58,8 @@ class AttentionLayout {
       problems[job].sequences =
           Sequences<AttentionSequence>([this, job](Visit visit) { MakeSequences(job, visit); });
     }
-    copies_.Upload();
-    copies_.AddLaunch(*device_);
+    ABSL_RETURN_IF_ERROR(copies_.Upload(*device_));
+    copies_.AddLaunch();
     ABSL_ASSIGN_OR_RETURN(KernelPlan plan, device_->kernels().Plan(problems, builder_->planning()));
     builder_->AddKernels(std::move(plan));
     return absl::OkStatus();
@@ -137,16 +137,15 @@ class AttentionLayout {
   }
 
   void AddCaches(int32_t job, const AttentionProblem& tensors) {
-    const PageLayout page = PageLayout::Of(jobs_[job]->shape);
-    const auto bytes = [](const InputView& view) {
-      return static_cast<std::byte*>(const_cast<void*>(view.data));
-    };
-    const KeyRows rows = {bytes(tensors.k), bytes(tensors.v)};
     int64_t kv_row = places_[job].kv_row;
+    const auto row_of = [&](const InputView& view) {
+      return static_cast<std::byte*>(const_cast<void*>(view.data)) +
+             kv_row * view.heads * HeadBytes(view.dtype, view.size);
+    };
     places_[job].pages.reserve(jobs_[job]->sequence_count);
     jobs_[job]->ForEachSequenceOn(*device_, [&](const RequestSequence& request) {
       places_[job].pages.push_back(copies_.UploadTable(request.cache->keys()));
-      copies_.Append(*request.cache, rows.From(kv_row, page));
+      copies_.Append(*request.cache, {row_of(tensors.k), row_of(tensors.v)});
       if (!jobs_[job]->shares_keys()) kv_row += request.keys.count;
     });
   }

@@ -112,7 +112,8 @@ class RowChecker {
     if (!options.alibi_slopes.empty()) sequence.alibi_slopes = options.alibi_slopes.data();
     if (!options.sinks.empty()) sequence.sinks = options.sinks.data();
     if (row.sequence->mask != kNoMask) sequence.mask = LoadMaskRow(row);
-    const AttentionBatch batch = {.shape = shape_, .q = q_.data(), .k = k_.data(), .v = v_.data()};
+    const AttentionBatch batch = {
+        .shape = shape_, .q = q_.data(), .kv = shape_.page().Views(k_.data(), v_.data(), nullptr)};
     const std::vector<Score> scores = reference::ScoreRow(batch, sequence, row.query, row.head);
     const double lse = reference::WeighValues(batch, sequence, row.head, scores, expected_);
 

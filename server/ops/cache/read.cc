@@ -39,8 +39,8 @@ absl::Status PlanReads(std::span<const ValidRead* const> jobs, const Device& dev
     builder.Align(kRowAlignment);
   }
   builder.BeginInputs();
-  copies.Upload();
-  copies.AddLaunch(device);
+  ABSL_RETURN_IF_ERROR(copies.Upload(device));
+  copies.AddLaunch();
   builder.NameKernels(jobs.size(), "copy");
   return absl::OkStatus();
 }

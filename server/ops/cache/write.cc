@@ -56,8 +56,8 @@ absl::Status PlanWrites(std::span<const ValidWrite* const> problems, const Devic
       }
     });
   }
-  copies.Upload();
-  copies.AddLaunch(device);
+  ABSL_RETURN_IF_ERROR(copies.Upload(device));
+  copies.AddLaunch();
   builder.NameKernels(problems.size(), "copy");
   return absl::OkStatus();
 }

@@ -1,62 +1,88 @@
 #ifndef ATTND_SERVER_OPS_COMMON_COPY_LIST_H_
 #define ATTND_SERVER_OPS_COMMON_COPY_LIST_H_
 
-#include <cstddef>
-#include <cstdint>
+#include <array>
+#include <memory>
+#include <utility>
 #include <vector>
 
-#include "kernels/copy.h"
+#include "absl/status/status_macros.h"
 #include "server/device/device.h"
 #include "server/engine/plan_builder.h"
 #include "server/store/transaction.h"
 
 namespace attnd::ops {
 
-// Keys and values in a batch's memory, each as [tokens, heads, pitch].
-struct KeyRows {
-  std::byte* k = nullptr;
-  std::byte* v = nullptr;
-
-  KeyRows From(int64_t token, const PageLayout& page) const {
-    return {k + token * page.heads * page.key_bytes, v + token * page.heads * page.value_bytes};
-  }
-};
-
 // A batch's way to the pool: where its pages lie, which pins them until it ends, and one launch of
-// copies between them and its memory. A dry run comes before a call has its pages, and only counts.
+// the store kernel. A dry run comes before a call has its pages, and so names none.
 class CopyList {
  public:
+  // Keys and then values in a batch's memory, each as [tokens, heads, pitch].
+  using Rows = std::array<std::byte*, 2>;
+
   explicit CopyList(engine::PlanBuilder& builder) : builder_(&builder) {}
 
   // Null for no page, and in a dry run.
-  std::byte* Address(const store::PageRef& page);
+  std::byte* Address(const store::PageRef& page) {
+    return builder_->dry_run() ? nullptr : pins().Address(page);
+  }
   // Puts the layer's page table among the inputs.
-  const int32_t* UploadTable(const store::KeyLayer& layer);
+  const int32_t* UploadTable(const store::KeyLayer& layer) {
+    std::vector<int32_t> table;
+    if (!builder_->dry_run()) {
+      table.reserve(layer.kept().pages());
+      pins().Resolve(layer.earlier_pages(), table);
+      pins().Resolve({&layer.last, 1}, table);
+    }
+    return builder_->UploadTable(builder_->Keep(std::move(table)), layer.kept().pages());
+  }
 
   // Writes the tokens that `use` takes in, and fills a page that replaces a shared one.
-  void Append(const store::CacheUse& use, KeyRows rows);
-  void Gather(const store::KeyLayer& layer, KeyRange positions, KeyRows rows);
+  void Append(const store::CacheUse& use, Rows rows) {
+    const store::KeyLayer& old = use.old_keys();
+    if (use.stored || use.keys().length == old.length) return;
+    problem_.appends.push_back({TokensOf(use.keys(), {old.length, use.keys().length}, rows)});
+    if (use.owns_last_page || !old.last || old.length % kPageTokens == 0) return;
+    problem_.appends.back().copy_from =
+        builder_->dry_run() ? 0 : TokensOf(old, {old.length - 1, old.length}, {}).pages[0];
+  }
+  void Gather(const store::KeyLayer& layer, KeyRange positions, Rows rows) {
+    problem_.reads.push_back(TokensOf(layer, positions, rows));
+  }
   // Both sides have room for `bytes` rounded up to kRowAlignment.
-  void Contiguous(std::byte* from, std::byte* to, int64_t bytes);
+  void Contiguous(std::byte* from, std::byte* to, int64_t bytes) {
+    problem_.state_copies.push_back({from, to, bytes / int64_t{sizeof(float)}});
+  }
 
-  // Puts the list among the inputs, once it is whole.
-  void Upload();
-  // After that. It does nothing if there are no copies.
-  void AddLaunch(const Device& device) const;
+  // Plans the list once it is whole, and puts its tables among the inputs.
+  absl::Status Upload(const Device& device) {
+    problem_.pool = device.cache_memory();
+    ABSL_ASSIGN_OR_RETURN(plan_, device.kernels().Plan(problem_, builder_->planning()));
+    workspace_ = builder_->AddWorkspace(plan_);
+    return absl::OkStatus();
+  }
+  // After that. It adds no launch if there is nothing to move.
+  void AddLaunch() { builder_->AddLaunches(std::move(plan_), workspace_); }
 
  private:
-  enum class Direction : bool { kToPages, kFromPages };
-
-  store::Pins& pins();
-  void AddRows(const store::KeyLayer& layer, KeyRange positions, KeyRows rows, Direction direction);
-  void CountRows(const store::KeyLayer& layer, KeyRange positions);
+  store::Pins& pins() {
+    if (pins_ == nullptr) builder_->Hold(pins_ = std::make_shared<store::Pins>());
+    return *pins_;
+  }
+  StoreProblem::Tokens TokensOf(const store::KeyLayer& layer, KeyRange positions, Rows rows) {
+    std::vector<int32_t> pages;
+    for (int32_t i = 0; !builder_->dry_run() && i < positions.pages(); ++i) {
+      pins().Resolve({&layer.PageOf(positions.begin + i * kPageTokens), 1}, pages);
+    }
+    return {layer.format.layout(), positions, std::move(pages),
+            layer.format.dtype,    rows[0],   rows[1]};
+  }
 
   engine::PlanBuilder* builder_;
-  store::Pins* pins_ = nullptr;
-  std::vector<Copy> copies_;
-  int64_t count_ = 0;
-  int64_t moved_bytes_ = 0;
-  const Copy* on_device_ = nullptr;
+  std::shared_ptr<store::Pins> pins_;
+  StoreProblem problem_;
+  KernelPlan plan_;
+  std::byte* workspace_ = nullptr;
 };
 
 }  // namespace attnd::ops

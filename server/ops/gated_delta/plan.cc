@@ -42,10 +42,10 @@ class GatedDeltaLayout {
       problems[job].sequences =
           Sequences<GatedDeltaSequence>([this, job](Visit visit) { MakeSequences(job, visit); });
     }
-    copies_.Upload();
+    ABSL_RETURN_IF_ERROR(copies_.Upload(*device_));
     ABSL_ASSIGN_OR_RETURN(KernelPlan plan, device_->kernels().Plan(problems, builder_->planning()));
     builder_->AddKernels(std::move(plan));
-    copies_.AddLaunch(*device_);
+    copies_.AddLaunch();
     return absl::OkStatus();
   }
 
