@@ -62,7 +62,7 @@ class Connection {
   // These need mutex_.
   absl::Status Charge();
   void SetPending(int64_t bytes);
-  void End(OpenCall& call, const absl::Status& status);
+  static void End(OpenCall& call, const absl::Status& status);
   void Refuse(const absl::Status& status);
   void CheckWait(OpenCall& call, absl::Duration elapsed);
   void CheckPending(absl::Duration elapsed);

@@ -48,7 +48,8 @@ class ObservedEndpoint final : public EventEngine::Endpoint {
   using Callback = absl::AnyInvocable<void(absl::Status)>;
 
   // Null if `on_accept` wants none of it.
-  static std::unique_ptr<Endpoint> Wrap(std::shared_ptr<Endpoint> real, const OnAccept& on_accept) {
+  static std::unique_ptr<Endpoint> Wrap(const std::shared_ptr<Endpoint>& real,
+                                        const OnAccept& on_accept) {
     static std::atomic<uint64_t> last_id = 0;
     const uint64_t id = ++last_id;
     auto wrapper = std::make_unique<ObservedEndpoint>(real, id);
