@@ -65,10 +65,10 @@ double Attend(const v1::Tensor& q, const v1::Tensor& k, const v1::Tensor& v, int
   sequence.kv_row = 0;
   sequence.scale = 1 / std::sqrt(static_cast<float>(size));
   out.resize(size);
-  return reference::AttendRow({.shape = {DType::kFloat32, 1, 1, size, size},
+  const AttentionShape shape = {DType::kFloat32, 1, 1, size, size};
+  return reference::AttendRow({.shape = shape,
                                .q = query.data(),
-                               .k = keys.data(),
-                               .v = values.data()},
+                               .kv = shape.page().Views(keys.data(), values.data(), nullptr)},
                               sequence, 0, 0, out);
 }
 

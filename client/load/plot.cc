@@ -117,30 +117,30 @@ std::string EscapeHtml(std::string_view text) {
 }
 
 std::string PlotAsHtml(Plot plot) {
-  double most_x = 0;
-  double most_y = 0;
+  double max_x = 0;
+  double max_y = 0;
   // Such as callers or requests, which no tick should split.
   bool whole_x = true;
   bool whole_y = true;
-  double least_y = std::numeric_limits<double>::infinity();
+  double min_y = std::numeric_limits<double>::infinity();
   for (Series& series : plot.series) {
     if (plot.logarithmic)
       std::erase_if(series.points, [](auto point) { return point.second <= 0; });
     for (const auto& [x, y] : series.points) {
-      most_x = std::max(most_x, x);
-      most_y = std::max(most_y, y);
+      max_x = std::max(max_x, x);
+      max_y = std::max(max_y, y);
       whole_x = whole_x && x == std::round(x);
       whole_y = whole_y && y == std::round(y);
-      least_y = std::min(least_y, y);
+      min_y = std::min(min_y, y);
     }
   }
-  if (least_y > most_y) return "";
+  if (min_y > max_y) return "";
 
   Axis x_axis = {.first_pixel = kLeft, .last_pixel = kRight};
   for (size_t i = 0; i < plot.x_names.size(); ++i) x_axis.ticks.push_back(static_cast<double>(i));
-  if (plot.x_names.empty()) x_axis.ticks = LinearTicks(most_x, whole_x);
+  if (plot.x_names.empty()) x_axis.ticks = LinearTicks(max_x, whole_x);
   const Axis y_axis = {
-      plot.logarithmic ? LogarithmicTicks(least_y, most_y) : LinearTicks(most_y, whole_y),
+      plot.logarithmic ? LogarithmicTicks(min_y, max_y) : LinearTicks(max_y, whole_y),
       plot.logarithmic, kBottom, kTop};
 
   std::string lines;

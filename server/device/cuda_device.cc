@@ -173,7 +173,7 @@ class CudaSlot final : public Slot {
     return absl::OkStatus();
   }
 
-  // A kernel follows another sooner than a copy engine does, unless other slots' kernels fill the
+  // A kernel follows another sooner than DMA does, unless other slots' kernels fill the
   // GPU.
   absl::Status QueueCopy(std::byte* to, const std::byte* from, size_t bytes) {
     const bool aligned =
@@ -187,7 +187,7 @@ class CudaSlot final : public Slot {
     return absl::OkStatus();
   }
 
-  // In pieces, between which other slots' small copies get their turn at the copy engine.
+  // In pieces, between which other slots' small copies get their turn at DMA.
   absl::Status QueuePinned(std::byte* to, const std::byte* from, size_t bytes) {
     ABSL_RETURN_IF_ERROR(BeginQueueing());
     pinned_bytes_ += bytes;
