@@ -49,21 +49,23 @@ absl::Status Admission::Ticket::Resize(int64_t bytes) {
   return status;
 }
 
-absl::Status Admission::SetArriving(ConnectionQuota& quota, int64_t bytes,
+absl::Status Admission::SetArriving(ConnectionQuota& quota, Arriving arriving,
                                     int64_t max_message_bytes) {
   const std::scoped_lock lock(mutex_);
   const int64_t limit = limits_.in_flight_bytes;
-  const int64_t more = bytes - quota.arriving_bytes;
-  const bool exempt = limit < 2 * max_message_bytes && arriving_bytes_ + more <= max_message_bytes;
-  const bool holds_little = quota.held.bytes + bytes <= limit / kLittleParts;
-  if (more > 0 && !exempt && taken_.bytes + more > (holds_little ? limit : ThreeQuarters(limit))) {
-    return Full("this connection has sent ", bytes, " bytes of unfinished messages, and requests ",
-                "hold ", taken_.bytes, " of the limit of ", limit, " (--max-in-flight-bytes)",
+  const int64_t taken = taken_.bytes + arriving_.doubtful;
+  const int64_t more = arriving.bytes - quota.arriving.bytes;
+  const bool exempt = limit < 2 * max_message_bytes && arriving_.bytes + more <= max_message_bytes;
+  const bool holds_little = quota.held.bytes + arriving.bytes <= limit / kLittleParts;
+  if (more > 0 && !exempt && taken + more > (holds_little ? limit : ThreeQuarters(limit))) {
+    return Full("this connection has sent ", arriving.bytes, " bytes of unfinished messages, and ",
+                "requests hold ", taken, " of the limit of ", limit, " (--max-in-flight-bytes)",
                 holds_little ? "" : ", whose last quarter is kept for others");
   }
-  quota.arriving_bytes = bytes;
-  arriving_bytes_ += more;
-  taken_.bytes += more;
+  const int64_t more_doubtful = arriving.doubtful - quota.arriving.doubtful;
+  quota.arriving = arriving;
+  arriving_ = {arriving_.bytes + more, arriving_.doubtful + more_doubtful};
+  taken_.bytes += more - more_doubtful;
   return absl::OkStatus();
 }
 
@@ -143,7 +145,7 @@ bool Admission::WaitUntilEmpty(absl::Duration timeout) {
 
 Claim Admission::taken() const {
   const std::scoped_lock lock(mutex_);
-  return taken_;
+  return {taken_.bytes + arriving_.doubtful, taken_.places, taken_.microseconds};
 }
 
 }  // namespace attnd::engine

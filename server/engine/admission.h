@@ -21,11 +21,22 @@ struct Claim {
   int64_t microseconds = 0;
 };
 
+// What a connection has sent of messages that are not whole yet.
+struct Arriving {
+  int64_t bytes = 0;
+  // Those of them that may belong to calls which have failed, and so have been thrown away. They
+  // hold back further uploads, but not a request that is ready: under overload, refusals would else
+  // cause more refusals until nothing was served.
+  int64_t doubtful = 0;
+
+  bool operator==(const Arriving&) const = default;
+};
+
 // What the requests of one connection have taken, so that it cannot starve the others.
 struct ConnectionQuota {
   // These two belong to the Admission's lock.
   Claim held;
-  int64_t arriving_bytes = 0;
+  Arriving arriving;
   // The Batcher's: the earliest turn that its next job can have.
   double next_turn = 0;
 };
@@ -68,10 +79,10 @@ class Admission {
   absl::StatusOr<std::unique_ptr<Ticket>> Admit(const Claim& claim,
                                                 std::shared_ptr<ConnectionQuota> quota);
 
-  // Says how much a connection has sent of messages that are not whole yet. Less always succeeds.
+  // Less always succeeds.
   // A budget too small for two messages of `max_message_bytes` can be passed by one, whose sender
   // is then told whether it could ever fit.
-  absl::Status SetArriving(ConnectionQuota& quota, int64_t bytes, int64_t max_message_bytes);
+  absl::Status SetArriving(ConnectionQuota& quota, Arriving arriving, int64_t max_message_bytes);
 
   // From now on, Admit answers `refusal`. The first one stays.
   void Close(const absl::Status& refusal);
@@ -91,9 +102,9 @@ class Admission {
   std::condition_variable empty_;
   absl::Status refusal_;
   int64_t tickets_ = 0;
-  // With the arriving bytes.
+  // With the arriving bytes that are not doubtful.
   Claim taken_;
-  int64_t arriving_bytes_ = 0;
+  Arriving arriving_;
 };
 
 }  // namespace attnd::engine

@@ -85,5 +85,18 @@ TEST_F(Fairness, NewcomerWaitsForOneOfAGreedyConnectionsJobsAndNotAll) {
   EXPECT_EQ(order, "aXbYcde");
 }
 
+TEST(Arriving, DoubtfulBytesHoldBackUploadsButNoReadyRequest) {
+  engine::Admission admission({.in_flight_bytes = 1000});
+  ConnectionQuota refused;
+  ConnectionQuota other;
+  ASSERT_EQ(admission.SetArriving(refused, {.bytes = 700, .doubtful = 700}, 100), absl::OkStatus());
+  EXPECT_EQ(admission.taken().bytes, 700);
+  EXPECT_TRUE(absl::IsResourceExhausted(admission.SetArriving(other, {.bytes = 100}, 100)));
+  EXPECT_TRUE(admission.Admit({.bytes = 400}, nullptr).ok());
+
+  ASSERT_EQ(admission.SetArriving(refused, {.bytes = 700}, 100), absl::OkStatus());
+  EXPECT_TRUE(absl::IsResourceExhausted(admission.Admit({.bytes = 400}, nullptr).status()));
+}
+
 }  // namespace
 }  // namespace attnd::ops

@@ -115,10 +115,15 @@ void Connection::Detach() {
 }
 
 absl::Status Connection::Charge() {
-  const int64_t bytes = std::max<int64_t>(0, pending_ - reserved_) / kChargeUnit * kChargeUnit;
-  if (bytes == charged_ || admission_ == nullptr) return absl::OkStatus();
-  absl::Status status = admission_->SetArriving(quota_, bytes, kMessageBytes);
-  if (status.ok()) charged_ = bytes;
+  const auto units = [&](int64_t bytes) {
+    return std::max<int64_t>(0, bytes - reserved_) / kChargeUnit * kChargeUnit;
+  };
+  // After a failure, only bytes that outlast the usual write-off are taken to be real.
+  const int64_t lasting = period_ >= kPause ? min_pending_ : 0;
+  const engine::Arriving now = {units(pending_), aborted_ ? units(pending_) - units(lasting) : 0};
+  if (now == charged_ || admission_ == nullptr) return absl::OkStatus();
+  absl::Status status = admission_->SetArriving(quota_, now, kMessageBytes);
+  if (status.ok()) charged_ = now;
   return status;
 }
 
@@ -148,11 +153,10 @@ void Connection::Refuse(const absl::Status& status) {
   if (calls_.empty()) RunSoon(socket_.close);
   for (OpenCall* call : calls_) {
     const Wait wait = call->wait();
-    const bool sends_unread = call->is_stream_ && wait == Wait::kReader &&
-                              call->wait_ == call->wait_at_last_sweep_ && call->waited_ >= kPause;
-    if (wait == Wait::kRequest || wait == Wait::kNextStep || call->upload_.paused) {
+    const bool stuck = call->wait_ == call->wait_at_last_sweep_ && call->waited_ >= kPause;
+    if (wait == Wait::kRequest || wait == Wait::kNextStep || (wait == Wait::kPayload && stuck)) {
       End(*call, status);
-    } else if (sends_unread) {
+    } else if (call->is_stream_ && wait == Wait::kReader && stuck) {
       // Its last step has been made, so this must not pass for a refusal.
       End(*call, absl::UnavailableError(status.message()));
     }

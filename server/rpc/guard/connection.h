@@ -82,7 +82,7 @@ class Connection {
   // Since the last call ended, if there has been one.
   std::optional<absl::Duration> quiet_;
   int64_t pending_ = 0;
-  int64_t charged_ = 0;
+  engine::Arriving charged_;
   // The sum of the calls' own.
   int64_t reserved_ = 0;
   // The least that has been pending in a period, which ends when those bytes are written off.
