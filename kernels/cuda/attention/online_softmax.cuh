@@ -14,8 +14,7 @@ class OnlineSoftmax {
  public:
   __device__ explicit OnlineSoftmax(float unit = 1) : log2_unit_(unit * kLog2E) {}
 
-  // Turns scores into weights. If `biased`, a score may be as large as a float holds; otherwise it
-  // must be under about 1e8.
+  // Turns scores into weights. If `biased`, they may differ by little though they are huge.
   template <int kKeys>
   __device__ __forceinline__ void Weigh(Fragment<kKeys>& scores, bool biased) {
     FindMax(scores, biased);
@@ -32,9 +31,10 @@ class OnlineSoftmax {
       const float old_max = max_[half];
       const bool moves = (tile_max - old_max) * log2_unit_ > kSlack;
       if (moves) max_[half] = tile_max;
-      const float drop = biased && IsHuge(fmaxf(fabsf(old_max), fabsf(tile_max)))
-                             ? (old_max - tile_max) * log2_unit_
-                             : __fmul_rn(old_max, log2_unit_) + Exponent(half);
+      const float size = fmaxf(fabsf(old_max), fabsf(tile_max));
+      const bool subtracts_first = biased ? IsHuge(size) : IsCoarse(size);
+      const float drop = subtracts_first ? (old_max - tile_max) * log2_unit_
+                                         : __fmul_rn(old_max, log2_unit_) + Exponent(half);
       shrink_[half] = moves ? FastExp2(drop) : 1;
       sum_[half] *= shrink_[half];
     }
@@ -48,11 +48,16 @@ class OnlineSoftmax {
 
   template <int kKeys>
   __device__ __forceinline__ void Exponentiate(Fragment<kKeys>& scores, bool biased) {
-    float exponent[2] = {Exponent(0), Exponent(1)};
+    // Times a power of two the maximum is exact, and times the real unit its rounding error could
+    // overflow a weight. Scores so coarse cannot tell the two units apart. This needs no branch.
+    const float exact_unit = __uint_as_float(__float_as_uint(log2_unit_) & 0x7F800000U);
+    const float unit[2] = {!biased && IsCoarse(Base(0)) ? exact_unit : log2_unit_,
+                           !biased && IsCoarse(Base(1)) ? exact_unit : log2_unit_};
+    float exponent[2] = {-__fmul_rn(Base(0), unit[0]), -__fmul_rn(Base(1), unit[1])};
     if (biased && IsHuge(Base(0))) exponent[0] = 0;
     if (biased && IsHuge(Base(1))) exponent[1] = 0;
     scores.ForEach([&](float& score, int half, int /*i*/) {
-      score = FastExp2(fmaf(score, log2_unit_, exponent[half]));
+      score = FastExp2(fmaf(score, unit[half], exponent[half]));
       sum_[half] += score;
     });
   }
@@ -90,6 +95,8 @@ class OnlineSoftmax {
 
   // Such a maximum is subtracted before the scaling, at the cost of an instruction for each score.
   __device__ bool IsHuge(float max) const { return fabsf(max) * log2_unit_ > 256; }
+  // Neighbouring floats then differ 256-fold in weight.
+  __device__ bool IsCoarse(float max) const { return fabsf(max) * log2_unit_ > 0x1p26F; }
 
   // While a row has seen no key, subtracting its maximum would give NaN.
   __device__ float Base(int half) const { return max_[half] == -INFINITY ? 0 : max_[half]; }
