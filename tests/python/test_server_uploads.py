@@ -161,6 +161,13 @@ def test_a_cancelled_upload_soon_stops_counting_beside_another_open_call(path):
         other.cancel()
 
 
+def test_of_many_large_uploads_on_one_connection_some_are_served():
+    body = attention(keys=4 * MIB).SerializeToString()
+    with budgeted("128MiB") as server, connect(server.address) as channel:
+        calls = [channel.unary_unary(UNARY).future(body, timeout=60) for _ in range(12)]
+        assert {each.code().name for each in calls} == {"OK", "RESOURCE_EXHAUSTED"}
+
+
 def test_a_message_that_can_never_fit_a_small_budget_is_told_so():
     with budgeted("1MiB") as server, connect(server.address) as channel:
         refusal = call(channel, "Attention", attention(keys=MIB))[1]

@@ -15,6 +15,10 @@ constexpr int64_t kChargeUnit = 32 << 10;
 constexpr int64_t kStalledBytes = 2 * kChargeUnit;
 // An upload whose next MiB takes longer has paused.
 constexpr absl::Duration kPause = absl::Seconds(1);
+// Even on a busy server, gRPC shows a call this soon after its first bytes.
+constexpr absl::Duration kClaimTime = absl::Milliseconds(500);
+// An upload that is spared may be counted for less than it has sent.
+constexpr absl::Duration kMaxSparedTime = absl::Seconds(5);
 // How long a peer goes on sending a call that has ended.
 constexpr absl::Duration kDiscardTime = absl::Seconds(2);
 
@@ -30,6 +34,7 @@ Connection::Connection(Socket socket, engine::Admission& admission, Metrics& met
 void Connection::Add(OpenCall& call) {
   const std::scoped_lock lock(mutex_);
   calls_.insert(&call);
+  call.number_ = ++last_number_;
   // Its first bytes are read just before it is shown to us.
   if (period_ == absl::ZeroDuration()) call.old_wait_ = 1;
 }
@@ -98,6 +103,8 @@ void Connection::Sweep(absl::Duration elapsed) {
   for (OpenCall* call : calls_) CheckWait(*call, elapsed);
   if (discarding()) SetPending(0);
   if (quiet_) *quiet_ += elapsed;
+  unclaimed_ =
+      calls_.empty() && pending_ >= kChargeUnit ? unclaimed_ + elapsed : absl::ZeroDuration();
   period_ += elapsed;
   CheckPending(elapsed);
   if (const absl::Status charged = Charge(); !charged.ok()) Refuse(charged);
@@ -149,19 +156,37 @@ void Connection::End(OpenCall& call, const absl::Status& status) {
 
 // Nothing says whose the bytes are. Calls that have been admitted and are moving go on.
 void Connection::Refuse(const absl::Status& status) {
-  // Then they are for health checks or reflection, whose calls are gRPC's own.
-  if (calls_.empty()) RunSoon(socket_.close);
+  // Bytes that no call claims in time are for health checks or reflection, which are gRPC's own.
+  bool all_ended = !calls_.empty() || unclaimed_ >= kClaimTime;
+  if (all_ended && calls_.empty()) RunSoon(socket_.close);
+  // Uploads that share a connection grow together, and none would ever finish if all ended
+  // together.
+  const OpenCall* oldest = nullptr;
+  int64_t uploads = 0;
+  for (const OpenCall* call : calls_) {
+    if (call->wait() != Wait::kRequest || call->ended_) continue;
+    ++uploads;
+    if (oldest == nullptr || call->number_ < oldest->number_) oldest = call;
+  }
+  const bool spares = uploads > 1 && oldest->waited_ < kMaxSparedTime;
   for (OpenCall* call : calls_) {
+    if (spares && call == oldest) continue;
     const Wait wait = call->wait();
-    const bool stuck = call->wait_ == call->wait_at_last_sweep_ && call->waited_ >= kPause;
-    if (wait == Wait::kRequest || wait == Wait::kNextStep || (wait == Wait::kPayload && stuck)) {
+    const absl::Duration waited =
+        call->wait_ == call->wait_at_last_sweep_ ? call->waited_ : absl::ZeroDuration();
+    const bool stuck = waited >= kPause;
+    if (wait == Wait::kHeader && waited == absl::ZeroDuration()) {
+      // It has most likely come, and admission is the better judge. If not, a sweep ends the call.
+      all_ended = false;
+    } else if (wait == Wait::kRequest || wait == Wait::kHeader || wait == Wait::kNextStep ||
+               (wait == Wait::kPayload && stuck)) {
       End(*call, status);
     } else if (call->is_stream_ && wait == Wait::kReader && stuck) {
       // Its last step has been made, so this must not pass for a refusal.
       End(*call, absl::UnavailableError(status.message()));
     }
   }
-  SetPending(std::min(pending_, reserved_));
+  if (all_ended) SetPending(std::min(pending_, reserved_ + (spares ? pending_ / uploads : 0)));
 }
 
 void Connection::CheckWait(OpenCall& call, absl::Duration elapsed) {
@@ -233,7 +258,7 @@ void Connection::BeginPeriod() {
   for (OpenCall* call : calls_) {
     const Wait wait = call->wait();
     const bool receives =
-        call->is_stream_ || wait == Wait::kRequest || wait == Wait::kPayload || call->waits() == 0;
+        call->is_stream_ || call->waits() == 0 || (wait != Wait::kNothing && wait != Wait::kReader);
     call->old_wait_ = receives ? std::optional(std::max<uint64_t>(call->waits(), 1)) : std::nullopt;
   }
 }

@@ -79,8 +79,11 @@ class Connection {
   mutable std::mutex mutex_;
   engine::Admission* admission_;
   absl::flat_hash_set<OpenCall*> calls_;
+  uint64_t last_number_ = 0;
   // Since the last call ended, if there has been one.
   std::optional<absl::Duration> quiet_;
+  // For how long it has had bytes pending and no call.
+  absl::Duration unclaimed_;
   int64_t pending_ = 0;
   engine::Arriving charged_;
   // The sum of the calls' own.

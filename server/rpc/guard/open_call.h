@@ -16,6 +16,8 @@ enum class Wait : uint8_t {
   kNothing,
   // A message of any size, which gRPC shows only once it is whole.
   kRequest,
+  // The same, but usually small, and with a payload close behind.
+  kHeader,
   // More of a payload that has been admitted.
   kPayload,
   // A stream's next call, which need not come soon.
@@ -58,6 +60,8 @@ class OpenCall {
   // The rest belongs to the Connection's lock.
   uint64_t wait_at_last_sweep_ = 0;
   absl::Duration waited_;
+  // Its place in the order of arrival.
+  uint64_t number_ = 0;
   // Which wait it was in when the Connection's period began, for as long as bytes from before may
   // be its own.
   std::optional<uint64_t> old_wait_;

@@ -22,7 +22,7 @@ class ChunkedCall final : public GuardedCall {
 
  private:
   void Begin() override {
-    context().Await(Wait::kRequest);
+    context().Await(Wait::kHeader);
     Read();
   }
 
