@@ -53,7 +53,7 @@ int32_t Extent(const Tensor& tensor, size_t axis) {
 }
 
 // 0 along an axis that is broadcast.
-int64_t AxisStride(const Tensor& tensor, size_t axis) {
+int64_t Stride(const Tensor& tensor, size_t axis) {
   return Extent(tensor, axis) > 1 ? tensor.stride(axis) : 0;
 }
 
@@ -94,9 +94,11 @@ struct Arguments {
   // From a [batch, heads, rows, columns] tensor and its columns, which may be bits of a uint8.
   Mask GetMask() const {
     if (all["mask"].is_none()) return {};
-    const auto [mask, columns] = Get<std::pair<Tensor, int64_t>>("mask");
+    const auto given = Get<std::pair<Tensor, int64_t>>("mask");
+    const Tensor& mask = given.first;
+    const int64_t columns = given.second;
     const bool bits = DTypeOf(mask) == DType::kBool;
-    const auto stride = [&](size_t axis) { return (bits ? 8 : 1) * AxisStride(mask, axis); };
+    const auto stride = [&](size_t axis) { return (bits ? 8 : 1) * Stride(mask, axis); };
     const int64_t step = bits ? 1 : stride(3);
     return {mask.data(), DTypeOf(mask), Extent(mask, 0), Extent(mask, 1),
             stride(0),   stride(1),     stride(2),       columns > 1 ? step : 0};
@@ -106,7 +108,7 @@ struct Arguments {
     const auto gate = Get<MaybeTensor>(name);
     if (!gate) return {};
     return {Address<const void>(name, row), DTypeOf(*gate), static_cast<int32_t>(gate->stride(0)),
-            static_cast<int32_t>(AxisStride(*gate, 1))};
+            static_cast<int32_t>(Stride(*gate, 1))};
   }
 
   nb::dict all;
