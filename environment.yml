@@ -18,4 +18,5 @@ dependencies:
   - prometheus-cpp=1.3
   - python=3.12
   - sysroot_linux-64=2.28
+  - xxhash=0.8
   - zlib
