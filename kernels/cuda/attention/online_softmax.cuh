@@ -31,10 +31,14 @@ class OnlineSoftmax {
       const float old_max = max_[half];
       const bool moves = (tile_max - old_max) * log2_unit_ > kSlack;
       if (moves) max_[half] = tile_max;
-      const float size = fmaxf(fabsf(old_max), fabsf(tile_max));
-      const bool subtracts_first = biased ? IsHuge(size) : IsCoarse(size);
-      const float drop = subtracts_first ? (old_max - tile_max) * log2_unit_
-                                         : __fmul_rn(old_max, log2_unit_) + Exponent(half);
+      // Times a power of two the maximum is exact, and times the real unit its rounding error could
+      // overflow a weight. Scores so coarse cannot tell the two units apart. This needs no branch.
+      const bool coarse = !biased && fabsf(__fmul_rn(Base(half), log2_unit_)) > kCoarse;
+      unit_[half] =
+          coarse ? __uint_as_float(__float_as_uint(log2_unit_) & 0x7F800000U) : log2_unit_;
+      const float drop = biased && IsHuge(fmaxf(fabsf(old_max), fabsf(tile_max)))
+                             ? (old_max - tile_max) * log2_unit_
+                             : __fmul_rn(old_max, unit_[half]) + Exponent(half);
       shrink_[half] = moves ? FastExp2(drop) : 1;
       sum_[half] *= shrink_[half];
     }
@@ -48,16 +52,11 @@ class OnlineSoftmax {
 
   template <int kKeys>
   __device__ __forceinline__ void Exponentiate(Fragment<kKeys>& scores, bool biased) {
-    // Times a power of two the maximum is exact, and times the real unit its rounding error could
-    // overflow a weight. Scores so coarse cannot tell the two units apart. This needs no branch.
-    const float exact_unit = __uint_as_float(__float_as_uint(log2_unit_) & 0x7F800000U);
-    const float unit[2] = {!biased && IsCoarse(Base(0)) ? exact_unit : log2_unit_,
-                           !biased && IsCoarse(Base(1)) ? exact_unit : log2_unit_};
-    float exponent[2] = {-__fmul_rn(Base(0), unit[0]), -__fmul_rn(Base(1), unit[1])};
+    float exponent[2] = {Exponent(0), Exponent(1)};
     if (biased && IsHuge(Base(0))) exponent[0] = 0;
     if (biased && IsHuge(Base(1))) exponent[1] = 0;
     scores.ForEach([&](float& score, int half, int /*i*/) {
-      score = FastExp2(fmaf(score, unit[half], exponent[half]));
+      score = FastExp2(fmaf(score, unit_[half], exponent[half]));
       sum_[half] += score;
     });
   }
@@ -80,6 +79,8 @@ class OnlineSoftmax {
   // A row keeps its maximum until a score would weigh over 2^kSlack, which float16 still holds.
   // So most tiles have nothing to rescale.
   static constexpr float kSlack = 6;
+  // Past this, neighbouring floats differ 256-fold in weight.
+  static constexpr float kCoarse = 0x1p26F;
 
   template <int kKeys>
   __device__ __forceinline__ static float RowMax(Fragment<kKeys>& scores, int half) {
@@ -95,15 +96,15 @@ class OnlineSoftmax {
 
   // Such a maximum is subtracted before the scaling, at the cost of an instruction for each score.
   __device__ bool IsHuge(float max) const { return fabsf(max) * log2_unit_ > 256; }
-  // Neighbouring floats then differ 256-fold in weight.
-  __device__ bool IsCoarse(float max) const { return fabsf(max) * log2_unit_ > 0x1p26F; }
 
   // While a row has seen no key, subtracting its maximum would give NaN.
   __device__ float Base(int half) const { return max_[half] == -INFINITY ? 0 : max_[half]; }
   // The product is rounded on its own, so that every tile subtracts the very same number.
-  __device__ float Exponent(int half) const { return -__fmul_rn(Base(half), log2_unit_); }
+  __device__ float Exponent(int half) const { return -__fmul_rn(Base(half), unit_[half]); }
 
   float log2_unit_;
+  // What each row's latest weights were scaled by.
+  float unit_[2] = {0, 0};
   float max_[2] = {-INFINITY, -INFINITY};
   float sum_[2] = {0, 0};
   float shrink_[2] = {1, 1};
