@@ -140,10 +140,11 @@ use_release_client() {
   export ATTND_RELEASE_CLIENT=$folder/site
 }
 
-gpu_packages=(numpy torch 'fla-core==0.6.*')
+gpu_packages=(numpy torch 'fa3_fwd==0.0.3' 'flash-attn-4[cu13]==4.0.0b36' 'sgl_flash_mla==1.0.*'
+  'flashinfer-python==0.7.*' 'fla-core==0.6.*')
 
 create_torch_venv() {
-  say "Installing PyTorch for CUDA and flash-linear-attention into $1"
+  say "Installing PyTorch for CUDA and the benchmark's peers into $1"
   "$prefix/bin/python" -m venv --without-pip "$1"
   pip_install "$1" "${gpu_packages[@]}"
 }

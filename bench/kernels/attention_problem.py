@@ -26,6 +26,12 @@ class Problem:
     alibi_slopes: torch.Tensor | None = None
     max_bias: float = 0.0
     sinks: torch.Tensor | None = None
+    # v is a slice of k, and is not stored or read apart from it.
+    values_are_keys: bool = False
+
+    @property
+    def even(self) -> bool:
+        return len(set(self.q_lens)) == len(set(self.kv_lens)) == 1
 
     @property
     def q_starts(self) -> list[int]:
@@ -47,7 +53,8 @@ class Packed:
         if mask is not None:
             given["mask"] = align_rows(pack_bits(mask)), mask.shape[3]
         if paged:
-            given["pool"], given["pages"] = _move_to_pages(k, v, problem.kv_lens)
+            stored = [k] if problem.values_are_keys else [k, v]
+            given["pool"], given["pages"] = _move_to_pages(stored, problem.kv_lens)
             given |= {"k": k[:0], "v": v[:0]}
         self.native = native.Attention(given)
 
@@ -63,7 +70,7 @@ def launches(problem: Problem, kernels: Kernels, *, paged: bool) -> Launches[tor
 
 
 def _move_to_pages(
-    k: torch.Tensor, v: torch.Tensor, lengths: list[int]
+    stored: list[torch.Tensor], lengths: list[int]
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
     """A pool and page tables as a cache has them, in random order, with NaN in spare slots."""
 
@@ -75,7 +82,7 @@ def _move_to_pages(
         by_page = torch.unflatten(torch.cat(padded), 0, (-1, native.PAGE_TOKENS))
         return by_page.transpose(1, 2).flatten(1)
 
-    pages = torch.cat([pages_of(k), pages_of(v)], dim=1)
+    pages = torch.cat([pages_of(tensor) for tensor in stored], dim=1)
     places = torch.randperm(len(pages), device=pages.device)
     units = (places * (pages[0].nbytes // native.POOL_UNIT)).int()
     tables = units.split_with_sizes([-(-length // native.PAGE_TOKENS) for length in lengths])

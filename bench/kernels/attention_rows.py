@@ -1,19 +1,16 @@
 """Turns an attention row of workloads.json into inputs, contenders and a check."""
 
-import random
-from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from attention_check import SampledCheck
 from attention_peers import peers
-from attention_problem import Packed, Problem, launches
-from library import Kernels
-from row import DTYPES, TOLERANCES, Row, relative_error
+from attention_problem import Problem, launches
+from library import Kernels, Launches
+from row import DTYPES, TOLERANCES, Row
 from timing import Contender
-
-CHECKED_ROWS = 128
 
 
 class AttentionRow(Row[torch.Tensor]):
@@ -30,45 +27,47 @@ class AttentionRow(Row[torch.Tensor]):
             shape = sum(lens), heads, size
             return torch.randn(shape, dtype=self.dtype, device=kernels.device)
 
+        k = normal(kv_lens, row["kv_heads"])
+        value_size = row.get("value_dim", row["head_dim"])
+        values_are_keys = row.get("values_are_keys", False)
         self._problem = Problem(
             q=normal(q_lens, row["q_heads"]),
-            k=normal(kv_lens, row["kv_heads"]),
-            v=normal(kv_lens, row["kv_heads"], row.get("value_dim", row["head_dim"])),
+            k=k,
+            v=k[..., :value_size] if values_are_keys else normal(kv_lens, k.shape[1], value_size),
             q_lens=q_lens,
             kv_lens=kv_lens,
             mask=_make_mask(row["mask"], kernels.device) if "mask" in row else None,
             causal=row.get("causal", False),
             window=(row.get("window_left"), None),
             softcap=row.get("softcap", 0.0),
+            values_are_keys=values_are_keys,
         )
-        self._rows, self._heads, self._expected = self._sample_reference()
+        self._check = SampledCheck(self._problem)
 
-    def ours(self, kernels: Kernels) -> tuple[str, Contender[torch.Tensor]]:
-        ours = launches(self._problem, kernels, paged=self._paged)
-        return ours.kernel, Contender(ours)
+    def launches(self, kernels: Kernels) -> Launches[torch.Tensor]:
+        return launches(self._problem, kernels, paged=self._paged)
 
     def peers(self) -> dict[str, Callable[[], Contender[torch.Tensor]]]:
         return peers(self._problem)
 
     def error(self, out: torch.Tensor) -> float:
-        """Relative to the reference on sampled rows; NaN if any element of `out` is not finite."""
-        if not out.isfinite().all():
-            return torch.nan
-        return relative_error(out[self._rows, self._heads].cpu(), self._expected)
+        return self._check.error(out)
 
     def flops(self) -> float:
         """A multiply-add for each element of the key and the value of each visible pair."""
         problem = self._problem
-        if problem.mask is not None and problem.mask.dtype == torch.bool:
-            pairs = int(problem.mask[:, 0].sum()) * len(problem.q_lens) // len(problem.mask)
-        else:
-            pairs = sum(map(self._pairs_in_window, problem.q_lens, problem.kv_lens))
+        lengths = Counter(zip(problem.q_lens, problem.kv_lens, strict=True))
+        pairs: float = sum(count * self._pairs_in_window(*each) for each, count in lengths.items())
+        if (mask := problem.mask) is not None:
+            visible = mask if mask.dtype == torch.bool else mask > torch.finfo(mask.dtype).min
+            pairs *= int(visible.count_nonzero()) / visible.numel()
         return 2.0 * pairs * problem.q.shape[1] * (problem.k.shape[2] + problem.v.shape[2])
 
     def bytes(self) -> int:
         """Q, K and V read once, and the output written."""
         q, k, v = self._problem.q, self._problem.k, self._problem.v
-        return q.nbytes + k.nbytes + v.nbytes + q.nbytes // q.shape[2] * v.shape[2]
+        values = 0 if self._problem.values_are_keys else v.nbytes
+        return q.nbytes + k.nbytes + values + q.nbytes // q.shape[2] * v.shape[2]
 
     def remarks(self, outs: Mapping[str, torch.Tensor]) -> dict[str, float | str]:
         return self._remarks
@@ -80,20 +79,6 @@ class AttentionRow(Row[torch.Tensor]):
         end = positions + 1 if self._problem.causal else kv_len
         return int((end - first).sum())
 
-    def _sample_reference(self) -> tuple[list[int], list[int], torch.Tensor]:
-        tokens, heads, _ = self._problem.q.shape
-        rows = random.choices(range(tokens), k=CHECKED_ROWS)
-        row_heads = random.choices(range(heads), k=CHECKED_ROWS)
-        host = Packed(self._problem, torch.device("cpu"))
-        starts = self._problem.q_starts
-
-        def expect(row: int, head: int) -> torch.Tensor:
-            index = bisect_right(starts, row) - 1
-            return host.reference(index, row - starts[index], head)[0]
-
-        with ThreadPoolExecutor() as pool:
-            return rows, row_heads, torch.stack(list(pool.map(expect, rows, row_heads)))
-
 
 def _make_mask(spec: dict[str, Any], device: torch.device) -> torch.Tensor:
     match spec["fill"]:
@@ -101,6 +86,10 @@ def _make_mask(spec: dict[str, Any], device: torch.device) -> torch.Tensor:
             return torch.randn(spec["shape"], dtype=DTYPES[spec["dtype"]], device=device)
         case "true with probability 0.5":
             return torch.rand(spec["shape"], device=device) < 1 / 2
+        case "0, and finfo.min above the diagonal":
+            dtype = DTYPES[spec["dtype"]]
+            lowest = torch.full(spec["shape"], torch.finfo(dtype).min, dtype=dtype, device=device)
+            return lowest.triu(1)
         case "causal inside each document":
             document = torch.repeat_interleave(torch.tensor(spec["documents"], device=device))
             return (document[:, None] == document).tril().reshape(spec["shape"])

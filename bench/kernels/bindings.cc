@@ -140,7 +140,11 @@ struct Attention : Arguments {
       if (!pool) next.kv_row += next.kv_len;
       ++next.mask_batch;
     }
-    problem = {.q = View("q"), .k = View("k"), .v = View("v"), .out = View<void>("out")};
+    problem = {.q = View("q"),
+               .k = View("k"),
+               .v = View("v"),
+               .values_alias_keys = Get<bool>("values_are_keys"),
+               .out = View<void>("out")};
     problem.sequences = Sequences(sequences);
     if (pool) problem.pool = {Address<const std::byte>("pool"), pool->nbytes()};
   }

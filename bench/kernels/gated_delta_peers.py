@@ -1,24 +1,41 @@
-"""flash-linear-attention's gated delta kernels, which the package fla-core holds."""
+"""The gated delta kernels of flash-linear-attention and FlashInfer.
 
-import importlib
-import importlib.util
+They are set up for a problem with both gates and no other option but an initial state.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
 
 import torch
 from gated_delta_problem import GatedDelta, OutAndState
 from timing import Contender
 
-FLA = "fla"
+# Past one chunk of tokens, going token by token is never the faster way.
+LONGEST_RECURRENT = 64
+FLASHINFER_HEAD = 128
 
 
-def has_fla() -> bool:
-    return importlib.util.find_spec("fla") is not None
+def peers(problem: GatedDelta) -> dict[str, Callable[[], Contender[OutAndState]]]:
+    """The peers that can compute `problem`, each as a function that sets it up."""
+    found: dict[str, Callable[[], Contender[OutAndState]]] = {}
+    if max(problem.lens) > 1:
+        found["fla-chunk"] = partial(_fla, "chunk", problem)
+    if max(problem.lens) <= LONGEST_RECURRENT:
+        found["fla-recurrent"] = partial(_fla, "fused_recurrent", problem)
+    sizes = {problem.k.shape[2], problem.v.shape[2]}
+    if sizes == {FLASHINFER_HEAD} and problem.q.dtype.itemsize == 2 and not _per_channel(problem):
+        found["FlashInfer-gdn"] = partial(_flashinfer, problem)
+    return found
 
 
-def fla(problem: GatedDelta) -> Contender[OutAndState]:
-    """For a problem with both gates and no other option but an initial state."""
-    ops = importlib.import_module("fla.ops.gated_delta_rule")
-    decode = max(problem.lens) == 1
-    kernel = ops.fused_recurrent_gated_delta_rule if decode else ops.chunk_gated_delta_rule
+def _per_channel(problem: GatedDelta) -> bool:
+    return problem.g is not None and problem.g.ndim == 3
+
+
+def _fla(form: str, problem: GatedDelta) -> Contender[OutAndState]:
+    rule = "kda" if _per_channel(problem) else "gated_delta_rule"
+    kernel = getattr(import_module(f"fla.ops.{rule}"), f"{form}_{rule}")
     even = len(set(problem.lens)) == 1
     tensors = {
         name: getattr(problem, name).unflatten(0, (len(problem.lens) if even else 1, -1))
@@ -38,3 +55,27 @@ def fla(problem: GatedDelta) -> Contender[OutAndState]:
         return out.flatten(0, 1), states
 
     return Contender(run)
+
+
+def _flashinfer(problem: GatedDelta) -> Contender[OutAndState]:
+    """It takes the decay and not its log, and keeps states transposed. Neither change is timed."""
+    kernel = import_module("flashinfer.gdn_prefill").chunk_gated_delta_rule
+    decay = None if problem.g is None else problem.g.exp()
+    initial = None if problem.initial_state is None else problem.initial_state.mT.contiguous()
+    starts = torch.tensor(problem.starts, device=problem.q.device)
+
+    def run() -> OutAndState:
+        out, states = kernel(
+            problem.q,
+            problem.k,
+            problem.v,
+            decay,
+            problem.beta,
+            initial_state=initial,
+            output_final_state=True,
+            cu_seqlens=starts,
+            max_seqlen=max(problem.lens),
+        )
+        return out, states
+
+    return Contender(run, lambda result: (result[0], result[1].mT))

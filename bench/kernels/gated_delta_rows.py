@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from gated_delta_peers import FLA, fla, has_fla
+from gated_delta_peers import peers
 from gated_delta_problem import GatedDelta, OutAndState, PackedDelta, delta_launches
-from library import Kernels
+from library import Kernels, Launches
 from row import DTYPES, OURS, TOLERANCES, Row, relative_error
 from timing import Contender
 from torch.nn.functional import logsigmoid, normalize
@@ -31,6 +31,7 @@ class GatedDeltaRow(Row[OutAndState]):
     def __init__(self, row: dict[str, Any], kernels: Kernels) -> None:
         dtype, lens, size = DTYPES[row["dtype"]], row["lens"], row["head_dim"]
         tokens, heads = sum(lens), row["v_heads"]
+        channels = [size] if row.get("per_channel") else []
         self.tolerance = 2 * TOLERANCES[dtype]
         self._scratch_bytes = 0
 
@@ -41,7 +42,7 @@ class GatedDeltaRow(Row[OutAndState]):
             q=normalize(normal(tokens, row["qk_heads"], size), dim=-1).to(dtype),
             k=normalize(normal(tokens, row["qk_heads"], size), dim=-1).to(dtype),
             v=normal(tokens, heads, size).to(dtype),
-            g=logsigmoid(normal(tokens, heads)) / 16,
+            g=logsigmoid(normal(tokens, heads, *channels)) / 16,
             beta=normal(tokens, heads).sigmoid(),
             lens=lens,
             # About the size that a state reaches under these gates.
@@ -58,13 +59,13 @@ class GatedDeltaRow(Row[OutAndState]):
         ]
         self._expected = self._sample_reference()
 
-    def ours(self, kernels: Kernels) -> tuple[str, Contender[OutAndState]]:
+    def launches(self, kernels: Kernels) -> Launches[OutAndState]:
         launches = delta_launches(self._problem, kernels)
         self._scratch_bytes = launches.workspace.nbytes
-        return launches.kernel, Contender(launches)
+        return launches
 
     def peers(self) -> dict[str, Callable[[], Contender[OutAndState]]]:
-        return {FLA: lambda: fla(self._problem)} if self._problem.q.is_cuda and has_fla() else {}
+        return peers(self._problem) if self._problem.q.is_cuda else {}
 
     def error(self, out: OutAndState) -> float:
         """The larger of the output's and the state's."""
@@ -87,11 +88,9 @@ class GatedDeltaRow(Row[OutAndState]):
         remarks: dict[str, float | str] = {}
         remarks["error of out"], remarks["error of state"] = self._errors(outs[OURS])
         remarks["scratch over q, k and v"] = self._scratch_bytes / self._input_bytes()
-        if FLA in outs:
-            for name, ours, theirs in zip(("out", "state"), outs[OURS], outs[FLA], strict=True):
-                remarks[f"whole {name} against {FLA}"] = relative_error(ours, theirs.float())
-        elif self._problem.q.is_cuda and not has_fla():
-            remarks["NO PEER"] = "flash-linear-attention is not installed (pip install fla-core)"
+        for peer in sorted(outs.keys() - {OURS}):
+            for name, ours, theirs in zip(("out", "state"), outs[OURS], outs[peer], strict=True):
+                remarks[f"whole {name} against {peer}"] = relative_error(ours, theirs.float())
         return remarks
 
     def _input_bytes(self) -> int:

@@ -1,5 +1,8 @@
 """Runs attnd's kernels on PyTorch tensors, through the module that bindings.cc makes."""
 
+import statistics
+import timeit
+from functools import partial
 from typing import Any, Generic
 
 import attnd_bench  # type: ignore[import-not-found]
@@ -8,6 +11,10 @@ import torch
 from timing import Out
 
 native: Any = attnd_bench
+
+# Limits as the server's --sm80 has them, with the shared memory of sm_86 and sm_89.
+SM80 = {"capability": 80, "shared_bytes": 99 << 10, "cluster_blocks": 1}
+TIMED_PLANS = 5
 
 
 class Kernels:
@@ -26,7 +33,8 @@ class Launches(Generic[Out]):
 
     def __init__(self, problem: object, out: Out, kernels: Kernels) -> None:
         self._out = out
-        self._plan = kernels.native.plan(problem)
+        self._make_plan = partial(kernels.native.plan, problem)
+        self._plan = self._make_plan()
         self.kernel: str = self._plan.kernels[0]
         self.workspace = torch.empty(
             self._plan.workspace_bytes, dtype=torch.uint8, device=kernels.device
@@ -37,6 +45,10 @@ class Launches(Generic[Out]):
     def __call__(self) -> Out:
         self._plan.launch_again(self.workspace, self._stream())
         return self._out
+
+    def planning_seconds(self) -> float:
+        """What the host spends on a plan, which no launch's time includes."""
+        return statistics.median(timeit.repeat(self._make_plan, number=1, repeat=TIMED_PLANS))
 
     def _stream(self) -> int:
         return torch.cuda.current_stream().cuda_stream if self.workspace.is_cuda else 0

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import torch
-from library import Kernels
+from library import Kernels, Launches
 from timing import Contender, Out
 
 OURS = "attnd"
@@ -17,8 +17,10 @@ class Row(Protocol[Out]):
 
     tolerance: float
 
-    def ours(self, kernels: Kernels) -> tuple[str, Contender[Out]]:
-        """The name of the kernel that takes the row, and that kernel."""
+    def launches(self, kernels: Kernels) -> Launches[Out]: ...
+
+    def ours(self, kernels: Kernels) -> Contender[Out]:
+        return Contender(self.launches(kernels))
 
     def peers(self) -> dict[str, Callable[[], Contender[Out]]]:
         """Each as a function that sets it up."""

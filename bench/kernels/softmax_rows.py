@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from library import Kernels
+from library import Kernels, Launches
 from row import DTYPES, TOLERANCES, Row
 from softmax_peers import peers
 from softmax_problem import Softmax, launches, reference
@@ -42,9 +42,8 @@ class SoftmaxRow(Row[torch.Tensor]):
         )
         self._expected = reference(sample)
 
-    def ours(self, kernels: Kernels) -> tuple[str, Contender[torch.Tensor]]:
-        ours = launches(self._softmax, kernels)
-        return ours.kernel, Contender(ours)
+    def launches(self, kernels: Kernels) -> Launches[torch.Tensor]:
+        return launches(self._softmax, kernels)
 
     def peers(self) -> dict[str, Callable[[], Contender[torch.Tensor]]]:
         return peers(self._softmax)

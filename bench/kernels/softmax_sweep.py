@@ -15,7 +15,7 @@ from library import Kernels
 from row import DTYPES, OURS
 from softmax_peers import compiled
 from softmax_rows import SoftmaxRow, make_softmax
-from timing import copy_rate, describe, race
+from timing import QUICK_PACE, Contender, copy_rate, describe, race
 from torch._inductor import config as inductor_config
 
 ODD_LENGTHS = [
@@ -75,10 +75,11 @@ def measure(
     row = SoftmaxRow(point, variants[OURS])
     strategies, contenders = {}, {}
     for name, kernels in variants.items():
-        strategies[name], contenders[name] = row.ours(kernels)
+        launches = row.launches(kernels)
+        strategies[name], contenders[name] = launches.kernel, Contender(launches)
     if with_peers:
         contenders |= {name: build() for name, build in row.peers().items()}
-    timed = race(contenders, variants[OURS].device)
+    timed = race(contenders, variants[OURS].device, QUICK_PACE)
     errors = {name: row.error(run.out) for name, run in timed.items()}
     return point | {
         "strategies": strategies,

@@ -1,6 +1,8 @@
 """Times several implementations of one computation against each other."""
 
 import functools
+import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -9,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-GPU_ROUNDS = 30
+GPU_ROUNDS = 5
 CPU_ROUNDS = 11
 # Several times any GPU's L2.
 FLUSH_BYTES = 256 << 20
@@ -38,21 +40,44 @@ class Timed(Generic[Out]):
     out: Out
 
 
-def race(contenders: Mapping[str, Contender[Out]], device: torch.device) -> dict[str, Timed[Out]]:
-    """Median times. Contenders take turns, so that a drifting clock speed affects all alike."""
+@dataclass(frozen=True)
+class Pace:
+    # A GPU contender runs for this long at a turn. A CPU contender runs once.
+    block_seconds: float = 0.1
+    # By default GPU_ROUNDS or CPU_ROUNDS.
+    rounds: int | None = None
+
+
+FULL_PACE = Pace()
+QUICK_PACE = Pace(block_seconds=0.01, rounds=2)
+
+
+def race(
+    contenders: Mapping[str, Contender[Out]], device: torch.device, pace: Pace = FULL_PACE
+) -> dict[str, Timed[Out]]:
+    """Median times, from rounds in which contenders take turns in a shuffled order.
+
+    A GPU's clock follows its power, so whoever follows a frugal contender starts faster. Only the
+    second half of a turn counts, by when the clock is the contender's own.
+    """
     on_gpu = device.type == "cuda"
     flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device=device) if on_gpu else None
     timers = {
-        name: _CpuTimer(contender.run) if flush is None else _GpuTimer(contender.run, flush)
-        for name, contender in contenders.items()
+        name: _CpuTimer(each.run) if flush is None else _GpuTimer(each.run, flush, pace)
+        for name, each in contenders.items()
     }
-    for _ in range(GPU_ROUNDS if on_gpu else CPU_ROUNDS):
-        for timer in timers.values():
-            timer.measure()
+    for _ in range(pace.rounds or (GPU_ROUNDS if on_gpu else CPU_ROUNDS)):
+        for name in random.sample(list(timers), len(timers)):
+            timers[name].take_turn()
     return {
         name: Timed(statistics.median(timer.seconds()), contenders[name].arrange(timer.out))
         for name, timer in timers.items()
     }
+
+
+def rehearse(contender: Contender[Out], device: torch.device) -> None:
+    """Raises whatever the contender would raise in a race."""
+    contender.arrange(_capture(contender.run)[1] if device.type == "cuda" else contender.run())
 
 
 @functools.cache
@@ -64,16 +89,15 @@ def copy_rate(device: torch.device) -> float:
         "copy": Contender(lambda: target.copy_(source)),
         "kernel": Contender(lambda: torch.neg(source, out=target)),
     }
-    return 2 * COPY_BYTES / min(timed.seconds for timed in race(ways, device).values())
+    return 2 * COPY_BYTES / min(run.seconds for run in race(ways, device, QUICK_PACE).values())
 
 
 @functools.cache
 def product_rate(device: torch.device) -> float:
     """Operations in a second, in a large product of bfloat16 matrices."""
     a, b = torch.randn(2, PRODUCT_SIDE, PRODUCT_SIDE, dtype=torch.bfloat16, device=device)
-    return (
-        2 * PRODUCT_SIDE**3 / race({"product": Contender(lambda: a @ b)}, device)["product"].seconds
-    )
+    timed = race({"product": Contender(lambda: a @ b)}, device, QUICK_PACE)
+    return 2 * PRODUCT_SIDE**3 / timed["product"].seconds
 
 
 def describe(device: torch.device) -> str:
@@ -86,31 +110,55 @@ def describe(device: torch.device) -> str:
     return f"{hardware}, PyTorch {torch.__version__}"
 
 
-class _GpuTimer:
-    """Replays a CUDA graph, with L2 flushed first."""
+def _capture(run: Callable[[], Out]) -> tuple[torch.cuda.CUDAGraph, Out]:
+    # The first run compiles and plans, which a graph cannot hold.
+    run()
+    graph = torch.cuda.CUDAGraph()
+    # A capture that fails would leave its own stream as the current one.
+    with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph):
+        return graph, run()
 
-    def __init__(self, run: Callable[[], Any], flush: torch.Tensor) -> None:
+
+class _GpuTimer:
+    """Replays a CUDA graph, with L2 flushed before each replay."""
+
+    def __init__(self, run: Callable[[], Any], flush: torch.Tensor, pace: Pace) -> None:
         self._flush = flush
         self._events: list[list[torch.Event]] = []
-        for _ in range(2):
-            run()
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph):
-            self.out = run()
+        self._graph, self.out = _capture(run)
+        # A graph's first replay also uploads it.
+        self._replay()
+        self._half_block = math.ceil(pace.block_seconds / 2 / self._seconds_of_replay())
         for tensor in self.out if isinstance(self.out, tuple) else [self.out]:
             tensor.fill_(torch.nan)
 
-    def measure(self) -> None:
-        events = [torch.Event("cuda", enable_timing=True) for _ in range(2)]
-        self._flush.zero_()
-        events[0].record()
-        self._graph.replay()
-        events[1].record()
-        self._events.append(events)
+    def take_turn(self) -> None:
+        for _ in range(self._half_block):
+            self._replay()
+        for _ in range(self._half_block):
+            self._flush.zero_()
+            self._events.append(_events_around(self._graph.replay))
 
     def seconds(self) -> list[float]:
         torch.cuda.synchronize()
         return [start.elapsed_time(end) / 1e3 for start, end in self._events]
+
+    def _replay(self) -> None:
+        self._flush.zero_()
+        self._graph.replay()
+
+    def _seconds_of_replay(self) -> float:
+        start, end = _events_around(self._replay)
+        torch.cuda.synchronize()
+        return start.elapsed_time(end) / 1e3
+
+
+def _events_around(launch: Callable[[], None]) -> list[torch.Event]:
+    events = [torch.Event("cuda", enable_timing=True) for _ in range(2)]
+    events[0].record()
+    launch()
+    events[1].record()
+    return events
 
 
 class _CpuTimer:
@@ -119,7 +167,7 @@ class _CpuTimer:
         self._seconds: list[float] = []
         self.out = run()
 
-    def measure(self) -> None:
+    def take_turn(self) -> None:
         time.sleep(CPU_PAUSE_SECONDS)
         start = time.perf_counter()
         self.out = self._run()

@@ -25,8 +25,7 @@ def main() -> None:
     axes = figure.subplots()
     labels = []
     for place, row in enumerate(rows):
-        peers = {name: time for name, time in row["milliseconds"].items() if name != "attnd"}
-        labels.append(f"{row['row']}, beside {min(peers, key=peers.__getitem__).split()[0]}")
+        labels.append(f"{row['row']}, beside {row['fastest_peer'].split('-')[0]}")
         nearby = [each["speedup"] for each in results if each["row"].startswith(row["row"] + "~")]
         axes.barh(place, row["speedup"], color=BLUE if row["speedup"] >= 1 else RED)
         axes.plot(nearby, [place] * len(nearby), ".", color=ORANGE)
