@@ -81,7 +81,7 @@ def serialize_export(exported: Mapping[str, Any]) -> bytes:
         for name, array in arrays.items():
             tensor = WireTensor.of(array, _arrays.native_dtype(array))
             getattr(layer, name).CopyFrom(tensor.header())
-            getattr(layer, name).data = b"".join(tensor.pieces()[0].buffers())
+            getattr(layer, name).data = b"".join(tensor.buffers())
     for number, tokens in _integers(exported, "keep", None, 2):
         message.keep_layers.append(number)
         message.keep_tokens.append(tokens)

@@ -8,7 +8,7 @@ from attnd._errors import InvalidArgument
 from attnd._operations import _masks, _reports
 from attnd._tensors import _batch, _values
 from attnd._tensors._batch import Operand
-from attnd._tensors._payload import Piece, WireTensor
+from attnd._tensors._payload import WireTensor
 from attnd._transport import _wire
 from attnd.v1 import attention_pb2
 
@@ -86,20 +86,20 @@ def prepare(options: dict[str, Any], caches: int | None) -> _wire.Prepared:
     return_report = _values.flag("return_report", options["return_report"])
 
     tensors: dict[str, WireTensor | None] = {"q": q, "k": k, "v": v}
-    mask_pieces: list[Piece] = []
+    mask_tensors: list[WireTensor] = []
     if (mask := options["mask"]) is not None and q.is_padded:
         scores = (q.shape[0], q.heads, q.rows, key_rows if caches is None else None)
         tensors["mask"] = _masks.padded_mask(mask, scores)
     elif mask is not None:
         keys = [None] * caches if caches else kv_lens
-        masks, mask_pieces = _masks.mask_list(mask, q.heads, q_lens, keys)
-        fields["masks"] = masks if mask_pieces else None
+        masks, mask_tensors = _masks.mask_list(mask, q.heads, q_lens, keys)
+        fields["masks"] = masks if mask_tensors else None
 
     header = attention_pb2.AttentionRequest(**fields)
     value_size = _MAX_HEAD_SIZE if v is None else v.shape[-1]
     row_bytes = value_size * q.dtype.itemsize + (4 if header.return_lse else 0)
     request = _wire.request("attention", header, tensors, math.prod(q.shape[:-1]) * row_bytes)
-    request.payload["masks"] = mask_pieces
+    request.payload["masks"] = mask_tensors
 
     def finish(reply: _wire.Reply) -> Any:
         names = ("out", "lse") if header.return_lse else ("out",)

@@ -41,8 +41,8 @@ def prepare(options: dict[str, Any], caches: int | None) -> _wire.Prepared:
         "q": q,
         "k": k,
         "v": v,
-        "g": _gates.decay(options["g"], q, heads),
-        "beta": _gates.beta(options["beta"], q, heads),
+        "g": _gates.gate("g", options["g"], q, heads, channels=q.shape[-1], default=0),
+        "beta": _gates.gate("beta", options["beta"], q, heads, channels=1, default=1),
         "token_mask": _gates.token_mask(options["token_mask"], q),
         "initial_state": _initial_state(initial_state, state_shape),
     }

@@ -18,14 +18,6 @@ _GATE_AXES = {
 }
 
 
-def decay(g: Any, q: Operand, state_heads: int) -> WireTensor | None:
-    return _gate("g", g, q, state_heads, channels=q.shape[-1], default=0)
-
-
-def beta(beta: Any, q: Operand, state_heads: int) -> WireTensor | None:
-    return _gate("beta", beta, q, state_heads, channels=1, default=1)
-
-
 def token_mask(mask: Any, q: Operand) -> WireTensor | None:
     parts = _parts("token_mask", mask, q)
     if not parts:
@@ -52,7 +44,7 @@ def _parts(name: str, given: Any, q: Operand) -> list[tuple[str, Any]]:
     return [(f"{name}[{i}]", item) for i, item in enumerate(given)]
 
 
-def _gate(
+def gate(
     name: str, given: Any, q: Operand, heads: int, *, channels: int, default: float
 ) -> WireTensor | None:
     """A list's items are widened to one dtype, head count and channel count, losing nothing."""
@@ -63,13 +55,13 @@ def _gate(
         None if item is None else _read_gate(label, item, q, len(rows), heads, channels)
         for (label, item), rows in zip(parts, q.arrays, strict=True)
     ]
-    present = [gate for gate in gates if gate is not None]
-    dtypes = {_arrays.float_wire_dtype(gate) for gate in present}
+    present = [x for x in gates if x is not None]
+    dtypes = {_arrays.wire_dtype(x) for x in present}
     dtype = dtypes.pop() if len(dtypes) == 1 else FLOAT32
-    tail = np.broadcast_shapes(*{gate.shape[1:] for gate in present})
+    tail = np.broadcast_shapes(*{x.shape[1:] for x in present})
     arrays = [
-        np.broadcast_to(np.array(default, dtype) if gate is None else gate, (len(rows), *tail))
-        for gate, rows in zip(gates, q.arrays, strict=True)
+        np.broadcast_to(np.array(default, dtype) if x is None else x, (len(rows), *tail))
+        for x, rows in zip(gates, q.arrays, strict=True)
     ]
     return WireTensor(dtype, (q.shape[0], *(tail[:-1] if tail[-1] == 1 else tail)), arrays)
 

@@ -9,7 +9,7 @@ from attnd._errors import InvalidArgument
 from attnd._tensors import _arrays, _values
 from attnd._tensors._arrays import BOOL, Array
 from attnd._tensors._batch import Operand
-from attnd._tensors._payload import WIRE_DTYPES, Piece, WireTensor
+from attnd._tensors._payload import WIRE_DTYPES, WireTensor
 from attnd.v1 import tensor_pb2
 
 _ATTENTION_AXES = ("B", "H", "Lq", "Lk")
@@ -26,25 +26,24 @@ def padded_mask(mask: Any, scores: Scores) -> WireTensor:
             "mask is a list, but a padded batch takes one array, broadcastable to "
             f"[B, H, Lq, Lk] = {_show(scores)}"
         )
-    piece = _read("mask", mask)
-    _check_shape("mask", piece.array.shape, scores, _ATTENTION_AXES)
-    return WireTensor.of(_collapse(piece, 4).array, piece.dtype)
+    array = _read("mask", mask)
+    _check_shape("mask", array.shape, scores, _ATTENTION_AXES)
+    return _collapse(array, 4)
 
 
 def softmax_mask(mask: Any, x_shape: tuple[int, ...]) -> WireTensor:
     """A mask for x, whose missing leading axes count as 1."""
-    piece = _read("mask", mask)
-    shape = piece.array.shape
-    extra = len(shape) - len(x_shape)
-    if extra > 0 and len(shape) <= 4 and _broadcasts(shape, (1,) * extra + x_shape):
-        piece = Piece(piece.array[(0,) * extra], piece.dtype)
-    _check_shape("mask", piece.array.shape, x_shape, _SOFTMAX_AXES)
-    return WireTensor.of(_collapse(piece, len(x_shape)).array, piece.dtype)
+    array = _read("mask", mask)
+    extra = array.ndim - len(x_shape)
+    if extra > 0 and array.ndim <= 4 and _broadcasts(array.shape, (1,) * extra + x_shape):
+        array = array[(0,) * extra]
+    _check_shape("mask", array.shape, x_shape, _SOFTMAX_AXES)
+    return _collapse(array, len(x_shape))
 
 
 def mask_list(
     masks: Any, heads: int, q_lens: Sequence[int], kv_lens: Sequence[int | None]
-) -> tuple[tensor_pb2.MaskList, list[Piece]]:
+) -> tuple[tensor_pb2.MaskList, list[WireTensor]]:
     """A mask or None for each sequence. An object that appears many times is sent once."""
     is_list = isinstance(masks, list | tuple)
     if not is_list and len(q_lens) != 1:
@@ -59,7 +58,7 @@ def mask_list(
             "array or None for each"
         )
 
-    distinct: list[Piece] = []
+    distinct: list[Array] = []
     index_by_id = {id(None): -1}
     for i, (mask, q_len, kv_len) in enumerate(zip(masks, q_lens, kv_lens, strict=True)):
         if mask is None:
@@ -68,32 +67,30 @@ def mask_list(
         if id(mask) not in index_by_id:
             index_by_id[id(mask)] = len(distinct)
             distinct.append(_read(name, mask))
-        shape = distinct[index_by_id[id(mask)]].array.shape
+        shape = distinct[index_by_id[id(mask)]].shape
         _check_shape(name, shape, (heads, q_len, kv_len), _ATTENTION_AXES)
 
-    pieces = [_collapse(piece, 3) for piece in distinct]
+    tensors = [_collapse(array, 3) for array in distinct]
     header = tensor_pb2.MaskList(
         indices=[index_by_id[id(mask)] for mask in masks],
-        dtypes=[WIRE_DTYPES[piece.dtype] for piece in pieces],
-        shapes=_values.int32s("mask sizes", [n for piece in pieces for n in piece.array.shape]),
+        dtypes=[WIRE_DTYPES[tensor.dtype] for tensor in tensors],
+        shapes=_values.int32s("mask sizes", [n for tensor in tensors for n in tensor.shape]),
     )
-    return header, pieces
+    return header, tensors
 
 
 def of_one_sequence(mask: Any, q: Operand, q_len: int, keys: int) -> Array:
     """The mask of a batch of one, in any form, as [H or a divisor, q's rows or 1, keys or 1]."""
     if q.is_padded:
         return np.asarray(padded_mask(mask, (1, q.heads, q.rows, keys)).arrays[0][0])
-    _, pieces = mask_list(mask, q.heads, [q_len], [keys])
-    return pieces[0].array if pieces else np.ones((1, 1, 1), BOOL)
+    _, tensors = mask_list(mask, q.heads, [q_len], [keys])
+    return tensors[0].arrays[0] if tensors else np.ones((1, 1, 1), BOOL)
 
 
-def _read(name: str, mask: Any) -> Piece:
+def _read(name: str, mask: Any) -> Array:
     array = _arrays.to_numpy(name, mask)
-    if array.dtype == BOOL:
-        return Piece(array, BOOL)
-    if _arrays.is_float(array):
-        return Piece(array, _arrays.float_wire_dtype(array))
+    if array.dtype == BOOL or _arrays.is_float(array):
+        return array
     advice = ""
     if array.dtype.kind in "iu":
         advice = (
@@ -137,7 +134,7 @@ def _broadcasts(shape: tuple[int, ...], scores: Scores) -> bool:
     )
 
 
-def _collapse(mask: Piece, rank: int) -> Piece:
-    array = mask.array[(None,) * (rank - mask.array.ndim)]
-    stored = tuple(slice(1 if _arrays.repeats_along(array, axis) else None) for axis in range(rank))
-    return Piece(array[stored], mask.dtype)
+def _collapse(mask: Array, rank: int) -> WireTensor:
+    mask = mask[(None,) * (rank - mask.ndim)]
+    stored = tuple(slice(1 if _arrays.repeats_along(mask, axis) else None) for axis in range(rank))
+    return WireTensor.of(mask[stored], _arrays.wire_dtype(mask))

@@ -83,10 +83,10 @@ def is_float(array: Array) -> bool:
     return array.dtype in FLOATS or array.dtype.name.startswith(("float", "bfloat"))
 
 
-def float_wire_dtype(array: Array) -> DType:
-    """What a float array of any width is sent as."""
+def wire_dtype(array: Array) -> DType:
+    """What a bool array, or a float array of any width, is sent as."""
     dtype = native_dtype(array)
-    return dtype if dtype in FLOATS else FLOAT32
+    return dtype if dtype in FLOATS or dtype == BOOL else FLOAT32
 
 
 def repeats_along(array: Array, axis: int) -> bool:

@@ -23,32 +23,12 @@ _BLOCK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Piece:
-    """An array with any strides and byte order, to be sent as `dtype`."""
-
-    array: Array
-    dtype: DType
-
-    @property
-    def wire_bytes(self) -> int:
-        if self.dtype == BOOL:
-            *rows, columns = self.array.shape
-            return math.prod(rows) * ((int(columns) + 7) // 8)
-        return self.array.size * self.dtype.itemsize
-
-    def buffers(self) -> Iterator[memoryview]:
-        """The wire bytes in order: views of the caller's memory wherever it holds them already."""
-        for block in _blocks(self.array):
-            yield _encode(block, self.dtype).reshape(-1).view(np.uint8).data
-
-
-@dataclass(frozen=True)
 class WireTensor:
     """One tensor field of a request."""
 
     dtype: DType
     shape: tuple[int, ...]
-    # Its elements, end to end. Each array may have a dtype of its own.
+    # Its elements, end to end. Each array may have any dtype, strides and byte order.
     arrays: list[Array]
 
     @staticmethod
@@ -58,8 +38,17 @@ class WireTensor:
     def header(self) -> tensor_pb2.Tensor:
         return tensor_pb2.Tensor(dtype=WIRE_DTYPES[self.dtype], shape=self.shape)
 
-    def pieces(self) -> list[Piece]:
-        return [Piece(array, self.dtype) for array in self.arrays]
+    @property
+    def wire_bytes(self) -> int:
+        if self.dtype == BOOL:
+            return math.prod(self.shape[:-1]) * ((self.shape[-1] + 7) // 8)
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def buffers(self) -> Iterator[memoryview]:
+        """The wire bytes in order: views of the caller's memory wherever it holds them already."""
+        for array in self.arrays:
+            for block in _blocks(array):
+                yield _encode(block, self.dtype).reshape(-1).view(np.uint8).data
 
 
 def _blocks(array: Array) -> Iterator[Array]:

@@ -75,9 +75,9 @@ class _Region:
             call=attnd_pb2.Call(**{request.operation: request.header}), region=self.id
         )
         end = 0
-        for _, pieces in request.fields():
+        for _, buffers in request.fields():
             start = end
-            for buffer in (buffer for piece in pieces for buffer in piece.buffers()):
+            for buffer in buffers:
                 self.memory[end : end + len(buffer)] = buffer
                 end += len(buffer)
             call.input_offsets.append(start)

@@ -15,7 +15,7 @@ import numpy as np
 from attnd import _errors
 from attnd._errors import ServerError
 from attnd._tensors._arrays import Array
-from attnd._tensors._payload import WIRE_DTYPES, Piece, WireTensor
+from attnd._tensors._payload import WIRE_DTYPES, WireTensor
 from attnd.v1 import attnd_pb2, tensor_pb2
 
 # Protobuf's wire types.
@@ -34,23 +34,22 @@ class Request:
     operation: str
     # The operation's request message, with no `data` set.
     header: Any
-    # The `data` of each of the header's tensors, by field name.
-    payload: dict[str, list[Piece]]
+    # By field name: a tensor, or all those of a mask list.
+    payload: dict[str, list[WireTensor]]
     # The size of the reply's tensors, or the most that it can be.
     reply_bytes: int
 
     @cached_property
     def size(self) -> int:
         """For a request that is complete."""
-        pieces = (piece for field in self.payload.values() for piece in field)
-        return int(self.header.ByteSize()) + sum(piece.wire_bytes for piece in pieces)
+        tensors = (tensor for field in self.payload.values() for tensor in field)
+        return int(self.header.ByteSize()) + sum(tensor.wire_bytes for tensor in tensors)
 
-    def fields(self) -> list[tuple[Any, list[Piece]]]:
-        """The payload with each field's descriptor, in the order of their numbers."""
-        present = (field for field, _ in self.header.ListFields())
-        return [
-            (field, self.payload[field.name]) for field in present if field.name in self.payload
-        ]
+    def fields(self) -> Iterator[tuple[Any, Iterator[memoryview]]]:
+        """Each payload field's descriptor and bytes, in the order of their numbers."""
+        for field, _ in self.header.ListFields():
+            if (tensors := self.payload.get(field.name)) is not None:
+                yield field, (buffer for tensor in tensors for buffer in tensor.buffers())
 
 
 @dataclass
@@ -77,7 +76,7 @@ def request(
     for name, tensor in tensors.items():
         if tensor is not None:
             getattr(header, name).CopyFrom(tensor.header())
-            payload[name] = tensor.pieces()
+            payload[name] = [tensor]
     return Request(operation, header, payload, reply_bytes)
 
 
@@ -94,8 +93,8 @@ def encode_step(request: Request) -> bytes:
 def _whole_parts(request: Request) -> list[bytes | memoryview]:
     # A message field that occurs twice is merged, so each tensor's data can follow the header.
     parts = [request.header.SerializeToString()]
-    for field, pieces in request.fields():
-        buffers = [buffer for piece in pieces for buffer in piece.buffers()]
+    for field, contents in request.fields():
+        buffers = list(contents)
         size = sum(map(len, buffers))
         data = _field_start(field.message_type.fields_by_name["data"].number, size)
         parts += [_field_start(field.number, len(data) + size), data, *buffers]
@@ -107,8 +106,7 @@ def encode_chunks(request: Request) -> Iterator[bytes]:
     yield attnd_pb2.ChunkedRequest(header=call).SerializeToString()
     parts: list[memoryview] = []
     room = _CHUNK_BYTES
-    pieces = (piece for _, field in request.fields() for piece in field)
-    for buffer in (buffer for piece in pieces for buffer in piece.buffers()):
+    for buffer in (buffer for _, buffers in request.fields() for buffer in buffers):
         if len(buffer) > room and parts:
             yield _chunk(parts)
             parts, room = [], _CHUNK_BYTES
