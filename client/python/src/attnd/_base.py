@@ -45,16 +45,7 @@ class ClientCalls(Calls):
             shared_memory: The --shared-memory-socket of the server at `address`, on this host. The
                 tensors of large calls without caches then go through shared memory.
         """
-        settings = _settings.read(
-            address,
-            connections=connections,
-            tls=tls,
-            token=token,
-            token_file=token_file,
-            attempts=attempts,
-            timeout=timeout,
-            shared_memory=shared_memory,
-        )
+        settings = _settings.Settings(locals())
         self.address = settings.address
         self._timeout = settings.timeout
         self._connections = _rpc.Connections(settings)

@@ -2,11 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 from typing import Any
-
-import grpc
 
 from attnd._errors import InvalidArgument
 from attnd._tensors import _values
@@ -30,54 +27,30 @@ VARIABLES = (
 )
 
 
-@dataclass(frozen=True)
 class Settings:
-    address: str
-    destination: _address.Destination
-    connections: int
-    attempts: int
-    timeout: float | None
-    # None is plaintext.
-    credentials: grpc.ChannelCredentials | None
-    server_name: str
-    # The path of the server's socket for it, or empty.
-    shared_memory: str
-    # What every RPC carries.
-    metadata: tuple[tuple[str, str], ...] = field(repr=False)
-
-
-def read(
-    address: Any,
-    *,
-    connections: Any,
-    tls: Any,
-    token: Any,
-    token_file: Any,
-    attempts: Any,
-    timeout: Any,
-    shared_memory: Any,
-) -> Settings:
-    address, tls = _address.read(address), _choose_tls(tls)
-    if attempts is None:
-        attempts = _positive_variable("ATTND_CLIENT_ATTEMPTS", int) or _DEFAULT_ATTEMPTS
-    if timeout is None:
-        timeout = _positive_variable("ATTND_CLIENT_TIMEOUT", float)
-    server_name = (tls and tls.server_name) or ""
-    if not isinstance(server_name, str) or not re.fullmatch("[!-~]*", server_name):
-        raise _values.refusal("the server name", server_name, "a host's name or address")
-    if not isinstance(shared_memory, str | os.PathLike | None):
-        raise _values.refusal("shared_memory", shared_memory, "the path of the server's socket")
-    return Settings(
-        address,
-        _address.parse(address),
-        _values.int32("connections", connections, least=1),
-        _values.int32("attempts", attempts, least=1),
-        _values.timeout_seconds(timeout),
-        tls and _credentials.channel_credentials(tls),
-        server_name,
-        os.fsdecode(shared_memory or ""),
-        _choose_metadata(token, token_file),
-    )
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        """Takes Client's arguments by name."""
+        self.address, tls = _address.read(given["address"]), _choose_tls(given["tls"])
+        attempts, timeout, path = given["attempts"], given["timeout"], given["shared_memory"]
+        if attempts is None:
+            attempts = _positive_variable("ATTND_CLIENT_ATTEMPTS", int) or _DEFAULT_ATTEMPTS
+        if timeout is None:
+            timeout = _positive_variable("ATTND_CLIENT_TIMEOUT", float)
+        self.server_name = name = (tls and tls.server_name) or ""
+        if not isinstance(name, str) or not re.fullmatch("[!-~]*", name):
+            raise _values.refusal("the server name", name, "a host's name or address")
+        if not isinstance(path, str | os.PathLike | None):
+            raise _values.refusal("shared_memory", path, "the path of the server's socket")
+        self.destination = _address.parse(self.address)
+        self.connections = _values.int32("connections", given["connections"], least=1)
+        self.attempts = _values.int32("attempts", attempts, least=1)
+        self.timeout = _values.timeout_seconds(timeout)
+        # None is plaintext.
+        self.credentials = _credentials.channel_credentials(tls) if tls else None
+        # The path of the server's socket for it, or empty.
+        self.shared_memory = os.fsdecode(path or "")
+        # What every RPC carries.
+        self.metadata = _choose_metadata(given["token"], given["token_file"])
 
 
 def _choose_tls(tls: Any) -> Tls | None:
