@@ -40,14 +40,13 @@ async def open_cache(
         request.keep_tokens.append(_values.int32(f"keep[{layer}]", tokens, least=0))
     read = partial(Handle, connections)
     exchange = Exchange("OpenCache", request.SerializeToString(), read, opens=True)
-    handle: Handle = await waiter.call(connections.to(address), exchange)
-    return handle
+    return await waiter.call(connections.to(address), exchange)
 
 
 async def fork(waiter: Waiter, handle: Handle) -> Handle:
     read = partial(Handle, handle.connections)
     exchange = Exchange("ForkCache", handle.request(), read, opens=True)
-    copy: Handle = await waiter.call(handle.transport, exchange)
+    copy = await waiter.call(handle.transport, exchange)
     if handle.inherited and (await _steps.describe(waiter, handle)).change != handle.last_change:
         await discard(waiter, copy)
         raise _errors.FailedPrecondition(

@@ -28,7 +28,7 @@ _PATIENCE_SECONDS = 1
 _ATTEMPTS = 30
 
 
-def exchange(cache: bytes) -> Exchange:
+def exchange(cache: bytes) -> Exchange[bytes]:
     return Exchange("CloseCache", cache_pb2.CacheRequest(id=cache).SerializeToString(), bytes)
 
 

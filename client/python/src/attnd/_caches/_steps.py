@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from attnd import _errors
 from attnd._caches import _closing
@@ -85,7 +86,7 @@ class Handle:
 
 async def describe(waiter: Waiter, handle: Handle) -> cache_pb2.CacheInfo:
     exchange = Exchange("DescribeCache", handle.request(), cache_pb2.CacheInfo.FromString)
-    info: cache_pb2.CacheInfo = await waiter.call(handle.transport, exchange)
+    info = await waiter.call(handle.transport, exchange)
     handle.draining |= info.draining
     return info
 
@@ -98,13 +99,7 @@ async def read(
     request: _wire.Request,
 ) -> _wire.Reply:
     _name_caches(request, handles, layer)
-
-    async def attempt() -> _wire.Reply:
-        try:
-            return await _send(waiter, transport, request)
-        except StreamLost:
-            return await _send_unary(waiter, transport, request)
-
+    attempt = partial(_attempt, transport, request, partial(waiter.call_once, transport))
     return _noted(handles, await waiter.persist(transport, attempt))
 
 
@@ -166,10 +161,11 @@ class _ChangeCall:
 
     async def _settle(self) -> _wire.Reply:
         waiter, handles = self._waiter, self._handles
+        attempt = partial(_attempt, self._transport, self._request, self._send)
         pause, number_was_used = _FIRST_PAUSE_SECONDS, False
         while True:
             try:
-                return await waiter.persist(self._transport, self._attempt)
+                return await waiter.persist(self._transport, attempt)
             except _errors.Aborted as aborted:
                 infos = {handle: await describe(waiter, handle) for handle in handles}
                 used = [h for h in handles if infos[h].change > h.last_change]
@@ -191,18 +187,15 @@ class _ChangeCall:
             await waiter.pause(pause)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
-    async def _attempt(self) -> _wire.Reply:
-        try:
-            return await self._send(_send)
-        except StreamLost:
-            return await self._send(_send_unary)
-
-    async def _send(self, send: Callable[..., Awaitable[_wire.Reply]]) -> _wire.Reply:
+    async def _send(self, exchange: Exchange[_wire.Reply]) -> _wire.Reply:
         change = self._change
         # First, as nothing can be relied on to run after an interruption.
         doubted, change.in_doubt = change.in_doubt, True
         try:
-            reply = await send(self._waiter, self._transport, self._request)
+            reply = await self._waiter.call_once(self._transport, exchange)
+        except NoStream:
+            change.in_doubt = doubted
+            raise
         except (*_REFUSALS, *_PASSING_REFUSALS, _errors.Aborted) as refusal:
             if not refusal._foreign:
                 change.in_doubt = doubted
@@ -237,17 +230,11 @@ def _name_caches(request: _wire.Request, handles: Sequence[Handle], layer: int |
     request.header.caches.CopyFrom(cache_pb2.Caches(ids=ids, layer=layer))
 
 
-async def _send(waiter: Waiter, transport: Transport, request: _wire.Request) -> _wire.Reply:
-    fits = _rpc.fits_a_step(request)
-    exchange = _rpc.step(request, transport.address) if fits else _rpc.chunked(request)
+async def _attempt(
+    transport: Transport, request: _wire.Request, send: Callable[..., Awaitable[_wire.Reply]]
+) -> _wire.Reply:
     try:
-        reply: _wire.Reply = await waiter.call_once(transport, exchange)
-    except NoStream:
-        return await _send_unary(waiter, transport, request)
-    return reply
-
-
-async def _send_unary(waiter: Waiter, transport: Transport, request: _wire.Request) -> _wire.Reply:
-    """As an RPC of its own, which no stream's past can fail."""
-    reply: _wire.Reply = await waiter.call_once(transport, _rpc.unary(request))
-    return reply
+        return await send(_rpc.step(request, transport.address))
+    except (NoStream, StreamLost):
+        # A unary RPC does not depend on the state of any stream.
+        return await send(_rpc.unary(request))

@@ -69,7 +69,7 @@ class _Region:
         with open(files[0], "r+b", buffering=0) as file:
             self.memory = memoryview(mmap.mmap(file.fileno(), size))
 
-    def exchange(self, request: _wire.Request) -> Exchange:
+    def exchange(self, request: _wire.Request) -> Exchange[_wire.Reply]:
         """Copies the request's tensors in."""
         call = shared_memory_pb2.SharedCall(
             call=attnd_pb2.Call(**{request.operation: request.header}), region=self.id
@@ -108,7 +108,7 @@ class Regions:
         size = request.size + request.reply_bytes + _ALIGNMENT * len(request.payload)
         region = self._take(size, waiter.seconds_left())
         try:
-            reply: _wire.Reply = await waiter.call_once(self._transport, region.exchange(request))
+            reply = await waiter.call_once(self._transport, region.exchange(request))
         except _errors.NotFound as failure:
             # The server has restarted, and the next attempt asks the new one.
             region.close()

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import grpc
 
@@ -23,6 +23,8 @@ from attnd._transport._channels import SERVICE, Channels, Lane
 from attnd._transport._settings import Settings
 from attnd._transport._streams import Stream
 from attnd._transport._worker import WORKER, Job
+
+T = TypeVar("T")
 
 _METHOD_BY_REQUEST = {method.input_type: method.name for method in SERVICE.methods}
 
@@ -35,12 +37,12 @@ _MAX_STREAMS = 16
 
 
 @dataclass(frozen=True)
-class Exchange:
+class Exchange(Generic[T]):
     """An RPC: its message or what makes its stream of them, and how to read what comes back."""
 
     method: str
     send: bytes | Callable[[], Iterator[bytes]]
-    read: Callable[[Any], Any]
+    read: Callable[[Any], T]
     # Roughly, both ways. It decides which connection is the least busy.
     size: int = 0
     # Whether it should go only to a replica that says it is serving.
@@ -50,16 +52,12 @@ class Exchange:
     opens: bool = False
 
 
-def exchange(request: _wire.Request) -> Exchange:
+def exchange(request: _wire.Request) -> Exchange[_wire.Reply]:
     small = max(request.size, request.reply_bytes) <= _MAX_UNARY_BYTES
     return unary(request) if small else chunked(request)
 
 
-def fits_a_step(request: _wire.Request) -> bool:
-    return request.size <= _MAX_UNARY_BYTES and request.reply_bytes <= _MAX_STEP_REPLY_BYTES
-
-
-def unary(request: _wire.Request) -> Exchange:
+def unary(request: _wire.Request) -> Exchange[_wire.Reply]:
     return Exchange(
         _METHOD_BY_REQUEST[request.header.DESCRIPTOR],
         _wire.encode_whole(request),
@@ -68,12 +66,14 @@ def unary(request: _wire.Request) -> Exchange:
     )
 
 
-def step(request: _wire.Request, address: str) -> Exchange:
+def step(request: _wire.Request, address: str) -> Exchange[_wire.Reply]:
+    if request.size > _MAX_UNARY_BYTES or request.reply_bytes > _MAX_STEP_REPLY_BYTES:
+        return chunked(request)
     read = partial(_wire.decode_step, request.operation, address=address)
     return Exchange("Steps", _wire.encode_step(request), read)
 
 
-def chunked(request: _wire.Request) -> Exchange:
+def chunked(request: _wire.Request) -> Exchange[_wire.Reply]:
     return Exchange(
         "Chunked",
         partial(_wire.encode_chunks, request),
@@ -86,10 +86,10 @@ class NoStream(Exception):
     """All streams of steps are in use. Nothing was sent."""
 
 
-class Rpc:
+class Rpc(Generic[T]):
     """One attempt at an exchange."""
 
-    def __init__(self, transport: "Transport", exchange: Exchange, deadline: float | None) -> None:
+    def __init__(self, transport: "Transport", exchange: Exchange[T], deadline: float | None) -> None:
         # The server takes it over. Chosen here, it is known even for a call that gets no answer.
         self.request_id = os.urandom(8).hex()
         self._transport = transport
@@ -122,12 +122,12 @@ class Rpc:
             # Not a pool's thread: a reply that waited for one would hold the server's memory.
             _streams.start_reader(partial(end, call), "attnd-chunks")
 
-    def reply(self, outcome: Any) -> Any:
+    def reply(self, outcome: Any) -> T:
         """For the caller's thread: what the job's outcome comes to."""
         try:
             if isinstance(outcome, Exception):
                 raise outcome
-            reply = outcome if self._read_early else self._exchange.read(outcome)
+            reply: T = outcome if self._read_early else self._exchange.read(outcome)
         except (_errors.Error, ValueError) as failure:
             # ValueError is what grpcio raises for a read on a closed channel.
             if self._transport.channels.closed:

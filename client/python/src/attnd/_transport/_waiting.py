@@ -68,10 +68,10 @@ class Waiter(abc.ABC):
             raise self._too_late()
         return left
 
-    async def call(self, transport: Transport, exchange: Exchange) -> Any:
+    async def call(self, transport: Transport, exchange: Exchange[T]) -> T:
         """For an RPC that is safe to repeat."""
 
-        async def attempt() -> Any:
+        async def attempt() -> T:
             nonlocal exchange
             try:
                 return await self.call_once(transport, exchange)
@@ -103,7 +103,7 @@ class Waiter(abc.ABC):
             most = min(2 * most, _LONGEST_PAUSE_SECONDS)
         return await attempt()
 
-    async def call_once(self, transport: Transport, exchange: Exchange) -> Any:
+    async def call_once(self, transport: Transport, exchange: Exchange[T]) -> T:
         self.seconds_left()
         rpc = Rpc(transport, exchange, self._deadline)
         deliver, wait = self._mailbox()
