@@ -52,20 +52,23 @@ async def awaited(client: attnd.aio.Client, x: X) -> None:
 
 
 def imports():
-    """For each module of the client proper, the modules that it imports, anywhere in its text."""
+    """For each module, the modules that it imports, anywhere in its text."""
     files = {
         ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts): file
         for file in PACKAGE.rglob("*.py")
-        if file.parent.name != "transformers"
     }
+    graph = {module: set() for module in files}
+    for module, file in files.items():
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                graph[module] |= {name.name for name in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{module} has a relative import"
+                names = (f"{node.module}.{name.name}" for name in node.names)
+                graph[module] |= {name if name in files else node.module for name in names}
     return {
-        module: {
-            f"{node.module}.{name.name}" if f"{node.module}.{name.name}" in files else node.module
-            for node in ast.walk(ast.parse(file.read_text()))
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("attnd")
-            for name in node.names
-        }
-        for module, file in files.items()
+        module.removesuffix(".__init__"): {x for x in names if x.split(".")[0] == "attnd"}
+        for module, names in graph.items()
     }
 
 
@@ -73,7 +76,7 @@ def test_imports_point_one_way():
     graph = imports()
     graphlib.TopologicalSorter(graph).prepare()
     for module, imported in graph.items():
-        if (layer := module.split(".")[1]) in LAYERS:
+        if (layer := module.partition(".")[2].split(".")[0]) in LAYERS:
             allowed = LAYERS[: LAYERS.index(layer) + 1]
             assert all(name.partition(".")[2].split(".")[0] in allowed for name in imported), module
 

@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,9 +17,6 @@ from attnd import _errors
 from attnd._client import Cache, Client
 from attnd._tensors import _arrays
 from attnd.transformers import _server
-
-if TYPE_CHECKING:
-    from attnd.transformers._transaction import Transaction
 
 # A sliding layer keeps this many keys beyond its window, so that truncating undoes a decode step or
 # a draft, with no fork. That is at most one more page.
@@ -53,6 +50,14 @@ class Undo:
     forked: bool = False
 
 
+class OpenTransaction(Protocol):
+    thread: int
+    failed: bool
+    undos: "dict[Rows, Undo]"
+
+    def undo(self) -> None: ...
+
+
 class Rows:
     """Opened by the first step, which tells the batch size."""
 
@@ -60,7 +65,7 @@ class Rows:
         # Of the layers that free their old keys. It can change until the first step.
         self.windows = windows
         self.state = State()
-        self.transaction: Transaction | None = None
+        self.transaction: OpenTransaction | None = None
         self._layers = layers
         self._client: Client | None = None
         self._process = os.getpid()
@@ -99,14 +104,11 @@ class Rows:
         if self.transaction and self.transaction.failed:
             self.transaction.undo()
 
-    def join(self, transaction: "Transaction") -> None:
+    def join(self, transaction: OpenTransaction) -> None:
         self.check_usable()
         self.transaction = transaction
         self.settle()
         transaction.undos[self] = Undo(self.state)
-
-    def go_back(self, undo: Undo) -> None:
-        self._replace(undo.state)
 
     def step(
         self,
@@ -159,7 +161,7 @@ class Rows:
         if caches := self.state.caches:
             unclaimed = dict(enumerate(caches))
             chosen = [unclaimed.pop(i) if i in unclaimed else caches[i].fork() for i in indices]
-            self._replace(replace(self.state, caches=tuple(chosen)))
+            self.set_state(replace(self.state, caches=tuple(chosen)))
 
     def read(self, layer: int, like: Tensor) -> list[Tensor]:
         """The layer's span of keys and of values, each [B, L, H, D], or else its states."""
@@ -220,7 +222,7 @@ class Rows:
         self.state = State(spans=self.state.spans)
         _discard(caches)
 
-    def _replace(self, state: State) -> None:
+    def set_state(self, state: State) -> None:
         self._spent += tuple(set(self.state.caches) - set(state.caches))
         self.state = state
 

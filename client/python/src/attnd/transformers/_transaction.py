@@ -70,7 +70,7 @@ class Transaction:
         for owner, attributes in self._attributes:
             vars(owner).update(attributes)
         for rows, undo in self.undos.items():
-            rows.go_back(undo)
+            rows.set_state(undo.state)
         self.end()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
