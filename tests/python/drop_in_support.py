@@ -13,6 +13,14 @@ from support import HAS_GPU
 import attnd
 
 
+@pytest.fixture
+def registered(server):
+    """The Transformers plug-in calls the shared server, with gradients off."""
+    attnd.transformers.register(server.address)
+    with torch.no_grad():
+        yield
+
+
 @contextlib.contextmanager
 def answered(method="attention"):
     """Lists the calls of that Client method, each with the report that the server sent for it."""

@@ -19,13 +19,7 @@ from support import assert_close, qkv, run
 import attnd
 
 transformers = import_transformers()
-
-
-@pytest.fixture(autouse=True)
-def _registered(server):
-    attnd.transformers.register(server.address)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("registered")
 
 
 def compare(local, served, batch):

@@ -25,14 +25,8 @@ from support import cache_use, eventually, run
 import attnd
 
 transformers = import_transformers()
+pytestmark = pytest.mark.usefixtures("leaves_no_cache", "registered")
 Cache, patch = attnd.transformers.Cache, attnd.transformers.patch
-
-
-@pytest.fixture(autouse=True)
-def _registered(server, leaves_no_cache):
-    attnd.transformers.register(server.address)
-    with torch.no_grad():
-        yield
 
 
 def held(calls):

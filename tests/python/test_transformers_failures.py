@@ -26,14 +26,8 @@ from support import Server, cache_use, eventually, normal
 import attnd
 
 import_transformers()
+pytestmark = pytest.mark.usefixtures("leaves_no_cache", "registered")
 KINDS = ["llama", "gemma2", "qwen3_next"]
-
-
-@pytest.fixture(autouse=True)
-def _registered(server, leaves_no_cache):
-    attnd.transformers.register(server.address)
-    with torch.no_grad():
-        yield
 
 
 def fails(twins, tokens, failure):

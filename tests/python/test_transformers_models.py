@@ -14,13 +14,7 @@ from drop_in_support import (
 import attnd
 
 transformers = import_transformers()
-
-
-@pytest.fixture(autouse=True)
-def _registered(server, leaves_no_cache):
-    attnd.transformers.register(server.address)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("leaves_no_cache", "registered")
 
 
 def load(kind, name, texts, side):

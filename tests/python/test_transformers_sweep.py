@@ -23,6 +23,8 @@ from drop_in_support import (
 
 import attnd
 
+pytestmark = pytest.mark.usefixtures("leaves_no_cache", "registered")
+
 # So that a model which is served today cannot pass by being refused.
 _REFUSED = """
     big_bird bloom cpmant git gpt_neo gpt_neox_japanese inkling2_loop_text inkling2_text
@@ -58,13 +60,6 @@ _SEARCHES = {
     "beams": (padded_batch((12, 7)), {"num_beams": 3}),
     "lookup": ({"input_ids": _REPEATING}, {"prompt_lookup_num_tokens": 3}),
 }
-
-
-@pytest.fixture(autouse=True)
-def _registered(server, leaves_no_cache):
-    attnd.transformers.register(server.address)
-    with torch.no_grad():
-        yield
 
 
 class LocalAttention(torch.overrides.TorchFunctionMode):
