@@ -9,17 +9,21 @@
 
 #include "attnd/v1/attnd.pb.h"
 #include "client/cpp/call_context.h"
-#include "client/cpp/channels.h"
+#include "client/cpp/settings.h"
 #include "client/cpp/step_stream.h"
 
 namespace attnd::client_internal {
 
-// Carries RPCs to one address, and knows no operation. Thread-safe.
+// The largest gRPC message, either way.
+inline constexpr int kMaxMessageBytes = 64 << 20;
+
+// Carries RPCs to one address, over several channels since one TCP connection carries only about
+// 1.4 GB/s. Each is made when first chosen, so calls that never overlap need only one. Thread-safe.
 class Connection {
  public:
   // `settings` must outlive it.
-  Connection(const Destination& destination, const Settings& settings)
-      : settings_(settings), channels_(destination, settings) {}
+  Connection(Destination destination, const Settings& settings)
+      : destination_(std::move(destination)), settings_(settings), pool_(settings.connections) {}
 
   // Each fills `reply` and then runs `finish` on one of gRPC's threads. What they refer to must
   // live until then.
@@ -38,13 +42,28 @@ class Connection {
   // For each Waiter.
   using Streams = std::array<std::vector<std::unique_ptr<StepStream>>, 2>;
 
+  struct PooledChannel {
+    std::shared_ptr<grpc::Channel> channel;
+    size_t bytes_in_flight = 0;
+  };
+
+  // The channel with the fewest bytes in flight, which keeps a small call from waiting behind a
+  // large one. `finish` is wrapped to subtract the RPC's bytes again.
+  std::shared_ptr<grpc::Channel> PickChannel(size_t bytes, const CallContext& context,
+                                             Finish& finish);
+  // Needs mutex_.
+  std::shared_ptr<grpc::Channel> Connect(PooledChannel& entry) const;
   grpc::ClientContext& NewRpc(CallContext& context) const;
   // Gives an RPC the token and a new request id, and returns that id.
-  std::string Label(grpc::ClientContext& rpc) const;
+  std::string AddMetadata(grpc::ClientContext& rpc) const;
 
+  const Destination destination_;
   const Settings& settings_;
-  Channels channels_;
   std::mutex mutex_;
+  std::vector<PooledChannel> pool_;
+  // Leads only to replicas whose health is SERVING.
+  PooledChannel healthy_;
+  size_t streams_opened_ = 0;
   Streams idle_;
   bool closed_ = false;
 };
