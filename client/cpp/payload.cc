@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "attnd/v1/tensor.pb.h"
 #include "client/cpp/tensor_form.h"
@@ -31,26 +32,20 @@ struct Part {
   }
 };
 
-// Appends the parts of `message` in the order of their field numbers, as ListFields gives them.
-void FindParts(std::string_view name, Message& message, std::vector<Part>& parts) {
+// In the order of their field numbers, as ListFields gives them.
+std::vector<Part> PartsOf(Message& message, std::string_view name = "") {
   const Part part{name, DynamicCastMessage<v1::Tensor>(&message),
                   DynamicCastMessage<v1::MaskList>(&message)};
-  if (part.tensor != nullptr || part.masks != nullptr) {
-    parts.push_back(part);
-    return;
-  }
+  if (part.tensor != nullptr || part.masks != nullptr) return {part};
   const google::protobuf::Reflection& reflection = *message.GetReflection();
   std::vector<const FieldDescriptor*> fields;
   reflection.ListFields(message, &fields);
+  std::vector<Part> parts;
   for (const FieldDescriptor* field : fields) {
     if (field->message_type() == nullptr || field->is_repeated()) continue;
-    FindParts(field->name(), *reflection.MutableMessage(&message, field), parts);
+    const auto inner = PartsOf(*reflection.MutableMessage(&message, field), field->name());
+    parts.insert(parts.end(), inner.begin(), inner.end());
   }
-}
-
-std::vector<Part> PartsOf(Message& message) {
-  std::vector<Part> parts;
-  FindParts("", message, parts);
   return parts;
 }
 
@@ -79,9 +74,8 @@ absl::Status CheckData(std::string_view name, const v1::MaskList& masks) {
 absl::StatusOr<absl::Cord> TakePayload(Message& message) {
   absl::Cord payload;
   for (const Part& part : PartsOf(message)) {
-    absl::Status status = part.tensor != nullptr ? CheckData(part.name, *part.tensor)
-                                                 : CheckData(part.name, *part.masks);
-    if (!status.ok()) return status;
+    ABSL_RETURN_IF_ERROR(part.tensor != nullptr ? CheckData(part.name, *part.tensor)
+                                                : CheckData(part.name, *part.masks));
     payload.Append(part.data());
     part.set_data({});
   }
@@ -92,7 +86,7 @@ absl::Status EditData(Message& message,
                       absl::FunctionRef<absl::Status(std::string_view, absl::Cord&)> edit) {
   for (const Part& part : PartsOf(message)) {
     absl::Cord data = part.data();
-    if (absl::Status status = edit(part.name, data); !status.ok()) return status;
+    ABSL_RETURN_IF_ERROR(edit(part.name, data));
     part.set_data(data);
   }
   return absl::OkStatus();
@@ -115,8 +109,8 @@ absl::Status DealOut(absl::Cord& payload, Message& header) {
 }
 
 absl::Status RestorePayload(absl::Cord payload, Message& header) {
-  if (absl::Status status = DealOut(payload, header); !status.ok() || payload.empty())
-    return status;
+  ABSL_RETURN_IF_ERROR(DealOut(payload, header));
+  if (payload.empty()) return absl::OkStatus();
   return absl::InternalError(
       absl::StrCat("reply: ", payload.size(), " bytes came beyond what its header describes"));
 }

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <utility>
 
+#include "absl/status/status_macros.h"
 #include "absl/strings/cord.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -111,9 +112,7 @@ absl::StatusOr<v1::MaskList> PackMaskList(absl::Span<const v1::Tensor> masks,
           absl::StrCat(name, " has shape [", absl::StrJoin(mask.shape(), ", "), "], but ", reason));
     };
     if (mask.shape_size() > 3) return refuse("must broadcast to [heads, queries, keys]");
-    if (absl::Status status = client_internal::CheckByteCount(name, mask); !status.ok()) {
-      return status;
-    }
+    ABSL_RETURN_IF_ERROR(client_internal::CheckByteCount(name, mask));
     for (int axis = mask.shape_size(); axis < 3; ++axis) list.add_shapes(1);
     for (const int64_t size : mask.shape()) {
       if (size > std::numeric_limits<int32_t>::max()) return refuse("sizes must fit in 32 bits");
@@ -127,9 +126,7 @@ absl::StatusOr<v1::MaskList> PackMaskList(absl::Span<const v1::Tensor> masks,
 }
 
 absl::StatusOr<std::vector<float>> TensorToFloats(const v1::Tensor& tensor) {
-  if (absl::Status status = client_internal::CheckByteCount("the tensor", tensor); !status.ok()) {
-    return status;
-  }
+  ABSL_RETURN_IF_ERROR(client_internal::CheckByteCount("the tensor", tensor));
   if (tensor.dtype() == v1::DTYPE_BOOL) {
     return absl::InvalidArgumentError("the tensor is bool, but must have a float dtype");
   }
