@@ -28,11 +28,9 @@ class Expected {
            std::mt19937_64& random);
 
   // `steps` counts the one that `reply` answers.
-  Verdict Check(const v1::AttentionReply& reply, int32_t steps = 0) const {
+  template <typename Reply>
+  Verdict Check(const Reply& reply, int32_t steps = 0) const {
     return Check(reply.out(), v1::Tensor::default_instance(), steps);
-  }
-  Verdict Check(const v1::SoftmaxReply& reply) const {
-    return Check(reply.out(), v1::Tensor::default_instance(), 0);
   }
   Verdict Check(const v1::GatedDeltaReply& reply) const {
     return Check(reply.out(), reply.state(), 0);

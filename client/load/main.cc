@@ -19,6 +19,7 @@
 #include "client/load/tables.h"
 #include "client/load/tally.h"
 #include "client/load/workload.h"
+#include "server/base/errors.h"
 
 namespace attnd::load {
 namespace {
@@ -35,10 +36,6 @@ std::atomic<bool>& Interrupted() {
 void OnSignal(int signal) {
   Interrupted() = true;
   std::signal(signal, SIG_DFL);
-}
-
-absl::Status About(std::string_view subject, const absl::Status& status) {
-  return {status.code(), absl::StrCat(subject, ": ", status.message())};
 }
 
 absl::StatusOr<Workload> ReadWorkload(const std::string& path) {
@@ -154,8 +151,8 @@ absl::Status Write(const std::string& path, std::string_view contents, std::ios:
 absl::StatusOr<int> Main(const Flags& flags) {
   absl::StatusOr<Workload> workload = ChooseWorkload(flags);
   if (!workload.ok()) {
-    return About(flags.workload_file.empty() ? flags.preset : flags.workload_file,
-                 workload.status());
+    return Invalid(flags.workload_file.empty() ? flags.preset : flags.workload_file, ": ",
+                   workload.status().message());
   }
   if (flags.print_workload) {
     std::cout << ToJson(*workload);

@@ -8,9 +8,10 @@ namespace attnd::load {
 
 void Tally::Add(const Window& window, Clock::time_point due, const Outcome& outcome) {
   if (outcome.verdict) {
-    ++verified_;
-    mismatches_ += !outcome.verdict->passed;
-    largest_error_ = std::max(largest_error_, outcome.verdict->relative_error);
+    figures_.set_verified(figures_.verified() + 1);
+    figures_.set_mismatches(figures_.mismatches() + !outcome.verdict->passed);
+    figures_.set_largest_relative_error(
+        std::max(figures_.largest_relative_error(), outcome.verdict->relative_error));
   }
   if (outcome.status.ok() && window.Holds(outcome.ended)) {
     ++replies_;
@@ -19,7 +20,7 @@ void Tally::Add(const Window& window, Clock::time_point due, const Outcome& outc
   }
   if (!window.Holds(due)) return;
   waited_for_cache_ += outcome.waited_for_cache;
-  retried_ += outcome.retries > 0;
+  figures_.set_retried(figures_.retried() + (outcome.retries > 0));
   if (!outcome.status.ok()) {
     Failure& failure = failures_[outcome.status.code()];
     if (failure.count() == 0) {
@@ -38,11 +39,9 @@ void Tally::Add(const Window& window, Clock::time_point due, const Outcome& outc
 }
 
 Figures Tally::Summarise(double seconds) const {
-  Figures figures;
+  Figures figures = figures_;
   figures.set_succeeded(static_cast<double>(latency_.count()));
   for (const auto& [code, failure] : failures_) *figures.add_failures() = failure;
-  figures.set_unsent(static_cast<double>(unsent_));
-  figures.set_retried(static_cast<double>(retried_));
 
   Latency& latency = *figures.mutable_latency_ms();
   latency.set_mean(latency_.mean());
@@ -70,9 +69,6 @@ Figures Tally::Summarise(double seconds) const {
     figures.set_tokens_per_second(tokens_ / seconds);
     figures.set_gigabytes_per_second(bytes_ / 1e9 / seconds);
   }
-  figures.set_verified(static_cast<double>(verified_));
-  figures.set_mismatches(static_cast<double>(mismatches_));
-  figures.set_largest_relative_error(largest_error_);
   return figures;
 }
 

@@ -26,17 +26,17 @@ inline double Milliseconds(Clock::duration duration) {
 class Tally {
  public:
   void Add(const Window& window, Clock::time_point due, const Outcome& outcome);
-  void AddUnsent() { ++unsent_; }
+  void AddUnsent() { figures_.set_unsent(figures_.unsent() + 1); }
 
   Figures Summarise(double seconds) const;
   int64_t waited_for_cache() const { return waited_for_cache_; }
 
  private:
+  // Its plain counts. Summarise adds what is derived.
+  Figures figures_;
   Histogram latency_;
   std::map<absl::StatusCode, Failure> failures_;
   std::map<uint32_t, int64_t> batch_sizes_;
-  int64_t unsent_ = 0;
-  int64_t retried_ = 0;
   int64_t waited_for_cache_ = 0;
   double queue_seconds_ = 0;
   double copy_seconds_ = 0;
@@ -45,10 +45,6 @@ class Tally {
   double replies_ = 0;
   double tokens_ = 0;
   double bytes_ = 0;
-
-  int64_t verified_ = 0;
-  int64_t mismatches_ = 0;
-  double largest_error_ = 0;
 };
 
 // Requests that ended with an error.

@@ -130,15 +130,12 @@ absl::Status CheckValues(Kind& kind) {
   ABSL_RETURN_IF_ERROR(kind.has_lengths() ? CompleteLengths(*kind.mutable_lengths())
                                           : CheckRange("length", kind.length(), 1, kLongest));
   ABSL_RETURN_IF_ERROR(CheckRange("heads", kind.heads(), 1, 1 << 16));
-  if (kind.has_sequences()) {
-    ABSL_RETURN_IF_ERROR(CheckRange("sequences", kind.sequences(), 1, 1 << 16));
-  }
-  if (kind.has_caches()) {
-    ABSL_RETURN_IF_ERROR(CheckRange("caches", kind.caches(), 1, kMaxCaches));
-  }
-  if (kind.has_rows()) {
-    ABSL_RETURN_IF_ERROR(CheckRange("rows", kind.rows(), 1, kLongest));
-  }
+  const auto check_count = [](std::string_view key, bool applies, int32_t value, int32_t most) {
+    return applies ? CheckRange(key, value, 1, most) : absl::OkStatus();
+  };
+  ABSL_RETURN_IF_ERROR(check_count("sequences", kind.has_sequences(), kind.sequences(), 1 << 16));
+  ABSL_RETURN_IF_ERROR(check_count("caches", kind.has_caches(), kind.caches(), kMaxCaches));
+  ABSL_RETURN_IF_ERROR(check_count("rows", kind.has_rows(), kind.rows(), kLongest));
   if (kind.has_mask()) {
     ABSL_RETURN_IF_ERROR(CheckChoice("mask", kind.mask(), {"none", "keys", "random", "bias"}));
   }
