@@ -17,5 +17,4 @@ target_link_libraries(tcmalloc_echo_server PRIVATE attnd_proto attnd_tcmalloc)
 
 add_executable(step_latency server/step_latency.cc)
 add_dependencies(step_latency attnd echo_server)
-target_link_libraries(step_latency
-  PRIVATE attnd_client absl::status_macros absl::str_format CLI11::CLI11)
+target_link_libraries(step_latency PRIVATE attnd_load absl::str_format CLI11::CLI11)

@@ -13,7 +13,6 @@
 #include <filesystem>
 #include <iostream>
 #include <memory>
-#include <random>
 #include <string>
 #include <utility>
 #include <vector>
@@ -24,6 +23,8 @@
 #include "absl/strings/str_format.h"
 #include "attnd/client.h"
 #include "attnd/v1/attnd.grpc.pb.h"
+#include "client/load/requests.h"
+#include "client/load/workload.h"
 #include "grpcpp/grpcpp.h"
 
 namespace attnd {
@@ -31,10 +32,6 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr int64_t kHeads = 32;
-constexpr int64_t kKvHeads = 8;
-constexpr int64_t kHeadSize = 128;
-constexpr int64_t kTokenBytes = 2 * kKvHeads * kHeadSize * 2;
 // Steps between two truncations, and so the most by which the context outgrows --tokens.
 constexpr int kBlockSteps = 100;
 constexpr std::string_view kReady = "listening on ";
@@ -93,49 +90,14 @@ class Child {
   int output_ = -1;
 };
 
-class EchoStream {
- public:
-  explicit EchoStream(const std::string& address) {
-    grpc::ChannelArguments arguments;
-    arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-    stub_ = v1::Attnd::NewStub(
-        grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments));
-    stream_ = stub_->Steps(&context_);
-  }
+using EchoStream = grpc::ClientReaderWriter<v1::Call, v1::StepReply>;
 
-  absl::Status Exchange(const v1::Call& call, v1::StepReply& reply) {
-    if (stream_->Write(call) && stream_->Read(&reply)) return absl::OkStatus();
-    return absl::UnavailableError("the echo stream broke: " + stream_->Finish().error_message());
-  }
-
- private:
-  std::unique_ptr<v1::Attnd::Stub> stub_;
-  grpc::ClientContext context_;
-  std::unique_ptr<grpc::ClientReaderWriter<v1::Call, v1::StepReply>> stream_;
-};
-
-v1::Tensor Normal(int64_t tokens, int64_t heads, std::mt19937& random) {
-  std::normal_distribution<float> normal;
-  std::vector<float> values(tokens * heads * kHeadSize);
-  for (float& value : values) value = normal(random);
-  return TensorFromFloats(v1::DTYPE_BFLOAT16, {tokens, heads, kHeadSize}, values);
-}
-
-// Drawing every key would take longer than the measurement, so each piece starts at another row of
-// the same numbers. No two pages are alike, which lets `verify` see a wrong one.
-absl::Status Fill(Cache& cache, int64_t tokens, std::mt19937& random) {
-  constexpr int64_t kPiece = 2048;
-  const v1::Tensor source = Normal(2 * kPiece, kKvHeads, random);
-  for (int64_t first = 0; first < tokens; first += kPiece) {
-    const int64_t rows = std::min(kPiece, tokens - first);
-    v1::WriteCacheRequest request;
-    for (v1::Tensor* tensor : {request.mutable_k(), request.mutable_v()}) {
-      *tensor = source;
-      tensor->set_shape(0, rows);
-      tensor->set_data(
-          source.data().Subcord(random() % kPiece * kTokenBytes / 2, rows * kTokenBytes / 2));
-    }
-    ABSL_RETURN_IF_ERROR(cache.Append(0, request));
+// Each piece starts elsewhere in the noise. No two pages are alike, so `verify` sees a wrong one.
+absl::Status Fill(Cache& cache, int32_t tokens, load::Kind kind, load::Noise& noise) {
+  constexpr int32_t kPiece = 2048;
+  for (int32_t first = 0; first < tokens; first += kPiece) {
+    kind.set_length(std::min(kPiece, tokens - first));
+    ABSL_RETURN_IF_ERROR(cache.Append(0, load::DrawContext(kind, noise)));
   }
   return absl::OkStatus();
 }
@@ -183,9 +145,9 @@ absl::StatusOr<Samples> Measure(Cache& cache, EchoStream& echo, const v1::Call& 
     while (samples.echo.size() < samples.step.size()) {
       v1::StepReply reply;
       const Clock::time_point start = Clock::now();
-      const absl::Status status = echo.Exchange(echoed, reply);
+      const bool ok = echo.Write(echoed) && echo.Read(&reply);
       samples.echo.push_back(Since(start));
-      ABSL_RETURN_IF_ERROR(status);
+      if (!ok) return absl::UnavailableError("the echo broke: " + echo.Finish().error_message());
     }
   } while (Since(began) < seconds);
   return samples;
@@ -211,27 +173,32 @@ void Print(const Samples& samples) {
 }
 
 absl::Status Run(const Flags& flags, const std::filesystem::path& programs) {
+  ABSL_ASSIGN_OR_RETURN(const load::Workload decode, load::FindPreset("decode"));
+  const load::Kind& kind = decode.requests(0);
+  const int64_t token_bytes = 2 * kind.kv_heads() * kind.head_size() * 2;
   // Small pools start quickly, and leave room on a GPU that is shared.
-  const int64_t cache_bytes = flags.tokens * kTokenBytes + (64 << 20);
+  const int64_t cache_bytes = flags.tokens * token_bytes + (64 << 20);
   const Child server({flags.server, "--listen", "127.0.0.1:0", "--device", flags.device,
                       "--device-memory", "1GiB", "--cache-memory", absl::StrCat(cache_bytes)});
   const Child echo_server({programs / "echo_server"});
   ABSL_ASSIGN_OR_RETURN(const std::string echo_address, echo_server.AwaitAddress());
   ABSL_ASSIGN_OR_RETURN(const std::string address, server.AwaitAddress());
-  EchoStream echo(echo_address);
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  v1::Attnd::Stub stub(
+      grpc::CreateCustomChannel(echo_address, grpc::InsecureChannelCredentials(), arguments));
+  grpc::ClientContext context;
+  const std::unique_ptr<EchoStream> echo = stub.Steps(&context);
   Client client({.address = address});
   ABSL_ASSIGN_OR_RETURN(const v1::InfoReply info, client.Info());
   absl::PrintF("%s (%s): %d tokens, bfloat16, %d/%d heads of %d\n", info.devices(0).name(),
-               info.devices(0).description(), flags.tokens, kHeads, kKvHeads, kHeadSize);
+               info.devices(0).description(), flags.tokens, kind.heads(), kind.kv_heads(),
+               kind.head_size());
 
-  std::mt19937 random(1);
+  load::Noise noise(1);
   ABSL_ASSIGN_OR_RETURN(Cache cache, client.OpenCache());
-  ABSL_RETURN_IF_ERROR(Fill(cache, flags.tokens, random));
-  v1::AttentionRequest step;
-  *step.mutable_q() = Normal(1, kHeads, random);
-  *step.mutable_k() = Normal(1, kKvHeads, random);
-  *step.mutable_v() = Normal(1, kKvHeads, random);
-  step.set_causal(true);
+  ABSL_RETURN_IF_ERROR(Fill(cache, flags.tokens, kind, noise));
+  const v1::AttentionRequest step = load::DrawStep(kind, noise).request;
   // A wrong result fails the run, but its times are still worth having.
   absl::Status verdict = Verify(cache, step);
 
@@ -245,9 +212,9 @@ absl::Status Run(const Flags& flags, const std::filesystem::path& programs) {
 
   // A tenth as long again comes first, to warm the streams and the device's clocks.
   ABSL_RETURN_IF_ERROR(
-      Measure(cache, echo, echoed, step, flags.tokens, flags.seconds / 10).status());
+      Measure(cache, *echo, echoed, step, flags.tokens, flags.seconds / 10).status());
   ABSL_ASSIGN_OR_RETURN(const Samples samples,
-                        Measure(cache, echo, echoed, step, flags.tokens, flags.seconds));
+                        Measure(cache, *echo, echoed, step, flags.tokens, flags.seconds));
   Print(samples);
   return verdict;
 }
