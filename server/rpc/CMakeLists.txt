@@ -8,8 +8,6 @@ add_library(attnd_rpc STATIC
   guard/guarded_call.cc
   guard/guarded_service.cc
   guard/tokens.cc
-  guard/unary_call.cc
-  guard/whole_call.cc
   health.cc
   kserve/infer.cc
   kserve/models.cc

@@ -10,7 +10,7 @@
 #include "absl/time/clock.h"
 #include "client/cpp/payload.h"
 #include "server/device/cpu_device.h"
-#include "server/rpc/guard/whole_call.h"
+#include "server/rpc/guard/guarded_call.h"
 #include "server/rpc/messages/operations.h"
 #include "tests/fuzz/fields.h"
 #include "tests/fuzz/payload.h"

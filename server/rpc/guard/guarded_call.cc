@@ -6,11 +6,37 @@
 #include "absl/time/time.h"
 #include "grpcpp/impl/proto_utils.h"
 #include "server/base/errors.h"
+#include "server/ops/common/tensor.h"
 #include "server/rpc/net/grpc_support.h"
 
 namespace attnd::rpc {
 
 using Codec = grpc::SerializationTraits<GuardedCall::Message>;
+
+absl::StatusOr<WholeCall> AdmitWhole(engine::Engine& engine, absl::StatusOr<DecodedCall> call,
+                                     std::shared_ptr<engine::ConnectionQuota> quota) {
+  // More than a reply's shapes and reports can take.
+  constexpr int64_t kReplyHeaderBytes = 512;
+  ABSL_RETURN_IF_ERROR(call.status());
+  // A refused operation must let go of its caches before the caller hears of it.
+  engine::Operation operation = std::move(call->operation);
+  WholeCall whole;
+  for (size_t i = 0; i < call->data.size(); ++i) {
+    ABSL_RETURN_IF_ERROR(
+        ops::CheckByteCount(operation.inputs[i], static_cast<int64_t>(call->data[i]->size())));
+    whole.payload.Append(*call->data[i]);
+  }
+  // Chunked would not help a reply that is past the server's own limit, which Admit names.
+  const int64_t reply_bytes = TotalBytes(operation.outputs);
+  if (call->shared.memory.empty() && reply_bytes > kMessageBytes - kReplyHeaderBytes &&
+      reply_bytes <= engine.limits().reply_bytes) {
+    return Invalid("the reply's tensors would have ", reply_bytes,
+                   " bytes, too many for one message of ", kMessageBytes, "; use the Chunked call");
+  }
+  ABSL_ASSIGN_OR_RETURN(whole.job, engine.Admit(std::move(operation), std::move(quota)));
+  whole.job->shared = std::move(call->shared);
+  return whole;
+}
 
 void GuardedCall::Start() {
   if (context_.refusal().ok()) {
@@ -82,6 +108,13 @@ void GuardedCall::Submit(absl::Cord payload) {
                     if (outcome.ok()) context_.Observe(*job_, *outcome);
                     OnOutcome(outcome);
                   });
+}
+
+void GuardedCall::AdmitAndSubmit(absl::StatusOr<DecodedCall> call) {
+  absl::StatusOr<WholeCall> whole = AdmitWhole(engine(), std::move(call), context_.quota());
+  if (!whole.ok()) return OnOutcome(whole.status());
+  SetJob(std::move(whole->job));
+  Submit(std::move(whole->payload));
 }
 
 void GuardedCall::OnCancel() {

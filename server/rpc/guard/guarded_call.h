@@ -11,6 +11,7 @@
 #include "grpcpp/support/byte_buffer.h"
 #include "grpcpp/support/server_callback.h"
 #include "server/rpc/guard/guard.h"
+#include "server/rpc/messages/wire.h"
 
 namespace attnd::rpc {
 
@@ -20,6 +21,15 @@ struct Arrival {
   MethodMetrics& method;
   grpc::CallbackServerContext& context;
 };
+
+// A call whose request and reply are one message each.
+struct WholeCall {
+  std::shared_ptr<engine::Job> job;
+  absl::Cord payload;
+};
+
+absl::StatusOr<WholeCall> AdmitWhole(engine::Engine& engine, absl::StatusOr<DecodedCall> call,
+                                     std::shared_ptr<engine::ConnectionQuota> quota = nullptr);
 
 // Any RPC behind the Guard, with at most one job at a time. It does one thing at a time, reading,
 // running or writing, and only OnCancel can run beside that. Deletes itself.
@@ -63,6 +73,8 @@ class GuardedCall : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteB
   const engine::Job* job() const { return job_.get(); }
   // Runs the job. OnOutcome follows, maybe before this returns.
   void Submit(absl::Cord payload);
+  // The same for a whole call, which it first admits. A refusal goes to OnOutcome too.
+  void AdmitAndSubmit(absl::StatusOr<DecodedCall> call);
   virtual void OnOutcome(const absl::StatusOr<Outcome>& outcome) = 0;
 
  private:

@@ -2,11 +2,11 @@
 #define ATTND_SERVER_RPC_GUARD_UNARY_CALL_H_
 
 #include <functional>
+#include <utility>
 
 #include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
 #include "server/rpc/guard/guarded_call.h"
-#include "server/rpc/messages/wire.h"
 
 namespace attnd::rpc {
 
@@ -18,18 +18,25 @@ class UnaryCall : public GuardedCall {
   using GuardedCall::GuardedCall;
 
   // Sends the reply, or else the error. The call and its messages may then be gone.
-  void Answer(const absl::Status& status);
+  void Answer(const absl::Status& status) { status.ok() ? EndWith(reply()) : End(status); }
   // Admits and runs the operation, has `encode` write the reply, and answers.
-  void Run(absl::StatusOr<DecodedCall> decoded, Encoder encode);
+  void Run(absl::StatusOr<DecodedCall> decoded, Encoder encode) {
+    encode_ = std::move(encode);
+    AdmitAndSubmit(std::move(decoded));
+  }
 
  private:
-  virtual Message& request() = 0;
   virtual const Message& reply() const = 0;
-  virtual void Handle() = 0;
 
-  void Begin() final;
-  void OnRead(bool ok) final;
-  void OnOutcome(const absl::StatusOr<Outcome>& outcome) final;
+  void Begin() final {
+    context().Await(Wait::kRequest);
+    Read();
+  }
+
+  void OnOutcome(const absl::StatusOr<Outcome>& outcome) final {
+    if (outcome.ok()) encode_(job()->operation, *outcome);
+    Answer(outcome.status());
+  }
 
   Encoder encode_;
 };
@@ -44,9 +51,13 @@ class TypedUnaryCall final : public UnaryCall {
       : UnaryCall(arrival), handler_(&handler) {}
 
  private:
-  Message& request() override { return request_; }
   const Message& reply() const override { return reply_; }
-  void Handle() override { (*handler_)(*this, request_, reply_); }
+
+  void OnRead(bool ok) override {
+    context().Await(Wait::kNothing);
+    const absl::Status parsed = ok ? Parse(request_) : NoRequest();
+    parsed.ok() ? (*handler_)(*this, request_, reply_) : End(parsed);
+  }
 
   const Handler* handler_;
   Request request_;

@@ -1,9 +1,7 @@
 #include "server/rpc/kserve/service.h"
 
 #include <string_view>
-#include <utility>
 
-#include "server/rpc/guard/whole_call.h"
 #include "server/rpc/kserve/infer.h"
 #include "server/rpc/kserve/models.h"
 #include "server/rpc/messages/operations.h"
@@ -26,13 +24,12 @@ class InferCall final : public GuardedCall {
     if (!ok && is_stream_) return Finish(grpc::Status::OK);
     if (!ok) return End(NoRequest());
     if (is_stream_) context().BeginStep();
-    absl::StatusOr<WholeCall> whole = Admit();
-    if (!whole.ok()) return OnOutcome(whole.status());
-    SetJob(std::move(whole->job));
-    Submit(std::move(whole->payload));
+    v1::Call call;
+    AdmitAndSubmit(DecodeRequest(call));
   }
 
-  absl::StatusOr<WholeCall> Admit() {
+  // The result points into `call`.
+  absl::StatusOr<DecodedCall> DecodeRequest(v1::Call& call) {
     constexpr size_t kMaxIdBytes = 256;
     ABSL_RETURN_IF_ERROR(CheckEntryCount(incoming()));
     ABSL_RETURN_IF_ERROR(Parse(request_));
@@ -40,11 +37,11 @@ class InferCall final : public GuardedCall {
       return Invalid("id has ", request_.id().size(), " bytes, but may have ", kMaxIdBytes);
     }
     response().set_id(request_.id());
-    ABSL_ASSIGN_OR_RETURN(const v1::Call call, ToCall(request_));
+    ABSL_ASSIGN_OR_RETURN(call, ToCall(request_));
     // No budget counts typed contents, of which the call has a copy.
     request_.mutable_inputs()->DeleteSubrange(0, request_.inputs_size());
     v1::Result unused;
-    return AdmitWhole(engine(), Decode(call, backend(), unused), context().quota());
+    return Decode(call, backend(), unused);
   }
 
   void OnOutcome(const absl::StatusOr<Outcome>& outcome) override {

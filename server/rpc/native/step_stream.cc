@@ -1,9 +1,5 @@
 #include "server/rpc/native/step_stream.h"
 
-#include <utility>
-
-#include "absl/status/status_macros.h"
-#include "server/rpc/guard/whole_call.h"
 #include "server/rpc/messages/operations.h"
 
 namespace attnd::rpc {
@@ -27,19 +23,8 @@ class StepStream final : public GuardedCall {
       return;
     }
     context().BeginStep();
-    absl::StatusOr<WholeCall> whole = Admit();
-    if (!whole.ok()) {
-      OnOutcome(whole.status());
-      return;
-    }
-    SetJob(std::move(whole->job));
-    Submit(std::move(whole->payload));
-  }
-
-  absl::StatusOr<WholeCall> Admit() {
-    ABSL_RETURN_IF_ERROR(Parse(call_));
-    return AdmitWhole(engine(), Decode(call_, backend(), *reply_.mutable_result(), caller().token),
-                      context().quota());
+    if (const absl::Status parsed = Parse(call_); !parsed.ok()) return OnOutcome(parsed);
+    AdmitAndSubmit(Decode(call_, backend(), *reply_.mutable_result(), caller().token));
   }
 
   void OnOutcome(const absl::StatusOr<Outcome>& outcome) override {
