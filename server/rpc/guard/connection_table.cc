@@ -13,22 +13,6 @@ constexpr absl::Duration kExcessLifetime = absl::Seconds(2);
 
 }  // namespace
 
-class ConnectionTable::Observer final : public SocketObserver {
- public:
-  Observer(std::shared_ptr<ConnectionTable> table, std::shared_ptr<Connection> connection)
-      : table_(std::move(table)), connection_(std::move(connection)) {}
-
-  void OnRead(int64_t bytes) override { connection_->CountRead(bytes); }
-  void OnClosed() override {
-    connection_->Detach();
-    table_->Remove(connection_->socket().id);
-  }
-
- private:
-  std::shared_ptr<ConnectionTable> table_;
-  std::shared_ptr<Connection> connection_;
-};
-
 std::shared_ptr<SocketObserver> ConnectionTable::Accept(Socket socket) {
   const std::scoped_lock lock(mutex_);
   if (detached_ || std::ssize(open_) - limit_ >= kMaxExcessSockets) return nullptr;
@@ -39,7 +23,12 @@ std::shared_ptr<SocketObserver> ConnectionTable::Accept(Socket socket) {
   open_.emplace(id, connection);
   // The other half is for those that are closing.
   if (std::ssize(excess_) > kMaxExcessSockets / 2) DismissOldest();
-  return std::make_shared<Observer>(shared_from_this(), std::move(connection));
+  const auto on_read = [connection](int64_t bytes) { connection->CountRead(bytes); };
+  const auto on_closed = [connection, self = shared_from_this(), id] {
+    connection->Detach();
+    self->Remove(id);
+  };
+  return std::make_shared<SocketObserver>(SocketObserver{on_read, on_closed});
 }
 
 std::shared_ptr<Connection> ConnectionTable::Find(uint64_t id) const {

@@ -38,8 +38,6 @@ class ConnectionTable : public std::enable_shared_from_this<ConnectionTable> {
   void Detach();
 
  private:
-  class Observer;
-
   void Remove(uint64_t id);
   // These need mutex_.
   int64_t admitted() const;

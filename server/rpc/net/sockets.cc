@@ -65,7 +65,7 @@ class ObservedEndpoint final : public EventEngine::Endpoint {
         local_(real->GetLocalAddress()) {}
   ~ObservedEndpoint() override {
     *real_ = nullptr;
-    if (observer_ != nullptr) observer_->OnClosed();
+    if (observer_ != nullptr) observer_->on_closed();
   }
 
   bool Read(Callback on_read, io::SliceBuffer* buffer, ReadArgs args) override {
@@ -73,11 +73,11 @@ class ObservedEndpoint final : public EventEngine::Endpoint {
     if (real == nullptr) return Fail(std::move(on_read));
     auto counted = [observer = observer_, buffer,
                     on_read = std::move(on_read)](const absl::Status& status) mutable {
-      if (status.ok()) observer->OnRead(static_cast<int64_t>(buffer->Length()));
+      if (status.ok()) observer->on_read(static_cast<int64_t>(buffer->Length()));
       on_read(status);
     };
     if (!real->Read(std::move(counted), buffer, args)) return false;
-    observer_->OnRead(static_cast<int64_t>(buffer->Length()));
+    observer_->on_read(static_cast<int64_t>(buffer->Length()));
     return true;
   }
 

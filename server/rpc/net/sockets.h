@@ -23,13 +23,10 @@ struct Socket {
 };
 
 // Called on gRPC's threads, even after its server has shut down.
-class SocketObserver {
- public:
-  virtual ~SocketObserver() = default;
-
+struct SocketObserver {
   // Before gRPC has looked at the bytes.
-  virtual void OnRead(int64_t bytes) = 0;
-  virtual void OnClosed() = 0;
+  std::function<void(int64_t bytes)> on_read;
+  std::function<void()> on_closed;
 };
 
 // A socket that gets no observer is closed at once.
