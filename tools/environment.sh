@@ -109,21 +109,11 @@ use_client() {
   export PATH=$venv/bin:$PATH
 }
 
-# conda-forge ships ggml only inside programs. This one is pinned, as ctypes cannot see a C signature
-# change, and kept apart, so that its dependencies do not bind the toolchain's.
-use_ggml() {
-  local spec='llama.cpp=9222=cpu*' folder
-  folder=$cache/environments/ggml-$(echo "$spec" | digest)
-  ensure "$folder" "$spec" create_environment "$folder" "$spec"
-  export ATTND_GGML_LIBRARY=$folder/lib/libggml-cpu.so
-}
-
-# The proxy that replicas are tested behind.
-use_nginx() {
-  local spec='nginx=1.31' folder
-  folder=$cache/environments/nginx-$(echo "$spec" | digest)
-  ensure "$folder" "$spec" create_environment "$folder" "$spec"
-  export ATTND_NGINX=$folder/sbin/nginx
+# use_package SPEC: a conda package in an environment of its own, so that its dependencies do not
+# constrain the toolchain's. Sets $package.
+use_package() {
+  package=$cache/environments/${1%%=*}-$(echo "$1" | digest)
+  ensure "$package" "$1" create_environment "$package" "$1"
 }
 
 install_release_client() {

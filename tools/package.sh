@@ -2,13 +2,6 @@
 # shellcheck shell=bash
 : "${root:?}" "${cache:?}"
 
-# Kept apart, so that the packages are built in the same environment as ./run serve's programs.
-use_patchelf() {
-  local folder=$cache/environments/patchelf
-  ensure "$folder" patchelf create_environment "$folder" patchelf
-  export PATH=$PATH:$folder/bin
-}
-
 # package_server FOLDER: from $build, in which attnd and attnd-load are built. Needs patchelf.
 package_server() {
   say "Packing the server into $1"

@@ -52,8 +52,11 @@ stage_cpp() {
 stage_python() {
   build_with_tests attnd attnd-load attnd_bench echo_server tcmalloc_echo_server
   use_client tools/requirements-dev.txt
-  use_ggml
-  use_nginx
+  # conda-forge ships ggml only inside programs. It is pinned, as ctypes cannot see a signature change.
+  use_package 'llama.cpp=9222=cpu*'
+  export ATTND_GGML_LIBRARY=${package:?}/lib/libggml-cpu.so
+  use_package nginx=1.31
+  export ATTND_NGINX=$package/sbin/nginx
   use_release_client
   ATTND_SERVER=$build/bin/attnd PYTHONPATH=$build/lib REQUIRE_ORACLES=1 pytest tests
 }
