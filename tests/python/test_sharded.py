@@ -121,7 +121,7 @@ def test_runs_stay_few_and_balanced(shards, step):
     assert all(a.end == b.start for a, b in itertools.pairwise(segments))
     for shard in range(shards):
         own = [segment for segment in segments if segment.shard == shard]
-        assert [segment.lane for segment in own] == list(range(len(own)))
+        assert [segment.cache_index for segment in own] == list(range(len(own)))
         assert len(own) <= (1 if step == 2**20 else 12)
         assert sum(s.end - s.start for s in own) <= 1.5 * _segments.length(segments) / shards
 

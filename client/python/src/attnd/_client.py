@@ -34,7 +34,7 @@ class Cache(_signatures.Cache, _Sequence, CacheCalls[None]):
     """One sequence's keys, values and recurrent states, in numbered layers on a server."""
 
     def fork(self, *, timeout: float | None = None) -> Self:
-        """A cache with the same contents and a life of its own. The two share their pages."""
+        """A cache with the same contents and an independent lifetime. The two share their pages."""
         return self._run(self._fork, timeout)
 
     def info(self, *, timeout: float | None = None) -> CacheInfo:
@@ -76,7 +76,7 @@ class Client(_signatures.Client, BlockingCalls, ClientCalls):
         return self._run(self._info, timeout)
 
     def close(self) -> None:
-        """Frees its caches and disconnects. Calls under way, and later ones, raise Cancelled."""
+        """Frees its caches and disconnects. Calls in flight, and later ones, raise Cancelled."""
         self._run(self._close, None)
 
     def __enter__(self) -> Self:

@@ -100,10 +100,10 @@ _CODE_BY_NUMBER = {code.value[0]: code for code in grpc.StatusCode}
 
 
 def from_rpc_error(failure: grpc.RpcError, address: str) -> Error:
-    """For an RPC that this side has not cancelled. Any break in the way is Unavailable."""
+    """For an RPC that this side has not cancelled. Any transport failure is Unavailable."""
     code, message = failure.code(), failure.details() or ""
     # A server that stops cancels what is left, and a proxy whose server has died resets the stream.
-    # Only gRPC's wording tells that from the server's own INTERNAL, which is not to be retried.
+    # Only gRPC's wording separates that from the server's own INTERNAL, which is not retried.
     if code == grpc.StatusCode.CANCELLED or (
         code in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN)
         and ("RST_STREAM" in message or "Stream removed" in message)

@@ -21,7 +21,7 @@ _STOP_SECONDS = 5
 # Its input ends when this process does, even by SIGKILL, which no handler of ours would see.
 _WATCHDOG = ["/bin/sh", "-c", 'read line; command -p rm -rf "$0"; kill -s KILL 0']
 # A socket's path has about 100 bytes at most, and gRPC reads it as part of a URL.
-_FIT_FOR_A_SOCKET = re.compile(r"[\w/.-]{1,70}", re.ASCII)
+_SOCKET_SAFE_PATH = re.compile(r"[\w/.-]{1,70}", re.ASCII)
 # Variables that begin so describe some other server's addresses and credentials.
 _DEPLOYMENT = (
     "ATTND_ADVERTISE",
@@ -80,7 +80,7 @@ def _find(executable: str | os.PathLike[str]) -> str:
 
 @contextlib.contextmanager
 def _private_folder() -> Iterator[str]:
-    parent = None if _FIT_FOR_A_SOCKET.fullmatch(tempfile.gettempdir()) else "/tmp"
+    parent = None if _SOCKET_SAFE_PATH.fullmatch(tempfile.gettempdir()) else "/tmp"
     folder, owner = tempfile.mkdtemp(prefix="attnd-", dir=parent), os.getpid()
     try:
         yield folder

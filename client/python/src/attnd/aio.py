@@ -11,14 +11,14 @@ from attnd._caches._cache import CacheCalls, SequenceCalls
 from attnd._caches._sharded import ShardedCalls
 from attnd._operations._reports import CacheInfo, ServerInfo
 from attnd._tensors._arrays import Array
-from attnd._transport._waiting import SuspendingCalls
+from attnd._transport._waiting import AsyncCalls
 
 __all__ = ["Cache", "Client", "ShardedCache"]
 
 _Done = Coroutine[Any, Any, None]
 
 
-class _Sequence(SuspendingCalls, SequenceCalls[_Done]):
+class _Sequence(AsyncCalls, SequenceCalls[_Done]):
     async def length(self, layer: int = 0, *, timeout: float | None = None) -> int:
         """The tokens that the layer has taken in, freed ones included. 0 if it does not exist."""
         return await self._run(partial(self._length, layer), timeout)
@@ -38,7 +38,7 @@ class Cache(_signatures.AioCache, _Sequence, CacheCalls[_Done]):
     """attnd.Cache with `await`."""
 
     def fork(self, *, timeout: float | None = None) -> "_Opening":
-        """A cache with the same contents and a life of its own, to `await` or for `async with`."""
+        """A cache with the same contents and its own lifetime, to `await` or for `async with`."""
         return _Opening(self._run(self._fork, timeout))
 
     async def info(self, *, timeout: float | None = None) -> CacheInfo:
@@ -80,7 +80,7 @@ class ShardedCache(_signatures.AioAttends[Never], _Sequence, ShardedCalls[_Done]
     """attnd.ShardedCache with `await`."""
 
 
-class Client(_signatures.AioClient, SuspendingCalls, ClientCalls):
+class Client(_signatures.AioClient, AsyncCalls, ClientCalls):
     """attnd.Client with `await`. Cancelling a task cancels its call on the server."""
 
     def cache(
@@ -102,7 +102,7 @@ class Client(_signatures.AioClient, SuspendingCalls, ClientCalls):
         return await self._run(self._info, timeout)
 
     async def close(self) -> None:
-        """Frees its caches and disconnects. Calls under way, and later ones, raise Cancelled."""
+        """Frees its caches and disconnects. Calls in flight, and later ones, raise Cancelled."""
         await self._run(self._close, None)
 
     async def __aenter__(self) -> Self:

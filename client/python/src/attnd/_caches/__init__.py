@@ -1,1 +1,1 @@
-"""Caches on a server: their lives, their numbered changes, export and sharding."""
+"""Caches on a server: their lifetimes, their numbered changes, export and sharding."""

@@ -15,7 +15,7 @@ from attnd._transport._rpc import Connections
 from attnd._transport._waiting import Calls, Waiter
 from attnd._transport._wire import Prepared
 
-# The start of an id names one run of one server.
+# An id's prefix identifies one server process.
 _SERVER_ID_BYTES = 8
 
 # None, or a coroutine that gives it.
@@ -94,9 +94,9 @@ class SequenceCalls(Calls, Generic[Done]):
     async def _close(self, waiter: Waiter) -> None: ...
 
     async def _discard(self, waiter: Waiter) -> None:
-        """Closes it without hiding a failure that may be on its way up."""
+        """Closes it without masking an exception that is propagating."""
         with contextlib.suppress(Error):
-            await self._close(waiter.anew(_cache_calls.DISCARD_SECONDS))
+            await self._close(waiter.with_timeout(_cache_calls.DISCARD_SECONDS))
 
 
 class CacheCalls(SequenceCalls[Done]):

@@ -19,7 +19,7 @@ from attnd._transport._waiting import Waiter
 from attnd._transport._worker import WORKER
 from attnd.v1 import attnd_pb2, cache_pb2
 
-# How long to try to close a cache that nobody will ask after. Failing that, it expires.
+# How long to try to close a discarded cache. Failing that, it expires.
 DISCARD_SECONDS = 5
 
 
@@ -36,8 +36,8 @@ async def open_cache(
     if keep is not None and not isinstance(keep, Mapping):
         raise _values.refusal("keep", keep, "a dict from layers to how many keys each keeps")
     for layer, tokens in (keep or {}).items():
-        request.keep_layers.append(_values.int32("a layer in keep", layer, least=0))
-        request.keep_tokens.append(_values.int32(f"keep[{layer}]", tokens, least=0))
+        request.keep_layers.append(_values.int32("a layer in keep", layer, minimum=0))
+        request.keep_tokens.append(_values.int32(f"keep[{layer}]", tokens, minimum=0))
     read = partial(Handle, connections)
     exchange = Exchange("OpenCache", request.SerializeToString(), read, opens=True)
     return await waiter.call(connections.to(address), exchange)
@@ -66,17 +66,17 @@ async def close(waiter: Waiter, handle: Handle) -> None:
     if WORKER.is_current():
         _closing.close_soon(handle.id)
     elif handle.id in _closing.OPEN:
-        # Never for ever: a finalizer may be holding up the very thread that it would wait for.
-        waiter = waiter.limited(DISCARD_SECONDS)
+        # Always with a timeout: a finalizer may be blocking the thread that it waits for.
+        waiter = waiter.with_default_timeout(DISCARD_SECONDS)
         with contextlib.suppress(_errors.NotFound):
             await waiter.call(handle.transport, _closing.exchange(handle.id))
         _closing.OPEN.pop(handle.id, None)
 
 
 async def discard(waiter: Waiter, handle: Handle) -> None:
-    """Closes the cache without hiding a failure that may be on its way up."""
+    """Closes the cache without masking an exception that is propagating."""
     with contextlib.suppress(_errors.Error):
-        await close(waiter.anew(DISCARD_SECONDS), handle)
+        await close(waiter.with_timeout(DISCARD_SECONDS), handle)
 
 
 async def truncate(waiter: Waiter, handle: Handle, length: int, layer: int | None) -> None:

@@ -22,9 +22,9 @@ from attnd.v1 import cache_pb2
 OPEN: dict[bytes, Transport] = {}
 os.register_at_fork(after_in_child=OPEN.clear)
 
-# What a client's close() or the program's exit waits for a server that does not answer.
-_PATIENCE_SECONDS = 1
-# A collected cache holds nobody up, so it is tried this often, that long apart.
+# How long a client's close() or the program's exit waits for a server that does not answer.
+_CLOSE_TIMEOUT_SECONDS = 1
+# Closing a collected cache blocks nobody, so it gets this many attempts, that far apart.
 _ATTEMPTS = 30
 
 
@@ -36,9 +36,9 @@ def close_soon(cache: bytes, attempts: int = _ATTEMPTS) -> None:
     """Waits for nothing and takes no lock, so the garbage collector may call it."""
 
     def ended(outcome: Any) -> None:
-        passing = isinstance(outcome, Unavailable | ResourceExhausted | DeadlineExceeded)
-        if passing and attempts > 1:
-            WORKER.later(_PATIENCE_SECONDS, partial(close_soon, cache, attempts - 1))
+        transient = isinstance(outcome, Unavailable | ResourceExhausted | DeadlineExceeded)
+        if transient and attempts > 1:
+            WORKER.later(_CLOSE_TIMEOUT_SECONDS, partial(close_soon, cache, attempts - 1))
         else:
             OPEN.pop(cache, None)
 
@@ -47,7 +47,7 @@ def close_soon(cache: bytes, attempts: int = _ATTEMPTS) -> None:
 
 
 async def close_client(waiter: Waiter, connections: Connections) -> None:
-    """Goes on to its end even if the caller is interrupted."""
+    """Completes even if the caller is interrupted."""
 
     def close(done: Callable[[Any], object]) -> None:
         def disconnect(_: object) -> None:
@@ -64,12 +64,12 @@ async def close_client(waiter: Waiter, connections: Connections) -> None:
 
 async def _wait_for(task: Callable[[Callable[[Any], object]], None], waiter: Waiter) -> None:
     with contextlib.suppress(TimeoutError):
-        await waiter.anew(3 * _PATIENCE_SECONDS).wait_for(task)
+        await waiter.with_timeout(3 * _CLOSE_TIMEOUT_SECONDS).wait_for(task)
 
 
 def _close_all(transports: Collection[Transport], done: Callable[[Any], object]) -> None:
-    """For the worker, which also runs `done`."""
-    left = {cache: way for cache, way in OPEN.copy().items() if way in transports}
+    """Runs on the worker, which also runs `done`."""
+    left = {cache: owner for cache, owner in OPEN.copy().items() if owner in transports}
 
     def ended(cache: bytes, _: object) -> None:
         OPEN.pop(cache, None)
@@ -88,7 +88,7 @@ def _close_all(transports: Collection[Transport], done: Callable[[Any], object])
 
 def _send(cache: bytes, transport: Transport, ended: Callable[[Any], object]) -> None:
     def start(job: Job) -> None:
-        Rpc(transport, exchange(cache), time.monotonic() + _PATIENCE_SECONDS).start(job)
+        Rpc(transport, exchange(cache), time.monotonic() + _CLOSE_TIMEOUT_SECONDS).start(job)
 
     WORKER.start(Job(start, ended))
 

@@ -28,7 +28,7 @@ _HEAD_ALIGNMENT = 16
 
 
 async def save(waiter: Waiter, handle: Handle) -> dict[str, Array]:
-    # The fork holds still, whatever happens to the cache meanwhile.
+    # The fork is a snapshot, whatever happens to the cache meanwhile.
     snapshot = await _cache_calls.fork(waiter, handle)
     try:
         info = await _cache_calls.describe(waiter, snapshot)
@@ -198,7 +198,7 @@ def _integers(exported: Mapping[str, Any], key: str, *shape: int | None) -> Any:
         or any(need not in (None, size) for size, need in zip(array.shape, shape, strict=True))
     ):
         raise _malformed(key, array, f"integers of shape {list(shape)}".replace("None", "n"))
-    _values.int32s(f'exported["{key}"]', array.reshape(-1), least=0)
+    _values.int32s(f'exported["{key}"]', array.reshape(-1), minimum=0)
     return array.tolist()
 
 

@@ -15,7 +15,7 @@ _MIN_LEAD = 256
 class Segment:
     shard: int
     # Which of the shard's caches holds it: the number of the layer's earlier segments there.
-    lane: int
+    cache_index: int
     start: int
     end: int
 
@@ -32,15 +32,15 @@ def extended(segments: list[Segment], count: int, shards: int, first_shard: int)
     share, lead = -(-end // shards), max(_MIN_LEAD, position // (2 * shards))
     shard = segments[-1].shard if segments else first_shard
     while position < end:
-        most = max(share, min(loads) + lead)
-        if loads[shard] >= most:
+        limit = max(share, min(loads) + lead)
+        if loads[shard] >= limit:
             shard = loads.index(min(loads))
-        stop = min(end, position + most - loads[shard])
+        stop = min(end, position + limit - loads[shard])
         if segments and segments[-1].shard == shard:
             segments[-1] = replace(segments[-1], end=stop)
         else:
-            lane = sum(segment.shard == shard for segment in segments)
-            segments.append(Segment(shard, lane, position, stop))
+            cache_index = sum(segment.shard == shard for segment in segments)
+            segments.append(Segment(shard, cache_index, position, stop))
         loads[shard] += stop - position
         position = stop
     return segments

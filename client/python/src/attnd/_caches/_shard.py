@@ -1,4 +1,4 @@
-"""One server's share of a sharded cache."""
+"""One server's part of a sharded cache."""
 
 import math
 import time
@@ -10,54 +10,56 @@ from attnd._caches._steps import Handle
 from attnd._transport._rpc import Connections
 from attnd._transport._waiting import Waiter
 
-# A lane that calls happen not to name must not expire while the others are in use. So all are
-# named whenever this part of the server's idle time has passed.
+# A cache that no call happens to use must not expire while the others are in use. So all are
+# touched whenever this fraction of the server's idle timeout has passed.
 _RENEWAL_FRACTION = 1 / 16
 
 
 class Shard:
-    """Caches, called lanes, each with at most one segment of each layer."""
+    """Caches on one server, each with at most one segment of each layer."""
 
     def __init__(self, connections: Connections) -> None:
         self._connections = connections
         self._renewal_seconds = math.inf
         self._renewed_at = time.monotonic()
         self.address = connections.own.address
-        self.lanes: list[Handle] = []
-        # Each (lane, layer) that may be longer on the server than it should be.
-        self.overlong: set[tuple[int, int]] = set()
+        self.caches: list[Handle] = []
+        # Each (index of a cache, layer) that may be longer on the server than it should be.
+        self.stale: set[tuple[int, int]] = set()
 
-    async def open_lanes(self, waiter: Waiter, count: int) -> None:
-        if not self.lanes:
+    async def open_caches(self, waiter: Waiter, count: int) -> None:
+        if not self.caches:
             server = await _cache_calls.server_info(waiter, self._connections.own)
             self._renewal_seconds = server.limits.cache_idle_seconds * _RENEWAL_FRACTION
-        while len(self.lanes) < count:
-            # Beside the first, as the client's own address may lead to many servers.
-            address = self.lanes[0].address if self.lanes else ""
-            self.lanes.append(await _cache_calls.open_cache(waiter, self._connections, {}, address))
+        while len(self.caches) < count:
+            # On the first one's server, as the client's own address may lead to many servers.
+            address = self.caches[0].address if self.caches else ""
+            self.caches.append(
+                await _cache_calls.open_cache(waiter, self._connections, {}, address)
+            )
 
-    def needs_tending(self) -> bool:
-        return bool(self.overlong) or self._renewal_is_due()
+    def needs_maintenance(self) -> bool:
+        return bool(self.stale) or self._renewal_is_due()
 
-    async def tend(self, right_length: Callable[[int, int], int], waiter: Waiter) -> None:
-        """Cuts the lanes that are too long, and keeps all from expiring."""
-        for lane, layer in sorted(self.overlong):
-            if lane < len(self.lanes):
-                length = right_length(lane, layer)
+    async def maintain(self, right_length: Callable[[int, int], int], waiter: Waiter) -> None:
+        """Truncates the caches that are too long, and keeps all from expiring."""
+        for index, layer in sorted(self.stale):
+            if index < len(self.caches):
+                length = right_length(index, layer)
                 try:
-                    await _cache_calls.truncate(waiter, self.lanes[lane], length, layer)
+                    await _cache_calls.truncate(waiter, self.caches[index], length, layer)
                 except _errors.Aborted:
                     # The change that failed was made after all. The handle now knows its number.
-                    await _cache_calls.truncate(waiter, self.lanes[lane], length, layer)
-            self.overlong.discard((lane, layer))
+                    await _cache_calls.truncate(waiter, self.caches[index], length, layer)
+            self.stale.discard((index, layer))
         if self._renewal_is_due():
             started = time.monotonic()
-            for handle in self.lanes:
+            for handle in self.caches:
                 await _cache_calls.describe(waiter, handle)
             self._renewed_at = started
 
     async def close(self, waiter: Waiter) -> None:
-        for handle in self.lanes:
+        for handle in self.caches:
             await _cache_calls.close(waiter, handle)
 
     def _renewal_is_due(self) -> bool:

@@ -1,7 +1,7 @@
 """The calls that the sharded caches of both clients offer.
 
-What the cache holds is what its layers' segments say, and those change only once a call has
-succeeded on every server. Whatever else a server may have taken in is cut off before the next call.
+The layers' segments define the cache's contents, and change only once a call has succeeded on every
+server. Anything else that a server may have appended is truncated before the next call.
 """
 
 import itertools
@@ -16,7 +16,7 @@ from attnd._caches import _cache_calls, _segments, _sequence, _steps
 from attnd._caches._cache import Arguments, Done, SequenceCalls
 from attnd._caches._segments import Segment
 from attnd._caches._shard import Shard
-from attnd._caches._turns import Turn, in_turn
+from attnd._caches._try_lock import TryLock, exclusively
 from attnd._operations import _attention
 from attnd._tensors import _arrays, _values
 from attnd._tensors._arrays import Array
@@ -76,14 +76,14 @@ class ShardedCalls(SequenceCalls[Done]):
         self._numbers = itertools.count()
         # The last call's waiter and the layers as it left them, until the next call adopts them.
         self._latest: tuple[Waiter, dict[int, _Layer]] | None = None
-        self._turn = Turn()
+        self._lock = TryLock()
         self._process = os.getpid()
         self._closed = False
 
     @property
     def draining(self) -> bool:
         """Whether a reply has said that one of the servers is stopping."""
-        return any(lane.draining for shard in self._shards for lane in shard.lanes)
+        return any(cache.draining for shard in self._shards for cache in shard.caches)
 
     async def _length(self, layer: Any, waiter: Waiter) -> int:
         self._check_open()
@@ -92,17 +92,17 @@ class ShardedCalls(SequenceCalls[Done]):
 
     async def _close(self, waiter: Waiter) -> None:
         self._closed = True
-        waiter = waiter.limited(_cache_calls.DISCARD_SECONDS)
+        waiter = waiter.with_default_timeout(_cache_calls.DISCARD_SECONDS)
         await _on_each(waiter, {shard: shard.close for shard in self._shards})
 
     async def _attend(self, arguments: Arguments, waiter: Waiter) -> Any:
         if _values.flag("return_report", arguments["return_report"]):
             raise _values.refusal("return_report", True, "False: each server has its own report")
         wants_lse = _values.flag("return_lse", arguments["return_lse"])
-        out, lse = await self._in_turn(partial(self._attend_in_turn, arguments, waiter))
+        out, lse = await self._exclusively(partial(self._attend_locked, arguments, waiter))
         return (out, lse) if wants_lse else out
 
-    async def _attend_in_turn(self, options: Arguments, waiter: Waiter) -> tuple[Any, Any]:
+    async def _attend_locked(self, options: Arguments, waiter: Waiter) -> tuple[Any, Any]:
         index, batch = _values.layer(options["layer"]), _attention.read_batch(options, 1)
         layer, addition = self._layers.get(index), None
         if batch.k is not None and batch.v is not None:
@@ -121,31 +121,31 @@ class ShardedCalls(SequenceCalls[Done]):
         return queries.results()
 
     async def _append(self, arguments: Arguments, waiter: Waiter) -> None:
-        await self._in_turn(partial(self._append_in_turn, arguments, waiter))
+        await self._exclusively(partial(self._append_locked, arguments, waiter))
 
-    async def _append_in_turn(self, arguments: Arguments, waiter: Waiter) -> None:
+    async def _append_locked(self, arguments: Arguments, waiter: Waiter) -> None:
         index = _values.layer(arguments["layer"])
         rows = _sequence.keys_and_values(*_cache_calls.read_keys(arguments, 1))
         layer, addition = self._extended(index, *rows)
 
         async def store(shard: Shard, segments: list[Segment], waiter: Waiter) -> None:
-            handles = [shard.lanes[segment.lane] for segment in segments]
+            handles = [shard.caches[segment.cache_index] for segment in segments]
             await _cache_calls.append(waiter, handles, layer.number, addition.cut(segments))
 
         reached = list(filter(addition.reaches, layer.segments))
         await self._apply(waiter, index, layer, addition, reached, store)
 
     async def _truncate(self, n: Any, layer: Any, waiter: Waiter) -> None:
-        await self._in_turn(partial(self._cut, waiter, *_cache_calls.truncation(n, layer)))
+        await self._exclusively(partial(self._cut, waiter, *_cache_calls.truncation(n, layer)))
 
     async def _cut(self, waiter: Waiter, n: int, index: int | None) -> None:
         layers = dict(self._layers)
         for i, layer in self._layers.items():
             if index in (None, i):
                 layers[i] = replace(layer, segments=_segments.truncated(layer.segments, n))
-                self._mark_overlong(layer, [s for s in layer.segments if s.end > n])
+                self._mark_stale(layer, [s for s in layer.segments if s.end > n])
         self._layers = layers
-        await self._tend(waiter)
+        await self._maintain(waiter)
 
     def _extended(self, index: int, k: Array, v: Array) -> tuple[_Layer, _Addition]:
         """What the layer will be once it has k and v."""
@@ -174,13 +174,13 @@ class ShardedCalls(SequenceCalls[Done]):
         """Has every shard with some of `segments` do `work`, and then makes `layer` current."""
 
         async def work_on(shard: Shard, own: list[Segment], waiter: Waiter) -> T:
-            await shard.open_lanes(waiter, own[-1].lane + 1)
+            await shard.open_caches(waiter, own[-1].cache_index + 1)
             return await work(shard, own, waiter)
 
-        await self._tend(waiter)
+        await self._maintain(waiter)
         if addition is not None:
-            # Lanes that gain nothing too: a failure leaves their change numbers in doubt.
-            self._mark_overlong(layer, segments)
+            # Caches that gain nothing too: a failure leaves their change numbers in doubt.
+            self._mark_stale(layer, segments)
         procedures: dict[Shard, Procedure[T]] = {
             shard: partial(work_on, shard, own)
             for i, shard in enumerate(self._shards)
@@ -190,25 +190,27 @@ class ShardedCalls(SequenceCalls[Done]):
             results = await _on_each(waiter, procedures)
         finally:
             if self._closed:
-                # It was closed meanwhile, perhaps before this call had opened its lanes.
+                # It was closed meanwhile, perhaps before this call had opened its caches.
                 await self._discard(waiter)
         self._latest = waiter, self._layers | {index: layer}
         return results
 
-    def _mark_overlong(self, layer: _Layer, segments: list[Segment]) -> None:
+    def _mark_stale(self, layer: _Layer, segments: list[Segment]) -> None:
         for segment in segments:
-            self._shards[segment.shard].overlong.add((segment.lane, layer.number))
+            self._shards[segment.shard].stale.add((segment.cache_index, layer.number))
 
-    async def _tend(self, waiter: Waiter) -> None:
-        def length(shard: int, lane: int, number: int) -> int:
+    async def _maintain(self, waiter: Waiter) -> None:
+        def length(shard: int, cache_index: int, number: int) -> int:
             layers = (layer for layer in self._layers.values() if layer.number == number)
             held = (segment for layer in layers for segment in layer.segments)
-            return sum(s.end - s.start for s in held if (s.shard, s.lane) == (shard, lane))
+            return sum(
+                s.end - s.start for s in held if (s.shard, s.cache_index) == (shard, cache_index)
+            )
 
         procedures: dict[Shard, Procedure[None]] = {
-            shard: partial(shard.tend, partial(length, i))
+            shard: partial(shard.maintain, partial(length, i))
             for i, shard in enumerate(self._shards)
-            if shard.needs_tending()
+            if shard.needs_maintenance()
         }
         await _on_each(waiter, procedures)
 
@@ -221,8 +223,8 @@ class ShardedCalls(SequenceCalls[Done]):
         if self._closed:
             raise _errors.NotFound("the cache is closed")
 
-    async def _in_turn(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Even a read needs one: it would see another call's keys on some servers only."""
+    async def _exclusively(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Even a read takes the lock: it would see another call's keys on some servers only."""
         self._check_open()
         if self._process != os.getpid():
             raise _errors.FailedPrecondition(
@@ -233,12 +235,12 @@ class ShardedCalls(SequenceCalls[Done]):
             if layers := self._received():
                 self._layers = layers
                 for shard in self._shards:
-                    shard.overlong.clear()
+                    shard.stale.clear()
             self._latest = None
             return await work()
 
         busy = "another call on the sharded cache is under way; it takes one at a time"
-        return await in_turn([self._turn], busy, adopt_and_work)
+        return await exclusively([self._lock], busy, adopt_and_work)
 
 
 async def _on_each(waiter: Waiter, procedures: dict[Shard, Procedure[T]]) -> list[T]:
@@ -274,7 +276,7 @@ async def _attend_on_shard(
         **dict.fromkeys(("sinks", "layout", "q_lens", "kv_lens")),
     }
     prepared = _attention.prepare(options | for_parts, len(parts))
-    handles = [shard.lanes[segment.lane] for segment in segments]
+    handles = [shard.caches[segment.cache_index] for segment in segments]
     send = _steps.change if changes else _steps.read
     reply = await send(waiter, handles[0].transport, handles, layer, prepared.request)
     return list(zip(parts, *prepared.finish(reply), strict=True))

@@ -8,20 +8,20 @@ from functools import partial
 
 from attnd import _errors
 from attnd._caches import _closing
-from attnd._caches._turns import Turn, in_turn
+from attnd._caches._try_lock import TryLock, exclusively
 from attnd._transport import _rpc, _wire
 from attnd._transport._rpc import Exchange, NoStream, Transport
 from attnd._transport._streams import StreamLost
 from attnd._transport._waiting import Waiter
 from attnd.v1 import cache_pb2
 
-# These judge the request, so an earlier attempt at it has made no change either.
+# These reject the request itself, so an earlier attempt at it made no change either.
 _REFUSALS = (_errors.InvalidArgument, _errors.NotFound, _errors.FailedPrecondition)
-# These judge the moment, and speak for one attempt only. After any other failure but Aborted, the
+# These are transient, and apply to one attempt only. After any other failure but Aborted, the
 # change may have been made.
-_PASSING_REFUSALS = (_errors.ResourceExhausted, _errors.Unauthenticated, _errors.PermissionDenied)
-_FIRST_PAUSE_SECONDS = 0.001
-_LONGEST_PAUSE_SECONDS = 0.1
+_TRANSIENT_REFUSALS = (_errors.ResourceExhausted, _errors.Unauthenticated, _errors.PermissionDenied)
+_MIN_BACKOFF_SECONDS = 0.001
+_MAX_BACKOFF_SECONDS = 0.1
 
 
 @dataclass
@@ -29,7 +29,7 @@ class _Change:
     """What is known of one call's change. Its caches share it, so one assignment tells them all."""
 
     waiter: Waiter | None = None
-    # Whether an attempt has been sent with no word of its outcome.
+    # Whether an attempt has been sent and its outcome is unknown.
     in_doubt: bool = False
     answered: bool = False
 
@@ -52,8 +52,8 @@ class Handle:
         self.closed = False
         self.draining = info.draining
         self._process = os.getpid()
-        # Held through a change.
-        self.turn = Turn()
+        # Held during a change.
+        self.lock = TryLock()
         # The last change's number and whether the next was in doubt, before this latest call.
         self.history = info.change, False, _Change()
         _closing.OPEN[self.id] = self.transport
@@ -66,7 +66,7 @@ class Handle:
 
     @property
     def in_doubt(self) -> bool:
-        """Whether the change after the last has been sent with no word of its outcome."""
+        """Whether the change after the last has been sent and its outcome is unknown."""
         _, doubted, latest = self.history
         return (doubted or latest.in_doubt) and not latest.received
 
@@ -100,7 +100,7 @@ async def read(
 ) -> _wire.Reply:
     _name_caches(request, handles, layer)
     attempt = partial(_attempt, transport, request, partial(waiter.call_once, transport))
-    return _noted(handles, await waiter.persist(transport, attempt))
+    return _note_draining(handles, await waiter.retry(transport, attempt))
 
 
 async def change(
@@ -117,13 +117,13 @@ async def change(
             "caches holds one cache twice, but a call may change each only once; fork() it to "
             "continue it in two ways"
         )
-    # Two changes with one number could pass for a change and its retry.
-    reply = await in_turn(
-        [handle.turn for handle in handles],
+    # Two changes with one number could be mistaken for a change and its retry.
+    reply = await exclusively(
+        [handle.lock for handle in handles],
         "another change to the cache is under way; a cache takes one at a time",
         _ChangeCall(waiter, transport, handles, request).run,
     )
-    return _noted(handles, reply)
+    return _note_draining(handles, reply)
 
 
 class _ChangeCall:
@@ -145,8 +145,8 @@ class _ChangeCall:
             handle.history = handle.last_change, handle.in_doubt, self._change
         self._request.header.caches.changes[:] = [h.history[0] + 1 for h in self._handles]
         try:
-            return await self._settle()
-        except _PASSING_REFUSALS as refusal:
+            return await self._resolve()
+        except _TRANSIENT_REFUSALS as refusal:
             if not self._change.in_doubt:
                 raise
             self._unanswered += f"; a later one got {refusal.code.name}: {refusal}"
@@ -159,13 +159,13 @@ class _ChangeCall:
         unknown.request_id = cause.request_id
         return unknown
 
-    async def _settle(self) -> _wire.Reply:
+    async def _resolve(self) -> _wire.Reply:
         waiter, handles = self._waiter, self._handles
         attempt = partial(_attempt, self._transport, self._request, self._send)
-        pause, number_was_used = _FIRST_PAUSE_SECONDS, False
+        pause, number_was_used = _MIN_BACKOFF_SECONDS, False
         while True:
             try:
-                return await waiter.persist(self._transport, attempt)
+                return await waiter.retry(self._transport, attempt)
             except _errors.Aborted as aborted:
                 infos = {handle: await describe(waiter, handle) for handle in handles}
                 used = [h for h in handles if infos[h].change > h.last_change]
@@ -185,7 +185,7 @@ class _ChangeCall:
                     ) from aborted
                 number_was_used = bool(used) and not any(info.busy for info in infos.values())
             await waiter.pause(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            pause = min(2 * pause, _MAX_BACKOFF_SECONDS)
 
     async def _send(self, exchange: Exchange[_wire.Reply]) -> _wire.Reply:
         change = self._change
@@ -196,7 +196,7 @@ class _ChangeCall:
         except NoStream:
             change.in_doubt = doubted
             raise
-        except (*_REFUSALS, *_PASSING_REFUSALS, _errors.Aborted) as refusal:
+        except (*_REFUSALS, *_TRANSIENT_REFUSALS, _errors.Aborted) as refusal:
             if not refusal._foreign:
                 change.in_doubt = doubted
                 raise
@@ -210,7 +210,7 @@ class _ChangeCall:
         return reply
 
 
-def _noted(handles: Sequence[Handle], reply: _wire.Reply) -> _wire.Reply:
+def _note_draining(handles: Sequence[Handle], reply: _wire.Reply) -> _wire.Reply:
     # A truncation's reply has no stats.
     if hasattr(reply.header, "stats") and reply.header.stats.draining:
         for handle in handles:

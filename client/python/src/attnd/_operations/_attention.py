@@ -64,7 +64,7 @@ def prepare(options: dict[str, Any], caches: int | None) -> _wire.Prepared:
         + max(map(abs, offsets), default=0)
     )
     left, right = read_window(options["window"], reach)
-    # An empty list has no head count to hold these against.
+    # An empty list has no head count to check these against.
     per_head = {
         name: _values.per_head(name, options[name], q.heads, "q")
         for name in ("alibi_slopes", "sinks")
@@ -158,4 +158,4 @@ def _bound(name: str, given: Any, reach: int) -> int | None:
         raise _values.refusal(name, bound, "at least 0; use None for no bound")
     if bound > _values.INT32_MAX and bound >= reach:
         return None
-    return _values.int32(name, bound, least=0)
+    return _values.int32(name, bound, minimum=0)

@@ -61,7 +61,7 @@ class Operand(WireTensor):
             return self.list_lengths
         if given is None:
             return [] if self.is_padded else [_values.int32("the number of rows", self.rows)]
-        lengths = _values.int32s(name, given, least=0)
+        lengths = _values.int32s(name, given, minimum=0)
         if self.is_padded and len(lengths) != self.shape[0]:
             raise InvalidArgument(
                 f"{name} has {len(lengths)} entries, but the batch size is {self.shape[0]}"

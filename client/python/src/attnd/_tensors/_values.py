@@ -53,28 +53,28 @@ def integer(name: str, value: Any) -> int:
     return operator.index(value)
 
 
-def int32(name: str, value: Any, least: int = -INT32_MAX - 1) -> int:
+def int32(name: str, value: Any, minimum: int = -INT32_MAX - 1) -> int:
     number = integer(name, value)
-    if not least <= number <= INT32_MAX:
-        raise refusal(name, number, f"from {least} to {INT32_MAX}")
+    if not minimum <= number <= INT32_MAX:
+        raise refusal(name, number, f"from {minimum} to {INT32_MAX}")
     return number
 
 
-def int32s(name: str, values: Any, least: int = -INT32_MAX - 1) -> list[int]:
+def int32s(name: str, values: Any, minimum: int = -INT32_MAX - 1) -> list[int]:
     values = plain(name, values)
     if not is_sequence(values):
         raise refusal(name, values, "a list or array of integers")
-    if all(type(value) is int and least <= value <= INT32_MAX for value in values):
+    if all(type(value) is int and minimum <= value <= INT32_MAX for value in values):
         return list(values)
-    return [int32(f"{name}[{i}]", value, least) for i, value in enumerate(values)]
+    return [int32(f"{name}[{i}]", value, minimum) for i, value in enumerate(values)]
 
 
 def layer(value: Any) -> int:
-    return int32("layer", value, least=0)
+    return int32("layer", value, minimum=0)
 
 
 def float32(name: str, value: Any) -> float:
-    """Refuses what rounding would make infinite. Infinity and NaN are the server's to judge."""
+    """Refuses what rounding would make infinite. The server checks infinity and NaN."""
     value = plain(name, value)
     if not isinstance(value, numbers.Real):
         raise refusal(name, value, "a number")
@@ -87,7 +87,7 @@ def float32(name: str, value: Any) -> float:
 
 
 def optional_float32(name: str, value: Any) -> float | None:
-    """For options to which 0 means something of its own, so that none may round to it."""
+    """For options where 0 has a special meaning, so no other value may round to it."""
     if value is None:
         return None
     number = float32(name, value)
@@ -111,5 +111,5 @@ def timeout_seconds(value: Any) -> float | None:
     value = plain("timeout", value)
     if not isinstance(value, int | float) or not -math.inf <= value <= math.inf:
         raise refusal("timeout", value, "a number of seconds, or None")
-    # gRPC takes a deadline past the end of its clock for one that has gone by.
+    # gRPC takes a deadline past the end of its clock as already expired.
     return None if value > INT32_MAX else float(max(value, 0))

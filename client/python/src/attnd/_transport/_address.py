@@ -14,7 +14,7 @@ DEFAULT_ADDRESS = "127.0.0.1:50051"
 @dataclass(frozen=True)
 class Destination:
     target: str
-    # The name to call it by, where gRPC's own choice would not do.
+    # The HTTP/2 authority, where gRPC's default would be wrong.
     authority: str = ""
     # Whether each of its addresses may be a different server.
     balanced: bool = False
@@ -62,6 +62,6 @@ def _look_up(entry: str) -> tuple[str, int]:
         raise InvalidArgument(
             f"the address lists {entry!r}, whose host cannot be looked up: {error}"
         ) from None
-    # One address an entry keeps the shares even. Servers listen on IPv4 more often than on IPv6.
+    # One address an entry balances the load evenly. Servers listen on IPv4 more often than on IPv6.
     *_, (ip, *_) = min(found, key=lambda each: each[0] != socket.AF_INET)
     return str(ip), int(port)

@@ -51,9 +51,9 @@ def _open_channel(
     return grpc.secure_channel(destination.target, settings.credentials, options)
 
 
-class Lane:
+class PooledChannel:
     def __init__(self, channel: grpc.Channel) -> None:
-        # The bytes of each call under way.
+        # The bytes of each call in flight.
         self.calls: dict[object, int] = {}
         self.channel = channel
         self.methods: dict[str, Any] = {}
@@ -65,53 +65,53 @@ class Lane:
 
 
 class Channels:
-    """Each is made when first chosen, so calls that never overlap need only one. For the worker."""
+    """Each is made when first chosen, so serial calls need only one. Runs on the worker."""
 
     def __init__(self, destination: Destination, settings: Settings) -> None:
         self.closed = False
         self.streams: list[Stream] = []
         self._destination = destination
         self._settings = settings
-        self._lanes: list[Lane] = []
+        self._pool: list[PooledChannel] = []
         # Leads only to replicas whose health is SERVING.
-        self._healthy: Lane | None = None
-        self._turns = itertools.count()
+        self._healthy: PooledChannel | None = None
+        self._streams_opened = itertools.count()
 
-    def for_call(self, wants_healthy: bool) -> Lane:
-        """The channel with the fewest bytes under way, so that small calls pass large ones."""
+    def for_call(self, wants_healthy: bool) -> PooledChannel:
+        """The channel with the fewest bytes in flight, so that small calls pass large ones."""
         if wants_healthy and self._destination.balanced:
-            self._healthy = self._healthy or self._new_lane(_HEALTH_CHECKS)
+            self._healthy = self._healthy or self._connect(_HEALTH_CHECKS)
             return self._healthy
-        loads = [sum(lane.calls.copy().values()) for lane in self._lanes]
+        loads = [sum(entry.calls.copy().values()) for entry in self._pool]
         loads += [0] * (len(loads) < self._settings.connections)
-        return self._lane(loads.index(min(loads)))
+        return self._entry(loads.index(min(loads)))
 
-    def for_stream(self) -> Lane:
-        """Each channel in turn, since a stream's traffic is not known."""
-        return self._lane(next(self._turns) % self._settings.connections)
+    def for_stream(self) -> PooledChannel:
+        """Round robin, since a stream's traffic is not known."""
+        return self._entry(next(self._streams_opened) % self._settings.connections)
 
     def disconnect(self) -> None:
         """Cancels every RPC. A later one connects again."""
         WORKER.closers.discard(self.disconnect)
-        lanes = [*self._lanes, self._healthy]
-        self._lanes, self._healthy, self.streams = [], None, []
-        for lane in filter(None, lanes):
-            lane.channel.close()
+        entries = [*self._pool, self._healthy]
+        self._pool, self._healthy, self.streams = [], None, []
+        for entry in filter(None, entries):
+            entry.channel.close()
 
     def close(self) -> None:
         self.closed = True
         self.disconnect()
 
-    def _lane(self, index: int) -> Lane:
-        if index >= len(self._lanes):
-            self._lanes.append(self._new_lane())
-            return self._lanes[-1]
-        return self._lanes[index]
+    def _entry(self, index: int) -> PooledChannel:
+        if index >= len(self._pool):
+            self._pool.append(self._connect())
+            return self._pool[-1]
+        return self._pool[index]
 
-    def _new_lane(self, *options: tuple[str, str]) -> Lane:
+    def _connect(self, *options: tuple[str, str]) -> PooledChannel:
         if self.closed:
             raise _errors.Cancelled("the client is closed")
         _worker.prepare_grpc_for_forks()
-        lane = Lane(_open_channel(self._destination, self._settings, *options))
+        entry = PooledChannel(_open_channel(self._destination, self._settings, *options))
         WORKER.closers.add(self.disconnect)
-        return lane
+        return entry

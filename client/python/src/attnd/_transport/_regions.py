@@ -20,7 +20,7 @@ from attnd.v1 import attnd_pb2, shared_memory_pb2
 MIN_BYTES = 64 << 10
 _ALIGNMENT = 256
 _MAX_IDLE_REGIONS = 8
-# Then a region goes back to the server, whose budget all of its callers share.
+# An idle region is then released, since all callers share the server's budget for them.
 _IDLE_SECONDS = 2
 
 
@@ -28,29 +28,29 @@ class NoRegion(Exception):
     """The server has no shared memory to spare for this request. Nothing was sent."""
 
 
-def _hang_up(line: socket.socket, owner: int) -> None:
-    with line, contextlib.suppress(OSError):
-        # Closing would not do while a forked process has the socket too.
+def _disconnect(sock: socket.socket, owner: int) -> None:
+    with sock, contextlib.suppress(OSError):
+        # close() alone would leave it connected while a forked process holds a copy.
         if owner == os.getpid():
-            line.shutdown(socket.SHUT_RDWR)
+            sock.shutdown(socket.SHUT_RDWR)
 
 
 class _Region:
     """Open until it is closed or dropped."""
 
     def __init__(self, settings: Settings, size: int, timeout: float | None) -> None:
-        line = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.owner = os.getpid()
-        self.close = weakref.finalize(self, _hang_up, line, self.owner)
+        self.close = weakref.finalize(self, _disconnect, sock, self.owner)
         path = settings.shared_memory
         request = shared_memory_pb2.OpenRegionRequest(
             bytes=size, authorization=dict(settings.metadata).get("authorization")
         )
         try:
-            line.settimeout(timeout)
-            line.connect(path)
-            line.send(request.SerializeToString(), socket.MSG_NOSIGNAL)
-            answer, files, _, _ = socket.recv_fds(line, 4096, 1)
+            sock.settimeout(timeout)
+            sock.connect(path)
+            sock.send(request.SerializeToString(), socket.MSG_NOSIGNAL)
+            answer, files, _, _ = socket.recv_fds(sock, 4096, 1)
         except TimeoutError:
             raise _errors.DeadlineExceeded(f"{path} gave no shared memory in time") from None
         except OSError as failure:
@@ -98,7 +98,7 @@ class Regions:
         self._closed = False
 
     async def send(self, waiter: Waiter, request: _wire.Request) -> _wire.Reply:
-        return await waiter.persist(self._transport, partial(self._attempt, waiter, request))
+        return await waiter.retry(self._transport, partial(self._attempt, waiter, request))
 
     def close(self) -> None:
         self._closed = True
@@ -128,7 +128,7 @@ class Regions:
     def _take(self, size: int, timeout: float | None) -> _Region:
         if self._closed:
             raise _errors.Cancelled("the client is closed")
-        # The latest first, so that those which only a burst needed go back.
+        # Most recently used first, so that those which only a burst needed expire.
         for region in reversed(self._idle.copy()):
             # A forked child must not write to its parent's.
             fits = region.owner == os.getpid() and len(region.memory) >= size

@@ -19,7 +19,7 @@ import grpc
 from attnd import _errors
 from attnd._transport import _streams, _wire
 from attnd._transport._address import Destination
-from attnd._transport._channels import SERVICE, Channels, Lane
+from attnd._transport._channels import SERVICE, Channels, PooledChannel
 from attnd._transport._settings import Settings
 from attnd._transport._streams import Stream
 from attnd._transport._worker import WORKER, Job
@@ -32,13 +32,13 @@ _METHOD_BY_REQUEST = {method.input_type: method.name for method in SERVICE.metho
 _MAX_UNARY_BYTES = 2 << 20
 # A step's reply is sized by its worst case, which is several times what most turn out to be.
 _MAX_STEP_REPLY_BYTES = 16 << 20
-# Each costs two threads. Callers past this many make unary calls, and so still wait for nobody.
+# Each costs two threads. Further callers make unary calls, so none waits for a stream.
 _MAX_STREAMS = 16
 
 
 @dataclass(frozen=True)
 class Exchange(Generic[T]):
-    """An RPC: its message or what makes its stream of them, and how to read what comes back."""
+    """An RPC: its message or a generator of messages, and the parser of its reply."""
 
     method: str
     send: bytes | Callable[[], Iterator[bytes]]
@@ -89,13 +89,15 @@ class NoStream(Exception):
 class Rpc(Generic[T]):
     """One attempt at an exchange."""
 
-    def __init__(self, transport: "Transport", exchange: Exchange[T], deadline: float | None) -> None:
-        # The server takes it over. Chosen here, it is known even for a call that gets no answer.
+    def __init__(
+        self, transport: "Transport", exchange: Exchange[T], deadline: float | None
+    ) -> None:
+        # The server logs this id. Chosen here, it is known even for a call that gets no answer.
         self.request_id = os.urandom(8).hex()
         self._transport = transport
         self._exchange = exchange
         self._deadline = None if exchange.opens else deadline
-        # A reply is otherwise read on the caller's thread, where it holds up nobody else.
+        # A reply is otherwise read on the caller's thread, where it blocks no other call.
         self._read_early = exchange.opens or not isinstance(exchange.send, bytes)
         # Whether gRPC ends it at the deadline, which also tells the server why.
         self.expires = not exchange.opens and exchange.method != "Steps"
@@ -105,17 +107,17 @@ class Rpc(Generic[T]):
         if exchange.method == "Steps":
             self._start_step(job, channels)
             return
-        lane = channels.for_call(exchange.wants_healthy)
+        entry = channels.for_call(exchange.wants_healthy)
         timeout = None if self._deadline is None else self._deadline - time.monotonic()
-        method, options = lane.methods[exchange.method], self._options(timeout=timeout)
-        end = partial(self._end, job, lane)
+        method, options = entry.methods[exchange.method], self._options(timeout=timeout)
+        end = partial(self._end, job, entry)
         if isinstance(exchange.send, bytes):
             call = method.future(exchange.send, **options)
         else:
-            # Once the caller has gone on, it may be changing the arrays that the chunks come from.
+            # Once the caller has returned, it may be changing the arrays that the chunks come from.
             chunks = itertools.takewhile(lambda _: not job.abandoned, exchange.send())
             call = method(chunks, **options)
-        lane.calls[self], job.cancel = exchange.size, call.cancel
+        entry.calls[self], job.cancel = exchange.size, call.cancel
         if isinstance(exchange.send, bytes):
             call.add_done_callback(end)
         else:
@@ -123,7 +125,7 @@ class Rpc(Generic[T]):
             _streams.start_reader(partial(end, call), "attnd-chunks")
 
     def reply(self, outcome: Any) -> T:
-        """For the caller's thread: what the job's outcome comes to."""
+        """Turns the job's outcome into a reply or an exception, on the caller's thread."""
         try:
             if isinstance(outcome, Exception):
                 raise outcome
@@ -161,7 +163,7 @@ class Rpc(Generic[T]):
         channels.streams.append(Stream(method, self._transport.address, self.request_id, job))
         channels.streams[-1].send(message)
 
-    def _end(self, job: Job, lane: Lane, call: Any) -> None:
+    def _end(self, job: Job, entry: PooledChannel, call: Any) -> None:
         try:
             outcome = call.result() if isinstance(self._exchange.send, bytes) else call
             if self._read_early:
@@ -171,12 +173,12 @@ class Rpc(Generic[T]):
         except Exception as failure:
             outcome = failure
         call.cancel()
-        del lane.calls[self]
+        del entry.calls[self]
         job.finish(outcome)
 
 
 class Transport:
-    """The way to one address."""
+    """The channels and settings for one address."""
 
     def __init__(self, address: str, destination: Destination, settings: Settings) -> None:
         self.address = address
@@ -204,7 +206,7 @@ class Connections:
         return list(self._by_address.values())
 
     def close(self) -> None:
-        """For the worker."""
+        """Runs on the worker."""
         self.own.channels.close()
         for transport in self.transports():
             transport.channels.close()

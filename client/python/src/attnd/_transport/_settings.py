@@ -42,8 +42,8 @@ class Settings:
         if not isinstance(path, str | os.PathLike | None):
             raise _values.refusal("shared_memory", path, "the path of the server's socket")
         self.destination = _address.parse(self.address)
-        self.connections = _values.int32("connections", given["connections"], least=1)
-        self.attempts = _values.int32("attempts", attempts, least=1)
+        self.connections = _values.int32("connections", given["connections"], minimum=1)
+        self.attempts = _values.int32("attempts", attempts, minimum=1)
         self.timeout = _values.timeout_seconds(timeout)
         # None is plaintext.
         self.credentials = _credentials.channel_credentials(tls) if tls else None

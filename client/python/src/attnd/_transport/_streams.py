@@ -13,7 +13,7 @@ from attnd._transport._worker import Job, Task
 
 
 class StreamLost(_errors.Unavailable):
-    """A stream that had been idle ended, which need not mean that a new one would."""
+    """A reused stream has ended. A new one may still work."""
 
 
 def start_reader(read: Task, name: str) -> None:
@@ -22,7 +22,7 @@ def start_reader(read: Task, name: str) -> None:
 
 
 class Stream:
-    """Carries one job at a time, starting with the one that it is made for. For the worker."""
+    """Carries one job at a time, starting with the one that it is made for. Runs on the worker."""
 
     def __init__(self, method: Any, address: str, request_id: str, job: Job) -> None:
         self.request_id = request_id
@@ -54,7 +54,7 @@ class Stream:
         try:
             while True:
                 if not self._finish(next(self._call)):
-                    # A reply to nothing: the ones after it could not be matched with their calls.
+                    # An unsolicited reply: later ones could not be matched with their calls.
                     self._cancel()
                 has_answered = True
         except StopIteration:

@@ -2,7 +2,7 @@
 
 What takes several RPCs is written once, as a coroutine that does all its waiting through a Waiter.
 With a Blocking one it runs to its end with no event loop. Nothing here takes a lock or calls gRPC,
-so an exception from a signal handler does no harm, wherever it strikes.
+so an exception from a signal handler does no harm, wherever it is raised.
 """
 
 import abc
@@ -34,8 +34,8 @@ T = TypeVar("T")
 Procedure: TypeAlias = Callable[["Waiter"], Coroutine[Any, Any, T]]
 
 # Short at first, as another replica can usually answer at once.
-_FIRST_PAUSE_SECONDS = 0.004
-_LONGEST_PAUSE_SECONDS = 0.5
+_MIN_BACKOFF_SECONDS = 0.004
+_MAX_BACKOFF_SECONDS = 0.5
 # Neither disturbs the caller's seeded numbers, nor repeats itself in workers that share a seed.
 _RANDOM = random.SystemRandom()
 # How long the opening of a cache may go on after its caller has given up.
@@ -43,7 +43,7 @@ _OPENING_SECONDS = 5
 
 
 class Waiter(abc.ABC):
-    """All the waiting of one call of the caller's, within its timeout."""
+    """Does all the waiting of one public call, within its timeout."""
 
     def __init__(self, timeout: Any) -> None:
         self._timeout = _values.timeout_seconds(timeout)
@@ -52,13 +52,13 @@ class Waiter(abc.ABC):
         # caller then has no result, even if the server's reply has come.
         self.interrupted = False
 
-    def anew(self, timeout: float) -> Self:
+    def with_timeout(self, timeout: float) -> Self:
         """For cleaning up, which must happen even when the call's own time has run out."""
         return type(self)(timeout)
 
-    def limited(self, timeout: float) -> Self:
+    def with_default_timeout(self, timeout: float) -> Self:
         """With that timeout, if the call has none."""
-        return self.anew(timeout) if self._deadline is None else self
+        return self.with_timeout(timeout) if self._deadline is None else self
 
     def seconds_left(self) -> float | None:
         """Raises DeadlineExceeded if there are none."""
@@ -76,31 +76,31 @@ class Waiter(abc.ABC):
             try:
                 return await self.call_once(transport, exchange)
             except Unavailable:
-                # A replica that drains keeps its turn, and chance could lead every attempt to it.
-                # Every other attempt does not ask after health, since a proxy would pass on the
-                # word of just one of its servers.
+                # Round robin still picks a draining replica, and could do so for every attempt.
+                # Alternate attempts skip the health check, since a proxy would report the health
+                # of just one of its servers.
                 exchange = replace(exchange, wants_healthy=not exchange.wants_healthy)
                 raise
 
-        return await self.persist(transport, attempt)
+        return await self.retry(transport, attempt)
 
-    async def persist(self, transport: Transport, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def retry(self, transport: Transport, attempt: Callable[[], Awaitable[T]]) -> T:
         """Tries again while the server is unavailable or full, and attempts and time are left.
 
         gRPC's own retries would give up on any request past 256 KiB, and know nothing of the calls
         within a stream.
         """
-        most = _FIRST_PAUSE_SECONDS
+        backoff = _MIN_BACKOFF_SECONDS
         for _ in range(transport.settings.attempts - 1):
             try:
                 return await attempt()
             except (Unavailable, ResourceExhausted):
-                # At random, so that callers who failed together do not come back together.
-                pause = most * _RANDOM.uniform(0.5, 1)
+                # Jitter, so that callers who failed together do not retry together.
+                pause = backoff * _RANDOM.uniform(0.5, 1)
                 if self._deadline is not None and time.monotonic() + pause >= self._deadline:
                     raise
             await self.pause(pause)
-            most = min(2 * most, _LONGEST_PAUSE_SECONDS)
+            backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
         return await attempt()
 
     async def call_once(self, transport: Transport, exchange: Exchange[T]) -> T:
@@ -143,7 +143,7 @@ class Waiter(abc.ABC):
 
     @abc.abstractmethod
     def _mailbox(self) -> tuple[Callable[[Any], object], Callable[[], Awaitable[Any]]]:
-        """What any thread may give one value to, and what awaits it or raises TimeoutError."""
+        """A one-shot channel: a sender for any thread, and a receiver that may time out."""
 
     async def gather(self, procedures: Sequence[Procedure[T]]) -> list[T]:
         """Runs them at once and to their ends, then raises the first failure, if there is one."""
@@ -171,7 +171,7 @@ class Waiter(abc.ABC):
 
 class Blocking(Waiter):
     def run(self, procedure: Procedure[T]) -> T:
-        """A caller that returns this at once gives a signal no later chance to strike."""
+        """Return the result at once, so that no signal can interrupt the call after this."""
         try:
             try:
                 procedure(self).send(None)
@@ -197,7 +197,7 @@ class Blocking(Waiter):
         return inbox.put, wait
 
     async def _outcomes(self, procedures: Sequence[Procedure[Any]]) -> list[Any]:
-        """An event loop in miniature. Threads would carry on after an interruption."""
+        """A minimal event loop. Threads would carry on after an interruption."""
         inbox = _new_inbox()
         outcomes: list[Any] = [None] * len(procedures)
         running = {i: each(_Branch(self, inbox, i)) for i, each in enumerate(procedures)}
@@ -248,7 +248,7 @@ def _new_inbox() -> queue.SimpleQueue[Any]:
     return queue.SimpleQueue()
 
 
-class Suspending(Waiter):
+class Async(Waiter):
     async def run(self, procedure: Procedure[T]) -> T:
         try:
             return await procedure(self)
@@ -296,6 +296,6 @@ class BlockingCalls(Calls):
         return Blocking(self._timeout if timeout is None else timeout).run(procedure)
 
 
-class SuspendingCalls(Calls):
+class AsyncCalls(Calls):
     async def _run(self, procedure: Procedure[T], timeout: float | None) -> T:
-        return await Suspending(self._timeout if timeout is None else timeout).run(procedure)
+        return await Async(self._timeout if timeout is None else timeout).run(procedure)

@@ -1,10 +1,10 @@
 """The thread that makes all of this process's calls into gRPC.
 
-A caller's thread cannot. KeyboardInterrupt may strike it between any two instructions, which leaves
+A caller's thread cannot. KeyboardInterrupt may hit it between any two instructions, which leaves
 grpcio's locks held. So it only puts tasks on a queue and waits on another, each in one atomic step,
 which the garbage collector may also take at any point.
 
-gRPC survives a fork only if no RPC is open. So a fork waits for the jobs under way, holds back new
+gRPC survives a fork only if no RPC is open. So a fork waits for the jobs in flight, defers new
 ones and closes every channel. Each process then connects again when it needs to.
 """
 
@@ -42,7 +42,7 @@ class Job:
     def finish(self, outcome: Any) -> None:
         # Whatever still holds the job must not keep its outcome alive, which may be a cache.
         deliver, self._deliver, self.cancel = self._deliver, None, None
-        WORKER.under_way.discard(self)
+        WORKER.in_flight.discard(self)
         if deliver and not self.abandoned:
             deliver(outcome)
 
@@ -59,12 +59,12 @@ class Worker:
         )
 
     def _reset(self) -> None:
-        self.under_way: set[Job] = set()
+        self.in_flight: set[Job] = set()
         # What closes each address's channels.
         self.closers: set[Task] = set()
         self._tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
         self._timers = sched.scheduler(delayfunc=lambda _: None)
-        self._held_back: list[Job] = []
+        self._deferred: list[Job] = []
         # Held by the worker's thread, or through a fork by the thread that forks.
         self._running = threading.Lock()
         # The threads that are forking, and whether each has that lock.
@@ -92,9 +92,9 @@ class Worker:
 
     def _start(self, job: Job) -> None:
         if self._forks:
-            self._held_back.append(job)
+            self._deferred.append(job)
         elif not job.abandoned:
-            self.under_way.add(job)
+            self.in_flight.add(job)
             try:
                 job.start(job)
             except Exception as failure:
@@ -105,10 +105,10 @@ class Worker:
             return
         _ON_WORKER.set(True)
         try:
-            held_back, self._held_back = self._held_back, []
-            for job in held_back:
+            deferred, self._deferred = self._deferred, []
+            for job in deferred:
                 self._start(job)
-            while not self._forks or self.under_way:
+            while not self._forks or self.in_flight:
                 self._run_one()
             while self.closers:
                 self.closers.pop()()
@@ -135,7 +135,7 @@ class Worker:
     def _after_fork(self) -> None:
         if self._forks.pop(threading.get_ident(), False):
             self._running.release()
-        if self._held_back or not (self._tasks.empty() and self._timers.empty()):
+        if self._deferred or not (self._tasks.empty() and self._timers.empty()):
             self.submit(lambda: None)
 
 
@@ -144,7 +144,7 @@ WORKER = Worker()
 
 @functools.cache
 def prepare_grpc_for_forks() -> grpc.Channel:
-    """For before the first channel. Keeps one that never connects, for as long as the process."""
+    """Call before the first channel. Keeps an unconnected one for the life of the process."""
     # gRPC shuts down in the background when its last channel closes, and a fork meanwhile hangs.
     anchor = grpc.insecure_channel("unix:unused")
     # With GRPC_ENABLE_FORK_SUPPORT, that has registered a hook which stops the threads that end

@@ -71,7 +71,7 @@ class Cache(cache_utils.Cache):
 
     @property
     def draining(self) -> bool:
-        """Whether a reply has said that the server is stopping, and will take this cache along."""
+        """Whether a reply has said that the server is stopping, and this cache will be lost."""
         return any(cache.draining for cache in self._rows.state.caches)
 
     @property
@@ -133,9 +133,9 @@ class Cache(cache_utils.Cache):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _change(self, action: Callable[[], None]) -> None:
         atomically([self._rows], [self], action)
-        # The change has counted, so a failure here is for the next use to meet.
+        # The change has committed, so a failure here is left for the next use to raise.
         with contextlib.suppress(_errors.Error):
-            self._rows.settle()
+            self._rows.sync()
 
     def _select(self, indices: torch.Tensor) -> None:
         if (count := self.batch_size) < 0:

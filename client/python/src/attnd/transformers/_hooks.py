@@ -1,4 +1,4 @@
-"""Wrappers of a few methods of Transformers' models, for what its interfaces do not tell.
+"""Wrappers of a few methods of Transformers' models, for what its interfaces do not expose.
 
 They leave alone a model that has neither attn_implementation="attnd" nor an attnd cache.
 """
@@ -36,7 +36,7 @@ def _call(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _as_one_pass(method: Callable[..., Any]) -> Callable[..., Any]:
-    """A cache hears of each layer, but not whether the pass came to its end. Only this does."""
+    """A cache sees each layer's call, but only this wrapper sees whether the pass finished."""
 
     @functools.wraps(method)
     def wrapper(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""One attention layer of a Cache: its keys and values are on the server, and only counted here."""
+"""One attention layer of a Cache. The server has its keys and values, and this counts them."""
 
 import copy
 from typing import Any, Self
@@ -9,14 +9,14 @@ from transformers.cache_utils import CacheLayerMixin
 
 from attnd import _drop_in
 from attnd._errors import FailedPrecondition, InvalidArgument
+from attnd.transformers._placeholder import Placeholder
 from attnd.transformers._rows import Rows
-from attnd.transformers._stand_in import StandIn
 
 # Keys and values.
 Pair = tuple[Tensor, Tensor]
 
 
-class OnServer(StandIn):
+class OnServer(Placeholder):
     """A layer's keys or its values, as they were when this was made."""
 
     layer: "ServerLayer"
@@ -90,7 +90,7 @@ class ServerLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
             k, v = k.clone(), v.clone()
         self.lazy_initialization(k, v)
         self._change((k, v))
-        return self._stand_in(0, first), self._stand_in(1, first)
+        return self._placeholder(0, first), self._placeholder(1, first)
 
     def attend(self, q: Tensor, options: dict[str, Any]) -> Tensor:
         """Appends what is waiting. Cross-attention has nothing after its first step."""
@@ -246,9 +246,9 @@ class ServerLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _held(self, part: int) -> OnServer | None:
         first = self._first_visible(self.get_seq_length())
-        return self._stand_in(part, first, whole=False) if self._samples else None
+        return self._placeholder(part, first, whole=False) if self._samples else None
 
-    def _stand_in(self, part: int, first: int, *, whole: bool = True) -> OnServer:
+    def _placeholder(self, part: int, first: int, *, whole: bool = True) -> OnServer:
         """One for attention is `whole`: as long as the masks, which count from the first token."""
         like, positions = self._samples[part], range(first, self.get_seq_length())
         shape = (*like.shape[:2], positions.stop if whole else len(positions), like.shape[3])

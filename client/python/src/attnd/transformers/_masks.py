@@ -9,10 +9,10 @@ import torch
 from transformers import masking_utils
 
 from attnd.transformers import _models
-from attnd.transformers._stand_in import StandIn
+from attnd.transformers._placeholder import Placeholder
 
 
-class Pattern(StandIn):
+class Pattern(Placeholder):
     """A [B, 1, Lq, Lk] mask that is built only if the model itself computes with it."""
 
     # Client.attention's causal, window and q_offset.

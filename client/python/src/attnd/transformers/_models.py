@@ -1,4 +1,4 @@
-"""What a model can be given. Transformers has no flags for this, so its code has to tell."""
+"""What a model supports. Transformers has no flags for this, so its code is inspected."""
 
 import functools
 import inspect
@@ -103,7 +103,7 @@ def _calls_the_interface(kind: type) -> bool:
 def takes_bool_masks(config_module: str) -> bool:
     """A model that cannot use SDPA has only met masks that are added, and may compute with them.
 
-    A mask is asked for with a config, so the file of models that goes with it has to tell.
+    The mask interface gets only a config, so this inspects the matching modeling file.
     """
     name = config_module.replace(".configuration_", ".modeling_")
     members = _members(name) if name != config_module else {}

@@ -1,6 +1,6 @@
-"""The server's caches for a batch, one for each row, and the way back from a change to them.
+"""The server's caches for a batch, one for each row, and the rollback of a change to them.
 
-Going back only replaces a `State`. What the server then holds in excess is cut off by settle(),
+A rollback only replaces a `State`. What the server then holds in excess is truncated by sync(),
 which comes before any other call and can be repeated, whatever became of the calls before it.
 """
 
@@ -70,11 +70,11 @@ class Rows:
         self._client: Client | None = None
         self._process = os.getpid()
         self._closed = False
-        self._spent: tuple[Cache, ...] = ()
+        self._retired: tuple[Cache, ...] = ()
         # Once a step has been made outside a transaction: the last step's layer and length, and
         # what has gone wrong.
         self._last_step: tuple[int, int] | None = None
-        self._damage: str | None = None
+        self._inconsistency: str | None = None
 
     def add_layer(self, like: int) -> int:
         number, self._layers = self._layers, self._layers + 1
@@ -94,10 +94,10 @@ class Rows:
             )
         if self._closed:
             raise _errors.NotFound("the cache is closed")
-        if self._damage:
+        if self._inconsistency:
             raise _errors.FailedPrecondition(
-                f"{self._damage}. Only a call of a model can be undone, so the cache's layers may "
-                "hold different tokens; reset() it"
+                f"{self._inconsistency}. Only a call of a model can be undone, so the cache's "
+                "layers may hold different tokens; reset() it"
             )
 
     def recover(self) -> None:
@@ -107,7 +107,7 @@ class Rows:
     def join(self, transaction: OpenTransaction) -> None:
         self.check_usable()
         self.transaction = transaction
-        self.settle()
+        self.sync()
         transaction.undos[self] = Undo(self.state)
 
     def step(
@@ -120,20 +120,20 @@ class Rows:
         recurrent: bool = False,
     ) -> Tensor:
         """Makes `call`, which adds that many tokens to the layer."""
-        self.settle()
+        self.sync()
         client = self._open(batch)
         if not tokens:
             return call(client, self.state.caches)
         after = self.span_after(layer, tokens)._replace(recurrent=recurrent)
         if self._last_step or not self.transaction:
-            self._check_in_step(layer, after.length)
+            self._check_same_length(layer, after.length)
         if self.transaction:
             self._prepare_undo(layer, after)
         else:
-            self._damage = f"a step of layer {layer} failed"
+            self._inconsistency = f"a step of layer {layer} failed"
         out = call(client, self.state.caches)
         self.state = replace(self.state, spans={**self.state.spans, layer: after})
-        self._damage = None
+        self._inconsistency = None
         return out
 
     def span_after(self, layer: int, tokens: int) -> Span:
@@ -157,7 +157,7 @@ class Rows:
 
     def select(self, indices: Sequence[int]) -> None:
         """Row i becomes what row indices[i] was. A row that is wanted twice is forked."""
-        self.settle()
+        self.sync()
         if caches := self.state.caches:
             unclaimed = dict(enumerate(caches))
             chosen = [unclaimed.pop(i) if i in unclaimed else caches[i].fork() for i in indices]
@@ -165,14 +165,14 @@ class Rows:
 
     def read(self, layer: int, like: Tensor) -> list[Tensor]:
         """The layer's span of keys and of values, each [B, L, H, D], or else its states."""
-        self.settle()
+        self.sync()
         rows = [_server.read_layer(cache, layer) for cache in self.state.caches]
         return [
             torch.stack([_arrays.from_numpy(row[name], like) for row in rows]) for name in rows[0]
         ]
 
     def fork(self) -> "Rows":
-        self.settle()
+        self.sync()
         copy = Rows(dict(self.windows), self._layers)
         copy.state = replace(self.state, caches=_forks(self.state.caches))
         copy._client, copy._last_step = self._client, self._last_step
@@ -185,14 +185,14 @@ class Rows:
             undo.state = replace(undo.state, caches=_forks(undo.state.caches))
             undo.forked = True
 
-    def settle(self, timeout: float | None = None) -> None:
+    def sync(self, timeout: float | None = None) -> None:
         """Makes the server hold what `state` says."""
         self.check_usable()
         if self._process != os.getpid():
             self._inherit()
-        if self._spent and not self._undo():
-            spent, self._spent = self._spent, ()
-            _discard(cache for cache in spent if cache not in self.state.caches)
+        if self._retired and not self._undo():
+            retired, self._retired = self._retired, ()
+            _discard(cache for cache in retired if cache not in self.state.caches)
         if not (state := self.state).stale:
             return
         # A model may crop in the middle of its pass.
@@ -218,12 +218,12 @@ class Rows:
     def close(self) -> None:
         self.recover()
         self._closed = True
-        caches, self._spent = {*self.state.caches, *self._spent}, ()
+        caches, self._retired = {*self.state.caches, *self._retired}, ()
         self.state = State(spans=self.state.spans)
         _discard(caches)
 
     def set_state(self, state: State) -> None:
-        self._spent += tuple(set(self.state.caches) - set(state.caches))
+        self._retired += tuple(set(self.state.caches) - set(state.caches))
         self.state = state
 
     def _undo(self) -> Undo | None:
@@ -252,17 +252,23 @@ class Rows:
             spans = {**undo.state.spans, layer: Span(min(after.first, length), length)}
             undo.state = replace(undo.state, spans=spans, stale=undo.state.stale | {layer})
 
-    def _check_in_step(self, layer: int, length: int) -> None:
+    def _check_same_length(self, layer: int, length: int) -> None:
         """Where the caller runs the layers itself, a pass that it gave up shows in the next one."""
         last, self._last_step = self._last_step, (layer, length)
         if last and last[0] < layer and last[1] != length:
-            self._damage = f"layer {layer} is at {length} tokens, but layer {last[0]} at {last[1]}"
+            self._inconsistency = (
+                f"layer {layer} is at {length} tokens, but layer {last[0]} at {last[1]}"
+            )
             self.check_usable()
 
     def _inherit(self) -> None:
         """A forked child goes on with forks, as it would with its copy of a local cache."""
         forks = _forks(self.state.caches)
-        self.state, self._spent, self._process = replace(self.state, caches=forks), (), os.getpid()
+        self.state, self._retired, self._process = (
+            replace(self.state, caches=forks),
+            (),
+            os.getpid(),
+        )
 
 
 def _forks(caches: Sequence[Cache]) -> tuple[Cache, ...]:

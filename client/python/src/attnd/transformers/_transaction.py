@@ -1,4 +1,4 @@
-"""A forward pass, or another change to a cache, happens whole or not at all."""
+"""A forward pass, or another change to a cache, is atomic."""
 
 import contextlib
 import threading
@@ -24,7 +24,7 @@ def atomically(rows: Sequence[Rows], owners: Sequence[Any], action: Callable[[],
     try:
         transaction.save(owners)
         result = action()
-        # No call to the server follows: an interrupt in one would fail a pass that has counted.
+        # No call to the server follows: an interrupt in one would fail a pass that has committed.
         # The forks that were kept for undoing go with this frame, and are freed in the background.
         transaction.end()
         return result
@@ -81,7 +81,7 @@ class Transaction:
         silent = isinstance(failure, _errors.Unavailable | _errors.DeadlineExceeded)
         for rows in self.undos if isinstance(failure, Exception) and not silent else ():
             with contextlib.suppress(_errors.Error):
-                rows.settle(DISCARD_SECONDS)
+                rows.sync(DISCARD_SECONDS)
 
 
 def _snapshot(owner: object) -> dict[str, Any]:

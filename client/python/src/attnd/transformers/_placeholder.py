@@ -9,8 +9,8 @@ _DESCRIBING = {"dim", "ndim", "numel", "shape", "size"}
 _DESCRIBING |= {"device", "dtype", "is_cuda", "requires_grad"}
 
 
-class StandIn(torch.Tensor):
-    """Any use but to describe it or pass it on is a use of `contents()`."""
+class Placeholder(torch.Tensor):
+    """Any use but reading its metadata or passing it on materializes `contents()`."""
 
     def __init_subclass__(cls) -> None:
         # torch.compile would ask for their strides, and give its graphs the data that they lack.
@@ -40,10 +40,10 @@ class StandIn(torch.Tensor):
             sample = torch.empty(0, dtype=args[0].dtype, device=args[0].device)
             if func(sample, *args[1:], **kwargs) is sample:
                 return args[0]
-        return func(*_filled_in(args), **{key: _filled_in(x) for key, x in kwargs.items()})
+        return func(*_materialized(args), **{key: _materialized(x) for key, x in kwargs.items()})
 
 
-def _filled_in(argument: Any) -> Any:
+def _materialized(argument: Any) -> Any:
     if type(argument) in (list, tuple):
-        return type(argument)(map(_filled_in, argument))
-    return argument.contents() if isinstance(argument, StandIn) else argument
+        return type(argument)(map(_materialized, argument))
+    return argument.contents() if isinstance(argument, Placeholder) else argument
