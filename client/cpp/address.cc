@@ -43,7 +43,7 @@ absl::StatusOr<Replica> LookUp(std::string_view entry) {
                      "\", whose host cannot be looked up: ", gai_strerror(error)));
   }
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(first, freeaddrinfo);
-  // One address an entry keeps the shares even. Servers listen on IPv4 more often than on IPv6.
+  // One address an entry balances the load evenly. Servers listen on IPv4 more often than on IPv6.
   const addrinfo* chosen = first;
   while (chosen != nullptr && chosen->ai_family != AF_INET) chosen = chosen->ai_next;
   if (chosen == nullptr) chosen = first;

@@ -10,7 +10,7 @@ namespace attnd::client_internal {
 
 struct Destination {
   std::string target;
-  // The name to call it by, where gRPC's own choice would not do.
+  // The HTTP/2 authority, where gRPC's default would be wrong.
   std::string authority;
   // Whether each of its addresses may be a different server.
   bool balanced = false;

@@ -23,22 +23,22 @@ class Backoff {
  public:
   explicit Backoff(int attempts) : attempts_left_(attempts) {}
 
-  // After an attempt that ended with `status`. Nothing if the call should end so.
+  // After an attempt that ended with `status`. Unset if the call should end with that status.
   std::optional<absl::Duration> NextPause(const absl::Status& status, absl::Duration time_left) {
     if (!absl::IsUnavailable(status) && !absl::IsResourceExhausted(status)) return std::nullopt;
-    // At random, so that callers who failed together do not come back together.
-    const absl::Duration pause = most_ * std::uniform_real_distribution(0.5, 1.0)(Random());
-    most_ = std::min(2 * most_, kLongestPause);
+    // Jitter, so that callers who failed together do not retry together.
+    const absl::Duration pause = ceiling_ * std::uniform_real_distribution(0.5, 1.0)(Random());
+    ceiling_ = std::min(2 * ceiling_, kMaxPause);
     if (--attempts_left_ <= 0 || pause >= time_left) return std::nullopt;
     return pause;
   }
 
  private:
-  static constexpr absl::Duration kLongestPause = absl::Milliseconds(500);
+  static constexpr absl::Duration kMaxPause = absl::Milliseconds(500);
 
   int attempts_left_;
   // Short at first, as another replica can usually answer at once.
-  absl::Duration most_ = absl::Milliseconds(4);
+  absl::Duration ceiling_ = absl::Milliseconds(4);
 };
 
 }  // namespace attnd::client_internal

@@ -11,11 +11,11 @@ using client_internal::CacheState;
 using client_internal::TargetOf;
 
 template <typename Reply>
-absl::StatusOr<Reply> AskAbout(const CacheState* cache, const char* method,
-                               const CallOptions& options) {
+absl::StatusOr<Reply> CallUnaryOn(const CacheState* cache, const char* method,
+                                  const CallOptions& options) {
   if (cache == nullptr) return client_internal::MovedFromError();
-  return client_internal::Ask<Reply>(*cache->transport, cache->address, method, cache->name,
-                                     options);
+  return client_internal::CallUnary<Reply>(*cache->transport, cache->address, method, cache->name,
+                                           options);
 }
 
 }  // namespace
@@ -59,13 +59,13 @@ absl::Status Cache::Truncate(int32_t length, std::optional<int32_t> layer,
 absl::StatusOr<Cache> Cache::Fork(const CallOptions& options) const {
   ABSL_ASSIGN_OR_RETURN(
       const v1::CacheInfo info,
-      AskAbout<v1::CacheInfo>(state_.get(), client_internal::kForkCacheMethod, options));
+      CallUnaryOn<v1::CacheInfo>(state_.get(), client_internal::kForkCacheMethod, options));
   return Cache(std::make_shared<CacheState>(state_->transport, state_->address, info));
 }
 
 absl::StatusOr<v1::CacheInfo> Cache::Describe(const CallOptions& options) const {
   absl::StatusOr<v1::CacheInfo> info =
-      AskAbout<v1::CacheInfo>(state_.get(), client_internal::kDescribeCacheMethod, options);
+      CallUnaryOn<v1::CacheInfo>(state_.get(), client_internal::kDescribeCacheMethod, options);
   if (info.ok() && info->draining()) state_->draining = true;
   return info;
 }
@@ -86,7 +86,7 @@ absl::StatusOr<int32_t> Cache::Length(int32_t layer, const CallOptions& options)
 absl::Status Cache::Close(const CallOptions& options) {
   if (state_ == nullptr || state_->closed) return absl::OkStatus();
   absl::Status status =
-      AskAbout<v1::CloseCacheReply>(state_.get(), client_internal::kCloseCacheMethod, options)
+      CallUnaryOn<v1::CloseCacheReply>(state_.get(), client_internal::kCloseCacheMethod, options)
           .status();
   if (!status.ok() && !absl::IsNotFound(status)) return status;
   state_->closed = true;

@@ -9,10 +9,10 @@ namespace attnd::client_internal {
 namespace {
 
 // How long the closing of an abandoned cache may take. Should it fail, the cache expires.
-constexpr absl::Duration kClosingTime = absl::Seconds(1);
-// Between sendings, while an earlier attempt is still ending on the server.
-constexpr absl::Duration kFirstPause = absl::Milliseconds(1);
-constexpr absl::Duration kLongestPause = absl::Milliseconds(50);
+constexpr absl::Duration kCloseTimeout = absl::Seconds(1);
+// Between attempts, while an earlier attempt is still ending on the server.
+constexpr absl::Duration kMinPause = absl::Milliseconds(1);
+constexpr absl::Duration kMaxPause = absl::Milliseconds(50);
 
 v1::Caches& CachesOf(v1::Call& call) {
   if (call.has_attention()) return *call.mutable_attention()->mutable_caches();
@@ -32,16 +32,16 @@ bool SaysDraining(const v1::Result& result) {
          result.write_cache().stats().draining() || result.read_cache().stats().draining();
 }
 
-// These judge the moment, and so speak for one attempt only.
-bool IsPassingRefusal(const absl::Status& status) {
+// These apply to one attempt only.
+bool IsTransientRefusal(const absl::Status& status) {
   return absl::IsResourceExhausted(status) || absl::IsUnauthenticated(status) ||
          absl::IsPermissionDenied(status);
 }
 
 // From the server, each says that the attempt made no change. After any other failure it may have.
 bool IsRefusal(const absl::Status& status) {
-  return IsPassingRefusal(status) || absl::IsInvalidArgument(status) || absl::IsNotFound(status) ||
-         absl::IsFailedPrecondition(status) || absl::IsAborted(status);
+  return IsTransientRefusal(status) || absl::IsInvalidArgument(status) ||
+         absl::IsNotFound(status) || absl::IsFailedPrecondition(status) || absl::IsAborted(status);
 }
 
 absl::Status UnknownOutcome(std::string_view why) {
@@ -49,7 +49,7 @@ absl::Status UnknownOutcome(std::string_view why) {
       absl::StrCat("the change may have been made, as an attempt got no answer: ", why));
 }
 
-// One call, from its first sending to its end. Only one thing is under way for it at a time.
+// One call, from its first attempt to its end. It has one RPC or timer pending at a time.
 class CacheCall final : public std::enable_shared_from_this<CacheCall> {
  public:
   CacheCall(Target target, v1::Call call, Waiter waiter)
@@ -141,7 +141,8 @@ class CacheCall final : public std::enable_shared_from_this<CacheCall> {
     }
     if (was_idle && ticket_.context->Check().ok()) {
       Doubt(status);
-      // The stream may have been dead before this call. If not, the number keeps a change single.
+      // The stream may have been dead before this call. If not, the change number prevents a
+      // duplicate.
       SendOn(connection_->OpenStream(waiter_), /*was_idle=*/false);
     } else {
       OnRpcEnded(std::move(status));
@@ -191,7 +192,7 @@ class CacheCall final : public std::enable_shared_from_this<CacheCall> {
       ready.ok() ? self->Send() : self->End(ready);
     };
     if (ticket_.context->RetryLater(status, resume)) return;
-    if (IsPassingRefusal(status) && !unanswered_.ok()) {
+    if (IsTransientRefusal(status) && !unanswered_.ok()) {
       status = UnknownOutcome(
           absl::StrCat(unanswered_.message(), "; a later one got ", status.ToString()));
     }
@@ -229,7 +230,7 @@ class CacheCall final : public std::enable_shared_from_this<CacheCall> {
       if (!infos_[i].busy() && infos_[i].change() > claimed_[i]->change) number_taken_ = true;
     }
     RunAfter(number_taken_ ? absl::ZeroDuration() : pause_, [self = shared_from_this()] {
-      self->pause_ = std::min(2 * self->pause_, kLongestPause);
+      self->pause_ = std::min(2 * self->pause_, kMaxPause);
       const absl::Status status = self->ticket_.context->Check();
       status.ok() ? self->Send() : self->End(status);
     });
@@ -280,7 +281,7 @@ class CacheCall final : public std::enable_shared_from_this<CacheCall> {
   absl::Status conflict_;
   std::vector<v1::CacheInfo> infos_;
   bool number_taken_ = false;
-  absl::Duration pause_ = kFirstPause;
+  absl::Duration pause_ = kMinPause;
 };
 
 }  // namespace
@@ -302,8 +303,8 @@ CacheState::~CacheState() {
     absl::Notification ended;
   };
   const auto closing = std::make_shared<Closing>(name);
-  transport->Persist(
-      {.timeout = kClosingTime},
+  transport->CallWithRetries(
+      {.timeout = kCloseTimeout},
       [closing, &connection = transport->To(address)](CallContext& context, Finish finish) {
         connection.Unary(kCloseCacheMethod, closing->request, closing->reply, context,
                          std::move(finish));

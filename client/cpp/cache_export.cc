@@ -20,9 +20,9 @@ constexpr uint32_t kVersion = 1;
 constexpr uint64_t kMaxPieceBytes = 16 << 20;
 
 // Shares one timeout among several calls.
-class Countdown {
+class SharedDeadline {
  public:
-  explicit Countdown(const CallOptions& options)
+  explicit SharedDeadline(const CallOptions& options)
       : deadline_(absl::Now() + options.timeout), record_(options.record) {}
   CallOptions left() const { return {.timeout = deadline_ - absl::Now(), .record = record_}; }
 
@@ -32,11 +32,11 @@ class Countdown {
 };
 
 // How much to move in one call, within the limits of the cache's server.
-absl::StatusOr<int64_t> PieceBytes(const CacheState& cache, const Countdown& time) {
+absl::StatusOr<int64_t> PieceBytes(const CacheState& cache, const SharedDeadline& time) {
   ABSL_ASSIGN_OR_RETURN(const v1::InfoReply info,
-                        client_internal::Ask<v1::InfoReply>(*cache.transport, cache.address,
-                                                            client_internal::kInfoMethod,
-                                                            v1::InfoRequest(), time.left()));
+                        client_internal::CallUnary<v1::InfoReply>(*cache.transport, cache.address,
+                                                                  client_internal::kInfoMethod,
+                                                                  v1::InfoRequest(), time.left()));
   const v1::Limits& limits = info.limits();
   uint64_t bytes = std::min(
       {kMaxPieceBytes, limits.request_bytes(), limits.reply_bytes(), limits.in_flight_bytes() / 4});
@@ -52,7 +52,7 @@ int64_t RowsInAPiece(int64_t piece_bytes, int64_t row_bytes) {
 }
 
 absl::Status ReadLayer(const std::shared_ptr<CacheState>& cache, const v1::LayerInfo& info,
-                       int64_t piece_bytes, const Countdown& time, v1::LayerExport& layer) {
+                       int64_t piece_bytes, const SharedDeadline& time, v1::LayerExport& layer) {
   const auto read = [&](const v1::ReadCacheRequest& request) {
     return Step(client_internal::kReadCache, TargetOf(cache, info.layer()), request, time.left());
   };
@@ -139,7 +139,7 @@ v1::Tensor Rows(v1::Tensor tensor, int64_t first, int64_t count) {
 }
 
 absl::Status WriteLayer(Cache& cache, const v1::LayerExport& layer, int64_t piece_bytes,
-                        const Countdown& time) {
+                        const SharedDeadline& time) {
   v1::WriteCacheRequest request;
   if (layer.has_state()) {
     *request.mutable_state() = layer.state();
@@ -162,26 +162,27 @@ absl::Status WriteLayer(Cache& cache, const v1::LayerExport& layer, int64_t piec
 }  // namespace
 
 absl::StatusOr<v1::CacheExport> Cache::Export(const CallOptions& options) const {
-  const Countdown time(options);
-  // A fork stands still while this cache goes on changing.
-  ABSL_ASSIGN_OR_RETURN(Cache still, Fork(time.left()));
-  ABSL_ASSIGN_OR_RETURN(const v1::CacheInfo info, still.Describe(time.left()));
+  const SharedDeadline time(options);
+  // A fork is a snapshot, while this cache may go on changing.
+  ABSL_ASSIGN_OR_RETURN(Cache snapshot, Fork(time.left()));
+  ABSL_ASSIGN_OR_RETURN(const v1::CacheInfo info, snapshot.Describe(time.left()));
   ABSL_ASSIGN_OR_RETURN(const int64_t piece_bytes, PieceBytes(*state_, time));
   v1::CacheExport contents;
   contents.set_version(kVersion);
   *contents.mutable_keep_layers() = info.keep_layers();
   *contents.mutable_keep_tokens() = info.keep_tokens();
   for (const v1::LayerInfo& layer : info.layers()) {
-    ABSL_RETURN_IF_ERROR(ReadLayer(still.state_, layer, piece_bytes, time, *contents.add_layers()));
+    ABSL_RETURN_IF_ERROR(
+        ReadLayer(snapshot.state_, layer, piece_bytes, time, *contents.add_layers()));
   }
   // Should this fail, the destructor tries again.
-  still.Close(time.left()).IgnoreError();
+  snapshot.Close(time.left()).IgnoreError();
   return contents;
 }
 
 absl::StatusOr<Cache> Client::ImportCache(const v1::CacheExport& contents,
                                           const CallOptions& options) {
-  const Countdown time(options);
+  const SharedDeadline time(options);
   ABSL_RETURN_IF_ERROR(CheckExport(contents));
   v1::OpenCacheRequest request;
   *request.mutable_keep_layers() = contents.keep_layers();

@@ -65,7 +65,8 @@ absl::Status CallContext::Outcome(const grpc::Status& status) {
   const auto code = static_cast<absl::StatusCode>(status.error_code());
   const std::string message = status.error_message();
   // A server that stops cancels what is left, and a proxy whose server has died resets the stream.
-  // Only gRPC's wording tells that from the server's own INTERNAL, which is not to be retried.
+  // Only gRPC's wording distinguishes that from the server's own INTERNAL, which is not to be
+  // retried.
   const bool cut =
       code == absl::StatusCode::kCancelled ||
       ((code == absl::StatusCode::kInternal || code == absl::StatusCode::kUnknown) &&
@@ -97,9 +98,9 @@ bool CallContext::RetryLater(const absl::Status& status, Finish resume) {
 
 std::weak_ptr<grpc::Alarm> RunAfter(absl::Duration delay, std::function<void()> task) {
   const auto alarm = std::make_shared<grpc::Alarm>();
-  // An alarm is cancelled when it is destroyed, so this one owns itself until it has rung.
+  // An alarm is cancelled when it is destroyed, so this one owns itself until it has fired.
   alarm->Set(absl::ToChronoTime(absl::Now() + delay),
-             [self = alarm, task = std::move(task)](bool /*rang*/) mutable {
+             [self = alarm, task = std::move(task)](bool /*fired*/) mutable {
                std::exchange(task, nullptr)();
                self.reset();
              });

@@ -21,7 +21,7 @@ class Status;
 
 namespace attnd::client_internal {
 
-// Is told how a call, or one RPC of it, has ended.
+// Receives the status of a call, or of one of its RPCs.
 using Finish = std::function<void(absl::Status)>;
 
 // The deadline, cancellation and retries of one call, which may take several RPCs in turn.
@@ -46,7 +46,7 @@ class CallContext : public std::enable_shared_from_this<CallContext> {
   void Attach(const std::shared_ptr<grpc::ClientContext>& rpc);
   absl::Status Detach();
   void NoteRequestId(const std::string& id) const;
-  // What an RPC's status means for the call. Any break in the way to the server is UNAVAILABLE.
+  // What an RPC's status means for the call. Any transport failure is UNAVAILABLE.
   absl::Status Outcome(const grpc::Status& status);
   // Who gave the last Outcome's status. One of gRPC or a proxy says nothing of what the server has
   // done. Neither holds of an RPC that was cut off.
@@ -56,9 +56,9 @@ class CallContext : public std::enable_shared_from_this<CallContext> {
   // If an attempt that ended with `status` calls for another, pauses and then gives `resume` the
   // result of Check, on one of gRPC's threads.
   bool RetryLater(const absl::Status& status, Finish resume);
-  // Whether this attempt should go only to a replica that says it is serving. One that drains keeps
-  // its turn otherwise, and chance could lead every attempt to it. Every other attempt does not
-  // ask, since a proxy would pass on the word of just one of its servers.
+  // Whether this attempt should go only to a replica that says it is serving. Round robin still
+  // picks a draining one, and could do so for every attempt. Alternate attempts skip the health
+  // check, since a proxy would report the health of just one of its servers.
   bool wants_healthy() const { return wants_healthy_; }
 
  private:

@@ -11,9 +11,9 @@
 namespace attnd {
 namespace {
 
-using client_internal::Ask;
 using client_internal::Await;
 using client_internal::CacheState;
+using client_internal::CallUnary;
 using client_internal::kAttention;
 using client_internal::kGatedDelta;
 using client_internal::kSoftmax;
@@ -24,7 +24,7 @@ CallHandle Start(Transport& transport, const client_internal::Operation<Request,
                  Request request, Callback<Reply> done, const CallOptions& options) {
   const auto messages = std::make_shared<std::pair<v1::Call, v1::Result>>();
   *(messages->first.*operation.request_in)() = std::move(request);
-  return transport.Persist(
+  return transport.CallWithRetries(
       options,
       [&transport, &operation, messages](client_internal::CallContext& context,
                                          client_internal::Finish finish) {
@@ -89,9 +89,10 @@ CallHandle Client::GatedDeltaAsync(v1::GatedDeltaRequest request,
 
 absl::StatusOr<Cache> Client::OpenCache(const v1::OpenCacheRequest& request,
                                         const CallOptions& options) {
-  ABSL_ASSIGN_OR_RETURN(const v1::CacheInfo info,
-                        Ask<v1::CacheInfo>(*transport_, transport_->address(),
-                                           client_internal::kOpenCacheMethod, request, options));
+  ABSL_ASSIGN_OR_RETURN(
+      const v1::CacheInfo info,
+      CallUnary<v1::CacheInfo>(*transport_, transport_->address(),
+                               client_internal::kOpenCacheMethod, request, options));
   return Cache(std::make_shared<CacheState>(transport_, transport_->address(), info));
 }
 
@@ -130,8 +131,8 @@ absl::StatusOr<Region> Client::OpenRegion(const std::string& socket, size_t byte
 }
 
 absl::StatusOr<v1::InfoReply> Client::Info(const CallOptions& options) {
-  return Ask<v1::InfoReply>(*transport_, transport_->address(), client_internal::kInfoMethod,
-                            v1::InfoRequest(), options);
+  return CallUnary<v1::InfoReply>(*transport_, transport_->address(), client_internal::kInfoMethod,
+                                  v1::InfoRequest(), options);
 }
 
 std::vector<std::shared_ptr<CacheState>> Client::StatesOf(absl::Span<Cache* const> caches) {

@@ -198,7 +198,7 @@ grpc::ClientContext& Connection::NewRpc(CallContext& context) const {
 std::string Connection::AddMetadata(grpc::ClientContext& rpc) const {
   // Not as call credentials, which gRPC refuses on the plaintext hop to a proxy that adds the TLS.
   if (!settings_.authorization.empty()) rpc.AddMetadata("authorization", settings_.authorization);
-  // The server takes it over. Chosen here, it is known even for a call that gets no answer.
+  // The server logs this id. Chosen here, it is known even for a call that gets no answer.
   std::string id = absl::StrCat(absl::Hex(Random()(), absl::kZeroPad16));
   rpc.AddMetadata("x-request-id", id);
   return id;

@@ -10,7 +10,7 @@ namespace {
 
 // Room in a reply for all but its tensors.
 constexpr double kReportBytes = 4096;
-constexpr double kLargestValueSize = 576;
+constexpr double kMaxValueSize = 576;
 
 // An axis counted from the right, where the last is 1. Missing axes are 1.
 double Axis(const v1::Tensor& tensor, int from_right) {
@@ -21,7 +21,7 @@ double Axis(const v1::Tensor& tensor, int from_right) {
 double AttentionReplyBytes(const v1::AttentionRequest& request) {
   const v1::Tensor& q = request.q();
   // Without v, only the cache knows the size. Guessing high at worst puts a large reply in chunks.
-  const double value_size = request.has_v() ? Axis(request.v(), 1) : kLargestValueSize;
+  const double value_size = request.has_v() ? Axis(request.v(), 1) : kMaxValueSize;
   return Axis(q, 4) * Axis(q, 3) * Axis(q, 2) *
          (value_size * FloatBytes(q.dtype()) + (request.return_lse() ? 4 : 0));
 }

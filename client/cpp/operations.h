@@ -1,4 +1,4 @@
-// How each operation travels.
+// Each operation's RPC, and the helpers that send it.
 #ifndef ATTND_CLIENT_CPP_OPERATIONS_H_
 #define ATTND_CLIENT_CPP_OPERATIONS_H_
 
@@ -13,7 +13,7 @@
 
 namespace attnd::client_internal {
 
-// By its own RPC, or as a member of Call and Result.
+// Sent by its own RPC, or as a member of Call and Result.
 template <typename Request, typename Reply>
 struct Operation {
   const char* method;
@@ -62,11 +62,12 @@ absl::StatusOr<Reply> Await(Starter start) {
 
 // A call that is one small unary RPC.
 template <typename Reply>
-absl::StatusOr<Reply> Ask(Transport& transport, const std::string& address, const char* method,
-                          const google::protobuf::Message& request, const CallOptions& options) {
+absl::StatusOr<Reply> CallUnary(Transport& transport, const std::string& address,
+                                const char* method, const google::protobuf::Message& request,
+                                const CallOptions& options) {
   Reply reply;
   return Await<Reply>([&](Callback<Reply> done) {
-    transport.Persist(
+    transport.CallWithRetries(
         options,
         [&](CallContext& context, Finish finish) {
           transport.To(address).Unary(method, request, reply, context, std::move(finish));

@@ -49,7 +49,8 @@ std::vector<Part> PartsOf(Message& message, std::string_view name = "") {
   return parts;
 }
 
-// These two pass a bad dtype or shape. The server refuses that at the header, and knows its limits.
+// These two accept a bad dtype or shape. The server refuses that at the header, and knows its
+// limits.
 absl::Status CheckData(std::string_view name, const v1::Tensor& tensor) {
   if (!BytesNeeded(name, tensor.dtype(), tensor.shape()).ok()) return absl::OkStatus();
   return CheckByteCount(name, tensor);
@@ -92,7 +93,7 @@ absl::Status EditData(Message& message,
   return absl::OkStatus();
 }
 
-absl::Status DealOut(absl::Cord& payload, Message& header) {
+absl::Status ScatterPayload(absl::Cord& payload, Message& header) {
   for (const Part& part : PartsOf(header)) {
     if (part.tensor == nullptr) continue;
     const absl::StatusOr<int64_t> bytes =
@@ -109,7 +110,7 @@ absl::Status DealOut(absl::Cord& payload, Message& header) {
 }
 
 absl::Status RestorePayload(absl::Cord payload, Message& header) {
-  ABSL_RETURN_IF_ERROR(DealOut(payload, header));
+  ABSL_RETURN_IF_ERROR(ScatterPayload(payload, header));
   if (payload.empty()) return absl::OkStatus();
   return absl::InternalError(
       absl::StrCat("reply: ", payload.size(), " bytes came beyond what its header describes"));

@@ -21,9 +21,9 @@ absl::Status EditData(
     google::protobuf::Message& message,
     absl::FunctionRef<absl::Status(std::string_view name, absl::Cord& data)> edit);
 
-// Deals the start of `payload` out to the tensors of `header`, and leaves the rest.
-absl::Status DealOut(absl::Cord& payload, google::protobuf::Message& header);
-// The same, where there must be no rest.
+// Distributes the start of `payload` over the tensors of `header`, and leaves the rest.
+absl::Status ScatterPayload(absl::Cord& payload, google::protobuf::Message& header);
+// The same, but leftover bytes are an error.
 absl::Status RestorePayload(absl::Cord payload, google::protobuf::Message& header);
 
 }  // namespace attnd::client_internal

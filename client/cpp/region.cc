@@ -91,10 +91,10 @@ absl::Status Describe(const State& state, std::span<std::byte> room, v1::SharedC
 template <typename Request, typename Reply>
 size_t BytesNeeded(const Operation<Request, Reply>& operation, Request request) {
   // Past any region, which the server then refuses by its size.
-  constexpr double kTooMuch = 0x1p60;
+  constexpr double kOversized = 0x1p60;
   v1::Call call;
   *(call.*operation.request_in)() = std::move(request);
-  auto bytes = static_cast<size_t>(std::clamp(client_internal::ReplyBytes(call), 1.0, kTooMuch));
+  auto bytes = static_cast<size_t>(std::clamp(client_internal::ReplyBytes(call), 1.0, kOversized));
   EditData(call, [&](std::string_view /*name*/, const absl::Cord& data) {
     bytes += Aligned(data.size());
     return absl::OkStatus();
@@ -114,7 +114,7 @@ CallHandle Start(const State& state, const Operation<Request, Reply>& operation,
                                          done = std::move(done)](absl::Status status) mutable {
     if (status.ok()) {
       absl::Cord payload = View(state, room);
-      status = client_internal::DealOut(payload, messages->second);
+      status = client_internal::ScatterPayload(payload, messages->second);
     }
     if (!status.ok()) return done(status);
     done(std::move(*(messages->second.*operation.reply_in)()));

@@ -18,7 +18,7 @@ using Stub = grpc::TemplatedGenericStub<v1::Call, v1::StepReply>;
 using Rpc = std::shared_ptr<grpc::ClientContext>;
 
 constexpr char kMethod[] = "/attnd.v1.Attnd/Steps";
-// Waking a thread can take as long as a decode step's kernels, so a reply this near is polled for.
+// Waking a thread can take as long as a decode step's kernels, so the reader spins this long first.
 constexpr std::chrono::microseconds kSpinTime(1000);
 
 // Why a call got no reply from a stream that has ended with `status`.
@@ -123,8 +123,8 @@ class Reactor final : public grpc::ClientBidiReactor<v1::Call, v1::StepReply> {
     context.Attach(rpc_);
     if (context.deadline() != absl::InfiniteFuture()) {
       alarm_.emplace().Set(absl::ToChronoTime(context.deadline()),
-                           [weak = context.weak_from_this()](bool rang) {
-                             if (const auto late = weak.lock(); late && rang) late->Expire();
+                           [weak = context.weak_from_this()](bool fired) {
+                             if (const auto late = weak.lock(); late && fired) late->Expire();
                            });
     }
     StartWrite(&call);

@@ -7,7 +7,7 @@
 namespace attnd::client_internal {
 namespace {
 
-struct PersistentCall : std::enable_shared_from_this<PersistentCall> {
+struct RetryingCall : std::enable_shared_from_this<RetryingCall> {
   void Resume(absl::Status ready) {
     if (!ready.ok()) {
       ticket.finish(std::move(ready));
@@ -47,9 +47,9 @@ Transport::Ticket Transport::Open(const CallOptions& options, Done done, OnClose
           }};
 }
 
-CallHandle Transport::Persist(const CallOptions& options, Attempt attempt, Done done,
-                              OnClose on_close) {
-  const auto call = std::make_shared<PersistentCall>();
+CallHandle Transport::CallWithRetries(const CallOptions& options, Attempt attempt, Done done,
+                                      OnClose on_close) {
+  const auto call = std::make_shared<RetryingCall>();
   call->ticket = Open(options, std::move(done), on_close);
   call->attempt = std::move(attempt);
   if (const absl::Status ready = call->ticket.context->Check(); ready.ok()) {

@@ -45,10 +45,10 @@ class Transport : public std::enable_shared_from_this<Transport> {
   Connection& To(const std::string& address);
 
   Ticket Open(const CallOptions& options, Done done, OnClose on_close = OnClose::kCancel);
-  // Opens a call that is safe to repeat, and runs `attempt` until one ends in a way that calls for
-  // no other. An attempt starts one RPC, which then runs the Finish.
-  CallHandle Persist(const CallOptions& options, Attempt attempt, Done done,
-                     OnClose on_close = OnClose::kCancel);
+  // Opens a call that is safe to repeat, and runs `attempt` until one succeeds or may not be
+  // retried. An attempt starts one RPC, which then runs the Finish.
+  CallHandle CallWithRetries(const CallOptions& options, Attempt attempt, Done done,
+                             OnClose on_close = OnClose::kCancel);
 
   // Cancels every call, later ones too, and waits for each `done` but the calling thread's own.
   void Close();

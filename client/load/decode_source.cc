@@ -27,7 +27,7 @@ class Sequence {
     if (options.verifiable) expected_.emplace(step_.request, context_, row_picker);
   }
 
-  // Makes the cache fit for a step.
+  // Opens or truncates the cache as needed for a step.
   absl::Status Prepare() {
     if (cache_ && steps_ >= kMaxSteps) {
       steps_ = 0;
@@ -111,7 +111,7 @@ class DecodeSource final : public Source {
       lock.unlock();
       Outcome outcome = sequence.Step(request.verify);
       outcome.waited_for_cache = request.waits;
-      // Now, and not on the next step's time. That step tries again if this fails.
+      // Now, so that the next step's latency excludes it. That step tries again if this fails.
       if (outcome.status.ok()) sequence.Prepare().IgnoreError();
       ++free_;
       request.done(outcome);

@@ -26,9 +26,9 @@ struct RunOptions {
   double rate = 0;
   double warm_up_seconds = 1;
   double seconds = 10;
-  // Of the requests.
+  // The fraction of requests that are checked.
   double verified_share = 0;
-  // At a rate.
+  // Applies only with a `rate`.
   int64_t max_in_flight = 4096;
   uint64_t seed = 1;
 };

@@ -16,7 +16,7 @@ namespace attnd::load {
 namespace {
 
 // Elements that the reference may read for one request: some 10 ms.
-constexpr int64_t kAffordableElements = 1 << 20;
+constexpr int64_t kElementBudget = 1 << 20;
 // With fewer elements, rounding alone could fail a right answer.
 constexpr int64_t kMinElements = 1024;
 constexpr int32_t kDeltaColumns = 16;
@@ -25,8 +25,8 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 // One from each of equal stretches of `total` rows, which hold `size` elements and cost `cost`
 // each.
 std::vector<int64_t> PickRows(int64_t total, int64_t size, int64_t cost, std::mt19937_64& random) {
-  const int64_t count = std::min(
-      total, std::max({kAffordableElements / cost, CeilDiv(kMinElements, size), int64_t{4}}));
+  const int64_t count =
+      std::min(total, std::max({kElementBudget / cost, CeilDiv(kMinElements, size), int64_t{4}}));
   std::vector<int64_t> rows(count);
   for (int64_t i = 0; i < count; ++i) {
     rows[i] = std::uniform_int_distribution(i * total / count, (i + 1) * total / count - 1)(random);
@@ -79,7 +79,7 @@ Expected::Expected(const v1::AttentionRequest& request, std::mt19937_64& random)
   const v1::Tensor& q = request.q();
   const v1::MaskList& masks = request.masks();
   const int64_t cost = 2 * q.shape(2) * std::ranges::max(request.q_lens());
-  // The sequence of the row in hand, and where its tokens and mask start.
+  // The sequence of the current row, and where its tokens and mask start.
   int index = 0;
   int32_t first_token = 0;
   const char* mask = request.has_masks() ? DataOf(masks.data()) : nullptr;
@@ -179,7 +179,7 @@ Expected::Expected(const v1::GatedDeltaRequest& request, std::mt19937_64& random
   const auto row_of = [&](const std::vector<double>& rows, int64_t row) {
     return std::vector(rows.begin() + row * count, rows.begin() + (row + 1) * count);
   };
-  for (const int64_t token : PickRows(length, count, kAffordableElements / 256, random)) {
+  for (const int64_t token : PickRows(length, count, kElementBudget / 256, random)) {
     out_.rows.emplace_back(((first + token) * heads + head) * size + columns.first,
                            row_of(out, token));
   }

@@ -9,13 +9,13 @@ namespace attnd::load {
 namespace {
 
 // CLI::Range would let NaN pass.
-CLI::Validator Between(double least, double most) {
+CLI::Validator Between(double min, double max) {
   return {[=](const std::string& text) {
             double value = 0;
-            if (absl::SimpleAtod(text, &value) && least <= value && value <= most) {
+            if (absl::SimpleAtod(text, &value) && min <= value && value <= max) {
               return std::string();
             }
-            return absl::StrCat("is ", text, ", but must be from ", least, " to ", most);
+            return absl::StrCat("is ", text, ", but must be from ", min, " to ", max);
           },
           ""};
 }

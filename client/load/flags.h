@@ -28,7 +28,7 @@ struct Flags {
   std::vector<double> rates;
   // 0 unless there is a sweep.
   double p99_target_ms = 0;
-  // But for the level of load.
+  // Its concurrency and rate are set for each run.
   RunOptions run;
 
   // "-" is standard output.

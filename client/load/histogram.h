@@ -12,7 +12,7 @@ namespace attnd::load {
 class Histogram {
  public:
   void Add(double ms) {
-    const double bucket = std::ceil(std::log(std::max(ms, kLeast) / kLeast) / std::log(kGrowth));
+    const double bucket = std::ceil(std::log(std::max(ms, kMinMs) / kMinMs) / std::log(kGrowth));
     ++counts_[std::min(static_cast<size_t>(bucket), counts_.size() - 1)];
     ++count_;
     sum_ += ms;
@@ -29,13 +29,13 @@ class Histogram {
     auto rest = static_cast<int64_t>(std::ceil(share * static_cast<double>(count_)));
     for (size_t bucket = 0; bucket + 1 < counts_.size(); ++bucket) {
       rest -= counts_[bucket];
-      if (rest <= 0) return std::min(max_, kLeast * std::pow(kGrowth, bucket));
+      if (rest <= 0) return std::min(max_, kMinMs * std::pow(kGrowth, bucket));
     }
     return max_;
   }
 
  private:
-  static constexpr double kLeast = 1e-3;
+  static constexpr double kMinMs = 1e-3;
   static constexpr double kGrowth = 1.005;
 
   std::array<int64_t, 4800> counts_{};

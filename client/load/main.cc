@@ -24,7 +24,7 @@
 namespace attnd::load {
 namespace {
 
-constexpr int32_t kCachesAtARate = 32;
+constexpr int32_t kOpenLoopCaches = 32;
 constexpr std::streamsize kMaxFileBytes = 1 << 20;
 
 std::atomic<bool>& Interrupted() {
@@ -62,7 +62,7 @@ absl::StatusOr<Workload> ChooseWorkload(const Flags& flags) {
                                                ? FindPreset(flags.preset)
                                                : ReadWorkload(flags.workload_file));
   for (Kind& kind : *workload.mutable_requests()) ApplyFlags(flags, kind);
-  int32_t caches = flags.rates.empty() && flags.p99_target_ms == 0 ? 1 : kCachesAtARate;
+  int32_t caches = flags.rates.empty() && flags.p99_target_ms == 0 ? 1 : kOpenLoopCaches;
   for (const int32_t callers : flags.concurrencies) caches = std::max(caches, callers);
   return Complete(workload, caches);
 }

@@ -49,21 +49,21 @@ int RoundIndexBelow(double value) {
   return index;
 }
 
-std::vector<double> LinearTicks(double most, bool whole) {
-  const double step = most > (whole ? 3 : 0) ? Round(RoundIndexBelow(most / 3)) : 1;
+std::vector<double> LinearTicks(double max, bool whole) {
+  const double step = max > (whole ? 3 : 0) ? Round(RoundIndexBelow(max / 3)) : 1;
   std::vector<double> ticks = {0};
   do {
     ticks.push_back(step * static_cast<double>(ticks.size()));
-  } while (ticks.back() < most);
+  } while (ticks.back() < max);
   return ticks;
 }
 
-std::vector<double> LogarithmicTicks(double least, double most) {
-  const bool decades_only = most > 1000 * least;
+std::vector<double> LogarithmicTicks(double min, double max) {
+  const bool decades_only = max > 1000 * min;
   int index =
-      decades_only ? 3 * static_cast<int>(std::floor(std::log10(least))) : RoundIndexBelow(least);
+      decades_only ? 3 * static_cast<int>(std::floor(std::log10(min))) : RoundIndexBelow(min);
   std::vector<double> ticks;
-  for (; ticks.size() < 2 || ticks.back() < most; index += decades_only ? 3 : 1) {
+  for (; ticks.size() < 2 || ticks.back() < max; index += decades_only ? 3 : 1) {
     ticks.push_back(Round(index));
   }
   return ticks;

@@ -112,7 +112,7 @@ class StatelessSource final : public Source {
   }
 
   void Share(const Placed& placed, bool verify, Done done) {
-    // Or a reply that was never written would pass as the last one.
+    // Or the previous reply would pass for one that was never written.
     if (verify) std::ranges::fill(placed.room, std::byte{0xff});
     auto on_reply = [this, placed, verify,
                      done = std::move(done)](absl::StatusOr<Reply> reply) mutable {

@@ -22,7 +22,7 @@ namespace {
 
 constexpr int32_t kFormatVersion = 1;
 constexpr int kMaxKinds = 64;
-constexpr int32_t kLongest = 1 << 24;
+constexpr int32_t kMaxLength = 1 << 24;
 // The server's default limit on a request.
 constexpr double kMaxRequestBytes = 2.0 * (1 << 30);
 // Each cache has a thread.
@@ -38,9 +38,9 @@ absl::Status CheckChoice(std::string_view key, std::string_view value,
   return Invalid(key, " is ", Quoted(value), ", but must be one of ", absl::StrJoin(choices, ", "));
 }
 
-absl::Status CheckRange(std::string_view key, int32_t value, int32_t least, int32_t most) {
-  if (least <= value && value <= most) return absl::OkStatus();
-  return Invalid(key, " is ", value, ", but must be from ", least, " to ", most);
+absl::Status CheckRange(std::string_view key, int32_t value, int32_t min, int32_t max) {
+  if (min <= value && value <= max) return absl::OkStatus();
+  return Invalid(key, " is ", value, ", but must be from ", min, " to ", max);
 }
 
 absl::Status CheckPositive(std::string_view key, double value) {
@@ -56,11 +56,11 @@ absl::Status CompleteLengths(Lengths& lengths) {
     return Invalid("lengths needs either choices, or min and max");
   }
   for (const int32_t choice : lengths.choices()) {
-    ABSL_RETURN_IF_ERROR(CheckRange("lengths.choices", choice, 1, kLongest));
+    ABSL_RETURN_IF_ERROR(CheckRange("lengths.choices", choice, 1, kMaxLength));
   }
   if (!ranged) return absl::OkStatus();
-  ABSL_RETURN_IF_ERROR(CheckRange("lengths.min", lengths.min(), 1, kLongest));
-  ABSL_RETURN_IF_ERROR(CheckRange("lengths.max", lengths.max(), lengths.min(), kLongest));
+  ABSL_RETURN_IF_ERROR(CheckRange("lengths.min", lengths.min(), 1, kMaxLength));
+  ABSL_RETURN_IF_ERROR(CheckRange("lengths.max", lengths.max(), lengths.min(), kMaxLength));
   if (!lengths.has_median()) {
     return lengths.has_sigma() ? Invalid("lengths.sigma needs a median") : absl::OkStatus();
   }
@@ -128,20 +128,20 @@ absl::Status CheckValues(Kind& kind) {
   ABSL_RETURN_IF_ERROR(CheckChoice("dtype", kind.dtype(), {"float32", "float16", "bfloat16"}));
   if (kind.extent_case() == Kind::EXTENT_NOT_SET) return Invalid("length or lengths is needed");
   ABSL_RETURN_IF_ERROR(kind.has_lengths() ? CompleteLengths(*kind.mutable_lengths())
-                                          : CheckRange("length", kind.length(), 1, kLongest));
+                                          : CheckRange("length", kind.length(), 1, kMaxLength));
   ABSL_RETURN_IF_ERROR(CheckRange("heads", kind.heads(), 1, 1 << 16));
-  const auto check_count = [](std::string_view key, bool applies, int32_t value, int32_t most) {
-    return applies ? CheckRange(key, value, 1, most) : absl::OkStatus();
+  const auto check_count = [](std::string_view key, bool applies, int32_t value, int32_t max) {
+    return applies ? CheckRange(key, value, 1, max) : absl::OkStatus();
   };
   ABSL_RETURN_IF_ERROR(check_count("sequences", kind.has_sequences(), kind.sequences(), 1 << 16));
   ABSL_RETURN_IF_ERROR(check_count("caches", kind.has_caches(), kind.caches(), kMaxCaches));
-  ABSL_RETURN_IF_ERROR(check_count("rows", kind.has_rows(), kind.rows(), kLongest));
+  ABSL_RETURN_IF_ERROR(check_count("rows", kind.has_rows(), kind.rows(), kMaxLength));
   if (kind.has_mask()) {
     ABSL_RETURN_IF_ERROR(CheckChoice("mask", kind.mask(), {"none", "keys", "random", "bias"}));
   }
   if (kind.has_head_size()) {
-    const int32_t most = kind.operation() == "gated_delta" ? kMaxGatedDeltaSize : kMaxHeadSize;
-    ABSL_RETURN_IF_ERROR(CheckRange("head_size", kind.head_size(), 1, most));
+    const int32_t max = kind.operation() == "gated_delta" ? kMaxGatedDeltaSize : kMaxHeadSize;
+    ABSL_RETURN_IF_ERROR(CheckRange("head_size", kind.head_size(), 1, max));
     if (kind.kv_heads() < 1 || kind.heads() % kind.kv_heads() != 0) {
       return Invalid("kv_heads is ", kind.kv_heads(), ", but must divide heads, ", kind.heads());
     }

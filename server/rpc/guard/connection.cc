@@ -11,14 +11,14 @@ namespace {
 
 // Bytes are charged in whole units, so that pings, headers and decode steps need no shared lock.
 constexpr int64_t kChargeUnit = 32 << 10;
-// Fewer than this are taken for framing.
+// Fewer pending bytes than this are assumed to be framing.
 constexpr int64_t kStalledBytes = 2 * kChargeUnit;
 // An upload whose next MiB takes longer has paused.
-constexpr absl::Duration kPause = absl::Seconds(1);
-// Even on a busy server, gRPC shows a call this soon after its first bytes.
+constexpr absl::Duration kPauseTime = absl::Seconds(1);
+// Even on a busy server, gRPC delivers a call this soon after its first bytes.
 constexpr absl::Duration kClaimTime = absl::Milliseconds(500);
-// An upload that is spared may be counted for less than it has sent.
-constexpr absl::Duration kMaxSparedTime = absl::Seconds(5);
+// Bounds the exemption in Refuse, as an exempt upload may be charged less than it has sent.
+constexpr absl::Duration kMaxExemptTime = absl::Seconds(5);
 // How long a peer goes on sending a call that has ended.
 constexpr absl::Duration kDiscardTime = absl::Seconds(2);
 
@@ -35,7 +35,7 @@ void Connection::Add(OpenCall& call) {
   const std::scoped_lock lock(mutex_);
   calls_.insert(&call);
   call.number_ = ++last_number_;
-  // Its first bytes are read just before it is shown to us.
+  // Its first bytes are read just before gRPC delivers it.
   if (period_ == absl::ZeroDuration()) call.old_wait_ = 1;
 }
 
@@ -125,8 +125,8 @@ absl::Status Connection::Charge() {
   const auto units = [&](int64_t bytes) {
     return std::max<int64_t>(0, bytes - reserved_) / kChargeUnit * kChargeUnit;
   };
-  // After a failure, only bytes that outlast the usual write-off are taken to be real.
-  const int64_t lasting = period_ >= kPause ? min_pending_ : 0;
+  // After a failure, only bytes that stay pending for kPauseTime are assumed to be still buffered.
+  const int64_t lasting = period_ >= kPauseTime ? min_pending_ : 0;
   const engine::Arriving now = {units(pending_), aborted_ ? units(pending_) - units(lasting) : 0};
   if (now == charged_ || admission_ == nullptr) return absl::OkStatus();
   absl::Status status = admission_->SetArriving(quota_, now, kMessageBytes);
@@ -154,7 +154,7 @@ void Connection::End(OpenCall& call, const absl::Status& status) {
   call.Interrupt(status);
 }
 
-// Nothing says whose the bytes are. Calls that have been admitted and are moving go on.
+// The bytes cannot be attributed to one call. Admitted calls that are making progress continue.
 void Connection::Refuse(const absl::Status& status) {
   // Bytes that no call claims in time are for health checks or reflection, which are gRPC's own.
   bool all_ended = !calls_.empty() || unclaimed_ >= kClaimTime;
@@ -168,25 +168,25 @@ void Connection::Refuse(const absl::Status& status) {
     ++uploads;
     if (oldest == nullptr || call->number_ < oldest->number_) oldest = call;
   }
-  const bool spares = uploads > 1 && oldest->waited_ < kMaxSparedTime;
+  const bool exempts = uploads > 1 && oldest->waited_ < kMaxExemptTime;
   for (OpenCall* call : calls_) {
-    if (spares && call == oldest) continue;
+    if (exempts && call == oldest) continue;
     const Wait wait = call->wait();
     const absl::Duration waited =
         call->wait_ == call->wait_at_last_sweep_ ? call->waited_ : absl::ZeroDuration();
-    const bool stuck = waited >= kPause;
+    const bool stuck = waited >= kPauseTime;
     if (wait == Wait::kHeader && waited == absl::ZeroDuration()) {
-      // It has most likely come, and admission is the better judge. If not, a sweep ends the call.
+      // The header has most likely arrived, so admission decides. If not, a sweep ends the call.
       all_ended = false;
     } else if (wait == Wait::kRequest || wait == Wait::kHeader || wait == Wait::kNextStep ||
                (wait == Wait::kPayload && stuck)) {
       End(*call, status);
     } else if (call->is_stream_ && wait == Wait::kReader && stuck) {
-      // Its last step has been made, so this must not pass for a refusal.
+      // Its last step has been made, so this must not look like a refusal.
       End(*call, absl::UnavailableError(status.message()));
     }
   }
-  if (all_ended) SetPending(std::min(pending_, reserved_ + (spares ? pending_ / uploads : 0)));
+  if (all_ended) SetPending(std::min(pending_, reserved_ + (exempts ? pending_ / uploads : 0)));
 }
 
 void Connection::CheckWait(OpenCall& call, absl::Duration elapsed) {
@@ -209,15 +209,15 @@ void Connection::CheckWait(OpenCall& call, absl::Duration elapsed) {
                   wait == Wait::kReader ? "the reply went unread" : "the upload stalled", " for ",
                   absl::ToDoubleSeconds(timeouts_.stall), " s (--stall-seconds)")));
   } else if (OpenCall::Upload& upload = call.upload_;
-             upload.ticket != nullptr && !upload.paused && call.waited_ >= kPause) {
+             upload.ticket != nullptr && !upload.paused && call.waited_ >= kPauseTime) {
     upload.paused = true;
     Reserve(call, 0);
     upload.ticket->Resize(upload.received_bytes).IgnoreError();
   }
 }
 
-// Bytes that have been pending all period were thrown away, unless a call from before it is still
-// waiting for the same message. An idle stream cannot be told from one of those, and is ended to
+// Bytes that have been pending all period were discarded, unless a call from before it is still
+// waiting for the same message. An idle stream looks the same as one of those, and is ended to
 // find out: after a time-out, or soon if a call has failed and no more is coming.
 void Connection::CheckPending(absl::Duration elapsed) {
   int owners = 0;

@@ -22,10 +22,10 @@ struct Timeouts {
 
 // One socket's calls, and the bytes that it has sent and gRPC holds. Thread-safe.
 //
-// gRPC shows a message only once it is whole, so what it holds is reckoned: the bytes read from the
-// socket, less the messages that calls have taken. Those count as in flight. What gRPC has thrown
-// away, of a call that ended early, cannot be told from them, and is written off once no call can
-// own it.
+// gRPC delivers a message only once it is complete, so what it buffers is estimated: the bytes read
+// from the socket, less the messages delivered. These pending bytes count as in flight. Bytes that
+// gRPC has discarded, of a call that ended early, look the same, and stop counting once no open
+// call can have sent them.
 class Connection {
  public:
   Connection(Socket socket, engine::Admission& admission, Metrics& metrics, Timeouts timeouts);
@@ -40,7 +40,7 @@ class Connection {
   // If the budget has no room for them, ends the calls that they may belong to.
   void CountRead(int64_t bytes);
   void CountMessage(int64_t bytes);
-  // A call has failed, so gRPC may throw away some of what it sent.
+  // A call has failed, so gRPC may discard some of what it sent.
   void NoteAbort();
   // Before a call's job is submitted. False if it has been ended, and so must change nothing.
   bool StopWaiting(OpenCall& call);
@@ -52,10 +52,10 @@ class Connection {
   // Does nothing if there is no upload.
   absl::Status EndUpload(OpenCall& call, bool complete);
 
-  // To be called now and then, with the time since the last call. Ends the calls that have stalled.
+  // To be called periodically, with the time since the last call. Ends the calls that have stalled.
   void Sweep(absl::Duration elapsed);
   void EndAll(const absl::Status& status);
-  // Gives back its bytes, and counts no more. The Admission may then go.
+  // Releases its bytes and stops counting. The Admission may then be destroyed.
   void Detach();
 
  private:
@@ -86,9 +86,9 @@ class Connection {
   absl::Duration unclaimed_;
   int64_t pending_ = 0;
   engine::Arriving charged_;
-  // The sum of the calls' own.
+  // The sum of the calls' reserved_bytes.
   int64_t reserved_ = 0;
-  // The least that has been pending in a period, which ends when those bytes are written off.
+  // The least that has been pending in a period, at whose end those bytes stop counting.
   int64_t min_pending_ = 0;
   absl::Duration period_;
   bool aborted_ = false;

@@ -22,7 +22,7 @@ std::shared_ptr<SocketObserver> ConnectionTable::Accept(Socket socket) {
       std::make_shared<Connection>(std::move(socket), *admission_, *metrics_, timeouts_);
   open_.emplace(id, connection);
   // The other half is for those that are closing.
-  if (std::ssize(excess_) > kMaxExcessSockets / 2) DismissOldest();
+  if (std::ssize(excess_) > kMaxExcessSockets / 2) EvictOldest();
   const auto on_read = [connection](int64_t bytes) { connection->CountRead(bytes); };
   const auto on_closed = [connection, self = shared_from_this(), id] {
     connection->Detach();
@@ -39,7 +39,7 @@ std::shared_ptr<Connection> ConnectionTable::Find(uint64_t id) const {
 
 absl::Status ConnectionTable::CheckAdmitted(uint64_t id) const {
   const std::scoped_lock lock(mutex_);
-  if (!excess_.contains(id) && !dismissed_.contains(id)) return absl::OkStatus();
+  if (!excess_.contains(id) && !evicted_.contains(id)) return absl::OkStatus();
   return absl::UnavailableError(absl::StrCat("the server is at its limit of ", limit_,
                                              " connections (--max-connections, or ulimit -Hn)"));
 }
@@ -56,7 +56,7 @@ void ConnectionTable::Sweep(absl::Duration elapsed) {
   for (const auto& connection : All()) connection->Sweep(elapsed);
   const std::scoped_lock lock(mutex_);
   for (auto& [id, age] : excess_) age += elapsed;
-  while (!excess_.empty() && excess_.begin()->second >= kExcessLifetime) DismissOldest();
+  while (!excess_.empty() && excess_.begin()->second >= kExcessLifetime) EvictOldest();
 }
 
 void ConnectionTable::Detach() {
@@ -71,17 +71,17 @@ void ConnectionTable::Remove(uint64_t id) {
   const std::scoped_lock lock(mutex_);
   open_.erase(id);
   excess_.erase(id);
-  dismissed_.erase(id);
+  evicted_.erase(id);
   if (!excess_.empty() && admitted() < limit_) excess_.erase(excess_.begin());
 }
 
 int64_t ConnectionTable::admitted() const {
-  return std::ssize(open_) - std::ssize(excess_) - std::ssize(dismissed_);
+  return std::ssize(open_) - std::ssize(excess_) - std::ssize(evicted_);
 }
 
-void ConnectionTable::DismissOldest() {
+void ConnectionTable::EvictOldest() {
   const uint64_t id = excess_.extract(excess_.begin()).key();
-  dismissed_.insert(id);
+  evicted_.insert(id);
   RunSoon(open_.at(id)->socket().close);
 }
 

@@ -15,7 +15,7 @@
 
 namespace attnd::rpc {
 
-// The open connections of one port. Past its limit, the newest few are let in for a moment, so that
+// The open connections of one port. Past its limit, the newest few are accepted briefly, so that
 // a health check is still answered and a caller learns why it is not served. Thread-safe.
 class ConnectionTable : public std::enable_shared_from_this<ConnectionTable> {
  public:
@@ -41,7 +41,7 @@ class ConnectionTable : public std::enable_shared_from_this<ConnectionTable> {
   void Remove(uint64_t id);
   // These need mutex_.
   int64_t admitted() const;
-  void DismissOldest();
+  void EvictOldest();
 
   const int limit_;
   engine::Admission* admission_;
@@ -53,8 +53,8 @@ class ConnectionTable : public std::enable_shared_from_this<ConnectionTable> {
   absl::flat_hash_map<uint64_t, std::shared_ptr<Connection>> open_;
   // Those of them that are past the limit, oldest first, with their ages.
   std::map<uint64_t, absl::Duration> excess_;
-  // Those that were, and are closing.
-  absl::flat_hash_set<uint64_t> dismissed_;
+  // Those that were past it, and are closing.
+  absl::flat_hash_set<uint64_t> evicted_;
 };
 
 }  // namespace attnd::rpc

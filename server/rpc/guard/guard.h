@@ -32,7 +32,7 @@ class Guard {
   };
   struct Census {
     int64_t calls = 0;
-    // Those that have any.
+    // Those with an open call.
     int64_t connections = 0;
   };
 
@@ -41,7 +41,7 @@ class Guard {
   Guard& operator=(const Guard&) = delete;
   ~Guard();
 
-  // To be called now and then, with the time since the last call. Ends the calls whose peers have
+  // To be called periodically, with the time since the last call. Ends the calls whose peers have
   // stalled.
   void Sweep(absl::Duration elapsed);
   // Gives every open call's peer this error now, whatever its job is doing.
@@ -74,7 +74,7 @@ class Guard {
   std::atomic<std::chrono::steady_clock::time_point> last_call_ended_;
 };
 
-// One RPC's way through the Guard, from its metadata until gRPC is done with it. Used by one thread
+// One RPC's state in the Guard, from its metadata until gRPC is done with it. Used by one thread
 // at a time.
 class CallContext final : public OpenCall {
  public:

@@ -63,7 +63,7 @@ absl::Status GuardedCall::NoRequest() {
 
 void GuardedCall::Serialize(const Message& message) {
   bool owned = false;
-  // It fails only past 2 GiB, and no reply was admitted that passes one message.
+  // It fails only past 2 GiB, and admission refuses a reply larger than one message.
   ABSL_CHECK(Codec::Serialize(message, &outgoing_, &owned).ok());
   context_.Await(Wait::kReader);
 }

@@ -59,7 +59,7 @@ class GuardedCall : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteB
   grpc::ByteBuffer& incoming() { return incoming_; }
   // Why a read that had to succeed has not.
   absl::Status NoRequest();
-  // OnWritten follows, unless the peer has gone. The call then ends, as OnPeerGone has it.
+  // OnWritten follows, unless the peer has gone. The call then ends, through OnPeerGone.
   void Write(const Message& message);
   virtual void OnWritten() {}
   virtual void OnPeerGone() { End(absl::CancelledError()); }

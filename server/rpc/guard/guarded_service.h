@@ -16,8 +16,8 @@ namespace attnd::rpc {
 // A gRPC service whose every RPC passes the Guard. Methods are added before it is registered.
 //
 // It stands in for a generated service, and tells gRPC that all methods are streams, which on the
-// wire they are. gRPC would hold a unary request whole before showing it, and so before its token
-// could be checked, or its upload counted or timed out.
+// wire they are. gRPC would hold a unary request whole before delivering it, and so before its
+// token could be checked, or its upload counted or timed out.
 class GuardedService : public grpc::Service {
  public:
   // `name` is the full one, such as "attnd.v1.Attnd".

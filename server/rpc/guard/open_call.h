@@ -14,7 +14,7 @@ namespace attnd::rpc {
 // What a call needs from its peer.
 enum class Wait : uint8_t {
   kNothing,
-  // A message of any size, which gRPC shows only once it is whole.
+  // A message of any size, which gRPC delivers only once it is complete.
   kRequest,
   // The same, but usually small, and with a payload close behind.
   kHeader,
@@ -22,7 +22,7 @@ enum class Wait : uint8_t {
   kPayload,
   // A stream's next call, which need not come soon.
   kNextStep,
-  // That it read what has been written.
+  // The peer must read what has been written.
   kReader,
 };
 
@@ -31,7 +31,7 @@ class OpenCall {
  public:
   virtual ~OpenCall() = default;
 
-  // Starts the time-out anew.
+  // Restarts the time-out.
   void Await(Wait wait) {
     if (wait == Wait::kNextStep) is_stream_.store(true, std::memory_order_relaxed);
     wait_ = ((wait_ | 0xff) + 1) | static_cast<uint64_t>(wait);
@@ -57,7 +57,7 @@ class OpenCall {
   absl::Status ending_;
   std::atomic<bool> ended_ = false;
 
-  // The rest belongs to the Connection's lock.
+  // The rest is guarded by the Connection's lock.
   uint64_t wait_at_last_sweep_ = 0;
   absl::Duration waited_;
   // Its place in the order of arrival.

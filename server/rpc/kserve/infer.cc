@@ -80,7 +80,7 @@ absl::Status CheckSize(const Input& input, const Datatype& datatype, size_t byte
       bytes == 0 && datatype.contents.empty() ? "; FP16 and BF16 need raw_input_contents" : "");
 }
 
-// Any contents but those that are read would be dropped without a word.
+// Any contents but those that are read would be dropped silently.
 absl::Status CheckContents(const Input& input, const Datatype& datatype, bool has_raw) {
   std::vector<const FieldDescriptor*> fields;
   inference::InferTensorContents::GetReflection()->ListFields(input.contents(), &fields);

@@ -47,7 +47,7 @@ class ObservedEndpoint final : public EventEngine::Endpoint {
  public:
   using Callback = absl::AnyInvocable<void(absl::Status)>;
 
-  // Null if `on_accept` wants none of it.
+  // Null if `on_accept` refuses the socket.
   static std::unique_ptr<Endpoint> Wrap(const std::shared_ptr<Endpoint>& real,
                                         const OnAccept& on_accept) {
     static std::atomic<uint64_t> last_id = 0;
@@ -108,7 +108,8 @@ class ObservedEndpoint final : public EventEngine::Endpoint {
   std::shared_ptr<SocketObserver> observer_;
 };
 
-// Gives the sockets a quota of their own. Past one that it shared, gRPC would cancel any call.
+// Gives the sockets a quota of their own. If a quota shared with calls ran out, gRPC would cancel
+// any of them.
 class ConfigWithQuota final : public io::EndpointConfig {
  public:
   ConfigWithQuota(const io::EndpointConfig& real, const grpc::ResourceQuota& quota)

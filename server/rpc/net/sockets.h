@@ -1,4 +1,4 @@
-// Shows the server its sockets, which gRPC keeps to itself: who connects, and how much they send.
+// Lets the server observe its sockets, which gRPC hides: who connects, and how much they send.
 #ifndef ATTND_SERVER_RPC_NET_SOCKETS_H_
 #define ATTND_SERVER_RPC_NET_SOCKETS_H_
 

@@ -22,8 +22,8 @@ namespace attnd::rpc {
 namespace {
 
 constexpr size_t kMaxRequestBytes = 16 << 10;
-// For a caller to say what it wants.
-constexpr absl::Duration kPatience = absl::Seconds(5);
+// For a caller to send its request.
+constexpr absl::Duration kRequestTimeout = absl::Seconds(5);
 constexpr int kPollMilliseconds = 1000;
 
 Descriptor NewSocket() {
@@ -110,10 +110,10 @@ void RegionSocket::Serve() {
     const absl::Time now = absl::Now();
     for (size_t i = 0; i < callers_.size(); ++i) {
       Caller& caller = callers_[i];
-      // A caller that has a region has nothing more to say, but that it is going.
+      // Once a caller has a region, any event means that it is disconnecting.
       const bool stays = watched[i].revents != 0
                              ? caller.region.empty() && Answer(caller)
-                             : !caller.region.empty() || now - caller.arrived < kPatience;
+                             : !caller.region.empty() || now - caller.arrived < kRequestTimeout;
       if (stays) continue;
       regions_.Close(caller.region);
       caller.socket = Descriptor();
