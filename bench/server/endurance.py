@@ -30,9 +30,9 @@ def start_attnd(arguments: argparse.Namespace, *flags: str) -> AbstractContextMa
     return serving(program, "--listen=127.0.0.1:0", "--device", arguments.device, *flags)
 
 
-def judge(what: str, value: float, *, most: float | None = None, least: float = -1e9) -> bool:
-    met = value >= least and (most is None or value <= most)
-    target = f"at least {least:g}" if most is None else f"at most {most:g}"
+def check(what: str, value: float, *, high: float | None = None, low: float = -1e9) -> bool:
+    met = value >= low and (high is None or value <= high)
+    target = f"at least {low:g}" if high is None else f"at most {high:g}"
     print(f"  {what:<58}{value:10.2f}   {target}{'' if met else '   MISSED'}", flush=True)
     return met
 
@@ -41,8 +41,8 @@ def idle(arguments: argparse.Namespace) -> list[bool]:
     with start_attnd(arguments) as server:
         time.sleep(1)
         return [
-            judge("seconds until ready", server.seconds_to_ready, most=1),
-            judge("resident MB", server.megabytes(), most=60),
+            check("seconds until ready", server.seconds_to_ready, high=1),
+            check("resident MB", server.megabytes(), high=60),
         ]
 
 
@@ -73,7 +73,7 @@ def refusal(arguments: argparse.Namespace) -> list[bool]:
                 if call.code() != grpc.StatusCode.INVALID_ARGUMENT or "--max" not in call.details():
                     sys.exit(f"{name}: {call.code()}, {call.details()}")
                 seconds.append(time.perf_counter() - began)
-            results.append(judge(f"slowest of 20, ms: {name}", max(seconds) * 1e3, most=50))
+            results.append(check(f"slowest of 20, ms: {name}", max(seconds) * 1e3, high=50))
         print(f"  under a cap of 2 GiB, the peak was {server.megabytes('VmHWM'):.0f} MB resident")
     return results
 
@@ -102,7 +102,7 @@ def burst(arguments: argparse.Namespace) -> list[bool]:
         load(arguments, server, kind, "--concurrency=32")
         time.sleep(4)
         print(f"  the peak was {server.megabytes('VmHWM'):.0f} MB resident")
-        return [judge("growth of resident MB, 4 s later", server.megabytes() - at_rest, most=100)]
+        return [check("growth of resident MB, 4 s later", server.megabytes() - at_rest, high=100)]
 
 
 def time_refusals(server: Server, tokens: int, stop: Callable[[], bool]) -> list[float]:
@@ -164,11 +164,11 @@ def overload(arguments: argparse.Namespace) -> list[bool]:
         )
         median = statistics.median(refusals) if refusals else float("inf")
         return [
-            judge(
-                "useful throughput over the peak", figures["requests_per_second"] / peak, least=0.9
+            check(
+                "useful throughput over the peak", figures["requests_per_second"] / peak, low=0.9
             ),
-            judge(f"median of {len(refusals)} refusals, ms", median * 1e3, most=50),
-            judge("growth of resident MB", server.megabytes("VmHWM") - at_rest, most=256 + 128),
+            check(f"median of {len(refusals)} refusals, ms", median * 1e3, high=50),
+            check("growth of resident MB", server.megabytes("VmHWM") - at_rest, high=256 + 128),
         ]
 
 
@@ -189,7 +189,7 @@ def soak(arguments: argparse.Namespace) -> list[bool]:
             print(f"  {sent.total():>9} requests  {levels[-1]:7.1f} MB", flush=True)
     print(f"  {dict(sent)}")
     return [
-        judge("most resident MB above the level after warm-up", max(levels) - levels[0], most=20)
+        check("most resident MB above the level after warm-up", max(levels) - levels[0], high=20)
     ]
 
 

@@ -1,4 +1,4 @@
-"""Sends one very long causal request to a server on this machine's GPU, and weighs its memory."""
+"""Sends one very long causal request to a server on this machine's GPU, and measures its memory."""
 
 import argparse
 import subprocess

@@ -43,7 +43,9 @@ class Generator:
                 print(f"warning, {preset}: {warning}", file=sys.stderr)
         return [run["total"] | {"callers": run.get("concurrency")} for run in runs]
 
-    def climb(self, address: str, preset: str, *flags: str, verify: bool = True) -> list[Figures]:
+    def sweep_callers(
+        self, address: str, preset: str, *flags: str, verify: bool = True
+    ) -> list[Figures]:
         """A run for each of CALLERS. The check has a run of its own, so all are timed alike."""
         if verify:
             self.run(address, preset, *flags, "--concurrency", "8", "--verify")
@@ -55,7 +57,7 @@ def best_rate(runs: list[Figures]) -> float:
     return max(float(run["requests_per_second"]) for run in runs)
 
 
-def take_turns(
+def alternate(
     generator: Generator, loads: dict[str, tuple[str, int]], preset: str, rounds: int
 ) -> dict[str, list[Figures]]:
     """Each (address, callers) in turn, so that a drift in the machine's speed reaches them all."""
@@ -66,14 +68,14 @@ def take_turns(
     return runs
 
 
-def print_turns(title: str, values: dict[str, list[float]], digits: int) -> None:
+def print_rounds(title: str, values: dict[str, list[float]], digits: int) -> None:
     print(f"\n{title}: the median, and each round")
     for name, each in values.items():
         figures = (f"{value:10.{digits}f}" for value in (statistics.median(each), *each))
         print(f"{name:14}", *figures, flush=True)
 
 
-def race_the_echoes(
+def compare_with_echoes(
     generator: Generator,
     addresses: dict[str, str],
     results: dict[str, dict[str, list[Figures]]],
@@ -86,18 +88,18 @@ def race_the_echoes(
         for name, like in ("attnd", "attnd"), ("echo", "echo"), ("tuned echo", "echo"):
             best = max(results[like][preset], key=lambda run: run["requests_per_second"])
             loads[name] = addresses[name], best["callers"]
-        races[preset] = runs = take_turns(generator, loads, preset, rounds)
+        races[preset] = runs = alternate(generator, loads, preset, rounds)
         rates = {name: [run["requests_per_second"] for run in runs[name]] for name in runs}
-        print_turns(f"{preset}, requests/s with each server's best number of callers", rates, 1)
+        print_rounds(f"{preset}, requests/s with each server's best number of callers", rates, 1)
         shares = {
             name: [ours / theirs for ours, theirs in zip(rates["attnd"], rates[name], strict=True)]
             for name in ("echo", "tuned echo")
         }
-        print_turns(f"{preset}, attnd's rate over each echo's", shares, 2)
+        print_rounds(f"{preset}, attnd's rate over each echo's", shares, 2)
     alone = {name: (addresses[name], 1) for name in ("attnd", "echo")}
-    races["one caller"] = runs = take_turns(generator, alone, "small", rounds)
+    races["one caller"] = runs = alternate(generator, alone, "small", rounds)
     medians = {name: [run["latency_ms"]["p50"] for run in runs[name]] for name in runs}
-    print_turns("small, one caller's p50 in ms", medians, 3)
+    print_rounds("small, one caller's p50 in ms", medians, 3)
     return races
 
 
@@ -124,7 +126,7 @@ def through_shared_memory(
         socket = f"{folder}/regions"
         with serving(*attnd, "--shared-memory-socket", socket) as server:
             return {
-                preset: generator.climb(server.address, preset, "--shared-memory", socket)
+                preset: generator.sweep_callers(server.address, preset, "--shared-memory", socket)
                 for preset in presets
             }
 
@@ -166,7 +168,7 @@ def main() -> None:
     for name, command in servers.items():
         with serving(*command) as server:
             results[name] = {
-                preset: generator.climb(server.address, preset, verify=name != "echo")
+                preset: generator.sweep_callers(server.address, preset, verify=name != "echo")
                 for preset in flags.presets
             }
     results[SHARED] = through_shared_memory(generator, attnd, flags.presets)
@@ -174,7 +176,7 @@ def main() -> None:
         print_comparison(results, preset)
     with serving(*attnd) as ours, serving(echo) as plain, serving(tuned_echo) as tuned:
         addresses = {"attnd": ours.address, "echo": plain.address, "tuned echo": tuned.address}
-        races = race_the_echoes(generator, addresses, results, flags.rounds)
+        races = compare_with_echoes(generator, addresses, results, flags.rounds)
         rates = {preset: best_rate(runs) for preset, runs in results["attnd"].items()}
         if rates.get("small") and rates.get("prefill"):
             mixed = small_beside_prefill(generator, ours.address, rates)

@@ -23,8 +23,8 @@ class Caller:
         self._address, self._client, self._channel = address, client, channel
         self._random = random.Random(seed)
 
-    def _ones(self, most_tokens: int) -> np.ndarray:
-        tokens, size = self._random.randint(1, most_tokens), self._random.choice([8, 40, 64])
+    def _ones(self, max_tokens: int) -> np.ndarray:
+        tokens, size = self._random.randint(1, max_tokens), self._random.choice([8, 40, 64])
         return np.ones((tokens, 2, size), np.float32)
 
     def attention(self) -> int:
@@ -117,10 +117,10 @@ WEIGHTS: dict[Callable[[Caller], int], float] = {
 def send(address: str, requests: int, seed: int) -> Counter[str]:
     """At least that many. Returns how many there were of each kind."""
     sent: Counter[str] = Counter()
-    dice = random.Random(-seed)
+    rng = random.Random(-seed)
     with attnd.Client(address) as client, connect(address) as channel:
         caller = Caller(address, client, channel, seed)
         while sent.total() < requests:
-            [kind] = dice.choices(list(WEIGHTS), list(WEIGHTS.values()))
+            [kind] = rng.choices(list(WEIGHTS), list(WEIGHTS.values()))
             sent[kind.__name__] += kind(caller)
     return sent

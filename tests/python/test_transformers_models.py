@@ -1,7 +1,6 @@
 """Published models with padded batches give through the server what they give by themselves."""
 
 import pytest
-import torch
 from drop_in_support import (
     answered,
     assert_model_close,
