@@ -66,5 +66,5 @@ stage_deploy() {
   use_deploy_tools
   use_perf_analyzer
   use_prometheus
-  ATTND_BUILD=$build pytest tests/deploy
+  ATTND_BUILD=$build run_pytest tests/deploy
 }

@@ -20,8 +20,9 @@ stage_lint() {
   ruff check || status=1
   ruff format --check || status=1
   # Scripts in different folders may share a name, so each folder is a program of its own.
+  # The cache serves all clones, one at a time: most of a first run goes to PyTorch's types.
   for folder in client/python/{src,setup.py} client/examples demo bench/{kernels,server,plots} tools; do
-    mypy "$folder" || status=1
+    flock "$cache/mypy.lock" mypy --cache-dir "$cache/mypy" "$folder" || status=1
   done
   return "$status"
 }
@@ -44,6 +45,13 @@ run_ctest() {
     "$build/Testing/Temporary/LastTest.log" | sort
 }
 
+# A worker takes whole files, whose tests share fixtures. Each worker loads PyTorch and models, so
+# there are four at most, and its idle OpenMP threads would spin on the others' cores.
+run_pytest() {
+  OMP_NUM_THREADS=1 pytest --numprocesses "$jobs" --maxprocesses 4 --dist loadfile \
+    --no-loadscope-reorder "$@"
+}
+
 stage_cpp() {
   build_with_tests all
   run_ctest
@@ -58,7 +66,7 @@ stage_python() {
   use_package nginx=1.31
   export ATTND_NGINX=$package/sbin/nginx
   use_release_client
-  ATTND_SERVER=$build/bin/attnd PYTHONPATH=$build/lib REQUIRE_ORACLES=1 pytest tests
+  ATTND_SERVER=$build/bin/attnd PYTHONPATH=$build/lib REQUIRE_ORACLES=1 run_pytest tests
 }
 
 # run_sanitized NAME SANITIZERS TEST_PATTERN [CMAKE_OPTION...]: builds only the test programs that match.
