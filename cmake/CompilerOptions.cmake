@@ -15,6 +15,8 @@ if(ATTND_SANITIZE)
   # Most of a file's time goes in its headers, so these builds compile a target's files as one.
   set(CMAKE_UNITY_BUILD ON)
   set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+  # With absolute paths in those units, ccache could not share them between clones.
+  set(CMAKE_UNITY_BUILD_RELOCATABLE ON)
   add_compile_options(-O1 -g1 -fno-omit-frame-pointer -fsanitize=${ATTND_SANITIZE}
     -fno-sanitize-recover=all)
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
