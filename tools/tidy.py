@@ -68,28 +68,37 @@ def clang_flags(source: Path, command: Command) -> list[str]:
 
 
 @functools.cache
-def file_digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+def file_digest(name: str) -> str:
+    path = ROOT / name
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.exists() else ""
 
 
-def fingerprint(source: Path, command: Command) -> str:
+def list_inputs(source: Path, command: Command) -> list[str]:
+    """The source and all that it includes, with the clone's own files relative to it."""
+    rule = subprocess.check_output([command.compiler, *command.flags, "-M", source], text=True)
+    words = shlex.split(rule.replace("\\\n", " ").partition(":")[2])
+    return [word.removeprefix(f"{ROOT}/") for word in words]
+
+
+def fingerprint(source: Path, command: Command, inputs: list[str]) -> str:
     """Covers all that the verdict depends on, but not where the clone lies."""
-    rule = subprocess.run(
-        [command.compiler, *command.flags, "-M", source],
-        stdout=subprocess.PIPE,
-        text=True,
-        check=True,
-    ).stdout
-    included = [Path(word) for word in shlex.split(rule.replace("\\\n", " ").partition(":")[2])]
-    configs = [folder / ".clang-tidy" for folder in source.parents if folder.is_relative_to(ROOT)]
-    inputs = [Path(__file__), *filter(Path.exists, configs), *included]
-    text = repr([command, *((str(path), file_digest(path)) for path in inputs)])
+    configs = [f"{folder}/.clang-tidy" for folder in source.relative_to(ROOT).parents]
+    names = ["tools/tidy.py", *configs, *inputs]
+    text = repr([source, command, *((name, file_digest(name)) for name in names)])
     return hashlib.sha256(text.replace(str(ROOT), "").encode()).hexdigest()
 
 
 def passes(source: Path, commands: dict[Path, Command], cache: Path) -> bool:
     command = command_for(source, commands)
-    record = cache / fingerprint(source, command)
+    # Listing the inputs takes half a second a source, so the last list is tried first, as ccache's
+    # direct mode does: while none of those files has changed, neither has the list.
+    listing = cache / ("+".join(source.relative_to(ROOT).parts) + ".inputs")
+    inputs = listing.read_text().splitlines() if listing.exists() else []
+    if (cache / fingerprint(source, command, inputs)).exists():
+        return True
+    inputs = list_inputs(source, command)
+    listing.write_text("\n".join(inputs))
+    record = cache / fingerprint(source, command, inputs)
     if record.exists():
         return True
     # Named as the build's own compiler, Clang finds that compiler's standard library.
