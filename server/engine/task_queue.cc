@@ -24,10 +24,12 @@ TaskQueue::~TaskQueue() {
 }
 
 void TaskQueue::Push(Task task) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   tasks_.push_back(std::move(task));
-  changed_.notify_one();
   has_tasks_ = true;
+  // Or the thread would wake only to sleep on the lock.
+  lock.unlock();
+  changed_.notify_one();
 }
 
 TaskQueue::Task TaskQueue::Pop() {

@@ -14,7 +14,7 @@ absl::StatusOr<std::shared_ptr<const PageList>> NewList(std::span<const PageRef>
   const size_t count = first.size() + then.size();
   if (count == 0) return nullptr;
   auto list = std::make_shared<PageList>();
-  const auto bytes = static_cast<int64_t>(sizeof(PageList) + count * sizeof(PageRef));
+  const auto bytes = static_cast<int64_t>(sizeof(PageList) + count * (sizeof(PageRef) + sizeof(int32_t)));
   ABSL_ASSIGN_OR_RETURN(list->lease, budget.Take(bytes));
   list->pages.reserve(count);
   list->pages.assign(first.begin(), first.end());

@@ -18,12 +18,6 @@ namespace attnd::store {
 // Kernels count positions in 32 bits, and step a little past the last.
 inline constexpr int32_t kMaxLayerLength = INT32_MAX - UINT16_MAX;
 
-// It never changes, and is replaced only when a page comes or goes.
-struct PageList {
-  std::vector<PageRef> pages;
-  HostBudget::Lease lease;
-};
-
 struct KeyLayer {
   KeyFormat format;
   int32_t length = 0;

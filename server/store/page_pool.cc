@@ -34,12 +34,13 @@ absl::StatusOr<std::vector<PageRef>> PagePool::Allocate(int64_t count, const Pag
 
 absl::Status PagePool::Move(const PageRef& page, Copier copy) {
   const std::scoped_lock lock(mutex_);
-  if (page.page_->pins > 0) return absl::FailedPreconditionError("the page is pinned");
+  if (pins_ > 0) return absl::FailedPreconditionError("the page is pinned");
   std::span<std::byte> spare = arena_.AllocateBestFit(std::ssize(page.page_->place));
   if (spare.empty()) return absl::ResourceExhaustedError("the page has nowhere to go");
   absl::Status copied = copy(page.page_->place, spare.data());
   if (copied.ok()) std::swap(page.page_->place, spare);
   arena_.Free(spare);
+  ++moves_;
   return copied;
 }
 
@@ -55,35 +56,34 @@ int64_t PagePool::used() const {
   return used_;
 }
 
-void Pins::Pin(std::span<const PageRef> pages, auto visit) {
-  if (pages.empty() || !pages.front()) return;
-  pool_ = pages.front().page_->pool;
-  pinned_.push_back(pages);
-  const std::scoped_lock lock(pool_->mutex_);
-  for (const PageRef& page : pages) {
-    ++page.page_->pins;
-    visit(page.page_->place.data());
-  }
-}
-
 Pins::~Pins() {
   if (pool_ == nullptr) return;
   const std::scoped_lock lock(pool_->mutex_);
-  for (const std::span<const PageRef> pages : pinned_) {
-    for (const PageRef& page : pages) --page.page_->pins;
-  }
+  --pool_->pins_;
 }
 
 std::byte* Pins::Address(const PageRef& page) {
-  std::byte* address = nullptr;
-  Pin({&page, 1}, [&](std::byte* place) { address = place; });
-  return address;
+  if (page && pool_ == nullptr) {
+    pool_ = page.page_->pool;
+    const std::scoped_lock lock(pool_->mutex_);
+    ++pool_->pins_;
+  }
+  return page ? page.page_->place.data() : nullptr;
 }
 
-void Pins::Resolve(std::span<const PageRef> pages, std::vector<int32_t>& table) {
-  Pin(pages, [&](const std::byte* place) {
-    table.push_back(static_cast<int32_t>((place - pool_->arena_.start()) / kPoolUnit));
-  });
+int32_t Pins::Unit(const PageRef& page) {
+  const std::byte* place = Address(page);
+  return static_cast<int32_t>((place - pool_->arena_.start()) / kPoolUnit);
+}
+
+std::span<const int32_t> Pins::Table(const PageList& list) {
+  if (pool_ == nullptr) Address(list.pages.front());
+  const std::scoped_lock lock(pool_->mutex_);
+  if (std::exchange(list.moves, pool_->moves_) != pool_->moves_) {
+    list.table.clear();
+    for (const PageRef& page : list.pages) list.table.push_back(Unit(page));
+  }
+  return list.table;
 }
 
 }  // namespace attnd::store

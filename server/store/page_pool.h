@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "server/device/arena.h"
 #include "server/device/device.h"
+#include "server/store/host_budget.h"
 #include "server/store/page_format.h"
 
 namespace attnd::store {
@@ -25,8 +26,7 @@ struct Page {
   const PageFormat format;
   PagePool* const pool;
   std::atomic<int32_t> references = 1;
-  // These belong to the pool's lock. The page stays in its place while it has pins.
-  int32_t pins = 0;
+  // It does not change while the pool has pins.
   std::span<std::byte> place;
 };
 
@@ -58,6 +58,15 @@ class PageRef {
   Page* page_ = nullptr;
 };
 
+// Its pages never change, so it is replaced when one comes or goes.
+struct PageList {
+  std::vector<PageRef> pages;
+  HostBudget::Lease lease;
+  // Their places after so many of the pool's moves, so that a step touches none of them.
+  mutable std::vector<int32_t> table;
+  mutable int64_t moves = -1;
+};
+
 // Shares out one device's memory for caches. Pages must not outlive it. Thread-safe.
 class PagePool {
  public:
@@ -67,7 +76,7 @@ class PagePool {
 
   // All of them or none. Each starts on a kPoolUnit, and holds what that memory last held.
   absl::StatusOr<std::vector<PageRef>> Allocate(int64_t count, const PageFormat& format);
-  // Gives a page that is not pinned a new place. Pinning waits meanwhile.
+  // Gives a page a new place, if there are no pins. Pinning waits meanwhile.
   absl::Status Move(const PageRef& page, Copier copy);
 
   const Device& device() const { return *device_; }
@@ -85,6 +94,8 @@ class PagePool {
   Arena arena_;
   int64_t used_ = 0;
   uint64_t last_id_ = 0;
+  int64_t pins_ = 0;
+  int64_t moves_ = 0;
 };
 
 // The only way to learn where pages lie. They stay there until this is destroyed, so a batch keeps
@@ -98,14 +109,12 @@ class Pins {
 
   // Null for no page.
   std::byte* Address(const PageRef& page);
-  // Appends their places as a kernel's page table has them.
-  void Resolve(std::span<const PageRef> pages, std::vector<int32_t>& table);
+  // As a kernel's page table names it.
+  int32_t Unit(const PageRef& page);
+  std::span<const int32_t> Table(const PageList& list);
 
  private:
-  void Pin(std::span<const PageRef> pages, auto visit);
-
   PagePool* pool_ = nullptr;
-  std::vector<std::span<const PageRef>> pinned_;
 };
 
 }  // namespace attnd::store

@@ -9,14 +9,14 @@ namespace attnd::store {
 SideEffect::Task Change::HashPayload(const absl::Cord& bytes) {
   // Hashing this much takes as long as waking a thread.
   constexpr size_t kMaxInlineBytes = 128 << 10;
-  std::promise<Digest> promise;
-  payload = promise.get_future();
-  auto hash = [&bytes, promise = std::move(promise)]() mutable {
-    promise.set_value(DigestOf(bytes));
-  };
-  if (bytes.size() > kMaxInlineBytes) return hash;
-  hash();
-  return nullptr;
+  if (bytes.size() <= kMaxInlineBytes) {
+    // Not a promise, which takes a system call to keep.
+    payload = std::async(std::launch::deferred, [digest = DigestOf(bytes)] { return digest; });
+    return nullptr;
+  }
+  std::packaged_task<Digest()> hash([&bytes] { return DigestOf(bytes); });
+  payload = hash.get_future();
+  return hash;
 }
 
 absl::Status Change::CheckSamePayload(const absl::Cord& bytes) const {

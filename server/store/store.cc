@@ -181,7 +181,7 @@ absl::Status CacheStore::CheckNames(const CacheNames& names, bool changes) const
                    changes ? absl::StrCat("needs one for each of the ", count, " caches")
                            : "must be empty in a call that changes nothing");
   }
-  absl::flat_hash_set<std::string_view> seen;
+  absl::flat_hash_set<std::string_view> seen(names.changes.size());
   for (size_t i = 0; i < names.changes.size(); ++i) {
     if (names.changes[i] == 0)
       return Invalid("caches.changes[", i, "] is 0, but changes count from 1");
@@ -219,9 +219,9 @@ absl::StatusOr<std::shared_ptr<Cache>> CacheStore::Find(std::string_view id, uin
 }
 
 absl::StatusOr<std::vector<CacheUse>> CacheStore::FindAll(const CacheNames& names) {
-  std::vector<CacheUse> uses;
-  for (int64_t i = 0; i * kCacheIdBytes < names.ids.size(); ++i) {
-    CacheUse& use = uses.emplace_back();
+  std::vector<CacheUse> uses(names.ids.size() / kCacheIdBytes);
+  for (int64_t i = 0; i < std::ssize(uses); ++i) {
+    CacheUse& use = uses[i];
     ABSL_ASSIGN_OR_RETURN(use.cache, Find(IdAt(names, i), names.token, i));
     const auto found = use.cache->layers.find(names.layer.value_or(0));
     if (found == use.cache->layers.end()) continue;

@@ -156,8 +156,8 @@ absl::Status Transaction::ReserveGrowth(CacheUse& use) {
   if (!use.existed) {
     ABSL_ASSIGN_OR_RETURN(use.lease, budget.Take(kLayerRecordBytes));
   }
-  if (!keeps_reply_) use.origin = {use.before};
   if (auto* state = std::get_if<StateLayer>(&use.after)) {
+    if (!keeps_reply_) use.origin = {use.before};
     ABSL_ASSIGN_OR_RETURN(const std::vector<PageRef> pages, pool.Allocate(1, state->format));
     state->page = pages.front();
     use.updates.emplace_back(number, *state);
@@ -170,8 +170,9 @@ absl::Status Transaction::ReserveGrowth(CacheUse& use) {
   if (const auto keep = use.cache->keep.find(number); keep != use.cache->keep.end()) {
     kept.begin = std::max(kept.begin, kept.end - keep->second);
   }
-  if (!keeps_reply_ && kept.begin == old.first_kept) {
-    use.origin = {KeyLayer{old.format, old.length, old.first_kept}, /*still_held=*/true};
+  if (!keeps_reply_) {
+    const bool still_held = kept.begin == old.first_kept;
+    use.origin = {still_held ? KeyLayer{old.format, old.length, old.first_kept} : old, still_held};
   }
   ABSL_ASSIGN_OR_RETURN(KeyLayer narrowed, Narrow(use.keys(), kept, budget));
   use.updates.emplace_back(number, std::move(narrowed));

@@ -1,5 +1,7 @@
 #include "server/store/page_pool.h"
 
+#include <algorithm>
+#include <array>
 #include <cstring>
 #include <optional>
 #include <vector>
@@ -40,19 +42,18 @@ TEST_F(Pages, GoBackWithTheirLastReference) {
 }
 
 TEST_F(Pages, MoveOnlyBetweenLaunchesAndKeepTheirIdsAndBytes) {
-  const std::vector<PageRef> pages = pool.Allocate(2, kFormat).value();
+  const PageList list = {pool.Allocate(2, kFormat).value()};
+  const std::vector<PageRef>& pages = list.pages;
   const uint64_t id = pages[0].id();
-  std::vector<int32_t> table;
   {
     Pins launch;
-    launch.Resolve(pages, table);
+    EXPECT_TRUE(std::ranges::equal(launch.Table(list), std::array{0, 8}));
     *launch.Address(pages[0]) = std::byte{42};
     EXPECT_TRUE(absl::IsFailedPrecondition(Move(pages[0])));
   }
   ASSERT_EQ(Move(pages[0]), absl::OkStatus());
   Pins launch;
-  launch.Resolve(pages, table);
-  EXPECT_EQ(table, std::vector<int32_t>({0, 8, 16, 8}));
+  EXPECT_TRUE(std::ranges::equal(launch.Table(list), std::array{16, 8}));
   EXPECT_EQ(*launch.Address(pages[0]), std::byte{42});
   EXPECT_EQ(pages[0].id(), id);
   EXPECT_EQ(pool.used(), 2 * 2048);

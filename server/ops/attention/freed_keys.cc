@@ -50,7 +50,9 @@ std::vector<int32_t> FirstVisibleOfRows(const MaskTensor& mask, ByteSource& payl
 }  // namespace
 
 absl::Status CheckFreedKeysAreHidden(const ValidAttention& problem, const absl::Cord& payload) {
-  if (problem.caches == nullptr) return absl::OkStatus();
+  const auto has_all = [](const store::CacheUse& use) { return use.keys().first_kept == 0; };
+  if (!problem.caches || std::ranges::all_of(problem.caches->uses(), has_all))
+    return absl::OkStatus();
   ByteSource source(payload);
   std::map<int32_t, std::vector<int32_t>> firsts_by_mask;
   const auto first_unmasked = [&](const RequestSequence& request, int32_t query) {

@@ -75,8 +75,8 @@ class AttentionLayout {
     const float* alibi_slopes = nullptr;
     const float* sinks = nullptr;
     std::vector<Mask> masks;
-    // For each of its caches on this device.
-    std::vector<const int32_t*> pages;
+    // The page tables of its caches on this device, end to end.
+    const int32_t* pages = nullptr;
   };
 
   template <typename View>
@@ -142,12 +142,15 @@ class AttentionLayout {
       return static_cast<std::byte*>(const_cast<void*>(view.data)) +
              kv_row * view.heads * HeadBytes(view.dtype, view.size);
     };
-    places_[job].pages.reserve(jobs_[job]->sequence_count);
+    std::vector<int32_t> tables;
+    size_t pages = 0;
     jobs_[job]->ForEachSequenceOn(*device_, [&](const RequestSequence& request) {
-      places_[job].pages.push_back(copies_.UploadTable(request.cache->keys()));
+      copies_.AddTable(request.cache->keys(), tables);
+      pages += request.context().pages();
       copies_.Append(*request.cache, {row_of(tensors.k), row_of(tensors.v)});
       if (!jobs_[job]->shares_keys()) kv_row += request.keys.count;
     });
+    places_[job].pages = builder_->UploadTable(builder_->Keep(std::move(tables)), pages);
   }
 
   void MakeSequences(int32_t index, Visit visit) const {
@@ -155,7 +158,7 @@ class AttentionLayout {
     const Place& place = places_[index];
     int64_t q_row = place.q_row;
     int64_t kv_row = place.kv_row;
-    auto pages = place.pages.begin();
+    const int32_t* pages = place.pages;
     job.ForEachSequenceOn(*device_, [&](const RequestSequence& request) {
       AttentionSequence sequence = job.ForKernel(request);
       sequence.q_row = static_cast<int32_t>(q_row);
@@ -164,8 +167,9 @@ class AttentionLayout {
       if (request.mask != kNoMask) sequence.mask = place.masks[request.mask];
       if (request.cache == nullptr) {
         sequence.kv_row = static_cast<int32_t>(kv_row);
-      } else {
-        sequence.pages = *pages++;
+      } else if (const int32_t count = request.context().pages(); count > 0) {
+        sequence.pages = pages;
+        if (!builder_->dry_run()) pages += count;
       }
       visit(sequence);
       q_row += sequence.q_len;

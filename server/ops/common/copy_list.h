@@ -26,15 +26,14 @@ class CopyList {
   std::byte* Address(const store::PageRef& page) {
     return builder_->dry_run() ? nullptr : pins().Address(page);
   }
-  // Puts the layer's page table among the inputs.
-  const int32_t* UploadTable(const store::KeyLayer& layer) {
-    std::vector<int32_t> table;
-    if (!builder_->dry_run()) {
-      table.reserve(layer.kept().pages());
-      pins().Resolve(layer.earlier_pages(), table);
-      pins().Resolve({&layer.last, 1}, table);
+  // Appends the layer's page table.
+  void AddTable(const store::KeyLayer& layer, std::vector<int32_t>& tables) {
+    if (builder_->dry_run() || !layer.last) return;
+    if (layer.earlier != nullptr) {
+      const std::span<const int32_t> earlier = pins().Table(*layer.earlier);
+      tables.insert(tables.end(), earlier.begin(), earlier.end());
     }
-    return builder_->UploadTable(builder_->Keep(std::move(table)), layer.kept().pages());
+    tables.push_back(pins().Unit(layer.last));
   }
 
   // Writes the tokens that `use` takes in, and fills a page that replaces a shared one.
@@ -43,8 +42,7 @@ class CopyList {
     if (use.stored || use.keys().length == old.length) return;
     problem_.appends.push_back({TokensOf(use.keys(), {old.length, use.keys().length}, rows)});
     if (use.owns_last_page || !old.last || old.length % kPageTokens == 0) return;
-    problem_.appends.back().copy_from =
-        builder_->dry_run() ? 0 : TokensOf(old, {old.length - 1, old.length}, {}).pages[0];
+    problem_.appends.back().copy_from = builder_->dry_run() ? 0 : pins().Unit(old.last);
   }
   void Gather(const store::KeyLayer& layer, KeyRange positions, Rows rows) {
     problem_.reads.push_back(TokensOf(layer, positions, rows));
@@ -72,7 +70,7 @@ class CopyList {
   StoreProblem::Tokens TokensOf(const store::KeyLayer& layer, KeyRange positions, Rows rows) {
     std::vector<int32_t> pages;
     for (int32_t i = 0; !builder_->dry_run() && i < positions.pages(); ++i) {
-      pins().Resolve({&layer.PageOf(positions.begin + i * kPageTokens), 1}, pages);
+      pages.push_back(pins().Unit(layer.PageOf(positions.begin + i * kPageTokens)));
     }
     return {layer.format.layout(), positions, std::move(pages),
             layer.format.dtype,    rows[0],   rows[1]};

@@ -1,48 +1,15 @@
 #include "server/rpc/messages/cache_messages.h"
 
-#include <memory>
 #include <utility>
-#include <vector>
 
 #include "server/ops/cache/operations.h"
 
 namespace attnd::rpc {
-namespace {
-
-// Of the request as the header of a chunked call has it, so that a change can be repeated on any
-// kind of call. A copy shares the tensors' data.
-store::Digest HeaderDigest(const google::protobuf::Message& request) {
-  const std::unique_ptr<google::protobuf::Message> header(request.New());
-  header->CopyFrom(request);
-  std::vector<const google::protobuf::FieldDescriptor*> fields;
-  header->GetReflection()->ListFields(*header, &fields);
-  for (const auto* field : fields) {
-    if (field->message_type() == nullptr) continue;
-    if (const auto* storage = field->message_type()->FindOneofByName("storage")) {
-      auto* tensor = header->GetReflection()->MutableMessage(header.get(), field);
-      tensor->GetReflection()->ClearOneof(tensor, storage);
-    }
-  }
-  return store::DigestOf(
-      absl::Cord(absl::StrCat(request.GetTypeName(), header->SerializeAsString())));
-}
-
-}  // namespace
-
-store::CacheNames DecodeCaches(const v1::Caches& caches, const google::protobuf::Message& request,
-                               uint64_t token) {
-  store::CacheNames names{
-      .ids = caches.ids(), .changes = ToVector(caches.changes()), .token = token};
-  if (caches.has_layer()) names.layer = caches.layer();
-  if (!names.changes.empty()) names.header_digest = HeaderDigest(request);
-  return names;
-}
 
 absl::StatusOr<DecodedCall> Decode(const v1::WriteCacheRequest& request, ops::Backend& backend,
                                    uint64_t token) {
   DecodedCall call;
-  ops::WriteHeader header{.caches = DecodeCaches(request.caches(), request, token),
-                          .lens = ToVector(request.lens())};
+  ops::WriteHeader header{.caches = DecodeCaches(request, token), .lens = ToVector(request.lens())};
   ABSL_RETURN_IF_ERROR(AddInput("k", request.k(), header.k, call));
   ABSL_RETURN_IF_ERROR(AddInput("v", request.v(), header.v, call));
   ABSL_RETURN_IF_ERROR(AddInput("state", request.state(), header.state, call));
@@ -57,7 +24,7 @@ absl::StatusOr<DecodedCall> Decode(const v1::WriteCacheRequest& request, ops::Ba
 absl::StatusOr<DecodedCall> Decode(const v1::ReadCacheRequest& request, ops::Backend& backend,
                                    uint64_t token) {
   DecodedCall call;
-  ops::ReadHeader header{.caches = DecodeCaches(request.caches(), request, token)};
+  ops::ReadHeader header{.caches = DecodeCaches(request, token)};
   if (request.has_first()) header.first = request.first();
   if (request.has_count()) header.count = request.count();
   if (!request.has_caches()) return Invalid("caches is missing");
@@ -69,9 +36,9 @@ absl::StatusOr<DecodedCall> Decode(const v1::TruncateCacheRequest& request, ops:
                                    uint64_t token) {
   DecodedCall call;
   if (!request.has_caches()) return Invalid("caches is missing");
-  ABSL_ASSIGN_OR_RETURN(call.operation,
-                        ops::MakeTruncate(DecodeCaches(request.caches(), request, token),
-                                          ToVector(request.lengths()), backend.caches));
+  ABSL_ASSIGN_OR_RETURN(
+      call.operation,
+      ops::MakeTruncate(DecodeCaches(request, token), ToVector(request.lengths()), backend.caches));
   return call;
 }
 

@@ -9,9 +9,30 @@
 
 namespace attnd::rpc {
 
-// `caches` is the field of `request`.
-store::CacheNames DecodeCaches(const v1::Caches& caches, const google::protobuf::Message& request,
-                               uint64_t token);
+// Of the request as the header of a chunked call has it, so that a change can be repeated on any
+// kind of call. The copy shares the tensors' data.
+template <typename Request>
+store::Digest HeaderDigest(Request header) {
+  const auto& type = *Request::descriptor();
+  const auto& reflection = *Request::GetReflection();
+  for (int i = 0; i < type.field_count(); ++i) {
+    const auto* field = type.field(i);
+    if (field->message_type() == nullptr || !reflection.HasField(header, field)) continue;
+    auto* part = reflection.MutableMessage(&header, field);
+    if (auto* tensor = google::protobuf::DynamicCastMessage<v1::Tensor>(part)) tensor->clear_data();
+    if (auto* masks = google::protobuf::DynamicCastMessage<v1::MaskList>(part)) masks->clear_data();
+  }
+  return store::DigestOf(absl::Cord(absl::StrCat(type.full_name(), header.SerializeAsString())));
+}
+
+store::CacheNames DecodeCaches(const auto& request, uint64_t token) {
+  const v1::Caches& caches = request.caches();
+  store::CacheNames names{
+      .ids = caches.ids(), .changes = ToVector(caches.changes()), .token = token};
+  if (caches.has_layer()) names.layer = caches.layer();
+  if (!names.changes.empty()) names.header_digest = HeaderDigest(request);
+  return names;
+}
 
 absl::StatusOr<DecodedCall> Decode(const v1::WriteCacheRequest& request, ops::Backend& backend,
                                    uint64_t token);

@@ -13,7 +13,7 @@ namespace {
 template <typename Request, typename Header>
 absl::Status AddHeadsAndCaches(const Request& request, uint64_t token, Header& header,
                                DecodedCall& call) {
-  if (request.has_caches()) header.caches = DecodeCaches(request.caches(), request, token);
+  if (request.has_caches()) header.caches = DecodeCaches(request, token);
   ABSL_RETURN_IF_ERROR(AddInput("q", request.q(), header.q, call));
   ABSL_RETURN_IF_ERROR(AddInput("k", request.k(), header.k, call));
   return AddInput("v", request.v(), header.v, call);
