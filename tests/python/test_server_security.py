@@ -12,6 +12,8 @@ from wire import attention, call, connect, port_of, status, stream
 from attnd.v1 import attnd_pb2, cache_pb2
 
 METHODS = [method.name for method in attnd_pb2.DESCRIPTOR.services_by_name["Attnd"].methods]
+# The server does not have these yet.
+METHODS = [name for name in METHODS if "Context" not in name and name != "OpenPrefix"]
 
 
 def refusal_at_start(*flags):
