@@ -126,3 +126,17 @@ def test_finalizers_may_close_on_any_thread(server, client):
         gc.enable()
     assert threads - {threading.main_thread()}
     gc.collect()
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupt_during_collection_leaks_nothing(client):
+    def interrupt(frame, event, argument):
+        raise KeyboardInterrupt
+
+    before = cache_use(client)
+    cache = client.cache()
+    # Raises in the next Python function that this thread calls, as Ctrl-C might.
+    sys.settrace(interrupt)
+    del cache
+    sys.settrace(None)
+    eventually(lambda: cache_use(client) == before)

@@ -1,7 +1,6 @@
 """Calls that name caches, and the change numbers that make a change safe to send again."""
 
 import os
-import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +12,7 @@ from attnd._transport import _rpc, _wire
 from attnd._transport._rpc import Exchange, NoStream, Transport
 from attnd._transport._streams import StreamLost
 from attnd._transport._waiting import Waiter
+from attnd._transport._worker import WORKER
 from attnd.v1 import cache_pb2
 
 # These reject the request itself, so an earlier attempt at it made no change either.
@@ -57,7 +57,7 @@ class Handle:
         # The last change's number and whether the next was in doubt, before this latest call.
         self.history = info.change, False, _Change()
         _closing.OPEN[self.id] = self.transport
-        weakref.finalize(self, _closing.close_soon, self.id).atexit = False
+        WORKER.when_collected(self, partial(_closing.close_soon, self.id))
 
     @property
     def last_change(self) -> int:

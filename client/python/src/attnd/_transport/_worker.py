@@ -17,6 +17,7 @@ import queue
 import sched
 import threading
 import traceback
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -51,6 +52,16 @@ class Job:
             cancel()
 
 
+class _Finalizer(weakref.ref[Any]):
+    """A weak reference that is also a task, so that its callback can be the queue's own put()."""
+
+    task: Task
+
+    def __call__(self) -> None:
+        WORKER.finalizers.discard(self)
+        self.task()
+
+
 class Worker:
     def __init__(self) -> None:
         self._reset()
@@ -62,6 +73,7 @@ class Worker:
         self.in_flight: set[Job] = set()
         # What closes each address's channels.
         self.closers: set[Task] = set()
+        self.finalizers: set[_Finalizer] = set()
         self._tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
         self._timers = sched.scheduler(delayfunc=lambda _: None)
         self._deferred: list[Job] = []
@@ -81,6 +93,12 @@ class Worker:
 
     def later(self, seconds: float, task: Task) -> None:
         self.submit(lambda: self._timers.enter(seconds, 0, task))
+
+    def when_collected(self, owner: object, task: Task) -> None:
+        """Ctrl-C could abort a weakref.finalize. This runs no Python on the collecting thread."""
+        finalizer = _Finalizer(owner, self._tasks.put)
+        finalizer.task = task
+        self.finalizers.add(finalizer)
 
     def start(self, job: Job) -> None:
         self.submit(functools.partial(self._start, job))
@@ -135,7 +153,7 @@ class Worker:
     def _after_fork(self) -> None:
         if self._forks.pop(threading.get_ident(), False):
             self._running.release()
-        if self._deferred or not (self._tasks.empty() and self._timers.empty()):
+        if self._deferred or self.finalizers or not (self._tasks.empty() and self._timers.empty()):
             self.submit(lambda: None)
 
 
