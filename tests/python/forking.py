@@ -122,6 +122,9 @@ def a_cache_that_the_parent_has_changed_since():
 
 def calls_under_way_in_other_threads():
     client, done, rounds = attnd.Client(), threading.Event(), []
+    # With this, a fork can hang while another thread makes the process's first channel.
+    if "GRPC_ENABLE_FORK_SUPPORT" in os.environ:
+        client.info()
 
     def keep_busy():
         while not done.is_set():
