@@ -8,8 +8,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "server/base/descriptor.h"
 #include "server/rpc/guard/guard.h"
-#include "server/rpc/shared/descriptor.h"
 #include "server/rpc/shared/region_table.h"
 
 namespace attnd::rpc {

@@ -12,8 +12,8 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
+#include "server/base/descriptor.h"
 #include "server/device/device.h"
-#include "server/rpc/shared/descriptor.h"
 
 namespace attnd::rpc {
 
