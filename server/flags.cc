@@ -39,6 +39,13 @@ class FlagList {
         ->default_str(value > 0 ? std::to_string(value >> 20) + "MiB" : "");
   }
 
+  void BytesOrNone(const char* name, std::optional<int64_t>& value, const char* help) {
+    Add(name, value, help)
+        ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+        ->check(CLI::Range(int64_t{0}, int64_t{1} << 46).description(""))
+        ->type_name("SIZE");
+  }
+
   void Count(const char* name, auto& value, int most, const char* help) {
     Add(name, value, help)
         ->check(CLI::Range(1, most).description(""))
@@ -140,8 +147,20 @@ void AddEngine(FlagList& list, Flags& flags) {
   list.Group("Caches");
   list.Bytes("--cache-memory", flags.devices.cache_bytes,
              "Memory for caches on each device. Default: on the CPU a quarter of the memory, up to "
-             "4GiB; on a GPU a quarter of what --device-memory leaves free.",
+             "4GiB; on a GPU nine tenths of what --device-memory leaves free.",
              kMaxPoolBytes);
+  list.BytesOrNone("--spill-memory", flags.spill_memory_bytes,
+                   "Pinned host memory for pages that do not fit in --cache-memory. 0 is none. "
+                   "Default: with a GPU a quarter of the memory, up to 32GiB; on the CPU 0.");
+  list.BytesOrNone(
+      "--spill-disk", flags.spill_disk_bytes,
+      "Disk space for pages that fit in neither. 0 is none. Default: a quarter of "
+      "what is free in --spill-folder, up to 64GiB; 0 if that is read-only or memory.");
+  list.Text("--spill-folder", limits.spill_folder, "FOLDER",
+            "Where that space is taken, as a file with no name that ends with the server.");
+  list.Bytes("--max-cached-bytes-per-caller", limits.cached_bytes_per_caller,
+             "The unsaved pages, in all tiers, of one owner or, without tokens, one connection. "
+             "Default: with several owners three quarters of the tiers, and otherwise no limit.");
   list.Bytes("--cache-host-memory", limits.cache_host_bytes,
              "Host memory for all caches' records and kept replies. Default: 1/16 of the memory, "
              "up to 2GiB.");

@@ -1,6 +1,7 @@
 #ifndef ATTND_SERVER_FLAGS_H_
 #define ATTND_SERVER_FLAGS_H_
 
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -16,6 +17,9 @@ struct Flags {
   ServerOptions server = {.limits = {.in_flight_bytes = 0, .cache_host_bytes = 0},
                           .drain_seconds = 10,
                           .shared_memory_bytes = 0};
+  // These too, if they are unset.
+  std::optional<int64_t> spill_memory_bytes;
+  std::optional<int64_t> spill_disk_bytes;
   std::optional<std::string> check_health;
 };
 

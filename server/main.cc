@@ -36,7 +36,10 @@ int main(int argc, char** argv) {
     std::cout << (health.ok() ? "SERVING" : health.message()) << '\n';
     return health.ok() ? 0 : 1;
   }
-  attnd::FitToMachine(attnd::ThisMachine(), flags);
+  if (const absl::Status fits = attnd::FitToMachine(attnd::ThisMachine(), flags); !fits.ok()) {
+    std::cerr << "attnd: " << fits.message() << '\n';
+    return 1;
+  }
   std::jthread returning_memory;
   return attnd::Serve(
       flags.server, [&] { return attnd::OpenDevices(flags.device, flags.devices); },

@@ -1,9 +1,15 @@
 #include "server/sizing.h"
 
+#include <linux/magic.h>
+#include <sys/vfs.h>
+
 #include <algorithm>
 #include <cstdint>
+#include <string>
 
 #include "absl/log/absl_log.h"
+#include "absl/status/status_macros.h"
+#include "server/store/spill_file.h"
 
 namespace attnd {
 namespace {
@@ -11,10 +17,28 @@ namespace {
 constexpr int64_t kMiB = int64_t{1} << 20;
 // The program, its threads and the self-test.
 constexpr int64_t kBaseBytes = 64 * kMiB;
+constexpr int64_t kMaxSpillMemoryBytes = int64_t{32} << 30;
+constexpr int64_t kMaxSpillDiskBytes = int64_t{64} << 30;
+
+int64_t DefaultSpillDisk(const std::string& folder) {
+  if (const absl::Status usable = store::SpillFile(folder).Open(); !usable.ok()) {
+    ABSL_LOG(INFO) << "no page will spill to disk: " << usable.message();
+    return 0;
+  }
+  struct statfs disk = {};
+  if (statfs(folder.c_str(), &disk) != 0 || disk.f_type == TMPFS_MAGIC ||
+      disk.f_type == RAMFS_MAGIC) {
+    ABSL_LOG(INFO) << "no page will spill to disk: " << folder << " (--spill-folder) is not on one";
+    return 0;
+  }
+  // Some file systems claim more than 63 bits can count.
+  const double free = static_cast<double>(disk.f_bavail) * static_cast<double>(disk.f_bsize);
+  return static_cast<int64_t>(std::min<double>(free / 4, kMaxSpillDiskBytes)) / kMiB * kMiB;
+}
 
 }  // namespace
 
-void FitToMachine(const Machine& machine, Flags& flags) {
+absl::Status FitToMachine(const Machine& machine, Flags& flags) {
   // A quarter is left for gRPC's buffers, connections and what the allocator keeps.
   const int64_t budget = std::max(machine.memory_bytes - kBaseBytes, kBaseBytes) / 4 * 3;
   const bool shares_memory = !flags.server.shared_memory_socket.empty();
@@ -33,11 +57,23 @@ void FitToMachine(const Machine& machine, Flags& flags) {
   CpuDeviceOptions& cpu = flags.devices.cpu;
   cpu.memory_bytes = share(3, CpuDeviceOptions().memory_bytes);
   cpu.cache_bytes = share(4, CpuDeviceOptions().cache_bytes);
+  // With a GPU it has the share of the CPU's pool.
+  limits.spill_memory_bytes = flags.spill_memory_bytes.value_or(share(4, kMaxSpillMemoryBytes));
+  limits.cpu_spills_to_memory = flags.spill_memory_bytes.has_value();
+  if (flags.spill_disk_bytes.value_or(0) > 0) {
+    ABSL_RETURN_IF_ERROR(store::SpillFile(limits.spill_folder).Open());
+  }
+  limits.spill_disk_bytes =
+      flags.spill_disk_bytes ? *flags.spill_disk_bytes : DefaultSpillDisk(limits.spill_folder);
 
   ABSL_LOG(INFO) << "this process may use " << machine.memory_bytes / kMiB << " MiB and "
                  << machine.processors << " processors; " << limits.in_flight_bytes / kMiB
                  << " MiB for requests and replies, " << limits.cache_host_bytes / kMiB
                  << " MiB for caches' records";
+  ABSL_LOG(INFO) << "pages may spill to " << limits.spill_memory_bytes / kMiB << " MiB of memory"
+                 << (limits.cpu_spills_to_memory ? "" : " if there is a GPU,") << " and to "
+                 << limits.spill_disk_bytes / kMiB << " MiB of disk in " << limits.spill_folder;
+  return absl::OkStatus();
 }
 
 }  // namespace attnd

@@ -45,11 +45,11 @@ groups:
           summary: "Over 1% of requests wait more than 1 s on {{ $labels.instance }}. Add replicas."
 
       - alert: AttndCachePoolFilling
-        expr: attnd_cache_used_bytes / attnd_cache_limit_bytes > 0.9
+        expr: attnd_cache_unsaved_bytes / attnd_cache_unsaved_limit_bytes > 0.9
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Caches nearly fill --cache-memory on {{ $labels.device }} of {{ $labels.instance }}."
+          summary: "Caches nearly fill every tier on {{ $labels.device }} of {{ $labels.instance }}."
 
       - alert: AttndCacheHostMemoryFilling
         expr: attnd_cache_host_used_bytes / attnd_cache_host_limit_bytes > 0.9

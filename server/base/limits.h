@@ -3,6 +3,7 @@
 #define ATTND_SERVER_BASE_LIMITS_H_
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 namespace attnd {
@@ -20,7 +21,7 @@ struct Limits {
   int64_t cache_host_bytes = int64_t{2} << 30;  // --cache-host-memory
   int64_t caches_per_caller = 16384;            // --max-caches-per-caller
 
-  double cache_idle_seconds = 600;  // --cache-idle-seconds
+  double cache_idle_seconds = 3600;  // --cache-idle-seconds
   // A larger reply to a change is not kept for a retry, but computed again.
   int64_t kept_reply_bytes = int64_t{4} << 20;  // --max-kept-reply-bytes
 
@@ -29,6 +30,18 @@ struct Limits {
   double queue_seconds = 10;  // --max-queue-seconds
   // How long a batch may stand still on a device, on top of what its estimate explains.
   double hang_seconds = 60;  // --hang-seconds
+
+  // Where pages go that do not fit on their device. Each device has an equal share.
+  int64_t spill_memory_bytes = 0;         // --spill-memory
+  int64_t spill_disk_bytes = 0;           // --spill-disk
+  std::string spill_folder = "/var/tmp";  // --spill-folder
+  // A CPU's pool is host memory already, so only a --spill-memory that was given is for it too.
+  bool cpu_spills_to_memory = true;
+
+  // Of pages that are not saved. With 0, it is three quarters of all tiers if there are several
+  // `owners` of tokens, and otherwise there is none.
+  int64_t cached_bytes_per_caller = 0;  // --max-cached-bytes-per-caller
+  int64_t owners = 0;
 };
 
 // Jobs join a batch while it stays within both. A job past either runs alone.

@@ -17,6 +17,7 @@ class Device;
 class SideEffect {
  public:
   using Task = absl::AnyInvocable<void() &&>;
+  using Pinned = absl::AnyInvocable<void(absl::Status) &&>;
 
   virtual ~SideEffect() = default;
 
@@ -26,6 +27,14 @@ class SideEffect {
   virtual absl::Status Reserve(PayloadParts inputs, PayloadParts outputs) = 0;
   // May refuse the payload, or leave a task that reads it while the job runs.
   virtual absl::StatusOr<Task> Accept(const absl::Cord& payload) = 0;
+
+  // For each device, the state must be pinned there while the job is queued and runs. If some of it
+  // lies elsewhere, `pinned` is called later on another thread, unless StopWaiting returns true.
+  virtual bool TryPin(const Device& device) = 0;
+  virtual void WaitToPin(Pinned pinned) = 0;
+  virtual bool StopWaiting() = 0;
+  virtual void Unpin() = 0;
+
   // Takes effect if the outcome is good. The devices are done with the job.
   virtual void End(const absl::StatusOr<Outcome>& outcome) = 0;
 };

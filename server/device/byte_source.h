@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/strings/cord.h"
 
 namespace attnd {
@@ -41,7 +41,7 @@ class ByteSource {
 
   size_t Find(int64_t offset) const;
 
-  std::vector<Chunk> chunks_;
+  absl::InlinedVector<Chunk, 3> chunks_;
   size_t current_ = 0;
 };
 

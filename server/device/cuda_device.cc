@@ -47,6 +47,14 @@ absl::Status CreateEvent(unsigned flags, Event& event) {
   return absl::OkStatus();
 }
 
+absl::Status CreateStream(int priority, Stream& stream) {
+  cudaStream_t handle = nullptr;
+  ATTND_RETURN_IF_CUDA_FAILS(cudaStreamCreateWithPriority, &handle, cudaStreamNonBlocking,
+                             priority);
+  stream.reset(handle);
+  return absl::OkStatus();
+}
+
 // A stream and two pinned buffers. The host fills or drains one while the other is being copied.
 class CudaSlot final : public Slot {
  public:
@@ -54,10 +62,7 @@ class CudaSlot final : public Slot {
       : ordinal_(ordinal), busy_slots_(&busy_slots), packers_(&packers) {}
 
   absl::Status Open(int priority, std::span<std::byte> staging) {
-    cudaStream_t stream = nullptr;
-    ATTND_RETURN_IF_CUDA_FAILS(cudaStreamCreateWithPriority, &stream, cudaStreamNonBlocking,
-                               priority);
-    stream_.reset(stream);
+    ABSL_RETURN_IF_ERROR(CreateStream(priority, stream_));
     piece_bytes_ = staging.size() / 2;
     buffers_[0].data = staging.data();
     buffers_[1].data = staging.data() + piece_bytes_;
@@ -241,7 +246,8 @@ class CudaDevice final : public Device {
               ->Open(index == 0 ? highest : lowest, staging);
       if (!status.ok()) return status;
     }
-    return absl::OkStatus();
+    ABSL_RETURN_IF_ERROR(CreateStream(lowest, copies_in_));
+    return CreateStream(lowest, copies_out_);
   }
 
   std::string name() const override { return absl::StrCat("cuda:", ordinal_); }
@@ -269,6 +275,23 @@ class CudaDevice final : public Device {
       cudaSetDevice(ordinal);
       cudaHostUnregister(start);
     });
+  }
+  absl::Status Copy(Direction direction, std::span<const HostCopy> copies) override {
+    const bool in = direction == Direction::kToDevice;
+    cudaStream_t stream = in ? copies_in_.get() : copies_out_.get();
+    ATTND_RETURN_IF_CUDA_FAILS(cudaSetDevice, ordinal_);
+    // Other threads share the stream, so this waits for an event of its own, and asleep.
+    Event copied;
+    ABSL_RETURN_IF_ERROR(CreateEvent(cudaEventBlockingSync | cudaEventDisableTiming, copied));
+    cudaError_t queued = cudaSuccess;
+    for (const auto& [device, host] : copies) {
+      queued = cudaMemcpyAsync(in ? device.data() : host, in ? host : device.data(), device.size(),
+                               in ? cudaMemcpyHostToDevice : cudaMemcpyDeviceToHost, stream);
+      if (queued != cudaSuccess) break;
+    }
+    ATTND_RETURN_IF_CUDA_FAILS(cudaEventRecord, copied.get(), stream);
+    ATTND_RETURN_IF_CUDA_FAILS(cudaEventSynchronize, copied.get());
+    return cuda::ToStatus(queued, "cudaMemcpyAsync");
   }
   int slot_count() const override { return static_cast<int>(slots_.size()); }
   Slot& slot(int index) override { return *slots_[index]; }
@@ -298,10 +321,11 @@ class CudaDevice final : public Device {
       free -= std::min(free, bytes);
       return absl::OkStatus();
     };
-    const absl::Status status = reserve(options.memory_bytes, std::min(kDefaultBytes, free / 2),
-                                        "--device-memory", memory_);
-    return status.ok() ? reserve(options.cache_bytes, free / 4, "--cache-memory", cache_memory_)
-                       : status;
+    ABSL_RETURN_IF_ERROR(reserve(options.memory_bytes, std::min(kDefaultBytes, free / 2),
+                                 "--device-memory", memory_));
+    // The driver needs some later, for kernels' code and stacks.
+    const size_t spared = std::min(std::max(free / 10, size_t{1} << 30), free / 2);
+    return reserve(options.cache_bytes, free - spared, "--cache-memory", cache_memory_);
   }
 
   int ordinal_;
@@ -310,6 +334,9 @@ class CudaDevice final : public Device {
   Reserved memory_;
   Reserved cache_memory_;
   PinnedMemory pinned_;
+  // One for each way, so that PCIe carries both at once.
+  Stream copies_in_;
+  Stream copies_out_;
   std::atomic<int> busy_slots_ = 0;
   // Enough to keep up with PCIe, and few beside gRPC's threads.
   cpu::ThreadPool packers_{std::clamp(ThisMachine().processors / 2, 1, 6)};

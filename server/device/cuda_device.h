@@ -14,7 +14,7 @@ struct CudaDeviceOptions {
   int slots = 4;
   // 0 takes 8 GiB, or half of what is free if that is less.
   int64_t memory_bytes = 0;
-  // For caches. 0 takes a quarter of what is free after that.
+  // For caches. 0 takes nine tenths of what is free after that, but leaves 1 GiB or half.
   int64_t cache_bytes = 0;
   // Pinned host memory for each slot. A larger transfer goes through it in pieces.
   int64_t staging_bytes = int64_t{16} << 20;

@@ -81,6 +81,21 @@ class Device {
     return nullptr;
   }
 
+  enum class Direction : bool { kToDevice, kToHost };
+  struct HostCopy {
+    std::span<std::byte> device;
+    // Within what one call of Pin has had, or else not pinned.
+    std::byte* host;
+  };
+  // Copies outside the slots, and returns when all has arrived or nothing more will. Thread-safe.
+  virtual absl::Status Copy(Direction direction, std::span<const HostCopy> copies) {
+    const bool in = direction == Direction::kToDevice;
+    for (const auto& [device, host] : copies) {
+      std::memcpy(in ? device.data() : host, in ? host : device.data(), device.size());
+    }
+    return absl::OkStatus();
+  }
+
   // Slot 0's launches go first where the device has priorities, so it suits small batches.
   virtual int slot_count() const = 0;
   virtual Slot& slot(int index) = 0;

@@ -224,6 +224,16 @@ class FakeDeviceImpl final : public FakeDevice {
     ABSL_RETURN_IF_ERROR(controls_.TakeFailure(Step::kPin));
     return std::shared_ptr<void>(host.data(), [](void*) {});
   }
+  absl::Status Copy(Direction direction, std::span<const HostCopy> copies) override {
+    const bool in = direction == Direction::kToDevice;
+    // So that whatever reads the target too soon, or after a failure, is wrong.
+    for (const auto& [device, host] : copies) {
+      std::fill_n(in ? device.data() : host, device.size(), kPoison);
+    }
+    std::this_thread::sleep_for(std::chrono::microseconds(++copies_ * 37 % 100));
+    ABSL_RETURN_IF_ERROR(controls_.TakeFailure(in ? Step::kCopyToDevice : Step::kCopyToHost));
+    return Device::Copy(direction, copies);
+  }
   int slot_count() const override { return static_cast<int>(slots_.size()); }
   Slot& slot(int index) override { return slots_[index]; }
   const Kernels& kernels() const override { return *kernels_; }
@@ -253,6 +263,7 @@ class FakeDeviceImpl final : public FakeDevice {
   PoisonedMemory memory_;
   PoisonedMemory cache_memory_;
   Controls controls_;
+  std::atomic<int64_t> copies_ = 0;
   std::unique_ptr<const Kernels> kernels_ = MakeFakeKernels();
   std::deque<FakeSlot> slots_;
 };

@@ -23,7 +23,15 @@ struct FakeDeviceOptions {
 // pieces, and keeps NaN in all memory and staging that no batch is using. Thread-safe.
 class FakeDevice : public Device {
  public:
-  enum class Step : uint8_t { kUpload, kLaunch, kDownload, kFinish, kPin };
+  enum class Step : uint8_t {
+    kUpload,
+    kLaunch,
+    kDownload,
+    kFinish,
+    kPin,
+    kCopyToDevice,
+    kCopyToHost
+  };
 
   static std::unique_ptr<FakeDevice> Create(const FakeDeviceOptions& options = {});
 

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "server/device/byte_source.h"
 
 namespace attnd {
@@ -54,7 +55,8 @@ class StridedCopyList {
   size_t size() const { return copies_.size(); }
 
  private:
-  std::vector<StridedCopy> copies_;
+  // A step's fit.
+  absl::InlinedVector<StridedCopy, 6> copies_;
 };
 
 }  // namespace attnd

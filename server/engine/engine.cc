@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <functional>
 #include <string>
 #include <utility>
 
@@ -28,6 +29,10 @@ constexpr int64_t kMaxReplyPoolBytes = int64_t{512} << 20;
 bool IsDeviceFailure(const absl::StatusOr<Outcome>& outcome) {
   return !outcome.ok() && !absl::IsCancelled(outcome.status()) &&
          !absl::IsDeadlineExceeded(outcome.status());
+}
+
+bool TryPin(const Job& job) {
+  return job.devices.empty() || job.operation.side_effect->TryPin(*job.devices.back());
 }
 
 // For a job that has run on several devices in turn.
@@ -147,6 +152,7 @@ void Engine::Submit(std::shared_ptr<Job> job, absl::Cord payload, absl::Time dea
   job->submitted = clock_();
   job->deadline = deadline;
   job->completion = std::move(completion);
+  const bool is_pinned = status.ok() && job->operation.work != nullptr && TryPin(*job);
   std::unique_lock lock(mutex_);
   ++submitted_;
   status.Update(job->StillWanted(job->submitted));
@@ -156,8 +162,33 @@ void Engine::Submit(std::shared_ptr<Job> job, absl::Cord payload, absl::Time dea
     Complete(*job, status.ok() ? absl::StatusOr<Outcome>(job->operation.answer) : status);
     return;
   }
-  batcher_.Add(std::move(job));
-  Dispatch();
+  Enqueue(std::move(job), is_pinned);
+}
+
+void Engine::Enqueue(std::shared_ptr<Job> job, bool is_pinned) {
+  if (is_pinned) {
+    batcher_.Add(std::move(job));
+    Dispatch();
+    return;
+  }
+  job->operation.side_effect->WaitToPin(std::bind_front(&Engine::OnPinned, this, job.get()));
+  waiting_to_pin_.emplace(job.get(), std::move(job));
+}
+
+// This is not one of the engine's threads, so it must own nothing once the lock is free.
+void Engine::OnPinned(const Job* waiting, absl::Status status) {
+  const std::scoped_lock lock(mutex_);
+  std::shared_ptr<Job> job = std::move(waiting_to_pin_.extract(waiting).mapped());
+  status.Update(job->StillWanted(clock_()));
+  status.Update(fault_);
+  if (status.ok()) return Enqueue(std::move(job), /*is_pinned=*/true);
+  background_.Push(
+      [this, job = std::move(job), status = std::move(status)] { Complete(*job, status); });
+}
+
+bool Engine::StopWaitingToPin(Job& job) {
+  return waiting_to_pin_.contains(&job) && job.operation.side_effect->StopWaiting() &&
+         waiting_to_pin_.erase(&job) > 0;
 }
 
 absl::Status Engine::AcceptPayload(const std::shared_ptr<Job>& job) {
@@ -176,7 +207,7 @@ void Engine::Cancel(Job& job) {
   {
     const std::scoped_lock lock(mutex_);
     job.cancelled = true;
-    if (!batcher_.Remove(job)) return;
+    if (!batcher_.Remove(job) && !StopWaitingToPin(job)) return;
     // Others may have been waiting behind it for memory.
     Dispatch();
   }
@@ -232,17 +263,20 @@ void Engine::Run(Worker& worker, const Batch& batch, std::span<std::byte> memory
 }
 
 void Engine::Continue(const std::shared_ptr<Job>& job, absl::StatusOr<Outcome> outcome) {
+  if (!job->devices.empty()) job->operation.side_effect->Unpin();
   if (outcome.ok() && job->stats) outcome->stats = Sum(*job->stats, outcome->stats);
   if (outcome.ok() && job->devices.size() > 1) {
     job->stats = outcome->stats;
-    std::unique_lock lock(mutex_);
-    if (const absl::Status fault = fault_; !fault.ok()) {
-      lock.unlock();
-      return Complete(*job, fault);
-    }
     job->devices.pop_back();
-    batcher_.Add(job);
-    Dispatch();
+    const bool is_pinned = TryPin(*job);
+    std::unique_lock lock(mutex_);
+    absl::Status status = fault_;
+    status.Update(job->StillWanted(clock_()));
+    if (!status.ok()) {
+      lock.unlock();
+      return Complete(*job, status);
+    }
+    Enqueue(job, is_pinned);
   } else if (outcome.ok() && job->operation.verifier) {
     verifiers_.Push(
         [this, job, &verifier = *job->operation.verifier, outcome = *std::move(outcome)]() mutable {
@@ -305,7 +339,10 @@ void Engine::Fail(std::string_view cause) {
   std::unique_lock lock(mutex_);
   if (!fault_.ok()) return;
   fault_ = fault;
-  const auto waiting = batcher_.TakeAll();
+  auto waiting = batcher_.TakeAll();
+  for (const auto& [key, job] : std::map(waiting_to_pin_)) {
+    if (StopWaitingToPin(*job)) waiting.push_back(job);
+  }
   lock.unlock();
   admission_.Close(fault);
   for (const auto& job : waiting) Complete(*job, fault);
@@ -335,7 +372,8 @@ void Engine::Drain(absl::Duration grace) {
 
 Load Engine::load() const {
   const std::scoped_lock lock(mutex_);
-  Load load{.queued_requests = batcher_.size(), .in_flight_bytes = admission_.taken().bytes};
+  Load load{.queued_requests = batcher_.size() + std::ssize(waiting_to_pin_),
+            .in_flight_bytes = admission_.taken().bytes};
   for (const auto& device : devices_) {
     load.busy_slots.push_back(
         static_cast<int>(std::ranges::count_if(workers_, [&](const Worker& worker) {

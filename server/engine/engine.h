@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -93,6 +94,11 @@ class Engine {
   // Also completes its batch key.
   absl::StatusOr<Cost> CheckedCost(Operation& operation) const;
   absl::Status AcceptPayload(const std::shared_ptr<Job>& job);
+  // Needs mutex_. A job whose state is not pinned waits for that outside the Batcher.
+  void Enqueue(std::shared_ptr<Job> job, bool is_pinned);
+  void OnPinned(const Job* waiting, absl::Status status);
+  // Needs mutex_. Whether the job was still waiting for that.
+  bool StopWaitingToPin(Job& job);
   // Hands batches to idle workers. Needs mutex_.
   void Dispatch();
   void Run(Worker& worker, const Batch& batch, std::span<std::byte> memory);
@@ -114,6 +120,7 @@ class Engine {
   mutable std::mutex mutex_;
   std::condition_variable idle_;
   Batcher batcher_;
+  std::map<const Job*, std::shared_ptr<Job>> waiting_to_pin_;
   std::deque<Arena> arenas_;
   absl::Status fault_;
   int64_t submitted_ = 0;

@@ -11,6 +11,8 @@ namespace attnd::engine {
 
 PlanBuilder::PlanBuilder(std::span<const absl::Cord* const> payloads, std::span<std::byte> memory)
     : planning_(Planning::kFull), memory_(memory) {
+  // With a page table, and those of two kernels.
+  plan_.sources.reserve(payloads.size() + 3);
   for (const absl::Cord* payload : payloads) plan_.sources.emplace_back(*payload);
 }
 

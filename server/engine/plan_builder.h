@@ -43,7 +43,7 @@ struct BatchPlan {
   // Reads `sources`, of which the first are the jobs' payloads in order.
   StridedCopyList uploads;
   std::vector<ByteSource> sources;
-  // What the other sources read, and the pins on what the kernels do.
+  // What the other sources read.
   std::vector<std::shared_ptr<const void>> held;
 
   // The kernels of one launch are queued together. Between launches, a batch can stop. None if
@@ -93,10 +93,9 @@ class PlanBuilder {
   const T* Keep(std::vector<T> table) {
     if (table.empty()) return nullptr;
     const auto kept = std::make_shared<std::vector<T>>(std::move(table));
-    Hold(kept);
+    plan_.held.push_back(kept);
     return kept->data();
   }
-  void Hold(std::shared_ptr<const void> owner) { plan_.held.push_back(std::move(owner)); }
 
   // Places the workspace, after all inputs, and adds the launches.
   void AddKernels(KernelPlan kernels);

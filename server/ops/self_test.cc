@@ -98,6 +98,9 @@ class Tester {
          !transaction->Reserve(job->operation.inputs, job->operation.outputs).ok())) {
       return absl::OkStatus();
     }
+    if (transaction != nullptr && !transaction->TryPin(*device_)) {
+      return absl::InternalError("its pages found no place in an empty pool");
+    }
     job->payload = RandomPayload(job->operation);
     const absl::StatusOr<Outcome> outcome =
         engine::RunBatch({&job, 1}, *device_, device_->slot(0), device_->memory().first(bytes),

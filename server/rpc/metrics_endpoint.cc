@@ -26,10 +26,12 @@ class Page {
     return *this;
   }
 
-  void Add(int64_t value, Labels labels = {}) {
+  void AddNumber(auto value, Labels labels) {
     prometheus::ClientMetric& series = NewSeries(std::move(labels));
     series.counter.value = series.gauge.value = static_cast<double>(value);
   }
+
+  void Add(int64_t value, Labels labels = {}) { AddNumber(value, std::move(labels)); }
 
   template <auto& kBounds>
   void Add(const Histogram<kBounds>& histogram, Labels labels = {}) {
@@ -93,7 +95,7 @@ void AddState(Guard& guard, Page& page) {
   gauge("draining", "1 once it has been told to stop.").Add(engine.draining());
   gauge("open_calls", "RPCs under way, idle streams included.").Add(census.calls);
   gauge("active_connections", "Connections with an RPC under way.").Add(census.connections);
-  gauge("queued_requests", "Requests waiting for a slot.").Add(load.queued_requests);
+  gauge("queued_requests", "Requests waiting for pages or a slot.").Add(load.queued_requests);
   gauge("queued_requests_limit", "--max-queued-requests.").Add(limits.queued_requests);
   gauge("in_flight_bytes", "Held for requests and replies.").Add(load.in_flight_bytes);
   gauge("in_flight_limit_bytes", "--max-in-flight-bytes.").Add(limits.in_flight_bytes);
@@ -115,6 +117,39 @@ void AddState(Guard& guard, Page& page) {
   gauge("cache_host_limit_bytes", "--cache-host-memory.").Add(limits.cache_host_bytes);
 }
 
+void AddTiers(Guard& guard, Page& page) {
+  using enum MetricType;
+  using store::PoolUsage;
+  const std::vector<PoolUsage> pools = guard.backend().caches.Usage();
+  const auto add = [&](auto value, const Labels& more = {}) {
+    for (size_t i = 0; i < pools.size(); ++i) {
+      Labels labels = {{"device", guard.engine().devices()[i]->name()}};
+      labels.insert(labels.end(), more.begin(), more.end());
+      page.AddNumber(value(pools[i]), std::move(labels));
+    }
+  };
+  page.Name(Gauge, "spill_used_bytes", "Pages that lie only in a spill tier.");
+  add([](const PoolUsage& pool) { return pool.spill_memory.used_bytes; }, {{"tier", "memory"}});
+  add([](const PoolUsage& pool) { return pool.spill_disk.used_bytes; }, {{"tier", "disk"}});
+  page.Name(Gauge, "spill_limit_bytes", "The device's share of --spill-memory or --spill-disk.");
+  add([](const PoolUsage& pool) { return pool.spill_memory.bytes; }, {{"tier", "memory"}});
+  add([](const PoolUsage& pool) { return pool.spill_disk.bytes; }, {{"tier", "disk"}});
+  page.Name(Gauge, "cache_unsaved_bytes", "Pages in any tier that no saved context has.");
+  add([](const PoolUsage& pool) { return pool.unsaved.used_bytes; });
+  page.Name(Gauge, "cache_unsaved_limit_bytes", "What all tiers together can hold of those.");
+  add([](const PoolUsage& pool) { return pool.unsaved.bytes; });
+  page.Name(Counter, "page_lookups_total",
+            "Calls that found their pages on the device, or waited.");
+  add([](const PoolUsage& pool) { return pool.paging.hits; }, {{"result", "hit"}});
+  add([](const PoolUsage& pool) { return pool.paging.misses; }, {{"result", "miss"}});
+  page.Name(Counter, "page_wait_seconds_total", "The time that calls have waited for pages.");
+  add([](const PoolUsage& pool) { return pool.paging.wait_seconds; });
+  page.Name(Counter, "page_moved_bytes_total",
+            "Pages copied to the device, or out to a spill tier.");
+  add([](const PoolUsage& pool) { return pool.paging.loaded_bytes; }, {{"direction", "in"}});
+  add([](const PoolUsage& pool) { return pool.paging.spilled_bytes; }, {{"direction", "out"}});
+}
+
 void AddSharedMemory(const RegionTable& regions, Page& page) {
   page.Name(MetricType::Gauge, "shared_memory_used_bytes", "Open regions.")
       .Add(regions.taken_bytes());
@@ -130,6 +165,7 @@ class Collector final : public prometheus::Collectable {
     Page page;
     AddRequests(guard_->metrics(), page);
     AddState(*guard_, page);
+    AddTiers(*guard_, page);
     AddSharedMemory(*regions_, page);
     return page.Take();
   }

@@ -108,6 +108,7 @@ class GrpcServer final : public Server {
   std::string health_address() const override { return health_ ? health_->address() : ""; }
   std::string metrics_address() const override { return metrics_ ? metrics_->address() : ""; }
   Load load() const override { return backend_.engine.load(); }
+  std::vector<store::PoolUsage> pools() override { return backend_.caches.Usage(); }
   absl::Status fault() const override { return backend_.engine.fault(); }
 
   void Shutdown() override {

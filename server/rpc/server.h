@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "server/device/device.h"
 #include "server/rpc/options.h"
+#include "server/store/pool_usage.h"
 
 namespace attnd {
 
@@ -30,6 +31,7 @@ class Server {
   virtual std::string metrics_address() const = 0;
 
   virtual Load load() const = 0;
+  virtual std::vector<store::PoolUsage> pools() = 0;
   // An error once a device has hung or become unusable.
   virtual absl::Status fault() const = 0;
 

@@ -1,7 +1,9 @@
 find_path(ATTND_XXHASH_HEADERS xxhash.h REQUIRED)
 
-add_library(attnd_store STATIC digest.cc layer.cc page_pool.cc retries.cc store.cc transaction.cc)
+add_library(attnd_store STATIC
+  digest.cc host_memory.cc layer.cc page_copier.cc page_pool.cc pager.cc placement.cc retries.cc
+  spill_file.cc store.cc transaction.cc)
 target_include_directories(attnd_store SYSTEM PRIVATE ${ATTND_XXHASH_HEADERS})
 target_link_libraries(attnd_store
-  PUBLIC attnd_base attnd_device_memory absl::flat_hash_map Threads::Threads
-  PRIVATE absl::absl_check absl::flat_hash_set)
+  PUBLIC attnd_base attnd_device_memory absl::flat_hash_map absl::inlined_vector Threads::Threads
+  PRIVATE absl::absl_check absl::absl_log absl::flat_hash_set)

@@ -44,12 +44,14 @@ struct Origin {
   bool still_held = false;
 };
 
-// All but the first four belong to the CacheStore's lock. While the cache is busy, only the
+// All but the first five belong to the CacheStore's lock. While the cache is busy, only the
 // transaction that made it so may change its layers, and that reads them without the lock.
 struct Cache {
   std::string id;
   Caller owner;
   PagePool* pool = nullptr;
+  // Null if its owner has none.
+  std::shared_ptr<Quota> quota;
   // From layer to tokens.
   std::map<int32_t, int32_t> keep;
 

@@ -17,4 +17,8 @@ Digest DigestOf(const absl::Cord& bytes) {
   return {hash.low64, hash.high64};
 }
 
+uint64_t ChecksumOf(std::span<const std::byte> bytes) {
+  return XXH3_64bits(bytes.data(), bytes.size());
+}
+
 }  // namespace attnd::store

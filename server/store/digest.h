@@ -2,7 +2,9 @@
 #define ATTND_SERVER_STORE_DIGEST_H_
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "absl/strings/cord.h"
 
@@ -14,6 +16,8 @@ using Digest = std::array<uint64_t, 2>;
 
 // It does not depend on how the bytes are cut into chunks.
 Digest DigestOf(const absl::Cord& bytes);
+
+uint64_t ChecksumOf(std::span<const std::byte> bytes);
 
 }  // namespace attnd::store
 

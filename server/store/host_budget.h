@@ -31,6 +31,11 @@ class HostBudget {
 
     // This must have come from the same budget.
     void Absorb(Lease other) { bytes_ += std::exchange(other.bytes_, 0); }
+    // It must have that many.
+    Lease Split(int64_t bytes) {
+      bytes_ -= bytes;
+      return {*budget_, bytes};
+    }
 
    private:
     friend class HostBudget;

@@ -8,17 +8,13 @@
 namespace attnd::store {
 namespace {
 
-absl::StatusOr<std::shared_ptr<const PageList>> NewList(std::span<const PageRef> first,
-                                                        std::span<const PageRef> then,
+absl::StatusOr<std::shared_ptr<const PageList>> NewList(std::vector<PageRef> pages,
                                                         HostBudget& budget) {
-  const size_t count = first.size() + then.size();
-  if (count == 0) return nullptr;
+  if (pages.empty()) return nullptr;
+  const size_t bytes = sizeof(PageList) + pages.size() * (sizeof(PageRef) + sizeof(int32_t));
   auto list = std::make_shared<PageList>();
-  const auto bytes = static_cast<int64_t>(sizeof(PageList) + count * (sizeof(PageRef) + sizeof(int32_t)));
-  ABSL_ASSIGN_OR_RETURN(list->lease, budget.Take(bytes));
-  list->pages.reserve(count);
-  list->pages.assign(first.begin(), first.end());
-  list->pages.insert(list->pages.end(), then.begin(), then.end());
+  ABSL_ASSIGN_OR_RETURN(list->lease, budget.Take(static_cast<int64_t>(bytes)));
+  list->pages = std::move(pages);
   return list;
 }
 
@@ -40,20 +36,31 @@ LayerInfo InfoOf(const Layer& layer) {
   return {std::get<StateLayer>(layer).format, std::get<StateLayer>(layer).length};
 }
 
+absl::StatusOr<KeyLayer> MakeKeyLayer(const KeyFormat& format, KeyRange kept,
+                                      std::vector<PageRef> pages, HostBudget& budget) {
+  KeyLayer layer = {format, kept.end, kept.begin};
+  if (pages.empty()) return layer;
+  layer.last = std::move(pages.back());
+  pages.pop_back();
+  ABSL_ASSIGN_OR_RETURN(layer.earlier, NewList(std::move(pages), budget));
+  return layer;
+}
+
 absl::StatusOr<KeyLayer> Extend(KeyLayer layer, int32_t length, bool owns_last_page, PagePool& pool,
-                                HostBudget& budget) {
+                                HostBudget& budget, const std::shared_ptr<Quota>& quota) {
   if (length == layer.length) return layer;
   const bool replaces_last = layer.last && layer.length % kPageTokens != 0 && !owns_last_page;
   const int32_t staying = layer.kept().pages() - (replaces_last ? 1 : 0);
   layer.length = length;
   const int32_t added = layer.kept().pages() - staying;
   if (added == 0) return layer;
-  ABSL_ASSIGN_OR_RETURN(std::vector<PageRef> pages, pool.Allocate(added, layer.format));
+  ABSL_ASSIGN_OR_RETURN(std::vector<PageRef> pages, pool.Allocate(added, layer.format, quota));
   if (layer.last && !replaces_last) pages.insert(pages.begin(), layer.last);
   layer.last = std::move(pages.back());
   pages.pop_back();
   if (!pages.empty()) {
-    ABSL_ASSIGN_OR_RETURN(layer.earlier, NewList(layer.earlier_pages(), pages, budget));
+    pages.insert(pages.begin(), layer.earlier_pages().begin(), layer.earlier_pages().end());
+    ABSL_ASSIGN_OR_RETURN(layer.earlier, NewList(std::move(pages), budget));
   }
   return layer;
 }
@@ -64,8 +71,8 @@ absl::StatusOr<KeyLayer> Narrow(KeyLayer layer, KeyRange kept, HostBudget& budge
   if (count != layer.kept().pages()) {
     const int32_t first = kept.begin / kPageTokens - layer.first_kept / kPageTokens;
     layer.last = layer.PageOf(kept.end - 1);
-    ABSL_ASSIGN_OR_RETURN(layer.earlier,
-                          NewList(layer.earlier_pages().subspan(first, count - 1), {}, budget));
+    const std::span<const PageRef> pages = layer.earlier_pages().subspan(first, count - 1);
+    ABSL_ASSIGN_OR_RETURN(layer.earlier, NewList({pages.begin(), pages.end()}, budget));
   }
   layer.first_kept = kept.begin;
   layer.length = kept.end;

@@ -50,10 +50,14 @@ struct LayerInfo {
 };
 LayerInfo InfoOf(const Layer& layer);
 
+// `pages` are those of `kept`, in order.
+absl::StatusOr<KeyLayer> MakeKeyLayer(const KeyFormat& format, KeyRange kept,
+                                      std::vector<PageRef> pages, HostBudget& budget);
+
 // `layer` with room up to `length`. Unless it `owns_last_page`, a last page that is to be written
 // is replaced by a new one, into which the caller must copy it.
 absl::StatusOr<KeyLayer> Extend(KeyLayer layer, int32_t length, bool owns_last_page, PagePool& pool,
-                                HostBudget& budget);
+                                HostBudget& budget, const std::shared_ptr<Quota>& quota = nullptr);
 
 // `layer` with only the positions `kept`, which are among its own or none.
 absl::StatusOr<KeyLayer> Narrow(KeyLayer layer, KeyRange kept, HostBudget& budget);

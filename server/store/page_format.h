@@ -36,6 +36,10 @@ struct StateFormat {
 
 using PageFormat = std::variant<KeyFormat, StateFormat>;
 
+inline int64_t BytesOf(const PageFormat& format) {
+  return std::visit([](const auto& of) { return of.bytes(); }, format);
+}
+
 // Such as "float16 keys and values with 8 heads of sizes 128 and 128".
 inline std::string Describe(const PageFormat& format) {
   const auto* keys = std::get_if<KeyFormat>(&format);

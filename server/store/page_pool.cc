@@ -1,89 +1,234 @@
 #include "server/store/page_pool.h"
 
+#include <algorithm>
+#include <cstring>
 #include <iterator>
-#include <memory>
+#include <utility>
 
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "server/store/pager.h"
 
 namespace attnd::store {
+namespace {
+
+static_assert(sizeof(Page) <= kPageRecordBytes);
+
+// The pager holds the lock for a few microseconds at a time, which is less than a sleep would take.
+std::unique_lock<std::mutex> LockForStep(std::mutex& mutex) {
+  constexpr int kMaxTries = 1000;
+  std::unique_lock lock(mutex, std::try_to_lock);
+  for (int tries = 0; tries < kMaxTries && !lock.owns_lock(); ++tries) {
+    lock = std::unique_lock(mutex, std::try_to_lock);
+  }
+  if (!lock.owns_lock()) lock.lock();
+  return lock;
+}
+
+}  // namespace
+
+void Page::DropKeeper() {
+  if (--keepers == 0) delete this;
+}
 
 PageRef::~PageRef() {
-  if (page_ != nullptr && --page_->references == 0) page_->pool->Free(page_);
+  if (page_ != nullptr && --page_->references == 0) page_->pool->Free(*page_);
 }
 
-absl::StatusOr<std::vector<PageRef>> PagePool::Allocate(int64_t count, const PageFormat& format) {
-  const int64_t bytes = RoundUp(std::visit([](auto of) { return of.bytes(); }, format), kPoolUnit);
-  // Declared first, so that after a failure the pages go back once the lock is free.
+PageList::~PageList() {
+  if (!pages.empty()) pages.front().pool().Dissolve(*this);
+}
+
+PagePool::PagePool(Device& device, HostBudget& budget, const SpillOptions& spill)
+    : device_(&device),
+      budget_(&budget),
+      placement_(std::make_unique<Placement>(std::ssize(device.cache_memory()), spill.memory_bytes,
+                                             spill.disk_bytes)),
+      copier_(std::make_unique<PageCopier>(device, spill.memory_bytes, spill.folder,
+                                           Pager::MoveBytes(std::ssize(device.cache_memory())))),
+      pager_(std::make_unique<Pager>(mutex_, *placement_, *copier_, device.name())) {}
+
+PagePool::~PagePool() = default;
+
+absl::StatusOr<std::vector<PageRef>> PagePool::Allocate(int64_t count, const PageFormat& format,
+                                                        const std::shared_ptr<Quota>& quota) {
+  std::unique_lock lock(mutex_);
+  const int64_t size = RoundUp(BytesOf(format), kPoolUnit);
+  ABSL_RETURN_IF_ERROR(CheckRoom(count, size));
+  ABSL_ASSIGN_OR_RETURN(HostBudget::Lease lease, budget_->Take(count * kPageRecordBytes));
+  if (quota != nullptr && !quota->Take(count * size)) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("a cache needs ", count * size, " more bytes, but its caller's caches have ",
+                     quota->used.load(), " of the limit of ", quota->limit,
+                     " (--max-cached-bytes-per-caller); close, truncate or save a cache"));
+  }
+  unsaved_bytes_ += count * size;
+  if (count > 0) unsaved_sizes_[size] += count;
+  lock.unlock();
+  std::vector<PageRef> pages = MakePages(count, format, std::move(lease));
+  for (const PageRef& page : pages) {
+    page.page_->blank = true;
+    page.page_->quota = quota;
+  }
+  return pages;
+}
+
+absl::StatusOr<std::vector<PageRef>> PagePool::FromSource(int64_t count, const PageFormat& format,
+                                                          const SourcePlace& first) {
+  ABSL_ASSIGN_OR_RETURN(HostBudget::Lease lease, budget_->Take(count * kPageRecordBytes));
+  std::vector<PageRef> pages = MakePages(count, format, std::move(lease));
+  const int64_t bytes = BytesOf(format);
+  for (int64_t i = 0; i < count; ++i) {
+    pages[i].page_->source = {first.source, first.offset + i * bytes};
+    pages[i].page_->has_source.store(true, std::memory_order_relaxed);
+  }
+  placement_->AddAbsent(count);
+  return pages;
+}
+
+std::vector<PageRef> PagePool::MakePages(int64_t count, const PageFormat& format,
+                                         HostBudget::Lease lease) {
   std::vector<PageRef> pages;
-  const std::scoped_lock lock(mutex_);
-  const int64_t free = capacity() - used_;
-  const bool enough = count <= free / bytes;
-  while (enough && std::ssize(pages) < count) {
-    const std::span<std::byte> place = arena_.AllocateBestFit(bytes);
-    if (place.empty()) break;
-    used_ += bytes;
-    pages.push_back(
-        PageRef(new Page{.id = ++last_id_, .format = format, .pool = this, .place = place}));
+  pages.reserve(count);
+  for (uint64_t id = last_id_.fetch_add(count); std::ssize(pages) < count;) {
+    pages.push_back(PageRef(new Page(++id, format, *this)));
+    pages.back().page_->lease = lease.Split(kPageRecordBytes);
   }
-  if (std::ssize(pages) == count) return pages;
-  return absl::ResourceExhaustedError(absl::StrCat(
-      "a cache needs ", count, " x ", bytes, " more bytes, but the pool on ", device_->name(),
-      " has ", free, enough ? ", in smaller pieces," : "", " free of ", capacity(),
-      " (--cache-memory); nothing is evicted, so close or truncate a cache"));
+  return pages;
 }
 
-absl::Status PagePool::Move(const PageRef& page, Copier copy) {
-  const std::scoped_lock lock(mutex_);
-  if (pins_ > 0) return absl::FailedPreconditionError("the page is pinned");
-  std::span<std::byte> spare = arena_.AllocateBestFit(std::ssize(page.page_->place));
-  if (spare.empty()) return absl::ResourceExhaustedError("the page has nowhere to go");
-  absl::Status copied = copy(page.page_->place, spare.data());
-  if (copied.ok()) std::swap(page.page_->place, spare);
-  arena_.Free(spare);
-  ++moves_;
-  return copied;
+// Pages must be able to change places when all is full. With room for three of the largest, one of
+// the three tiers always has room for any.
+int64_t PagePool::UnsavedLimit(int64_t next_size) const {
+  const int64_t largest =
+      std::max(next_size, unsaved_sizes_.empty() ? 0 : unsaved_sizes_.rbegin()->first);
+  const int64_t spill = placement_->usage(Tier::kHost).bytes + placement_->usage(Tier::kDisk).bytes;
+  return placement_->usage(Tier::kDevice).bytes + std::max<int64_t>(0, spill - 3 * largest);
 }
 
-void PagePool::Free(Page* page) {
-  const std::unique_ptr<Page> last(page);
-  const std::scoped_lock lock(mutex_);
-  arena_.Free(page->place);
-  used_ -= std::ssize(page->place);
-}
-
-int64_t PagePool::used() const {
-  const std::scoped_lock lock(mutex_);
-  return used_;
-}
-
-Pins::~Pins() {
-  if (pool_ == nullptr) return;
-  const std::scoped_lock lock(pool_->mutex_);
-  --pool_->pins_;
-}
-
-std::byte* Pins::Address(const PageRef& page) {
-  if (page && pool_ == nullptr) {
-    pool_ = page.page_->pool;
-    const std::scoped_lock lock(pool_->mutex_);
-    ++pool_->pins_;
+absl::Status PagePool::CheckRoom(int64_t count, int64_t size) const {
+  const int64_t capacity = placement_->usage(Tier::kDevice).bytes;
+  const int64_t limit = UnsavedLimit(size);
+  if (count > (limit - unsaved_bytes_) / size) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "a cache needs ", count, " x ", size, " more bytes, but the tiers of ", device_->name(),
+        " have ", std::max<int64_t>(0, limit - unsaved_bytes_), " free of ", limit,
+        " (--cache-memory, --spill-memory, --spill-disk); close or truncate a cache"));
   }
-  return page ? page.page_->place.data() : nullptr;
+  return count * size > capacity ? pager_->TooLarge(count * size) : absl::OkStatus();
 }
 
-int32_t Pins::Unit(const PageRef& page) {
-  const std::byte* place = Address(page);
-  return static_cast<int32_t>((place - pool_->arena_.start()) / kPoolUnit);
-}
-
-std::span<const int32_t> Pins::Table(const PageList& list) {
-  if (pool_ == nullptr) Address(list.pages.front());
-  const std::scoped_lock lock(pool_->mutex_);
-  if (std::exchange(list.moves, pool_->moves_) != pool_->moves_) {
-    list.table.clear();
-    for (const PageRef& page : list.pages) list.table.push_back(Unit(page));
+void PagePool::Discharge(Page& page) {
+  if (page.has_source) return;
+  unsaved_bytes_ -= page.size;
+  if (const auto count = unsaved_sizes_.find(page.size); --count->second == 0) {
+    unsaved_sizes_.erase(count);
   }
-  return list.table;
+  if (page.quota != nullptr) std::exchange(page.quota, nullptr)->used -= page.size;
+}
+
+void PagePool::SetSource(std::span<const PageRef> pages, const SourcePlace& first) {
+  const std::scoped_lock lock(mutex_);
+  for (int64_t offset = first.offset; const PageRef& page : pages) {
+    Discharge(*page.page_);
+    placement_->SetSource(*page.page_,
+                          {first.source, std::exchange(offset, offset + page.bytes())});
+  }
+  pager_->NoteRoom();
+}
+
+std::vector<SourcePlace> PagePool::SourcesOf(std::span<const PageRef> pages) const {
+  std::vector<SourcePlace> places;
+  places.reserve(pages.size());
+  // In parts, between which steps can have the lock.
+  while (places.size() < pages.size()) {
+    const std::scoped_lock lock(mutex_);
+    for (int i = 0; i < Move::kMaxPages && places.size() < pages.size(); ++i) {
+      places.push_back(pages[places.size()].page_->source);
+    }
+  }
+  return places;
+}
+
+absl::Status PagePool::CopyToHost(std::span<const PageRef> pages, std::span<std::byte> to) {
+  const int64_t max_bytes = Pager::MoveBytes(std::ssize(device_->cache_memory()));
+  while (!pages.empty()) {
+    Move part;
+    std::unique_lock lock(mutex_);
+    for (const PageRef& page : pages) {
+      if (!part.has_room_for(*page.page_, max_bytes)) break;
+      part.pages.push_back(page.page_);
+      part.from.push_back(pager_->BeginReading(*page.page_, lock));
+      part.bytes += page.page_->size;
+    }
+    lock.unlock();
+    const absl::Status status = copier_->Read(part.from, [&](const HostMemory& staged) {
+      for (const std::byte* from = staged.data(); const Page* page : part.pages) {
+        const size_t bytes = BytesOf(page->format);
+        if (to.size() < bytes) return absl::InternalError("the pages do not fit their buffer");
+        std::memcpy(to.data(), std::exchange(from, from + page->size), bytes);
+        to = to.subspan(bytes);
+      }
+      return absl::OkStatus();
+    });
+    lock.lock();
+    for (Page* page : part.pages) pager_->EndReading(*page);
+    ABSL_RETURN_IF_ERROR(status);
+    pages = pages.subspan(part.pages.size());
+  }
+  return absl::OkStatus();
+}
+
+bool PagePool::TryPin(const PageSet& set) {
+  const auto lock = LockForStep(mutex_);
+  return pager_->TryPin(set);
+}
+
+void PagePool::WaitToPin(const PageSet& set, Pager::Done done) {
+  const std::scoped_lock lock(mutex_);
+  pager_->Wait(set, std::move(done));
+}
+
+bool PagePool::StopWaiting(const PageSet& set) {
+  const std::scoped_lock lock(mutex_);
+  return pager_->StopWaiting(set);
+}
+
+void PagePool::Unpin(const PageSet& set) {
+  const auto lock = LockForStep(mutex_);
+  placement_->Unpin(set);
+  pager_->NoteRoom();
+}
+
+void PagePool::Prefetch(const PageSet& set) {
+  const auto lock = LockForStep(mutex_);
+  pager_->Prefetch(set);
+}
+
+bool PagePool::has_absent_pages() const { return placement_->has_absent_pages(); }
+
+void PagePool::Free(Page& page) {
+  const std::scoped_lock lock(mutex_);
+  Discharge(page);
+  page.dead = true;
+  placement_->Reap(page);
+  pager_->NoteRoom();
+}
+
+void PagePool::Dissolve(const PageList& list) {
+  const std::scoped_lock lock(mutex_);
+  placement_->Dissolve(list);
+}
+
+PoolUsage PagePool::usage() const {
+  const std::scoped_lock lock(mutex_);
+  const TierUsage device = placement_->usage(Tier::kDevice);
+  return {.bytes = device.bytes,
+          .used_bytes = device.used_bytes,
+          .spill_memory = placement_->usage(Tier::kHost),
+          .spill_disk = placement_->usage(Tier::kDisk),
+          .unsaved = {UnsavedLimit(0), unsaved_bytes_},
+          .paging = pager_->counts()};
 }
 
 }  // namespace attnd::store

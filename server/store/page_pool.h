@@ -4,117 +4,94 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <map>
+#include <memory>
 #include <mutex>
 #include <span>
-#include <utility>
+#include <string>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
+#include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
-#include "server/device/arena.h"
 #include "server/device/device.h"
 #include "server/store/host_budget.h"
-#include "server/store/page_format.h"
+#include "server/store/page.h"
+#include "server/store/pool_usage.h"
 
 namespace attnd::store {
 
-class PagePool;
+class PageCopier;
+class Pager;
+class Placement;
 
-struct Page {
-  // Never used again in its pool, and the same wherever the page lies.
-  const uint64_t id;
-  const PageFormat format;
-  PagePool* const pool;
-  std::atomic<int32_t> references = 1;
-  // It does not change while the pool has pins.
-  std::span<std::byte> place;
+// What the host budget is charged for each page, wherever it lies.
+inline constexpr int64_t kPageRecordBytes = 288;
+
+// One pool's own spill tiers.
+struct SpillOptions {
+  int64_t memory_bytes = 0;
+  int64_t disk_bytes = 0;
+  std::string folder;
 };
 
-// One reference to a page, or to none. The page is freed with its last.
-class PageRef {
- public:
-  PageRef() = default;
-  PageRef(const PageRef& other) : page_(other.page_) {
-    if (page_ != nullptr) page_->references.fetch_add(1, std::memory_order_relaxed);
-  }
-  PageRef(PageRef&& other) noexcept : page_(std::exchange(other.page_, nullptr)) {}
-  PageRef& operator=(PageRef other) noexcept {
-    std::swap(page_, other.page_);
-    return *this;
-  }
-  ~PageRef();
-
-  explicit operator bool() const { return page_ != nullptr; }
-  bool operator==(const PageRef&) const = default;
-  uint64_t id() const { return page_->id; }
-  // If so, it may be written in place.
-  bool is_only_reference() const { return page_ != nullptr && page_->references == 1; }
-
- private:
-  friend class PagePool;
-  friend class Pins;
-  explicit PageRef(Page* page) : page_(page) {}
-
-  Page* page_ = nullptr;
-};
-
-// Its pages never change, so it is replaced when one comes or goes.
-struct PageList {
-  std::vector<PageRef> pages;
-  HostBudget::Lease lease;
-  // Their places after so many of the pool's moves, so that a step touches none of them.
-  mutable std::vector<int32_t> table;
-  mutable int64_t moves = -1;
-};
-
-// Shares out one device's memory for caches. Pages must not outlive it. Thread-safe.
+// The pages of one device's caches, in all their tiers. All pages that a call is given are its own,
+// and they must not outlive it. Thread-safe.
 class PagePool {
  public:
-  using Copier = absl::FunctionRef<absl::Status(std::span<const std::byte> from, std::byte* to)>;
+  PagePool(Device& device, HostBudget& budget, const SpillOptions& spill = {});
+  ~PagePool();
 
-  explicit PagePool(const Device& device) : device_(&device), arena_(device.cache_memory()) {}
+  // All of them or none. Their room in the tiers is set aside now, and they get a place when they
+  // are first pinned, for writing. They then hold what that memory last held.
+  absl::StatusOr<std::vector<PageRef>> Allocate(int64_t count, const PageFormat& format,
+                                                const std::shared_ptr<Quota>& quota = nullptr);
+  // Pages that lie end to end in a source, and take no room until a call needs them.
+  absl::StatusOr<std::vector<PageRef>> FromSource(int64_t count, const PageFormat& format,
+                                                  const SourcePlace& first);
+  // Says that the pages also lie end to end from `first`, in place of any earlier source. From then
+  // on they are dropped and not spilled, count against no quota, and are never written. So every
+  // byte of them must be final.
+  void SetSource(std::span<const PageRef> pages, const SourcePlace& first);
+  std::vector<SourcePlace> SourcesOf(std::span<const PageRef> pages) const;
+  // End to end, from wherever they lie. It blocks, but takes no slot and no room on the device.
+  absl::Status CopyToHost(std::span<const PageRef> pages, std::span<std::byte> to);
 
-  // All of them or none. Each starts on a kPoolUnit, and holds what that memory last held.
-  absl::StatusOr<std::vector<PageRef>> Allocate(int64_t count, const PageFormat& format);
-  // Gives a page a new place, if there are no pins. Pinning waits meanwhile.
-  absl::Status Move(const PageRef& page, Copier copy);
+  // While a set is pinned, its pages stay where their units and tables say. See Pager.
+  bool TryPin(const PageSet& set);
+  void WaitToPin(const PageSet& set, absl::AnyInvocable<void(absl::Status) &&> done);
+  bool StopWaiting(const PageSet& set);
+  void Unpin(const PageSet& set);
+  void Prefetch(const PageSet& set);
+  // If not, there is nothing to prefetch. It takes no lock.
+  bool has_absent_pages() const;
 
   const Device& device() const { return *device_; }
-  int64_t capacity() const { return arena_.capacity(); }
-  int64_t used() const;
+  // All but `caches`.
+  PoolUsage usage() const;
 
  private:
   friend class PageRef;
-  friend class Pins;
+  friend struct PageList;
 
-  void Free(Page* page);
+  std::vector<PageRef> MakePages(int64_t count, const PageFormat& format, HostBudget::Lease lease);
+  void Free(Page& page);
+  void Dissolve(const PageList& list);
+  // These need the lock.
+  int64_t UnsavedLimit(int64_t next_size) const;
+  absl::Status CheckRoom(int64_t count, int64_t size) const;
+  void Discharge(Page& page);
 
   const Device* device_;
+  HostBudget* budget_;
+  std::atomic<uint64_t> last_id_ = 0;
+
   mutable std::mutex mutex_;
-  Arena arena_;
-  int64_t used_ = 0;
-  uint64_t last_id_ = 0;
-  int64_t pins_ = 0;
-  int64_t moves_ = 0;
-};
-
-// The only way to learn where pages lie. They stay there until this is destroyed, so a batch keeps
-// one while the device works. The references must outlive it, and be to pages of one pool.
-class Pins {
- public:
-  Pins() = default;
-  Pins(const Pins&) = delete;
-  Pins& operator=(const Pins&) = delete;
-  ~Pins();
-
-  // Null for no page.
-  std::byte* Address(const PageRef& page);
-  // As a kernel's page table names it.
-  int32_t Unit(const PageRef& page);
-  std::span<const int32_t> Table(const PageList& list);
-
- private:
-  PagePool* pool_ = nullptr;
+  const std::unique_ptr<Placement> placement_;
+  // Of the pages that have no source: their bytes, and how many there are of each size.
+  int64_t unsaved_bytes_ = 0;
+  std::map<int64_t, int64_t> unsaved_sizes_;
+  const std::unique_ptr<PageCopier> copier_;
+  const std::unique_ptr<Pager> pager_;
 };
 
 }  // namespace attnd::store

@@ -63,8 +63,18 @@ CacheStore::CacheStore(const Limits& limits, std::span<const std::unique_ptr<Dev
     : limits_(limits),
       clock_(std::move(clock)),
       instance_(RandomBytes(kInstanceBytes)),
-      budget_(limits.cache_host_bytes) {
-  for (const auto& device : devices) pools_.emplace_back(*device);
+      budget_(limits.cache_host_bytes),
+      cached_bytes_per_caller_(limits.cached_bytes_per_caller) {
+  int64_t all_tiers = 0;
+  for (const auto& device : devices) {
+    const bool uses_memory = device->leaves_cores_idle() || limits.cpu_spills_to_memory;
+    const SpillOptions spill = {uses_memory ? limits.spill_memory_bytes / std::ssize(devices) : 0,
+                                limits.spill_disk_bytes / std::ssize(devices), limits.spill_folder};
+    all_tiers += pools_.emplace_back(*device, budget_, spill).usage().unsaved.bytes;
+  }
+  if (cached_bytes_per_caller_ == 0 && limits.owners > 1) {
+    cached_bytes_per_caller_ = all_tiers - all_tiers / 4;
+  }
 }
 
 absl::StatusOr<CacheInfo> CacheStore::Open(std::span<const int32_t> keep_layers,
@@ -87,7 +97,24 @@ absl::StatusOr<CacheInfo> CacheStore::Open(std::span<const int32_t> keep_layers,
     }
   }
   const Lock lock(*this);
-  return Add(caller, ChoosePool(), keep, {});
+  return Add(caller, EmptiestPool(), keep, {});
+}
+
+absl::StatusOr<CacheInfo> CacheStore::OpenSnapshot(const Snapshot& snapshot, const Caller& caller) {
+  const Lock lock(*this);
+  return Add(caller, *snapshot.pool, snapshot.keep, snapshot.layers);
+}
+
+absl::StatusOr<Snapshot> CacheStore::TakeSnapshot(std::string_view id, const Caller& caller) {
+  const Lock lock(*this);
+  ABSL_ASSIGN_OR_RETURN(const auto cache, Find(id, caller.token));
+  return Snapshot{cache->pool, cache->keep, cache->layers, cache->changes.number(),
+                  cache->changes.busy()};
+}
+
+PagePool& CacheStore::ChoosePool() {
+  const Lock lock(*this);
+  return EmptiestPool();
 }
 
 absl::StatusOr<CacheInfo> CacheStore::Fork(std::string_view id, const Caller& caller) {
@@ -150,16 +177,30 @@ void CacheStore::Release(std::vector<CacheUse> uses, const std::shared_ptr<const
   }
 }
 
+std::vector<Layer> CacheStore::NextLayers(std::span<const CacheUse> uses, int32_t layer,
+                                          const PagePool& pool) {
+  std::vector<Layer> next;
+  const std::scoped_lock lock(mutex_);
+  for (const CacheUse& use : uses) {
+    const std::map<int32_t, Layer>& layers = use.cache->layers;
+    if (use.cache->pool != &pool || layers.empty()) continue;
+    const auto after = layers.upper_bound(layer);
+    const auto& [number, found] = after != layers.end() ? *after : *layers.begin();
+    if (number != layer) next.push_back(found);
+  }
+  return next;
+}
+
 std::vector<PoolUsage> CacheStore::Usage() {
-  std::vector<PoolUsage> usage;
+  std::vector<int64_t> counts;
   {
     const Lock lock(*this);
-    for (const PagePool& pool : pools_) {
-      usage.push_back({.bytes = pool.capacity(), .caches = counts_[&pool]});
-    }
+    for (const PagePool& pool : pools_) counts.push_back(counts_[&pool]);
   }
   // Only now have the caches that expired given their pages back.
-  for (size_t i = 0; i < usage.size(); ++i) usage[i].used_bytes = pools_[i].used();
+  std::vector<PoolUsage> usage;
+  for (size_t i = 0; i < counts.size(); ++i)
+    usage.emplace_back(pools_[i].usage()).caches = counts[i];
   return usage;
 }
 
@@ -238,7 +279,7 @@ absl::StatusOr<CacheInfo> CacheStore::Add(const Caller& owner, PagePool& pool,
                                           const std::map<int32_t, int32_t>& keep,
                                           const std::map<int32_t, Layer>& layers) {
   const auto account = accounts_.find(owner.account);
-  if (account != accounts_.end() && account->second >= limits_.caches_per_caller) {
+  if (account != accounts_.end() && account->second.caches >= limits_.caches_per_caller) {
     return absl::ResourceExhaustedError(absl::StrCat(
         owner.token != 0 ? "this token" : "this connection", " is at its limit of ",
         limits_.caches_per_caller, " open caches (--max-caches-per-caller); close some"));
@@ -246,10 +287,15 @@ absl::StatusOr<CacheInfo> CacheStore::Add(const Caller& owner, PagePool& pool,
   ABSL_ASSIGN_OR_RETURN(HostBudget::Lease lease,
                         budget_.Take(kCacheRecordBytes +
                                      kLayerRecordBytes * (std::ssize(keep) + std::ssize(layers))));
+  Account& owned = accounts_[owner.account];
+  if (owned.caches++ == 0 && cached_bytes_per_caller_ > 0) {
+    owned.quota = std::make_shared<Quota>(cached_bytes_per_caller_);
+  }
   auto cache =
       std::make_shared<Cache>(Cache{.id = instance_ + RandomBytes(kCacheIdBytes - kInstanceBytes),
                                     .owner = owner,
                                     .pool = &pool,
+                                    .quota = owned.quota,
                                     .keep = keep,
                                     .layers = layers,
                                     .lease = std::move(lease),
@@ -257,7 +303,6 @@ absl::StatusOr<CacheInfo> CacheStore::Add(const Caller& owner, PagePool& pool,
   cache->place = by_use_.insert(by_use_.end(), cache.get());
   caches_.emplace(cache->id, cache);
   ++counts_[&pool];
-  ++accounts_[owner.account];
   return Summarize(*cache);
 }
 
@@ -265,7 +310,7 @@ std::shared_ptr<Cache> CacheStore::Remove(Cache& cache) {
   if (cache.place) by_use_.erase(*cache.place);
   cache.place.reset();
   --counts_[cache.pool];
-  if (--accounts_[cache.owner.account] == 0) accounts_.erase(cache.owner.account);
+  if (--accounts_[cache.owner.account].caches == 0) accounts_.erase(cache.owner.account);
   return std::move(caches_.extract(cache.id).mapped());
 }
 
@@ -275,9 +320,10 @@ void CacheStore::Touch(Cache& cache) {
 }
 
 // A cache is empty when it opens, so free memory alone would send a burst of them to one device.
-PagePool& CacheStore::ChoosePool() {
+PagePool& CacheStore::EmptiestPool() {
   const auto room_for_each = [&](const PagePool& pool) {
-    return (pool.capacity() - pool.used()) / (counts_[&pool] + 1);
+    const TierUsage unsaved = pool.usage().unsaved;
+    return (unsaved.bytes - unsaved.used_bytes) / (counts_[&pool] + 1);
   };
   return *std::ranges::max_element(pools_, {}, room_for_each);
 }

@@ -33,10 +33,13 @@ struct CacheInfo {
 
 enum class Access : bool { kRead, kChange };
 
-struct PoolUsage {
-  int64_t bytes = 0;
-  int64_t used_bytes = 0;
-  int64_t caches = 0;
+// All of a cache at one moment. It shares the pages, and must not outlive their store.
+struct Snapshot {
+  PagePool* pool = nullptr;
+  std::map<int32_t, int32_t> keep;
+  std::map<int32_t, Layer> layers;
+  uint64_t change = 0;
+  bool busy = false;
 };
 
 // The open caches of all devices. Each method first closes those that have been idle too long, so
@@ -47,6 +50,11 @@ class CacheStore {
 
   absl::StatusOr<CacheInfo> Open(std::span<const int32_t> keep_layers,
                                  std::span<const int32_t> keep_tokens, const Caller& caller = {});
+  // Of the snapshot, only its pool, `keep` and layers count.
+  absl::StatusOr<CacheInfo> OpenSnapshot(const Snapshot& snapshot, const Caller& caller = {});
+  absl::StatusOr<Snapshot> TakeSnapshot(std::string_view id, const Caller& caller = {});
+  // The one that a new cache would get.
+  PagePool& ChoosePool();
   absl::StatusOr<CacheInfo> Fork(std::string_view id, const Caller& caller = {});
   absl::StatusOr<CacheInfo> Describe(std::string_view id, const Caller& caller = {});
   absl::Status Close(std::string_view id, const Caller& caller = {});
@@ -60,14 +68,23 @@ class CacheStore {
   absl::StatusOr<Hold> Acquire(const CacheNames& names, Access access);
   // Commits the uses if there is a change that was `made`.
   void Release(std::vector<CacheUse> uses, const std::shared_ptr<const Change>& made);
+  // For those on `pool`, the layer after this one, or else the first.
+  std::vector<Layer> NextLayers(std::span<const CacheUse> uses, int32_t layer,
+                                const PagePool& pool);
 
   const Limits& limits() const { return limits_; }
+  // 0 if there is no such limit.
+  int64_t cached_bytes_per_caller() const { return cached_bytes_per_caller_; }
   HostBudget& budget() { return budget_; }
   // For each device.
   std::vector<PoolUsage> Usage();
 
  private:
   class Lock;
+  struct Account {
+    int64_t caches = 0;
+    std::shared_ptr<Quota> quota;
+  };
 
   absl::Status CheckNames(const CacheNames& names, bool changes) const;
   // These need the lock. `index` says which of a call's caches it is, for an error.
@@ -79,7 +96,7 @@ class CacheStore {
                                 const std::map<int32_t, Layer>& layers);
   std::shared_ptr<Cache> Remove(Cache& cache);
   void Touch(Cache& cache);
-  PagePool& ChoosePool();
+  PagePool& EmptiestPool();
 
   const Limits limits_;
   const Clock clock_;
@@ -87,12 +104,13 @@ class CacheStore {
   const std::string instance_;
   HostBudget budget_;
   std::deque<PagePool> pools_;
+  int64_t cached_bytes_per_caller_;
 
   std::mutex mutex_;
   absl::flat_hash_map<std::string, std::shared_ptr<Cache>> caches_;
   absl::flat_hash_map<const PagePool*, int64_t> counts_;
   // By Caller::account, for those that have any.
-  absl::flat_hash_map<uint64_t, int64_t> accounts_;
+  absl::flat_hash_map<uint64_t, Account> accounts_;
   // Least recently used first.
   std::list<Cache*> by_use_;
 };

@@ -26,6 +26,33 @@ void Rewind(CacheUse& use, const Origin& origin) {
   }
 }
 
+void AddWholeLayer(const Layer& layer, PageSet& set) {
+  if (const auto* keys = std::get_if<KeyLayer>(&layer)) {
+    set.Add(keys->earlier.get());
+    set.Add(keys->last);
+  } else {
+    set.Add(std::get<StateLayer>(layer).page);
+  }
+}
+
+void AddPagesOf(const CacheUse& use, std::optional<KeyRange> read, PageSet& set) {
+  if (const auto* state = std::get_if<StateLayer>(&use.after)) {
+    if (!read) set.Add(use.old_state().page);
+    if (state->page != use.old_state().page) set.AddWritten(state->page);
+    return;
+  }
+  const KeyLayer& old = use.old_keys();
+  const auto page = [&](KeyRange range, int32_t i) -> const PageRef& {
+    return use.keys().PageOf(range.begin + i * kPageTokens);
+  };
+  if (!read) AddWholeLayer(use.after, set);
+  for (int32_t i = 0; read && i < read->pages(); ++i) set.Add(page(*read, i));
+  const KeyRange written = {old.length, use.stored ? old.length : use.keys().length};
+  for (int32_t i = 0; i < written.pages(); ++i) set.AddWritten(page(written, i));
+  // A page that replaces it starts as its copy.
+  if (written.size() > 0 && old.length % kPageTokens != 0 && !use.owns_last_page) set.Add(old.last);
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Transaction>> Transaction::Begin(CacheStore& store,
@@ -158,14 +185,15 @@ absl::Status Transaction::ReserveGrowth(CacheUse& use) {
   }
   if (auto* state = std::get_if<StateLayer>(&use.after)) {
     if (!keeps_reply_) use.origin = {use.before};
-    ABSL_ASSIGN_OR_RETURN(const std::vector<PageRef> pages, pool.Allocate(1, state->format));
+    ABSL_ASSIGN_OR_RETURN(const std::vector<PageRef> pages,
+                          pool.Allocate(1, state->format, use.cache->quota));
     state->page = pages.front();
     use.updates.emplace_back(number, *state);
     return absl::OkStatus();
   }
   const KeyLayer& old = use.old_keys();
-  ABSL_ASSIGN_OR_RETURN(use.after,
-                        Extend(old, use.keys().length, use.owns_last_page, pool, budget));
+  ABSL_ASSIGN_OR_RETURN(use.after, Extend(old, use.keys().length, use.owns_last_page, pool, budget,
+                                          use.cache->quota));
   KeyRange kept = use.keys().kept();
   if (const auto keep = use.cache->keep.find(number); keep != use.cache->keep.end()) {
     kept.begin = std::max(kept.begin, kept.end - keep->second);
@@ -197,12 +225,43 @@ absl::StatusOr<SideEffect::Task> Transaction::Accept(const absl::Cord& payload) 
   return change_ != nullptr ? change_->HashPayload(payload) : nullptr;
 }
 
+bool Transaction::TryPin(const Device& device) {
+  pages_.lists.clear();
+  pages_.pages.clear();
+  pages_.written.clear();
+  for (const CacheUse& use : uses_) {
+    if (&use.device() != &device) continue;
+    pool_ = use.cache->pool;
+    AddPagesOf(use, positions_read_, pages_);
+  }
+  is_pinned_ = pool_->TryPin(pages_);
+  if (!positions_read_ && pool_->has_absent_pages()) {
+    const std::vector<Layer> next = store_->NextLayers(uses_, layer_.value_or(0), *pool_);
+    PageSet ahead;
+    for (const Layer& layer : next) AddWholeLayer(layer, ahead);
+    if (!next.empty()) pool_->Prefetch(ahead);
+  }
+  return is_pinned_;
+}
+
+void Transaction::WaitToPin(Pinned pinned) {
+  pool_->WaitToPin(pages_, [this, pinned = std::move(pinned)](absl::Status status) mutable {
+    is_pinned_ = status.ok();
+    std::move(pinned)(std::move(status));
+  });
+}
+
+void Transaction::Unpin() {
+  if (std::exchange(is_pinned_, false)) pool_->Unpin(pages_);
+}
+
 void Transaction::End(const absl::StatusOr<Outcome>& outcome) {
   if (outcome.ok() && change_ != nullptr && keeps_reply_) change_->reply = *outcome;
   Release(outcome.ok() ? change_ : nullptr);
 }
 
 void Transaction::Release(const std::shared_ptr<const Change>& made) {
+  Unpin();
   if (!uses_.empty()) store_->Release(std::exchange(uses_, {}), made);
   change_ = nullptr;
 }

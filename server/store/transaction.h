@@ -48,12 +48,19 @@ class Transaction final : public SideEffect {
                     std::optional<int32_t> start = std::nullopt);
   // `lengths` has one entry, or one for each cache. None is negative.
   absl::Status Truncate(std::vector<int32_t> lengths);
+  // Says that the call reads these positions and no others, and no state. Only their pages and
+  // those that it writes then come to the device.
+  void LimitReading(KeyRange positions) { positions_read_ = positions; }
   // Such as "layer 3 of caches[0]".
   std::string LayerText(int64_t index, std::optional<int32_t> layer = std::nullopt) const;
 
   std::vector<const Device*> Devices() const override;
   absl::Status Reserve(PayloadParts inputs, PayloadParts outputs) override;
   absl::StatusOr<Task> Accept(const absl::Cord& payload) override;
+  bool TryPin(const Device& device) override;
+  void WaitToPin(Pinned pinned) override;
+  bool StopWaiting() override { return pool_->StopWaiting(pages_); }
+  void Unpin() override;
   void End(const absl::StatusOr<Outcome>& outcome) override;
 
  private:
@@ -71,6 +78,12 @@ class Transaction final : public SideEffect {
   std::shared_ptr<Change> change_;
   std::shared_ptr<const Change> repeated_;
   bool keeps_reply_ = true;
+
+  std::optional<KeyRange> positions_read_;
+  // Those of the device on which it runs next.
+  PagePool* pool_ = nullptr;
+  PageSet pages_;
+  bool is_pinned_ = false;
 };
 
 }  // namespace attnd::store

@@ -16,16 +16,24 @@ void CacheContract::TearDown() {
   if (!raw_) return;
   EXPECT_TRUE(raw_->CloseAllAndFindEmpty());
   EXPECT_TRUE(own_server_->WaitUntilIdle());
+  EXPECT_TRUE(Eventually([&] {
+    const store::PoolUsage pool = Pools().front();
+    return pool.unsaved.used_bytes + pool.spill_memory.used_bytes + pool.spill_disk.used_bytes == 0;
+  }));
 }
 
-void CacheContract::Serve(int64_t pages, const RequestSpec& geometry) {
+void CacheContract::Serve(int64_t pages, const RequestSpec& geometry, const Spill& spill) {
   CacheContract::TearDown();
   geometry_ = geometry;
   geometry_.dtype = dtype();
   scattered_bytes_ = 0;
   const int64_t pool = pages * PageBytes(geometry_);
   raw_.reset();
-  own_server_.emplace(backend().open(pool + (OnGpu() ? 256 << 20 : 8 << 20), pool).value());
+  own_server_.emplace(
+      backend().open(pool + (OnGpu() ? 256 << 20 : 8 << 20), pool).value(),
+      ServerOptions{.limits = {.spill_memory_bytes = spill.memory * PageBytes(geometry_),
+                               .spill_disk_bytes = spill.disk * PageBytes(geometry_),
+                               .spill_folder = ::testing::TempDir()}});
   raw_.emplace(own_server_->server());
 }
 

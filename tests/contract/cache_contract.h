@@ -20,17 +20,25 @@ struct Mirrored {
   HostLayer host;
 };
 
+// Room in the other tiers, in pages.
+struct Spill {
+  int64_t memory = 0;
+  int64_t disk = 0;
+};
+
 class CacheContract : public Contract {
  protected:
   // Every page must be free once the test's caches are closed.
   void TearDown() override;
 
   // Starts a server with room for `pages` pages of `geometry`, in the dtype under test.
-  void Serve(int64_t pages, const RequestSpec& geometry = {.heads = 4, .kv_heads = 2});
+  void Serve(int64_t pages, const RequestSpec& geometry = {.heads = 4, .kv_heads = 2},
+             const Spill& spill = {});
   // Leaves NaN in all of the pool. About a quarter of its pages, here and there, stay taken.
   void PoisonAndScatter();
 
   RawClient& raw() { return *raw_; }
+  std::vector<store::PoolUsage> Pools() { return own_server_->server().pools(); }
   // Beyond those that PoisonAndScatter took.
   double UsedPages();
 

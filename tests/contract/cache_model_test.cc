@@ -214,5 +214,13 @@ TEST_P(CacheContract, RandomOperationsAgreeWithAPlainModel) {
   Walk(raw(), dtype(), /*seed=*/static_cast<uint32_t>(backend().long_length + dtype())).Take(250);
 }
 
+TEST_P(CacheContract, RandomOperationsAgreeWithAPlainModelWhilePagesSpill) {
+  Serve(14, {.heads = 1, .key_size = 24}, {.memory = 5, .disk = 200});
+  Walk(raw(), dtype(), /*seed=*/static_cast<uint32_t>(backend().long_length - dtype())).Take(200);
+  const store::PoolUsage pool = Pools().front();
+  EXPECT_GT(pool.paging.misses, 10);
+  EXPECT_GT(pool.paging.spilled_bytes, pool.spill_memory.bytes);
+}
+
 }  // namespace
 }  // namespace attnd::testing

@@ -38,6 +38,9 @@ class GatedDevice final : public Device {
   absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte> host) override {
     return device_->Pin(host);
   }
+  absl::Status Copy(Direction direction, std::span<const HostCopy> copies) override {
+    return device_->Copy(direction, copies);
+  }
   int slot_count() const override { return device_->slot_count(); }
   Slot& slot(int index) override { return slots_[index]; }
   const Kernels& kernels() const override { return kernels_; }

@@ -93,10 +93,10 @@ tests:
   - name: memory for caches
     interval: 1m
     input_series:
-      - {series: 'attnd_cache_used_bytes{instance="bad",device="cuda:0"}', values: 89x20}
-      - {series: 'attnd_cache_used_bytes{instance="bad",device="cuda:1"}', values: 91x20}
-      - {series: 'attnd_cache_limit_bytes{instance="bad",device="cuda:0"}', values: 100x20}
-      - {series: 'attnd_cache_limit_bytes{instance="bad",device="cuda:1"}', values: 100x20}
+      - {series: 'attnd_cache_unsaved_bytes{instance="bad",device="cuda:0"}', values: 89x20}
+      - {series: 'attnd_cache_unsaved_bytes{instance="bad",device="cuda:1"}', values: 91x20}
+      - {series: 'attnd_cache_unsaved_limit_bytes{instance="bad",device="cuda:0"}', values: 100x20}
+      - {series: 'attnd_cache_unsaved_limit_bytes{instance="bad",device="cuda:1"}', values: 100x20}
       - {series: 'attnd_cache_host_used_bytes{instance="bad"}', values: 91x20}
       - {series: 'attnd_cache_host_used_bytes{instance="good"}', values: 89x20}
       - {series: 'attnd_cache_host_limit_bytes{instance="bad"}', values: 100x20}
@@ -107,7 +107,7 @@ tests:
         eval_time: 10m
         exp_alerts:
           - exp_labels: {severity: warning, instance: bad, device: "cuda:1"}
-            exp_annotations: {summary: "Caches nearly fill --cache-memory on cuda:1 of bad."}
+            exp_annotations: {summary: "Caches nearly fill every tier on cuda:1 of bad."}
       - alertname: AttndCacheHostMemoryFilling
         eval_time: 10m
         exp_alerts:

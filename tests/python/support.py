@@ -17,6 +17,7 @@ import torch
 ROOT = Path(__file__).resolve().parents[2]
 DEVICE = os.environ.get("ATTND_TEST_DEVICE", "cpu")
 DTYPES = [np.float32, np.float16, ml_dtypes.bfloat16]
+NO_SPILL = ["--spill-memory", "0", "--spill-disk", "0"]
 HAS_GPU = Path("/dev/nvidiactl").exists()
 
 
@@ -32,6 +33,9 @@ class Server:
         command = [*prefix, server_binary(), "--listen", listen, "--device", device, *flags]
         # Or each cache that a test leaves open would hold up the server's end.
         environment = {"ATTND_DRAIN_SECONDS": "0"} | dict(os.environ)
+        if device != "cpu":
+            # Several servers share the card.
+            environment.setdefault("ATTND_CACHE_MEMORY", "4GiB")
         self.process = subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment
         )

@@ -3,7 +3,7 @@
 import numpy as np
 import oracle
 import pytest
-from support import Server, assert_close, cache_use, delta_inputs, eventually, tokens
+from support import NO_SPILL, Server, assert_close, cache_use, delta_inputs, eventually, tokens
 
 import attnd
 from attnd import FailedPrecondition, InvalidArgument
@@ -98,7 +98,7 @@ def test_a_cache_belongs_to_one_server(client, other_client, cache):
 def test_a_full_pool_refuses_a_step_and_evicts_nothing():
     q, k, v = tokens(4000)
     with (
-        Server("--cache-memory", "1MiB") as server,
+        Server("--cache-memory", "1MiB", *NO_SPILL) as server,
         attnd.Client(server.address) as client,
         client.cache() as first,
         client.cache() as second,

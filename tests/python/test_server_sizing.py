@@ -54,7 +54,10 @@ def test_overload_under_a_memory_limit_is_refused_and_loses_no_cache(two_gib):
             except attnd.ResourceExhausted:
                 return "refused"
 
-    with Server(device="cpu", prefix=two_gib) as server, attnd.Client(server.address) as client:
+    with (
+        Server("--spill-disk", "256MiB", device="cpu", prefix=two_gib) as server,
+        attnd.Client(server.address) as client,
+    ):
         assert GIB < budgets(client) <= 1.5 * GIB
         cache = client.cache()
         with pytest.raises(attnd.ResourceExhausted, match="--cache-memory"):

@@ -11,6 +11,7 @@ import pytest
 import torch
 from relay import Hold, lose_reply, lose_request
 from support import (
+    NO_SPILL,
     Server,
     assert_close,
     assert_matches,
@@ -158,7 +159,7 @@ def test_an_append_that_fails_on_one_server_is_undone_on_all(relay, other_client
 def test_a_full_server_leaves_the_cache_as_it_was(client):
     _, k, v = tokens(6000)
     with (
-        Server("--cache-memory", "1MiB") as small,
+        Server("--cache-memory", "1MiB", *NO_SPILL) as small,
         attnd.Client(small.address) as small_client,
         attnd.ShardedCache([client, small_client]) as sharded,
     ):

@@ -21,7 +21,7 @@ from drop_in_support import (
     padded_batch,
 )
 from relay import Hold, lose_reply, lose_request
-from support import Server, cache_use, eventually, normal
+from support import NO_SPILL, Server, cache_use, eventually, normal
 
 import attnd
 
@@ -79,7 +79,10 @@ def test_states_that_a_model_keeps_in_its_modules_go_back_too():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_conversation_goes_on_when_a_full_pool_has_room_again(kind):
-    with Server("--cache-memory", "1MiB") as server, attnd.Client(server.address) as other:
+    with (
+        Server("--cache-memory", "1MiB", *NO_SPILL) as server,
+        attnd.Client(server.address) as other,
+    ):
         attnd.transformers.register(server.address)
         with Twins(kind) as twins, other.cache() as hog:
             twins.step(ids(60))

@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "kernels/problem.h"
@@ -90,16 +90,42 @@ struct ValidAttention {
   // Whether all sequences read the first rows of one batch entry of k and v.
   bool shares_keys() const { return options.layout != Layout::kPacked && k.batches == 1; }
 
-  int32_t QueryCount(int32_t sequence) const;
+  int32_t QueryCount(int32_t sequence) const {
+    return options.q_lens.empty() ? q.tokens : options.q_lens[sequence];
+  }
   // Its valid rows of k and v, and its Lk, which with a cache is the length after appending those.
-  int32_t KeyCount(int32_t sequence) const;
+  int32_t KeyCount(int32_t sequence) const {
+    if (!options.kv_lens.empty()) return options.kv_lens[sequence];
+    return options.q_lens.empty() || k.tokens == 0 ? k.tokens : options.q_lens[sequence];
+  }
   int32_t ContextLength(int32_t sequence) const;
 
-  // In order, leaving out sequences with neither queries nor a cache.
-  void ForEachSequence(absl::FunctionRef<void(const RequestSequence&)> visit) const;
+  // In order, leaving out sequences with neither queries nor a cache. A step makes a dozen such
+  // passes, so they are inline.
+  void ForEachSequence(auto visit) const {
+    if (q.tokens == 0 && caches == nullptr) return;
+    RequestSequence sequence{.mask = masks.empty() ? kNoMask : 0};
+    for (; sequence.index < sequence_count; ++sequence.index) {
+      if (options.layout == Layout::kPacked) {
+        sequence.queries.first += sequence.queries.count;
+        sequence.keys.first += sequence.keys.count;
+      } else {
+        sequence.queries.batch = sequence.index;
+        sequence.keys.batch = shares_keys() ? 0 : sequence.index;
+      }
+      sequence.queries.count = QueryCount(sequence.index);
+      sequence.keys.count = KeyCount(sequence.index);
+      if (!mask_indices.empty()) sequence.mask = mask_indices[sequence.index];
+      if (caches != nullptr) sequence.cache = &caches->uses()[sequence.index];
+      if (sequence.queries.count > 0 || caches != nullptr) visit(std::as_const(sequence));
+    }
+  }
   // Also leaving out those whose caches are elsewhere.
-  void ForEachSequenceOn(const Device& device,
-                         absl::FunctionRef<void(const RequestSequence&)> visit) const;
+  void ForEachSequenceOn(const Device& device, auto visit) const {
+    ForEachSequence([&](const RequestSequence& sequence) {
+      if (sequence.cache == nullptr || &sequence.cache->device() == &device) visit(sequence);
+    });
+  }
 
   // For each sequence, or empty if none is needed.
   std::vector<CacheSnapshot> ListSnapshots() const;

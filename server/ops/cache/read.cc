@@ -76,6 +76,7 @@ absl::StatusOr<engine::Operation> MakeRead(const ReadHeader& header, store::Cach
     const store::KeyLayer& layer = problem.caches->uses().front().old_keys();
     const store::KeyFormat& shape = layer.format;
     ABSL_ASSIGN_OR_RETURN(problem.positions, CheckPositions(header, layer));
+    problem.caches->LimitReading(problem.positions);
     problem.k = problem.v = {.dtype = shape.dtype,
                              .tokens = problem.positions.size(),
                              .heads = shape.heads,

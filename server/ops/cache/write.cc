@@ -133,6 +133,7 @@ absl::StatusOr<engine::Operation> MakeWrite(const WriteHeader& header, const Lim
   } else {
     return Invalid("a write needs either both k and v, or state");
   }
+  problem.caches->LimitReading({});
   engine::Operation operation = {.batch_key = {"write"}};
   RequestWork<ValidWrite>::AddTo(operation, std::move(problem), PlanWrites);
   return operation;

@@ -2,7 +2,6 @@
 #define ATTND_SERVER_OPS_COMMON_COPY_LIST_H_
 
 #include <array>
-#include <memory>
 #include <utility>
 #include <vector>
 
@@ -13,8 +12,8 @@
 
 namespace attnd::ops {
 
-// A batch's way to the pool: where its pages lie, which pins them until it ends, and one launch of
-// the store kernel. A dry run comes before a call has its pages, and so names none.
+// A batch's way to the pool: where the pages lie that its calls have pinned, and one launch of the
+// store kernel. A dry run comes before a call has its pages, and so names none.
 class CopyList {
  public:
   // Keys and then values in a batch's memory, each as [tokens, heads, pitch].
@@ -23,17 +22,18 @@ class CopyList {
   explicit CopyList(engine::PlanBuilder& builder) : builder_(&builder) {}
 
   // Null for no page, and in a dry run.
-  std::byte* Address(const store::PageRef& page) {
-    return builder_->dry_run() ? nullptr : pins().Address(page);
+  std::byte* Address(const store::PageRef& page) const {
+    if (builder_->dry_run() || !page) return nullptr;
+    return &page.pool().device().cache_memory()[page.unit() * kPoolUnit];
   }
   // Appends the layer's page table.
   void AddTable(const store::KeyLayer& layer, std::vector<int32_t>& tables) {
     if (builder_->dry_run() || !layer.last) return;
     if (layer.earlier != nullptr) {
-      const std::span<const int32_t> earlier = pins().Table(*layer.earlier);
+      const std::span<const int32_t> earlier = layer.earlier->table;
       tables.insert(tables.end(), earlier.begin(), earlier.end());
     }
-    tables.push_back(pins().Unit(layer.last));
+    tables.push_back(layer.last.unit());
   }
 
   // Writes the tokens that `use` takes in, and fills a page that replaces a shared one.
@@ -42,7 +42,7 @@ class CopyList {
     if (use.stored || use.keys().length == old.length) return;
     problem_.appends.push_back({TokensOf(use.keys(), {old.length, use.keys().length}, rows)});
     if (use.owns_last_page || !old.last || old.length % kPageTokens == 0) return;
-    problem_.appends.back().copy_from = builder_->dry_run() ? 0 : pins().Unit(old.last);
+    problem_.appends.back().copy_from = builder_->dry_run() ? 0 : old.last.unit();
   }
   void Gather(const store::KeyLayer& layer, KeyRange positions, Rows rows) {
     problem_.reads.push_back(TokensOf(layer, positions, rows));
@@ -63,21 +63,16 @@ class CopyList {
   void AddLaunch() { builder_->AddLaunches(std::move(plan_), workspace_); }
 
  private:
-  store::Pins& pins() {
-    if (pins_ == nullptr) builder_->Hold(pins_ = std::make_shared<store::Pins>());
-    return *pins_;
-  }
   StoreProblem::Tokens TokensOf(const store::KeyLayer& layer, KeyRange positions, Rows rows) {
     std::vector<int32_t> pages;
     for (int32_t i = 0; !builder_->dry_run() && i < positions.pages(); ++i) {
-      pages.push_back(pins().Unit(layer.PageOf(positions.begin + i * kPageTokens)));
+      pages.push_back(layer.PageOf(positions.begin + i * kPageTokens).unit());
     }
     return {layer.format.layout(), positions, std::move(pages),
             layer.format.dtype,    rows[0],   rows[1]};
   }
 
   engine::PlanBuilder* builder_;
-  std::shared_ptr<store::Pins> pins_;
   StoreProblem problem_;
   KernelPlan plan_;
   std::byte* workspace_ = nullptr;

@@ -72,14 +72,15 @@ int64_t TokenTensor::Offset(int64_t batch, int64_t token, int64_t head) const {
 }
 
 StridedCopy TokenTensor::Rows(const TokenRange& range, int32_t buffer, int64_t pitch) const {
+  const int64_t bytes = head_bytes();
   return {.runs = int64_t{range.count} * heads,
-          .run_bytes = head_bytes(),
+          .run_bytes = bytes,
           .pitch = pitch,
           .buffer = buffer,
           .group_size = heads,
           .host_offset = Offset(range.batch, range.first, 0),
-          .group_stride = Offset(0, 1, 0) - start,
-          .run_stride = Offset(0, 0, 1) - start};
+          .group_stride = layout == Layout::kBhld ? bytes : heads * bytes,
+          .run_stride = layout == Layout::kBhld ? tokens * bytes : bytes};
 }
 
 void TokenTensor::ReadHead(ByteSource& payload, const TokenRange& range, int32_t head,

@@ -1,0 +1,384 @@
+#include "server/store/pager.h"
+
+#include <algorithm>
+#include <ranges>
+#include <utility>
+
+#include "absl/log/absl_log.h"
+#include "absl/strings/str_cat.h"
+#include "server/base/errors.h"
+
+namespace attnd::store {
+namespace {
+
+// Each move blocks a thread. Several at once keep PCIe busy both ways, and overlap a disk's reads
+// with checksums and DMA. The limits leave a thread for a load from the host whatever the disk
+// does.
+constexpr int kPagerThreads = 8;
+constexpr int kMaxEvictions = 2;
+constexpr int kMaxSlowLoads = 5;
+constexpr int kMaxLoadsForOne = 4;
+// Evictions run this many moves ahead of loads.
+constexpr int64_t kMovesAhead = 4;
+// Some milliseconds of a busy device.
+constexpr int kMaxPassed = 256;
+
+// Kept free where pages can spill, so that a step whose old pages are there finds room for new
+// ones.
+int64_t ReserveOf(int64_t capacity) { return std::min(capacity / 32, int64_t{256} << 20); }
+
+double SecondsSince(std::chrono::steady_clock::time_point start) {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+}  // namespace
+
+int64_t Pager::MoveBytes(int64_t capacity) { return std::min(capacity / 8, int64_t{8} << 20); }
+
+Pager::Pager(std::mutex& mutex, Placement& placement, PageCopier& copier, std::string device)
+    : mutex_(&mutex),
+      placement_(&placement),
+      copier_(&copier),
+      device_(std::move(device)),
+      capacity_(placement.usage(Tier::kDevice).bytes),
+      move_bytes_(MoveBytes(capacity_)) {}
+
+Pager::~Pager() {
+  Lock lock(*mutex_);
+  stopping_ = true;
+  DropPrefetches();
+  work_.notify_all();
+  lock.unlock();
+  threads_.clear();
+}
+
+bool Pager::TryPin(const PageSet& set) {
+  const bool passes = cramped_ != nullptr && evictions_ == 0 && !compacting_;
+  if (passes && starved_ == nullptr && ++cramped_->passed > kMaxPassed) starved_ = cramped_;
+  const int64_t free = placement_->free_bytes();
+  if (starved_ != nullptr || !placement_->TryPin(set)) return false;
+  ++counts_.hits;
+  const int64_t left = placement_->free_bytes();
+  if (left < free && left + leaving_ < ReserveOf(capacity_) / 2 &&
+      placement_->CanSpill(free - left)) {
+    Wake();
+  }
+  return true;
+}
+
+void Pager::Wait(const PageSet& set, Done done) {
+  ++counts_.misses;
+  calls_.push_back({&set, std::move(done), std::chrono::steady_clock::now()});
+  calls_.back().id = ++last_id_;
+  spill_error_ = absl::OkStatus();
+  Wake();
+}
+
+bool Pager::StopWaiting(const PageSet& set) {
+  const auto call = std::ranges::find(calls_, &set, &Waiter::set);
+  if (call == calls_.end()) return false;
+  StopGathering(*call);
+  counts_.wait_seconds += SecondsSince(call->since);
+  calls_.erase(call);
+  Wake();
+  return true;
+}
+
+void Pager::Prefetch(const PageSet& set) {
+  const auto waits_for_room = [](const Waiter& call) { return call.bytes > 0 && !call.gathering; };
+  if (placement_->AreReady(set) || std::ranges::any_of(calls_, waits_for_room)) return;
+  Waiter prefetch = {.id = ++last_id_};
+  Collect(prefetch, set);
+  if (claimed_ + prefetch.bytes > capacity_) return;
+  StartGathering(prefetches_.emplace_back(std::move(prefetch)));
+  Wake();
+}
+
+void Pager::NoteRoom() {
+  ++changes_;
+  if (lacks_room_) Wake();
+}
+
+PageCopy Pager::BeginReading(Page& page, Lock& lock) {
+  moved_.wait(lock, [&] { return !page.moving; });
+  ++page.readers;
+  ++readers_;
+  return Placement::CopyOf(page);
+}
+
+void Pager::EndReading(Page& page) {
+  --page.readers;
+  --readers_;
+  ++changes_;
+  if (!calls_.empty() || !prefetches_.empty()) work_.notify_one();
+}
+
+void Pager::Wake() {
+  while (!stopping_ && std::ssize(threads_) < kPagerThreads) {
+    threads_.emplace_back([this] { Work(); });
+  }
+  work_.notify_one();
+}
+
+absl::Status Pager::TooLarge(int64_t bytes) const {
+  return Invalid("the call needs ", bytes, " bytes of pages on ", device_,
+                 " at once, past the limit of ", capacity_,
+                 " (--cache-memory); step fewer caches together, or keep a layer shorter");
+}
+
+void Pager::Work() {
+  Lock lock(*mutex_);
+  while (!stopping_) {
+    Admit();
+    if (!Answer(lock) && !Evict(lock) && !Load(lock) && !Compact(lock) && !GiveWay()) {
+      work_.wait(lock);
+    }
+  }
+}
+
+// Oldest first. A younger call passes one that must wait only in room which that one can spare.
+void Pager::Admit() {
+  std::optional<int64_t> spare;
+  for (Waiter& call : calls_) {
+    if (call.bytes == 0) Collect(call, *call.set);
+    if (call.bytes > capacity_) {
+      call.error = TooLarge(call.bytes);
+      continue;
+    }
+    if (!call.gathering && starved_ == nullptr && call.bytes <= spare.value_or(capacity_)) {
+      if (claimed_ + call.bytes > capacity_) DropPrefetches();
+      if (claimed_ + call.bytes <= capacity_) StartGathering(call);
+    }
+    if (call.gathering && spare) *spare -= call.bytes;
+    if (!call.gathering && !spare) spare = capacity_ - call.bytes;
+  }
+}
+
+void Pager::Collect(Waiter& waiter, const PageSet& set) {
+  waiter.pages = placement_->Distinct(set);
+  for (const Page* page : waiter.pages) waiter.bytes += page->size;
+}
+
+void Pager::StartGathering(Waiter& waiter) {
+  waiter.gathering = true;
+  claimed_ += waiter.bytes;
+  for (Page* page : waiter.pages) {
+    Placement::Hold(*page);
+    if (!page->is_ready()) waiter.missing.push_back(page);
+  }
+}
+
+void Pager::StopGathering(Waiter& waiter) {
+  if (cramped_ == &waiter) cramped_ = nullptr;
+  if (starved_ == &waiter) starved_ = nullptr;
+  if (!std::exchange(waiter.gathering, false)) return;
+  claimed_ -= waiter.bytes;
+  waiter.missing.clear();
+  waiter.arrived = 0;
+  for (Page* page : waiter.pages) placement_->Release(*page);
+  ++changes_;
+}
+
+void Pager::DropPrefetches() {
+  for (Waiter& prefetch : prefetches_) StopGathering(prefetch);
+  prefetches_.clear();
+}
+
+bool Pager::Answer(Lock& lock) {
+  const auto has_all = [](Waiter& waiter) {
+    while (waiter.arrived < waiter.missing.size() && waiter.missing[waiter.arrived]->is_ready()) {
+      ++waiter.arrived;
+    }
+    return waiter.gathering && waiter.arrived == waiter.missing.size();
+  };
+  const size_t prefetched = prefetches_.remove_if([&](Waiter& prefetch) {
+    if (has_all(prefetch) || !prefetch.error.ok()) StopGathering(prefetch);
+    return !prefetch.gathering;
+  });
+  for (auto call = calls_.begin(); call != calls_.end(); ++call) {
+    if (call->error.ok() && !has_all(*call)) continue;
+    if (call->error.ok() && !placement_->TryPin(*call->set)) {
+      // One is being read, or a compaction is moving it or has lost it.
+      call->missing = call->pages;
+      call->arrived = 0;
+      continue;
+    }
+    StopGathering(*call);
+    counts_.wait_seconds += SecondsSince(call->since);
+    Done done = std::move(call->done);
+    absl::Status status = std::move(call->error);
+    calls_.erase(call);
+    lock.unlock();
+    std::exchange(done, nullptr)(std::move(status));
+    lock.lock();
+    return true;
+  }
+  return prefetched > 0;
+}
+
+int64_t Pager::RoomNeededSoon() const {
+  int64_t bytes = 0;
+  for (const Waiters* waiters : {&calls_, &prefetches_}) {
+    for (const Waiter& waiter : *waiters) {
+      for (const Page* page : waiter.missing | std::views::drop(waiter.arrived)) {
+        if (!page->on_device()) bytes += page->size;
+        if (bytes > kMovesAhead * move_bytes_) return bytes;
+      }
+    }
+  }
+  return bytes;
+}
+
+bool Pager::Evict(Lock& lock) {
+  if (evictions_ == kMaxEvictions) return false;
+  const int64_t needed = RoomNeededSoon();
+  const int64_t free = placement_->free_bytes();
+  const int64_t reserve = ReserveOf(capacity_);
+  const bool keeps_reserve = spill_error_.ok() && placement_->CanSpill(reserve);
+  const int64_t wanted = needed + (keeps_reserve ? reserve : 0) - free - leaving_;
+  if (wanted <= (needed > 0 ? 0 : reserve / 2)) return false;
+  Move move = placement_->PlanEviction(wanted, move_bytes_, spill_error_.ok(), evictions_ == 0);
+  if (move.empty()) {
+    if (placement_->free_bytes() > free) ++changes_;
+    return false;
+  }
+  ++evictions_;
+  leaving_ += move.bytes;
+  const absl::Status status = Execute(move, lock);
+  --evictions_;
+  leaving_ -= move.bytes;
+  if (status.ok()) {
+    if (move.origin() == Tier::kDevice) counts_.spilled_bytes += move.bytes;
+  } else {
+    ABSL_LOG_EVERY_N_SEC(ERROR, 10) << "pages cannot leave " << device_ << ": " << status.message();
+    spill_error_ = status;
+  }
+  return true;
+}
+
+bool Pager::PlanLoad(Waiter& waiter, Move& move) {
+  bool placed = false;
+  for (Page* page : waiter.missing | std::views::drop(waiter.arrived)) {
+    if (page->on_device() || page->moving) continue;
+    if (!page->blank) {
+      const Tier tier = Placement::NearestTier(*page);
+      if (move.empty() ? tier != Tier::kHost && slow_loads_ == kMaxSlowLoads
+                       : tier != move.origin() || !move.has_room_for(*page, move_bytes_)) {
+        break;
+      }
+    }
+    // While more room is coming, old pages leave some for other calls' new ones.
+    const int64_t kept = evictions_ > 0 && !page->blank ? ReserveOf(capacity_) / 2 : 0;
+    const bool is_enough = placement_->free_bytes() >= page->size + kept;
+    if (is_enough && placement_->PlanLoad(*page, move)) {
+      placed = true;
+      continue;
+    }
+    lacks_room_ = true;
+    if (cramped_ == nullptr && waiter.set != nullptr) cramped_ = &waiter;
+    if (is_enough && unfit_bytes_ == 0) unfit_bytes_ = page->size;
+    break;
+  }
+  return placed;
+}
+
+// Calls come before prefetches, and among each those with the fewest loads under way.
+bool Pager::Load(Lock& lock) {
+  lacks_room_ = false;
+  cramped_ = nullptr;
+  unfit_bytes_ = 0;
+  for (Waiters* waiters : {&calls_, &prefetches_}) {
+    for (int loads = 0; loads < kMaxLoadsForOne; ++loads) {
+      for (Waiter& waiter : *waiters) {
+        Move move;
+        if (waiter.loads != loads || !PlanLoad(waiter, move)) continue;
+        if (move.empty()) return true;
+        const uint64_t id = waiter.id;
+        const int slow = move.origin() == Tier::kHost ? 0 : 1;
+        ++waiter.loads;
+        slow_loads_ += slow;
+        const absl::Status status = Execute(move, lock);
+        slow_loads_ -= slow;
+        if (status.ok()) counts_.loaded_bytes += move.bytes;
+        // Any other waiter for these pages tries for itself, since it may not need the bad one.
+        if (const auto same = std::ranges::find(*waiters, id, &Waiter::id);
+            same != waiters->end()) {
+          --same->loads;
+          same->error.Update(status);
+        }
+        return true;
+      }
+    }
+  }
+  return false;
+}
+
+// The largest gap is the cheapest to grow. If pins are in its way, each gap is tried from the start
+// of the pool, and with no pins the first takes in all the others.
+bool Pager::Compact(Lock& lock) {
+  if (unfit_bytes_ == 0 || compacting_ || compaction_failed_at_ == changes_) return false;
+  compacting_ = true;
+  const int64_t wanted = unfit_bytes_;
+  const uint64_t changes = changes_;
+  ExtentAllocator& space = placement_->device();
+  placement_->MarkPinned();
+  Extent gap = space.AllocateBestFit(space.largest_free());
+  for (bool is_largest = true; gap.size > 0; is_largest = false) {
+    while (!stopping_) {
+      Move move = placement_->PlanCompaction(gap, wanted, move_bytes_);
+      if (move.empty()) break;
+      if (const absl::Status status = Execute(move, lock); !status.ok()) {
+        ABSL_LOG(ERROR) << "pages were lost while " << device_ << " was compacted: " << status;
+      }
+      placement_->MarkPinned();
+    }
+    space.Free(gap);
+    if (gap.size >= wanted) break;
+    gap = space.AllocateWhole(is_largest ? 0 : gap.end(), capacity_);
+  }
+  if (gap.size == 0) compaction_failed_at_ = changes;
+  compacting_ = false;
+  return true;
+}
+
+// When nothing that is under way can make room, a call first has the pool to itself, and then
+// fails.
+bool Pager::GiveWay() {
+  if (!lacks_room_ || moves_ > 0) return false;
+  const bool is_hopeless = !placement_->has_pins() && readers_ == 0;
+  if (!prefetches_.empty() && (cramped_ != nullptr || is_hopeless)) {
+    DropPrefetches();
+    return true;
+  }
+  if (cramped_ == nullptr || !is_hopeless) return false;
+  if (std::ranges::count(calls_, true, &Waiter::gathering) > 1) {
+    Waiter& youngest = *std::ranges::find(calls_ | std::views::reverse, true, &Waiter::gathering);
+    StopGathering(youngest);
+    youngest.bytes = capacity_;
+    return true;
+  }
+  cramped_->error =
+      spill_error_.ok()
+          ? absl::ResourceExhaustedError(absl::StrCat(
+                "the call's pages find no room on ", device_,
+                ", as every tier is full (--cache-memory, --spill-memory, --spill-disk); close or "
+                "truncate a cache"))
+          : spill_error_;
+  return true;
+}
+
+absl::Status Pager::Execute(Move& move, Lock& lock) {
+  ++moves_;
+  // There may be more to do.
+  work_.notify_one();
+  lock.unlock();
+  const absl::Status status = copier_->Execute(move);
+  lock.lock();
+  --moves_;
+  placement_->Finish(move, status.ok());
+  if (move.origin() != move.target()) ++changes_;
+  moved_.notify_all();
+  return status;
+}
+
+}  // namespace attnd::store

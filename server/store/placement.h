@@ -1,0 +1,138 @@
+#ifndef ATTND_SERVER_STORE_PLACEMENT_H_
+#define ATTND_SERVER_STORE_PLACEMENT_H_
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <iterator>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "server/device/extent_allocator.h"
+#include "server/store/page.h"
+#include "server/store/pool_usage.h"
+
+namespace attnd::store {
+
+// One copy of a page, for use without the pool's lock.
+struct PageCopy {
+  Place place;
+  // If the place is in one. Its extent is then the page's bytes, without their padding.
+  std::shared_ptr<const PageSource> source;
+  // Page::size.
+  int64_t size = 0;
+};
+
+// Pages that go from one tier to one tier, all at once.
+struct Move {
+  // Bounds the time that planning one takes under the lock.
+  static constexpr int kMaxPages = 1024;
+
+  bool empty() const { return pages.empty(); }
+  bool has_room_for(const Page& page, int64_t max_bytes) const {
+    return empty() || (bytes + page.size <= max_bytes && std::ssize(pages) < kMaxPages);
+  }
+  Tier origin() const { return from.front().place.tier; }
+  Tier target() const { return to.front().tier; }
+
+  std::vector<Page*> pages;
+  std::vector<PageCopy> from;
+  std::vector<Place> to;
+  int64_t bytes = 0;
+};
+
+// Knows where each page of a pool lies and which were used last, and plans moves. It touches no
+// page's bytes. Not thread-safe, but for has_absent_pages.
+class Placement {
+ public:
+  Placement(int64_t device_bytes, int64_t host_bytes, int64_t disk_bytes);
+
+  TierUsage usage(Tier tier) const;
+  int64_t free_bytes() const { return device_.free_bytes(); }
+  bool has_pins() const { return !pinned_.empty(); }
+  bool has_absent_pages() const { return absent_.load(std::memory_order_relaxed) > 0; }
+  // The quickest to read. It has no extents if the page is blank or lost.
+  static PageCopy CopyOf(const Page& page);
+  static Tier NearestTier(const Page& page);
+
+  void AddAbsent(int64_t pages) { absent_ += pages; }
+  void SetSource(Page& page, SourcePlace place);
+  // Frees the page if it is dead and nothing needs it.
+  void Reap(Page& page);
+
+  // Whether all of them are on the device and stand still.
+  bool AreReady(const PageSet& set);
+  // All or none. It first gives blank pages room, if there is some.
+  bool TryPin(const PageSet& set);
+  void Unpin(const PageSet& set);
+  // Each once.
+  std::vector<Page*> Distinct(const PageSet& set);
+  static void Hold(Page& page);
+  void Release(Page& page) { Release(page, by_use_); }
+  // Ends its holds. Its pages are then as old as it was.
+  void Dissolve(const PageList& list);
+
+  // Gives a page that is held room on the device, if there is some in one piece. Unless it is
+  // blank, `move` then brings it there.
+  bool PlanLoad(Page& page, Move& move);
+  // Frees about `wanted` bytes of the device, least recently used first. Pages that lie elsewhere
+  // too go at once. The move takes others, or else makes room for them on the host. Unless it
+  // `is_alone`, it counts on the other moves to make that possible, and passes no tier.
+  Move PlanEviction(int64_t wanted, int64_t max_bytes, bool may_copy, bool is_alone);
+  // Whether a move of at least this much could find room.
+  bool CanSpill(int64_t bytes) const;
+
+  // To compact the device, take a gap from device(), grow it with these, and give it back.
+  ExtentAllocator& device() { return device_; }
+  // Needed again after any pin.
+  void MarkPinned();
+  // Moves pages from the gap's end into other gaps, or else to its start. Empty once the gap has
+  // `wanted` bytes, or ends at a page that cannot move.
+  Move PlanCompaction(Extent& gap, int64_t wanted, int64_t max_bytes);
+
+  // Ends a move that was planned here.
+  void Finish(Move& move, bool succeeded);
+
+ private:
+  struct Spill {
+    explicit Spill(int64_t bytes) : space(bytes) {}
+
+    ExtentAllocator space;
+    // Pages that lie only here, and those that do not, each oldest first.
+    Link sole;
+    Link spare;
+    int64_t spare_bytes = 0;
+  };
+
+  Spill& spill(Tier tier) { return spills_[tier == Tier::kHost ? 0 : 1]; }
+  const Spill& spill(Tier tier) const { return spills_[tier == Tier::kHost ? 0 : 1]; }
+
+  bool IsReady(const PageList& list);
+  void Release(Page& page, Link& next_used);
+  bool PutOnDevice(Page& page);
+  void TakeOffDevice(Page& page);
+  // A change to whether a page's spilled copy is spare goes between these two.
+  void UnlistSpilled(Page& page);
+  void ListSpilled(Page& page);
+  void DropSpilled(Page& page);
+  void Free(Place& place);
+  bool PlanSpill(Page& page, Tier tier, Move& move);
+  Move PlanDemotion(int64_t max_bytes);
+
+  ExtentAllocator device_;
+  absl::flat_hash_map<int64_t, Page*> by_offset_;
+  std::array<Spill, 2> spills_;
+  // What is on the device and has no hold, least recently used first. The stranded pages are older
+  // still, but found no room to spill, and are kept apart so that no search passes them again.
+  Link stranded_;
+  Link by_use_;
+  Link pinned_;
+  int64_t compactions_ = 0;
+  uint64_t stamp_ = 0;
+  // Pages that are neither blank nor on the device.
+  std::atomic<int64_t> absent_ = 0;
+};
+
+}  // namespace attnd::store
+
+#endif  // ATTND_SERVER_STORE_PLACEMENT_H_
