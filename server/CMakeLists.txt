@@ -12,9 +12,13 @@ add_library(attnd_tcmalloc INTERFACE)
 target_include_directories(attnd_tcmalloc SYSTEM INTERFACE ${ATTND_TCMALLOC_HEADERS})
 target_link_libraries(attnd_tcmalloc INTERFACE ${ATTND_TCMALLOC})
 
-add_executable(attnd allocator.cc flags.cc main.cc sizing.cc)
-target_compile_definitions(attnd PRIVATE ATTND_VERSION="${PROJECT_VERSION}")
-# Nothing here is hot, and CLI11 is slow to optimise.
-target_compile_options(attnd PRIVATE -O0)
-target_link_libraries(attnd PRIVATE attnd_device attnd_rpc attnd_tcmalloc
-  absl::absl_log absl::log_globals absl::log_initialize CLI11::CLI11)
+# CLI11 is slow to optimise. This is linked after attnd_rpc, or its unoptimised copies of the
+# standard library's functions would be the ones that requests use.
+add_library(attnd_flags STATIC flags.cc)
+target_compile_definitions(attnd_flags PRIVATE ATTND_VERSION="${PROJECT_VERSION}")
+target_compile_options(attnd_flags PRIVATE -O0)
+target_link_libraries(attnd_flags PRIVATE attnd_base CLI11::CLI11)
+
+add_executable(attnd allocator.cc main.cc sizing.cc)
+target_link_libraries(attnd PRIVATE attnd_device attnd_rpc attnd_flags attnd_tcmalloc
+  absl::absl_log absl::log_globals absl::log_initialize)

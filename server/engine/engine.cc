@@ -182,8 +182,9 @@ void Engine::OnPinned(const Job* waiting, absl::Status status) {
   status.Update(job->StillWanted(clock_()));
   status.Update(fault_);
   if (status.ok()) return Enqueue(std::move(job), /*is_pinned=*/true);
-  background_.Push(
-      [this, job = std::move(job), status = std::move(status)] { Complete(*job, status); });
+  background_.Push([this, job = std::move(job), status = std::move(status)]() mutable {
+    Complete(*job, std::move(status));
+  });
 }
 
 bool Engine::StopWaitingToPin(Job& job) {

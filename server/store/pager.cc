@@ -372,7 +372,7 @@ absl::Status Pager::Execute(Move& move, Lock& lock) {
   // There may be more to do.
   work_.notify_one();
   lock.unlock();
-  const absl::Status status = copier_->Execute(move);
+  absl::Status status = copier_->Execute(move);
   lock.lock();
   --moves_;
   placement_->Finish(move, status.ok());

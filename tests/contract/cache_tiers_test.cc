@@ -38,9 +38,9 @@ TEST_P(CacheContract, AContextLargerThanThePoolGivesTheSameBitsALayerAtATime) {
 
 TEST_P(CacheContract, AStepIsRefusedOnlyWhenEveryTierIsFull) {
   Serve(4, kNarrow, {.memory = 4, .disk = 7});
-  std::vector<Mirrored> caches;
   // Three pages' room is kept for changing places.
-  for (int i = 0; i < 6; ++i) caches.push_back(Open(128));
+  std::vector<Mirrored> caches(6);
+  for (Mirrored& cache : caches) cache = Open(128);
   EXPECT_TRUE(FailsWith(Step({caches.data()}, Draw(1)).status(),
                         absl::StatusCode::kResourceExhausted,
                         {"--cache-memory", "--spill-memory", "--spill-disk"}));
@@ -67,11 +67,12 @@ TEST_P(CacheContract, ACallNeedsRoomOnlyForThePagesThatItTouches) {
 
 TEST_P(CacheContract, CallsThatEachNeedMostOfThePoolAllFinish) {
   Serve(5, kNarrow, {.memory = 6, .disk = 32});
-  std::vector<Mirrored> caches;
-  for (int i = 0; i < 4; ++i) caches.push_back(Open(250));
+  std::vector<Mirrored> caches(4);
+  for (Mirrored& cache : caches) cache = Open(250);
   for (int round = 0; round < 8; ++round) {
     const Request step = Draw(1);
     std::vector<RawCall<v1::AttentionReply>> calls;
+    calls.reserve(caches.size());
     for (const Mirrored& cache : caches) calls.push_back(raw().Start(On({cache.cache}, step)));
     for (size_t i = 0; i < calls.size(); ++i) {
       caches[i].host.Append(step);

@@ -392,8 +392,8 @@ TEST_F(Pages, OfAllSizesKeepTheirBytesAmongGreedyCallers) {
     }
   };
   {
-    std::vector<std::jthread> callers;
-    for (uint32_t seed = 1; seed <= 4; ++seed) callers.emplace_back(call, seed);
+    std::vector<std::jthread> callers(4);
+    for (uint32_t seed = 0; std::jthread& caller : callers) caller = std::jthread(call, ++seed);
   }
   EXPECT_GT(pool->usage().paging.misses, 300);
 }
