@@ -90,6 +90,21 @@ TEST_F(Paging, ACallThatWaitsEndsWithAFault) {
   EXPECT_THAT(waiting.outcome.get(), FailsWith(absl::StatusCode::kUnavailable, "has hung"));
 }
 
+TEST_F(Paging, ACallOnTwoDevicesWaitsForItsPagesOnEachInTurn) {
+  Start(1, 4 << 20, /*device_count=*/2);
+  AttentionHeader header = SelfAttention(2, 1, 4);
+  header.options = {.q_lens = {1, 1}, .kv_lens = {1, 1}, .verify = true};
+  header.caches = {.ids = OpenSaved(1), .changes = {1, 1}};
+  header.caches->ids += OpenSaved(1);
+  Pending waiting = Send(MakeAttention(std::move(header), limits, &backend->caches).value());
+  sources[1]->Open();
+  ASSERT_TRUE(Soon([&] { return sources[0]->reads > 0; }));
+  EXPECT_EQ(fakes[0]->uploads() + fakes[1]->uploads(), 1);
+  sources[0]->Open();
+  EXPECT_TRUE(waiting.outcome.get().value().verification.value().passed);
+  for (const store::PoolUsage& pool : backend->caches.Usage()) EXPECT_EQ(pool.paging.misses, 1);
+}
+
 TEST_F(Paging, DamageFailsOnlyTheCallThatNeedsThePage) {
   Start(1);
   const std::string id = OpenSaved(2);
