@@ -168,6 +168,27 @@ def test_of_many_large_uploads_on_one_connection_some_are_served():
         assert {each.code().name for each in calls} == {"OK", "RESOURCE_EXHAUSTED"}
 
 
+def test_a_connection_that_ran_out_of_room_has_its_next_upload_refused_unread():
+    with (
+        budgeted("128MiB") as server,
+        connect(server.address) as channel,
+        contextlib.ExitStack() as stack,
+    ):
+        paused = pause(stack, server, UNARY, [bytes(61 * MIB)], 60 * MIB)
+        eventually(lambda: in_flight(server) == 60 * MIB)
+        request = attention(keys=5 * MIB)
+        first, second = (call(channel, "Attention", request)[1] for _ in range(2))
+        assert first.code().name == second.code().name == "RESOURCE_EXHAUSTED"
+        assert "unfinished messages" in first.details()
+        assert "no room for another upload" in second.details()
+        assert status(channel, "Info") == "OK"
+        assert is_served(server, 100_000)
+        assert not paused.done()
+        stack.close()
+        eventually(lambda: in_flight(server) == 0)
+        assert status(channel, "Attention", request) == "OK"
+
+
 def test_a_message_that_can_never_fit_a_small_budget_is_told_so():
     with budgeted("1MiB") as server, connect(server.address) as channel:
         refusal = call(channel, "Attention", attention(keys=MIB))[1]

@@ -3,3 +3,4 @@ attnd_add_test(service_test
           chunked_test.cc device_fault_test.cc large_test.cc operation_input_test.cc queue_test.cc
           server_test.cc steps_test.cc
   LIBRARIES attnd_test_support)
+attnd_add_test(connection_test SOURCES connection_test.cc LIBRARIES attnd_rpc)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "server/rpc/net/grpc_support.h"
@@ -17,8 +18,12 @@ constexpr int64_t kStalledBytes = 2 * kChargeUnit;
 constexpr absl::Duration kPauseTime = absl::Seconds(1);
 // Even on a busy server, gRPC delivers a call this soon after its first bytes.
 constexpr absl::Duration kClaimTime = absl::Milliseconds(500);
-// Bounds the exemption in Refuse, as an exempt upload may be charged less than it has sent.
-constexpr absl::Duration kMaxExemptTime = absl::Seconds(5);
+// A connection that runs out of room with more than this pending is crowded, for so long.
+constexpr int64_t kCrowdBytes = 2 << 20;
+constexpr absl::Duration kCrowdedTime = absl::Seconds(5);
+// A refused call still sends its first window, so a caller that tries again at once would take as
+// much of the network and the processors as one that is being served.
+constexpr absl::Duration kBackOffTime = absl::Milliseconds(250);
 // How long a peer goes on sending a call that has ended.
 constexpr absl::Duration kDiscardTime = absl::Seconds(2);
 
@@ -42,6 +47,7 @@ void Connection::Add(OpenCall& call) {
 void Connection::Remove(OpenCall& call) {
   const std::scoped_lock lock(mutex_);
   calls_.erase(&call);
+  Assure(call, false);
   if (!calls_.empty()) return;
   quiet_ = absl::ZeroDuration();
   SetPending(0);
@@ -59,8 +65,36 @@ void Connection::CountRead(int64_t bytes) {
   if (const absl::Status charged = Charge(); !charged.ok()) Refuse(charged);
 }
 
-void Connection::CountMessage(int64_t bytes) {
+absl::Duration Connection::TakeReadDelay() {
+  return backs_off_.exchange(false) ? kBackOffTime : absl::ZeroDuration();
+}
+
+absl::Status Connection::BeginRequest(OpenCall& call, Wait wait) {
   const std::scoped_lock lock(mutex_);
+  if (wait == Wait::kRequest && crowded_for_ > absl::ZeroDuration()) {
+    // What refused calls have sent would else fill the budget.
+    const int64_t receivers = std::ranges::count_if(
+        calls_, [&](const OpenCall* other) { return other != &call && other->receives(); });
+    pending_ = std::min(pending_, reserved_ + receivers * kMessageBytes);
+    Assure(call, true);
+    const bool fits = Charge().ok();
+    Assure(call, fits);
+    SetPending(pending_);
+    call.refused_ = !fits;
+    backs_off_ = std::ranges::all_of(calls_, [](const OpenCall* each) { return each->refused_; });
+    if (!fits) {
+      return absl::ResourceExhaustedError(
+          "there is no room for another upload (--max-in-flight-bytes); try again later");
+    }
+  }
+  call.Await(wait);
+  return absl::OkStatus();
+}
+
+void Connection::CountMessage(OpenCall& call, int64_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  if (call.wait() != Wait::kPayload) call.Await(Wait::kNothing);
+  Assure(call, false);
   SetPending(std::max<int64_t>(0, pending_ - WithFraming(bytes)));
 }
 
@@ -100,7 +134,12 @@ absl::Status Connection::EndUpload(OpenCall& call, bool complete) {
 
 void Connection::Sweep(absl::Duration elapsed) {
   const std::scoped_lock lock(mutex_);
-  for (OpenCall* call : calls_) CheckWait(*call, elapsed);
+  crowded_for_ -= elapsed;
+  for (OpenCall* call : calls_) {
+    CheckWait(*call, elapsed);
+    // Or slow uploads would lock others out with room that they do not use.
+    if (crowded_for_ <= absl::ZeroDuration()) Assure(*call, false);
+  }
   if (discarding()) SetPending(0);
   if (quiet_) *quiet_ += elapsed;
   unclaimed_ =
@@ -122,12 +161,14 @@ void Connection::Detach() {
 }
 
 absl::Status Connection::Charge() {
+  min_pending_ = std::min(min_pending_, pending_);
   const auto units = [&](int64_t bytes) {
     return std::max<int64_t>(0, bytes - reserved_) / kChargeUnit * kChargeUnit;
   };
   // After a failure, only bytes that stay pending for kPauseTime are assumed to be still buffered.
   const int64_t lasting = period_ >= kPauseTime ? min_pending_ : 0;
-  const engine::Arriving now = {units(pending_), aborted_ ? units(pending_) - units(lasting) : 0};
+  const int64_t bytes = std::max(units(pending_), assured_ * kMessageBytes);
+  const engine::Arriving now = {bytes, bytes - units(aborted_ ? lasting : pending_)};
   if (now == charged_ || admission_ == nullptr) return absl::OkStatus();
   absl::Status status = admission_->SetArriving(quota_, now, kMessageBytes);
   if (status.ok()) charged_ = now;
@@ -136,13 +177,16 @@ absl::Status Connection::Charge() {
 
 void Connection::SetPending(int64_t bytes) {
   pending_ = bytes;
-  min_pending_ = std::min(min_pending_, bytes);
   // What cannot be charged is refused at the next read or sweep.
   Charge().IgnoreError();
 }
 
 void Connection::Reserve(OpenCall& call, int64_t bytes) {
   reserved_ += bytes - std::exchange(call.upload_.reserved_bytes, bytes);
+}
+
+void Connection::Assure(OpenCall& call, bool assured) {
+  assured_ += int{assured} - int{std::exchange(call.assured_, assured)};
 }
 
 bool Connection::discarding() const { return calls_.empty() && quiet_ && *quiet_ < kDiscardTime; }
@@ -156,37 +200,51 @@ void Connection::End(OpenCall& call, const absl::Status& status) {
 
 // The bytes cannot be attributed to one call. Admitted calls that are making progress continue.
 void Connection::Refuse(const absl::Status& status) {
-  // Bytes that no call claims in time are for health checks or reflection, which are gRPC's own.
-  bool all_ended = !calls_.empty() || unclaimed_ >= kClaimTime;
-  if (all_ended && calls_.empty()) RunSoon(socket_.close);
-  // Uploads that share a connection grow together, and none would ever finish if all ended
-  // together.
-  const OpenCall* oldest = nullptr;
-  int64_t uploads = 0;
-  for (const OpenCall* call : calls_) {
-    if (call->wait() != Wait::kRequest || call->ended_) continue;
-    ++uploads;
-    if (oldest == nullptr || call->number_ < oldest->number_) oldest = call;
+  if (calls_.empty()) {
+    // Bytes that no call claims in time are for health checks or reflection, which are gRPC's own.
+    if (unclaimed_ < kClaimTime) return;
+    RunSoon(socket_.close);
   }
-  const bool exempts = uploads > 1 && oldest->waited_ < kMaxExemptTime;
+  AssureOldest();
   for (OpenCall* call : calls_) {
-    if (exempts && call == oldest) continue;
+    if (call->assured_) continue;
     const Wait wait = call->wait();
-    const absl::Duration waited =
-        call->wait_ == call->wait_at_last_sweep_ ? call->waited_ : absl::ZeroDuration();
-    const bool stuck = waited >= kPauseTime;
-    if (wait == Wait::kHeader && waited == absl::ZeroDuration()) {
-      // The header has most likely arrived, so admission decides. If not, a sweep ends the call.
-      all_ended = false;
-    } else if (wait == Wait::kRequest || wait == Wait::kHeader || wait == Wait::kNextStep ||
-               (wait == Wait::kPayload && stuck)) {
+    const bool stuck = call->wait_ == call->wait_at_last_sweep_ && call->waited_ >= kPauseTime;
+    if (wait == Wait::kRequest || wait == Wait::kSmallRequest || wait == Wait::kNextStep ||
+        (wait == Wait::kPayload && stuck)) {
       End(*call, status);
     } else if (call->is_stream_ && wait == Wait::kReader && stuck) {
       // Its last step has been made, so this must not look like a refusal.
       End(*call, absl::UnavailableError(status.message()));
     }
   }
-  if (all_ended) SetPending(std::min(pending_, reserved_ + (exempts ? pending_ / uploads : 0)));
+}
+
+// Of as many as there is room for. All other pending bytes stop counting.
+void Connection::AssureOldest() {
+  std::vector<OpenCall*> uploads;
+  for (OpenCall* call : calls_) {
+    const Wait wait = call->wait();
+    Assure(*call, false);
+    if (!call->ended_ && (wait == Wait::kRequest || wait == Wait::kNextStep))
+      uploads.push_back(call);
+  }
+  if (crowded_for_ <= absl::ZeroDuration()) {
+    if (pending_ - reserved_ <= kCrowdBytes) uploads.clear();
+    if (!uploads.empty()) crowded_for_ = kCrowdedTime;
+  }
+  std::ranges::sort(uploads, {}, [](const OpenCall* call) {
+    return std::pair(call->is_stream_.load(), call->number_);
+  });
+  // A stream may well be idle, so one is kept only if nothing else is.
+  while (uploads.size() > 1 && uploads.back()->is_stream_) uploads.pop_back();
+  for (OpenCall* call : uploads) Assure(*call, true);
+  for (;; uploads.pop_back()) {
+    pending_ = std::min(pending_, reserved_ + assured_ * kMessageBytes);
+    if (uploads.empty() || Charge().ok()) break;
+    Assure(*uploads.back(), false);
+  }
+  SetPending(pending_);
 }
 
 void Connection::CheckWait(OpenCall& call, absl::Duration elapsed) {
@@ -256,10 +314,8 @@ void Connection::BeginPeriod() {
   min_pending_ = pending_;
   period_ = absl::ZeroDuration();
   for (OpenCall* call : calls_) {
-    const Wait wait = call->wait();
-    const bool receives =
-        call->is_stream_ || call->waits() == 0 || (wait != Wait::kNothing && wait != Wait::kReader);
-    call->old_wait_ = receives ? std::optional(std::max<uint64_t>(call->waits(), 1)) : std::nullopt;
+    call->old_wait_ =
+        call->receives() ? std::optional(std::max<uint64_t>(call->waits(), 1)) : std::nullopt;
   }
 }
 

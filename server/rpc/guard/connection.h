@@ -1,6 +1,7 @@
 #ifndef ATTND_SERVER_RPC_GUARD_CONNECTION_H_
 #define ATTND_SERVER_RPC_GUARD_CONNECTION_H_
 
+#include <atomic>
 #include <cstdint>
 #include <mutex>
 #include <optional>
@@ -26,6 +27,10 @@ struct Timeouts {
 // from the socket, less the messages delivered. These pending bytes count as in flight. Bytes that
 // gRPC has discarded, of a call that ended early, look the same, and stop counting once no open
 // call can have sent them.
+//
+// Uploads of unknown size grow together, so if all went on when room ran out, none would finish.
+// The connection is then crowded for a while: an upload goes on, or begins, only if it can be
+// assured of room for the largest message.
 class Connection {
  public:
   Connection(Socket socket, engine::Admission& admission, Metrics& metrics, Timeouts timeouts);
@@ -39,7 +44,12 @@ class Connection {
 
   // If the budget has no room for them, ends the calls that they may belong to.
   void CountRead(int64_t bytes);
-  void CountMessage(int64_t bytes);
+  // How long the socket's next read should wait.
+  absl::Duration TakeReadDelay();
+  // Before the read of the message that begins a request. An error must end the call unread.
+  absl::Status BeginRequest(OpenCall& call, Wait wait);
+  // After every read, with 0 if it failed.
+  void CountMessage(OpenCall& call, int64_t bytes);
   // A call has failed, so gRPC may discard some of what it sent.
   void NoteAbort();
   // Before a call's job is submitted. False if it has been ended, and so must change nothing.
@@ -64,6 +74,8 @@ class Connection {
   void SetPending(int64_t bytes);
   static void End(OpenCall& call, const absl::Status& status);
   void Refuse(const absl::Status& status);
+  void AssureOldest();
+  void Assure(OpenCall& call, bool assured);
   void CheckWait(OpenCall& call, absl::Duration elapsed);
   void CheckPending(absl::Duration elapsed);
   void EndStalledMessages();
@@ -75,6 +87,8 @@ class Connection {
   Metrics* metrics_;
   const Timeouts timeouts_;
   engine::ConnectionQuota quota_;
+  // An upload has been refused, and there was no other call to delay.
+  std::atomic<bool> backs_off_ = false;
 
   mutable std::mutex mutex_;
   engine::Admission* admission_;
@@ -88,6 +102,9 @@ class Connection {
   engine::Arriving charged_;
   // The sum of the calls' reserved_bytes.
   int64_t reserved_ = 0;
+  // How many calls are assured of room, which they are only while this time is positive.
+  int64_t assured_ = 0;
+  absl::Duration crowded_for_;
   // The least that has been pending in a period, at whose end those bytes stop counting.
   int64_t min_pending_ = 0;
   absl::Duration period_;

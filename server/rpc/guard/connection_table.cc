@@ -23,12 +23,13 @@ std::shared_ptr<SocketObserver> ConnectionTable::Accept(Socket socket) {
   open_.emplace(id, connection);
   // The other half is for those that are closing.
   if (std::ssize(excess_) > kMaxExcessSockets / 2) EvictOldest();
+  const auto read_delay = [connection] { return connection->TakeReadDelay(); };
   const auto on_read = [connection](int64_t bytes) { connection->CountRead(bytes); };
   const auto on_closed = [connection, self = shared_from_this(), id] {
     connection->Detach();
     self->Remove(id);
   };
-  return std::make_shared<SocketObserver>(SocketObserver{on_read, on_closed});
+  return std::make_shared<SocketObserver>(SocketObserver{read_delay, on_read, on_closed});
 }
 
 std::shared_ptr<Connection> ConnectionTable::Find(uint64_t id) const {

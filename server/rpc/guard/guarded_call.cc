@@ -46,8 +46,13 @@ void GuardedCall::Start() {
   }
 }
 
+void GuardedCall::ReadFirst(Wait wait) {
+  const absl::Status room = context_.connection().BeginRequest(context_, wait);
+  room.ok() ? Read() : End(room);
+}
+
 void GuardedCall::OnReadDone(bool ok) {
-  context_.connection().CountMessage(static_cast<int64_t>(incoming_.Length()));
+  context_.connection().CountMessage(context_, static_cast<int64_t>(incoming_.Length()));
   OnRead(ok);
 }
 

@@ -54,6 +54,8 @@ class GuardedCall : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteB
 
   // OnRead follows, in which Parse takes the message.
   void Read() { StartRead(&incoming_); }
+  // The same for the message that begins a request, unless there is no room and the call ends.
+  void ReadFirst(Wait wait);
   virtual void OnRead(bool ok) = 0;
   absl::Status Parse(Message& message);
   grpc::ByteBuffer& incoming() { return incoming_; }

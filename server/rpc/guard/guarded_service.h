@@ -28,10 +28,12 @@ class GuardedService : public grpc::Service {
   // `make` returns a new call that has not been started.
   void AddStream(std::string_view method, std::function<GuardedCall*(const Arrival&)> make);
 
+  // `wait` is kRequest if a request can hold tensors.
   template <typename Request, typename Reply>
-  void AddUnary(std::string_view method, TypedUnaryCall<Request, Reply>::Handler handler) {
-    AddStream(method, [handler = std::move(handler)](const Arrival& arrival) {
-      return new TypedUnaryCall<Request, Reply>(arrival, handler);
+  void AddUnary(std::string_view method, TypedUnaryCall<Request, Reply>::Handler handler,
+                Wait wait = Wait::kSmallRequest) {
+    AddStream(method, [handler = std::move(handler), wait](const Arrival& arrival) {
+      return new TypedUnaryCall<Request, Reply>(arrival, handler, wait);
     });
   }
 

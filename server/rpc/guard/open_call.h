@@ -16,8 +16,8 @@ enum class Wait : uint8_t {
   kNothing,
   // A message of any size, which gRPC delivers only once it is complete.
   kRequest,
-  // The same, but usually small, and with a payload close behind.
-  kHeader,
+  // The same, but with no tensors in it.
+  kSmallRequest,
   // More of a payload that has been admitted.
   kPayload,
   // A stream's next call, which need not come soon.
@@ -49,6 +49,10 @@ class OpenCall {
 
   Wait wait() const { return static_cast<Wait>(wait_ & 0xff); }
   uint64_t waits() const { return wait_ >> 8; }
+  // Whether gRPC may be holding bytes for it.
+  bool receives() const {
+    return is_stream_ || waits() == 0 || (wait() != Wait::kNothing && wait() != Wait::kReader);
+  }
 
   // A Wait in the low byte, under a count of the waits so far.
   std::atomic<uint64_t> wait_ = 0;
@@ -62,6 +66,10 @@ class OpenCall {
   absl::Duration waited_;
   // Its place in the order of arrival.
   uint64_t number_ = 0;
+  // Whether room is set aside for the message that it waits for.
+  bool assured_ = false;
+  // Whether it was not even read, for lack of that room.
+  bool refused_ = false;
   // Which wait it was in when the Connection's period began, for as long as bytes from before may
   // be its own.
   std::optional<uint64_t> old_wait_;

@@ -28,11 +28,6 @@ class UnaryCall : public GuardedCall {
  private:
   virtual const Message& reply() const = 0;
 
-  void Begin() final {
-    context().Await(Wait::kRequest);
-    Read();
-  }
-
   void OnOutcome(const absl::StatusOr<Outcome>& outcome) final {
     if (outcome.ok()) encode_(job()->operation, *outcome);
     Answer(outcome.status());
@@ -47,19 +42,21 @@ class TypedUnaryCall final : public UnaryCall {
   using Handler = std::function<void(UnaryCall&, const Request&, Reply&)>;
 
   // `handler` must outlive the call.
-  TypedUnaryCall(const Arrival& arrival, const Handler& handler)
-      : UnaryCall(arrival), handler_(&handler) {}
+  TypedUnaryCall(const Arrival& arrival, const Handler& handler, Wait wait)
+      : UnaryCall(arrival), handler_(&handler), wait_(wait) {}
 
  private:
   const Message& reply() const override { return reply_; }
 
+  void Begin() override { ReadFirst(wait_); }
+
   void OnRead(bool ok) override {
-    context().Await(Wait::kNothing);
     const absl::Status parsed = ok ? Parse(request_) : NoRequest();
     parsed.ok() ? (*handler_)(*this, request_, reply_) : End(parsed);
   }
 
   const Handler* handler_;
+  const Wait wait_;
   Request request_;
   Reply reply_;
 };

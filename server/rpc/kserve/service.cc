@@ -15,10 +15,7 @@ class InferCall final : public GuardedCall {
   InferCall(const Arrival& arrival, bool is_stream) : GuardedCall(arrival), is_stream_(is_stream) {}
 
  private:
-  void Begin() override {
-    context().Await(is_stream_ ? Wait::kNextStep : Wait::kRequest);
-    Read();
-  }
+  void Begin() override { ReadFirst(is_stream_ ? Wait::kNextStep : Wait::kRequest); }
 
   void OnRead(bool ok) override {
     if (!ok && is_stream_) return Finish(grpc::Status::OK);

@@ -21,10 +21,7 @@ class ChunkedCall final : public GuardedCall {
   using GuardedCall::GuardedCall;
 
  private:
-  void Begin() override {
-    context().Await(Wait::kHeader);
-    Read();
-  }
+  void Begin() override { ReadFirst(Wait::kSmallRequest); }
 
   void OnRead(bool ok) override {
     absl::Status status = ok ? Accept() : CheckComplete();

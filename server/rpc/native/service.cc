@@ -14,12 +14,14 @@ namespace {
 template <typename Request, typename Reply>
 void AddOperation(GuardedService& service, std::string_view method) {
   service.AddUnary<Request, Reply>(
-      method, [](UnaryCall& call, const Request& request, Reply& reply) {
+      method,
+      [](UnaryCall& call, const Request& request, Reply& reply) {
         call.Run(Decode(request, call.backend(), call.caller().token),
                  [&reply](const engine::Operation& operation, const Outcome& outcome) {
                    Encode(operation, outcome, ReplyData::kInline, reply);
                  });
-      });
+      },
+      Wait::kRequest);
 }
 
 void AddCacheLife(GuardedService& service, store::CacheStore& store,

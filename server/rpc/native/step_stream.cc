@@ -12,10 +12,7 @@ class StepStream final : public GuardedCall {
   using GuardedCall::GuardedCall;
 
  private:
-  void Begin() override {
-    context().Await(Wait::kNextStep);
-    Read();
-  }
+  void Begin() override { ReadFirst(Wait::kNextStep); }
 
   void OnRead(bool ok) override {
     if (!ok) {

@@ -14,7 +14,9 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "absl/time/clock.h"
 #include "grpc/event_engine/event_engine.h"
+#include "grpcpp/alarm.h"
 #include "grpcpp/impl/server_builder_option.h"
 #include "grpcpp/resource_quota.h"
 
@@ -69,16 +71,22 @@ class ObservedEndpoint final : public EventEngine::Endpoint {
   }
 
   bool Read(Callback on_read, io::SliceBuffer* buffer, ReadArgs args) override {
-    const std::shared_ptr<Endpoint> real = *real_;
-    if (real == nullptr) return Fail(std::move(on_read));
-    auto counted = [observer = observer_, buffer,
-                    on_read = std::move(on_read)](const absl::Status& status) mutable {
-      if (status.ok()) observer->on_read(static_cast<int64_t>(buffer->Length()));
-      on_read(status);
-    };
-    if (!real->Read(std::move(counted), buffer, args)) return false;
-    observer_->on_read(static_cast<int64_t>(buffer->Length()));
-    return true;
+    const absl::Duration delay = observer_->read_delay();
+    if (delay == absl::ZeroDuration()) {
+      return ReadNow(*real_, observer_, std::move(on_read), buffer, args);
+    }
+    // Not the engine's RunAfter: a read can crash without the context that an alarm gives it.
+    // gRPC may destroy this meanwhile, but keeps the buffer until it is called back.
+    auto alarm = std::make_shared<grpc::Alarm>();
+    alarm->Set(absl::ToChronoTime(absl::Now() + delay),
+               [alarm, slot = real_, observer = observer_, buffer, args,
+                done = std::make_shared<Callback>(std::move(on_read))](bool /*expired*/) mutable {
+                 const auto call_back = [done](const absl::Status& status) { (*done)(status); };
+                 if (ReadNow(*slot, observer, call_back, buffer, args)) call_back(absl::OkStatus());
+                 // It owns this function.
+                 alarm.reset();
+               });
+    return false;
   }
 
   bool Write(Callback on_written, io::SliceBuffer* data, WriteArgs args) override {
@@ -94,6 +102,20 @@ class ObservedEndpoint final : public EventEngine::Endpoint {
  private:
   // Destroying an endpoint closes its socket and fails what it has under way.
   using Slot = std::atomic<std::shared_ptr<Endpoint>>;
+
+  static bool ReadNow(const std::shared_ptr<Endpoint>& real,
+                      const std::shared_ptr<SocketObserver>& observer, Callback on_read,
+                      io::SliceBuffer* buffer, ReadArgs args) {
+    if (real == nullptr) return Fail(std::move(on_read));
+    auto counted = [observer, buffer,
+                    on_read = std::move(on_read)](const absl::Status& status) mutable {
+      if (status.ok()) observer->on_read(static_cast<int64_t>(buffer->Length()));
+      on_read(status);
+    };
+    if (!real->Read(std::move(counted), buffer, args)) return false;
+    observer->on_read(static_cast<int64_t>(buffer->Length()));
+    return true;
+  }
 
   static bool Fail(Callback callback) {
     RunSoon([callback = std::move(callback)]() mutable {

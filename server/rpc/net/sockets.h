@@ -8,6 +8,7 @@
 #include <string>
 
 #include "absl/functional/any_invocable.h"
+#include "absl/time/time.h"
 #include "grpcpp/server_builder.h"
 #include "grpcpp/server_context.h"
 
@@ -24,6 +25,8 @@ struct Socket {
 
 // Called on gRPC's threads, even after its server has shut down.
 struct SocketObserver {
+  // How long the next read waits. Meanwhile TCP holds the peer back.
+  std::function<absl::Duration()> read_delay;
   // Before gRPC has looked at the bytes.
   std::function<void(int64_t bytes)> on_read;
   std::function<void()> on_closed;
