@@ -1,7 +1,8 @@
-# Each includes only those before it, and the engine not the store.
+# Each includes only those before it, and the engine neither the store nor contexts.
 add_subdirectory(base)
 add_subdirectory(device)
 add_subdirectory(store)
+add_subdirectory(contexts)
 add_subdirectory(engine)
 add_subdirectory(ops)
 add_subdirectory(rpc)

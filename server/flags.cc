@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <limits>
+#include <utility>
 
 #include "CLI/CLI.hpp"
 #include "absl/strings/ascii.h"
@@ -100,7 +101,8 @@ void AddNetwork(FlagList& list, ServerOptions& server) {
   list.Text("--tls-client-ca", server.tls.client_ca, "FILE",
             "Callers need a certificate signed by one in this file, likewise.");
   list.Text("--token-file", server.token_file, "FILE",
-            "Callers need one of these bearer tokens, one a line. Read at start-up.");
+            "Callers need one of these bearer tokens, one a line, as TOKEN or \"OWNER: TOKEN\". "
+            "Read at start-up.");
 
   list.Group("Connections");
   ConnectionLimits& limits = server.connections;
@@ -165,7 +167,7 @@ void AddEngine(FlagList& list, Flags& flags) {
              "Host memory for all caches' records and kept replies. Default: 1/16 of the memory, "
              "up to 2GiB.");
   list.Count("--max-caches-per-caller", limits.caches_per_caller, kAnyCount,
-             "Open caches of one token or, without tokens, of one connection.");
+             "Open caches of one owner or, without tokens, of one connection.");
   list.Seconds("--cache-idle-seconds", limits.cache_idle_seconds,
                "A cache that no call names for this long is closed.");
   list.Bytes(
@@ -185,6 +187,29 @@ void AddEngine(FlagList& list, Flags& flags) {
   list.Bytes("--max-in-flight-bytes", limits.in_flight_bytes,
              "Request and reply bytes held for all callers together. Default: a quarter of the "
              "memory, up to 8GiB.");
+}
+
+void AddContexts(FlagList& list, ServerOptions& server) {
+  list.Group("Saved contexts");
+  list.Text("--data", server.data, "FOLDER",
+            "Where they lie, or none. Several servers may share it. Default: attnd in "
+            "$XDG_DATA_HOME, or else in ~/.local/share.");
+  list.Switch("--public-contexts", server.public_contexts,
+              "Lets anyone use them, on a server that listens beyond loopback with no tokens.");
+  list.Count("--max-contexts-per-caller", server.contexts_per_caller, kAnyCount,
+             "Saved contexts of one owner or, without tokens, of all callers.");
+  list.Bytes("--max-saved-bytes-per-caller", server.saved_bytes_per_caller,
+             "The disk space that they take. Default: half of the disk.", int64_t{1} << 60);
+}
+
+// The XDG Base Directory Specification has relative paths ignored.
+std::string DefaultData() {
+  for (const auto& [variable, folder] :
+       {std::pair("XDG_DATA_HOME", "/attnd"), std::pair("HOME", "/.local/share/attnd")}) {
+    const char* base = std::getenv(variable);
+    if (base != nullptr && *base == '/') return absl::StrCat(base, folder);
+  }
+  return "none";
 }
 
 // CLI11 passes over a variable that fails its flag's checks.
@@ -214,12 +239,14 @@ std::optional<int> ParseFlags(int argc, char** argv, Flags& flags) {
   FlagList list(app);
   AddNetwork(list, flags.server);
   AddEngine(list, flags);
+  AddContexts(list, flags.server);
   try {
     app.parse(argc, argv);
     CheckVariables(app);
   } catch (const CLI::ParseError& error) {
     return app.exit(error);
   }
+  if (flags.server.data.empty()) flags.server.data = DefaultData();
   return std::nullopt;
 }
 

@@ -16,7 +16,9 @@ struct Flags {
   // The budgets of 0 are left to FitToMachine.
   ServerOptions server = {.limits = {.in_flight_bytes = 0, .cache_host_bytes = 0},
                           .drain_seconds = 10,
-                          .shared_memory_bytes = 0};
+                          .shared_memory_bytes = 0,
+                          .data = "",
+                          .saved_bytes_per_caller = 0};
   // These too, if they are unset.
   std::optional<int64_t> spill_memory_bytes;
   std::optional<int64_t> spill_disk_bytes;

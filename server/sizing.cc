@@ -5,7 +5,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <filesystem>
 #include <string>
+#include <system_error>
 
 #include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
@@ -34,6 +36,16 @@ int64_t DefaultSpillDisk(const std::string& folder) {
   // Some file systems claim more than 63 bits can count.
   const double free = static_cast<double>(disk.f_bavail) * static_cast<double>(disk.f_bsize);
   return static_cast<int64_t>(std::min<double>(free / 4, kMaxSpillDiskBytes)) / kMiB * kMiB;
+}
+
+// Of the disk on which that folder lies or would be made. 0 if it does not say.
+int64_t DiskBytes(const std::filesystem::path& folder) {
+  std::error_code error;
+  for (auto path = std::filesystem::absolute(folder, error);; path = path.parent_path()) {
+    const std::filesystem::space_info space = std::filesystem::space(path, error);
+    if (!error) return static_cast<int64_t>(std::min<uintmax_t>(space.capacity, INT64_MAX));
+    if (!path.has_relative_path()) return 0;
+  }
 }
 
 }  // namespace
@@ -65,6 +77,10 @@ absl::Status FitToMachine(const Machine& machine, Flags& flags) {
   }
   limits.spill_disk_bytes =
       flags.spill_disk_bytes ? *flags.spill_disk_bytes : DefaultSpillDisk(limits.spill_folder);
+  if (int64_t& saved = flags.server.saved_bytes_per_caller; saved == 0) {
+    const int64_t disk = DiskBytes(flags.server.data);
+    saved = disk > 0 ? disk / 2 : ServerOptions().saved_bytes_per_caller;
+  }
 
   ABSL_LOG(INFO) << "this process may use " << machine.memory_bytes / kMiB << " MiB and "
                  << machine.processors << " processors; " << limits.in_flight_bytes / kMiB

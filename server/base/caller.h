@@ -7,10 +7,10 @@
 namespace attnd {
 
 struct Caller {
-  // Which bearer token it showed, or 0 on a server that has none. Only that token can use the
-  // caches that it opens.
+  // The owner of the bearer token that it showed, or 0 on a server that has none. Only that owner
+  // can use the caches that it opens.
   uint64_t token = 0;
-  // What those caches count against: the token, or else the connection.
+  // What those caches count against: the owner, or else the connection.
   uint64_t account = 0;
 };
 

@@ -1,11 +1,11 @@
-#ifndef ATTND_SERVER_RPC_SHARED_DESCRIPTOR_H_
-#define ATTND_SERVER_RPC_SHARED_DESCRIPTOR_H_
+#ifndef ATTND_SERVER_BASE_DESCRIPTOR_H_
+#define ATTND_SERVER_BASE_DESCRIPTOR_H_
 
 #include <unistd.h>
 
 #include <utility>
 
-namespace attnd::rpc {
+namespace attnd {
 
 // Owns a file descriptor, or -1.
 class Descriptor {
@@ -27,6 +27,6 @@ class Descriptor {
   int number_;
 };
 
-}  // namespace attnd::rpc
+}  // namespace attnd
 
-#endif  // ATTND_SERVER_RPC_SHARED_DESCRIPTOR_H_
+#endif  // ATTND_SERVER_BASE_DESCRIPTOR_H_

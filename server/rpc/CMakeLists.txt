@@ -17,6 +17,7 @@ add_library(attnd_rpc STATIC
   messages/operations.cc
   metrics_endpoint.cc
   native/chunked_call.cc
+  native/context_calls.cc
   native/service.cc
   native/step_stream.cc
   net/address.cc
@@ -30,6 +31,6 @@ add_library(attnd_rpc STATIC
 set_source_files_properties(native/service.cc kserve/service.cc metrics_endpoint.cc
   PROPERTIES COMPILE_DEFINITIONS ATTND_VERSION="${PROJECT_VERSION}")
 target_link_libraries(attnd_rpc
-  PUBLIC attnd_ops
+  PUBLIC attnd_contexts attnd_ops
   PRIVATE attnd_kserve_proto attnd_proto absl::absl_check absl::absl_log absl::flat_hash_set
           gRPC::grpc++_reflection OpenSSL::SSL prometheus-cpp::pull)

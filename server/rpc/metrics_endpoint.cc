@@ -157,9 +157,31 @@ void AddSharedMemory(const RegionTable& regions, Page& page) {
       .Add(regions.budget());
 }
 
+void AddContexts(contexts::Contexts& saved, Page& page) {
+  using enum MetricType;
+  const contexts::Usage usage = saved.usage();
+  const contexts::Counters& counted = saved.counters();
+  page.Name(Gauge, "contexts", "Saved contexts in --data, of all owners.").Add(usage.contexts);
+  page.Name(Gauge, "saved_bytes", "What they take of the disk.").Add(usage.bytes);
+  page.Name(Gauge, "damaged_contexts", "Those that are known to be damaged.").Add(usage.damaged);
+  page.Name(Counter, "context_opens_total", "Calls that looked for a saved context.");
+  page.Add(counted.name_hits, {{"by", "name"}, {"result", "hit"}});
+  page.Add(counted.name_misses, {{"by", "name"}, {"result", "miss"}});
+  page.Add(counted.prefix_hits, {{"by", "prefix"}, {"result", "hit"}});
+  page.Add(counted.prefix_misses, {{"by", "prefix"}, {"result", "miss"}});
+  page.Name(Counter, "prefix_tokens_total", "Tokens that OpenPrefix was asked for.");
+  page.Add(counted.hit_tokens, {{"result", "hit"}});
+  page.Add(counted.missed_tokens, {{"result", "miss"}});
+  page.Name(Counter, "context_written_bytes_total", "What saves have written.")
+      .Add(counted.written_bytes);
+  page.Name(Counter, "context_read_bytes_total", "Pages that have been read from --data.")
+      .Add(saved.read_bytes());
+}
+
 class Collector final : public prometheus::Collectable {
  public:
-  Collector(Guard& guard, const RegionTable& regions) : guard_(&guard), regions_(&regions) {}
+  Collector(Guard& guard, const RegionTable& regions, contexts::Contexts& saved)
+      : guard_(&guard), regions_(&regions), saved_(&saved) {}
 
   std::vector<prometheus::MetricFamily> Collect() const override {
     Page page;
@@ -167,12 +189,14 @@ class Collector final : public prometheus::Collectable {
     AddState(*guard_, page);
     AddTiers(*guard_, page);
     AddSharedMemory(*regions_, page);
+    AddContexts(*saved_, page);
     return page.Take();
   }
 
  private:
   Guard* guard_;
   const RegionTable* regions_;
+  contexts::Contexts* saved_;
 };
 
 class Exposed final : public MetricsEndpoint {
@@ -198,12 +222,14 @@ class Exposed final : public MetricsEndpoint {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<MetricsEndpoint>> MetricsEndpoint::Start(
-    const std::string& address, Guard& guard, const RegionTable& regions) {
+absl::StatusOr<std::unique_ptr<MetricsEndpoint>> MetricsEndpoint::Start(const std::string& address,
+                                                                        Guard& guard,
+                                                                        const RegionTable& regions,
+                                                                        contexts::Contexts& saved) {
   ABSL_ASSIGN_OR_RETURN(std::string host, HostOf(address, "--metrics-listen"));
   try {
     return std::make_unique<Exposed>(std::move(host), address,
-                                     std::make_shared<Collector>(guard, regions));
+                                     std::make_shared<Collector>(guard, regions, saved));
   } catch (const std::exception&) {
     return CannotListen(address, "--metrics-listen");
   }

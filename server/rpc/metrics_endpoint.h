@@ -5,6 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "server/contexts/contexts.h"
 #include "server/rpc/guard/guard.h"
 #include "server/rpc/shared/region_table.h"
 
@@ -15,7 +16,8 @@ class MetricsEndpoint {
  public:
   static absl::StatusOr<std::unique_ptr<MetricsEndpoint>> Start(const std::string& address,
                                                                 Guard& guard,
-                                                                const RegionTable& regions);
+                                                                const RegionTable& regions,
+                                                                contexts::Contexts& saved);
   virtual ~MetricsEndpoint() = default;
 
   // HOST:PORT, with the real port.

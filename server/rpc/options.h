@@ -56,6 +56,14 @@ struct ServerOptions {
   std::string shared_memory_socket;
   int64_t shared_memory_bytes = int64_t{4} << 30;
 
+  // Where saved contexts lie: a folder, or "none".
+  std::string data = "none";
+  // Whether anyone may use them on a server that listens beyond loopback with no tokens.
+  bool public_contexts = false;
+  // Of each owner.
+  int64_t contexts_per_caller = int64_t{1} << 17;
+  int64_t saved_bytes_per_caller = int64_t{1} << 40;
+
   // Whether Start first checks each device's kernels against the reference.
   bool self_test = false;
   // Called once, on a thread of the server's, after a device has hung or become unusable and the

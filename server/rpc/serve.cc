@@ -26,6 +26,8 @@ absl::Status ServeUntilSignal(const ServerOptions& options, absl::FunctionRef<Op
   pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
   // Whoever reads the log may go away.
   std::signal(SIGPIPE, SIG_IGN);
+  // A write past the limit on file sizes then fails, as it does on a full disk.
+  std::signal(SIGXFSZ, SIG_IGN);
 
   ABSL_ASSIGN_OR_RETURN(auto devices, open());
   ABSL_ASSIGN_OR_RETURN(const auto server, Server::Start(options, std::move(devices)));

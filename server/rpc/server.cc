@@ -11,6 +11,7 @@
 #include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
 #include "absl/time/clock.h"
+#include "server/contexts/open_store.h"
 #include "server/ops/backend.h"
 #include "server/ops/self_test.h"
 #include "server/rpc/file_limit.h"
@@ -52,20 +53,43 @@ void WarnIfExposed(const ServerOptions& options, std::string_view host) {
   }
 }
 
+// A context would else be there for anyone who can reach the port, to read or delete.
+absl::Status ContextsRefusal(const ServerOptions& options, std::string_view host) {
+  if (rpc::IsLoopback(host) || !options.token_file.empty() || options.public_contexts) {
+    return absl::OkStatus();
+  }
+  return absl::PermissionDeniedError(
+      "this server listens beyond loopback with no tokens, so it refuses saved contexts; start it "
+      "with --token-file, or with --public-contexts if anyone may use them");
+}
+
+Limits LimitsFor(const ServerOptions& options, const rpc::Tokens& tokens) {
+  Limits limits = options.limits;
+  limits.owners = tokens.owners();
+  return limits;
+}
+
 class GrpcServer final : public Server {
  public:
   GrpcServer(const ServerOptions& options, std::vector<std::unique_ptr<Device>> devices,
-             rpc::Tokens tokens, const rpc::SocketLimits& sockets)
+             rpc::Tokens tokens, const rpc::SocketLimits& sockets,
+             std::shared_ptr<contexts::ObjectStore> data, const absl::Status& contexts_refusal)
       : options_(options),
         region_sockets_(sockets.regions),
-        backend_(options.limits, options.batch, std::move(devices), absl::Now),
+        backend_(LimitsFor(options, tokens), options.batch, std::move(devices), absl::Now),
         guard_(backend_, std::move(tokens),
                {.stall = absl::Seconds(options.connections.stall_seconds),
                 .connections = sockets.connections,
                 .health_connections = sockets.health}),
         regions_(backend_.engine.devices(),
-                 options.shared_memory_socket.empty() ? 0 : options.shared_memory_bytes) {
-    services_.push_back(rpc::MakeAttndService(guard_, options.advertise));
+                 options.shared_memory_socket.empty() ? 0 : options.shared_memory_bytes),
+        contexts_(std::move(data), backend_.caches,
+                  {options.contexts_per_caller, options.saved_bytes_per_caller}),
+        context_calls_(contexts_, guard_.tokens(), contexts_refusal, options.advertise) {
+    const bool saves = contexts_refusal.ok() && options.data != "none";
+    if (saves) contexts_.StartTending();
+    services_.push_back(rpc::MakeAttndService(guard_, options.advertise, context_calls_,
+                                              saves ? contexts_.quota() : contexts::Quota{0, 0}));
     services_.push_back(rpc::MakeSharedMemoryService(guard_, regions_));
     services_.push_back(rpc::MakeKserveService(guard_));
   }
@@ -74,8 +98,8 @@ class GrpcServer final : public Server {
   // Health comes last, so that no probe passes on a server that then fails to start.
   absl::Status Listen(std::shared_ptr<grpc::ServerCredentials> credentials) {
     if (!options_.metrics_listen.empty()) {
-      ABSL_ASSIGN_OR_RETURN(metrics_,
-                            rpc::MetricsEndpoint::Start(options_.metrics_listen, guard_, regions_));
+      ABSL_ASSIGN_OR_RETURN(metrics_, rpc::MetricsEndpoint::Start(options_.metrics_listen, guard_,
+                                                                  regions_, contexts_));
     }
     if (!options_.shared_memory_socket.empty()) {
       ABSL_ASSIGN_OR_RETURN(region_socket_,
@@ -119,6 +143,7 @@ class GrpcServer final : public Server {
       StopServing();
       WaitForCaches();
       backend_.engine.StopAdmitting();
+      context_calls_.WaitUntilIdle();
       backend_.engine.Drain(options_.shutdown_grace);
       watcher_ = {};
       const absl::Time deadline = absl::Now() + kClosingTime;
@@ -177,6 +202,8 @@ class GrpcServer final : public Server {
   ops::Backend backend_;
   rpc::Guard guard_;
   rpc::RegionTable regions_;
+  contexts::Contexts contexts_;
+  rpc::ContextCalls context_calls_;
   std::unique_ptr<rpc::RegionSocket> region_socket_;
   std::vector<std::unique_ptr<rpc::GuardedService>> services_;
   std::unique_ptr<rpc::MetricsEndpoint> metrics_;
@@ -197,6 +224,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(
   }
   ABSL_ASSIGN_OR_RETURN(rpc::Tokens tokens, rpc::Tokens::Load(options.token_file));
   ABSL_ASSIGN_OR_RETURN(auto credentials, rpc::CredentialsFor(options.tls));
+  ABSL_ASSIGN_OR_RETURN(auto data, contexts::OpenStore(options.data));
   if (options.self_test) {
     for (const auto& device : devices) {
       ABSL_ASSIGN_OR_RETURN(const std::string kernels, ops::SelfTest(device));
@@ -210,7 +238,8 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(
       .regions = options.shared_memory_socket.empty() ? 0 : rpc::RegionSocket::kMaxSockets};
   ABSL_ASSIGN_OR_RETURN(const rpc::SocketLimits sockets, rpc::FitFileLimit(wanted));
   auto server =
-      std::make_unique<GrpcServer>(options, std::move(devices), std::move(tokens), sockets);
+      std::make_unique<GrpcServer>(options, std::move(devices), std::move(tokens), sockets,
+                                   std::move(data), ContextsRefusal(options, host));
   WarnIfExposed(options, host);
   ABSL_RETURN_IF_ERROR(server->Listen(std::move(credentials)));
   return server;

@@ -33,7 +33,8 @@ void CacheContract::Serve(int64_t pages, const RequestSpec& geometry, const Spil
       backend().open(pool + (OnGpu() ? 256 << 20 : 8 << 20), pool).value(),
       ServerOptions{.limits = {.spill_memory_bytes = spill.memory * PageBytes(geometry_),
                                .spill_disk_bytes = spill.disk * PageBytes(geometry_),
-                               .spill_folder = ::testing::TempDir()}});
+                               .spill_folder = ::testing::TempDir()},
+                    .data = data()});
   raw_.emplace(own_server_->server());
 }
 

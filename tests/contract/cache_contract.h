@@ -11,6 +11,7 @@
 #include "tests/contract/contract.h"
 #include "tests/support/host_layer.h"
 #include "tests/support/raw_client.h"
+#include "tests/support/temporary_folder.h"
 
 namespace attnd::testing {
 
@@ -39,6 +40,8 @@ class CacheContract : public Contract {
 
   RawClient& raw() { return *raw_; }
   std::vector<store::PoolUsage> Pools() { return own_server_->server().pools(); }
+  // The --data of each server that Serve starts.
+  const std::filesystem::path& data() const { return data_.path(); }
   // Beyond those that PoisonAndScatter took.
   double UsedPages();
 
@@ -63,6 +66,7 @@ class CacheContract : public Contract {
   }
 
  private:
+  TemporaryFolder data_;
   RequestSpec geometry_;
   std::optional<TestServer> own_server_;
   std::optional<RawClient> raw_;

@@ -1,6 +1,8 @@
 // Random operations on caches, beside a plain model of what each should hold.
 #include <algorithm>
+#include <map>
 #include <random>
+#include <string>
 
 #include "absl/time/clock.h"
 #include "tests/contract/cache_contract.h"
@@ -29,12 +31,17 @@ struct Model {
 
 class Walk {
  public:
-  Walk(RawClient& raw, v1::DType dtype, uint32_t seed) : raw_(raw), dtype_(dtype), random_(seed) {}
+  Walk(v1::DType dtype, uint32_t seed) : dtype_(dtype), random_(seed) {}
 
-  void Take(int steps) {
-    constexpr std::array kMoves = {&Walk::Attend, &Walk::Attend,   &Walk::Attend,   &Walk::Attend,
-                                   &Walk::Recur,  &Walk::Truncate, &Walk::Truncate, &Walk::Fork,
-                                   &Walk::Move,   &Walk::Open,     &Walk::Close};
+  // On a new server, which has only the saved contexts of the last.
+  void Take(RawClient& raw, int steps) {
+    raw_ = &raw;
+    models_.clear();
+    for (const auto& [name, model] : saved_) OpenSavedAs(name);
+    constexpr std::array kMoves = {&Walk::Attend, &Walk::Attend,    &Walk::Attend,   &Walk::Attend,
+                                   &Walk::Recur,  &Walk::Truncate,  &Walk::Truncate, &Walk::Fork,
+                                   &Walk::Move,   &Walk::Open,      &Walk::Close,    &Walk::Save,
+                                   &Walk::Save,   &Walk::OpenSaved, &Walk::Delete};
     for (int i = 0; i < steps && !::testing::Test::HasFailure(); ++i) {
       SCOPED_TRACE(::testing::Message() << "step " << i);
       while (models_.size() < 2) Open();
@@ -46,6 +53,15 @@ class Walk {
     }
   }
 
+  void ExpectToLeaveNothingIn(const std::filesystem::path& data) {
+    while (!saved_.empty()) Delete();
+    raw_->CloseAll();
+    EXPECT_THAT(FilesIn(data / "contexts"), ::testing::IsEmpty());
+    // But for the server's lock.
+    EXPECT_TRUE(Eventually(
+        [&] { return FilesIn(data / "blobs").empty() && FilesIn(data / "run").size() == 1; }));
+  }
+
  private:
   int32_t Below(size_t bound) { return static_cast<int32_t>(random_() % bound); }
 
@@ -54,18 +70,18 @@ class Walk {
   auto Deliver(const AnyRequest& request) {
     const int32_t mishap = Below(4);
     if (mishap == 0) {
-      auto attempt = raw_.Start(request);
+      auto attempt = raw_->Start(request);
       absl::SleepFor(absl::Microseconds(Below(1000)));
       attempt.cancel();
       attempt.answer.wait();
     }
-    auto answer = raw_.Call(request);
+    auto answer = raw_->Call(request);
     EXPECT_TRUE(Eventually([&] {
-      if (absl::IsAborted(answer.status())) answer = raw_.Call(request);
+      if (absl::IsAborted(answer.status())) answer = raw_->Call(request);
       return !absl::IsAborted(answer.status());
     }));
     if (mishap == 1) {
-      const auto again = raw_.Call(request);
+      const auto again = raw_->Call(request);
       EXPECT_EQ(again.status(), answer.status());
       if constexpr (requires { answer->out(); }) {
         EXPECT_TRUE(!answer.ok() || SameBits(answer, again));
@@ -74,27 +90,27 @@ class Walk {
     return answer;
   }
 
-  void Open() { models_.push_back({.cache = &raw_.Open({{1, kKeep}})}); }
+  void Open() { models_.push_back({.cache = &raw_->Open({{1, kKeep}})}); }
 
   void Close() {
-    EXPECT_EQ(raw_.Close(*models_[0].cache), absl::OkStatus());
-    EXPECT_TRUE(FailsWith(raw_.Describe(*models_[0].cache).status(), StatusCode::kNotFound));
+    EXPECT_EQ(raw_->Close(*models_[0].cache), absl::OkStatus());
+    EXPECT_TRUE(FailsWith(raw_->Describe(*models_[0].cache).status(), StatusCode::kNotFound));
     models_.erase(models_.begin());
   }
 
   void Fork() {
     Model fork = models_[0];
-    fork.cache = &raw_.Fork(*fork.cache);
+    fork.cache = &raw_->Fork(*fork.cache);
     models_.push_back(fork);
   }
 
   // Exports a cache, and imports that as a new one.
   void Move() {
     Model copy = models_[0];
-    copy.cache = &raw_.Open({{1, kKeep}});
-    const v1::CacheInfo info = raw_.Describe(*models_[0].cache).value();
+    copy.cache = &raw_->Open({{1, kKeep}});
+    const v1::CacheInfo info = raw_->Describe(*models_[0].cache).value();
     for (const v1::LayerInfo& layer : info.layers()) {
-      const v1::ReadCacheReply read = raw_.Read(*models_[0].cache, layer.layer()).value();
+      const v1::ReadCacheReply read = raw_->Read(*models_[0].cache, layer.layer()).value();
       v1::WriteCacheRequest write;
       if (layer.recurrent()) {
         *write.mutable_state() = read.state();
@@ -107,6 +123,40 @@ class Walk {
       EXPECT_EQ(Deliver(On({copy.cache}, write, layer.layer())).status(), absl::OkStatus());
     }
     models_.push_back(copy);
+  }
+
+  std::string AnyName() { return std::to_string(Below(4)); }
+
+  void Save() {
+    v1::SaveContextRequest request;
+    request.set_cache(models_[0].cache->id);
+    request.set_name(AnyName());
+    request.set_replace(Below(3) != 0);
+    // Or it could be a retry of the last save of that name.
+    request.set_metadata(std::to_string(++seed_));
+    const absl::Status status = Deliver(request).status();
+    if (saved_.contains(request.name()) && !request.replace()) {
+      EXPECT_TRUE(FailsWith(status, StatusCode::kAlreadyExists));
+    } else {
+      EXPECT_EQ(status, absl::OkStatus());
+      saved_.insert_or_assign(request.name(), models_[0]);
+    }
+  }
+
+  void OpenSaved() { OpenSavedAs(AnyName()); }
+
+  void OpenSavedAs(const std::string& name) {
+    const absl::StatusOr<RawCache*> cache = raw_->OpenContext(name);
+    ASSERT_EQ(cache.status().code(),
+              saved_.contains(name) ? StatusCode::kOk : StatusCode::kNotFound);
+    if (cache.ok()) models_.emplace_back(saved_.at(name)).cache = *cache;
+  }
+
+  void Delete() {
+    v1::DeleteContextRequest request;
+    request.set_name(AnyName());
+    EXPECT_EQ(raw_->Call(request).status().code(),
+              saved_.erase(request.name()) > 0 ? StatusCode::kOk : StatusCode::kNotFound);
   }
 
   void Attend() {
@@ -153,7 +203,7 @@ class Walk {
     ASSERT_EQ(answer.status(), absl::OkStatus());
     if (model.Has(kStateLayer)) *step.mutable_initial_state() = model.state;
     const GatedDeltaResult expected = ExpectedResult(step);
-    model.state = raw_.Read(*model.cache, kStateLayer).value().state();
+    model.state = raw_->Read(*model.cache, kStateLayer).value().state();
     model.state_length += tokens;
     EXPECT_TRUE(IsCloseTo("out", answer->out(), expected.out, dtype_));
     EXPECT_TRUE(IsCloseTo("state", model.state, expected.state, dtype_));
@@ -182,7 +232,7 @@ class Walk {
   }
 
   void Compare(const Model& model) {
-    const v1::CacheInfo info = raw_.Describe(*model.cache).value();
+    const v1::CacheInfo info = raw_->Describe(*model.cache).value();
     ASSERT_EQ(info.layers_size(), model.Has(0) + model.Has(1) + model.Has(kStateLayer));
     for (const v1::LayerInfo& held : info.layers()) {
       const int32_t layer = held.layer();
@@ -191,7 +241,7 @@ class Walk {
                 layer == kStateLayer ? model.state_length : model.layers[layer].length());
       // Reading every layer after every move would take most of the test's time.
       if (Below(4) != 0) continue;
-      const absl::StatusOr<v1::ReadCacheReply> read = raw_.Read(*model.cache, layer);
+      const absl::StatusOr<v1::ReadCacheReply> read = raw_->Read(*model.cache, layer);
       if (layer == kStateLayer) {
         EXPECT_TRUE(read.value().state().data() == model.state.data());
       } else {
@@ -200,26 +250,38 @@ class Walk {
     }
   }
 
-  RawClient& raw_;
+  RawClient* raw_ = nullptr;
   v1::DType dtype_;
   std::mt19937 random_;
   uint32_t seed_ = 0;
   std::vector<Model> models_;
+  std::map<std::string, Model> saved_;
 };
 
-// TearDown checks that every page comes back.
+// Serve and TearDown check that every page comes back.
 TEST_P(CacheContract, RandomOperationsAgreeWithAPlainModel) {
-  Serve(160, {.heads = 1, .key_size = 24});
-  PoisonAndScatter();
-  Walk(raw(), dtype(), /*seed=*/static_cast<uint32_t>(backend().long_length + dtype())).Take(250);
+  Walk walk(dtype(), /*seed=*/static_cast<uint32_t>(backend().long_length + dtype()));
+  for (int run = 0; run < 3; ++run) {
+    Serve(160, {.heads = 1, .key_size = 24});
+    PoisonAndScatter();
+    walk.Take(raw(), 100);
+  }
+  walk.ExpectToLeaveNothingIn(data());
 }
 
 TEST_P(CacheContract, RandomOperationsAgreeWithAPlainModelWhilePagesSpill) {
-  Serve(14, {.heads = 1, .key_size = 24}, {.memory = 5, .disk = 200});
-  Walk(raw(), dtype(), /*seed=*/static_cast<uint32_t>(backend().long_length - dtype())).Take(200);
-  const store::PoolUsage pool = Pools().front();
-  EXPECT_GT(pool.paging.misses, 10);
-  EXPECT_GT(pool.paging.spilled_bytes, pool.spill_memory.bytes);
+  Walk walk(dtype(), /*seed=*/static_cast<uint32_t>(backend().long_length - dtype()));
+  int64_t misses = 0;
+  int64_t spilled_bytes = 0;
+  for (int run = 0; run < 2; ++run) {
+    Serve(14, {.heads = 1, .key_size = 24}, {.memory = 5, .disk = 200});
+    walk.Take(raw(), 130);
+    misses += Pools().front().paging.misses;
+    spilled_bytes += Pools().front().paging.spilled_bytes;
+  }
+  EXPECT_GT(misses, 10);
+  EXPECT_GT(spilled_bytes, 2 * Pools().front().spill_memory.bytes);
+  walk.ExpectToLeaveNothingIn(data());
 }
 
 }  // namespace

@@ -21,3 +21,11 @@ def unpacked(tmp_path_factory):
 def address(unpacked):
     with serving(unpacked / "bin/attnd") as addresses:
         yield addresses["listening"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_data(tmp_path_factory):
+    """No server's default --data is in the home folder of whoever runs the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+        yield

@@ -15,6 +15,15 @@ for name in [name for name in os.environ if name.startswith("ATTND_CLIENT_")]:
 os.environ["ATTND_CLIENT_ATTEMPTS"] = "1"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_data(tmp_path_factory):
+    """No server's default --data is in the home folder of whoever runs the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
+        patch.delenv("ATTND_DATA", raising=False)
+        yield
+
+
 @pytest.fixture(scope="session")
 def server():
     with Server() as server:

@@ -12,9 +12,10 @@ MAY_INCLUDE = {
     "base": set(),
     "device": set(),
     "store": {"base", "device"},
+    "contexts": {"base", "device", "store"},
     "engine": {"base", "device"},
     "ops": {"base", "device", "engine", "store"},
-    "rpc": {"base", "device", "engine", "ops", "store"},
+    "rpc": {"base", "contexts", "device", "engine", "ops", "store"},
 }
 
 

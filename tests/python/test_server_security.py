@@ -12,8 +12,6 @@ from wire import attention, call, connect, port_of, status, stream
 from attnd.v1 import attnd_pb2, cache_pb2
 
 METHODS = [method.name for method in attnd_pb2.DESCRIPTOR.services_by_name["Attnd"].methods]
-# The server does not have these yet.
-METHODS = [name for name in METHODS if "Context" not in name and name != "OpenPrefix"]
 
 
 def refusal_at_start(*flags):
@@ -65,7 +63,14 @@ def test_a_token_file_from_windows_works_and_stays_out_of_the_log(tmp_path, caps
 
 @pytest.mark.parametrize(
     ("contents", "cause"),
-    [(None, "No such file"), (b"\n# none\n", "no token"), (b"a\nBearer secret\n", "line 2")],
+    [
+        (None, "No such file"),
+        (b"\n# none\n", "no token"),
+        (b"a\nBearer secret\n", "line 2"),
+        (b"ann: #secret\n", "line 1"),
+        (b": secret\n", "line 1"),
+        (b"ann: secret\nbob: secret\n", "another owner"),
+    ],
 )
 def test_a_bad_token_file_is_an_error(tmp_path, contents, cause):
     if contents is not None:

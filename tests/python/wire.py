@@ -9,7 +9,7 @@ import urllib.request
 import grpc
 import numpy as np
 
-from attnd.v1 import attention_pb2, attnd_pb2, cache_pb2, tensor_pb2
+from attnd.v1 import attention_pb2, attnd_pb2, cache_pb2, context_pb2, tensor_pb2
 
 REPLIES = {
     "Attention": attention_pb2.AttentionReply,
@@ -17,7 +17,12 @@ REPLIES = {
     "DescribeCache": cache_pb2.CacheInfo,
     "ForkCache": cache_pb2.CacheInfo,
     "Info": attnd_pb2.InfoReply,
+    "ListContexts": context_pb2.ListContextsReply,
     "OpenCache": cache_pb2.CacheInfo,
+    "OpenContext": context_pb2.OpenedContext,
+    "OpenPrefix": context_pb2.OpenedContext,
+    "ReadCache": cache_pb2.ReadCacheReply,
+    "SaveContext": context_pb2.ContextInfo,
 }
 WITH_METRICS = ("--metrics-listen", "127.0.0.1:0")
 

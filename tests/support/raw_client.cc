@@ -72,6 +72,22 @@ RawCall<v1::CacheInfo> RawClient::Start(const v1::OpenCacheRequest& request) {
   return StartUnary<v1::CacheInfo>(channel_, "OpenCache", request);
 }
 
+RawCall<v1::ContextInfo> RawClient::Start(const v1::SaveContextRequest& request) {
+  return StartUnary<v1::ContextInfo>(channel_, "SaveContext", request);
+}
+
+RawCall<v1::DeleteContextReply> RawClient::Start(const v1::DeleteContextRequest& request) {
+  return StartUnary<v1::DeleteContextReply>(channel_, "DeleteContext", request);
+}
+
+absl::StatusOr<RawCache*> RawClient::OpenContext(const std::string& name) {
+  v1::OpenContextRequest request;
+  request.set_name(name);
+  const auto opened = StartUnary<v1::OpenedContext>(channel_, "OpenContext", request).answer.get();
+  if (!opened.ok()) return opened.status();
+  return &caches_.emplace_back(opened->cache().id());
+}
+
 absl::StatusOr<v1::CacheInfo> RawClient::TryFork(const RawCache& cache) {
   return StartUnary<v1::CacheInfo>(channel_, "ForkCache", Naming(cache)).answer.get();
 }

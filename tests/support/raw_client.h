@@ -61,6 +61,8 @@ class RawClient {
   RawCall<v1::ReadCacheReply> Start(const v1::ReadCacheRequest& request);
   RawCall<v1::TruncateCacheReply> Start(const v1::TruncateCacheRequest& request);
   RawCall<v1::CacheInfo> Start(const v1::OpenCacheRequest& request);
+  RawCall<v1::ContextInfo> Start(const v1::SaveContextRequest& request);
+  RawCall<v1::DeleteContextReply> Start(const v1::DeleteContextRequest& request);
 
   template <typename AnyRequest>
   auto Call(const AnyRequest& request) {
@@ -74,6 +76,9 @@ class RawClient {
                         std::optional<int32_t> layer = std::nullopt);
   absl::StatusOr<v1::ReadCacheReply> Read(RawCache& cache, int32_t layer = 0);
 
+  // The cache lives as long as this client.
+  absl::StatusOr<RawCache*> OpenContext(const std::string& name);
+
   // These must succeed. The caches that they return live as long as this client.
   RawCache& Open(const std::map<int32_t, int32_t>& keep = {});
   RawCache& Fork(const RawCache& cache);
@@ -83,7 +88,7 @@ class RawClient {
   // On all devices.
   int64_t UsedBytes();
 
-  // Closes what Open and Fork made.
+  // Closes all that it has opened.
   void CloseAll();
   // Then waits until the server has no cache and no page in use.
   [[nodiscard]] bool CloseAllAndFindEmpty();

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <cerrno>
 #include <fstream>
+#include <map>
+#include <optional>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/ascii.h"
@@ -22,6 +24,7 @@ namespace {
 constexpr size_t kMaxFileBytes = size_t{1} << 20;
 // Half of the metadata that gRPC accepts.
 constexpr size_t kMaxTokenBytes = 4096;
+constexpr size_t kMaxOwnerBytes = 256;
 
 // Windows PowerShell writes UTF-16, and Notepad can begin UTF-8 with a byte order mark.
 std::string AsAscii(std::string_view text) {
@@ -47,6 +50,26 @@ absl::StatusOr<std::string> ReadText(const std::string& path, std::string_view n
   return AsAscii(bytes);
 }
 
+struct TokenLine {
+  // Empty for a bare token.
+  std::string_view owner;
+  std::string_view token;
+};
+
+std::optional<TokenLine> ParseTokenLine(std::string_view line) {
+  const std::vector<std::string_view> words =
+      absl::StrSplit(line, absl::ByAnyChar(" \t"), absl::SkipEmpty());
+  TokenLine parsed = {words.size() == 2 ? words.front() : "", words.back()};
+  const auto is_word = [](std::string_view word, size_t max_bytes) {
+    return !word.empty() && word.size() <= max_bytes && !word.starts_with('#') &&
+           std::ranges::all_of(word, absl::ascii_isgraph);
+  };
+  const bool named = words.size() == 2 && absl::ConsumeSuffix(&parsed.owner, ":") &&
+                     is_word(parsed.owner, kMaxOwnerBytes);
+  if ((words.size() != 1 && !named) || !is_word(parsed.token, kMaxTokenBytes)) return std::nullopt;
+  return parsed;
+}
+
 }  // namespace
 
 absl::StatusOr<Tokens> Tokens::Load(const std::string& path) {
@@ -54,17 +77,32 @@ absl::StatusOr<Tokens> Tokens::Load(const std::string& path) {
   if (path.empty()) return tokens;
   const std::string name = absl::StrCat("--token-file \"", absl::CEscape(path), "\"");
   ABSL_ASSIGN_OR_RETURN(const std::string text, ReadText(path, name));
+  std::map<std::string, uint64_t> numbers;
+  std::map<Digest, uint64_t> owners;
   int number = 0;
-  for (const std::string_view line : absl::StrSplit(text, '\n')) {
+  for (const std::string_view padded : absl::StrSplit(text, '\n')) {
     ++number;
-    const std::string_view token = absl::StripAsciiWhitespace(line);
-    if (token.empty() || token.starts_with('#')) continue;
-    if (token.size() > kMaxTokenBytes || !std::ranges::all_of(token, absl::ascii_isgraph)) {
-      return Invalid("line ", number, " of ", name, " is not a token, which is up to ",
-                     kMaxTokenBytes, " printable ASCII characters with no space and no \"Bearer\"");
+    const std::string_view line = absl::StripAsciiWhitespace(padded);
+    if (line.empty() || line.starts_with('#')) continue;
+    const std::optional<TokenLine> parsed = ParseTokenLine(line);
+    if (!parsed) {
+      return Invalid("line ", number, " of ", name,
+                     " is not TOKEN or \"OWNER: TOKEN\"; a token is ", "up to ", kMaxTokenBytes,
+                     " printable ASCII characters with no space and no ",
+                     "\"Bearer\", and an owner likewise up to ", kMaxOwnerBytes);
     }
-    tokens.digests_.push_back(DigestOf(token));
+    const Digest digest = DigestOf(parsed->token);
+    // An operator can write this name in the file, to keep a bare token's contexts.
+    const std::string_view half(reinterpret_cast<const char*>(digest.data()), digest.size() / 2);
+    const std::string owner = parsed->owner.empty() ? "token-" + absl::BytesToHexString(half)
+                                                    : std::string(parsed->owner);
+    const auto [known, is_new] = numbers.emplace(owner, tokens.names_.size());
+    if (is_new) tokens.names_.push_back(owner);
+    if (owners.emplace(digest, known->second).first->second != known->second) {
+      return Invalid("line ", number, " of ", name, " has a token of another owner's");
+    }
   }
+  tokens.digests_.assign(owners.begin(), owners.end());
   if (tokens.digests_.empty()) return Invalid(name, " holds no token");
   return tokens;
 }
@@ -78,8 +116,8 @@ absl::StatusOr<uint64_t> Tokens::Identify(std::string_view authorization) const 
   }
   const Digest shown = DigestOf(absl::StripAsciiWhitespace(authorization.substr(kScheme.size())));
   uint64_t number = 0;
-  for (size_t i = 0; i < digests_.size(); ++i) {
-    if (CRYPTO_memcmp(shown.data(), digests_[i].data(), shown.size()) == 0) number = i + 1;
+  for (const auto& [digest, owner] : digests_) {
+    if (CRYPTO_memcmp(shown.data(), digest.data(), shown.size()) == 0) number = owner;
   }
   if (number == 0) return absl::UnauthenticatedError("the token is not one of this server's");
   return number;

@@ -1,10 +1,13 @@
 #ifndef ATTND_SERVER_RPC_GUARD_UNARY_CALL_H_
 #define ATTND_SERVER_RPC_GUARD_UNARY_CALL_H_
 
+#include <cstdint>
 #include <functional>
+#include <memory>
 #include <utility>
 
 #include "absl/functional/any_invocable.h"
+#include "absl/status/status_macros.h"
 #include "absl/status/statusor.h"
 #include "server/rpc/guard/guarded_call.h"
 
@@ -25,6 +28,20 @@ class UnaryCall : public GuardedCall {
     AdmitAndSubmit(std::move(decoded));
   }
 
+  // For work that is no job. Admits a request of `bytes`, and queues `task`, which must Answer.
+  absl::Status RunOn(engine::TaskQueue& threads, int64_t bytes, engine::TaskQueue::Task task) {
+    ABSL_ASSIGN_OR_RETURN(
+        ticket_, engine().admission().Admit({.bytes = bytes, .places = 1}, context().quota()));
+    threads.Push([this, task = std::move(task)]() mutable {
+      ticket_->LeaveQueue();
+      std::move(task)();
+    });
+    return absl::OkStatus();
+  }
+  // Such a task then asks for room for its reply.
+  absl::Status CountReply(int64_t bytes) { return ticket_->Resize(ticket_->bytes() + bytes); }
+  bool abandoned() { return context().grpc_context().IsCancelled(); }
+
  private:
   virtual const Message& reply() const = 0;
 
@@ -34,6 +51,7 @@ class UnaryCall : public GuardedCall {
   }
 
   Encoder encode_;
+  std::unique_ptr<engine::Admission::Ticket> ticket_;
 };
 
 template <typename Request, typename Reply>

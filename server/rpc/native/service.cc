@@ -53,7 +53,7 @@ void AddCacheLife(GuardedService& service, store::CacheStore& store,
       });
 }
 
-void Info(UnaryCall& call, const v1::InfoRequest& /*request*/, v1::InfoReply& reply) {
+void Info(UnaryCall& call, const contexts::Quota& quota, v1::InfoReply& reply) {
   engine::Engine& engine = call.engine();
   reply.set_version(ATTND_VERSION);
   const std::vector<store::PoolUsage> pools = call.backend().caches.Usage();
@@ -67,6 +67,12 @@ void Info(UnaryCall& call, const v1::InfoRequest& /*request*/, v1::InfoReply& re
     info.set_cache_bytes(pool.bytes);
     info.set_cache_bytes_used(pool.used_bytes);
     info.set_caches(pool.caches);
+    v1::Tiers& tiers = *reply.mutable_tiers();
+    tiers.set_spill_memory_bytes(tiers.spill_memory_bytes() + pool.spill_memory.bytes);
+    tiers.set_spill_memory_bytes_used(tiers.spill_memory_bytes_used() +
+                                      pool.spill_memory.used_bytes);
+    tiers.set_spill_disk_bytes(tiers.spill_disk_bytes() + pool.spill_disk.bytes);
+    tiers.set_spill_disk_bytes_used(tiers.spill_disk_bytes_used() + pool.spill_disk.used_bytes);
   }
   const Limits& limits = engine.limits();
   v1::Limits& stated = *reply.mutable_limits();
@@ -82,12 +88,17 @@ void Info(UnaryCall& call, const v1::InfoRequest& /*request*/, v1::InfoReply& re
   stated.set_cache_host_bytes(limits.cache_host_bytes);
   stated.set_queue_seconds(limits.queue_seconds);
   stated.set_caches_per_caller(limits.caches_per_caller);
+  stated.set_cache_bytes_per_caller(call.backend().caches.cached_bytes_per_caller());
+  stated.set_contexts_per_caller(quota.contexts);
+  stated.set_saved_bytes_per_caller(quota.bytes);
   call.Answer(absl::OkStatus());
 }
 
 }  // namespace
 
-std::unique_ptr<GuardedService> MakeAttndService(Guard& guard, const std::string& advertised) {
+std::unique_ptr<GuardedService> MakeAttndService(Guard& guard, const std::string& advertised,
+                                                 ContextCalls& contexts,
+                                                 const contexts::Quota& quota) {
   auto service = std::make_unique<GuardedService>(guard, "attnd.v1.Attnd");
   AddOperation<v1::AttentionRequest, v1::AttentionReply>(*service, "Attention");
   AddOperation<v1::SoftmaxRequest, v1::SoftmaxReply>(*service, "Softmax");
@@ -98,7 +109,10 @@ std::unique_ptr<GuardedService> MakeAttndService(Guard& guard, const std::string
   service->AddStream("Chunked", NewChunkedCall);
   service->AddStream("Steps", NewStepStream);
   AddCacheLife(*service, guard.backend().caches, advertised);
-  service->AddUnary<v1::InfoRequest, v1::InfoReply>("Info", Info);
+  contexts.AddTo(*service);
+  service->AddUnary<v1::InfoRequest, v1::InfoReply>(
+      "Info",
+      [quota](UnaryCall& call, const auto& /*request*/, auto& reply) { Info(call, quota, reply); });
   return service;
 }
 

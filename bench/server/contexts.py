@@ -1,0 +1,232 @@
+"""Times saving, opening and finding contexts, and prints each figure beside its target."""
+
+import argparse
+import contextlib
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from raw_calls import connect, zeros
+from servers import MB, serving
+
+from attnd.v1 import attention_pb2, cache_pb2, context_pb2, tensor_pb2
+
+TOKENS = 131_072
+REPEATS = 5
+PIECE = 2 << 20
+# A page of such a layer is 256 KiB.
+HEADS, HEAD_SIZE, LAYER_TOKENS = 8, 128, 4096
+LAYER_BYTES = 2 * LAYER_TOKENS * HEADS * HEAD_SIZE * 2
+
+
+class Caller:
+    def __init__(self, address: str) -> None:
+        self.channel = connect(address)
+
+    def send(self, method: str, request: Any = None) -> bytes:
+        body = request if isinstance(request, bytes) else request.SerializeToString()
+        call: Any = self.channel.unary_unary(f"/attnd.v1.Attnd/{method}")
+        reply: bytes = call(body)
+        return reply
+
+    def cache(self, layers: int, rows: tensor_pb2.Tensor) -> bytes:
+        cache: bytes = cache_pb2.CacheInfo.FromString(self.send("OpenCache", b"")).id
+        for layer in range(layers):
+            caches = cache_pb2.Caches(ids=cache, changes=[layer + 1], layer=layer)
+            self.send("WriteCache", cache_pb2.WriteCacheRequest(k=rows, v=rows, caches=caches))
+        return cache
+
+    def save(self, cache: bytes, name: str, **fields: Any) -> None:
+        self.send("SaveContext", context_pb2.SaveContextRequest(cache=cache, name=name, **fields))
+
+    def open(self, method: str, request: Any) -> context_pb2.OpenedContext:
+        return context_pb2.OpenedContext.FromString(self.send(method, request))
+
+    def close(self, cache: bytes) -> None:
+        self.send("CloseCache", cache_pb2.CacheRequest(id=cache))
+
+    def touch(self, cache: bytes, layers: int, heads: int, size: int) -> None:
+        """One decode step of each layer, which needs all its pages."""
+        for layer in range(layers):
+            caches = cache_pb2.Caches(ids=cache, layer=layer)
+            step = attention_pb2.AttentionRequest(q=zeros(1, heads, size), caches=caches)
+            self.send("Attention", step)
+
+
+@contextlib.contextmanager
+def calling(arguments: argparse.Namespace, data: Path) -> Iterator[Caller]:
+    flags = ["--listen=127.0.0.1:0", f"--device={arguments.device}", f"--data={data}"]
+    with serving(arguments.server, *flags, *arguments.flags) as server:
+        caller = Caller(server.address)
+        with caller.channel:
+            yield caller
+
+
+def seconds(work: Callable[..., object], *arguments: Any) -> float:
+    began = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - began
+
+
+def report(what: str, figure: str, target: str = "", met: bool = True) -> bool:
+    print(f"{what:58}{figure:>34}   {target}{'' if met else '  MISSED'}", flush=True)
+    return met
+
+
+def evict(folder: Path) -> None:
+    """From the kernel's cache."""
+    for path in folder.glob("*/*"):
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def write_plainly(path: Path, size: int) -> None:
+    piece = os.urandom(PIECE)
+    with path.open("wb", buffering=0) as file:
+        for _ in range(size // PIECE):
+            file.write(piece)
+        os.fsync(file.fileno())
+
+
+def read_plainly(paths: list[Path]) -> None:
+    piece = bytearray(PIECE)
+    for path in paths:
+        with path.open("rb", buffering=0) as file:
+            while file.readinto(piece):
+                pass
+
+
+def measure_rates(arguments: argparse.Namespace, folder: Path) -> bool:
+    layers = arguments.mib * 2**20 // LAYER_BYTES
+    size = layers * LAYER_BYTES
+    rows = zeros(LAYER_TOKENS, HEADS, HEAD_SIZE)
+    # Finite, and nothing that a disk could compress away.
+    rows.data = (
+        np.random.default_rng(0).integers(0x3000, 0x3F00, len(rows.data) // 2, "u2").tobytes()
+    )
+    times: dict[str, list[float]] = {"save": [], "write": [], "load": [], "read": [], "steps": []}
+    for _ in range(REPEATS):
+        with tempfile.TemporaryDirectory(dir=folder) as name:
+            data = Path(name)
+            with calling(arguments, data) as caller:
+                cache = caller.cache(layers, rows)
+                os.sync()
+                times["write"].append(seconds(write_plainly, data / "plain", size))
+                (data / "plain").unlink()
+                os.sync()
+                times["save"].append(seconds(caller.save, cache, "large"))
+                caller.close(cache)
+                evict(data)
+                times["read"].append(seconds(read_plainly, list(data.glob("blobs/*"))))
+                evict(data)
+                cache = caller.open(
+                    "OpenContext", context_pb2.OpenContextRequest(name="large")
+                ).cache.id
+                for step in ("load", "steps"):
+                    times[step].append(seconds(caller.touch, cache, layers, HEADS, HEAD_SIZE))
+    rate = {name: size / statistics.median(each) / MB for name, each in times.items()}
+    met = True
+    for ours, floor, what in [
+        ("save", "write", "save, beside plain synced writes"),
+        ("load", "read", "load by a step a layer, beside plain reads"),
+    ]:
+        ratio = rate[ours] / rate[floor]
+        figure = f"{rate[ours]:.0f} / {rate[floor]:.0f} MB/s = {ratio:.2f}"
+        met &= report(f"{arguments.mib} MiB: {what}", figure, "0.7 or more", ratio >= 0.7)
+    report("  the same steps with every page resident", f"{rate['steps']:.0f} MB/s")
+    return met
+
+
+def time_opening(caller: Caller, method: str, request: Any, length: int) -> float:
+    body, times = request.SerializeToString(), []
+    for _ in range(31):
+        began = time.perf_counter()
+        opened = caller.open(method, body)
+        times.append(time.perf_counter() - began)
+        caller.close(opened.cache.id)
+        if opened.length != length:
+            sys.exit(f"{method} gave {opened.length} tokens, not {length}")
+    return statistics.median(times)
+
+
+def populate(caller: Caller, long: int, first: int, end: int, document: list[int]) -> None:
+    """Each starts as the document does. The first `long` have all of it but their last token."""
+    caches = {length: caller.cache(1, zeros(length, 1, 8)) for length in (256, TOKENS)}
+    prefix = {
+        length: context_pb2.SaveContextRequest(
+            cache=cache, model="m", tokens=document[: length - 1]
+        ).SerializeToString()
+        for length, cache in caches.items()
+    }
+
+    def save(number: int) -> None:
+        # Messages that are joined are merged.
+        own = context_pb2.SaveContextRequest(name=str(number), tokens=[-number - 1])
+        caller.send(
+            "SaveContext", prefix[TOKENS if number < long else 256] + own.SerializeToString()
+        )
+
+    save(first)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(save, range(first + 1, end)))
+
+
+def measure_lookups(arguments: argparse.Namespace, data: Path) -> bool:
+    document = np.random.default_rng(0).integers(0, 100_000, TOKENS).tolist()
+    by_name = context_pb2.OpenContextRequest(name="document")
+    by_prefix = context_pb2.OpenPrefixRequest(model="m", tokens=document)
+    with calling(arguments, data) as caller:
+        cache = caller.cache(arguments.layers, zeros(TOKENS, 1, 8))
+        caller.save(cache, "document", model="m", tokens=document)
+    met, saved = True, 0
+    for count in arguments.contexts:
+        with calling(arguments, data) as caller:
+            populate(caller, arguments.long, saved, count, document)
+        saved = count
+        # The targets are for 10,000. At more, only start-up has cause to take longer.
+        limit = 2 * max(1, count / 10_000)
+        for cache_state in ("cold", "warm"):
+            if cache_state == "cold":
+                evict(data)
+            began = time.perf_counter()
+            with calling(arguments, data) as caller:
+                caller.open("OpenPrefix", by_prefix)
+                taken = time.perf_counter() - began
+            what = f"{count} contexts: start to first match, {cache_state} files"
+            met &= report(what, f"{taken:.2f} s", f"under {limit:g} s", taken < limit)
+        with calling(arguments, data) as caller:
+            caller.open("OpenPrefix", by_prefix)
+            caller.touch(caller.open("OpenContext", by_name).cache.id, arguments.layers, 1, 8)
+            for method, request in [("OpenContext", by_name), ("OpenPrefix", by_prefix)]:
+                taken = time_opening(caller, method, request, TOKENS)
+                what = f"  {method} of 128k resident tokens in {arguments.layers} layers"
+                met &= report(what, f"{taken * 1e3:.1f} ms", "under 10 ms", taken < 0.01)
+    return met
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("server", type=Path, help="the attnd program")
+    parser.add_argument("flags", nargs="*", help="more flags for it, after --")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--folder", type=Path, help="on the disk to measure; default: TMPDIR")
+    parser.add_argument("--mib", type=int, default=1024, help="to save and load; 0 skips that")
+    parser.add_argument("--contexts", type=int, nargs="*", default=[10_000, 100_000])
+    parser.add_argument("--long", type=int, default=1000, help="how many have 128k tokens")
+    parser.add_argument("--layers", type=int, default=32, help="of the one that is opened")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
+        met = not arguments.mib or measure_rates(arguments, Path(name))
+        met &= not arguments.contexts or measure_lookups(arguments, Path(name) / "many")
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,50 @@
+#include "server/contexts/catalog.h"
+
+#include "absl/status/status_macros.h"
+
+namespace attnd::contexts {
+
+absl::Status Catalog::Refresh() {
+  const std::scoped_lock lock(refresh_mutex_);
+  if (chores_.refresh.exchange(false)) version_.clear();
+  const std::string version = store_->Version(kManifestFolder);
+  if (!version.empty() && version == version_) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(std::vector<ObjectStore::Object> objects, store_->List(kManifestFolder));
+  std::map<Id, absl::flat_hash_map<Id, std::string>> listed;
+  for (ObjectStore::Object& object : objects) {
+    if (const auto key = Key::Parse(object.name)) {
+      listed[key->owner][key->id] = std::move(object.version);
+    }
+  }
+  for (const auto& [owner, index] : Owners()) listed.try_emplace(owner);
+  for (const auto& [owner, versions] : listed) Of(owner).Reconcile(versions);
+  version_ = version;
+  loaded_ = true;
+  return absl::OkStatus();
+}
+
+OwnerIndex& Catalog::Of(const Id& owner) {
+  const std::scoped_lock lock(owners_mutex_);
+  return owners_.try_emplace(owner, *store_, owner, chores_).first->second;
+}
+
+Usage Catalog::usage() {
+  Usage total;
+  for (const auto& [owner, index] : Owners()) {
+    const Usage usage = index->usage();
+    total.contexts += usage.contexts;
+    total.bytes += usage.bytes;
+    total.damaged += usage.damaged;
+  }
+  return total;
+}
+
+std::vector<std::pair<Id, OwnerIndex*>> Catalog::Owners() {
+  std::vector<std::pair<Id, OwnerIndex*>> owners;
+  const std::scoped_lock lock(owners_mutex_);
+  owners.reserve(owners_.size());
+  for (auto& [owner, index] : owners_) owners.emplace_back(owner, &index);
+  return owners;
+}
+
+}  // namespace attnd::contexts

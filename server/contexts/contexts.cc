@@ -1,0 +1,307 @@
+#include "server/contexts/contexts.h"
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <utility>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/container/flat_hash_set.h"
+#include "absl/log/absl_log.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/escaping.h"
+#include "absl/time/clock.h"
+#include "server/base/errors.h"
+#include "server/contexts/snapshot_writer.h"
+#include "server/contexts/sweep.h"
+
+namespace attnd::contexts {
+namespace {
+
+constexpr size_t kMaxListed = 1000;
+constexpr int64_t kMaxListedBytes = 2 << 20;
+
+Key KeyOf(const User& user, std::string_view name) { return {IdOf(user.owner), IdOf(name)}; }
+
+std::string Quoted(std::string_view name) {
+  return absl::StrCat("\"", absl::Utf8SafeCEscape(name), "\"");
+}
+
+// An error of the store's, as the caller who named that context should hear it.
+absl::Status About(std::string_view name, const absl::Status& status) {
+  if (absl::IsNotFound(status)) {
+    return absl::NotFoundError(absl::StrCat("there is no saved context named ", Quoted(name)));
+  }
+  if (absl::IsAlreadyExists(status)) {
+    return absl::AlreadyExistsError(absl::StrCat("a saved context is named ", Quoted(name),
+                                                 " already; choose another name, or set replace"));
+  }
+  return {status.code(), absl::StrCat("context ", Quoted(name), ": ", status.message())};
+}
+
+absl::Status PutManifest(ObjectStore& store, const Key& key, std::span<const std::byte> head,
+                         const SaveRequest& request) {
+  const std::array parts = {head, std::as_bytes(request.tokens),
+                            std::as_bytes(std::span(request.client_state))};
+  size_t next = 0;
+  const auto produce = [&] {
+    while (next < parts.size() && parts[next].empty()) ++next;
+    return next < parts.size() ? parts[next++] : std::span<const std::byte>();
+  };
+  return request.replace ? store.Put(key.In(kManifestFolder), produce)
+                         : store.PutIfAbsent(key.In(kManifestFolder), produce);
+}
+
+// From the stored tokens themselves, so that no stale index or colliding checksum can mislead.
+int32_t MatchOf(const StoredManifest& manifest, std::string_view model,
+                std::span<const int32_t> tokens) {
+  const auto shared =
+      static_cast<int32_t>(std::ranges::mismatch(tokens, manifest.tokens).in1 - tokens.begin());
+  const bool usable = !manifest.head.whole_only || shared == manifest.head.token_count;
+  return manifest.head.model == model && usable ? shared : 0;
+}
+
+}  // namespace
+
+Contexts::Contexts(std::shared_ptr<ObjectStore> store, store::CacheStore& caches,
+                   const Quota& quota)
+    : store_(std::move(store)),
+      caches_(&caches),
+      quota_(quota),
+      holds_(store_),
+      catalog_(*store_) {}
+
+absl::StatusOr<Summary> Contexts::Save(const User& user, const SaveRequest& request,
+                                       absl::FunctionRef<bool()> abandoned) {
+  ABSL_RETURN_IF_ERROR(CheckRequest(request));
+  const Key key = KeyOf(user, request.name);
+  // So a retry waits for the attempt that is still writing, and does not write it all again.
+  for (std::unique_lock lock(saving_mutex_); !saving_.insert(key).second;) {
+    if (abandoned()) return absl::CancelledError();
+    saved_.wait_for(lock, std::chrono::milliseconds(50));
+  }
+  const absl::Cleanup leaving = [&] {
+    const std::scoped_lock lock(saving_mutex_);
+    saving_.erase(key);
+    saved_.notify_all();
+  };
+  // Else it could undo what its caller did after giving up on it.
+  if (abandoned()) return absl::CancelledError();
+  return SaveAlone(key, user.caller, request);
+}
+
+absl::StatusOr<Summary> Contexts::SaveAlone(const Key& key, const Caller& caller,
+                                            const SaveRequest& request) {
+  const absl::StatusOr<store::Snapshot> snapshot = caches_->TakeSnapshot(request.cache, caller);
+  const absl::Status fits = snapshot.ok() ? CheckFits(request, *snapshot) : snapshot.status();
+  if (!fits.ok() && !request.change) return fits;
+  Manifest manifest = ManifestOf(request, request.change ? *request.change : snapshot->change);
+
+  const absl::StatusOr<StoredManifest> existing = ReadManifest(*store_, key, Extent::kHead);
+  // A replacement is written again while it can be, since that is how damage is mended.
+  if (existing.ok() && existing->head.request == manifest.request &&
+      !(request.replace && fits.ok())) {
+    // The first attempt may have failed just before this.
+    ABSL_RETURN_IF_ERROR(store_->Sync(kManifestFolder));
+    return SummaryOf(existing->head);
+  }
+  ABSL_RETURN_IF_ERROR(fits);
+  if (existing.ok() && !request.replace) return About(request.name, absl::AlreadyExistsError(""));
+
+  ABSL_RETURN_IF_ERROR(catalog_.Load());
+  manifest.keep = snapshot->keep;
+  for (const auto& [number, layer] : snapshot->layers) {
+    manifest.whole_only |= !CanBeCut(store::InfoOf(layer));
+  }
+  absl::Status status;
+  // The room may be there after a sweep, if contexts have just been deleted.
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    bool reached_store = false;
+    status = Commit(key, request, *snapshot, manifest, reached_store);
+    if (!reached_store || !absl::IsResourceExhausted(status) || !Tidy().ok()) break;
+  }
+  if (!status.ok()) return About(request.name, status);
+  return SummaryOf(manifest);
+}
+
+absl::Status Contexts::Commit(const Key& key, const SaveRequest& request,
+                              const store::Snapshot& snapshot, Manifest& manifest,
+                              bool& reached_store) {
+  OwnerIndex& index = catalog_.Of(key.owner);
+  SnapshotWriter writer(
+      snapshot, key.owner, [&](const Id& blob) { return index.IsNamed(blob, key.id); }, manifest);
+  manifest.saved_at_micros = absl::ToUnixMicros(absl::Now());
+  const std::vector<std::byte> head = EncodeHead(manifest);
+  if (const absl::Status readable = ParseHead(head).status(); !readable.ok()) {
+    return Invalid("the cache is past what the stored format can hold: ", readable.message());
+  }
+  const int64_t bytes = std::ssize(head) + manifest.tail_bytes();
+  ABSL_RETURN_IF_ERROR(CheckLingering(key, manifest));
+  ABSL_ASSIGN_OR_RETURN(const OwnerIndex::Reservation room,
+                        index.Reserve(key.id, bytes, manifest.blobs, quota_));
+
+  reached_store = true;
+  ABSL_RETURN_IF_ERROR(writer.Write(*store_, holds_));
+  absl::Status status = PutManifest(*store_, key, head, request);
+  if (status.ok()) status = store_->Sync(kManifestFolder);
+  index.Reload(key.id);
+  ABSL_RETURN_IF_ERROR(status);
+  writer.Adopt();
+  counters_.written_bytes += writer.written_bytes() + bytes;
+  return absl::OkStatus();
+}
+
+// Else an owner could fill the disk with contexts that it deletes but keeps open.
+absl::Status Contexts::CheckLingering(const Key& key, const Manifest& manifest) {
+  absl::flat_hash_set<Id> named;
+  for (const BlobInfo& blob : manifest.blobs) named.insert(blob.id);
+  const OwnerIndex& index = catalog_.Of(key.owner);
+  int64_t bytes = 0;
+  for (const BlobInfo& blob : holds_.InUse(key.owner)) {
+    if (!named.contains(blob.id) && !index.IsNamed(blob.id)) bytes += blob.bytes();
+  }
+  if (bytes <= quota_.bytes) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "this owner's open caches keep ", bytes, " bytes of deleted contexts on the disk, past its ",
+      "limit of ", quota_.bytes, " (--max-saved-bytes-per-caller); close some"));
+}
+
+absl::StatusOr<Opened> Contexts::OpenHeld(HeldContext context, std::optional<int32_t> length,
+                                          const Caller& caller) {
+  ABSL_ASSIGN_OR_RETURN(const store::Snapshot snapshot, SnapshotOf(context, length, *caches_));
+  Opened opened;
+  opened.context = SummaryOf(context.manifest.head);
+  opened.client_state = std::move(context.manifest.client_state);
+  opened.length = length.value_or(opened.context->length);
+  ABSL_ASSIGN_OR_RETURN(opened.cache, caches_->OpenSnapshot(snapshot, caller));
+  return opened;
+}
+
+absl::StatusOr<Opened> Contexts::Open(const User& user, std::string_view name) {
+  ABSL_RETURN_IF_ERROR(CheckName(name));
+  const Key key = KeyOf(user, name);
+  absl::StatusOr<HeldContext> context = HoldContext(*store_, holds_, key);
+  if (absl::IsNotFound(context.status())) ++counters_.name_misses;
+  if (absl::IsDataLoss(context.status())) catalog_.Of(key.owner).NoteDamage(key.id);
+  if (!context.ok()) return About(name, context.status());
+  ++counters_.name_hits;
+  return OpenHeld(*std::move(context), std::nullopt, user.caller);
+}
+
+absl::StatusOr<Opened> Contexts::OpenPrefix(const User& user, const PrefixRequest& request) {
+  ABSL_RETURN_IF_ERROR(CheckRequest(request));
+  ABSL_RETURN_IF_ERROR(catalog_.Load());
+  const size_t count = request.tokens.size();
+  const auto tokens = request.tokens.first(count - std::min<size_t>(count, request.leave_tokens));
+  const Id owner = IdOf(user.owner);
+  OwnerIndex& index = catalog_.Of(owner);
+  // Each turn mends the index or ends.
+  while (const std::optional<OwnerIndex::Match> match = index.FindPrefix(request.model, tokens)) {
+    absl::StatusOr<HeldContext> context = HoldContext(*store_, holds_, {owner, match->id});
+    if (absl::IsNotFound(context.status())) {
+      index.Reload(match->id);
+    } else if (absl::IsDataLoss(context.status())) {
+      index.NoteDamage(match->id);
+    } else if (!context.ok()) {
+      return context.status();
+    } else if (const int32_t length = MatchOf(context->manifest, request.model, tokens);
+               length >= match->length) {
+      ++counters_.prefix_hits;
+      counters_.hit_tokens += length;
+      counters_.missed_tokens += static_cast<int64_t>(count) - length;
+      return OpenHeld(*std::move(context), length, user.caller);
+    } else if (context->manifest.head_checksum != match->head_checksum) {
+      index.Reload(match->id);
+    } else {
+      index.NoteDamage(match->id);
+    }
+  }
+  ++counters_.prefix_misses;
+  counters_.missed_tokens += static_cast<int64_t>(count);
+  Opened opened;
+  ABSL_ASSIGN_OR_RETURN(opened.cache,
+                        caches_->Open(request.keep_layers, request.keep_tokens, user.caller));
+  return opened;
+}
+
+absl::StatusOr<Listing> Contexts::List(const User& user, std::string_view after) {
+  ABSL_RETURN_IF_ERROR(after.empty() ? catalog_.Refresh() : catalog_.Load());
+  const Id owner = IdOf(user.owner);
+  OwnerIndex& index = catalog_.Of(owner);
+  const Usage usage = index.usage();
+  Listing listing = {.count = usage.contexts, .saved_bytes = usage.bytes};
+  // Metadata is too much to keep in memory.
+  int64_t bytes = 0;
+  for (auto next = index.NextAfter(after); next; next = index.NextAfter(next->first)) {
+    listing.more = listing.contexts.size() == kMaxListed || bytes > kMaxListedBytes;
+    if (listing.more) break;
+    const absl::StatusOr<StoredManifest> stored =
+        ReadManifest(*store_, {owner, next->second}, Extent::kHead);
+    if (absl::IsUnavailable(stored.status())) return stored.status();
+    if (!stored.ok()) continue;
+    listing.contexts.push_back(SummaryOf(stored->head));
+    bytes += std::ssize(stored->head.metadata);
+  }
+  return listing;
+}
+
+absl::Status Contexts::Delete(const User& user, std::string_view name) {
+  ABSL_RETURN_IF_ERROR(CheckName(name));
+  const Key key = KeyOf(user, name);
+  absl::Status status = store_->Delete(key.In(kManifestFolder));
+  if (status.ok()) {
+    status = store_->Sync(kManifestFolder);
+    catalog_.chores().sweep = true;
+  }
+  catalog_.Of(key.owner).Reload(key.id);
+  return status.ok() ? status : About(name, status);
+}
+
+absl::Status Contexts::ReleaseHolds() {
+  ABSL_ASSIGN_OR_RETURN(const std::vector<Key> released, holds_.Release());
+  for (const Key& blob : released) {
+    if (!catalog_.Of(blob.owner).IsNamed(blob.id)) catalog_.chores().sweep = true;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Contexts::Tidy(bool always_sweep) {
+  const std::scoped_lock lock(sweep_mutex_);
+  // In case the last sweep could not take it back.
+  if (always_sweep) store_->Unmark(kSweepMark).IgnoreError();
+  ABSL_RETURN_IF_ERROR(catalog_.Refresh());
+  ABSL_RETURN_IF_ERROR(ReleaseHolds());
+  const bool needed = catalog_.chores().sweep.exchange(false);
+  return needed || always_sweep ? Sweep(*store_, catalog_) : absl::OkStatus();
+}
+
+void Contexts::StartTending() {
+  tending_ = std::jthread([this](const std::stop_token& stop) { Tend(stop); });
+}
+
+void Contexts::Tend(const std::stop_token& stop) {
+  using Time = std::chrono::steady_clock;
+  constexpr Time::duration kMinPause = std::chrono::milliseconds(250);
+  constexpr Time::duration kMaxPause = std::chrono::seconds(4);
+  // For what other servers leave behind when they die.
+  constexpr Time::duration kSweepPeriod = std::chrono::minutes(1);
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any never;
+  absl::Status reported;
+  for (Time::time_point next_sweep; !stop.stop_requested();) {
+    const Time::time_point start = Time::now();
+    const bool is_due = start >= next_sweep;
+    if (is_due) next_sweep = start + kSweepPeriod;
+    const absl::Status status = Tidy(/*always_sweep=*/is_due);
+    if (!status.ok() && status != std::exchange(reported, status)) {
+      ABSL_LOG(WARNING) << "while tending saved contexts: " << status.message();
+    }
+    // A large store that keeps changing must not take a whole core.
+    never.wait_for(lock, stop, std::clamp(20 * (Time::now() - start), kMinPause, kMaxPause),
+                   [] { return false; });
+  }
+}
+
+}  // namespace attnd::contexts

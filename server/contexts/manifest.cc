@@ -1,0 +1,251 @@
+#include "server/contexts/manifest.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <string_view>
+#include <utility>
+#include <variant>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "server/contexts/checksum.h"
+
+namespace attnd::contexts {
+namespace {
+
+// Numbers and pages are stored as they lie in memory. Another layout needs another version.
+static_assert(std::endian::native == std::endian::little);
+static_assert(kPageTokens == 64 && HeadBytes(DType::kFloat16, 1) == 16 &&
+              HeadBytes(DType::kFloat32, 1) == 16);
+
+using Magic = std::array<char, 8>;
+constexpr Magic kMagic = {'a', 't', 't', 'n', 'd', 'c', 't', 'x'};
+constexpr int32_t kVersion = 1;
+// The magic, the version and the head's size.
+constexpr size_t kPreambleBytes = 16;
+
+// A layer's kind is 0 for a state, or else 1 more than its dtype's place here.
+constexpr std::array kKeyDTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
+// What the operations accept.
+constexpr int32_t kMaxSavedHeads = 1 << 16;
+constexpr int32_t kMaxSavedKeySize = 576;
+constexpr int32_t kMaxSavedStateSize = 256;
+
+class Encoder {
+ public:
+  void Put(const auto&... values) { (Append(std::as_bytes(std::span(&values, 1))), ...); }
+  void PutCount(size_t count) { Put(static_cast<int32_t>(count)); }
+  void PutText(std::string_view text) {
+    PutCount(text.size());
+    Append(std::as_bytes(std::span(text)));
+  }
+
+  std::vector<std::byte>& bytes() { return bytes_; }
+
+ private:
+  void Append(std::span<const std::byte> more) {
+    bytes_.resize(bytes_.size() + more.size());
+    std::ranges::copy(more, bytes_.end() - std::ssize(more));
+  }
+
+  std::vector<std::byte> bytes_;
+};
+
+// After a fault it gives the least that each field may be, so a caller need look only at the end.
+class Decoder {
+ public:
+  explicit Decoder(std::span<const std::byte> bytes) : rest_(bytes) {}
+
+  bool Require(bool condition, std::string_view field) {
+    if (!condition && fault_.empty()) fault_ = field;
+    return fault_.empty();
+  }
+
+  template <typename Value>
+  Value Take() {
+    Value value{};
+    if (!Require(rest_.size() >= sizeof(value), "size")) return value;
+    std::memcpy(&value, rest_.data(), sizeof(value));
+    rest_ = rest_.subspan(sizeof(value));
+    return value;
+  }
+
+  template <typename Number = int32_t>
+  Number TakeIn(int64_t min, int64_t max, std::string_view field) {
+    const auto value = Take<Number>();
+    return Require(min <= value && value <= max, field) ? value : static_cast<Number>(min);
+  }
+
+  // Of items that take at least 8 bytes each.
+  int32_t TakeCount(std::string_view field) { return TakeIn(0, std::ssize(rest_) / 8, field); }
+
+  std::string TakeText(int64_t min, int64_t max, std::string_view field) {
+    const size_t size = TakeIn(min, max, field);
+    if (!Require(size <= rest_.size(), field)) return "";
+    const auto* start = reinterpret_cast<const char*>(rest_.data());
+    rest_ = rest_.subspan(size);
+    return {start, size};
+  }
+
+  // The next key of a map that is stored in order.
+  int32_t TakeKey(const auto& map, std::string_view field) {
+    const int32_t key = TakeIn(0, INT32_MAX, field);
+    Require(map.empty() || map.rbegin()->first < key, field);
+    return key;
+  }
+
+  bool ok() const { return fault_.empty(); }
+  absl::Status Finish() {
+    if (Require(rest_.empty(), "size")) return absl::OkStatus();
+    return absl::DataLossError(absl::StrCat("its manifest has a wrong ", fault_));
+  }
+
+ private:
+  std::span<const std::byte> rest_;
+  std::string_view fault_;
+};
+
+void EncodeLayer(const SavedLayer& layer, Encoder& out) {
+  const auto* keys = std::get_if<store::KeyFormat>(&layer.info.format);
+  out.PutCount(
+      keys == nullptr ? 0 : 1 + std::ranges::find(kKeyDTypes, keys->dtype) - kKeyDTypes.begin());
+  std::visit([&](const auto& of) { out.Put(of.heads, of.key_size, of.value_size); },
+             layer.info.format);
+  out.Put(layer.info.length, layer.info.first_kept);
+  out.PutCount(layer.runs.size());
+  for (const Run& run : layer.runs) out.Put(run.blob, run.first, run.count);
+}
+
+store::LayerInfo DecodeLayerInfo(Decoder& in) {
+  const int32_t kind = in.TakeIn(0, std::ssize(kKeyDTypes), "kind of layer");
+  const int32_t max_size = kind == 0 ? kMaxSavedStateSize : kMaxSavedKeySize;
+  const int32_t heads = in.TakeIn(1, kMaxSavedHeads, "count of heads");
+  const int32_t key_size = in.TakeIn(1, max_size, "key size");
+  const int32_t value_size = in.TakeIn(1, max_size, "value size");
+  store::LayerInfo info = {.format = store::StateFormat{heads, key_size, value_size}};
+  if (kind != 0) info.format = store::KeyFormat{kKeyDTypes[kind - 1], heads, key_size, value_size};
+  info.length = in.TakeIn(0, store::kMaxLayerLength, "length");
+  info.first_kept = in.TakeIn(0, kind == 0 ? 0 : info.length, "first kept key");
+  return info;
+}
+
+SavedLayer DecodeLayer(Decoder& in, const Manifest& manifest) {
+  SavedLayer layer = {DecodeLayerInfo(in)};
+  in.Require(manifest.token_count == 0 || layer.info.length == manifest.token_count, "length");
+  in.Require(manifest.whole_only || CanBeCut(layer.info), "flag");
+  int64_t pages = 0;
+  for (int32_t left = in.TakeCount("count of runs"); left > 0; --left) {
+    Run& run = layer.runs.emplace_back();
+    run.blob = in.TakeIn(0, std::ssize(manifest.blobs) - 1, "blob in a run");
+    if (!in.ok()) break;
+    const BlobInfo& blob = manifest.blobs[run.blob];
+    in.Require(blob.page_bytes == store::BytesOf(layer.info.format), "page size");
+    run.first = in.TakeIn(0, blob.pages - 1, "start of a run");
+    run.count = in.TakeIn(1, blob.pages - run.first, "length of a run");
+    pages += run.count;
+  }
+  in.Require(pages == PageCountOf(layer.info), "count of pages");
+  return layer;
+}
+
+std::vector<BlobInfo> DecodeBlobs(Decoder& in) {
+  std::vector<BlobInfo> blobs;
+  absl::flat_hash_set<Id> seen;
+  for (int32_t left = in.TakeCount("count of blobs"); left > 0 && in.ok(); --left) {
+    BlobInfo& blob = blobs.emplace_back();
+    blob.id = in.Take<Id>();
+    in.Require(seen.insert(blob.id).second, "blob id");
+    blob.page_bytes = in.TakeIn<int64_t>(1, int64_t{1} << 36, "page size");
+    blob.pages = in.TakeIn(1, kMaxBlobPages, "size of a blob");
+    in.Require(blob.data_bytes() <= int64_t{1} << 36, "size of a blob");
+  }
+  return blobs;
+}
+
+}  // namespace
+
+int32_t PageCountOf(const store::LayerInfo& layer) {
+  if (std::holds_alternative<store::StateFormat>(layer.format)) return 1;
+  return KeyRange{layer.first_kept, layer.length}.pages();
+}
+
+bool CanBeCut(const store::LayerInfo& layer) {
+  return std::holds_alternative<store::KeyFormat>(layer.format) && layer.first_kept == 0;
+}
+
+std::vector<std::byte> EncodeHead(const Manifest& manifest) {
+  Encoder out;
+  out.Put(kMagic, kVersion, int32_t{0}, manifest.request, manifest.saved_at_micros);
+  out.PutText(manifest.name);
+  out.PutText(manifest.model);
+  out.PutText(manifest.metadata);
+  out.Put(int32_t{manifest.whole_only}, manifest.token_count);
+  for (const uint64_t checksum : manifest.token_chain) out.Put(checksum);
+  out.Put(manifest.client_state_bytes, manifest.client_state_checksum);
+  out.PutCount(manifest.keep.size());
+  for (const auto& [layer, tokens] : manifest.keep) out.Put(layer, tokens);
+  out.PutCount(manifest.blobs.size());
+  for (const BlobInfo& blob : manifest.blobs) out.Put(blob.id, blob.page_bytes, blob.pages);
+  out.PutCount(manifest.layers.size());
+  for (const auto& [number, layer] : manifest.layers) {
+    out.Put(number);
+    EncodeLayer(layer, out);
+  }
+  const auto size = static_cast<int32_t>(out.bytes().size() + sizeof(uint64_t));
+  std::memcpy(&out.bytes()[kPreambleBytes - sizeof(size)], &size, sizeof(size));
+  out.Put(Checksum(out.bytes()));
+  return std::move(out.bytes());
+}
+
+absl::StatusOr<int64_t> HeadBytesOf(std::span<const std::byte> start) {
+  Decoder in(start.first(std::min(start.size(), kPreambleBytes)));
+  in.Require(in.Take<Magic>() == kMagic, "start");
+  in.Take<int32_t>();
+  const int32_t bytes = in.TakeIn(kPreambleBytes + sizeof(uint64_t), kMaxHeadBytes, "size");
+  ABSL_RETURN_IF_ERROR(in.Finish());
+  return bytes;
+}
+
+absl::StatusOr<Manifest> ParseHead(std::span<const std::byte> head) {
+  ABSL_ASSIGN_OR_RETURN(const int64_t bytes, HeadBytesOf(head));
+  const std::span<const std::byte> covered = head.first(head.size() - sizeof(uint64_t));
+  // Before the version, or damage to that would pass for a later release.
+  if (bytes != std::ssize(head) ||
+      Decoder(head.subspan(covered.size())).Take<uint64_t>() != Checksum(covered)) {
+    return absl::DataLossError("its manifest fails its checksum");
+  }
+  Decoder in(covered.subspan(kMagic.size()));
+  if (const int32_t version = in.TakeIn(1, INT32_MAX, "version"); version > kVersion) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "a later release saved it, in format ", version, ", and this one reads up to ", kVersion));
+  }
+  in.Take<int32_t>();
+  Manifest manifest;
+  manifest.request = in.Take<Id>();
+  manifest.saved_at_micros = in.Take<int64_t>();
+  manifest.name = in.TakeText(1, kMaxNameBytes, "name");
+  manifest.model = in.TakeText(0, kMaxNameBytes, "model");
+  manifest.metadata = in.TakeText(0, kMaxMetadataBytes, "size of metadata");
+  manifest.whole_only = in.TakeIn(0, 1, "flag") == 1;
+  manifest.token_count = in.TakeIn(0, kMaxTokens, "count of tokens");
+  for (int32_t at = 0; at < manifest.token_count && in.ok(); at += kBlockTokens) {
+    manifest.token_chain.push_back(in.Take<uint64_t>());
+  }
+  manifest.client_state_bytes = in.TakeIn<int64_t>(0, kMaxClientStateBytes, "size of client state");
+  manifest.client_state_checksum = in.Take<uint64_t>();
+  for (int32_t left = in.TakeCount("count of keep entries"); left > 0 && in.ok(); --left) {
+    const int32_t layer = in.TakeKey(manifest.keep, "keep entry");
+    manifest.keep[layer] = in.TakeIn(0, INT32_MAX, "keep entry");
+  }
+  manifest.blobs = DecodeBlobs(in);
+  for (int32_t left = in.TakeCount("count of layers"); left > 0 && in.ok(); --left) {
+    const int32_t number = in.TakeKey(manifest.layers, "layer number");
+    manifest.layers[number] = DecodeLayer(in, manifest);
+  }
+  ABSL_RETURN_IF_ERROR(in.Finish());
+  return manifest;
+}
+
+}  // namespace attnd::contexts

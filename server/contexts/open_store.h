@@ -1,0 +1,17 @@
+#ifndef ATTND_SERVER_CONTEXTS_OPEN_STORE_H_
+#define ATTND_SERVER_CONTEXTS_OPEN_STORE_H_
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "server/contexts/object_store.h"
+
+namespace attnd::contexts {
+
+// The store that --data names. "none" is an empty one that cannot be written.
+absl::StatusOr<std::shared_ptr<ObjectStore>> OpenStore(const std::string& data);
+
+}  // namespace attnd::contexts
+
+#endif  // ATTND_SERVER_CONTEXTS_OPEN_STORE_H_

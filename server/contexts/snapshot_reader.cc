@@ -1,0 +1,66 @@
+#include "server/contexts/snapshot_reader.h"
+
+#include <algorithm>
+#include <utility>
+#include <variant>
+
+#include "absl/status/status_macros.h"
+
+namespace attnd::contexts {
+namespace {
+
+store::PagePool& PoolFor(const HeldContext& context, store::CacheStore& caches) {
+  for (const auto& [number, layer] : context.manifest.head.layers) {
+    if (layer.runs.empty()) continue;
+    const Run& run = layer.runs.front();
+    if (store::PagePool* pool = context.blobs[run.blob]->PoolWith(run.first)) return *pool;
+  }
+  return caches.ChoosePool();
+}
+
+}  // namespace
+
+absl::StatusOr<HeldContext> HoldContext(ObjectStore& store, Holds& holds, const Key& key) {
+  constexpr int kAttempts = 64;
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    HeldContext context;
+    ABSL_ASSIGN_OR_RETURN(context.manifest, ReadManifest(store, key, Extent::kWhole));
+    for (const BlobInfo& info : context.manifest.head.blobs) {
+      ABSL_ASSIGN_OR_RETURN(context.blobs.emplace_back(), holds.Hold(key.owner, info));
+    }
+    // If it is still there, no sweep can have missed both it and the holds.
+    ABSL_ASSIGN_OR_RETURN(const StoredManifest again, ReadManifest(store, key, Extent::kHead));
+    if (again.head_checksum != context.manifest.head_checksum) continue;
+    for (const auto& blob : context.blobs) ABSL_RETURN_IF_ERROR(blob->CheckKnownDamage());
+    return context;
+  }
+  return absl::UnavailableError("it is being replaced faster than it can be read");
+}
+
+absl::StatusOr<store::Snapshot> SnapshotOf(const HeldContext& context,
+                                           std::optional<int32_t> length,
+                                           store::CacheStore& caches) {
+  store::Snapshot snapshot = {&PoolFor(context, caches), context.manifest.head.keep};
+  for (const auto& [number, layer] : context.manifest.head.layers) {
+    store::LayerInfo info = layer.info;
+    info.length = length.value_or(info.length);
+    std::vector<store::PageRef> pages;
+    for (const Run& run : layer.runs) {
+      const int32_t count =
+          std::min(run.count, PageCountOf(info) - static_cast<int32_t>(pages.size()));
+      ABSL_RETURN_IF_ERROR(context.blobs[run.blob]->AppendPages(*snapshot.pool, info.format,
+                                                                run.first, count, pages));
+    }
+    if (const auto* keys = std::get_if<store::KeyFormat>(&info.format)) {
+      ABSL_ASSIGN_OR_RETURN(snapshot.layers[number],
+                            store::MakeKeyLayer(*keys, {info.first_kept, info.length},
+                                                std::move(pages), caches.budget()));
+    } else {
+      snapshot.layers[number] =
+          store::StateLayer{std::get<store::StateFormat>(info.format), info.length, pages.front()};
+    }
+  }
+  return snapshot;
+}
+
+}  // namespace attnd::contexts
