@@ -53,8 +53,11 @@ contexts::SaveRequest DecodeSave(const v1::SaveContextRequest& request) {
 template <typename Request, typename Reply>
 void ContextCalls::Add(GuardedService& service, std::string_view method, engine::TaskQueue& threads,
                        auto handle) {
+  // With tokens, it may be as large as one with tensors.
+  constexpr bool kMayBeLarge = requires(Request request) { request.tokens(); };
   service.AddUnary<Request, Reply>(
-      method, [this, &threads, handle](UnaryCall& call, const Request& request, Reply& reply) {
+      method,
+      [this, &threads, handle](UnaryCall& call, const Request& request, Reply& reply) {
         if (!refusal_.ok()) return call.Answer(refusal_);
         // While the server drains, saving is how a cache outlives it.
         if (!std::is_same_v<Request, v1::SaveContextRequest> && !call.engine().ready()) {
@@ -71,7 +74,8 @@ void ContextCalls::Add(GuardedService& service, std::string_view method, engine:
         if (queued.ok()) return;
         CountPending(-1);
         call.Answer(queued);
-      });
+      },
+      kMayBeLarge ? Wait::kRequest : Wait::kSmallRequest);
 }
 
 void ContextCalls::AddTo(GuardedService& service) {
