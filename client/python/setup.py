@@ -17,6 +17,7 @@ VERSION_CHECK = re.compile(
     r"^from google\.protobuf import runtime_version .*\n|^_runtime_version\.\w+\([^)]*\)\n",
     re.MULTILINE,
 )
+STUB_OPTIONS = "# mypy: allow-any-generics, disable-error-code=valid-type\n"
 
 
 def generate_messages() -> None:
@@ -25,9 +26,9 @@ def generate_messages() -> None:
     subprocess.run([*protoc, *outputs, *sorted(PROTO.glob("attnd/v1/*.proto"))], check=True)
     for module in SOURCE.glob("attnd/v1/*_pb2.py"):
         module.write_text(VERSION_CHECK.sub("", module.read_text("utf-8")), "utf-8")
-    # protoc's type stubs use bare generics, which mypy --strict refuses.
+    # protoc's type stubs use bare generics, and let a field named `bytes` hide that type.
     for stub in SOURCE.glob("attnd/v1/*_pb2.pyi"):
-        stub.write_text("# mypy: allow-any-generics\n" + stub.read_text("utf-8"), "utf-8")
+        stub.write_text(STUB_OPTIONS + stub.read_text("utf-8"), "utf-8")
 
 
 # A source distribution has no proto/ beside it, and carries the modules ready made.

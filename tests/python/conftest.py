@@ -57,6 +57,13 @@ def leaves_no_cache(client, other_client):
 
 
 @pytest.fixture
+def leaves_no_context(client, leaves_no_cache):
+    yield
+    for context in client.contexts():
+        client.delete(context.name)
+
+
+@pytest.fixture
 def relay(server):
     with Relay(server.address) as relay:
         yield relay

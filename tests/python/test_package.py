@@ -37,6 +37,8 @@ def blocking(client: attnd.Client, x: X, flag: bool) -> None:
     assert_type(cache.gated_delta(x, x, x, x, x), X)
     assert_type(cache.append(x, x), None)
     assert_type(attnd.merge([(x, x)]), tuple[X, X])
+    assert_type(cache.save("a").metadata, bytes)
+    assert_type(client.open_prefix([1], model="m"), tuple[attnd.Cache, int])
     # --strict reports each of these comments that silences nothing.
     client.attention(x, x, x, casual=True)  # type: ignore[call-overload]
     cache.attention(x, layout="bhdl")  # type: ignore[call-overload]
@@ -48,6 +50,7 @@ async def awaited(client: attnd.aio.Client, x: X) -> None:
         assert_type(await cache.gated_delta(x, x, x, x, x), X)
         assert_type(await cache.truncate(0), None)
     assert_type(await client.softmax(x), X)
+    assert_type(await client.open("a"), attnd.aio.Cache)
 """
 
 

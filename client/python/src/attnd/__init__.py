@@ -10,6 +10,7 @@ from attnd._errors import (
     Aborted,
     AlreadyExists,
     Cancelled,
+    DataLoss,
     DeadlineExceeded,
     Error,
     FailedPrecondition,
@@ -25,11 +26,13 @@ from attnd._errors import (
 from attnd._operations._merge import merge
 from attnd._operations._reports import (
     CacheInfo,
+    ContextInfo,
     DeviceInfo,
     LayerInfo,
     Limits,
     Report,
     ServerInfo,
+    Tiers,
     Verification,
 )
 from attnd._serve import serve
@@ -42,6 +45,8 @@ __all__ = [
     "CacheInfo",
     "Cancelled",
     "Client",
+    "ContextInfo",
+    "DataLoss",
     "DeadlineExceeded",
     "DeviceInfo",
     "Error",
@@ -56,6 +61,7 @@ __all__ = [
     "ServerError",
     "ServerInfo",
     "ShardedCache",
+    "Tiers",
     "Tls",
     "Unauthenticated",
     "Unavailable",

@@ -40,7 +40,7 @@ class Unauthenticated(Error):
 
 
 class PermissionDenied(Error):
-    """Another token opened the cache."""
+    """Another owner opened the cache, or the server offers saved contexts only with a token."""
 
     code = grpc.StatusCode.PERMISSION_DENIED
 
@@ -58,13 +58,13 @@ class Cancelled(Error):
 
 
 class NotFound(Error):
-    """The cache is closed, has expired, or belongs to another server."""
+    """The cache is closed, has expired or belongs to another server; or no context has the name."""
 
     code = grpc.StatusCode.NOT_FOUND
 
 
 class FailedPrecondition(Error):
-    """The cache's layer does not hold what the call needs."""
+    """The cache's layer does not hold what the call needs, or the server has nowhere to save."""
 
     code = grpc.StatusCode.FAILED_PRECONDITION
 
@@ -76,9 +76,15 @@ class Aborted(Error):
 
 
 class AlreadyExists(Error):
-    """What the call would create exists already."""
+    """A saved context has the name already."""
 
     code = grpc.StatusCode.ALREADY_EXISTS
+
+
+class DataLoss(Error):
+    """The saved context is damaged on disk. Any call on a cache opened from it may find that."""
+
+    code = grpc.StatusCode.DATA_LOSS
 
 
 class VerificationFailed(Error):

@@ -39,7 +39,8 @@ def serve(
 ) -> Iterator[Client]:
     """Starts a server that only this user can reach, and gives a client of it.
 
-    The server stops when the block ends, or when this process does.
+    The server stops when the block ends, or when this process does. Saved contexts outlive it, in
+    ${XDG_DATA_HOME:-~/.local/share}/attnd unless --data says otherwise.
 
     Args:
         flags: The server's, as in serve("--device", "cpu"). Any but --listen.

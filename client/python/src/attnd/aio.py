@@ -6,10 +6,10 @@ from typing import Any, Never, Self
 
 from attnd import _signatures
 from attnd._base import ClientCalls
-from attnd._caches import _cache_calls, _export
+from attnd._caches import _cache_calls, _contexts, _export
 from attnd._caches._cache import CacheCalls, SequenceCalls
 from attnd._caches._sharded import ShardedCalls
-from attnd._operations._reports import CacheInfo, ServerInfo
+from attnd._operations._reports import CacheInfo, ContextInfo, ServerInfo
 from attnd._tensors._arrays import Array
 from attnd._transport._waiting import AsyncCalls
 
@@ -44,6 +44,20 @@ class Cache(_signatures.AioCache, _Sequence, CacheCalls[_Done]):
     async def info(self, *, timeout: float | None = None) -> CacheInfo:
         """The cache's address, device, `keep` and layers."""
         return await self._run(partial(_cache_calls.describe, handle=self._handle), timeout)
+
+    async def save(
+        self,
+        name: str,
+        *,
+        model: str | None = None,
+        tokens: Any = None,
+        metadata: bytes = b"",
+        replace: bool = False,
+        timeout: float | None = None,
+    ) -> ContextInfo:
+        """Saves the contents as a context, as attnd.Cache.save does."""
+        saving = partial(_contexts.save, self._handle, locals())
+        return await self._run(saving, _contexts.save_timeout(timeout, self._timeout))
 
     async def export(self, *, timeout: float | None = None) -> dict[str, Array]:
         """The contents at one moment, as plain arrays for np.savez and for any client's cache()."""
@@ -96,6 +110,38 @@ class Client(_signatures.AioClient, AsyncCalls, ClientCalls):
             return Cache(await self._run(partial(self._open, exported, keep), timeout))
 
         return _Opening(open_cache())
+
+    def open(self, name: str, *, timeout: float | None = None) -> _Opening:
+        """Opens a new cache that starts as the saved context, to `await` or for `async with`."""
+
+        async def open_cache() -> Cache:
+            opening = partial(_contexts.open_named, self._connections, name)
+            return Cache((await self._run(opening, timeout)).handle)
+
+        return _Opening(open_cache())
+
+    async def open_prefix(
+        self,
+        tokens: Any,
+        *,
+        model: str,
+        leave_tokens: int = 0,
+        keep: Mapping[int, int] | None = None,
+        timeout: float | None = None,
+    ) -> tuple[Cache, int]:
+        """As attnd.Client.open_prefix: a new cache, and how many of `tokens` it holds."""
+        opened = await self._run(
+            partial(_contexts.open_prefix, self._connections, locals()), timeout
+        )
+        return Cache(opened.handle), opened.length
+
+    async def contexts(self, *, timeout: float | None = None) -> list[ContextInfo]:
+        """The saved contexts of this client's owner, in the order of their names' bytes."""
+        return await self._run(partial(_contexts.list_all, self._connections.own), timeout)
+
+    async def delete(self, name: str, *, timeout: float | None = None) -> None:
+        """Removes a saved context for good. Caches that were opened from it are unharmed."""
+        await self._run(partial(_contexts.delete, self._connections.own, name), timeout)
 
     async def info(self, *, timeout: float | None = None) -> ServerInfo:
         """The server's version, devices and limits."""

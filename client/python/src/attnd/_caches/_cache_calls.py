@@ -29,15 +29,21 @@ async def server_info(waiter: Waiter, transport: Transport) -> _reports.ServerIn
     return _reports.server_info(await waiter.call(transport, exchange))
 
 
+def keep_fields(keep: Any) -> dict[str, Any]:
+    """A caller's `keep`, for a request that opens a cache."""
+    if keep is not None and not isinstance(keep, Mapping):
+        raise _values.refusal("keep", keep, "a dict from layers to how many keys each keeps")
+    keep = keep or {}
+    return {
+        "keep_layers": [_values.int32("a layer in keep", layer, minimum=0) for layer in keep],
+        "keep_tokens": [_values.int32(f"keep[{layer}]", keep[layer], minimum=0) for layer in keep],
+    }
+
+
 async def open_cache(
     waiter: Waiter, connections: Connections, keep: Any, address: str = ""
 ) -> Handle:
-    request = cache_pb2.OpenCacheRequest()
-    if keep is not None and not isinstance(keep, Mapping):
-        raise _values.refusal("keep", keep, "a dict from layers to how many keys each keeps")
-    for layer, tokens in (keep or {}).items():
-        request.keep_layers.append(_values.int32("a layer in keep", layer, minimum=0))
-        request.keep_tokens.append(_values.int32(f"keep[{layer}]", tokens, minimum=0))
+    request = cache_pb2.OpenCacheRequest(**keep_fields(keep))
     read = partial(Handle, connections)
     exchange = Exchange("OpenCache", request.SerializeToString(), read, opens=True)
     return await waiter.call(connections.to(address), exchange)

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from attnd import _errors
 from attnd._caches import _cache_calls, _segments, _sequence, _steps
@@ -84,6 +84,13 @@ class ShardedCalls(SequenceCalls[Done]):
     def draining(self) -> bool:
         """Whether a reply has said that one of the servers is stopping."""
         return any(cache.draining for shard in self._shards for cache in shard.caches)
+
+    def save(self, *args: object, **options: object) -> NoReturn:
+        """Always raises FailedPrecondition."""
+        raise _errors.FailedPrecondition(
+            "a sharded cache cannot be saved, as a context lies on one server; use client.cache(), "
+            "whose pages spill to host memory and disk when they outgrow the device"
+        )
 
     async def _length(self, layer: Any, waiter: Waiter) -> int:
         self._check_open()

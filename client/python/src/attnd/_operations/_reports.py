@@ -1,12 +1,13 @@
 """What a server says about itself, a cache or a call, as plain frozen values."""
 
+import builtins
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from attnd._errors import VerificationFailed
 from attnd._tensors._arrays import DType
 from attnd._transport._wire import NUMPY_DTYPES, Reply
-from attnd.v1 import attnd_pb2, cache_pb2
+from attnd.v1 import attnd_pb2, cache_pb2, context_pb2
 
 T = TypeVar("T")
 
@@ -70,15 +71,29 @@ class Limits:
     cache_host_bytes: int
     queue_seconds: float
     caches_per_caller: int
+    cache_bytes_per_caller: int
+    contexts_per_caller: int
+    saved_bytes_per_caller: int
+
+
+@dataclass(frozen=True)
+class Tiers:
+    """Where the pages go that do not fit on a device: each tier's size, and how much is taken."""
+
+    spill_memory_bytes: int
+    spill_memory_bytes_used: int
+    spill_disk_bytes: int
+    spill_disk_bytes_used: int
 
 
 @dataclass(frozen=True)
 class ServerInfo:
-    """A server's release, devices and limits."""
+    """A server's release, devices, limits and tiers."""
 
     version: str
     devices: tuple[DeviceInfo, ...]
     limits: Limits
+    tiers: Tiers
 
 
 @dataclass(frozen=True)
@@ -104,6 +119,28 @@ class CacheInfo:
     layers: dict[int, LayerInfo]
 
 
+@dataclass(frozen=True)
+class ContextInfo:
+    """A saved context."""
+
+    name: str
+    # Empty if it has none.
+    model: str
+    # In tokens.
+    length: int
+    metadata: builtins.bytes
+    # What it shares with other contexts included.
+    bytes: int
+    # By the server's clock, as time.time() counts.
+    saved_at: float
+    # Whether open_prefix matches it only whole.
+    whole_only: bool
+
+
+def context_info(reply: context_pb2.ContextInfo) -> ContextInfo:
+    return _copy_fields(ContextInfo, reply)
+
+
 def cache_info(reply: cache_pb2.CacheInfo, address: str) -> CacheInfo:
     keep = dict(zip(reply.keep_layers, reply.keep_tokens, strict=True))
     layers = {
@@ -115,7 +152,8 @@ def cache_info(reply: cache_pb2.CacheInfo, address: str) -> CacheInfo:
 
 def server_info(reply: attnd_pb2.InfoReply) -> ServerInfo:
     devices = tuple(_copy_fields(DeviceInfo, device) for device in reply.devices)
-    return ServerInfo(reply.version, devices, _copy_fields(Limits, reply.limits))
+    limits, tiers = _copy_fields(Limits, reply.limits), _copy_fields(Tiers, reply.tiers)
+    return ServerInfo(reply.version, devices, limits, tiers)
 
 
 def outcome(results: list[Any], reply: Reply, return_report: bool) -> Any:

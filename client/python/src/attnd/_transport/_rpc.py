@@ -50,6 +50,8 @@ class Exchange(Generic[T]):
     # Whether it opens a cache. Its reply is then read even if the caller has given up, since only
     # the reply says what to close.
     opens: bool = False
+    # What it gets if an earlier attempt took effect. After one that got no answer, that is success.
+    repeated_gets: type[_errors.Error] | None = None
 
 
 def exchange(request: _wire.Request) -> Exchange[_wire.Reply]:

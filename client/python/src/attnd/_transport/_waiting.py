@@ -70,9 +70,10 @@ class Waiter(abc.ABC):
 
     async def call(self, transport: Transport, exchange: Exchange[T]) -> T:
         """For an RPC that is safe to repeat."""
+        in_doubt = False
 
         async def attempt() -> T:
-            nonlocal exchange
+            nonlocal exchange, in_doubt
             try:
                 return await self.call_once(transport, exchange)
             except Unavailable:
@@ -80,6 +81,11 @@ class Waiter(abc.ABC):
                 # Alternate attempts skip the health check, since a proxy would report the health
                 # of just one of its servers.
                 exchange = replace(exchange, wants_healthy=not exchange.wants_healthy)
+                in_doubt = True
+                raise
+            except Error as failure:
+                if in_doubt and type(failure) is exchange.repeated_gets:
+                    return exchange.read(b"")
                 raise
 
         return await self.retry(transport, attempt)

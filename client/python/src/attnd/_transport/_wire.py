@@ -87,7 +87,7 @@ def encode_whole(request: Request) -> bytes:
 def encode_step(request: Request) -> bytes:
     parts = _whole_parts(request)
     number = attnd_pb2.Call.DESCRIPTOR.fields_by_name[request.operation].number
-    return b"".join([_field_start(number, sum(map(len, parts))), *parts])
+    return b"".join([field_start(number, sum(map(len, parts))), *parts])
 
 
 def _whole_parts(request: Request) -> list[bytes | memoryview]:
@@ -96,8 +96,8 @@ def _whole_parts(request: Request) -> list[bytes | memoryview]:
     for field, contents in request.fields():
         buffers = list(contents)
         size = sum(map(len, buffers))
-        data = _field_start(field.message_type.fields_by_name["data"].number, size)
-        parts += [_field_start(field.number, len(data) + size), data, *buffers]
+        data = field_start(field.message_type.fields_by_name["data"].number, size)
+        parts += [field_start(field.number, len(data) + size), data, *buffers]
     return parts
 
 
@@ -196,11 +196,11 @@ def _is_tensor(field: Any) -> bool:
 
 
 def _chunk(parts: list[memoryview]) -> bytes:
-    start = _field_start(attnd_pb2.ChunkedRequest.CHUNK_FIELD_NUMBER, sum(map(len, parts)))
+    start = field_start(attnd_pb2.ChunkedRequest.CHUNK_FIELD_NUMBER, sum(map(len, parts)))
     return b"".join([start, *parts])
 
 
-def _field_start(number: int, size: int) -> bytes:
+def field_start(number: int, size: int) -> bytes:
     """The tag and length that come before `size` bytes of field `number`."""
     encoded = bytearray()
     for value in (number << 3 | _LENGTH_DELIMITED, size):
