@@ -23,7 +23,7 @@ from drop_in_support import (
 
 import attnd
 
-pytestmark = pytest.mark.usefixtures("leaves_no_cache", "registered")
+pytestmark = pytest.mark.usefixtures("leaves_no_context", "registered")
 
 # So that a model which is served today cannot pass by being refused.
 _REFUSED = """
@@ -36,6 +36,7 @@ _REFUSED_A_CACHE = """
     kimi_linear kolibri1_1 longcat_flash minicpm3 minimax qwen4 qwen4_exp qwen4_exp_text qwen4_moe
     qwen4_moe_text qwen4_text sarvam_mla xlstm youtu zamba zamba2 zaya
 """.split()  # noqa: SIM905
+_REFUSED_A_SAVE = ["dory", "recurrent_gemma"]
 # These need another model or library, or fail in Transformers itself.
 _NOT_RUN = """
     gemma3n gemma4_assistant gemma4_unified_assistant musicgen musicgen_melody
@@ -158,6 +159,25 @@ def check_right_padding(kind, local, served):
         assert_model_close(served(**batch).logits[real], expected[real])
 
 
+def check_saved(kind, local, served):
+    batch = padded_batch((50,))
+    start = {"input_ids": batch["input_ids"][:, :45]}
+    with attnd.transformers.Cache(served.config) as cache:
+        generate(served, start, 1, eos_token_id=None, cache=cache)
+        if kind in _REFUSED_A_SAVE:
+            with pytest.raises(attnd.InvalidArgument, match=f"{kind} .* cannot be saved"):
+                cache.save(kind)
+            return
+        cache.save(kind, model=kind, tokens=start["input_ids"])
+    with attnd.transformers.Cache.open_prefix(
+        served.config, batch["input_ids"], model=kind
+    ) as cache:
+        assert cache.get_seq_length() == 45
+        result = generate(served, batch, 3, eos_token_id=None, cache=cache)
+    usual = generate(local, start, 1, eos_token_id=None).cache
+    assert_same_generation(result, generate(local, batch, 3, eos_token_id=None, cache=usual))
+
+
 @pytest.mark.parametrize("kind", _CHOSEN)
 def test_architecture(kind):
     config = tiny_config(kind)
@@ -178,6 +198,7 @@ def test_architecture(kind):
         with failing_once(served, after=1) as failures:
             assert_same_generation(search_with_a_cache(served, "greedy"), expected)
         assert failures
+        check_saved(kind, local, served)
 
     for name in ("beams", "lookup"):
         if kind not in _FAILS_IN_TRANSFORMERS[name]:

@@ -2,16 +2,19 @@
 
 import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from functools import partial
 from typing import Any, Self
 
 import torch
 from transformers import PreTrainedConfig, cache_utils
 
-from attnd import _errors
+from attnd import _client, _errors
+from attnd._caches import _contexts
 from attnd._errors import FailedPrecondition, InvalidArgument
+from attnd._operations._reports import ContextInfo
 from attnd._tensors import _values
+from attnd.transformers import _context, _server
 from attnd.transformers._layer import ServerLayer
 from attnd.transformers._rows import Rows
 from attnd.transformers._state_layer import StateLayer
@@ -68,6 +71,61 @@ class Cache(cache_utils.Cache):
                     "attnd.transformers.Cache does not offer; use the model's own cache"
                 )
         self._rows, self.layers = rows, layers
+        # From the opening of a saved context until the first pass, which shows the model.
+        self._restored = False
+
+    @classmethod
+    def open(cls, config: PreTrainedConfig, name: str, *, timeout: float | None = None) -> Self:
+        """A cache of one row that starts as the saved context.
+
+        Raises:
+            attnd.NotFound: No context has that name.
+            attnd.InvalidArgument: It is of a model with another shape than `config`'s.
+        """
+        cache, client = cls(config), _server.client()
+        opening = partial(_contexts.open_named, client._connections, name)
+        cache._adopt(client, client._run(opening, timeout))
+        return cache
+
+    @classmethod
+    def open_prefix(
+        cls, config: PreTrainedConfig, tokens: Any, *, model: str, timeout: float | None = None
+    ) -> Self:
+        """A cache with the longest prefix of `tokens` that a context saved as `model` can give.
+
+        It leaves at least one token to compute, and is empty if nothing matches. get_seq_length()
+        tells how many it holds. generate() takes it with all of `tokens`.
+        """
+        cache, client = cls(config), _server.client()
+        given = {"tokens": tokens, "model": model, "leave_tokens": 1, "keep": None}
+        opening = partial(_contexts.open_prefix, client._connections, given)
+        cache._adopt(client, client._run(opening, timeout))
+        return cache
+
+    def save(
+        self,
+        name: str,
+        *,
+        model: str | None = None,
+        tokens: Any = None,
+        metadata: bytes = b"",
+        replace: bool = False,
+        timeout: float | None = None,
+    ) -> ContextInfo:
+        """Saves a cache of one row, its states in the client too, as attnd.Cache.save does."""
+        given = dict(locals())
+        self._check_can_be_saved(tokens)
+        given["client_state"] = _context.encode(self._config, self.layers)
+        given["whole_only"] = _context.matches_only_whole(self._config, self.layers)
+        for number, layer in enumerate(self.layers):
+            # A state that was taken back has left an old one on the server, of another length.
+            if isinstance(layer, StateLayer) and (span := self._rows.span(number)).recurrent:
+                state: Any = layer.recurrent_states[0]
+                if span.length != (length := int(layer.get_seq_length())):
+                    self._rows.write_state(number, state[0].float(), length)
+        row = self._rows.only_row()
+        saving = partial(_contexts.save, row._handle, given)
+        return row._run(saving, _contexts.save_timeout(timeout, row._timeout))
 
     @property
     def draining(self) -> bool:
@@ -154,10 +212,8 @@ class Cache(cache_utils.Cache):
         # generate() passes options: it needs no more than to go back as far as its last crop().
         if not self._rows.state.caches and not options:
             self._rows.windows = {}
-        for number, layer in enumerate(self.layers):
-            if isinstance(layer, StateLayer) and layer.on_server:
-                empty: Any = layer.recurrent_states[0]
-                layer.take_back(self._rows.read(number, like=empty)[0])
+        for number in range(len(self.layers)):
+            self._take_back(number)
         super().activate_past_recording(**options)  # type: ignore[no-untyped-call]
 
     def _crop(self, tokens_to_remove: int) -> None:
@@ -170,6 +226,51 @@ class Cache(cache_utils.Cache):
                     "of the cache"
                 )
         super().crop(tokens_to_remove)
+
+    def _check_can_be_saved(self, tokens: Any) -> None:
+        self._rows.check_usable()
+        _context.check_can_be_saved(self._config)
+        if self._rows.transaction:
+            raise FailedPrecondition("a cache cannot be saved during a pass of its model")
+        if len(self.layers) != len(Cache(self._config).layers):
+            raise InvalidArgument(
+                f"{self._config.model_type} adds layers to its cache, so that cannot be saved"
+            )
+        if self.batch_size < 0:
+            raise FailedPrecondition("the cache is empty; run the model with it before saving it")
+        if self.batch_size != 1:
+            raise FailedPrecondition(
+                f"the cache holds {self.batch_size} rows, but a context is one; choose it with "
+                "batch_select_indices(), in a copy.deepcopy if the others are still needed"
+            )
+        counted = (x for x in self.layers if isinstance(x, ServerLayer | StateLayer))
+        held = max(int(layer.get_seq_length()) for layer in counted)
+        if tokens is not None and (count := len(_contexts.token_ids(tokens))) != held:
+            hint = "; generate() does not take in its last token" * (count == held + 1)
+            raise InvalidArgument(f"there are {count} tokens, but the cache holds {held}{hint}")
+
+    def _adopt(self, client: _client.Client, opened: _contexts.Opened) -> None:
+        with contextlib.ExitStack() as unless_adopted:
+            row = unless_adopted.enter_context(_client.Cache(opened.handle))
+            if opened.name:
+                _context.restore(self._config, self.layers, opened.name, opened.client_state)
+                self._rows.adopt(client, row, opened.contents)
+                self._restored = True
+                unless_adopted.pop_all()
+
+    def _fit_to(self, devices: Mapping[int, torch.device], patched: Container[int]) -> None:
+        """Puts each state of a saved context where this model's layer looks for it."""
+        for number, layer in enumerate(self.layers):
+            if number not in patched:
+                self._take_back(number)
+            if isinstance(layer, ServerLayer | StateLayer) and number in devices:
+                layer.move_to(devices[number])
+        self._restored = False
+
+    def _take_back(self, number: int) -> None:
+        if isinstance(layer := self.layers[number], StateLayer) and layer.on_server:
+            empty: Any = layer.recurrent_states[0]
+            layer.take_back(self._rows.read(number, like=empty)[0])
 
     def _serve_cross_attention(self) -> None:
         """The config's windows are those of the decoder's own attention."""

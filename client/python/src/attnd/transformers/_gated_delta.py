@@ -60,6 +60,11 @@ def patch(model: Model) -> Model:
     return model
 
 
+def patched_layers(model: torch.nn.Module) -> set[int]:
+    layers: list[Any] = [x for x in model.modules() if _is_partial_of(_forward, x.forward)]
+    return {layer.layer_idx for layer in layers}
+
+
 def _file_with_rules(layer: torch.nn.Module) -> ModuleType | None:
     for kind in type(layer).__mro__:
         file = sys.modules.get(kind.__module__)

@@ -11,7 +11,7 @@ import torch
 from transformers import EncoderDecoderCache, GenerationMixin, PreTrainedModel
 
 from attnd._errors import FailedPrecondition, InvalidArgument
-from attnd.transformers import _models
+from attnd.transformers import _gated_delta, _models
 from attnd.transformers._cache import Cache
 from attnd.transformers._transaction import atomically
 
@@ -77,7 +77,11 @@ def _participants(model: PreTrainedModel, caches: list[Any]) -> tuple[list[Any],
     for pair in pairs:
         for cross in _ours(pair.cross_attention_cache):
             cross._serve_cross_attention()
-    rows = [part._rows for cache in caches for part in _ours(cache)]
+    ours = [part for cache in caches for part in _ours(cache)]
+    for part in ours:
+        if part._restored:
+            part._fit_to(_models.layer_devices(model), _gated_delta.patched_layers(model))
+    rows = [part._rows for part in ours]
     parts = [part for cache in caches for part in _parts(cache)]
     return rows, pairs + parts + _models.modules_with_states(model)
 

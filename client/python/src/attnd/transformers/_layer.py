@@ -135,6 +135,20 @@ class ServerLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
                 "cache, which has changed since; clone() them first, or use the model's own cache"
             )
 
+    def saved(self) -> dict[str, Tensor]:
+        if self._waiting:
+            raise FailedPrecondition(
+                f"layer {self.number} has keys that no pass of the model has sent to the server "
+                "yet; save the cache after one"
+            )
+        return dict(zip("kv", self._samples, strict=False))
+
+    def restore(self, saved: dict[str, Tensor]) -> None:
+        self.lazy_initialization(saved["k"], saved["v"])
+
+    def move_to(self, device: torch.device) -> None:
+        self._samples = tuple(x.to(device) for x in self._samples)
+
     def activate_past_recording(self, **kwargs: Any) -> None:
         if not self.record_past:
             self._forget()

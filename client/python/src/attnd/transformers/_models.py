@@ -81,6 +81,17 @@ def modules_with_states(model: PreTrainedModel) -> list[torch.nn.Module]:
     return [x for x in model.modules() if {"conv1d_state", "recurrent_states"} & vars(x).keys()]
 
 
+def layer_devices(model: PreTrainedModel) -> dict[int, torch.device]:
+    """By layer number. Weights that are offloaded tell nothing."""
+    return {
+        number: weight.device
+        for module in model.modules()
+        if isinstance(number := getattr(module, "layer_idx", None), int)
+        for weight in module.parameters()
+        if not weight.is_meta
+    }
+
+
 def _refuse(layer: str, model: str, /, *args: Any, **kwargs: Any) -> NoReturn:
     raise InvalidArgument(
         f"{layer} computes attention itself, outside Transformers' AttentionInterface, so {model} "

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from attnd import _errors
 from attnd._client import Cache, Client
+from attnd._operations._reports import CacheInfo
 from attnd._tensors import _arrays
 from attnd.transformers import _server
 
@@ -177,6 +178,23 @@ class Rows:
         copy.state = replace(self.state, caches=_forks(self.state.caches))
         copy._client, copy._last_step = self._client, self._last_step
         return copy
+
+    def adopt(self, client: Client, cache: Cache, info: CacheInfo) -> None:
+        """Starts as one row, which was opened from a saved context."""
+        self.windows = {layer: size for layer, size in self.windows.items() if layer in info.keep}
+        spans = {i: Span(x.first_kept, x.length, x.recurrent) for i, x in info.layers.items()}
+        self._client, self.state = client, State((cache,), spans)
+
+    def only_row(self) -> Cache:
+        """Opened even if every layer is in the client."""
+        self.sync()
+        self._open(1)
+        return self.state.caches[0]
+
+    def write_state(self, layer: int, state: Tensor, length: int) -> None:
+        """Replaces a state of the only row."""
+        _server.write_state(self.only_row(), layer, _arrays.to_numpy("state", state), length)
+        self.state = replace(self.state, spans={**self.state.spans, layer: Span(0, length, True)})
 
     def keep_forks(self) -> None:
         """Before a change that truncating cannot undo."""

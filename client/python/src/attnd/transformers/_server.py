@@ -1,4 +1,6 @@
-"""The server that the plug-in calls, and a call that a cache does not offer to others."""
+"""The server that the plug-in calls, and the calls that a cache does not offer to others."""
+
+from functools import partial
 
 from attnd import _drop_in
 from attnd._caches import _cache_calls, _export
@@ -29,3 +31,8 @@ def read_layer(cache: Cache, number: int) -> dict[str, Array]:
         return await _export.read_layer(waiter, handle, server, number, layer)
 
     return cache._run(read, None)
+
+
+def write_state(cache: Cache, number: int, state: Array, length: int) -> None:
+    write = partial(_cache_calls.write_state, handle=cache._handle, layer=number)
+    cache._run(partial(write, state=state, length=length), None)

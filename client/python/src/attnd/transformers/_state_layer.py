@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import LinearAttentionLayer
 
@@ -22,6 +23,36 @@ class StateLayer(LinearAttentionLayer):
 
     def take_back(self, state: Tensor) -> None:
         self.recurrent_states[0], self.on_server = state, False
+
+    def saved(self) -> dict[str, Tensor]:
+        """What it takes to go on, with no record of the past."""
+        saved = {}
+        for i in range(self.number_of_states):
+            if (conv := self.conv_states[i]) is not None and self.has_previous_state[i]:
+                # While recording, it has a column for each token. A negative padding cuts.
+                width: Any = self.conv_kernel_size[i]
+                saved[f"conv.{i}"] = torch.nn.functional.pad(conv, (width - conv.shape[-1], 0))
+            if (state := self.recurrent_states[i]) is not None:
+                saved[f"recurrent.{i}"] = state
+        if not saved:
+            return {}
+        length = torch.tensor(int(self.get_seq_length()))
+        return saved | {"length": length, "on_server": torch.tensor(self.on_server)}
+
+    def restore(self, saved: dict[str, Tensor]) -> None:
+        for i in range(self.number_of_states):
+            if f"conv.{i}" in saved:
+                self.update_conv_state(saved[f"conv.{i}"], i)
+            if f"recurrent.{i}" in saved:
+                self.update_recurrent_state(saved[f"recurrent.{i}"], i)
+        self.cumulative_length_linear.copy_(saved["length"])
+        self.on_server = bool(saved["on_server"])
+
+    def move_to(self, device: torch.device) -> None:
+        for states in (self.conv_states, self.recurrent_states):
+            states.update({i: x.to(device) for i, x in states.items() if x is not None})
+        self.cumulative_length_linear = self.cumulative_length_linear.to(device)
+        self.device = self.device and device
 
     def activate_past_recording(self, recurrent_states_to_keep: int = 0) -> None:
         # A second call drops the history of states, but not that of the convolution.
