@@ -28,12 +28,12 @@ struct CacheState {
   std::atomic<bool> closed = false;
   std::atomic<bool> draining;
 
-  // Held by the one call that is changing the cache. It guards the next two.
+  // Held by the one call that is changing the cache. Only that one writes the next two.
   std::atomic<bool> claimed = false;
   // The number of the last change that is known to have been made.
-  uint64_t change;
+  std::atomic<uint64_t> change;
   // Whether a call was sent with the next number, and its outcome is unknown.
-  bool in_doubt = false;
+  std::atomic<bool> in_doubt = false;
 };
 
 // Where a call goes. A null pointer stands for a Cache that is missing or was moved from.

@@ -2,6 +2,7 @@
 #ifndef ATTND_CLIENT_CPP_OPERATIONS_H_
 #define ATTND_CLIENT_CPP_OPERATIONS_H_
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <utility>
@@ -60,17 +61,20 @@ absl::StatusOr<Reply> Await(Starter start) {
   return answer;
 }
 
-// A call that is one small unary RPC.
-template <typename Reply>
+// A call that is one unary RPC. `review` may replace each attempt's status before it is acted on.
+template <typename Reply, typename Review = std::identity>
 absl::StatusOr<Reply> CallUnary(Transport& transport, const std::string& address,
                                 const char* method, const google::protobuf::Message& request,
-                                const CallOptions& options) {
+                                const CallOptions& options, Review review = {}) {
   Reply reply;
   return Await<Reply>([&](Callback<Reply> done) {
     transport.CallWithRetries(
         options,
         [&](CallContext& context, Finish finish) {
-          transport.To(address).Unary(method, request, reply, context, std::move(finish));
+          transport.To(address).Unary(method, request, reply, context,
+                                      [&review, finish = std::move(finish)](absl::Status status) {
+                                        finish(review(std::move(status)));
+                                      });
         },
         [&, done = std::move(done)](const absl::Status& status) mutable {
           if (!status.ok()) return done(status);

@@ -56,6 +56,11 @@ class ScriptedServer final : v1::Attnd::Service {
     return Answer(*context, 0);
   }
 
+  grpc::Status DeleteContext(grpc::ServerContext* context, const v1::DeleteContextRequest*,
+                             v1::DeleteContextReply*) override {
+    return Answer(*context, 0);
+  }
+
   grpc::Status Attention(grpc::ServerContext* context, const v1::AttentionRequest* request,
                          v1::AttentionReply*) override {
     return Answer(*context, request->k().data().size());

@@ -60,8 +60,14 @@ class Cache {
   // The tokens that `layer` has taken in: 0 if it does not exist.
   absl::StatusOr<int32_t> Length(int32_t layer, const CallOptions& options = {}) const;
 
-  // Whether a reply has said that the server is stopping. If so, export the cache soon.
+  // Whether a reply has said that the server is stopping. If so, save or export the cache soon.
   bool draining() const;
+
+  // Saves the contents as a context, and returns once that would survive a power cut. Leave `cache`
+  // and `change` unset. After a failure, the same call may be made again: its own context is no
+  // conflict.
+  absl::StatusOr<v1::ContextInfo> Save(v1::SaveContextRequest request,
+                                       const CallOptions& options = {}) const;
 
   // The contents at one moment, of any size, for Client::ImportCache.
   absl::StatusOr<v1::CacheExport> Export(const CallOptions& options = {}) const;

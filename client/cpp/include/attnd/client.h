@@ -24,6 +24,16 @@ namespace client_internal {
 class Transport;
 }  // namespace client_internal
 
+// A new cache, and the saved context that it starts from.
+struct OpenedContext {
+  Cache cache;
+  // The tokens that it holds.
+  int32_t length = 0;
+  // Both are empty if no context matched.
+  v1::ContextInfo context;
+  std::string client_state;
+};
+
 // A client of one server or of its replicas, which connects at its first call. Thread-safe.
 class Client {
  public:
@@ -60,6 +70,17 @@ class Client {
   absl::StatusOr<Cache> ImportCache(const v1::CacheExport& contents,
                                     const CallOptions& options = {});
 
+  // A cache that starts as a saved context, like a fork of it: the one of that name, or the one
+  // with the longest prefix of the request's tokens. If none has any, the cache is empty.
+  absl::StatusOr<OpenedContext> OpenContext(const std::string& name,
+                                            const CallOptions& options = {});
+  absl::StatusOr<OpenedContext> OpenPrefix(const v1::OpenPrefixRequest& request,
+                                           const CallOptions& options = {});
+  // Those of this client's owner, in the order of their names' bytes.
+  absl::StatusOr<std::vector<v1::ContextInfo>> ListContexts(const CallOptions& options = {});
+  // Caches that were opened from it are unharmed.
+  absl::Status DeleteContext(const std::string& name, const CallOptions& options = {});
+
   // As Cache's methods, with one of a server's caches for each sequence. All change or none does.
   absl::StatusOr<v1::AttentionReply> Attention(absl::Span<Cache* const> caches, int32_t layer,
                                                v1::AttentionRequest request,
@@ -84,6 +105,9 @@ class Client {
   absl::StatusOr<v1::InfoReply> Info(const CallOptions& options = {});
 
  private:
+  absl::StatusOr<OpenedContext> OpenFromContext(const char* method,
+                                                const google::protobuf::Message& request,
+                                                const CallOptions& options);
   static std::vector<std::shared_ptr<client_internal::CacheState>> StatesOf(
       absl::Span<Cache* const> caches);
 

@@ -1,0 +1,119 @@
+// The calls of a Cache and of a Client on saved contexts.
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "attnd/client.h"
+#include "client/cpp/cache_call.h"
+#include "client/cpp/operations.h"
+
+namespace attnd {
+namespace {
+
+// A save that was refused after this long has filled the disk, which each retry would do again.
+constexpr absl::Duration kLongSave = absl::Seconds(1);
+
+// gRPC would refuse it with a status that is retried.
+absl::Status CheckOneMessage(const google::protobuf::Message& request) {
+  const size_t bytes = request.ByteSizeLong();
+  if (std::cmp_less_equal(bytes, client_internal::kMaxMessageBytes)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "the request has ", bytes, " bytes, but the most is ", client_internal::kMaxMessageBytes));
+}
+
+// What is left of a timeout, for a call that takes several.
+CallOptions Until(absl::Time deadline, CallOptions options) {
+  options.timeout = deadline - absl::Now();
+  return options;
+}
+
+}  // namespace
+
+absl::StatusOr<v1::ContextInfo> Cache::Save(v1::SaveContextRequest request,
+                                            const CallOptions& options) const {
+  if (state_ == nullptr) return client_internal::MovedFromError();
+  if (!request.cache().empty() || request.has_change()) {
+    return absl::InvalidArgumentError(
+        "the request has `cache` or `change` set, but this call fills them in");
+  }
+  const absl::Time deadline = absl::Now() + options.timeout;
+  request.set_cache(state_->name.id());
+  // With this, the server knows a repeat of the save even if the cache has gone since.
+  request.set_change(state_->change);
+  ABSL_RETURN_IF_ERROR(CheckOneMessage(request));
+  if (state_->in_doubt) {
+    ABSL_ASSIGN_OR_RETURN(const v1::CacheInfo info, Describe(options));
+    request.set_change(info.change());
+  }
+  absl::Status refusal;
+  absl::Time last_ended = absl::Now();
+  absl::StatusOr<v1::ContextInfo> saved = client_internal::CallUnary<v1::ContextInfo>(
+      *state_->transport, state_->address, "/attnd.v1.Attnd/SaveContext", request,
+      Until(deadline, options), [&](absl::Status status) {
+        const absl::Time previous = std::exchange(last_ended, absl::Now());
+        if (absl::IsResourceExhausted(status) && last_ended - previous > kLongSave) {
+          std::swap(status, refusal);
+        }
+        return status;
+      });
+  ABSL_RETURN_IF_ERROR(refusal);
+  return saved;
+}
+
+absl::StatusOr<OpenedContext> Client::OpenContext(const std::string& name,
+                                                  const CallOptions& options) {
+  v1::OpenContextRequest request;
+  request.set_name(name);
+  return OpenFromContext("/attnd.v1.Attnd/OpenContext", request, options);
+}
+
+absl::StatusOr<OpenedContext> Client::OpenPrefix(const v1::OpenPrefixRequest& request,
+                                                 const CallOptions& options) {
+  return OpenFromContext("/attnd.v1.Attnd/OpenPrefix", request, options);
+}
+
+absl::StatusOr<OpenedContext> Client::OpenFromContext(const char* method,
+                                                      const google::protobuf::Message& request,
+                                                      const CallOptions& options) {
+  ABSL_RETURN_IF_ERROR(CheckOneMessage(request));
+  ABSL_ASSIGN_OR_RETURN(v1::OpenedContext reply,
+                        client_internal::CallUnary<v1::OpenedContext>(
+                            *transport_, transport_->address(), method, request, options));
+  return OpenedContext{.cache = Cache(std::make_shared<client_internal::CacheState>(
+                           transport_, transport_->address(), reply.cache())),
+                       .length = reply.length(),
+                       .context = std::move(*reply.mutable_context()),
+                       .client_state = std::move(*reply.mutable_client_state())};
+}
+
+absl::StatusOr<std::vector<v1::ContextInfo>> Client::ListContexts(const CallOptions& options) {
+  const absl::Time deadline = absl::Now() + options.timeout;
+  std::vector<v1::ContextInfo> contexts;
+  for (v1::ListContextsRequest request;; request.set_after(contexts.back().name())) {
+    ABSL_ASSIGN_OR_RETURN(const v1::ListContextsReply page,
+                          client_internal::CallUnary<v1::ListContextsReply>(
+                              *transport_, transport_->address(), "/attnd.v1.Attnd/ListContexts",
+                              request, Until(deadline, options)));
+    contexts.insert(contexts.end(), page.contexts().begin(), page.contexts().end());
+    if (!page.more() || page.contexts().empty()) return contexts;
+  }
+}
+
+absl::Status Client::DeleteContext(const std::string& name, const CallOptions& options) {
+  v1::DeleteContextRequest request;
+  request.set_name(name);
+  ABSL_RETURN_IF_ERROR(CheckOneMessage(request));
+  // An attempt that got no answer may have removed it.
+  bool in_doubt = false;
+  const auto review = [&](const absl::Status& status) {
+    in_doubt = in_doubt || absl::IsUnavailable(status);
+    return in_doubt && absl::IsNotFound(status) ? absl::OkStatus() : status;
+  };
+  return client_internal::CallUnary<v1::DeleteContextReply>(*transport_, transport_->address(),
+                                                            "/attnd.v1.Attnd/DeleteContext",
+                                                            request, options, review)
+      .status();
+}
+
+}  // namespace attnd
