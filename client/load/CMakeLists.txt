@@ -9,8 +9,8 @@ target_include_directories(attnd_load_proto SYSTEM PUBLIC ${generated})
 target_link_libraries(attnd_load_proto PUBLIC protobuf::libprotobuf)
 
 add_library(attnd_load STATIC
-  decode_source.cc driver.cc expected.cc html_report.cc noise.cc plot.cc requests.cc
-  stateless_source.cc tables.cc tally.cc workload.cc)
+  decode_source.cc driver.cc expected.cc html_report.cc noise.cc plot.cc prompts.cc requests.cc
+  sequence.cc stateless_source.cc tables.cc tally.cc workload.cc)
 target_link_libraries(attnd_load
   PUBLIC attnd_client attnd_kernels attnd_load_proto absl::status_macros
   PRIVATE attnd_base attnd_kernels_cpu attnd_kernels_reference absl::strings

@@ -26,6 +26,7 @@ namespace {
 
 constexpr int32_t kOpenLoopCaches = 32;
 constexpr std::streamsize kMaxFileBytes = 1 << 20;
+constexpr std::string_view kClearLine = "\r\x1b[K";
 
 std::atomic<bool>& Interrupted() {
   static constinit std::atomic<bool> interrupted = false;
@@ -68,10 +69,17 @@ absl::StatusOr<Workload> ChooseWorkload(const Flags& flags) {
 }
 
 absl::StatusOr<std::vector<Stream>> OpenStreams(const Workload& workload, SourceOptions options) {
+  const bool live = isatty(STDERR_FILENO) != 0;
+  options.on_opening = [live](double share) {
+    if (live) std::cerr << kClearLine << "filling caches: " << static_cast<int>(100 * share) << '%';
+    return !Interrupted();
+  };
   std::vector<Stream> streams;
   for (const Kind& kind : workload.requests()) {
-    auto source = kind.operation() == "decode" ? OpenDecodeSource(kind, options)
-                                               : OpenStatelessSource(kind, options);
+    auto source =
+        kind.has_caches() ? OpenDecodeSource(kind, options) : OpenStatelessSource(kind, options);
+    if (live) std::cerr << kClearLine;
+    if (Interrupted()) return absl::CancelledError("interrupted before the first run");
     if (!source.ok()) {
       return absl::FailedPreconditionError(
           absl::StrCat(options.client.address, " failed a first request of ", kind.name(), " with ",
@@ -99,7 +107,6 @@ std::string DescribeServer(const SourceOptions& options) {
 void Measure(const Flags& flags, std::span<const Stream> streams, std::ostream& text,
              Report& report) {
   const bool live = isatty(STDERR_FILENO) != 0;
-  constexpr std::string_view kClearLine = "\r\x1b[K";
   const auto drive = [&](int32_t concurrency, double rate) -> const Figures& {
     RunOptions options = flags.run;
     options.concurrency = concurrency;
@@ -164,6 +171,8 @@ absl::StatusOr<int> Main(const Flags& flags) {
                                  .seed = flags.run.seed,
                                  .verifiable = flags.run.verified_share > 0,
                                  .shared_memory = flags.shared_memory};
+  // Already now, so that a chat's prompts are deleted again.
+  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, OnSignal);
   ABSL_ASSIGN_OR_RETURN(const std::vector<Stream> streams, OpenStreams(*workload, options));
   // A bad path should not come to light after an hour's run.
   for (const std::string& path : {flags.json_file, flags.html_file}) {
@@ -176,7 +185,6 @@ absl::StatusOr<int> Main(const Flags& flags) {
   *report.mutable_workload() = *std::move(workload);
   std::ostream& text = flags.json_file == "-" || flags.html_file == "-" ? std::cerr : std::cout;
   text << report.address() << (report.server().empty() ? "" : ": ") << report.server() << '\n';
-  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, OnSignal);
   Measure(flags, streams, text, report);
   ABSL_RETURN_IF_ERROR(Write(flags.json_file, ToJson(report), std::ios::trunc));
   ABSL_RETURN_IF_ERROR(Write(flags.html_file, ReportAsHtml(report), std::ios::trunc));

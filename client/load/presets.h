@@ -21,6 +21,8 @@ inline constexpr auto kPresets = std::to_array<Preset>({
                    "heads": 12, "head_size": 64, "mask": "random"})"},
     {"decode",
      R"({"operation": "decode", "length": 4096, "heads": 32, "kv_heads": 8, "head_size": 128})"},
+    {"chat", R"({"operation": "chat", "length": 4096, "prompt_length": 2048, "fill": 1.25,
+                 "heads": 32, "kv_heads": 8, "head_size": 128})"},
     {"softmax",
      R"({"operation": "softmax", "heads": 12, "rows": 128, "length": 128, "mask": "keys"})"},
     {"gated-delta",

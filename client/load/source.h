@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -49,12 +50,15 @@ struct SourceOptions {
   bool verifiable = false;
   // The server's socket for it, or empty to send tensors by gRPC.
   std::string shared_memory;
+  // Gets the share of a kind's caches that has been filled, and gives up by returning false.
+  std::function<bool(double)> on_opening = [](double) { return true; };
 };
 
 // For a complete kind. Each has a client of its own, as separate callers would. Fails if the server
 // cannot answer a first request.
 absl::StatusOr<std::unique_ptr<Source>> OpenStatelessSource(const Kind& kind,
                                                             const SourceOptions& options);
+// For decode and chat.
 absl::StatusOr<std::unique_ptr<Source>> OpenDecodeSource(const Kind& kind,
                                                          const SourceOptions& options);
 

@@ -77,7 +77,15 @@ Kind DefaultsFor(const std::string& operation, int32_t heads, int32_t caches) {
   kind.set_operation(operation);
   kind.set_dtype("bfloat16");
   kind.set_heads(heads);
-  operation == "decode" ? kind.set_caches(std::min(caches, kMaxCaches)) : kind.set_sequences(1);
+  const bool is_cached = operation == "decode" || operation == "chat";
+  is_cached ? kind.set_caches(std::min(caches, kMaxCaches)) : kind.set_sequences(1);
+  if (operation == "chat") {
+    kind.set_users(64);
+    kind.set_fill(0);
+    kind.set_prompts(4);
+    kind.set_prompt_length(1024);
+    kind.set_turn_steps(32);
+  }
   if (operation == "softmax") {
     kind.set_rows(1);
   } else {
@@ -101,10 +109,10 @@ absl::Status CheckAllUsed(const Kind& given, const Kind& defaults) {
   return absl::OkStatus();
 }
 
-// For decode, the request that fills a cache.
+// For decode and chat, the request that fills a cache.
 double LargestRequestBytes(const Kind& kind) {
   const double element = kind.dtype() == "float32" ? 4 : 2;
-  const double length = LongestLength(kind);
+  const double length = std::max(LongestLength(kind), kind.prompt_length());
   const double sequences = std::max(1, kind.sequences());
   const double mask_rows = kind.has_rows() ? kind.rows() : length;
   double mask = 0;
@@ -115,6 +123,14 @@ double LargestRequestBytes(const Kind& kind) {
     row = ((kind.has_caches() ? 0 : kind.heads()) + 2.0 * kind.kv_heads()) * kind.head_size();
   }
   return sequences * (length * row * element + mask);
+}
+
+absl::Status CheckChat(const Kind& kind) {
+  ABSL_RETURN_IF_ERROR(CheckRange("users", kind.users(), 1, kMaxUsers));
+  ABSL_RETURN_IF_ERROR(CheckRange("prompts", kind.prompts(), 1, 1024));
+  ABSL_RETURN_IF_ERROR(CheckRange("prompt_length", kind.prompt_length(), 1, 1 << 22));
+  ABSL_RETURN_IF_ERROR(CheckRange("turn_steps", kind.turn_steps(), 1, 1 << 20));
+  return kind.fill() == 0 ? absl::OkStatus() : CheckPositive("fill", kind.fill());
 }
 
 absl::Status CheckValues(Kind& kind) {
@@ -136,6 +152,9 @@ absl::Status CheckValues(Kind& kind) {
   ABSL_RETURN_IF_ERROR(check_count("sequences", kind.has_sequences(), kind.sequences(), 1 << 16));
   ABSL_RETURN_IF_ERROR(check_count("caches", kind.has_caches(), kind.caches(), kMaxCaches));
   ABSL_RETURN_IF_ERROR(check_count("rows", kind.has_rows(), kind.rows(), kMaxLength));
+  if (kind.operation() == "chat") {
+    ABSL_RETURN_IF_ERROR(CheckChat(kind));
+  }
   if (kind.has_mask()) {
     ABSL_RETURN_IF_ERROR(CheckChoice("mask", kind.mask(), {"none", "keys", "random", "bias"}));
   }
@@ -170,8 +189,8 @@ absl::StatusOr<Kind> CompleteKind(const Kind& written, int32_t caches) {
   Overlay(given, written);
   given.clear_preset();
   const std::string operation = given.has_operation() ? given.operation() : "attention";
-  ABSL_RETURN_IF_ERROR(
-      CheckChoice("operation", operation, {"attention", "decode", "softmax", "gated_delta"}));
+  ABSL_RETURN_IF_ERROR(CheckChoice("operation", operation,
+                                   {"attention", "decode", "chat", "softmax", "gated_delta"}));
   Kind kind = DefaultsFor(operation, given.has_heads() ? given.heads() : 1, caches);
   ABSL_RETURN_IF_ERROR(CheckAllUsed(given, kind));
   Overlay(kind, given);

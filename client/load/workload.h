@@ -12,6 +12,9 @@
 
 namespace attnd::load {
 
+// Half of the caches that a server lets one caller open by default.
+inline constexpr int32_t kMaxUsers = 8192;
+
 // These two give a workload as it was written.
 absl::StatusOr<Workload> ParseWorkload(std::string_view json);
 absl::StatusOr<Workload> FindPreset(std::string_view name);

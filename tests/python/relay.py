@@ -14,12 +14,14 @@ from attnd.v1 import attnd_pb2
 class Relay:
     """`client` goes through it. `methods` has each RPC's name, and `steps` each step's operation.
 
+    `calls` has the steps themselves.
+
     A fault is called as fault(forward, context) in place of one RPC or step, and gives its replies.
     With none, it ends the stream.
     """
 
     def __init__(self, target):
-        self.methods, self.steps = [], []
+        self.methods, self.steps, self.calls = [], [], []
         self._faults = collections.defaultdict(collections.deque)
         self._stack = contextlib.ExitStack()
         self._channel = self._stack.enter_context(grpc.insecure_channel(target))
@@ -55,7 +57,8 @@ class Relay:
             return
         self._streams.add(context)
         for message in messages:
-            self.steps.append(attnd_pb2.Call.FromString(message).WhichOneof("operation"))
+            self.calls.append(attnd_pb2.Call.FromString(message))
+            self.steps.append(self.calls[-1].WhichOneof("operation"))
             if not (replies := self._carry(path, method, [message], context)):
                 return
             yield from replies

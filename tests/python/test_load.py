@@ -11,7 +11,10 @@ from html.parser import HTMLParser
 
 import grpc
 import pytest
-from support import DEVICE, ROOT, Server, program, run, stub_server
+from support import DEVICE, ROOT, Server, cache_use, program, run, stub_server
+from wire import WITH_METRICS, metrics
+
+import attnd
 
 BRIEFLY = ["--seconds", "0.3", "--warm-up", "0"]
 TINY = {"length": 4, "head_size": 8}
@@ -59,6 +62,28 @@ def test_every_preset_gets_right_replies(server, measure, leaves_no_cache, prese
     assert (total["failures"], total["mismatches"]) == ([], 0)
     assert sum(size["requests"] for size in total["batch_sizes"]) == total["succeeded"]
     assert "agree with the reference" in text
+
+
+def test_a_chat_holds_more_than_the_pool_and_leaves_nothing(measure, tmp_path):
+    flags = ["--cache-memory", "32MiB", "--data", tmp_path / "data", *WITH_METRICS]
+    with Server(*flags) as server, attnd.Client(server.address) as client:
+        chat = ["--preset", "chat", "--length", "128", "--concurrency", "2", "--verify"]
+        total = measure(server.address, *chat)[0]["runs"][0]["total"]
+        assert total["verified"] == total["succeeded"] > 0
+        assert (total["failures"], total["mismatches"]) == ([], 0)
+        assert (client.contexts(), cache_use(client)[0]) == ([], 0)
+        counted = metrics(server)
+    # 1.25 times the pool, in histories of 512 KiB.
+    assert counted['context_opens_total{by="prefix",result="hit"}'] == 80
+    assert any(n for name, n in counted.items() if re.match("page_moved.*out", name))
+
+
+def test_chat_users_take_turns(measure, workload, relay):
+    chat = TINY | {"operation": "chat", "users": 3, "prompt_length": 5, "turn_steps": 2}
+    measure(relay.address, *workload(chat), "--concurrency", "1", "--verify")
+    # After each user's first step, which comes before the run.
+    users = [call.attention.caches.ids for call in relay.calls if call.HasField("attention")][3:]
+    assert users[0] == users[1] != users[2] == users[3] != users[4]
 
 
 def test_wrong_replies_fail_only_a_run_that_verifies(echo, measure):
