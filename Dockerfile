@@ -19,6 +19,9 @@ RUN --mount=type=cache,target=/var/cache/attnd \
 
 FROM ${BASE}
 COPY --from=build /opt/attnd /opt/attnd
+COPY deploy/entrypoint.sh /opt/attnd/
+# A new volume takes its owner from the folder that it covers.
+RUN install -d -o 65532 -g 65532 -m 700 /data
 ENV PATH=/opt/attnd/bin:$PATH \
     ATTND_LISTEN=0.0.0.0:50051 \
     ATTND_HEALTH_LISTEN=0.0.0.0:50052 \
@@ -29,4 +32,4 @@ USER 65532:65532
 EXPOSE 50051 50052 9464
 HEALTHCHECK --interval=10s --timeout=5s --start-period=30s \
     CMD ["attnd", "--check-health", "127.0.0.1:50052"]
-ENTRYPOINT ["attnd"]
+ENTRYPOINT ["/opt/attnd/entrypoint.sh"]

@@ -15,6 +15,12 @@ services:
     build: ../..
     environment:
       ATTND_DRAIN_SECONDS: "20"
+      # There are no tokens, so whoever reaches the port shares all saved contexts.
+      ATTND_PUBLIC_CONTEXTS: "1"
+    volumes:
+      - contexts:/data
+      # For the pages that spill.
+      - spill:/var/tmp
     # The drain, a full queue, the longest request, and time to read its reply.
     stop_grace_period: 80s
     # The server exits when its device fails.
@@ -54,3 +60,7 @@ services:
       - ../monitoring/dashboard.json:/etc/grafana/dashboard.json:ro
     restart: unless-stopped
     ports: ["127.0.0.1:3000:3000"]
+
+volumes:
+  contexts:
+  spill:

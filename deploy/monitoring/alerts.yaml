@@ -57,3 +57,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Caches nearly fill --cache-host-memory on {{ $labels.instance }}."
+
+      - alert: AttndWaitingForPages
+        expr: |
+          sum by (job, instance) (rate(attnd_page_wait_seconds_total[5m]))
+            / sum by (job, instance) (rate(attnd_page_lookups_total[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Calls on {{ $labels.instance }} wait over 0.1 s for pages. Its pool is too small."
+
+      - alert: AttndDamagedContexts
+        expr: attnd_damaged_contexts > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has found damaged contexts. Check the disk of its --data."

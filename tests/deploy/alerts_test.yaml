@@ -113,3 +113,32 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: bad}
             exp_annotations: {summary: Caches nearly fill --cache-host-memory on bad.}
+
+  - name: waiting for pages, on average over hits and misses
+    interval: 1m
+    input_series:
+      - {series: 'attnd_page_wait_seconds_total{job="pods",instance="bad"}', values: 0+11x20}
+      - {series: 'attnd_page_wait_seconds_total{job="pods",instance="good"}', values: 0+9x20}
+      - {series: 'attnd_page_lookups_total{job="pods",instance="bad",result="miss"}', values: 0+100x20}
+      - {series: 'attnd_page_lookups_total{job="pods",instance="good",result="miss"}', values: 0+1x20}
+      - {series: 'attnd_page_lookups_total{job="pods",instance="good",result="hit"}', values: 0+99x20}
+    alert_rule_test:
+      - {alertname: AttndWaitingForPages, eval_time: 9m}
+      - alertname: AttndWaitingForPages
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: pods, instance: bad}
+            exp_annotations: {summary: Calls on bad wait over 0.1 s for pages. Its pool is too small.}
+
+  - name: a damaged context, until it is deleted
+    interval: 1m
+    input_series:
+      - {series: 'attnd_damaged_contexts{instance="bad"}', values: 0 1 0}
+      - {series: 'attnd_damaged_contexts{instance="good"}', values: 0x2}
+    alert_rule_test:
+      - alertname: AttndDamagedContexts
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: bad}
+            exp_annotations: {summary: bad has found damaged contexts. Check the disk of its --data.}
+      - {alertname: AttndDamagedContexts, eval_time: 2m}

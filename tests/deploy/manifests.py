@@ -13,7 +13,7 @@ from programs import DEPLOY, ROOT, run
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 FINAL_STAGE = DOCKERFILE.rpartition("\nFROM ")[2]
 IMAGE_VARIABLES = dict(re.findall(r"\b(ATTND_\w+)=(\S+)", FINAL_STAGE))
-OVERLAYS = ["cpu", "gpu", "cpu+secure", "gpu+secure"]
+OVERLAYS = ["cpu", "gpu", "cpu+secure", "gpu+secure+contexts"]
 
 
 def image_port(variable):

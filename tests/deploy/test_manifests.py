@@ -54,6 +54,7 @@ def test_every_manifest_names_the_image_of_this_version(unpacked):
 
 def test_compose_mounts_files_that_exist():
     mounts = [mount for service in compose().values() for mount in service.get("volumes", [])]
+    mounts = [mount for mount in mounts if mount["type"] == "bind"]
     assert mounts
     assert [mount["source"] for mount in mounts if not Path(mount["source"]).is_file()] == []
     home = compose()["grafana"]["environment"]["GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH"]
@@ -76,7 +77,7 @@ def test_compose_calls_the_ports_of_the_image():
 @pytest.mark.parametrize("overlay", OVERLAYS)
 def test_kubernetes_objects_fit_their_schemas(overlay, version):
     objects = kubernetes(overlay)
-    assert len(objects) == 4
+    assert len(objects) == 4 + ("contexts" in overlay)
     for item in objects.values():
         kubernetes_validate.validate(item, version, strict=True)
 

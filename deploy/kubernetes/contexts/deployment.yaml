@@ -1,0 +1,16 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: attnd
+spec:
+  template:
+    spec:
+      # The image's group, which can then write to the volume.
+      securityContext: {fsGroup: 65532, fsGroupChangePolicy: OnRootMismatch}
+      containers:
+        - name: attnd
+          volumeMounts:
+            - {name: contexts, mountPath: /data}
+      volumes:
+        - name: contexts
+          persistentVolumeClaim: {claimName: attnd-contexts}
