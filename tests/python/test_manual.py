@@ -10,7 +10,7 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from drop_in_support import answered, download, import_transformers
+from drop_in_support import answered, download, ids, import_transformers, small_models
 from outside import require
 from support import (
     ROOT,
@@ -164,6 +164,29 @@ def test_shards(code, run, client, other_client):
     for each in names["clients"]:
         each.close()
     assert_close(names["out"], oracle.attention(Q[5:], K, V, sinks=SINKS)[0])
+
+
+@example("contexts.md", "client.delete")
+def test_a_saved_context(code, run, client):
+    run(code, k=K, v=V)
+    assert client.contexts() == []
+
+
+@example("contexts.md", "manual_ids")
+def test_saving_a_prompt(code, run, registered, leaves_no_context, client):
+    run(code, torch=torch, model=small_models("llama")[1], manual_ids=ids(9))
+    assert [(each.name, each.length) for each in client.contexts()] == [("manual", 9)]
+
+
+@example("contexts.md", "Cache.open_prefix")
+def test_going_on_from_a_prompt(code, run, registered, leaves_no_context):
+    (local, model), prompt = small_models("llama"), ids(12)
+    with attnd.transformers.Cache(model.config) as cache:
+        model(prompt[:, :9], cache=cache)
+        cache.save("manual", model="smollm2-135m", tokens=prompt[:, :9])
+    names = run(code, model=model, ids=prompt)
+    assert names["reused"] == 9
+    assert torch.equal(names["out"], local.generate(prompt, max_new_tokens=20, do_sample=False))
 
 
 @example("replicas.md", "attnd.Tls")
