@@ -106,9 +106,10 @@ absl::Status Client::DeleteContext(const std::string& name, const CallOptions& o
   ABSL_RETURN_IF_ERROR(CheckOneMessage(request));
   // An attempt that got no answer may have removed it.
   bool in_doubt = false;
-  const auto review = [&](const absl::Status& status) {
+  const auto review = [&](absl::Status status) {
     in_doubt = in_doubt || absl::IsUnavailable(status);
-    return in_doubt && absl::IsNotFound(status) ? absl::OkStatus() : status;
+    if (in_doubt && absl::IsNotFound(status)) status = absl::OkStatus();
+    return status;
   };
   return client_internal::CallUnary<v1::DeleteContextReply>(*transport_, transport_->address(),
                                                             "/attnd.v1.Attnd/DeleteContext",

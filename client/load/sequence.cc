@@ -47,7 +47,7 @@ absl::Status Sequence::Prepare() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Cache> Sequence::Open() {
+absl::StatusOr<Cache> Sequence::Open() const {
   if (script_.prompt == nullptr) return client_.OpenCache({}, options_);
   ABSL_ASSIGN_OR_RETURN(OpenedContext opened, client_.OpenPrefix(script_.prompt->query, options_));
   if (opened.length == script_.prompt->query.tokens_size()) return std::move(opened.cache);

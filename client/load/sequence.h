@@ -36,7 +36,7 @@ class Sequence {
   absl::Status Close() { return cache_ ? cache_->Close(options_) : absl::OkStatus(); }
 
  private:
-  absl::StatusOr<Cache> Open();
+  absl::StatusOr<Cache> Open() const;
 
   const Script& script_;
   Client& client_;
