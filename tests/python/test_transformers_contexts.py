@@ -199,6 +199,13 @@ def test_what_cannot_be_saved_or_opened_says_why(client):
         waiting.save("x")
 
 
+def test_states_that_a_context_has_no_room_for_are_refused(monkeypatch):
+    monkeypatch.setattr("attnd.transformers._context.MAX_CLIENT_STATE_BYTES", 6000)
+    with pytest.raises(attnd.InvalidArgument, match=r"room for 6000; attnd.transformers.patch"):
+        save(small_models("qwen3_next")[1], 9)
+    assert save(cached_models("qwen3_next")[1], 9).length == 9
+
+
 def check_processes_share(folder, models, saved, asked):
     """One saves and exits, the server is killed, and two more go on. Gives the tokens, by model."""
     (folder / "prompts.json").write_text(json.dumps([saved.tolist(), asked.tolist()]))

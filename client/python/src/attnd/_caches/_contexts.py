@@ -1,5 +1,6 @@
 """The RPCs on saved contexts."""
 
+import array
 import contextlib
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -135,6 +136,10 @@ async def delete(transport: Transport, name: Any, waiter: Waiter) -> None:
 
 def token_ids(tokens: Any) -> Array:
     """A caller's `tokens`: a list, or a tensor of shape [n] or, as tokenizers give, [1, n]."""
+    if isinstance(tokens, list):
+        # Several times as fast as NumPy. What it cannot take is explained below.
+        with contextlib.suppress(TypeError, OverflowError):
+            tokens = np.asarray(array.array("i", tokens))
     need = "one row of integers"
     try:
         ids = np.asarray(
