@@ -1,13 +1,10 @@
 """Draws the JSON of ./run bench attention-sweep as an SVG heat map of queries against keys."""
 
-import argparse
-import json
 from bisect import bisect_left
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
-from charts import BLUE, RED, save
+from charts import BLUE, RED, main
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.figure import Figure
@@ -30,13 +27,7 @@ def cells(results: list[dict[str, Any]]) -> dict[tuple[int, int], list[float]]:
     return found
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("json", type=Path)
-    parser.add_argument("svg", type=Path)
-    arguments = parser.parse_args()
-    results = json.loads(arguments.json.read_bytes())
-
+def draw(results: list[dict[str, Any]]) -> Figure:
     figure = Figure(figsize=(9, 6), layout="constrained")
     axes = figure.subplots()
     scale = LogNorm(0.5, 2)
@@ -56,8 +47,8 @@ def main() -> None:
     bar.minorticks_off()
     bar.set_label("the fastest peer's time over attnd's, at each cell's worst shape")
     figure.suptitle(results[0]["hardware"])
-    save(figure, arguments.svg)
+    return figure
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, draw)

@@ -1,5 +1,8 @@
 """What the benchmark's charts have in common."""
 
+import argparse
+import json
+from collections.abc import Callable
 from pathlib import Path
 
 import matplotlib
@@ -9,7 +12,13 @@ from matplotlib.figure import Figure
 BLUE, ORANGE, GREEN, RED = "#0072b2", "#e69f00", "#009e73", "#d55e00"
 
 
-def save(figure: Figure, path: Path) -> None:
-    """Text stays text, and the same figure gives the same file."""
+def main(description: str, draw: Callable[..., Figure], *, several: bool = False) -> None:
+    """`draw` gets what each JSON file on the command line holds."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("json", type=Path, nargs="+" if several else 1)
+    parser.add_argument("svg", type=Path)
+    arguments = parser.parse_args()
+    figure = draw(*(json.loads(path.read_bytes()) for path in arguments.json))
+    # Text stays text, and the same figure gives the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "attnd"}):
-        figure.savefig(path, metadata={"Date": None})
+        figure.savefig(arguments.svg, metadata={"Date": None})

@@ -1,22 +1,16 @@
 """Draws the JSON of ./run bench as an SVG file: each row's speed beside its fastest peer."""
 
-import argparse
-import json
-from pathlib import Path
+from typing import Any
 
-from charts import BLUE, ORANGE, RED, save
+from charts import BLUE, ORANGE, RED, main
 from matplotlib.figure import Figure
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("json", type=Path, nargs="+")
-    parser.add_argument("svg", type=Path)
-    arguments = parser.parse_args()
+def draw(*reports: list[dict[str, Any]]) -> Figure:
     results = [
         result
-        for path in arguments.json
-        for result in json.loads(path.read_bytes())
+        for report in reports
+        for result in report
         if result["speedup"] is not None and result["errors"]["attnd"] < result["tolerance"]
     ]
     rows = [result for result in results if "~" not in result["row"]]
@@ -36,8 +30,8 @@ def main() -> None:
     axes.set_xlabel("the fastest peer's time over attnd's; dots are random shapes near the row")
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(rows[0]["hardware"])
-    save(figure, arguments.svg)
+    return figure
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, draw, several=True)

@@ -1,10 +1,8 @@
 """Draws the JSON of ./run serving as an SVG file: latency against throughput, for each server."""
 
-import argparse
-import json
-from pathlib import Path
+from typing import Any
 
-from charts import BLUE, GREEN, ORANGE, RED, save
+from charts import BLUE, GREEN, ORANGE, RED, main
 from matplotlib.figure import Figure
 
 STYLES = {
@@ -17,12 +15,7 @@ STYLES = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("json", type=Path)
-    parser.add_argument("svg", type=Path)
-    arguments = parser.parse_args()
-    report = json.loads(arguments.json.read_bytes())
+def draw(report: dict[str, Any]) -> Figure:
     presets = list(report["servers"]["attnd"])
 
     figure = Figure(figsize=(3.6 * len(presets), 4.2), layout="constrained")
@@ -40,8 +33,8 @@ def main() -> None:
     panels[0].set_ylabel("median latency, ms")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
     figure.suptitle(f"On loopback. {report['hardware']}")
-    save(figure, arguments.svg)
+    return figure
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, draw)

@@ -1,11 +1,8 @@
 """Draws the JSON of ./run bench softmax-sweep as an SVG file."""
 
-import argparse
-import json
-from pathlib import Path
 from typing import Any
 
-from charts import BLUE, GREEN, ORANGE, RED, save
+from charts import BLUE, GREEN, ORANGE, RED, main
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -23,7 +20,7 @@ BESIDE_LIMITS = {
 }
 
 
-def draw(
+def draw_panel(
     axes: Axes, points: list[dict[str, Any]], styles: dict[str, tuple[str, str]], copy: float
 ) -> None:
     axes.axhline(copy, color="0.35", linestyle="--", linewidth=1, label="copy")
@@ -44,12 +41,7 @@ def draw(
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("json", type=Path)
-    parser.add_argument("svg", type=Path)
-    arguments = parser.parse_args()
-    sweep = json.loads(arguments.json.read_bytes())
+def draw(sweep: dict[str, Any]) -> Figure:
     dtypes = list(dict.fromkeys(point["dtype"] for point in sweep["points"]))
 
     figure = Figure(figsize=(5.5 * len(dtypes), 7.5), layout="constrained")
@@ -58,14 +50,14 @@ def main() -> None:
     for row, (title, styles) in zip(grid, panels.items(), strict=True):
         for axes, dtype in zip(row, dtypes, strict=True):
             points = [point for point in sweep["points"] if point["dtype"] == dtype]
-            draw(axes, points, styles, sweep["copy_terabytes_per_second"])
+            draw_panel(axes, points, styles, sweep["copy_terabytes_per_second"])
             axes.set_title(f"{dtype}, {title}")
         row[0].legend(loc="lower center", ncols=2, frameon=False)
     figure.suptitle(f"Softmax on {sweep['hardware']}")
     figure.supxlabel("row length")
     figure.supylabel("TB/s, read plus written")
-    save(figure, arguments.svg)
+    return figure
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, draw)
