@@ -4,7 +4,7 @@ import argparse
 import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,15 +18,8 @@ CALLERS_PER_RECORDING = 2
 CALLS_PER_CALLER = 10
 
 
-@dataclass(frozen=True)
-class Recording:
-    name: str
-    arrays: dict[str, Any]
-
-    def describe(self) -> list[str]:
-        mask = self.arrays.get("mask")
-        masking = "causal" if mask is None else f"{mask.dtype.name} padding"
-        return [self.name, "x".join(map(str, self.arrays["q"].shape)), masking]
+# The arrays of one .npz file.
+Recording = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -36,21 +29,13 @@ class Answer:
     seconds: float
 
 
-def load_recordings(folder: Path) -> list[Recording]:
-    paths = sorted(folder.glob("*.npz"))
-    if not paths:
-        sys.exit(f"there are no recordings in {folder}")
-    return [Recording(path.stem, dict(np.load(path))) for path in paths]
-
-
 def send(client: attnd.Client, recording: Recording, *, verify: bool) -> Answer:
-    arrays = recording.arrays
     start = time.perf_counter()
     out, report = client.attention(
-        *(arrays[name] for name in "qkv"),
+        *(recording[name] for name in "qkv"),
         layout="bhld",
-        mask=arrays.get("mask"),
-        causal=arrays["causal"],
+        mask=recording.get("mask"),
+        causal=recording["causal"],
         verify=verify,
         return_report=True,
         timeout=60,
@@ -58,7 +43,9 @@ def send(client: attnd.Client, recording: Recording, *, verify: bool) -> Answer:
     return Answer(out, report, time.perf_counter() - start)
 
 
-def send_concurrently(client: attnd.Client, recordings: list[Recording]) -> list[list[Answer]]:
+def send_concurrently(
+    client: attnd.Client, recordings: Collection[Recording]
+) -> list[list[Answer]]:
     """Every answer for each recording. Verification is off, as it would count as latency."""
 
     def caller(recording: Recording) -> list[Answer]:
@@ -71,14 +58,18 @@ def send_concurrently(client: attnd.Client, recordings: list[Recording]) -> list
     return [[answer for each in group for answer in each.result()] for group in callers]
 
 
-def accuracy_row(recording: Recording, verified: Answer, others: list[Answer]) -> list[str]:
+def accuracy_row(
+    name: str, recording: Recording, verified: Answer, others: list[Answer]
+) -> list[str]:
     check = verified.report.verification
     assert check is not None
-    expected = recording.arrays["out"].astype(np.float64)
+    expected = recording["out"].astype(np.float64)
     errors = [np.linalg.norm(answer.out - expected) for answer in (verified, *others)]
     error = np.max(errors) / np.linalg.norm(expected)
     return [
-        *recording.describe(),
+        name,
+        "x".join(map(str, recording["q"].shape)),
+        f"{recording['mask'].dtype.name} padding" if "mask" in recording else "causal",
         verified.report.device,
         verified.report.kernel,
         f"{error:.1e}",
@@ -88,7 +79,7 @@ def accuracy_row(recording: Recording, verified: Answer, others: list[Answer]) -
     ]
 
 
-def timing_row(recording: Recording, answers: list[Answer]) -> list[str]:
+def timing_row(name: str, answers: list[Answer]) -> list[str]:
     reports = [answer.report for answer in answers]
     sizes = [report.batch_size for report in reports]
     times = (
@@ -98,7 +89,7 @@ def timing_row(recording: Recording, answers: list[Answer]) -> list[str]:
         [report.compute_seconds for report in reports],
     )
     milliseconds = [f"{statistics.median(seconds) * 1e3:.3f}" for seconds in times]
-    return [recording.name, f"{statistics.mean(sizes):.1f}", str(max(sizes)), *milliseconds]
+    return [name, f"{statistics.mean(sizes):.1f}", str(max(sizes)), *milliseconds]
 
 
 def print_table(title: str, headings: str, rows: Sequence[list[str]], *, text_columns: int) -> None:
@@ -113,15 +104,15 @@ def print_table(title: str, headings: str, rows: Sequence[list[str]], *, text_co
         print("  ".join(cells))
 
 
-def run(client: attnd.Client, recordings: list[Recording]) -> bool:
+def run(client: attnd.Client, recordings: dict[str, Recording]) -> bool:
     """Whether every result was within tolerance."""
     info = client.info(timeout=10)
     for device in info.devices:
         print(f"attnd {info.version} on {device.name}: {device.description}")
-    verified = [send(client, recording, verify=True) for recording in recordings]
-    answers = send_concurrently(client, recordings)
+    verified = [send(client, recording, verify=True) for recording in recordings.values()]
+    answers = send_concurrently(client, recordings.values())
 
-    accuracy = list(map(accuracy_row, recordings, verified, answers))
+    accuracy = list(map(accuracy_row, recordings, recordings.values(), verified, answers))
     print_table(
         "Relative error of attnd's float16 results against each model's own float32 attention on\n"
         "the same inputs (the worst of all replies), and against the server's float64 reference:",
@@ -156,7 +147,9 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.address and arguments.device:
         parser.error("--device needs --server: a running server has chosen its device")
-    recordings = load_recordings(arguments.recordings)
+    recordings = {x.stem: dict(np.load(x)) for x in sorted(arguments.recordings.glob("*.npz"))}
+    if not recordings:
+        sys.exit(f"there are no recordings in {arguments.recordings}")
 
     try:
         with (

@@ -3,7 +3,6 @@
 import random
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,15 +15,6 @@ from torch.nn.functional import logsigmoid, normalize
 
 CHECKED_SAMPLES = 16
 CHECKED_COLUMNS = 8
-
-
-@dataclass(frozen=True)
-class Sample:
-    """A few columns of one head, through the whole of a sequence."""
-
-    sequence: int
-    head: int
-    columns: range
 
 
 class GatedDeltaRow(Row[OutAndState]):
@@ -51,13 +41,15 @@ class GatedDeltaRow(Row[OutAndState]):
             else None,
         )
         width = min(size, CHECKED_COLUMNS)
+        # Each is a few columns of one head, through the whole of a sequence.
         self._samples = [
-            Sample(
-                random.randrange(len(lens)), random.randrange(heads), range(first, first + width)
-            )
+            (random.randrange(len(lens)), random.randrange(heads), range(first, first + width))
             for first in random.choices(range(size - width + 1), k=CHECKED_SAMPLES)
         ]
-        self._expected = self._sample_reference()
+        host = PackedDelta(self._problem, torch.device("cpu"))
+        with ThreadPoolExecutor() as pool:
+            outs, states = zip(*pool.map(lambda x: host.reference(*x), self._samples), strict=True)
+        self._expected = torch.cat(outs), torch.cat(states)
 
     def launches(self, kernels: Kernels) -> Launches[OutAndState]:
         launches = delta_launches(self._problem, kernels)
@@ -99,22 +91,10 @@ class GatedDeltaRow(Row[OutAndState]):
     def _errors(self, result: OutAndState) -> tuple[float, float]:
         starts = self._problem.starts
         outs, states = [], []
-        for sample in self._samples:
-            rows = slice(starts[sample.sequence], starts[sample.sequence + 1])
-            columns = slice(sample.columns.start, sample.columns.stop)
-            outs.append(result[0][rows, sample.head, columns])
-            states.append(result[1][sample.sequence, sample.head, :, columns])
+        for sequence, head, columns in self._samples:
+            outs.append(result[0][starts[sequence] : starts[sequence + 1], head][:, columns])
+            states.append(result[1][sequence, head][:, columns])
         return (
             relative_error(torch.cat(outs).cpu(), self._expected[0]),
             relative_error(torch.cat(states).cpu(), self._expected[1]),
         )
-
-    def _sample_reference(self) -> OutAndState:
-        host = PackedDelta(self._problem, torch.device("cpu"))
-
-        def expect(sample: Sample) -> OutAndState:
-            return host.reference(sample.sequence, sample.head, sample.columns)
-
-        with ThreadPoolExecutor() as pool:
-            outs, states = zip(*pool.map(expect, self._samples), strict=True)
-        return torch.cat(outs), torch.cat(states)

@@ -43,9 +43,7 @@ class Generator:
                 print(f"warning, {preset}: {warning}", file=sys.stderr)
         return [run["total"] | {"callers": run.get("concurrency")} for run in runs]
 
-    def sweep_callers(
-        self, address: str, preset: str, *flags: str, verify: bool = True
-    ) -> list[Figures]:
+    def sweep_callers(self, address: str, preset: str, *flags: str, verify: bool) -> list[Figures]:
         """A run for each of CALLERS. The check has a run of its own, so all are timed alike."""
         if verify:
             self.run(address, preset, *flags, "--concurrency", "8", "--verify")
@@ -119,18 +117,6 @@ def small_beside_prefill(
     return {"idle": idle, "beside prefill": busy}
 
 
-def through_shared_memory(
-    generator: Generator, attnd: list[str | Path], presets: list[str]
-) -> dict[str, list[Figures]]:
-    with tempfile.TemporaryDirectory() as folder:
-        socket = f"{folder}/regions"
-        with serving(*attnd, "--shared-memory-socket", socket) as server:
-            return {
-                preset: generator.sweep_callers(server.address, preset, "--shared-memory", socket)
-                for preset in presets
-            }
-
-
 def print_comparison(results: dict[str, dict[str, list[Figures]]], preset: str) -> None:
     print(
         f"\n{preset:14}{'best requests/s':>17}{'GB/s':>7}{'attnd over it':>15}"
@@ -165,13 +151,18 @@ def main() -> None:
     }
 
     results, mixed = {}, {}
-    for name, command in servers.items():
-        with serving(*command) as server:
-            results[name] = {
-                preset: generator.sweep_callers(server.address, preset, verify=name != "echo")
-                for preset in flags.presets
-            }
-    results[SHARED] = through_shared_memory(generator, attnd, flags.presets)
+    with tempfile.TemporaryDirectory() as folder:
+        socket = f"{folder}/regions"
+        servers[SHARED] = [*attnd, "--shared-memory-socket", socket]
+        for name, command in servers.items():
+            way = ["--shared-memory", socket] if name == SHARED else []
+            with serving(*command) as server:
+                results[name] = {
+                    preset: generator.sweep_callers(
+                        server.address, preset, *way, verify=name != "echo"
+                    )
+                    for preset in flags.presets
+                }
     for preset in flags.presets:
         print_comparison(results, preset)
     with serving(*attnd) as ours, serving(echo) as plain, serving(tuned_echo) as tuned:
