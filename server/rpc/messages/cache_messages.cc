@@ -42,25 +42,6 @@ absl::StatusOr<DecodedCall> Decode(const v1::TruncateCacheRequest& request, ops:
   return call;
 }
 
-void Encode(const engine::Operation& /*operation*/, const Outcome& outcome, ReplyData /*data*/,
-            v1::WriteCacheReply& reply) {
-  EncodeStats(outcome.stats, *reply.mutable_stats());
-}
-
-void Encode(const engine::Operation& operation, const Outcome& outcome, ReplyData data,
-            v1::ReadCacheReply& reply) {
-  if (operation.outputs.size() == 1) {
-    EncodeOutput(operation, 0, outcome, data, *reply.mutable_state());
-  } else {
-    EncodeOutput(operation, 0, outcome, data, *reply.mutable_k());
-    EncodeOutput(operation, 1, outcome, data, *reply.mutable_v());
-  }
-  EncodeStats(outcome.stats, *reply.mutable_stats());
-}
-
-void Encode(const engine::Operation& /*operation*/, const Outcome& /*outcome*/, ReplyData /*data*/,
-            v1::TruncateCacheReply& /*reply*/) {}
-
 void EncodeInfo(const store::CacheInfo& info, v1::CacheInfo& reply) {
   reply.set_id(info.id);
   reply.set_device(info.device);

@@ -41,13 +41,6 @@ absl::StatusOr<DecodedCall> Decode(const v1::ReadCacheRequest& request, ops::Bac
 absl::StatusOr<DecodedCall> Decode(const v1::TruncateCacheRequest& request, ops::Backend& backend,
                                    uint64_t token);
 
-void Encode(const engine::Operation& operation, const Outcome& outcome, ReplyData data,
-            v1::WriteCacheReply& reply);
-void Encode(const engine::Operation& operation, const Outcome& outcome, ReplyData data,
-            v1::ReadCacheReply& reply);
-void Encode(const engine::Operation& operation, const Outcome& outcome, ReplyData data,
-            v1::TruncateCacheReply& reply);
-
 // All but `address` and `draining`.
 void EncodeInfo(const store::CacheInfo& info, v1::CacheInfo& reply);
 

@@ -10,6 +10,8 @@
 namespace attnd::rpc {
 namespace {
 
+using google::protobuf::Message;
+
 template <typename Request, typename Header>
 absl::Status AddHeadsAndCaches(const Request& request, uint64_t token, Header& header,
                                DecodedCall& call) {
@@ -25,6 +27,34 @@ absl::StatusOr<ops::MaskListSpec> DecodeMaskList(const v1::MaskList& masks) {
     ABSL_ASSIGN_OR_RETURN(spec.dtypes.emplace_back(), DecodeDType("an entry of masks", dtype));
   }
   return spec;
+}
+
+// Null if the reply has no such field.
+template <typename Field>
+Field* FieldOf(Message& reply, std::string_view name) {
+  const auto* field = reply.GetDescriptor()->FindFieldByName(name);
+  if (field == nullptr) return nullptr;
+  return static_cast<Field*>(reply.GetReflection()->MutableMessage(&reply, field));
+}
+
+void EncodeStats(const Stats& stats, v1::Stats& stated) {
+  stated.set_device(stats.device);
+  stated.set_kernel(stats.kernel);
+  stated.set_batch_size(stats.batch_size);
+  stated.set_queue_seconds(stats.queue_seconds);
+  stated.set_copy_seconds(stats.copy_seconds);
+  stated.set_compute_seconds(stats.compute_seconds);
+  stated.set_device_bytes(stats.device_bytes);
+  stated.set_draining(stats.draining);
+}
+
+void EncodeVerification(const Verification& verification, v1::Verification& stated) {
+  stated.set_relative_error(verification.relative_error);
+  stated.set_max_absolute_error(verification.max_absolute_error);
+  stated.set_tolerance(verification.tolerance);
+  stated.set_passed(verification.passed);
+  stated.set_rows_checked(verification.rows_checked);
+  stated.set_rows_total(verification.rows_total);
 }
 
 }  // namespace
@@ -111,53 +141,20 @@ absl::StatusOr<DecodedCall> Decode(const v1::Call& call, ops::Backend& backend, 
 }
 
 void Encode(const engine::Operation& operation, const Outcome& outcome, ReplyData data,
-            v1::AttentionReply& reply) {
-  EncodeOutput(operation, 0, outcome, data, *reply.mutable_out());
-  if (operation.outputs.size() > 1) {
-    EncodeOutput(operation, 1, outcome, data, *reply.mutable_lse());
+            Message& reply) {
+  for (size_t i = 0; i < operation.outputs.size(); ++i) {
+    EncodeOutput(operation, i, outcome, data,
+                 *FieldOf<v1::Tensor>(reply, operation.outputs[i].name));
   }
-  EncodeReports(outcome, reply);
-}
-
-void Encode(const engine::Operation& operation, const Outcome& outcome, ReplyData data,
-            v1::SoftmaxReply& reply) {
-  EncodeOutput(operation, 0, outcome, data, *reply.mutable_out());
-  EncodeReports(outcome, reply);
-}
-
-void Encode(const engine::Operation& operation, const Outcome& outcome, ReplyData data,
-            v1::GatedDeltaReply& reply) {
-  EncodeOutput(operation, 0, outcome, data, *reply.mutable_out());
-  if (operation.outputs.size() > 1) {
-    EncodeOutput(operation, 1, outcome, data, *reply.mutable_state());
-  }
-  EncodeReports(outcome, reply);
+  if (auto* stats = FieldOf<v1::Stats>(reply, "stats")) EncodeStats(outcome.stats, *stats);
+  if (!outcome.verification) return;
+  EncodeVerification(*outcome.verification, *FieldOf<v1::Verification>(reply, "verification"));
 }
 
 void Encode(const engine::Operation& operation, const Outcome& outcome, ReplyData data,
             v1::Result& result) {
-  switch (result.operation_case()) {
-    case v1::Result::kAttention:
-      Encode(operation, outcome, data, *result.mutable_attention());
-      break;
-    case v1::Result::kSoftmax:
-      Encode(operation, outcome, data, *result.mutable_softmax());
-      break;
-    case v1::Result::kGatedDelta:
-      Encode(operation, outcome, data, *result.mutable_gated_delta());
-      break;
-    case v1::Result::kWriteCache:
-      Encode(operation, outcome, data, *result.mutable_write_cache());
-      break;
-    case v1::Result::kReadCache:
-      Encode(operation, outcome, data, *result.mutable_read_cache());
-      break;
-    case v1::Result::kTruncateCache:
-      Encode(operation, outcome, data, *result.mutable_truncate_cache());
-      break;
-    case v1::Result::OPERATION_NOT_SET:
-      break;
-  }
+  const auto* member = v1::Result::descriptor()->FindFieldByNumber(result.operation_case());
+  Encode(operation, outcome, data, *v1::Result::GetReflection()->MutableMessage(&result, member));
 }
 
 }  // namespace attnd::rpc

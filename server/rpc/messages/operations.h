@@ -22,12 +22,9 @@ absl::StatusOr<DecodedCall> Decode(const v1::GatedDeltaRequest& request, ops::Ba
 absl::StatusOr<DecodedCall> Decode(const v1::Call& call, ops::Backend& backend, v1::Result& result,
                                    uint64_t token = 0);
 
+// Writes any operation's reply, in which each output is the field of its name.
 void Encode(const engine::Operation& operation, const Outcome& outcome, ReplyData data,
-            v1::AttentionReply& reply);
-void Encode(const engine::Operation& operation, const Outcome& outcome, ReplyData data,
-            v1::SoftmaxReply& reply);
-void Encode(const engine::Operation& operation, const Outcome& outcome, ReplyData data,
-            v1::GatedDeltaReply& reply);
+            google::protobuf::Message& reply);
 void Encode(const engine::Operation& operation, const Outcome& outcome, ReplyData data,
             v1::Result& result);
 

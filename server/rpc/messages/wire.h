@@ -11,7 +11,6 @@
 #include "absl/status/status_macros.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
-#include "attnd/v1/report.pb.h"
 #include "attnd/v1/tensor.pb.h"
 #include "server/base/errors.h"
 #include "server/engine/job.h"
@@ -31,27 +30,19 @@ struct DecodedCall {
 // Whether a reply's tensors hold their data or are the header of a chunked or shared reply.
 enum class ReplyData : uint8_t { kInline, kOmitted };
 
-inline absl::StatusOr<DType> DecodeDType(std::string_view name, int dtype) {
-  switch (dtype) {
-    case v1::DTYPE_FLOAT32:
-      return DType::kFloat32;
-    case v1::DTYPE_FLOAT16:
-      return DType::kFloat16;
-    case v1::DTYPE_BFLOAT16:
-      return DType::kBFloat16;
-    case v1::DTYPE_BOOL:
-      return DType::kBool;
-    default:
-      return Invalid(name, " has dtype ", dtype,
-                     dtype == v1::DTYPE_UNSPECIFIED ? ", unspecified" : ", unknown",
-                     ", but needs float32, float16, bfloat16 or, for a mask, bool");
-  }
-}
-
 inline v1::DType EncodeDType(DType dtype) {
   if (dtype == DType::kFloat32) return v1::DTYPE_FLOAT32;
   if (dtype == DType::kFloat16) return v1::DTYPE_FLOAT16;
   return dtype == DType::kBFloat16 ? v1::DTYPE_BFLOAT16 : v1::DTYPE_BOOL;
+}
+
+inline absl::StatusOr<DType> DecodeDType(std::string_view name, int dtype) {
+  for (const DType known : {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kBool}) {
+    if (EncodeDType(known) == dtype) return known;
+  }
+  return Invalid(name, " has dtype ", dtype,
+                 dtype == v1::DTYPE_UNSPECIFIED ? ", unspecified" : ", unknown",
+                 ", but needs float32, float16, bfloat16 or, for a mask, bool");
 }
 
 inline absl::StatusOr<ops::Layout> DecodeLayout(int layout) {
@@ -103,31 +94,6 @@ inline void EncodeOutput(const engine::Operation& operation, size_t index, const
   }
   if (data == ReplyData::kOmitted) return;
   tensor.set_data(outcome.payload.Subcord(TotalBytes(operation.outputs.first(index)), part.bytes));
-}
-
-inline void EncodeStats(const Stats& stats, v1::Stats& stated) {
-  stated.set_device(stats.device);
-  stated.set_kernel(stats.kernel);
-  stated.set_batch_size(stats.batch_size);
-  stated.set_queue_seconds(stats.queue_seconds);
-  stated.set_copy_seconds(stats.copy_seconds);
-  stated.set_compute_seconds(stats.compute_seconds);
-  stated.set_device_bytes(stats.device_bytes);
-  stated.set_draining(stats.draining);
-}
-
-// Sets the `stats` and `verification` of an operation's reply.
-template <typename Reply>
-void EncodeReports(const Outcome& outcome, Reply& reply) {
-  EncodeStats(outcome.stats, *reply.mutable_stats());
-  if (!outcome.verification) return;
-  v1::Verification& verification = *reply.mutable_verification();
-  verification.set_relative_error(outcome.verification->relative_error);
-  verification.set_max_absolute_error(outcome.verification->max_absolute_error);
-  verification.set_tolerance(outcome.verification->tolerance);
-  verification.set_passed(outcome.verification->passed);
-  verification.set_rows_checked(outcome.verification->rows_checked);
-  verification.set_rows_total(outcome.verification->rows_total);
 }
 
 }  // namespace attnd::rpc
