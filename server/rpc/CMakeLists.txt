@@ -10,7 +10,6 @@ add_library(attnd_rpc STATIC
   guard/tokens.cc
   health.cc
   kserve/infer.cc
-  kserve/models.cc
   kserve/service.cc
   listener.cc
   messages/cache_messages.cc

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
-#include <limits>
 #include <set>
 #include <span>
 #include <string>
@@ -357,7 +356,8 @@ absl::StatusOr<v1::Call> ToCall(inference::ModelInferRequest& request) {
 void AddOutputs(const inference::ModelInferRequest& request, const engine::Operation& operation,
                 const Outcome& outcome, inference::ModelInferResponse& response) {
   const std::span<const PayloadPart> parts = operation.outputs;
-  const auto add = [&](size_t index) {
+  for (size_t index = 0; index < parts.size(); ++index) {
+    if (!IsWanted(request, parts[index].name)) continue;
     v1::Tensor tensor;
     EncodeOutput(operation, index, outcome, ReplyData::kInline, tensor);
     auto& output = *response.add_outputs();
@@ -365,9 +365,6 @@ void AddOutputs(const inference::ModelInferRequest& request, const engine::Opera
     output.set_datatype(std::ranges::find(kDatatypes, tensor.dtype(), &Datatype::dtype)->name);
     *output.mutable_shape() = tensor.shape();
     absl::CopyCordToString(tensor.data(), response.add_raw_output_contents());
-  };
-  for (size_t i = 0; i < parts.size(); ++i) {
-    if (IsWanted(request, parts[i].name)) add(i);
   }
   // Such a caller reads until it sees this. As from Triton, a model's only response is the last.
   const auto wants_final = request.parameters().find(kWantsFinalResponse);

@@ -70,6 +70,36 @@ class InferCall final : public GuardedCall {
   inference::ModelStreamInferResponse reply_;
 };
 
+constexpr std::string_view kPlatform = "attnd";
+constexpr int64_t kAnySize = -1;
+
+// The protocol can state only one dtype and rank for a tensor.
+void Describe(const Model& model, inference::ModelMetadataResponse& metadata) {
+  metadata.set_name(model.name);
+  metadata.add_versions(kModelVersion);
+  metadata.set_platform(kPlatform);
+  const auto describe = [](const Model::Tensor& tensor, auto& stated) {
+    stated.set_name(tensor.name);
+    stated.set_datatype("FP32");
+    stated.mutable_shape()->resize(tensor.rank, kAnySize);
+  };
+  for (const Model::Tensor& input : model.inputs) describe(input, *metadata.add_inputs());
+  for (const Model::Tensor& output : model.outputs) describe(output, *metadata.add_outputs());
+}
+
+void Describe(const Model& model, inference::ModelConfigResponse& response) {
+  inference::ModelConfig& config = *response.mutable_config();
+  config.set_name(model.name);
+  config.set_platform(kPlatform);
+  const auto describe = [](const Model::Tensor& tensor, auto& stated) {
+    stated.set_name(tensor.name);
+    stated.set_data_type(inference::TYPE_FP32);
+    stated.mutable_dims()->resize(tensor.rank, kAnySize);
+  };
+  for (const Model::Tensor& input : model.inputs) describe(input, *config.add_input());
+  for (const Model::Tensor& output : model.outputs) describe(output, *config.add_output());
+}
+
 template <typename Request, typename Reply>
 void AddDescription(GuardedService& service, std::string_view method) {
   service.AddUnary<Request, Reply>(method, [](UnaryCall& call, const auto& request, auto& reply) {
