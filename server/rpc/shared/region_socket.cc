@@ -26,10 +26,6 @@ constexpr size_t kMaxRequestBytes = 16 << 10;
 constexpr absl::Duration kRequestTimeout = absl::Seconds(5);
 constexpr int kPollMilliseconds = 1000;
 
-Descriptor NewSocket() {
-  return Descriptor(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-}
-
 absl::StatusOr<Descriptor> Listen(const std::string& path) {
   sockaddr_un address = {.sun_family = AF_UNIX};
   if (path.size() >= sizeof(address.sun_path)) {
@@ -43,7 +39,7 @@ absl::StatusOr<Descriptor> Listen(const std::string& path) {
       lstat(path.c_str(), &file) == 0 && S_ISSOCK(file.st_mode) && !IsListenedOn(path)) {
     unlink(path.c_str());
   }
-  Descriptor listener = NewSocket();
+  Descriptor listener(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
   if (bind(listener.get(), name, sizeof(address)) != 0 || listen(listener.get(), SOMAXCONN) != 0) {
     return absl::ErrnoToStatus(
         errno, absl::StrCat("cannot listen on ", absl::CEscape(path), " (--shared-memory-socket)"));

@@ -21,16 +21,6 @@ constexpr size_t kIdBytes = 16;
 
 int64_t WholePages(int64_t bytes) { return RoundUp<int64_t>(bytes, sysconf(_SC_PAGESIZE)); }
 
-// With its pages in place, and sealed: a read past the end of a shrunken file is a SIGBUS.
-absl::StatusOr<Descriptor> MakeFile(int64_t bytes) {
-  Descriptor file(memfd_create("attnd", MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  if (!file.ok() || fallocate(file.get(), 0, 0, bytes) != 0 ||
-      fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
-    return absl::ErrnoToStatus(errno, "cannot make a region");
-  }
-  return file;
-}
-
 }  // namespace
 
 RegionTable::Region::Region(std::span<std::byte> memory, uint64_t token,
@@ -58,12 +48,16 @@ absl::StatusOr<RegionTable::Opened> RegionTable::Open(uint64_t bytes, uint64_t t
         absl::StrCat("a region of ", bytes, " bytes does not fit beside the ", taken,
                      " that are open, within the limit of ", budget_, " (--shared-memory)"));
   }
-  Opened opened;
-  opened.id.resize(kIdBytes);
+  // With its pages in place, and sealed: a read past the end of a shrunken file is a SIGBUS.
+  Opened opened = {.id = std::string(kIdBytes, 0),
+                   .file = Descriptor(memfd_create("attnd", MFD_CLOEXEC | MFD_ALLOW_SEALING))};
+  const int file = opened.file.get();
+  if (!opened.file.ok() || fallocate(file, 0, 0, size) != 0 ||
+      fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+    return absl::ErrnoToStatus(errno, "cannot make a region");
+  }
   ABSL_PCHECK(getentropy(opened.id.data(), kIdBytes) == 0);
-  ABSL_ASSIGN_OR_RETURN(opened.file, MakeFile(size));
-  void* start =
-      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, opened.file.get(), 0);
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, file, 0);
   if (start == MAP_FAILED) return absl::ErrnoToStatus(errno, "cannot map a region");
   auto region =
       std::make_shared<Region>(std::span(static_cast<std::byte*>(start), bytes), token, taken_);
