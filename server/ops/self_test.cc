@@ -106,10 +106,9 @@ class Tester {
         engine::RunBatch({&job, 1}, *device_, device_->slot(0), device_->memory().first(bytes),
                          engine::ReplyPool(), clock_)[0];
     ABSL_RETURN_IF_ERROR(outcome.status());
-    ABSL_ASSIGN_OR_RETURN(
-        const Verification verification,
-        job->operation.verifier.value_or(engine::Verifier())
-            .run(job->payload, outcome->payload, [] { return absl::OkStatus(); }));
+    ABSL_ASSIGN_OR_RETURN(const Verification verification,
+                          job->operation.verifier->run(job->payload, outcome->payload,
+                                                       [] { return absl::OkStatus(); }));
     if (transaction != nullptr) transaction->End(outcome);
 
     std::string kernel = absl::StrCat(name, " (", outcome->stats.kernel, ")");

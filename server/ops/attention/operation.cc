@@ -8,7 +8,6 @@
 
 #include "absl/status/status_macros.h"
 #include "server/ops/attention/plan.h"
-#include "server/ops/attention/verification.h"
 #include "server/ops/common/work.h"
 
 namespace attnd::ops {

@@ -13,6 +13,7 @@
 #include "kernels/problem.h"
 #include "server/base/limits.h"
 #include "server/device/device.h"
+#include "server/engine/operation.h"
 #include "server/ops/attention/options.h"
 #include "server/ops/common/mask_tensor.h"
 #include "server/ops/common/tensor.h"
@@ -140,6 +141,9 @@ absl::StatusOr<ValidAttention> ValidateAttention(AttentionHeader header, const L
 
 // Refuses a query from which neither its window nor its mask hides all the keys that are gone.
 absl::Status CheckFreedKeysAreHidden(const ValidAttention& problem, const absl::Cord& payload);
+
+// Checks a reply against the reference. `problem` must outlive it.
+engine::Verifier AttentionVerifier(const ValidAttention& problem);
 
 }  // namespace attnd::ops
 

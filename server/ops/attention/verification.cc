@@ -1,5 +1,5 @@
-#include "server/ops/attention/verification.h"
-
+// Recomputes `out` and `lse` with the float64 reference. It reads the request's and the reply's own
+// bytes and nothing of the batch's plan, so it catches faults in packing as well as in kernels.
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
@@ -12,6 +12,7 @@
 #include "kernels/reference/attention.h"
 #include "kernels/reference/kernels.h"
 #include "server/device/byte_source.h"
+#include "server/ops/attention/request.h"
 #include "server/ops/common/row_sample.h"
 #include "server/ops/common/score_rounding.h"
 
@@ -24,12 +25,9 @@ struct Row {
   const RequestSequence* sequence;
   int32_t head;
   int32_t query;
+  // To check it.
+  double seconds;
 };
-
-// The reference looks at every key of the sequence, even outside its window.
-double RowSeconds(const AttentionTraits& reference, const RequestSequence& sequence) {
-  return reference.TileSeconds(1, sequence.context().size());
-}
 
 // Visits the sample in order of sequence, head and query, and returns the rows it was drawn from.
 int64_t ForEachSampledRow(const ValidAttention& problem,
@@ -38,11 +36,15 @@ int64_t ForEachSampledRow(const ValidAttention& problem,
   const auto rows_of = [&](const RequestSequence& sequence) {
     return int64_t{sequence.queries.count} * problem.shape.q_heads;
   };
+  // The reference looks at every key of the sequence, even outside its window.
+  const auto row_seconds = [&](const RequestSequence& sequence) {
+    return traits.TileSeconds(1, sequence.context().size());
+  };
   int64_t rows = 0;
   double seconds = 0;
   problem.ForEachSequence([&](const RequestSequence& sequence) {
     rows += rows_of(sequence);
-    seconds += static_cast<double>(rows_of(sequence)) * RowSeconds(traits, sequence);
+    seconds += static_cast<double>(rows_of(sequence)) * row_seconds(sequence);
   });
 
   const RowSample sample(rows, seconds);
@@ -52,7 +54,7 @@ int64_t ForEachSampledRow(const ValidAttention& problem,
     for (; next < sample.size() && sample[next] < first_row + rows_of(sequence); ++next) {
       const int64_t row = sample[next] - first_row;
       visit({&sequence, static_cast<int32_t>(row / sequence.queries.count),
-             static_cast<int32_t>(row % sequence.queries.count)});
+             static_cast<int32_t>(row % sequence.queries.count), row_seconds(sequence)});
     }
     first_row += rows_of(sequence);
   });
@@ -207,26 +209,6 @@ class RowChecker {
   ErrorMeter lse_meter_;
 };
 
-double AttentionVerificationSeconds(const ValidAttention& problem) {
-  const AttentionTraits traits = reference::Attention().Traits(problem.shape);
-  double seconds = 0;
-  ForEachSampledRow(problem, [&](const Row& row) { seconds += RowSeconds(traits, *row.sequence); });
-  return seconds;
-}
-
-int64_t AttentionVerificationBytes(const ValidAttention& problem) {
-  int64_t keys = 0;
-  problem.ForEachSequence([&](const RequestSequence& sequence) {
-    keys = std::max<int64_t>(keys, sequence.context().size());
-  });
-  // One head's rows, which a cache's hold twice while they are joined, and a row of scores and
-  // mask.
-  const AttentionShape& shape = problem.shape;
-  const int64_t rows = ByteCount(shape.dtype, shape.key_pitch() + shape.value_pitch());
-  return keys *
-         ((problem.caches != nullptr ? 2 : 1) * rows + int64_t{sizeof(Score) + sizeof(float)});
-}
-
 absl::StatusOr<Verification> VerifyAttention(const ValidAttention& problem,
                                              const absl::Cord& payload, const absl::Cord& reply,
                                              engine::Verifier::StillWanted still_wanted) {
@@ -250,9 +232,19 @@ absl::StatusOr<Verification> VerifyAttention(const ValidAttention& problem,
 }  // namespace
 
 engine::Verifier AttentionVerifier(const ValidAttention& problem) {
-  engine::Verifier verifier = {.seconds = AttentionVerificationSeconds(problem),
-                               .host_bytes = AttentionVerificationBytes(problem),
-                               .run = std::bind_front(VerifyAttention, std::cref(problem))};
+  engine::Verifier verifier = {.run = std::bind_front(VerifyAttention, std::cref(problem))};
+  ForEachSampledRow(problem, [&](const Row& row) { verifier.seconds += row.seconds; });
+
+  // For each key: one head's rows, which a cache's hold twice while they are joined, a score and
+  // an element of the mask.
+  const AttentionShape& shape = problem.shape;
+  const int64_t rows = ByteCount(shape.dtype, shape.key_pitch() + shape.value_pitch());
+  const int64_t key_bytes =
+      (problem.caches != nullptr ? 2 : 1) * rows + int64_t{sizeof(Score) + sizeof(float)};
+  problem.ForEachSequence([&](const RequestSequence& sequence) {
+    verifier.host_bytes = std::max(verifier.host_bytes, sequence.context().size() * key_bytes);
+  });
+
   const std::vector<CacheSnapshot> snapshots = problem.ListSnapshots();
   if (!snapshots.empty())
     verifier.snapshot_bytes = snapshots.back().v.end() - snapshots.front().k.start;

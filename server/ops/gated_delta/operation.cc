@@ -7,7 +7,6 @@
 #include "absl/status/status_macros.h"
 #include "server/ops/common/work.h"
 #include "server/ops/gated_delta/plan.h"
-#include "server/ops/gated_delta/verification.h"
 
 namespace attnd::ops {
 namespace {

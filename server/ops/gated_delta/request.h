@@ -15,6 +15,7 @@
 #include "kernels/gated_delta.h"
 #include "server/base/limits.h"
 #include "server/device/byte_source.h"
+#include "server/engine/operation.h"
 #include "server/ops/common/mask_tensor.h"
 #include "server/ops/common/tensor.h"
 #include "server/ops/common/token_tensor.h"
@@ -95,6 +96,9 @@ absl::StatusOr<ValidGatedDelta> ValidateGatedDelta(GatedDeltaHeader header, cons
 
 // Refuses a g that is positive or NaN on a live token.
 absl::Status CheckDecay(const ValidGatedDelta& problem, const absl::Cord& payload);
+
+// Checks a reply against the reference. `problem` must outlive it.
+engine::Verifier GatedDeltaVerifier(const ValidGatedDelta& problem);
 
 }  // namespace attnd::ops
 

@@ -1,5 +1,5 @@
-#include "server/ops/gated_delta/verification.h"
-
+// Recomputes `out` and `state` with the float64 reference, from the request's own bytes. A token
+// depends on all before it, so a sample is of heads and columns, each over its whole sequence.
 #include <algorithm>
 #include <cstddef>
 #include <functional>
@@ -12,6 +12,7 @@
 #include "kernels/reference/kernels.h"
 #include "server/device/byte_source.h"
 #include "server/ops/common/row_sample.h"
+#include "server/ops/gated_delta/request.h"
 
 namespace attnd::ops {
 namespace {
@@ -28,57 +29,46 @@ struct Strip {
   TokenRange tokens;
   int32_t head;
   reference::Columns columns;
+  // To check it.
+  double seconds;
 };
 
-// All heads whole if that is cheap, else strips that spread over sequences, heads and columns.
-class StripSample {
- public:
-  explicit StripSample(const ValidGatedDelta& problem) : problem_(&problem) {
-    SetWidth(problem.shape.value_size);
-    if (seconds_of_all_ > RowSample::kSeconds) SetWidth(std::min(width_, kSampledColumns));
-  }
+double StripSeconds(GatedDeltaShape shape, int32_t width, const TokenRange& tokens) {
+  shape.value_size = width;
+  const GatedDeltaTraits traits = reference::GatedDelta().Traits(shape, {});
+  return traits.seconds_per_tile + (traits.seconds_per_token + kSecondsPerRow) * tokens.count;
+}
 
-  double StripSeconds(const TokenRange& tokens) const {
-    return reference_.seconds_per_tile +
-           (reference_.seconds_per_token + kSecondsPerRow) * tokens.count;
-  }
+double SecondsOfAllStrips(const ValidGatedDelta& problem, int32_t width) {
+  const double strips = CeilDiv(problem.shape.value_size, width) * problem.shape.out_heads();
+  double seconds = 0;
+  problem.ForEachSequence([&](int32_t /*index*/, const TokenRange& tokens) {
+    seconds += StripSeconds(problem.shape, width, tokens) * strips;
+  });
+  return seconds;
+}
 
-  // In order of sequence, head and column.
-  void ForEach(absl::FunctionRef<void(const Strip&)> visit) const {
-    const RowSample sample(strips_per_sequence() * problem_->sequence_count, seconds_of_all_,
-                           kMinStrips);
-    int64_t next = 0;
-    problem_->ForEachSequence([&](int32_t index, const TokenRange& tokens) {
-      for (; next < sample.size() && sample[next] / strips_per_sequence() == index; ++next) {
-        const int64_t strip = sample[next] % strips_per_sequence();
-        const auto first = static_cast<int32_t>(strip % strips_per_head() * width_);
-        visit({index,
-               tokens,
-               static_cast<int32_t>(strip / strips_per_head()),
-               {first, std::min(width_, problem_->shape.value_size - first)}});
-      }
-    });
-  }
-
- private:
-  int64_t strips_per_head() const { return CeilDiv(problem_->shape.value_size, width_); }
-  int64_t strips_per_sequence() const { return strips_per_head() * problem_->shape.out_heads(); }
-
-  void SetWidth(int32_t width) {
-    GatedDeltaShape shape = problem_->shape;
-    shape.value_size = width_ = width;
-    reference_ = reference::GatedDelta().Traits(shape, {});
-    seconds_of_all_ = 0;
-    problem_->ForEachSequence([&](int32_t /*index*/, const TokenRange& tokens) {
-      seconds_of_all_ += StripSeconds(tokens) * static_cast<double>(strips_per_sequence());
-    });
-  }
-
-  const ValidGatedDelta* problem_;
-  int32_t width_ = 0;
-  GatedDeltaTraits reference_;
-  double seconds_of_all_ = 0;
-};
+// All heads whole if that is cheap, else strips that spread over sequences, heads and columns. In
+// order of those.
+void ForEachSampledStrip(const ValidGatedDelta& problem,
+                         absl::FunctionRef<void(const Strip&)> visit) {
+  const int32_t size = problem.shape.value_size;
+  const bool cheap = SecondsOfAllStrips(problem, size) <= RowSample::kSeconds;
+  const int32_t width = cheap ? size : std::min(size, kSampledColumns);
+  const int64_t per_head = CeilDiv(size, width);
+  const int64_t per_sequence = per_head * problem.shape.out_heads();
+  const RowSample sample(per_sequence * problem.sequence_count, SecondsOfAllStrips(problem, width),
+                         kMinStrips);
+  int64_t next = 0;
+  problem.ForEachSequence([&](int32_t index, const TokenRange& tokens) {
+    for (; next < sample.size() && sample[next] / per_sequence == index; ++next) {
+      const auto head = static_cast<int32_t>(sample[next] % per_sequence / per_head);
+      const auto first = static_cast<int32_t>(sample[next] % per_head * width);
+      const reference::Columns columns = {first, std::min(width, size - first)};
+      visit({index, tokens, head, columns, StripSeconds(problem.shape, width, tokens)});
+    }
+  });
+}
 
 // Shows the reference one head of one sequence at a time.
 class StripChecker {
@@ -173,28 +163,12 @@ class StripChecker {
   std::vector<double> expected_out_, expected_state_;
 };
 
-double GatedDeltaVerificationSeconds(const ValidGatedDelta& problem) {
-  const StripSample sample(problem);
-  double seconds = 0;
-  sample.ForEach([&](const Strip& strip) { seconds += sample.StripSeconds(strip.tokens); });
-  return seconds;
-}
-
-int64_t GatedDeltaVerificationBytes(const ValidGatedDelta& problem) {
-  int64_t tokens = 0;
-  for (const int32_t length : problem.Lengths()) tokens = std::max<int64_t>(tokens, length);
-  // One head: q, k, g, v and out in float32 at most, padded, and the expected out in float64.
-  const GatedDeltaShape& shape = problem.shape;
-  return tokens * (12 * shape.key_size + 16 * shape.value_size + 4 * kRowAlignment) +
-         16 * shape.state_size();
-}
-
 absl::StatusOr<Verification> VerifyGatedDelta(const ValidGatedDelta& problem,
                                               const absl::Cord& payload, const absl::Cord& reply,
                                               engine::Verifier::StillWanted still_wanted) {
   StripChecker checker(problem, payload, reply);
   absl::Status wanted;
-  StripSample(problem).ForEach([&](const Strip& strip) {
+  ForEachSampledStrip(problem, [&](const Strip& strip) {
     if (wanted.ok()) wanted = still_wanted();
     if (wanted.ok()) checker.Check(strip);
   });
@@ -207,9 +181,14 @@ absl::StatusOr<Verification> VerifyGatedDelta(const ValidGatedDelta& problem,
 }  // namespace
 
 engine::Verifier GatedDeltaVerifier(const ValidGatedDelta& problem) {
-  engine::Verifier verifier = {.seconds = GatedDeltaVerificationSeconds(problem),
-                               .host_bytes = GatedDeltaVerificationBytes(problem),
-                               .run = std::bind_front(VerifyGatedDelta, std::cref(problem))};
+  engine::Verifier verifier = {.run = std::bind_front(VerifyGatedDelta, std::cref(problem))};
+  ForEachSampledStrip(problem, [&](const Strip& strip) { verifier.seconds += strip.seconds; });
+  int64_t tokens = 0;
+  for (const int32_t length : problem.Lengths()) tokens = std::max<int64_t>(tokens, length);
+  // One head: q, k, g, v and out in float32 at most, padded, and the expected out in float64.
+  const GatedDeltaShape& shape = problem.shape;
+  verifier.host_bytes = tokens * (12 * shape.key_size + 16 * shape.value_size + 4 * kRowAlignment) +
+                        16 * shape.state_size();
   if (problem.has_snapshots()) verifier.snapshot_bytes = 2 * problem.state_bytes();
   return verifier;
 }

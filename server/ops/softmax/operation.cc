@@ -7,7 +7,6 @@
 #include "absl/status/status_macros.h"
 #include "server/engine/plan_builder.h"
 #include "server/ops/common/work.h"
-#include "server/ops/softmax/verification.h"
 
 namespace attnd::ops {
 namespace {

@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "kernels/softmax.h"
 #include "server/base/limits.h"
+#include "server/engine/operation.h"
 #include "server/ops/common/mask_tensor.h"
 #include "server/ops/common/tensor.h"
 
@@ -49,6 +50,9 @@ struct ValidSoftmax {
 
 // Every error is an INVALID_ARGUMENT that names its cause.
 absl::StatusOr<ValidSoftmax> ValidateSoftmax(SoftmaxHeader header, const Limits& limits);
+
+// Checks a reply against the reference. `softmax` must outlive it.
+engine::Verifier SoftmaxVerifier(const ValidSoftmax& softmax);
 
 }  // namespace attnd::ops
 
