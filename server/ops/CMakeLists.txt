@@ -9,7 +9,6 @@ add_library(attnd_ops STATIC
   cache/read.cc
   cache/truncate.cc
   cache/write.cc
-  common/header_checks.cc
   common/mask_tensor.cc
   common/score_rounding.cc
   common/tensor.cc

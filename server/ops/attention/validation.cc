@@ -8,7 +8,6 @@
 #include "absl/status/status_macros.h"
 #include "server/base/errors.h"
 #include "server/ops/attention/request.h"
-#include "server/ops/common/header_checks.h"
 
 namespace attnd::ops {
 namespace {

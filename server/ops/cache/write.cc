@@ -6,7 +6,6 @@
 #include "server/base/errors.h"
 #include "server/ops/cache/operations.h"
 #include "server/ops/common/copy_list.h"
-#include "server/ops/common/header_checks.h"
 #include "server/ops/common/work.h"
 
 namespace attnd::ops {

@@ -1,6 +1,7 @@
 #include "server/ops/common/tensor.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <limits>
 #include <numeric>
@@ -87,6 +88,30 @@ absl::Status CheckByteCount(const PayloadPart& part, int64_t bytes) {
   return Invalid(part.name, " has ", bytes, " bytes, but shape ", ShapeText(part.spec->shape),
                  " in ", DTypeName(part.spec->dtype), " needs ", part.bytes,
                  LikelyMistake(*part.spec, bytes));
+}
+
+absl::Status CheckScale(std::optional<float> scale, std::string_view default_text) {
+  if (!scale || std::isfinite(*scale)) return absl::OkStatus();
+  return Invalid("scale is ", *scale, ", but must be finite; leave it unset for ", default_text);
+}
+
+absl::Status CheckSwitch(std::string_view name, float value) {
+  if (std::isfinite(value) && value >= 0) return absl::OkStatus();
+  return Invalid(name, " is ", value, ", but must be finite and at least 0; 0 turns it off");
+}
+
+absl::Status CheckPerHead(std::string_view name, std::span<const float> values,
+                          std::string_view tensor_name, int32_t heads, bool may_be_off) {
+  if (!values.empty() && std::ssize(values) != heads) {
+    return Invalid(name, " has ", values.size(), " entries, but needs one for each of ",
+                   tensor_name, "'s ", heads, " heads");
+  }
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (std::isfinite(values[i]) || (may_be_off && values[i] < 0)) continue;
+    return Invalid(name, "[", i, "] is ", values[i], ", but must be finite",
+                   may_be_off ? " or -inf" : "");
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace attnd::ops

@@ -1,9 +1,10 @@
-// Checks of one tensor from a caller.
+// Checks of one tensor or option from a caller. Every error is an INVALID_ARGUMENT.
 #ifndef ATTND_SERVER_OPS_COMMON_TENSOR_H_
 #define ATTND_SERVER_OPS_COMMON_TENSOR_H_
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -31,6 +32,15 @@ absl::StatusOr<int64_t> CheckedBytes(std::string_view name, const TensorSpec& sp
 
 // Refuses a part that came with the wrong number of bytes, naming the likely mistake.
 absl::Status CheckByteCount(const PayloadPart& part, int64_t bytes);
+
+absl::Status CheckScale(std::optional<float> scale, std::string_view default_text);
+
+// For an option that 0 turns off.
+absl::Status CheckSwitch(std::string_view name, float value);
+
+// `values`, if any, are one for each head of a tensor, and finite or, if they may be off, -inf.
+absl::Status CheckPerHead(std::string_view name, std::span<const float> values,
+                          std::string_view tensor_name, int32_t heads, bool may_be_off);
 
 }  // namespace attnd::ops
 

@@ -1,7 +1,7 @@
 #include "server/ops/common/token_tensor.h"
 
+#include <algorithm>
 #include <limits>
-#include <string>
 
 #include "absl/status/status_macros.h"
 #include "server/base/errors.h"
@@ -25,33 +25,6 @@ absl::Status CheckRank(std::string_view name, const TensorSpec& spec, Layout lay
 }
 
 }  // namespace
-
-absl::StatusOr<TokenTensor> TokenTensor::From(std::string_view name, const TensorSpec& spec,
-                                              Layout layout, int64_t start, const Limits& limits) {
-  ABSL_RETURN_IF_ERROR(CheckFloat(name, spec));
-  ABSL_RETURN_IF_ERROR(CheckRank(name, spec, layout));
-  ABSL_RETURN_IF_ERROR(CheckedBytes(name, spec, limits).status());
-  const auto from_right = [&](size_t axis) {
-    return static_cast<int32_t>(spec.shape[spec.shape.size() - axis]);
-  };
-  const TokenTensor tensor{.layout = layout,
-                           .dtype = spec.dtype,
-                           .batches = layout == Layout::kPacked ? 1 : from_right(4),
-                           .tokens = from_right(layout == Layout::kBhld ? 2 : 3),
-                           .heads = from_right(layout == Layout::kBhld ? 3 : 2),
-                           .size = from_right(1),
-                           .start = start};
-  if (tensor.heads < 1 || tensor.heads > kMaxHeads) {
-    return Invalid(name, " has shape ", ShapeText(spec.shape), " with ", tensor.heads,
-                   " heads, but the limit is 1 to ", kMaxHeads);
-  }
-  constexpr int64_t kMaxRows = std::numeric_limits<int32_t>::max();
-  if (int64_t{tensor.batches} * tensor.tokens * tensor.heads > kMaxRows) {
-    return Invalid(name, " has shape ", ShapeText(spec.shape),
-                   ", but the limit for tokens times heads is ", kMaxRows);
-  }
-  return tensor;
-}
 
 TensorSpec TokenTensor::spec() const {
   if (layout == Layout::kPacked) return {dtype, {tokens, heads, size}};
@@ -90,6 +63,91 @@ void TokenTensor::ReadHead(ByteSource& payload, const TokenRange& range, int32_t
     payload.Read(Offset(range.batch, range.first + token, head),
                  std::span(rows).subspan(token * pitch, head_bytes()));
   }
+}
+
+std::string Shaped(std::string_view name, const TokenTensor& tensor) {
+  return absl::StrCat(name, " has shape ", ShapeText(tensor.spec().shape));
+}
+
+absl::StatusOr<TokenTensor> AddHeads(std::string_view name, const TensorSpec& spec, Layout layout,
+                                     int32_t max_size, const Limits& limits,
+                                     std::vector<PayloadPart>& inputs) {
+  ABSL_RETURN_IF_ERROR(CheckFloat(name, spec));
+  ABSL_RETURN_IF_ERROR(CheckRank(name, spec, layout));
+  ABSL_RETURN_IF_ERROR(CheckedBytes(name, spec, limits).status());
+  const auto from_right = [&](size_t axis) {
+    return static_cast<int32_t>(spec.shape[spec.shape.size() - axis]);
+  };
+  const TokenTensor tensor{.layout = layout,
+                           .dtype = spec.dtype,
+                           .batches = layout == Layout::kPacked ? 1 : from_right(4),
+                           .tokens = from_right(layout == Layout::kBhld ? 2 : 3),
+                           .heads = from_right(layout == Layout::kBhld ? 3 : 2),
+                           .size = from_right(1),
+                           .start = TotalBytes(inputs)};
+  if (tensor.heads < 1 || tensor.heads > kMaxHeads) {
+    return Invalid(Shaped(name, tensor), " with ", tensor.heads, " heads, but the limit is 1 to ",
+                   kMaxHeads);
+  }
+  constexpr int64_t kMaxRows = std::numeric_limits<int32_t>::max();
+  if (int64_t{tensor.batches} * tensor.tokens * tensor.heads > kMaxRows) {
+    return Invalid(Shaped(name, tensor), ", but the limit for tokens times heads is ", kMaxRows);
+  }
+  if (tensor.size < 1 || tensor.size > max_size) {
+    return Invalid(Shaped(name, tensor), " with head size ", tensor.size,
+                   ", but the limit is 1 to ", max_size);
+  }
+  if (!inputs.empty() && tensor.dtype != inputs.front().spec->dtype) {
+    return Invalid(name, " has dtype ", DTypeName(tensor.dtype), ", but must have ",
+                   inputs.front().name, "'s, ", DTypeName(inputs.front().spec->dtype));
+  }
+  inputs.push_back({name, spec, tensor.bytes()});
+  return tensor;
+}
+
+absl::Status CheckValuesMatchKeys(const TokenTensor& k, const TokenTensor& v) {
+  if (v.batches == k.batches && v.tokens == k.tokens && v.heads == k.heads) return absl::OkStatus();
+  return Invalid(Shaped("v", v), " and ", Shaped("k", k),
+                 ", but they may differ only in the last axis");
+}
+
+absl::Status CheckLengths(std::string_view name, std::span<const int32_t> lengths,
+                          int64_t sequences, std::string_view tensor_name,
+                          const TokenTensor& tensor) {
+  if (!lengths.empty() && std::ssize(lengths) != sequences) {
+    return Invalid(name, " has ", lengths.size(), " entries, but the batch has ", sequences,
+                   " sequences, going by ",
+                   tensor.layout == Layout::kPacked ? "q_lens (one if unset)" : "q's batch axis");
+  }
+  int64_t sum = 0;
+  for (size_t i = 0; i < lengths.size(); ++i) {
+    if (lengths[i] < 0) {
+      return Invalid(name, "[", i, "] is ", lengths[i], ", but a length cannot be negative");
+    }
+    if (tensor.layout != Layout::kPacked && lengths[i] > tensor.tokens) {
+      return Invalid(name, "[", i, "] is ", lengths[i], ", but ", Shaped(tensor_name, tensor),
+                     " with room for ", tensor.tokens, " tokens a sequence");
+    }
+    sum += lengths[i];
+  }
+  if (tensor.layout == Layout::kPacked && sum > tensor.tokens) {
+    const bool cumulative = lengths.back() == tensor.tokens && std::ranges::is_sorted(lengths);
+    return Invalid(name, " adds up to ", sum, ", but ", Shaped(tensor_name, tensor), " with ",
+                   tensor.tokens, " tokens", cumulative ? "; are these cumulative offsets?" : "");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<int32_t> CountSequences(std::string_view name, std::span<const int32_t> lengths,
+                                       const TokenTensor& q, const Limits& limits) {
+  const int64_t count =
+      q.layout == Layout::kPacked ? std::max<int64_t>(1, std::ssize(lengths)) : q.batches;
+  if (count > limits.sequences) {
+    return Invalid("the request has ", count, " sequences, past the limit of ", limits.sequences,
+                   " (--max-sequences)");
+  }
+  ABSL_RETURN_IF_ERROR(CheckLengths(name, lengths, count, "q", q));
+  return static_cast<int32_t>(count);
 }
 
 }  // namespace attnd::ops

@@ -3,6 +3,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -38,10 +40,6 @@ struct TokenTensor {
   // Where it begins in the payload.
   int64_t start = 0;
 
-  // Checks the rank, dtype and sizes of a tensor from a caller.
-  static absl::StatusOr<TokenTensor> From(std::string_view name, const TensorSpec& spec,
-                                          Layout layout, int64_t start, const Limits& limits);
-
   TensorSpec spec() const;
   // For one value a head, which callers see without a last axis.
   TensorSpec spec_without_size() const;
@@ -60,6 +58,25 @@ struct TokenTensor {
   void ReadHead(ByteSource& payload, const TokenRange& range, int32_t head, int64_t pitch,
                 std::vector<std::byte>& rows) const;
 };
+
+// Such as "q has shape [14, 8, 64]".
+std::string Shaped(std::string_view name, const TokenTensor& tensor);
+
+// Checks q, k or v and appends it to `inputs`, whose first sets the dtype.
+absl::StatusOr<TokenTensor> AddHeads(std::string_view name, const TensorSpec& spec, Layout layout,
+                                     int32_t max_size, const Limits& limits,
+                                     std::vector<PayloadPart>& inputs);
+
+absl::Status CheckValuesMatchKeys(const TokenTensor& k, const TokenTensor& v);
+
+// `lengths`, if any, are one for each sequence and fit in `tensor`.
+absl::Status CheckLengths(std::string_view name, std::span<const int32_t> lengths,
+                          int64_t sequences, std::string_view tensor_name,
+                          const TokenTensor& tensor);
+
+// The sequences that q and its `lengths` describe. Checks those lengths.
+absl::StatusOr<int32_t> CountSequences(std::string_view name, std::span<const int32_t> lengths,
+                                       const TokenTensor& q, const Limits& limits);
 
 }  // namespace attnd::ops
 

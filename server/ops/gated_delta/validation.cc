@@ -4,7 +4,6 @@
 
 #include "absl/status/status_macros.h"
 #include "server/base/errors.h"
-#include "server/ops/common/header_checks.h"
 #include "server/ops/gated_delta/request.h"
 
 namespace attnd::ops {
