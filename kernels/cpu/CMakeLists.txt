@@ -1,6 +1,5 @@
 add_library(attnd_kernels_cpu STATIC
-  attention.cc gated_delta.cc kernels.cc merge_splits.cc softmax.cc softmax_plan.cc
-  thread_pool.cc)
+  attention.cc gated_delta.cc kernels.cc softmax.cc softmax_plan.cc thread_pool.cc)
 target_link_libraries(attnd_kernels_cpu
   PUBLIC attnd_kernels absl::function_ref Threads::Threads
   PRIVATE hwy::hwy)

@@ -1,13 +1,13 @@
-#include "kernels/cpu/attention.h"
-
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <memory>
 #include <span>
 
+#include "kernels/attention_row.h"
 #include "kernels/attention_schedule.h"
 #include "kernels/cpu/flush_denormals.h"
-#include "kernels/cpu/merge_splits.h"
-#include "kernels/cpu/tile_size.h"
+#include "kernels/cpu/operations.h"
 
 // Highway includes this file again for each instruction set.
 #undef HWY_TARGET_INCLUDE
@@ -27,6 +27,13 @@ void AttendTile(const AttentionBatch& batch, TileShape shape, const AttentionTil
   worker->Attend(batch, shape, tile);
 }
 
+// The heads of a group share a tile, so that even one query reads its keys once.
+TileShape TileFor(const AttentionShape& shape) {
+  int32_t heads = std::min(shape.group_size(), kTileRows / 8);
+  while (shape.group_size() % heads != 0) --heads;
+  return {.queries = kTileRows / heads, .heads = heads};
+}
+
 int32_t VectorLanes() { return kLanes; }
 
 }  // namespace
@@ -38,7 +45,40 @@ namespace attnd::cpu {
 namespace {
 
 HWY_EXPORT(AttendTile);
+HWY_EXPORT(TileFor);
 HWY_EXPORT(VectorLanes);
+
+// Writes out and lse for one tile of AttentionPhase::kMerge.
+void MergeSplits(const AttentionBatch& batch, const AttentionTile& row) {
+  const AttentionShape& shape = batch.shape;
+  const AttentionSequence& sequence = batch.sequences[row.sequence];
+  const int32_t pitch = shape.value_pitch();
+  const float* first = sequence.PartOf(shape, row);
+  const float* end = first + int64_t{sequence.splits()} * shape.part_size();
+
+  float max = -INFINITY;
+  for (const float* part = first; part < end; part += shape.part_size()) {
+    max = std::max(max, part[pitch]);
+  }
+  double sum = 0;
+  std::array<double, kMaxHeadSize> sums{};
+  for (const float* part = first; part < end; part += shape.part_size()) {
+    if (part[pitch + 1] == 0) continue;
+    const double weight = std::exp(double{part[pitch]} - max);
+    sum += weight * part[pitch + 1];
+    for (int32_t d = 0; d < shape.value_size; ++d) sums[d] += weight * part[d];
+  }
+
+  const RowResult result =
+      FinishRow(sequence, row.first_query, row.first_head, max, static_cast<float>(sum));
+  const int64_t index =
+      (int64_t{sequence.q_row} + row.first_query) * shape.q_heads + row.first_head;
+  for (int32_t d = 0; d < shape.value_size; ++d) {
+    StoreFloat(shape.dtype, batch.out, index * pitch + d,
+               static_cast<float>(sums[d] * result.out_scale));
+  }
+  if (batch.lse != nullptr) batch.lse[index] = result.lse;
+}
 
 }  // namespace
 
@@ -53,7 +93,7 @@ AttentionTraits Attention::Traits(const AttentionShape& shape) const {
   constexpr int32_t kSplitKeys = 2048;
   const int32_t lanes = HWY_DYNAMIC_DISPATCH(VectorLanes)();
   const double floats = shape.key_size + RoundUp(shape.value_size, lanes);
-  return {.tile = TileFor(shape),
+  return {.tile = HWY_DYNAMIC_DISPATCH(TileFor)(shape),
           .concurrent_tiles = pool_->threads(),
           .seconds_per_key = kSecondsPerFetchedFloat * floats,
           .seconds_per_row = kSecondsPerRow + kSecondsPerFetchedFloat * floats,

@@ -28,11 +28,15 @@
 #include "kernels/cpu/online_softmax-inl.h"
 #include "kernels/cpu/panel-inl.h"
 #include "kernels/cpu/scores-inl.h"
-#include "kernels/cpu/tile_size.h"
 #include "kernels/cpu/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace attnd::cpu::HWY_NAMESPACE {
+
+// Rows (queries times heads) of a full tile. Fetching and packing a key costs as much as using it
+// for about 30 rows, so more are better, until the buffers (0.55 MB at head size 128) leave the L2
+// cache or threads go without a tile. This is 256 rounded up to whole blocks of 6 and groups of 8.
+inline constexpr int32_t kTileRows = 264;
 
 // One thread's buffers, sized for the largest head. Smaller heads touch only their first pages.
 class TileWorker {

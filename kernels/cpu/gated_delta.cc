@@ -1,9 +1,8 @@
-#include "kernels/cpu/gated_delta.h"
-
 #include <algorithm>
 #include <memory>
 
 #include "kernels/cpu/flush_denormals.h"
+#include "kernels/cpu/operations.h"
 
 // Highway includes this file again for each instruction set.
 #undef HWY_TARGET_INCLUDE

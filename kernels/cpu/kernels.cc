@@ -1,8 +1,6 @@
 #include "kernels/cpu/kernels.h"
 
-#include "kernels/cpu/attention.h"
-#include "kernels/cpu/gated_delta.h"
-#include "kernels/cpu/softmax.h"
+#include "kernels/cpu/operations.h"
 
 namespace attnd::cpu {
 namespace {

@@ -1,5 +1,3 @@
-#include "kernels/cpu/softmax.h"
-
 #include <algorithm>
 #include <array>
 #include <cstddef>
@@ -8,6 +6,7 @@
 #include <vector>
 
 #include "kernels/cpu/flush_denormals.h"
+#include "kernels/cpu/operations.h"
 #include "kernels/cpu/softmax_plan.h"
 
 // Highway includes this file again for each instruction set.

@@ -2,7 +2,7 @@
 #include <vector>
 
 #include "gtest/gtest.h"
-#include "kernels/cpu/attention.h"
+#include "kernels/cpu/operations.h"
 #include "tests/kernels/backend.h"
 #include "tests/kernels/random_batch.h"
 

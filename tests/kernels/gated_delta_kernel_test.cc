@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "gtest/gtest.h"
-#include "kernels/cpu/gated_delta.h"
+#include "kernels/cpu/operations.h"
 #include "tests/kernels/backend.h"
 #include "tests/kernels/delta_launch.h"
 #include "tests/kernels/delta_sequence.h"

@@ -6,7 +6,7 @@
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "kernels/cpu/softmax.h"
+#include "kernels/cpu/operations.h"
 #include "tests/kernels/backend.h"
 #include "tests/kernels/softmax_case.h"
 #include "tests/kernels/softmax_specs.h"
