@@ -52,7 +52,7 @@ endfunction()
 attnd_install_kernel_headers(kernels attention dtype gated_delta host_device
   integer_math kernels mask pages problem softmax store stream_handle)
 attnd_install_kernel_headers(kernels/cpu kernels thread_pool)
-attnd_install_kernel_headers(kernels/reference attention gated_delta mask_value score softmax)
+attnd_install_kernel_headers(kernels/reference attention gated_delta score softmax)
 
 if(ATTND_CUDA)
   attnd_export(kernels_cuda ${kernel_headers} attnd_kernels_cuda)

@@ -8,7 +8,7 @@
 
 namespace attnd::reference {
 
-class Attention final : public AttentionKernel {
+class Attention : public AttentionKernel {
  public:
   std::string_view name() const override { return "reference"; }
   AttentionTraits Traits(const AttentionShape& shape) const override;

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "kernels/reference/kernels.h"
-#include "kernels/reference/mask_value.h"
 
 namespace attnd::reference {
 

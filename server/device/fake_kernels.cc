@@ -38,14 +38,8 @@ absl::Status RunTile(GatedDeltaBatch batch, const GatedDeltaTile& tile) {
   return absl::OkStatus();
 }
 
-class FakeAttention final : public AttentionKernel {
+class FakeAttention final : public reference::Attention {
  public:
-  std::string_view name() const override { return "reference"; }
-
-  AttentionTraits Traits(const AttentionShape& shape) const override {
-    return reference::Attention().Traits(shape);
-  }
-
   absl::Status Run(const AttentionBatch& batch, StreamHandle stream) const override {
     const auto run = [batch]() -> absl::Status {
       if (*batch.tile_counter != 0) return absl::InternalError("the tile counter is not 0");

@@ -6,7 +6,7 @@
 #include <ranges>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/reference/mask_value.h"
+#include "kernels/reference/score.h"
 #include "kernels/reference/softmax.h"
 
 namespace attnd::testing {
