@@ -1,5 +1,6 @@
 #include "kernels/dtype.h"
 
+#include <array>
 #include <cstddef>
 #include <cstring>
 
@@ -24,17 +25,8 @@ void Store(void* data, int64_t index, T value) {
 }  // namespace
 
 std::string_view DTypeName(DType dtype) {
-  switch (dtype) {
-    case DType::kFloat32:
-      return "float32";
-    case DType::kFloat16:
-      return "float16";
-    case DType::kBFloat16:
-      return "bfloat16";
-    case DType::kBool:
-      break;
-  }
-  return "bool";
+  constexpr std::array kNames = {"float32", "float16", "bfloat16", "bool"};
+  return kNames[static_cast<size_t>(dtype)];
 }
 
 float LoadFloat(DType dtype, const void* data, int64_t index) {

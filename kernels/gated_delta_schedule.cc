@@ -4,50 +4,30 @@
 #include <array>
 #include <cmath>
 #include <functional>
-#include <utility>
 
 #include "kernels/launch_cutter.h"
 
 namespace attnd {
 namespace {
 
-enum class Stage : uint8_t { kFirstSegments, kSummaries, kJoins, kLaterSegments };
+// One phase of each sequence's segments from `first` up to `end(segments)`.
+struct Stage {
+  GatedDeltaPhase phase;
+  int32_t first;
+  int32_t (*end)(int32_t segments);
+};
 
-constexpr std::array kStages = {std::pair{Stage::kFirstSegments, GatedDeltaPhase::kOutput},
-                                std::pair{Stage::kSummaries, GatedDeltaPhase::kSummarise},
-                                std::pair{Stage::kJoins, GatedDeltaPhase::kJoin},
-                                std::pair{Stage::kLaterSegments, GatedDeltaPhase::kOutput}};
+constexpr std::array<Stage, 4> kStages = {
+    {{GatedDeltaPhase::kOutput, 0, [](int32_t /*segments*/) { return 1; }},
+     {GatedDeltaPhase::kSummarise, 1, [](int32_t segments) { return segments - 1; }},
+     {GatedDeltaPhase::kJoin, 0, [](int32_t segments) { return segments > 2 ? 1 : 0; }},
+     {GatedDeltaPhase::kOutput, 1, [](int32_t segments) { return segments; }}}};
 
 // The tiles of all heads at one place.
 struct Piece {
   GatedDeltaTile tile;
   int32_t tokens;
 };
-
-void AddPieces(Stage stage, int32_t index, const GatedDeltaSequence& sequence,
-               std::vector<Piece>& pieces) {
-  const int32_t segments = sequence.segments();
-  const auto add = [&](int32_t first, int32_t end) {
-    for (int32_t segment = first; segment < end; ++segment) {
-      pieces.push_back({{.sequence = index, .segment = segment},
-                        sequence.SegmentStart(segment + 1) - sequence.SegmentStart(segment)});
-    }
-  };
-  switch (stage) {
-    case Stage::kFirstSegments:
-      add(0, 1);
-      break;
-    case Stage::kSummaries:
-      add(1, segments - 1);
-      break;
-    case Stage::kJoins:
-      if (segments > 2) pieces.push_back({{.sequence = index}, 0});
-      break;
-    case Stage::kLaterSegments:
-      add(1, segments);
-      break;
-  }
-}
 
 // For one head: one for each segment but the first and the last.
 int64_t SummaryTiles(const GatedDeltaSequence& sequence) {
@@ -68,10 +48,15 @@ double PhaseSeconds(double tile_seconds, double longest, int32_t concurrent_tile
 GatedDeltaSchedule ScheduleGatedDelta(const GatedDeltaShape& shape, const GatedDeltaTraits& traits,
                                       std::span<const GatedDeltaSequence> sequences) {
   GatedDeltaSchedule schedule;
-  for (const auto& [stage, phase] : kStages) {
+  for (const auto& [phase, first, end] : kStages) {
     std::vector<Piece> pieces;
     for (int32_t index = 0; index < std::ssize(sequences); ++index) {
-      AddPieces(stage, index, sequences[index], pieces);
+      const GatedDeltaSequence& sequence = sequences[index];
+      for (int32_t segment = first, stop = end(sequence.segments()); segment < stop; ++segment) {
+        const int32_t tokens = sequence.SegmentStart(segment + 1) - sequence.SegmentStart(segment);
+        pieces.push_back({{.sequence = index, .segment = segment},
+                          phase == GatedDeltaPhase::kJoin ? 0 : tokens});
+      }
     }
     std::ranges::stable_sort(pieces, std::greater(), &Piece::tokens);
     LaunchCutter cutter(traits.concurrent_tiles);

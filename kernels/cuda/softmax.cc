@@ -1,6 +1,7 @@
 #include "kernels/cuda/softmax.h"
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <limits>
 #include <map>
@@ -13,23 +14,10 @@
 namespace attnd::cuda {
 namespace {
 
-std::string_view NameOf(SoftmaxStrategy strategy) {
-  switch (strategy) {
-    case SoftmaxStrategy::kShortRows:
-      return "short-rows";
-    case SoftmaxStrategy::kRegisters:
-      return "registers";
-    case SoftmaxStrategy::kShared:
-      return "shared";
-    case SoftmaxStrategy::kCluster:
-      return "cluster";
-    case SoftmaxStrategy::kTwoPass:
-      return "two-pass";
-    case SoftmaxStrategy::kStrided:
-      break;
-  }
-  return "strided";
-}
+// In the order of SoftmaxStrategy.
+constexpr std::array kStrategyNames = {"short-rows", "registers", "shared",
+                                       "cluster",    "two-pass",  "strided"};
+static_assert(kStrategyNames.size() == static_cast<size_t>(SoftmaxStrategy::kStrided) + 1);
 
 int64_t ScratchBytes(const SoftmaxPlan& plan) {
   if (!plan.takes_two_launches()) return 0;
@@ -77,7 +65,7 @@ SoftmaxTraits Softmax::Traits(const SoftmaxProblem& problem) const {
   // The strided kernel on a mid-range GPU.
   constexpr double kElementsPerSecond = 1e10;
   const SoftmaxPlan plan = PlanSoftmax(problem, gpu_);
-  return {.strategy = NameOf(plan.variant.strategy),
+  return {.strategy = kStrategyNames[static_cast<size_t>(plan.variant.strategy)],
           .scratch_bytes = ScratchBytes(plan),
           .seconds = static_cast<double>(plan.lines) * problem.line_length() / kElementsPerSecond};
 }
