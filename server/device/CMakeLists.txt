@@ -1,11 +1,11 @@
 # What needs no particular device.
 add_library(attnd_device_memory STATIC
-  byte_source.cc extent_allocator.cc streaming_copy.cc strided_copy.cc)
+  byte_source.cc extent_allocator.cc strided_copy.cc)
 target_link_libraries(attnd_device_memory
   PUBLIC attnd_kernels absl::cord absl::function_ref absl::inlined_vector absl::statusor
   PRIVATE absl::absl_check hwy::hwy)
 # Highway has it include itself.
-set_source_files_properties(streaming_copy.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(byte_source.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_library(attnd_device STATIC cpu_device.cc machine.cc open_devices.cc)
 target_link_libraries(attnd_device
