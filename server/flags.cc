@@ -151,6 +151,8 @@ void AddEngine(FlagList& list, Flags& flags) {
              "Memory for caches on each device. Default: on the CPU a quarter of the memory, up to "
              "4GiB; on a GPU nine tenths of what --device-memory leaves free.",
              kMaxPoolBytes);
+  list.Switch("--share-gpu", flags.devices.share_gpu,
+              "Makes that default a quarter, to leave room for other programs on the GPU.");
   list.BytesOrNone("--spill-memory", flags.spill_memory_bytes,
                    "Pinned host memory for pages that do not fit in --cache-memory. 0 is none. "
                    "Default: with a GPU a quarter of the memory, up to 32GiB; on the CPU 0.");

@@ -325,7 +325,8 @@ class CudaDevice final : public Device {
                                  "--device-memory", memory_));
     // The driver needs some later, for kernels' code and stacks.
     const size_t spared = std::min(std::max(free / 10, size_t{1} << 30), free / 2);
-    const size_t pool_bytes = std::min<size_t>(free - spared, kMaxPoolBytes) >> 20 << 20;
+    const size_t share = options.shared ? free / 4 : free - spared;
+    const size_t pool_bytes = std::min<size_t>(share, kMaxPoolBytes) >> 20 << 20;
     return reserve(options.cache_bytes, pool_bytes, "--cache-memory", cache_memory_);
   }
 

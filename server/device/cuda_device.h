@@ -16,6 +16,8 @@ struct CudaDeviceOptions {
   int64_t memory_bytes = 0;
   // For caches. 0 takes nine tenths of what is free after that, but leaves 1 GiB or half.
   int64_t cache_bytes = 0;
+  // Makes that a quarter.
+  bool shared = false;
   // Pinned host memory for each slot. A larger transfer goes through it in pieces.
   int64_t staging_bytes = int64_t{16} << 20;
   // Runs the kernels of the least GPU that attnd supports, whatever this one has.

@@ -27,6 +27,7 @@ absl::StatusOr<std::unique_ptr<Device>> OpenCuda(int ordinal, const DeviceOption
   CudaDeviceOptions cuda{.ordinal = ordinal,
                          .memory_bytes = options.memory_bytes,
                          .cache_bytes = options.cache_bytes,
+                         .shared = options.share_gpu,
                          .sm80 = options.sm80};
   if (options.slots > 0) cuda.slots = options.slots;
   absl::StatusOr<std::unique_ptr<Device>> device = OpenCudaDevice(cuda);

@@ -17,6 +17,7 @@ struct DeviceOptions {
   int slots = 0;
   int64_t memory_bytes = 0;
   int64_t cache_bytes = 0;
+  bool share_gpu = false;
   bool sm80 = false;
   // Those above outrank its own.
   CpuDeviceOptions cpu;

@@ -69,6 +69,28 @@ def test_any_temporary_folder_will_do(install, tmp_path, monkeypatch, name):
         assert client.info().devices
 
 
+def test_it_asks_to_share_the_gpu_unless_told_otherwise(install, monkeypatch):
+    install('echo "share=$ATTND_SHARE_GPU"; exit 1')
+    monkeypatch.delenv("ATTND_SHARE_GPU", raising=False)
+    with pytest.raises(attnd.Unavailable, match="share=1"), attnd.serve():
+        pass
+    monkeypatch.setenv("ATTND_SHARE_GPU", "0")
+    with pytest.raises(attnd.Unavailable, match="share=0"), attnd.serve():
+        pass
+
+
+@pytest.mark.skipif(
+    DEVICE == "cpu" or not torch.cuda.is_available(), reason="needs a GPU, for PyTorch too"
+)
+def test_its_pool_is_a_quarter_of_the_gpu_unless_a_size_is_given(install, monkeypatch):
+    install()
+    monkeypatch.delenv("ATTND_CACHE_MEMORY", raising=False)
+    with attnd.serve() as client:
+        assert 0 < client.info().devices[0].cache_bytes < torch.cuda.mem_get_info(DEVICE)[1] / 4
+    with attnd.serve("--cache-memory", "64MiB") as client:
+        assert client.info().devices[0].cache_bytes == 64 << 20
+
+
 def test_two_are_separate():
     start = {"executable": Path(server_binary())}
     with attnd.serve("--device", "cpu", **start) as first:

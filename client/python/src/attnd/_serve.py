@@ -121,6 +121,8 @@ def _start(command: list[str], log: IO[bytes], group: int) -> subprocess.Popen[b
     }
     # Nobody is left to export a cache when it stops.
     environment["ATTND_DRAIN_SECONDS"] = "0"
+    # The caller's own model is likely to need the same GPU.
+    environment.setdefault("ATTND_SHARE_GPU", "1")
     try:
         return subprocess.Popen(
             command,
