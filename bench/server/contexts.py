@@ -16,7 +16,7 @@ import numpy as np
 from raw_calls import connect, zeros
 from servers import MB, serving
 
-from attnd.v1 import attention_pb2, cache_pb2, context_pb2, tensor_pb2
+from attnd.v1 import attention_pb2, attnd_pb2, cache_pb2, context_pb2, tensor_pb2
 
 TOKENS = 131_072
 REPEATS = 5
@@ -53,10 +53,12 @@ class Caller:
         self.send("CloseCache", cache_pb2.CacheRequest(id=cache))
 
     def touch(self, cache: bytes, layers: int, heads: int, size: int) -> None:
-        """One decode step of each layer, which needs all its pages."""
+        """A step of each layer, which loads all its pages but computes with only one key."""
         for layer in range(layers):
             caches = cache_pb2.Caches(ids=cache, layer=layer)
-            step = attention_pb2.AttentionRequest(q=zeros(1, heads, size), caches=caches)
+            step = attention_pb2.AttentionRequest(
+                q=zeros(1, heads, size), window_left=0, caches=caches
+            )
             self.send("Attention", step)
 
 
@@ -111,7 +113,7 @@ def measure_rates(arguments: argparse.Namespace, folder: Path) -> bool:
     rows.data = (
         np.random.default_rng(0).integers(0x3000, 0x3F00, len(rows.data) // 2, "u2").tobytes()
     )
-    times: dict[str, list[float]] = {"save": [], "write": [], "load": [], "read": [], "steps": []}
+    times: dict[str, list[float]] = {"save": [], "write": [], "load": [], "read": []}
     for _ in range(REPEATS):
         with tempfile.TemporaryDirectory(dir=folder) as name:
             data = Path(name)
@@ -129,8 +131,10 @@ def measure_rates(arguments: argparse.Namespace, folder: Path) -> bool:
                 cache = caller.open(
                     "OpenContext", context_pb2.OpenContextRequest(name="large")
                 ).cache.id
-                for step in ("load", "steps"):
-                    times[step].append(seconds(caller.touch, cache, layers, HEADS, HEAD_SIZE))
+                times["load"].append(seconds(caller.touch, cache, layers, HEADS, HEAD_SIZE))
+                info = attnd_pb2.InfoReply.FromString(caller.send("Info", b""))
+                if info.devices[0].cache_bytes_used < size:
+                    sys.exit("the context is not all on the device; is --cache-memory too small?")
     rate = {name: size / statistics.median(each) / MB for name, each in times.items()}
     met = True
     for ours, floor, what in [
@@ -140,7 +144,6 @@ def measure_rates(arguments: argparse.Namespace, folder: Path) -> bool:
         ratio = rate[ours] / rate[floor]
         figure = f"{rate[ours]:.0f} / {rate[floor]:.0f} MB/s = {ratio:.2f}"
         met &= report(f"{arguments.mib} MiB: {what}", figure, "0.7 or more", ratio >= 0.7)
-    report("  the same steps with every page resident", f"{rate['steps']:.0f} MB/s")
     return met
 
 

@@ -49,19 +49,12 @@ absl::StatusOr<std::shared_ptr<const std::vector<uint64_t>>> Blob::Checksums() c
 
 // Leaves `index` at the page that failed.
 absl::Status Blob::ReadPages(int32_t& index, std::span<std::byte> to) const {
-  // A piece is then still in the processor's cache when it is checked.
-  constexpr int64_t kPieceBytes = 1 << 20;
-  const int64_t piece_bytes = RoundUp(kPieceBytes, info_.page_bytes);
   ABSL_ASSIGN_OR_RETURN(const auto checksums, Checksums());
-  while (!to.empty()) {
-    std::span<std::byte> piece = to.first(std::min(std::ssize(to), piece_bytes));
-    to = to.subspan(piece.size());
-    ABSL_RETURN_IF_ERROR(ReadRange(index * info_.page_bytes, piece));
-    context_->read_bytes += std::ssize(piece);
-    for (; !piece.empty(); piece = piece.subspan(info_.page_bytes), ++index) {
-      if (PageChecksum(key_.id, index, piece.first(info_.page_bytes)) != (*checksums)[index]) {
-        return absl::DataLossError("a page fails its checksum");
-      }
+  ABSL_RETURN_IF_ERROR(ReadRange(index * info_.page_bytes, to));
+  context_->read_bytes += std::ssize(to);
+  for (; !to.empty(); to = to.subspan(info_.page_bytes), ++index) {
+    if (PageChecksum(key_.id, index, to.first(info_.page_bytes)) != (*checksums)[index]) {
+      return absl::DataLossError("a page fails its checksum");
     }
   }
   return absl::OkStatus();

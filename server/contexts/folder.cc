@@ -118,10 +118,6 @@ class Folder final : public ObjectStore {
     if (!file.ok()) return IsMissing() ? absl::NotFoundError("no such file") : FileError("read");
     struct stat status{};
     if (fstat(file.get(), &status) != 0) return FileError("read");
-    // The kernel's own read-ahead starts anew with each descriptor.
-    if (std::ssize(to) >= kLargePieceBytes) {
-      posix_fadvise(file.get(), offset, 2 * std::ssize(to), POSIX_FADV_WILLNEED);
-    }
     while (!to.empty() && offset < status.st_size) {
       const ssize_t count = pread(file.get(), to.data(), to.size(), offset);
       if (count < 0) return FileError("read");
