@@ -94,7 +94,7 @@ absl::StatusOr<Summary> Contexts::Save(const User& user, const SaveRequest& requ
 absl::StatusOr<Summary> Contexts::SaveAlone(const Key& key, const Caller& caller,
                                             const SaveRequest& request) {
   const absl::StatusOr<store::Snapshot> snapshot = caches_->TakeSnapshot(request.cache, caller);
-  const absl::Status fits = snapshot.ok() ? CheckFits(request, *snapshot) : snapshot.status();
+  absl::Status fits = snapshot.ok() ? CheckFits(request, *snapshot) : snapshot.status();
   if (!fits.ok() && !request.change) return fits;
   Manifest manifest = ManifestOf(request, request.change ? *request.change : snapshot->change);
 
@@ -199,19 +199,16 @@ absl::StatusOr<Opened> Contexts::OpenPrefix(const User& user, const PrefixReques
   // Each turn mends the index or ends.
   while (const std::optional<OwnerIndex::Match> match = index.FindPrefix(request.model, tokens)) {
     absl::StatusOr<HeldContext> context = HoldContext(*store_, holds_, {owner, match->id});
-    if (absl::IsNotFound(context.status())) {
-      index.Reload(match->id);
-    } else if (absl::IsDataLoss(context.status())) {
-      index.NoteDamage(match->id);
-    } else if (!context.ok()) {
-      return context.status();
-    } else if (const int32_t length = MatchOf(context->manifest, request.model, tokens);
-               length >= match->length) {
+    const bool is_gone = absl::IsNotFound(context.status());
+    if (!context.ok() && !is_gone && !absl::IsDataLoss(context.status())) return context.status();
+    const int32_t length = context.ok() ? MatchOf(context->manifest, request.model, tokens) : 0;
+    if (length >= match->length) {
       ++counters_.prefix_hits;
       counters_.hit_tokens += length;
       counters_.missed_tokens += static_cast<int64_t>(count) - length;
       return OpenHeld(*std::move(context), length, user.caller);
-    } else if (context->manifest.head_checksum != match->head_checksum) {
+    }
+    if (is_gone || (context.ok() && context->manifest.head_checksum != match->head_checksum)) {
       index.Reload(match->id);
     } else {
       index.NoteDamage(match->id);

@@ -26,7 +26,7 @@ absl::StatusOr<std::shared_ptr<Blob>> Holds::Take(const Key& key, const BlobInfo
     return absl::DataLossError("two manifests disagree about a blob");
   }
   if (!entry.marked) {
-    const absl::Status marked = context_->store().Mark(HoldMark(key.id));
+    absl::Status marked = context_->store().Mark(HoldMark(key.id));
     // A store that cannot be written can still be read.
     if (!marked.ok() && (needs_mark || !absl::IsFailedPrecondition(marked))) return marked;
     entry.marked = marked.ok();

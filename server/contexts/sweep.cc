@@ -40,7 +40,7 @@ absl::Status Sweep(ObjectStore& store, Catalog& catalog) {
   // Else a power cut could bring back a manifest without its blobs.
   ABSL_RETURN_IF_ERROR(store.Sync(kManifestFolder));
   for (const Key& blob : blobs) {
-    const absl::Status deleted = store.Delete(blob.In(kBlobFolder));
+    absl::Status deleted = store.Delete(blob.In(kBlobFolder));
     if (!deleted.ok() && !absl::IsNotFound(deleted)) return deleted;
   }
   return absl::OkStatus();

@@ -95,13 +95,13 @@ struct Ledger {
     for (int index = 0; index < kNames; ++index) {
       const std::string name = std::to_string(index);
       const auto check = [&](int32_t version) {
-        const absl::Status status = node.Opens(name, IdsOf(version));
+        absl::Status status = node.Opens(name, IdsOf(version));
         if (version != 0) return status;
         return absl::IsNotFound(status) ? absl::OkStatus() : absl::UnknownError("it is there");
       };
-      const absl::Status status = check(found[index] = acknowledged[index]);
-      EXPECT_TRUE(status.ok() || check(found[index] = attempted[index]).ok())
-          << name << ": " << status;
+      const absl::Status status = check(acknowledged[index]);
+      found[index] = status.ok() ? acknowledged[index] : attempted[index];
+      EXPECT_TRUE(status.ok() || check(attempted[index]).ok()) << name << ": " << status;
       if (found[index] != 0) names.push_back(name);
     }
     EXPECT_EQ(node.Names(), names);
