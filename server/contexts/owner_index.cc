@@ -1,30 +1,34 @@
 #include "server/contexts/owner_index.h"
 
 #include <algorithm>
+#include <thread>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/functional/bind_front.h"
 #include "absl/log/absl_log.h"
 #include "absl/strings/str_cat.h"
 #include "server/contexts/checksum.h"
-#include "server/contexts/stored_manifest.h"
 
 namespace attnd::contexts {
 
 void OwnerIndex::Reload(const Id& id) {
   const std::scoped_lock lock(mutex_);
-  Load(id, "");
+  Load(id, "", ReadHead(id));
 }
 
 // The lock is taken for each, so that a search need not wait for all.
 void OwnerIndex::Reconcile(const absl::flat_hash_map<Id, std::string>& listed) {
+  std::vector<std::pair<Id, std::string>> unknown;
   for (const auto& [id, version] : listed) {
     const std::scoped_lock lock(mutex_);
     const auto known = entries_.find(id);
-    if (known == entries_.end() || version.empty() || known->second.version != version) {
-      Load(id, version);
+    if (known == entries_.end()) {
+      unknown.emplace_back(id, version);
+    } else if (version.empty() || known->second.version != version) {
+      Load(id, version, ReadHead(id));
     }
   }
+  LoadNew(unknown);
   std::vector<Id> unlisted;
   {
     const std::scoped_lock lock(mutex_);
@@ -44,9 +48,31 @@ void OwnerIndex::NoteDamage(const Id& id) {
   if (!std::exchange(found->second.damaged, true)) ++usage_.damaged;
 }
 
-void OwnerIndex::Load(const Id& id, const std::string& version) {
-  const Key key = {owner_, id};
-  absl::StatusOr<StoredManifest> stored = ReadManifest(*store_, key, Extent::kHead);
+absl::StatusOr<StoredManifest> OwnerIndex::ReadHead(const Id& id) const {
+  return ReadManifest(*store_, {owner_, id}, Extent::kHead);
+}
+
+// Several at once, since at start-up each read waits for the disk. One that is deleted meanwhile
+// stays known until the next listing.
+void OwnerIndex::LoadNew(std::span<const std::pair<Id, std::string>> listed) {
+  constexpr size_t kMaxMoreThreads = 7;
+  constexpr size_t kReadsForAThread = 128;
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    for (size_t i = next++; i < listed.size(); i = next++) {
+      const auto& [id, version] = listed[i];
+      absl::StatusOr<StoredManifest> stored = ReadHead(id);
+      const std::scoped_lock lock(mutex_);
+      if (!entries_.contains(id)) Load(id, version, std::move(stored));
+    }
+  };
+  std::vector<std::jthread> threads(std::min(kMaxMoreThreads, listed.size() / kReadsForAThread));
+  for (std::jthread& thread : threads) thread = std::jthread(work);
+  work();
+}
+
+void OwnerIndex::Load(const Id& id, const std::string& version,
+                      absl::StatusOr<StoredManifest> stored) {
   if (absl::IsNotFound(stored.status())) return Remove(id);
   const auto known = entries_.find(id);
   if (known != entries_.end() && stored.ok() && !known->second.name.empty() &&
@@ -70,7 +96,7 @@ void OwnerIndex::Load(const Id& id, const std::string& version) {
     entry.bytes = stored->head_bytes + head.tail_bytes();
     entry.blobs = std::move(head.blobs);
   } else if (known == entries_.end() || !known->second.name.empty()) {
-    ABSL_LOG(ERROR) << "cannot use " << store_->Locate(key.In(kManifestFolder)) << ": "
+    ABSL_LOG(ERROR) << "cannot use " << store_->Locate(Key{owner_, id}.In(kManifestFolder)) << ": "
                     << stored.status().message()
                     << "; while that lasts, none of its owner's blobs is swept";
   }

@@ -19,6 +19,7 @@
 #include "server/contexts/manifest.h"
 #include "server/contexts/object_store.h"
 #include "server/contexts/prefix_tree.h"
+#include "server/contexts/stored_manifest.h"
 
 namespace attnd::contexts {
 
@@ -96,8 +97,11 @@ class OwnerIndex {
   // A model, and whether its contexts match only whole.
   using TreeKey = std::pair<std::string, bool>;
 
+  absl::StatusOr<StoredManifest> ReadHead(const Id& id) const;
+  void LoadNew(std::span<const std::pair<Id, std::string>> listed);
+
   // These need mutex_.
-  void Load(const Id& id, const std::string& version);
+  void Load(const Id& id, const std::string& version, absl::StatusOr<StoredManifest> stored);
   void Add(Entry added);
   void Remove(const Id& id);
   void Index(Entry& entry);
