@@ -2,6 +2,7 @@
 #ifndef ATTND_KERNELS_ATTENTION_H_
 #define ATTND_KERNELS_ATTENTION_H_
 
+#include <algorithm>
 #include <cstdint>
 
 #include "kernels/dtype.h"
@@ -60,16 +61,37 @@ enum class AttentionPhase : uint8_t {
   kMerge,
   // Comes first, and fills in mask_classes. A tile is then one word of them, numbered by `split`.
   kClassify,
+  // Follows that, and fills in input_bounds. A tile is then share `split` of `first_query`.
+  kBound,
 };
 
 // What a mask does to 32 consecutive key tiles of one query tile, a bit for each.
-struct alignas(8) MaskClasses {
+struct alignas(16) MaskClasses {
   static constexpr int32_t kTiles = 32;
+  // Many callers hide keys with a large finite value: finfo.min, -1e9 or -10,000.
+  static constexpr float kMaxFaint = -8192;
+  static constexpr float kMinLoud = -1024;
 
   // It lets some query see some key.
   uint32_t visible;
   // It hides some key, or adds something to some score.
   uint32_t masked;
+  // It is visible, but has no value over kMaxFaint, and each row has one of kMinLoud or more
+  // elsewhere. So the weights are 0, unless the scores are huge.
+  uint32_t faint;
+  // The bits of the highest value in those tiles.
+  uint32_t highest_faint;
+};
+
+// What proves that a sequence's faint tiles weigh exactly nothing. All are the bits of floats,
+// which order magnitudes as integers do, with NaN last.
+struct alignas(16) InputBounds {
+  // The largest magnitudes.
+  uint32_t q = 0;
+  uint32_t k = 0;
+  uint32_t v = 0;
+  // NaN if those were not worth finding.
+  uint32_t highest_faint = UINT32_MAX;
 };
 
 // Keys [begin, end), with 0 <= begin <= end <= kv_len.
@@ -104,8 +126,8 @@ struct AttentionSequence {
   int32_t mask_batch = 0;
   // The keys before this one are gone, and no query sees them.
   int32_t first_kept = 0;
-  // Set by Plan. Unless it is 0, it is a multiple of 128 at whose multiples the keys are cut, and
-  // each piece that a query can see has tiles of its own.
+  // Set by Plan. Unless it is 0, the keys are cut at its multiples, and each piece that a query
+  // can see has tiles of its own.
   int32_t split_keys = 0;
   // [q_heads] each, or null.
   const float* alibi_slopes = nullptr;
@@ -120,6 +142,8 @@ struct AttentionSequence {
   float* parts = nullptr;
   // Likewise, as MaskGrid lays it out, or null if the mask is not classified.
   MaskClasses* mask_classes = nullptr;
+  // Likewise, or null if no faint tile is to be skipped.
+  InputBounds* input_bounds = nullptr;
 
   ATTND_HOST_DEVICE int64_t Position(int32_t query) const { return int64_t{query} + q_offset; }
 
@@ -129,6 +153,10 @@ struct AttentionSequence {
             window_right == kUnbounded ? kv_len : Kept(Position(last) + window_right + 1)};
   }
   ATTND_HOST_DEVICE KeyRange Window(int32_t query) const { return Window(query, query); }
+  // Of the first, middle and last queries.
+  int32_t WidestWindow() const {
+    return std::max({Window(0).size(), Window(q_len / 2).size(), Window(q_len - 1).size()});
+  }
 
   // The key nearest to a query's position. Kernels measure ALiBi distances from here and leave the
   // rest, which is the same for the whole row, to FinishRow: far from the keys, float32 could not

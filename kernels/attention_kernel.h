@@ -22,8 +22,13 @@ struct AttentionTraits {
   double seconds_per_row = 0;
   double seconds_per_score = 0;
   // Where the keys of a sequence with few queries are cut, so that it can fill the device. 0 if the
-  // kernel cannot split. It never follows the load, which would change the order of the sums.
+  // kernel cannot split. If it `fits_splits`, they are cut at the multiple of this that suits their
+  // request. That never follows the load, which would change the order of the sums.
   int32_t split_keys = 0;
+  bool fits_splits = false;
+  // For that: the share of concurrent_tiles that already keep the device busy. It is under 1 for a
+  // kernel that waits on memory, as fewer tiles then each run faster.
+  double busy_share = 1;
   // The keys in each tile that AttentionPhase::kClassify classifies, or 0 if there is no such
   // phase.
   int32_t classified_keys = 0;

@@ -4,14 +4,11 @@
 
 #include "absl/status/status_macros.h"
 #include "kernels/attention_schedule.h"
+#include "kernels/attention_splits.h"
 #include "kernels/planner.h"
 
 namespace attnd {
 namespace {
-
-// This many sequences fill a device unsplit. Their parts would grow with queries times keys, where
-// the keys that they share do not.
-constexpr int32_t kMaxSplitSharers = 64;
 
 absl::Status CheckTensors(const AttentionProblem& problem) {
   const auto& [q, k, v] = std::tie(problem.q, problem.k, problem.v);
@@ -71,17 +68,20 @@ absl::StatusOr<KernelPlan> Kernels::Plan(std::span<const AttentionProblem> probl
         &AttentionKernelFor(shape, extent) != &kernel) {
       return Refuse("problems that are planned together need the same tensors and kernel");
     }
+    const Splitter splitter(shape, traits, extent);
     problem.sequences.ForEach([&](AttentionSequence sequence) {
       if (status.ok()) status = CheckSequence(problem, sequence);
       if (!status.ok()) return;
-      sequence.split_keys =
-          extent.key_sharers <= kMaxSplitSharers ? SplitKeysFor(shape, traits, sequence) : 0;
+      sequence.split_keys = splitter.SplitKeysFor(sequence);
       sequence.parts = nullptr;
       sequence.mask_classes = nullptr;
+      sequence.input_bounds = nullptr;
       planner.Add(sequence, CountTiles(shape, traits, sequence));
       planner.AddScratch(offsetof(AttentionSequence, parts), PartBytes(shape, sequence));
       planner.AddScratch(offsetof(AttentionSequence, mask_classes),
                          MaskClassBytes(traits, sequence));
+      planner.AddScratch(offsetof(AttentionSequence, input_bounds),
+                         InputBoundBytes(shape, traits, sequence));
       planner.plan().seconds += EstimateSeconds(shape, traits, sequence);
     });
   }

@@ -14,8 +14,6 @@ namespace {
 // Keys and values that the tiles under way may read between them. An H100's 50 MB of L2 is two
 // halves that each keep their own copy of what all blocks read, and q and out pass through too.
 constexpr int64_t kGroupBytes = int64_t{16} << 20;
-// With more rows to a key/value head, their parts would be as large as the keys and values.
-constexpr int64_t kMaxSplitRows = 512;
 // Up to here, the launch that classifies a mask costs more than the tiles that it could save.
 constexpr int32_t kMaxUnclassifiedKeys = 256;
 
@@ -39,6 +37,20 @@ MaskGrid GridOf(const AttentionTraits& traits, const AttentionSequence& sequence
   return classified ? MaskGrid::Of(sequence, traits.tile, traits.classified_keys) : MaskGrid{};
 }
 
+// The shares in which a sequence's input_bounds are found, or 0 if they could not pay.
+int32_t BoundShares(const AttentionShape& shape, const AttentionTraits& traits,
+                    const AttentionSequence& sequence) {
+  constexpr int64_t kMaxShares = 256;
+  constexpr int64_t kRowsPerShare = 512;
+  if (!sequence.mask.IsAdditive() || sequence.max_bias != 0 || sequence.alibi_slopes != nullptr ||
+      GridOf(traits, sequence).size() == 0 || BoundingCost(shape, sequence) > 0.5) {
+    return 0;
+  }
+  const int64_t rows =
+      int64_t{sequence.q_len} * shape.q_heads + int64_t{sequence.kv_len} * shape.kv_heads;
+  return static_cast<int32_t>(std::min(CeilDiv(rows, kRowsPerShare), kMaxShares));
+}
+
 // Such a mask is larger than the keys and values, so it is what should stay in the cache.
 bool ShareBias(const AttentionSequence& a, const AttentionSequence& b) {
   return a.mask.IsAdditive() && a.mask.data == b.mask.data && a.mask.batches == 1 &&
@@ -60,6 +72,7 @@ class Scheduler {
     for (const auto& sequence : sequences_) tiles += CountTiles(shape_, traits_, sequence);
     schedule_.tiles.reserve(tiles);
     AddClassification();
+    AddBounds();
     for (auto next = order.begin(); next != order.end();) {
       const AttentionSequence& first = sequences_[*next];
       const auto end = std::find_if_not(next + 1, order.end(),
@@ -134,6 +147,7 @@ class Scheduler {
       schedule_.tiles.push_back(weighed.tile);
       cutter_.AddTile(weighed.seconds);
     }
+    if (!group_.empty() && group_.back().keys < group_.front().keys / 2) cutter_.SuggestCut();
     group_.clear();
     group_bytes_ = 0;
   }
@@ -151,6 +165,16 @@ class Scheduler {
       }
     }
     EndLaunch(AttentionPhase::kClassify, 0);
+  }
+
+  void AddBounds() {
+    const size_t first = schedule_.tiles.size();
+    for (int32_t index = 0; index < std::ssize(sequences_); ++index) {
+      const int32_t shares = BoundShares(shape_, traits_, sequences_[index]);
+      for (int32_t share = 0; share < shares; ++share)
+        schedule_.tiles.push_back({index, shares, 0, share});
+    }
+    EndLaunch(AttentionPhase::kBound, first);
   }
 
   void EndLaunch(AttentionPhase phase, size_t first_tile) {
@@ -184,20 +208,18 @@ class Scheduler {
 
 }  // namespace
 
-int32_t SplitKeysFor(const AttentionShape& shape, const AttentionTraits& traits,
-                     AttentionSequence sequence) {
-  if (sequence.q_len == 0 || int64_t{sequence.q_len} * shape.group_size() > kMaxSplitRows) return 0;
-  sequence.split_keys = traits.split_keys;
-  return sequence.splits() > 1 ? traits.split_keys : 0;
-}
-
 int64_t PartBytes(const AttentionShape& shape, const AttentionSequence& sequence) {
   return ByteCount(DType::kFloat32,
                    SplitRows(shape, sequence) * sequence.splits() * shape.part_size());
 }
 
 int64_t MaskClassBytes(const AttentionTraits& traits, const AttentionSequence& sequence) {
-  return RoundUp(GridOf(traits, sequence).size() * int64_t{sizeof(MaskClasses)}, kRowAlignment);
+  return GridOf(traits, sequence).size() * int64_t{sizeof(MaskClasses)};
+}
+
+int64_t InputBoundBytes(const AttentionShape& shape, const AttentionTraits& traits,
+                        const AttentionSequence& sequence) {
+  return BoundShares(shape, traits, sequence) == 0 ? 0 : sizeof(InputBounds);
 }
 
 AttentionSchedule ScheduleAttention(const AttentionShape& shape, const AttentionTraits& traits,
@@ -210,7 +232,8 @@ int64_t CountTiles(const AttentionShape& shape, const AttentionTraits& traits,
   const TileShape& tile = traits.tile;
   return CeilDiv<int64_t>(sequence.q_len, tile.queries) * (shape.q_heads / tile.heads) *
              sequence.splits() +
-         SplitRows(shape, sequence) + GridOf(traits, sequence).size();
+         SplitRows(shape, sequence) + GridOf(traits, sequence).size() +
+         BoundShares(shape, traits, sequence);
 }
 
 double EstimateTileSeconds(const AttentionTraits& traits, const AttentionSequence& sequence,

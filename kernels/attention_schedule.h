@@ -17,23 +17,23 @@ struct AttentionSchedule {
     int32_t tile_count = 0;
   };
 
-  // First the mask tiles to classify. Then every query of every head once for each split, longest
-  // first within groups whose keys and values fit in a cache together. Then the rows to merge.
+  // First the mask tiles to classify, and the inputs to bound. Then every query of every head once
+  // for each split, longest first within groups whose keys and values fit in a cache together. Then
+  // the rows to merge.
   std::vector<AttentionTile> tiles;
   // Each takes the next tiles. Where the list is cut changes no result.
   std::vector<Launch> launches;
 };
 
-// What a sequence's split_keys should be: traits.split_keys, or 0 if it has many queries or few
-// keys.
-int32_t SplitKeysFor(const AttentionShape& shape, const AttentionTraits& traits,
-                     AttentionSequence sequence);
-
-// The scratch memory that a sequence needs once that is set. A multiple of 16.
+// The scratch memory that a sequence needs once its split_keys is set. A multiple of 16.
 int64_t PartBytes(const AttentionShape& shape, const AttentionSequence& sequence);
 
 // And what it needs for mask_classes: 0 if its mask is not worth a launch. A multiple of 16.
 int64_t MaskClassBytes(const AttentionTraits& traits, const AttentionSequence& sequence);
+
+// And for input_bounds.
+int64_t InputBoundBytes(const AttentionShape& shape, const AttentionTraits& traits,
+                        const AttentionSequence& sequence);
 
 AttentionSchedule ScheduleAttention(const AttentionShape& shape, const AttentionTraits& traits,
                                     std::span<const AttentionSequence> sequences);

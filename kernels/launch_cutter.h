@@ -12,13 +12,17 @@ class LaunchCutter {
   explicit LaunchCutter(int32_t concurrent_tiles) : concurrent_tiles_(concurrent_tiles) {}
 
   void AddTile(double seconds) {
-    if (sizes_.empty() || LaunchIsFull()) {
+    if (sizes_.empty() || cut_ || LaunchIsFull()) {
+      cut_ = false;
       sizes_.push_back(0);
       seconds_ = 0;
     }
     ++sizes_.back();
     seconds_ += seconds / concurrent_tiles_;
   }
+
+  // After short tiles, which let the workers end together. It is taken if the launch is half full.
+  void SuggestCut() { cut_ = seconds_ >= kLaunchSeconds / 2; }
 
   // How many tiles each launch takes in turn.
   const std::vector<int32_t>& sizes() const { return sizes_; }
@@ -36,6 +40,7 @@ class LaunchCutter {
   int32_t concurrent_tiles_;
   std::vector<int32_t> sizes_;
   double seconds_ = 0;
+  bool cut_ = false;
 };
 
 }  // namespace attnd

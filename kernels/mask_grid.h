@@ -32,6 +32,14 @@ struct MaskGrid {
   }
 };
 
+// The time that finding input_bounds takes, as a share of that of attending to every key.
+ATTND_HOST_DEVICE inline float BoundingCost(const AttentionShape& shape,
+                                            const AttentionSequence& sequence) {
+  // An H100 reads a key and its value in the time of about 256 scores, and a query in half of that.
+  return 256 / (static_cast<float>(sequence.q_len) * static_cast<float>(shape.group_size())) +
+         128 / static_cast<float>(sequence.kv_len);
+}
+
 }  // namespace attnd
 
 #endif  // ATTND_KERNELS_MASK_GRID_H_

@@ -4,6 +4,7 @@
 #define ATTND_KERNELS_PROBLEM_H_
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -58,17 +59,36 @@ class Sequences {
   std::function<void(Visit)> make_;
 };
 
-// With the shape, this chooses a request's kernel and whether its keys are split.
+// With the shape, this chooses a request's kernel and where its keys are split.
 struct AttentionExtent {
-  // Of its longest sequences.
+  // The most that a sequence has, and that a query's window holds.
   int32_t queries = 0;
   int32_t keys = 0;
   // How many of its sequences read the same rows of k and v.
   int32_t key_sharers = 1;
+  // Sums over the sequences that have queries: of 1, their queries, the keys in their middle
+  // query's window, and the product of those two.
+  double sequences = 0;
+  double total_queries = 0;
+  double total_keys = 0;
+  double total_scores = 0;
 
   void Add(const AttentionSequence& sequence) {
+    if (sequence.q_len <= 0) return;
     queries = std::max(queries, sequence.q_len);
-    keys = std::max(keys, sequence.kv_len - sequence.first_kept);
+    keys = std::max(keys, sequence.WidestWindow());
+    const double middle_keys = sequence.Window(sequence.q_len / 2).size();
+    ++sequences;
+    total_queries += sequence.q_len;
+    total_keys += middle_keys;
+    total_scores += middle_keys * sequence.q_len;
+  }
+
+  // For each head. It is exact if the sequences have as many queries as each other.
+  double QueryTiles(int32_t tile_queries) const {
+    if (total_queries == sequences * queries)
+      return sequences * std::ceil(1.0 * queries / tile_queries);
+    return std::max(sequences, total_queries / tile_queries + sequences / 2);
   }
 };
 

@@ -11,7 +11,8 @@ function(attnd_add_cuda name)
 endfunction()
 
 add_library(attnd_kernels_cuda STATIC
-  attention.cc gated_delta.cc gpu.cc hopper/tensor_map.cc kernels.cc softmax.cc softmax/plan.cc)
+  attention.cc attention_choice.cc gated_delta.cc gpu.cc hopper/tensor_map.cc kernels.cc
+  softmax.cc softmax/plan.cc)
 target_link_libraries(attnd_kernels_cuda
   PUBLIC attnd_kernels absl::statusor CUDA::cudart_static PRIVATE absl::status_macros absl::strings)
 
@@ -27,7 +28,8 @@ set(no_spills -Xptxas=--warn-on-spills,--warning-as-error)
 attnd_add_cuda(general ARCHITECTURES ${every_gpu}
   SOURCES attention/general.cu copy/small.cu copy/store.cu gated_delta/recurrent.cu)
 attnd_add_cuda(ampere ARCHITECTURES ${every_gpu} OPTIONS ${quick_division} ${no_spills}
-  SOURCES attention/ampere.cu attention/classify.cu attention/decode.cu attention/merge.cu)
+  SOURCES attention/ampere.cu attention/bound.cu attention/classify.cu attention/decode.cu
+    attention/merge.cu)
 attnd_add_cuda(softmax ARCHITECTURES ${every_gpu} OPTIONS ${quick_division}
   SOURCES softmax/long_rows.cu softmax/registers.cu softmax/short_rows.cu softmax/strided.cu)
 attnd_add_cuda(attention ARCHITECTURES ${hopper} OPTIONS ${quick_division} ${no_spills}

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <utility>
 
 #include "kernels/cuda/attention/launch.h"
@@ -10,8 +11,8 @@
 namespace attnd::cuda {
 namespace {
 
-// 32k keys of 8 heads then fill an H100, and the parts are under 1% of what is read.
-constexpr int32_t kSplitKeys = 1024;
+// Of the decode and short kernels' blocks, about this share can keep an H100's memory busy.
+constexpr double kMemoryBusyShare = 0.4;
 
 // A block does `flops` operations for each key, `keys_per_step` keys at a time, at `rate` a second.
 AttentionTraits TraitsOf(TileShape tile, int blocks, double flops, int keys_per_step, double rate) {
@@ -21,6 +22,8 @@ AttentionTraits TraitsOf(TileShape tile, int blocks, double flops, int keys_per_
           .concurrent_tiles = blocks,
           .seconds_per_tile = 2 * keys_per_step * seconds_per_key,
           .seconds_per_key = seconds_per_key,
+          .split_keys = std::lcm(keys_per_step, kPageTokens),
+          .fits_splits = true,
           .classified_keys = keys_per_step};
 }
 
@@ -29,7 +32,8 @@ class CudaAttention : public AttentionKernel {
   CudaAttention(AttentionKind kind, Gpu gpu) : kind_(kind), gpu_(std::move(gpu)) {}
 
   std::string_view name() const final {
-    constexpr std::array kNames = {"decode", "hopper", "hopper-short", "ampere", "general"};
+    constexpr std::array kNames = {"decode",       "hopper", "hopper-pair",
+                                   "hopper-short", "ampere", "general"};
     return kNames[static_cast<size_t>(kind())];
   }
 
@@ -41,8 +45,14 @@ class CudaAttention : public AttentionKernel {
       return ToStatus(LaunchClassifyMasks(batch, traits.tile, traits.classified_keys, queue),
                       "launching the kernel that classifies masks");
     }
+    const bool dependent = gpu().capability >= 90;
+    if (batch.phase == AttentionPhase::kBound) {
+      const AttentionTraits traits = Traits(batch.shape);
+      return ToStatus(
+          LaunchBoundInputs(batch, traits.tile, traits.classified_keys, dependent, queue),
+          "launching the kernel that bounds inputs");
+    }
     if (batch.phase == AttentionPhase::kMerge) {
-      const bool dependent = kind() == AttentionKind::kDecode && gpu().capability >= 90;
       return ToStatus(LaunchMergeSplits(batch, dependent, queue),
                       "launching the kernel that merges splits");
     }
@@ -63,47 +73,54 @@ struct PrefillAttention final : CudaAttention {
   using enum AttentionKind;
 
   const TileSizes* SizesFor(const AttentionShape& shape) const {
-    if (kind() == kAmpere) return FindSizes(kAmpereSizes, shape);
+    if (kind() == kAmpere) return FindAmpereSizes(shape);
     if (gpu().capability != 90) return nullptr;
-    return kind() == kHopper ? FindSizes(kHopperSizes, shape) : FindSizes(kShortHopperSizes, shape);
+    return kind() == kShortHopper ? FindSizes(kShortHopperSizes, shape)
+                                  : FindSizes(kHopperSizes, shape);
   }
   bool Takes(const AttentionShape& shape) const override { return SizesFor(shape) != nullptr; }
 
   AttentionTraits Traits(const AttentionShape& shape) const override {
-    // About 400 and 130 TFLOP/s on an H100. That is less than it reaches without a mask, and the
-    // second is what a multiprocessor of an A100 or an L40 might.
-    const double flops_per_multiprocessor = kind() == kAmpere ? 1e12 : 3e12;
+    // About 400, 130 and 20 TFLOP/s on an H100. That is less than it reaches without a mask, and
+    // the last two are what a multiprocessor of an A100 or an L40 might.
     const TileSizes& sizes = *SizesFor(shape);
+    double flops_per_multiprocessor = kind() == kAmpere ? 1e12 : 3e12;
+    if (sizes.floats) flops_per_multiprocessor = 1.5e11;
+    const bool paired = kind() == kPairedHopper;
     AttentionTraits traits =
-        TraitsOf(PackHeads(shape, sizes.rows), gpu().multiprocessors * sizes.blocks,
+        TraitsOf(paired ? PackHeadsInPair(shape, sizes.rows) : PackHeads(shape, sizes.rows),
+                 gpu().multiprocessors * sizes.blocks / (paired ? 2 : 1),
                  2.0 * sizes.rows * (sizes.key_size * sizes.column_groups() + sizes.value_size),
                  sizes.keys, flops_per_multiprocessor / sizes.blocks);
-    if (sizes.splits()) traits.split_keys = kSplitKeys;
+    if (kind() == kShortHopper) traits.busy_share = kMemoryBusyShare;
     return traits;
   }
 
   cudaError_t Attend(const AttentionBatch& batch, cudaStream_t stream) const override {
     if (kind() == kAmpere) return LaunchAmpereAttention(batch, stream);
-    const auto launch = kind() == kHopper ? LaunchHopperAttention : LaunchShortHopperAttention;
-    return launch(batch, gpu().multiprocessors * SizesFor(batch.shape)->blocks, stream);
+    const AttentionTraits traits = Traits(batch.shape);
+    if (kind() == kShortHopper)
+      return LaunchShortHopperAttention(batch, traits.tile, traits.concurrent_tiles, stream);
+    return LaunchHopperAttention(batch, traits.tile, traits.concurrent_tiles,
+                                 kind() == kPairedHopper, stream);
   }
 };
 
 struct DecodeAttention final : CudaAttention {
   using CudaAttention::CudaAttention;
 
-  bool Takes(const AttentionShape& shape) const override {
-    return FeedsTensorCores(shape) && shape.key_size <= 256 && shape.value_size <= 256;
-  }
+  bool Takes(const AttentionShape& shape) const override { return DecodeTakes(shape); }
 
   AttentionTraits Traits(const AttentionShape& shape) const override {
     // About 2 TB/s on an H100.
-    constexpr double kBytesPerMultiprocessor = 1.5e10;
+    constexpr double kBytesPerBlock = 5e9;
     return {.tile = DecodeTile(shape),
-            .concurrent_tiles = gpu().multiprocessors,
-            .seconds_per_tile = 2e-6,
-            .seconds_per_key = std::max(shape.page().token_bytes(), 256) / kBytesPerMultiprocessor,
-            .split_keys = kSplitKeys};
+            .concurrent_tiles = gpu().multiprocessors * kDecodeBlocks,
+            .seconds_per_tile = 6e-6,
+            .seconds_per_key = std::max(shape.page().token_bytes(), 256) / kBytesPerBlock,
+            .split_keys = kPageTokens,
+            .fits_splits = true,
+            .busy_share = kMemoryBusyShare};
   }
 
   cudaError_t Attend(const AttentionBatch& batch, cudaStream_t stream) const override {
@@ -119,10 +136,8 @@ struct GeneralAttention final : CudaAttention {
     constexpr double kFlopsPerBlock = 7.5e10;
     const int32_t rows = GeneralTileRows(shape.value_size);
     const int32_t columns = shape.key_pitch() + RoundUp(shape.value_size, 64) + 64;
-    AttentionTraits traits = TraitsOf(PackHeads(shape, rows), gpu().multiprocessors,
-                                      2.0 * rows * columns, kGeneralTileKeys, kFlopsPerBlock);
-    traits.split_keys = kSplitKeys;
-    return traits;
+    return TraitsOf(PackHeads(shape, rows), gpu().multiprocessors, 2.0 * rows * columns,
+                    kGeneralTileKeys, kFlopsPerBlock);
   }
 
   cudaError_t Attend(const AttentionBatch& batch, cudaStream_t stream) const override {
@@ -136,13 +151,6 @@ std::unique_ptr<const AttentionKernel> MakeAttention(AttentionKind kind, const G
   if (kind == AttentionKind::kDecode) return std::make_unique<DecodeAttention>(kind, gpu);
   if (kind == AttentionKind::kGeneral) return std::make_unique<GeneralAttention>(kind, gpu);
   return std::make_unique<PrefillAttention>(kind, gpu);
-}
-
-bool DecodeSuits(const AttentionShape& shape, const AttentionExtent& extent) {
-  // Each of its tiles reads the keys anew, and L2 keeps up with about four.
-  const bool few_tiles =
-      int64_t{extent.queries} * shape.group_size() <= int64_t{4} * kDecodeTileRows;
-  return extent.queries == 1 || (few_tiles && extent.keys >= kSplitKeys / 2);
 }
 
 }  // namespace attnd::cuda

@@ -12,13 +12,15 @@
 namespace attnd::cuda {
 
 enum class AttentionKind : uint8_t {
-  // Few queries and many keys, which it splits, on the tensor cores of any GPU.
+  // Up to 16 rows at a time, on the tensor cores of any GPU.
   kDecode,
   // Many queries at a time, at the sizes of tile_sizes.h: wgmma and TMA, on sm_90 alone.
   kHopper,
+  // The same by pairs of blocks, which share each load of K and V.
+  kPairedHopper,
   // The same with small tiles, for head sizes up to 128.
   kShortHopper,
-  // Likewise with mma.sync and cp.async, from sm_80.
+  // Likewise with mma.sync and cp.async, from sm_80, and for float32 too.
   kAmpere,
   // Float32 arithmetic for every shape, format and GPU.
   kGeneral,
@@ -26,8 +28,9 @@ enum class AttentionKind : uint8_t {
 
 std::unique_ptr<const AttentionKernel> MakeAttention(AttentionKind kind, const Gpu& gpu);
 
-// Whether the decode kernel beats one with larger tiles.
-bool DecodeSuits(const AttentionShape& shape, const AttentionExtent& extent);
+// The fastest that takes the shape.
+AttentionKind ChooseAttention(const Gpu& gpu, const AttentionShape& shape,
+                              const AttentionExtent& extent);
 
 }  // namespace attnd::cuda
 

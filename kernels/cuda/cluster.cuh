@@ -7,6 +7,14 @@
 
 namespace attnd::cuda {
 
+__device__ __forceinline__ int ClusterRank() {
+  int rank = 0;
+#if __CUDA_ARCH__ >= 900
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+#endif
+  return rank;
+}
+
 // The two halves of a barrier for all threads of the cluster. A warp that has `written` something
 // for other blocks to read pays for a fence.
 __device__ __forceinline__ void ArriveInCluster([[maybe_unused]] bool written) {

@@ -13,21 +13,24 @@ namespace attnd::cuda {
 // The kernel must call AwaitPreviousKernel before it touches what that kernel may write.
 template <typename Arguments>
 cudaError_t LaunchDependent(void (*kernel)(Arguments), dim3 blocks, int threads,
-                            size_t shared_bytes, cudaStream_t stream, const Arguments& arguments) {
+                            size_t shared_bytes, cudaStream_t stream, const Arguments& arguments,
+                            unsigned cluster_blocks = 1) {
   // The limit belongs to the kernel and not the launch, so all its launches must pass one size.
   if (shared_bytes > size_t{48} << 10) {
     const cudaError_t error = cudaFuncSetAttribute(
         kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, static_cast<int>(shared_bytes));
     if (error != cudaSuccess) return error;
   }
-  cudaLaunchAttribute attribute = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  attribute.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[] = {{.id = cudaLaunchAttributeProgrammaticStreamSerialization},
+                                      {.id = cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {cluster_blocks, 1, 1};
   const cudaLaunchConfig_t config = {.gridDim = blocks,
                                      .blockDim = dim3(threads),
                                      .dynamicSmemBytes = shared_bytes,
                                      .stream = stream,
-                                     .attrs = &attribute,
-                                     .numAttrs = 1};
+                                     .attrs = attributes,
+                                     .numAttrs = cluster_blocks > 1 ? 2U : 1U};
   return cudaLaunchKernelEx(&config, kernel, arguments);
 }
 

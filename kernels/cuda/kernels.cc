@@ -2,6 +2,7 @@
 #include "kernels/cuda/kernels.h"
 
 #include <algorithm>
+#include <array>
 
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/copy/launch.h"
@@ -11,31 +12,25 @@
 namespace attnd::cuda {
 namespace {
 
-// Up to here, the time that large tiles lose at a sequence's ends outweighs their speed.
-constexpr int32_t kMaxShortKeys = 1024;
 // Up to here, moving the state takes longer than the recurrent kernel's arithmetic.
 constexpr int32_t kMaxDecodeTokens = 4;
 
 class CudaKernels final : public Kernels {
  public:
   explicit CudaKernels(const Gpu& gpu)
-      : hopper_(MakeAttention(AttentionKind::kHopper, gpu)),
-        short_hopper_(MakeAttention(AttentionKind::kShortHopper, gpu)),
-        ampere_(MakeAttention(AttentionKind::kAmpere, gpu)),
-        decode_(MakeAttention(AttentionKind::kDecode, gpu)),
-        general_(MakeAttention(AttentionKind::kGeneral, gpu)),
+      : gpu_(gpu),
         softmax_(gpu),
         chunked_delta_(gpu),
         decode_delta_(gpu, RecurrentGatedDelta::Tuning::kDecode),
-        general_delta_(gpu, RecurrentGatedDelta::Tuning::kGeneral) {}
+        general_delta_(gpu, RecurrentGatedDelta::Tuning::kGeneral) {
+    for (size_t kind = 0; kind < attention_.size(); ++kind) {
+      attention_[kind] = MakeAttention(static_cast<AttentionKind>(kind), gpu);
+    }
+  }
 
   const AttentionKernel& AttentionKernelFor(const AttentionShape& shape,
                                             const AttentionExtent& extent) const override {
-    if (decode_->Takes(shape) && DecodeSuits(shape, extent)) return *decode_;
-    if (short_hopper_->Takes(shape) && extent.keys <= kMaxShortKeys) return *short_hopper_;
-    if (hopper_->Takes(shape)) return *hopper_;
-    if (ampere_->Takes(shape)) return *ampere_;
-    return *general_;
+    return *attention_[static_cast<size_t>(ChooseAttention(gpu_, shape, extent))];
   }
 
   const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& shape,
@@ -61,11 +56,11 @@ class CudaKernels final : public Kernels {
   }
 
  private:
-  std::unique_ptr<const AttentionKernel> hopper_;
-  std::unique_ptr<const AttentionKernel> short_hopper_;
-  std::unique_ptr<const AttentionKernel> ampere_;
-  std::unique_ptr<const AttentionKernel> decode_;
-  std::unique_ptr<const AttentionKernel> general_;
+  Gpu gpu_;
+  // By AttentionKind.
+  std::array<std::unique_ptr<const AttentionKernel>,
+             static_cast<size_t>(AttentionKind::kGeneral) + 1>
+      attention_;
   Softmax softmax_;
   ChunkedGatedDelta chunked_delta_;
   RecurrentGatedDelta decode_delta_;

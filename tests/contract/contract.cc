@@ -171,10 +171,12 @@ void Contract::TreatAsPrefill(bool on) { device_->TreatAsPrefill(on || backend()
 
 void Contract::ExpectRightKernel(const Request& request, const std::string& kernel) const {
   if (!OnGpu()) return;
-  if (request.q().dtype() == v1::DTYPE_FLOAT32 || *request.v().shape().rbegin() > 512) {
+  const bool floats = request.q().dtype() == v1::DTYPE_FLOAT32;
+  if (*request.v().shape().rbegin() > (floats ? 256 : 512) ||
+      (floats && *request.q().shape().rbegin() > 256)) {
     EXPECT_EQ(kernel, "general");
-  } else if (OnHopper()) {
-    EXPECT_THAT(kernel, AnyOf("decode", "hopper", "hopper-short"));
+  } else if (OnHopper() && !floats) {
+    EXPECT_THAT(kernel, AnyOf("decode", "hopper", "hopper-pair", "hopper-short"));
   } else {
     EXPECT_THAT(kernel, AnyOf("decode", "ampere"));
   }

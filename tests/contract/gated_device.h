@@ -51,7 +51,9 @@ class GatedDevice final : public Device {
 
     const AttentionKernel& AttentionKernelFor(const AttentionShape& shape,
                                               const AttentionExtent& extent) const override {
-      return real->AttentionKernelFor(shape, as_prefill ? AttentionExtent{4096, 4096} : extent);
+      AttentionExtent prefill;
+      prefill.Add({.q_len = 4096, .kv_len = 4096});
+      return real->AttentionKernelFor(shape, as_prefill ? prefill : extent);
     }
     const SoftmaxKernel& softmax_kernel() const override { return real->softmax_kernel(); }
     const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& shape,

@@ -102,9 +102,9 @@ TEST_P(AttentionContract, PoisonInKeysAndValuesThatAPaddingMaskHidesChangesNoBit
 // No promise, but the one sign of skipping that is not a time.
 TEST_P(AttentionContract, TilesThatAMaskHidesWholeAreNotRead) {
   constexpr int64_t kQueries = 70;
-  constexpr int64_t kKeys = 1300;
+  constexpr int64_t kKeys = 3860;
   // Every kernel's tiles start at both ends.
-  const auto hidden = [](int64_t /*batch*/, int64_t key) { return key >= 640 && key < 1280; };
+  const auto hidden = [](int64_t /*batch*/, int64_t key) { return key >= 1920 && key < 3840; };
   for (const int head_size : kHeadSizes) {
     Request request = Normal({.layout = v1::LAYOUT_BHLD,
                               .q_lens = {kQueries},

@@ -21,9 +21,9 @@ TEST_P(AttentionContract, FewQueriesGetTheDecodeKernelOnAGpu) {
     EXPECT_TRUE(MatchesReference(request, answer));
     return answer.ok() && answer->stats().kernel() == "decode";
   };
-  const bool has_decode = OnGpu() && dtype() != v1::DTYPE_FLOAT32 && !backend().as_prefill;
+  const bool has_decode = OnGpu() && !backend().as_prefill;
   EXPECT_EQ(decodes(1, 3), has_decode);
-  EXPECT_EQ(decodes(16, 512), has_decode);
+  EXPECT_EQ(decodes(4, 512), has_decode);
   EXPECT_FALSE(decodes(17, 512));
   EXPECT_FALSE(decodes(2, 511));
   EXPECT_FALSE(decodes(4, 4));

@@ -56,7 +56,7 @@ def test_the_kernels_need_neither_grpc_nor_cuda(configure, tmp_path):
 def test_the_cuda_kernels_link(configure, tmp_path):
     configure("-DASK_FOR=kernels_cuda", "-DUSE=kernels_cuda", *NO_GRPC)
     run("cmake", "--build", tmp_path)
-    assert run(tmp_path / "kernels_cuda") == "hopper"
+    assert run(tmp_path / "kernels_cuda") == "hopper-pair"
 
 
 def test_the_kernel_headers_are_whole_and_offer_one_entry_point(prefix):

@@ -10,13 +10,15 @@ namespace attnd::testing {
 namespace {
 
 // Head counts and sizes that reach every tile shape and every amount of padding.
-constexpr std::array<AttentionShape, 14> kShapes = {{
+constexpr std::array<AttentionShape, 16> kShapes = {{
     {DType::kFloat16, 2, 2, 64, 64},
     {DType::kBFloat16, 6, 2, 40, 33},
     {DType::kBFloat16, 16, 1, 8, 8},
     {DType::kFloat16, 4, 1, 128, 128},
     {DType::kBFloat16, 2, 2, 72, 112},
     {DType::kBFloat16, 3, 1, 80, 96},
+    {DType::kFloat16, 7, 1, 72, 80},
+    {DType::kBFloat16, 2, 2, 160, 160},
     {DType::kFloat16, 2, 1, 256, 256},
     {DType::kBFloat16, 1, 1, 192, 128},
     {DType::kFloat16, 2, 1, 576, 512},

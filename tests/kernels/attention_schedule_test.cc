@@ -7,6 +7,7 @@
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "kernels/attention_splits.h"
 
 namespace attnd {
 namespace {
@@ -55,7 +56,7 @@ TEST(AttentionSchedule, OnlyTheKeysInTheWindowAreSplitAndEachRowIsMergedOnce) {
   const AttentionTraits traits = {.tile = {.queries = 4, .heads = 4}, .split_keys = 128};
   // The query sees keys 249 to 499, which lie in the second to fourth pieces.
   AttentionSequence sequence = {.q_len = 1, .kv_len = 500, .q_offset = 499, .window_left = 250};
-  sequence.split_keys = SplitKeysFor(kShape, traits, sequence);
+  sequence.split_keys = Splitter(kShape, traits, {}).SplitKeysFor(sequence);
   EXPECT_EQ(sequence.splits(), 3);
   EXPECT_EQ(sequence.InSplit(sequence.Window(0), 0).size(), 256 - 249);
   EXPECT_EQ(sequence.InSplit(sequence.Window(0), 2).size(), 500 - 384);
@@ -71,9 +72,58 @@ TEST(AttentionSchedule, OnlyTheKeysInTheWindowAreSplitAndEachRowIsMergedOnce) {
 
 TEST(AttentionSchedule, ManyQueriesOrFewKeysAreNotSplit) {
   const AttentionTraits traits = {.split_keys = 128};
-  EXPECT_EQ(SplitKeysFor(kShape, traits, {.q_len = 128, .kv_len = 129}), 128);
-  EXPECT_EQ(SplitKeysFor(kShape, traits, {.q_len = 129, .kv_len = 129}), 0);
-  EXPECT_EQ(SplitKeysFor(kShape, traits, {.q_len = 1, .kv_len = 128}), 0);
+  EXPECT_EQ(Splitter(kShape, traits, {}).SplitKeysFor({.q_len = 128, .kv_len = 129}), 128);
+  EXPECT_EQ(Splitter(kShape, traits, {}).SplitKeysFor({.q_len = 129, .kv_len = 129}), 0);
+  EXPECT_EQ(Splitter(kShape, traits, {}).SplitKeysFor({.q_len = 1, .kv_len = 128}), 0);
+}
+
+// Of `sequences` with one query each, beside those of `more`, for 100 workers of one head each.
+int32_t FittedSplitKeys(int sequences, int32_t keys,
+                        const std::vector<AttentionSequence>& more = {}) {
+  const AttentionTraits traits = {.concurrent_tiles = 100, .split_keys = 64, .fits_splits = true};
+  const AttentionSequence step = {.q_len = 1, .kv_len = keys};
+  AttentionExtent extent;
+  for (int i = 0; i < sequences; ++i) extent.Add(step);
+  for (const AttentionSequence& other : more) extent.Add(other);
+  return Splitter(kOneHead, traits, extent).SplitKeysFor(step);
+}
+
+TEST(Splitter, SplitsFillTheLastWaveAndNoMore) {
+  EXPECT_EQ(FittedSplitKeys(1, 640'000), 6400);
+  EXPECT_EQ(FittedSplitKeys(50, 640'000), 320'000);
+  EXPECT_EQ(FittedSplitKeys(100, 640'000), 0);
+  // Two waves, one of them half empty, become three of half the length.
+  EXPECT_EQ(FittedSplitKeys(150, 640'000), 320'000);
+  EXPECT_EQ(FittedSplitKeys(1, 300), 0);
+}
+
+TEST(Splitter, ALongStepAmongShortOnesIsSplitIntoAFewTilesForEachWorker) {
+  const int32_t length =
+      FittedSplitKeys(1, 640'000, std::vector<AttentionSequence>(999, {.q_len = 1, .kv_len = 10}));
+  EXPECT_LE(length, 640'000 / 100);
+  EXPECT_GE(length, 640'000 / 100 / 8);
+}
+
+TEST(Splitter, AWindowThatSlidesFarIsNotSplit) {
+  const AttentionTraits traits = {.concurrent_tiles = 100, .split_keys = 64, .fits_splits = true};
+  AttentionExtent extent;
+  extent.Add({.q_len = 1, .kv_len = 1 << 22});
+  const Splitter splitter(kOneHead, traits, extent);
+  EXPECT_NE(splitter.SplitKeysFor({.q_len = 1, .kv_len = 1 << 22}), 0);
+  EXPECT_EQ(splitter.SplitKeysFor(
+                {.q_len = 1 << 22, .kv_len = 1 << 22, .window_left = 1000, .window_right = 0}),
+            0);
+}
+
+TEST(AttentionSchedule, ALaunchThatIsHalfFullEndsAfterShortTiles) {
+  // Each head's keys are a group of their own, whose three tiles take 2, 1.8 and 0.9 ms.
+  constexpr int32_t kKeys = 1 << 16;
+  const AttentionTraits traits = {.tile = {.queries = kKeys * 45 / 100 + 1},
+                                  .seconds_per_key = 2e-3 / kKeys};
+  const AttentionSequence sequence = {.q_len = kKeys, .kv_len = kKeys, .window_right = 0};
+  const auto of = [](int tiles) { return Field(&AttentionSchedule::Launch::tile_count, tiles); };
+  EXPECT_THAT(ScheduleAttention({DType::kFloat16, 2, 2, 64, 64}, traits, {&sequence, 1}).launches,
+              ElementsAre(of(3), of(3)));
 }
 
 TEST(AttentionSchedule, AMaskIsClassifiedOnceForTheTilesThatBroadcastIt) {
@@ -88,7 +138,7 @@ TEST(AttentionSchedule, AMaskIsClassifiedOnceForTheTilesThatBroadcastIt) {
     EXPECT_EQ(CountTiles(kShape, traits, sequence), schedule.tiles.size());
     const auto [phase, count] = schedule.launches.front();
     const int32_t classified = phase == AttentionPhase::kClassify ? count : 0;
-    EXPECT_EQ(MaskClassBytes(traits, sequence), RoundUp(8 * classified, 16));
+    EXPECT_EQ(MaskClassBytes(traits, sequence), 16 * classified);
     return classified;
   };
   EXPECT_EQ(words(1, 1024, 513), 3 * 2);

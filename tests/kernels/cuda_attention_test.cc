@@ -36,6 +36,8 @@ auto CudaBackends() {
   using enum cuda::AttentionKind;
   return ::testing::Values(
       Opener{"Hopper", &Open<kHopper>}, Opener{"NarrowHopper", &Open<kHopper, kFewMultiprocessors>},
+      Opener{"PairedHopper", &Open<kPairedHopper>},
+      Opener{"NarrowPairedHopper", &Open<kPairedHopper, kFewMultiprocessors>},
       Opener{"ShortHopper", &Open<kShortHopper>}, Opener{"Ampere", &Open<kAmpere>},
       Opener{"Decode", &Open<kDecode>}, Opener{"General", &Open<kGeneral>});
 }
@@ -49,15 +51,39 @@ absl::StatusOr<StoreBackend> OpenCudaStore() {
 INSTANTIATE_TEST_SUITE_P(Cuda, StoreKernelTest, ::testing::Values(Opener{"Gpu", &OpenCudaStore}),
                          ::testing::PrintToStringParamName());
 
+AttentionExtent ExtentOf(int sequences, int32_t queries, int32_t keys) {
+  AttentionExtent extent;
+  for (int i = 0; i < sequences; ++i) extent.Add({.q_len = queries, .kv_len = keys});
+  return extent;
+}
+
+TEST(KernelChoice, AnH100GetsTheLargestTilesThatARequestFills) {
+  const auto kernel_for = [](DType dtype, int sequences, int32_t queries, int32_t keys) {
+    const auto kernels = cuda::MakeKernels({.capability = 90, .multiprocessors = 132});
+    return kernels->AttentionKernelFor({dtype, 32, 8, 128, 128}, ExtentOf(sequences, queries, keys))
+        .name();
+  };
+  EXPECT_EQ(kernel_for(DType::kBFloat16, 64, 1, 256), "decode");
+  EXPECT_EQ(kernel_for(DType::kBFloat16, 1, 1, 32768), "decode");
+  EXPECT_EQ(kernel_for(DType::kBFloat16, 64, 1, 32768), "hopper-short");
+  EXPECT_EQ(kernel_for(DType::kBFloat16, 64, 4, 4), "hopper-short");
+  EXPECT_EQ(kernel_for(DType::kBFloat16, 64, 8, 8192), "hopper-short");
+  EXPECT_EQ(kernel_for(DType::kBFloat16, 1, 32, 8192), "hopper");
+  EXPECT_EQ(kernel_for(DType::kBFloat16, 1, 8192, 8192), "hopper-pair");
+  EXPECT_EQ(kernel_for(DType::kBFloat16, 0, 0, 0), "decode");
+  EXPECT_EQ(kernel_for(DType::kFloat32, 1, 1, 8192), "decode");
+  EXPECT_EQ(kernel_for(DType::kFloat32, 1, 8192, 8192), "ampere");
+}
+
 TEST(KernelChoice, OnlyTheGeneralKernelTakesAStoredDTypeOtherThanThatOfQ) {
   const auto kernel_for = [](int capability, int32_t queries, const KvFormat& format) {
     const auto kernels = cuda::MakeKernels({.capability = capability, .multiprocessors = 132});
     const AttentionShape shape = {DType::kFloat16, 8, 8, 128, 128, format};
-    return kernels->AttentionKernelFor(shape, {queries, 4096}).name();
+    return kernels->AttentionKernelFor(shape, ExtentOf(1, queries, 1024)).name();
   };
   constexpr KvFormat kAliased = {DType::kFloat16, DType::kFloat16, true};
   EXPECT_EQ(kernel_for(90, 1, kAliased), "decode");
-  EXPECT_EQ(kernel_for(90, 4096, kAliased), "hopper");
+  EXPECT_EQ(kernel_for(90, 8192, kAliased), "hopper");
   EXPECT_EQ(kernel_for(80, 4096, kAliased), "ampere");
   for (const KvFormat format :
        {KvFormat{DType::kBFloat16, DType::kFloat16}, KvFormat{DType::kFloat16, DType::kFloat32}}) {

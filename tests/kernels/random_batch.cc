@@ -35,7 +35,10 @@ class Stressed final : public AttentionKernel {
 
   AttentionTraits Traits(const AttentionShape& shape) const override {
     AttentionTraits traits = kernel_->Traits(shape);
-    if (traits.split_keys != 0 && split_keys_ != 0) traits.split_keys = split_keys_;
+    if (split_keys_ != 0) {
+      traits.split_keys = RoundUp(split_keys_, std::max(1, traits.classified_keys));
+      traits.fits_splits = false;
+    }
     return traits;
   }
 

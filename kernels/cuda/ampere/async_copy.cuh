@@ -8,7 +8,7 @@
 
 namespace attnd::cuda {
 
-// Starts copying 4 or 16 bytes to a shared address. Unless `wanted`, it writes zeros and reads
+// Starts copying 4, 8 or 16 bytes to a shared address. Unless `wanted`, it writes zeros and reads
 // nothing.
 template <int kBytes>
 __device__ __forceinline__ void StartCopy(uint32_t to, const void* from, bool wanted) {
@@ -20,11 +20,27 @@ __device__ __forceinline__ void StartCopy(uint32_t to, const void* from, bool wa
       : "memory")
   if constexpr (kBytes == 16) {
     ATTND_COPY("cg.shared.global.L2::128B", 16);
+  } else if constexpr (kBytes == 8) {
+    ATTND_COPY("ca.shared.global", 8);
   } else {
     static_assert(kBytes == 4);
     ATTND_COPY("ca.shared.global", 4);
   }
 #undef ATTND_COPY
+}
+
+// By one thread, with no register for what it copies. Both are aligned to 8 bytes.
+template <typename T>
+__device__ __forceinline__ void StartCopyOf(T& to, const T& from) {
+  static_assert(sizeof(T) % 8 == 0);
+#pragma unroll
+  for (unsigned at = 0; at < sizeof(T); at += 8) {
+    StartCopy<8>(SharedAddress(&to) + at, reinterpret_cast<const char*>(&from) + at, true);
+  }
+}
+
+__device__ __forceinline__ void AwaitOwnCopies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 // A hint, so any address will do.

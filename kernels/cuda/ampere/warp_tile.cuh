@@ -70,6 +70,10 @@ struct alignas(128) WarpTile {
   }
 };
 
+// One for elements of any float dtype.
+template <DType kDType, int kRows, int kColumns>
+using WarpTileOf = WarpTile<kRows, kColumns * BitsPerElement(kDType) / 16>;
+
 // sums += left x right, all 16 x 16.
 template <DType kDType>
 // NOLINTNEXTLINE(readability-non-const-parameter): the assembly writes to it.
@@ -96,6 +100,7 @@ __device__ __forceinline__ void AddSquareProduct(float* sums, const uint32_t* le
 
 // sums += left x right^T, for the rows of `left` from `first_row`.
 template <DType kDType, int kStrips, int kColumns, int kRows, int kDepth>
+  requires(kDType != DType::kFloat32)
 __device__ __forceinline__ void AddProductTransposed(Fragment<kColumns> (&sums)[kStrips],
                                                      const WarpTile<kRows, kDepth>& left,
                                                      int first_row,
@@ -122,6 +127,7 @@ __device__ __forceinline__ void AddProductTransposed(Fragment<kColumns> (&sums)[
 
 // sums += left x right
 template <DType kDType, int kStrips, int kColumns, int kDepth>
+  requires(kDType != DType::kFloat32)
 __device__ __forceinline__ void AddProduct(Fragment<kColumns> (&sums)[kStrips],
                                            const PackedFragment<kDType, kDepth> (&left)[kStrips],
                                            const WarpTile<kDepth, kColumns>& right) {

@@ -1,4 +1,4 @@
-// Flash attention in float16 and bfloat16 on the tensor cores of any GPU from sm_80.
+// Flash attention on the tensor cores of any GPU from sm_80.
 //
 // A block of four warps takes one tile and walks its visible keys. It has one buffer for K and one
 // for V: each is loaded while the other is used. Reading them from shared memory is what limits the
@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/cuda/ampere/float_products.cuh"
 #include "kernels/cuda/ampere/warp_tile.cuh"
 #include "kernels/cuda/attention/kv_loaders.cuh"
 #include "kernels/cuda/attention/launch.h"
@@ -31,14 +32,14 @@ struct alignas(16) ListedStep {
 };
 constexpr int kListedSteps = 2 * kWarpSize;
 
-template <TileSizes kSizes>
+template <DType kDType, TileSizes kSizes>
 struct Shared {
   static constexpr int kColumns = kSizes.value_size / kSizes.column_groups();
   static_assert(kPageTokens % kSizes.keys == 0);
 
-  WarpTile<kSizes.rows, kSizes.key_size> q;
-  WarpTile<kSizes.keys, kSizes.key_size> k;
-  WarpTile<kSizes.keys, kColumns> v[kSizes.column_groups()];
+  WarpTileOf<kDType, kSizes.rows, kSizes.key_size> q;
+  WarpTileOf<kDType, kSizes.keys, kSizes.key_size> k;
+  WarpTileOf<kDType, kSizes.keys, kColumns> v[kSizes.column_groups()];
   RowOptions row_options[kSizes.rows];
   ListedStep steps[kListedSteps];
   TileWork work;
@@ -48,8 +49,8 @@ struct Shared {
 
 // Run by a warp. Lists the step at `key` as number `index`, and those that are visible of the
 // next 31.
-template <TileSizes kSizes>
-__device__ __forceinline__ void ListSteps(Shared<kSizes>& shared, uint32_t index, int key) {
+template <DType kDType, TileSizes kSizes>
+__device__ __forceinline__ void ListSteps(Shared<kDType, kSizes>& shared, uint32_t index, int key) {
   constexpr int kKeys = kSizes.keys;
   const TileWork& work = shared.work;
   key += Lane() * kKeys;
@@ -65,11 +66,11 @@ __device__ __forceinline__ void ListSteps(Shared<kSizes>& shared, uint32_t index
 template <DType kDType, TileSizes kSizes>
 class Block {
  public:
-  __device__ Block(const AttentionBatch& batch, Shared<kSizes>& shared)
+  __device__ Block(const AttentionBatch& batch, Shared<kDType, kSizes>& shared)
       : batch_(batch), shared_(shared), work_(shared.work) {}
 
   __device__ __forceinline__ void Run() {
-    work_.LoadQueries<kThreads>(batch_, shared_.q, Thread());
+    work_.LoadQueries<kDType, kThreads>(batch_, shared_.q, Thread());
     LoadKeys(0);
     if (work_.step_flags != 0 && Thread() < kSizes.rows) {
       shared_.row_options[Thread()] = RowOptions::For(work_, Thread(), batch_.shape.q_heads);
@@ -92,11 +93,10 @@ class Block {
       AwaitLoad();
       LoadKeys(index + 1);
       PackedFragment<kDType, kKeys> weights[kStrips];
-      // Every score is taken as biased, which costs less than a branch.
       bool huge = false;
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
-        softmax[strip].FindMax(scores[strip], true);
+        softmax[strip].FindMax(scores[strip]);
         huge |= softmax[strip].HasHugeMax();
       }
       if (__any_sync(kAllLanes, huge)) {
@@ -107,7 +107,7 @@ class Block {
       if constexpr (kStrips == 1) softmax[0].Rescale(out[0]);
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
-        softmax[strip].Exponentiate(scores[strip], true);
+        softmax[strip].template Exponentiate<kDType>(scores[strip]);
         weights[strip].Pack(scores[strip]);
         if constexpr (kStrips > 1) softmax[strip].Rescale(out[strip]);
       }
@@ -116,18 +116,14 @@ class Block {
 
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      const int column = ColumnGroup() * kColumns;
-      if (kSizes.splits() && work_.sequence.split_keys != 0) {
-        StoreParts(batch_.shape, work_, FirstRow(strip), column, softmax[strip], out[strip]);
-      } else {
-        StoreRows<kDType>(batch_, work_, FirstRow(strip), column, softmax[strip], out[strip]);
-      }
+      StoreRows<kDType>(batch_, work_, FirstRow(strip), ColumnGroup() * kColumns, softmax[strip],
+                        out[strip]);
     }
   }
 
  private:
   static constexpr int kKeys = kSizes.keys;
-  static constexpr int kColumns = Shared<kSizes>::kColumns;
+  static constexpr int kColumns = Shared<kDType, kSizes>::kColumns;
   static constexpr int kRowWarps = kWarps / kSizes.column_groups();
   static constexpr int kStrips = kSizes.rows / kRowWarps / 16;
 
@@ -170,15 +166,16 @@ class Block {
   __device__ __forceinline__ void Load(auto& tile, const KvView& view, HeadRows rows, int column,
                                        KeyStep step) {
     if (!step.Is(KeyStep::kPadded)) {
-      LoadAsync<kThreads>(tile, threadIdx.x, view, rows, column, [](int /*row*/) { return true; });
+      LoadAsync<kDType, kThreads>(tile, threadIdx.x, view, rows, column,
+                                  [](int /*row*/) { return true; });
       return;
     }
     // A thread's rows are 16 apart, and it shares them with 7 neighbours.
     const int own = step.key + FreshWarp() * 4 + FreshLane() / 8 + FreshLane() % 8 * 16;
     const uint32_t live =
         __ballot_sync(kAllLanes, !IsPadding(work_.sequence, own)) >> (FreshLane() & ~7);
-    LoadAsync<kThreads>(tile, threadIdx.x, view, rows, column,
-                        [&](int row) { return (live >> (row >> 4) & 1) != 0; });
+    LoadAsync<kDType, kThreads>(tile, threadIdx.x, view, rows, column,
+                                [&](int row) { return (live >> (row >> 4) & 1) != 0; });
   }
 
   __device__ __forceinline__ void ApplyOptions(KeyStep step, Fragment<kKeys> (&scores)[kStrips]) {
@@ -187,13 +184,13 @@ class Block {
       const int first_row = FirstRow(strip);
       ScoreOptions<kKeys> options(work_, shared_.row_options + first_row, first_row, step);
       options.FindVisible();
-      options.Alter(scores[strip]);
+      options.template Alter<kDType>(scores[strip]);
       options.Hide(scores[strip]);
     }
   }
 
   const AttentionBatch& batch_;
-  Shared<kSizes>& shared_;
+  Shared<kDType, kSizes>& shared_;
   const TileWork& work_;
 };
 
@@ -202,16 +199,14 @@ __global__ void __launch_bounds__(kThreads, Entry::kSizes.blocks)
     AmpereAttention(const __grid_constant__ AttentionBatch batch, TileShape tile_shape) {
   constexpr TileSizes kSizes = Entry::kSizes;
   extern __shared__ __align__(128) std::byte memory[];
-  auto& shared = *reinterpret_cast<Shared<kSizes>*>(memory);
+  auto& shared = *reinterpret_cast<Shared<kDType, kSizes>*>(memory);
   if (threadIdx.x == 0) {
     const AttentionTile tile = batch.tiles[blockIdx.x];
     const AttentionSequence& sequence = batch.sequences[tile.sequence];
     shared.work.sequence = sequence;
-    shared.work.template Plan<kSizes.keys>(tile, tile_shape);
-    if constexpr (kSizes.splits()) shared.work.RestrictToSplit(tile.split);
-    const int kv_head = tile.first_head / batch.shape.group_size();
-    shared.heads[0] = sequence.HeadOrigin(batch.kv.keys, kv_head);
-    shared.heads[1] = sequence.HeadOrigin(batch.kv.values, kv_head);
+    shared.work.template Plan<kSizes.keys>(tile, tile_shape, batch.shape);
+    shared.heads[0] = sequence.HeadOrigin(batch.kv.keys, shared.work.kv_head);
+    shared.heads[1] = sequence.HeadOrigin(batch.kv.values, shared.work.kv_head);
   }
   if (threadIdx.x < kWarpSize) {
     __syncwarp();
@@ -224,7 +219,7 @@ __global__ void __launch_bounds__(kThreads, Entry::kSizes.blocks)
 template <DType kDType, typename Entry>
 cudaError_t Launch(const AttentionBatch& batch, cudaStream_t stream) {
   constexpr TileSizes kSizes = Entry::kSizes;
-  constexpr int kBytes = sizeof(Shared<kSizes>);
+  constexpr int kBytes = sizeof(Shared<kDType, kSizes>);
   static_assert(kBytes <= kMinSharedBytes);
   const auto kernel = AmpereAttention<kDType, Entry>;
   const cudaError_t error =
@@ -238,9 +233,11 @@ cudaError_t Launch(const AttentionBatch& batch, cudaStream_t stream) {
 }  // namespace
 
 cudaError_t LaunchAmpereAttention(const AttentionBatch& batch, cudaStream_t stream) {
-  return WithSizes<kAmpereSizes>(batch.shape, [&]<DType kDType, typename Entry> {
+  const auto launch = [&]<DType kDType, typename Entry> {
     return Launch<kDType, Entry>(batch, stream);
-  });
+  };
+  return batch.shape.dtype == DType::kFloat32 ? WithSizes<kFloatSizes>(batch.shape, launch)
+                                              : WithSizes<kAmpereSizes>(batch.shape, launch);
 }
 
 }  // namespace attnd::cuda

@@ -1,4 +1,4 @@
-// Attention for a few queries over many keys, in float16 and bfloat16, on GPUs from sm_80.
+// Attention for a few queries over many keys, on GPUs from sm_80.
 //
 // The time goes in reading K and V, so the aim is to keep reads under way. A block takes 16 rows,
 // which are the query heads that share a key/value head, and one split of the keys. Its warps take
@@ -8,12 +8,14 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/cuda/ampere/float_products.cuh"
 #include "kernels/cuda/ampere/warp_tile.cuh"
 #include "kernels/cuda/attention/kv_loaders.cuh"
 #include "kernels/cuda/attention/launch.h"
 #include "kernels/cuda/attention/online_softmax.cuh"
 #include "kernels/cuda/attention/row_writer.cuh"
 #include "kernels/cuda/attention/score_options.cuh"
+#include "kernels/cuda/attention/tile_sizes.h"
 #include "kernels/cuda/attention/tile_work.cuh"
 #include "kernels/cuda/dependent_launch.cuh"
 
@@ -24,15 +26,16 @@ constexpr int kRows = kDecodeTileRows;
 constexpr int kStages = 2;
 
 // 64 KB of buffers at every size: any of these GPUs holds one block, and an H100 three.
-template <int kSize>
+template <DType kDType, int kSize>
 struct Shared {
-  static constexpr int kKeys = kSize == 64 ? 32 : 16;
-  static constexpr int kWarps = kSize == 256 ? 2 : 4;
+  static constexpr int kHeadBytes = kSize * BitsPerElement(kDType) / 8;
+  static constexpr int kKeys = kHeadBytes == 128 ? 32 : 16;
+  static constexpr int kWarps = kHeadBytes == 512 ? 2 : 4;
   static_assert(kPageTokens % kKeys == 0);
 
   struct Stage {
-    WarpTile<kKeys, kSize> k;
-    WarpTile<kKeys, kSize> v;
+    WarpTileOf<kDType, kKeys, kSize> k;
+    WarpTileOf<kDType, kKeys, kSize> v;
   };
   // A warp's result. Rows start in different banks.
   struct Part {
@@ -46,7 +49,7 @@ struct Shared {
   };
 
   Own warps[kWarps];
-  WarpTile<kRows, kSize> q;
+  WarpTileOf<kDType, kRows, kSize> q;
   RowOptions row_options[kRows];
   TileWork work;
 };
@@ -54,7 +57,7 @@ struct Shared {
 template <DType kDType, int kSize>
 class Warp {
  public:
-  __device__ Warp(const AttentionBatch& batch, Shared<kSize>& shared)
+  __device__ Warp(const AttentionBatch& batch, Shared<kDType, kSize>& shared)
       : batch_(batch),
         shared_(shared),
         work_(shared.work),
@@ -65,7 +68,7 @@ class Warp {
 
   __device__ __forceinline__ void Run() {
     // Ahead of the keys, or all warps would wait for the last of those with no read under way.
-    if (index_ == kWarps - 1) work_.LoadQueries<kWarpSize>(batch_, shared_.q, Lane());
+    if (index_ == kWarps - 1) work_.LoadQueries<kDType, kWarpSize>(batch_, shared_.q, Lane());
     EndCopyGroup();
 #pragma unroll 1
     for (int step = 0; step < kStages; ++step) Load(step);
@@ -91,11 +94,11 @@ class Warp {
   }
 
  private:
-  static constexpr int kKeys = Shared<kSize>::kKeys;
-  static constexpr int kWarps = Shared<kSize>::kWarps;
+  static constexpr int kKeys = Shared<kDType, kSize>::kKeys;
+  static constexpr int kWarps = Shared<kDType, kSize>::kWarps;
   static constexpr int kStride = kKeys * kWarps;
 
-  __device__ Shared<kSize>::Own& own() const { return shared_.warps[index_]; }
+  __device__ Shared<kDType, kSize>::Own& own() const { return shared_.warps[index_]; }
 
   __device__ int KeyOf(unsigned step) const {
     return first_key_ + static_cast<int>(step) * kStride;
@@ -105,9 +108,8 @@ class Warp {
   __device__ __forceinline__ void FindSteps(unsigned first_step) {
     const AttentionSequence& sequence = work_.sequence;
     const int key = KeyOf(first_step + Lane());
-    const int kv_head = work_.first_head / batch_.shape.group_size();
-    found_k_ = sequence.RowsOf(batch_.kv.keys, kv_head, key);
-    found_v_ = sequence.RowsOf(batch_.kv.values, kv_head, key);
+    found_k_ = sequence.RowsOf(batch_.kv.keys, work_.kv_head, key);
+    found_v_ = sequence.RowsOf(batch_.kv.values, work_.kv_head, key);
     const auto before = [&](int end) {
       return static_cast<uint32_t>((uint64_t{1} << min(max(end - key, 0), kKeys)) - 1);
     };
@@ -127,8 +129,8 @@ class Warp {
         // NOLINTNEXTLINE(performance-no-int-to-ptr): lanes can exchange only numbers.
         const auto* first = reinterpret_cast<const std::byte*>(
             __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(found.first), lane));
-        LoadAsync<kWarpSize>(tile, Lane(), view, {first, found.stride}, 0,
-                             [&](int row) { return (live >> row & 1) != 0; });
+        LoadAsync<kDType, kWarpSize>(tile, Lane(), view, {first, found.stride}, 0,
+                                     [&](int row) { return (live >> row & 1) != 0; });
       };
       load(own().stages[step % kStages].k, batch_.kv.keys, found_k_);
       load(own().stages[step % kStages].v, batch_.kv.values, found_v_);
@@ -136,7 +138,7 @@ class Warp {
     EndCopyGroup();
   }
 
-  __device__ __forceinline__ void Attend(const Shared<kSize>::Stage& tiles, int key,
+  __device__ __forceinline__ void Attend(const Shared<kDType, kSize>::Stage& tiles, int key,
                                          OnlineSoftmax& softmax, Fragment<kSize> (&out)[1]) {
     const KeyStep step = work_.StepAt<kKeys>(key);
     ScoreOptions<kKeys> options(work_, shared_.row_options, 0, step);
@@ -144,18 +146,22 @@ class Warp {
     Fragment<kKeys> scores[1] = {};
     AddProductTransposed<kDType>(scores, shared_.q, 0, tiles.k);
     if (!step.plain()) {
-      options.Alter(scores[0]);
+      options.template Alter<kDType>(scores[0]);
       options.Hide(scores[0]);
     }
-    softmax.Weigh(scores[0], step.Is(KeyStep::kBiased));
+    softmax.FindMax(scores[0]);
+    if (__any_sync(kAllLanes, softmax.HasHugeMax())) softmax.SubtractHugeMax(scores[0]);
+    softmax.Exponentiate<kDType>(scores[0]);
     softmax.Rescale(out[0]);
     PackedFragment<kDType, kKeys> weights[1];
     weights[0].Pack(scores[0]);
     AddProduct(out, weights, tiles.v);
-    // The tensor cores have time to spare, so they also take what rounding the weights left over.
-    scores[0].ForEach([&](float& weight, int half, int i) { weight -= weights[0](half, i); });
-    weights[0].Pack(scores[0]);
-    AddProduct(out, weights, tiles.v);
+    if constexpr (kDType != DType::kFloat32) {
+      // The tensor cores have time to spare, so they also take what rounding the weights left over.
+      scores[0].ForEach([&](float& weight, int half, int i) { weight -= weights[0](half, i); });
+      weights[0].Pack(scores[0]);
+      AddProduct(out, weights, tiles.v);
+    }
   }
 
   __device__ __forceinline__ void LeavePart(const OnlineSoftmax& softmax, Fragment<kSize>& out) {
@@ -200,7 +206,7 @@ class Warp {
   }
 
   const AttentionBatch& batch_;
-  Shared<kSize>& shared_;
+  Shared<kDType, kSize>& shared_;
   const TileWork& work_;
   int index_;
   int first_key_;
@@ -213,10 +219,10 @@ class Warp {
 };
 
 template <DType kDType, int kSize>
-__global__ void __launch_bounds__(Shared<kSize>::kWarps* kWarpSize, 3)
+__global__ void __launch_bounds__(Shared<kDType, kSize>::kWarps* kWarpSize, kDecodeBlocks)
     DecodeAttention(const __grid_constant__ AttentionBatch batch, TileShape tile_shape) {
   extern __shared__ __align__(128) std::byte memory[];
-  auto& shared = *reinterpret_cast<Shared<kSize>*>(memory);
+  auto& shared = *reinterpret_cast<Shared<kDType, kSize>*>(memory);
   AllowDependentLaunch();
   if (threadIdx.x == 0) {
     // Tile, sequence and pages each lead to the next, and no key is read until all have come. These
@@ -228,33 +234,39 @@ __global__ void __launch_bounds__(Shared<kSize>::kWarps* kWarpSize, 3)
     if (sequence.pages != nullptr) {
       PrefetchToL2(sequence.pages + tile.split * (sequence.split_keys / kPageTokens));
     }
-    shared.work.template Plan<Shared<kSize>::kKeys>(tile, tile_shape);
-    shared.work.RestrictToSplit(tile.split);
+    shared.work.template Plan<Shared<kDType, kSize>::kKeys>(tile, tile_shape, batch.shape);
   }
   __syncthreads();
   Warp<kDType, kSize>(batch, shared).Run();
 }
 
-template <int kSize>
+template <DType kDType, int kSize>
 cudaError_t Launch(const AttentionBatch& batch, cudaStream_t stream) {
-  constexpr int kBytes = sizeof(Shared<kSize>);
-  const auto kernel = batch.shape.dtype == DType::kFloat16
-                          ? DecodeAttention<DType::kFloat16, kSize>
-                          : DecodeAttention<DType::kBFloat16, kSize>;
+  constexpr int kBytes = sizeof(Shared<kDType, kSize>);
+  const auto kernel = DecodeAttention<kDType, kSize>;
   const cudaError_t error =
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
   if (error != cudaSuccess) return error;
-  kernel<<<batch.tile_count, Shared<kSize>::kWarps * kWarpSize, kBytes, stream>>>(
+  kernel<<<batch.tile_count, Shared<kDType, kSize>::kWarps * kWarpSize, kBytes, stream>>>(
       batch, DecodeTile(batch.shape));
   return cudaGetLastError();
+}
+
+template <DType kDType>
+cudaError_t LaunchAnySize(const AttentionBatch& batch, cudaStream_t stream) {
+  const int32_t size = std::max(batch.shape.key_size, batch.shape.value_size);
+  if (size <= 64) return Launch<kDType, 64>(batch, stream);
+  if (size <= 128) return Launch<kDType, 128>(batch, stream);
+  return Launch<kDType, MaxDecodeSize(kDType)>(batch, stream);
 }
 
 }  // namespace
 
 cudaError_t LaunchDecodeAttention(const AttentionBatch& batch, cudaStream_t stream) {
-  const int32_t size = std::max(batch.shape.key_size, batch.shape.value_size);
-  if (size <= 64) return Launch<64>(batch, stream);
-  return size <= 128 ? Launch<128>(batch, stream) : Launch<256>(batch, stream);
+  const DType dtype = batch.shape.dtype;
+  if (dtype == DType::kFloat32) return LaunchAnySize<DType::kFloat32>(batch, stream);
+  return dtype == DType::kFloat16 ? LaunchAnySize<DType::kFloat16>(batch, stream)
+                                  : LaunchAnySize<DType::kBFloat16>(batch, stream);
 }
 
 }  // namespace attnd::cuda

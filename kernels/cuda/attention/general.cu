@@ -102,8 +102,7 @@ class Block {
   // Waits until no thread still reads shared_.right, and loads a slice of K or V there.
   __device__ __forceinline__ void LoadKeys(const KvView& view, int first_key, int first_column) {
     __syncthreads();
-    const int kv_head = work_.first_head / shape_.group_size();
-    const HeadRows rows = work_.sequence.RowsOf(view, kv_head, first_key);
+    const HeadRows rows = work_.sequence.RowsOf(view, work_.kv_head, first_key);
     LoadSlice(shared_.right, view, first_column, [&](int row) {
       return IsPadding(work_.sequence, first_key + row) ? nullptr : rows.From({0, row}).first;
     });
@@ -218,8 +217,7 @@ __global__ void __launch_bounds__(kThreads, kSlices == 2 ? 2 : 0)
   if (threadIdx.x == 0) {
     const AttentionTile tile = batch.tiles[blockIdx.x];
     work.sequence = batch.sequences[tile.sequence];
-    work.Plan<kKeys>(tile, tile_shape);
-    work.RestrictToSplit(tile.split);
+    work.Plan<kKeys>(tile, tile_shape, batch.shape);
   }
   __syncthreads();
   Block<kSlices>(batch, work, shared).Run();

@@ -1,354 +1,286 @@
 // Flash attention for Hopper, in float16 and bfloat16.
 //
 // Blocks are persistent, and take tiles from the batch's list until none are left.
-//   warpgroup 0   one thread claims and plans the tiles; another loads Q, and the K and V that
-//                 the mask does not hide whole, into rings in shared memory
+//   warpgroup 0   its warps claim and plan the tiles, load Q, K and V into rings in shared memory,
+//                 and store the output (hopper_producer.cuh)
 //   the others    64 rows each: S = QK^T, P = online softmax of S, O += PV
-// A math warpgroup starts the next S together with the last PV, and the warpgroups take turns at
-// doing so. One's softmax thus runs while the tensor cores work for the others.
+// The math warpgroups take turns at the tensor cores, so one's softmax runs beside the others'
+// products. A turn is the next S and the last PV, even where the two belong to different tiles.
+//
+// The card is bound by its power here, so an instruction or a byte saved is time saved. That is why
+// two blocks may work as a pair: they share a tile of twice the rows, and each K and V leaves L2
+// once.
 #include <algorithm>
 #include <cstdint>
-#include <type_traits>
 
-#include "kernels/cuda/attention/kv_loaders.cuh"
+#include "kernels/cuda/attention/hopper_block.cuh"
+#include "kernels/cuda/attention/hopper_producer.cuh"
 #include "kernels/cuda/attention/launch.h"
 #include "kernels/cuda/attention/online_softmax.cuh"
 #include "kernels/cuda/attention/score_options.cuh"
-#include "kernels/cuda/attention/staged_bias.cuh"
 #include "kernels/cuda/attention/store_rows.cuh"
-#include "kernels/cuda/attention/tile_sizes.h"
-#include "kernels/cuda/attention/tile_work.cuh"
+#include "kernels/cuda/cluster.cuh"
 #include "kernels/cuda/dependent_launch.cuh"
-#include "kernels/cuda/hopper/shared_tile.cuh"
-#include "kernels/cuda/hopper/sync.cuh"
-#include "kernels/cuda/hopper/wgmma.cuh"
+#include "kernels/cuda/hopper/move_fragment.cuh"
 
 namespace attnd::cuda {
 namespace {
 
 template <DType kDType, TileSizes kSizes>
-struct Tiles {
-  static constexpr int kKeys = kSizes.keys;
-  static constexpr int kWorkStages = 3;
-  static constexpr int kQueryStages = kSizes.key_size <= 128 ? 2 : 1;
-  static constexpr int kKeyStages = kSizes.key_size == 64 ? 3 : 2;
-  static constexpr bool kStagesBias = kSizes.key_size <= 128;
-  static constexpr int kRowGroups = kSizes.rows / kWarpgroupRows;
-  static constexpr int kMathGroups = kRowGroups * kSizes.column_groups();
-  static constexpr int kMathWarps = kMathGroups * kWarpgroupSize / kWarpSize;
-  static constexpr int kThreads = (1 + kMathGroups) * kWarpgroupSize;
-  // What the block starts with, redistributed in multiples of 8.
-  static constexpr int kRegisters = 65536 / kSizes.blocks / kThreads / 8 * 8 * (1 + kMathGroups);
-  static constexpr int kMinProducerRegisters = kKeys <= 64 && kRegisters >= 256 ? 56 : 24;
-  static constexpr int kMathRegisters = (kRegisters - kMinProducerRegisters) / kMathGroups / 8 * 8;
-  static constexpr int kProducerRegisters = kRegisters - kMathGroups * kMathRegisters;
-  using Bias = StagedBias<kDType, kKeys>;
-
-  SharedTile<kSizes.rows, kSizes.key_size> q[kQueryStages];
-  SharedTile<kKeys, kSizes.key_size> k[kKeyStages];
-  SharedTile<kKeys, kSizes.value_size> v[kKeyStages];
-  std::conditional_t<kStagesBias, Bias, std::byte> bias[kMathWarps];
-  RowOptions row_options[kMathWarps][16];
-  TileWork work[kWorkStages];
-  // Each comes with its tile of K.
-  KeyStep steps[kKeyStages];
-  Ring<kWorkStages> work_ring;
-  Ring<kQueryStages> q_ring;
-  Ring<kKeyStages> k_ring;
-  Ring<kKeyStages> v_ring;
-  Barrier next_wanted;
-};
-
-struct Arguments {
-  CUtensorMap q;
-  TmaLoader k;
-  TmaLoader v;
-  AttentionBatch batch;
-  TileShape tile;
-  // The tiles of a last wave that would leave most blocks idle are cut into strips, one for each
-  // warpgroup's rows. Blocks claim the whole tiles and then the strips.
-  uint32_t whole_tiles;
-  uint32_t claims;
-};
-
-// Run by one thread. It claims a tile only when the producer is near the end of the one before, as
-// one claimed sooner might have found an idle block.
-template <DType kDType, TileSizes kSizes>
-__device__ __forceinline__ void PlanTiles(const Arguments& arguments,
-                                          Tiles<kDType, kSizes>& shared) {
-  using Shared = Tiles<kDType, kSizes>;
-  const AttentionBatch& batch = arguments.batch;
-  uint32_t item = 0;
-  // Every claim is followed by one more, so the last wraps the counter back to 0.
-  for (uint32_t claim = blockIdx.x;;
-       claim = gridDim.x + atomicInc(batch.tile_counter, arguments.claims - 1)) {
-    Barrier& work_ready = shared.work_ring.Reserve(item);
-    TileWork& work = shared.work[shared.work_ring.Stage(item)];
-    if (claim >= arguments.claims) {
-      work.rows = 0;
-      work_ready.Arrive();
-      return;
-    }
-    const bool whole = Shared::kRowGroups == 1 || claim < arguments.whole_tiles;
-    const uint32_t strip = claim - arguments.whole_tiles;
-    const AttentionTile tile =
-        batch.tiles[whole ? claim : arguments.whole_tiles + strip / Shared::kRowGroups];
-    work.sequence = batch.sequences[tile.sequence];
-    work.Plan<Shared::kKeys>(tile, arguments.tile);
-    if constexpr (kSizes.splits()) work.RestrictToSplit(tile.split);
-    if (!whole) {
-      work.RestrictToRows(strip % Shared::kRowGroups * kWarpgroupRows, kWarpgroupRows);
-      if (work.rows <= 0) continue;
-    }
-    if (Shared::kStagesBias && Shared::Bias::Takes(work.sequence)) {
-      work.step_flags ^= KeyStep::kMaskValues | KeyStep::kStaged;
-    }
-    work_ready.Arrive();
-    shared.next_wanted.Wait(item++ % 2);
-  }
-}
-
-// Run by one thread.
-template <DType kDType, TileSizes kSizes>
-class Producer {
- public:
-  using Shared = Tiles<kDType, kSizes>;
-
-  __device__ Producer(const Arguments& arguments, Shared& shared)
-      : arguments_(arguments), batch_(arguments.batch), shared_(shared) {}
-
-  __device__ __forceinline__ void Run() {
-    for (uint32_t item = 0;; ++item) {
-      shared_.work_ring.Await(item);
-      const TileWork& work = shared_.work[shared_.work_ring.Stage(item)];
-      if (work.rows == 0) return;
-      kv_head_ = work.first_head / batch_.shape.group_size();
-      int key = work.FirstVisible<kKeys>();
-      bool asked = false;
-      const auto ask_if = [&](bool near_end) {
-        if (near_end && !asked) shared_.next_wanted.Arrive();
-        asked |= near_end;
-      };
-      ask_if(work.end_key - key <= kKeysAhead);
-      int next = LoadKeys(work, key_tile_, key);
-      shared_.q[shared_.q_ring.Stage(item)].Load(arguments_.q,
-                                                 work.sequence.q_row + work.first_query,
-                                                 work.first_head, shared_.q_ring.Reserve(item));
-      // Keys run one tile ahead of values, as the products do.
-      while (next < work.end_key) {
-        ask_if(work.end_key - key <= kKeysAhead);
-        const int after = LoadKeys(work, key_tile_ + 1, next);
-        LoadValues(work, key);
-        key = next;
-        next = after;
-      }
-      ask_if(true);
-      LoadValues(work, key);
-    }
-  }
-
- private:
-  static constexpr int kKeys = Shared::kKeys;
-  // Claiming and planning a tile take about as long as this many keys.
-  static constexpr int kKeysAhead = 4 * kKeys;
-
-  // Returns the start of the next visible tile.
-  __device__ __forceinline__ int LoadKeys(const TileWork& work, uint32_t number, int key) {
-    const int next = work.SkipHidden<kKeys>(key + kKeys);
-    KeyStep step = work.StepAt<kKeys>(key);
-    if (next >= work.end_key) step.flags |= KeyStep::kLast;
-    Barrier& arrival = shared_.k_ring.Reserve(number);
-    const uint32_t stage = shared_.k_ring.Stage(number);
-    shared_.steps[stage] = step;
-    arguments_.k.Load(shared_.k[stage], work.sequence, kv_head_, key, arrival);
-    return next;
-  }
-
-  __device__ __forceinline__ void LoadValues(const TileWork& work, int key) {
-    Barrier& arrival = shared_.v_ring.Reserve(key_tile_);
-    arguments_.v.Load(shared_.v[shared_.v_ring.Stage(key_tile_++)], work.sequence, kv_head_, key,
-                      arrival);
-  }
-
-  const Arguments& arguments_;
-  const AttentionBatch& batch_;
-  Shared& shared_;
-  int kv_head_ = 0;
-  uint32_t key_tile_ = 0;
-};
-
-template <DType kDType, TileSizes kSizes>
 class MathGroup {
  public:
-  using Shared = Tiles<kDType, kSizes>;
+  using Block = HopperBlock<kDType, kSizes>;
 
-  __device__ MathGroup(const AttentionBatch& batch, Shared& shared, int group)
-      : batch_(batch), shared_(shared), group_(group) {}
+  __device__ MathGroup(const HopperArguments& arguments, Block& block, int group)
+      : arguments_(arguments), batch_(arguments.batch), block_(block), group_(group) {}
 
   __device__ __forceinline__ void Run() {
     if (group_ == kGroups - 1) PassTurn();
-    for (;; ++item_) {
-      shared_.work_ring.Await(item_);
-      const TileWork& work = shared_.work[shared_.work_ring.Stage(item_)];
-      const int rows = Uniform(work.rows);
-      if (rows == 0) return;
-      if (kRowGroups == 1 || group_ * kWarpgroupRows < rows) {
-        Attend(work);
+    while (true) {
+      const int rows = AwaitWork();
+      if (rows == kNoWork) return;
+      if (HasRows(rows)) {
+        AttendTiles();
       } else {
         SkipTile();
       }
-      __syncwarp();
-      shared_.work_ring.Release(item_);
     }
   }
 
  private:
-  static constexpr int kKeys = Shared::kKeys;
-  static constexpr int kGroups = Shared::kMathGroups;
-  static constexpr int kRowGroups = Shared::kRowGroups;
+  static constexpr int kKeys = Block::kKeys;
+  static constexpr int kGroups = Block::kMathGroups;
+  static constexpr int kRowGroups = Block::kRowGroups;
   static constexpr int kColumns = kSizes.value_size / kSizes.column_groups();
-  // Two warpgroups fall into step by themselves, and barriers would cost them 3%.
-  static constexpr bool kTakesTurns = kGroups > 2;
+  // The weights that are worked out beside the warpgroup's own PV: as many as it has registers for.
+  static constexpr int kEarly = Block::kHoldsQueries ? kKeys * 5 / 32 : 0;
   static constexpr int kTurnBarrier = 1;
   static constexpr int kGroupBarrier = kTurnBarrier + kGroups;
 
   struct Registers {
-    OnlineSoftmax softmax;
-    Fragment<kColumns> out;
+    PackedFragment<kDType, kSizes.key_size> queries;
     Fragment<kKeys> scores;
+    OnlineSoftmax softmax;
     PackedFragment<kDType, kKeys> weights;
+    Fragment<kColumns> out;
   };
 
-  __device__ __forceinline__ void Attend(const TileWork& work) {
-    if (work.step_flags != 0) PrepareRowOptions(work);
-    Registers r = {.softmax = OnlineSoftmax(work.unit)};
-    shared_.q_ring.Await(item_);
-    const KeyStep first = AwaitStep(key_tile_);
-    FetchBias(work, first);
-    StartScores(r);
-    KeyStep step = WeighScores<false, 0>(r, work, first);
-    r.weights.Pack(r.scores);
-    if (first.Is(KeyStep::kPadded)) ZeroPadding(work, first.key);
-
+  // Goes on from tile to tile while they have rows for this warpgroup.
+  __device__ __forceinline__ void AttendTiles() {
+    Registers r;
+    BeginTile(r);
+    KeyStep step = Multiply<false>(r);
+    ReleaseHeldQueries();
     while (true) {
-      while (step.plain()) step = Step<true>(r, work, step);
-      if (step.Is(KeyStep::kNone)) break;
-      step = Step<false>(r, work, step);
-    }
+      const TileWork& work = block_.Work(item_);
+      r.softmax = OnlineSoftmax(work.unit);
+      r.out = {};
+      do {
+        if (!step.plain()) ApplyOptions(work, step, r.scores);
+        r.softmax.Weigh(r.scores, r.weights, r.out);
+        if (step.Is(KeyStep::kPadded)) [[unlikely]]
+          ZeroPadding(work, step.key);
+        if (step.Is(KeyStep::kLast)) break;
+        step = TakeQuickSteps(work, r);
+      } while (!step.Is(KeyStep::kNone));
 
-    StartValues(r, key_tile_);
-    AwaitProduct<0>(r.out);
-    shared_.v_ring.Release(key_tile_++);
-    if (kSizes.splits() && work.sequence.split_keys != 0) {
-      StoreParts(batch_.shape, work, FirstRow(), FirstColumn(), r.softmax, r.out);
-    } else {
-      StoreRows<kDType>(batch_, work, FirstRow(), FirstColumn(), r.softmax, r.out);
+      ++item_;
+      const bool more = HasRows(AwaitWork());
+      if (more) {
+        BeginTile(r);
+        step = Multiply<true>(r);
+        ReleaseHeldQueries();
+      } else {
+        StartValues(r);
+      }
+      AwaitValues(r);
+      Store(item_ - 1, r);
+      if (!more) return;
     }
   }
 
-  // Weighs a tile of keys while the values of the tile before are added up. Returns the next.
-  template <bool kPlain>
-  __device__ __forceinline__ KeyStep Step(Registers& r, const TileWork& work, KeyStep step) {
-    const uint32_t previous = key_tile_++;
+  // The main loop, in which a softmax also overlaps the warpgroup's own PV. It returns the first
+  // step that needs more than it does, with its scores ready, or kNone after the last.
+  __device__ __forceinline__ KeyStep TakeQuickSteps(const TileWork& work, Registers& r) {
+    // With three warpgroups, there are no registers for a mask. One of values would be kBiased.
+    constexpr bool kQuickBits = Block::kStagesMask && kGroups < 3;
+    constexpr uint32_t kBits = KeyStep::kStagedBits | KeyStep::kFetchesNext;
+    while (true) {
+      const KeyStep step = Multiply<true>(r);
+      // A warp runs alone here, and waits out every branch. Constant flags leave none.
+      const uint32_t flags = r.softmax.settled() ? step.flags & ~KeyStep::kLast : KeyStep::kNone;
+      if (flags != 0) {
+        if (flags == KeyStep::kEdge) {
+          Apply(work, {step.key, KeyStep::kEdge}, r.scores, 0);
+        } else if (kQuickBits && (flags & ~kBits) == 0) {
+          Apply(work, {step.key, flags & kBits}, r.scores, KeyStep::kStagedBits);
+        } else {
+          AwaitValues(r);
+          return step;
+        }
+      }
+      if (!r.softmax.template TryToWeigh<kEarly>(r.scores, r.weights, [&] { AwaitValues(r); })) {
+        return {step.key, step.flags & KeyStep::kLast};
+      }
+      if (step.Is(KeyStep::kLast)) return {0, KeyStep::kNone};
+    }
+  }
+
+  __device__ __forceinline__ void BeginTile(Registers& r) {
+    const TileWork& work = block_.Work(item_);
+    if (Uniform(static_cast<int>(work.step_flags)) != 0) [[unlikely]] {
+      const RowOptions options =
+          RowOptions::For(work, FirstRow() + Lane() % 16, batch_.shape.q_heads);
+      RowOptions* rows = block_.row_options[Warp()];
+      __syncwarp();
+      if (Lane() < 16) rows[Lane()] = options;
+      __syncwarp();
+      FetchMask(work, work.step_flags, work.first_key);
+    }
+    block_.q_ring.Await(item_);
+    if constexpr (Block::kHoldsQueries)
+      LoadFragment(r.queries, block_.q[block_.q_ring.Stage(item_)], FirstRow(), FreshLane());
+  }
+
+  // Only once a product has used them. An arrival does not wait for an ldmatrix that is under way.
+  __device__ __forceinline__ void ReleaseHeldQueries() {
+    if constexpr (Block::kHoldsQueries) block_.q_ring.Release(item_);
+  }
+
+  // One turn: the next tile of keys' scores, and with kAddsValues, the values of the one before.
+  // It returns once the scores are there.
+  template <bool kAddsValues>
+  __device__ __forceinline__ KeyStep Multiply(Registers& r) {
+    block_.k_ring.Await(key_tile_);
+    const KeyStep listed = block_.steps[block_.k_ring.Stage(key_tile_)];
+    const auto& keys = block_.k[block_.k_ring.Stage(key_tile_)];
     TakeTurn();
-    StartScores(r);
-    StartValues(r, previous);
+    if constexpr (Block::kHoldsQueries) {
+      StartProductTransposed<false>(r.scores, r.queries, keys);
+    } else {
+      StartProductTransposed<kDType>(r.scores, block_.q[block_.q_ring.Stage(item_)],
+                                     FirstRowOfGroup(), keys);
+    }
+    if constexpr (kAddsValues) StartValues(r);
     PassTurn();
-    const KeyStep next = WeighScores<kPlain, 1>(r, work, step);
-    AwaitProduct<0>(r.out);
-    shared_.v_ring.Release(previous);
-    r.weights.Pack(r.scores);
-    r.softmax.Rescale(r.out);
-    if (!kPlain && step.Is(KeyStep::kPadded)) ZeroPadding(work, step.key);
-    return next;
+    const KeyStep step = {Uniform(listed.key),
+                          static_cast<uint32_t>(Uniform(static_cast<int>(listed.flags)))};
+    AwaitProduct<kAddsValues ? 1 : 0>(r.scores);
+    block_.k_ring.Release(key_tile_++, arguments_.paired);
+    if (!Block::kHoldsQueries && step.Is(KeyStep::kLast)) block_.q_ring.Release(item_);
+    return step;
   }
 
-  template <bool kPlain, int kLaterProducts>
-  __device__ __forceinline__ KeyStep WeighScores(Registers& r, const TileWork& work, KeyStep step) {
-    const bool last = step.Is(KeyStep::kLast);
-    ScoreOptions<kKeys> options(work, shared_.row_options[Warp()], FirstRow(), step);
-    // With three warpgroups, the options need the registers that PV is reading.
-    constexpr bool kShortOfRegisters = !kPlain && kGroups == 3;
-    if (!kPlain && !kShortOfRegisters) options.FindVisible();
-    AwaitProduct<kShortOfRegisters ? 0 : kLaterProducts>(r.scores);
-    if (kShortOfRegisters) options.FindVisible();
-    shared_.k_ring.Release(key_tile_);
-    if (last) shared_.q_ring.Release(item_);
-    if constexpr (!kPlain) {
-      if (!AddStagedBias(work, step, r.scores)) options.Alter(r.scores);
-      options.Hide(r.scores);
-      if (Shared::kStagesBias && !last && step.Is(KeyStep::kBiased))
-        FetchBias(work, AwaitStep(key_tile_ + 1));
-    }
-    r.softmax.Weigh(r.scores, !kPlain && step.Is(KeyStep::kBiased));
-    // Waiting here also ends the basic block. Without that, ptxas moves the wait for PV ahead of
-    // the exponentials, which are meant to overlap it.
-    return last ? KeyStep{0, KeyStep::kNone} : AwaitStep(key_tile_ + 1);
-  }
-
-  // Keeps the rings and turns moving through a tile that has no rows for this warpgroup.
-  __device__ __forceinline__ void SkipTile() {
-    shared_.q_ring.Await(item_);
-    shared_.q_ring.Release(item_);
-    while (true) {
-      const KeyStep step = AwaitStep(key_tile_);
-      shared_.k_ring.Release(key_tile_);
-      shared_.v_ring.Await(key_tile_);
-      shared_.v_ring.Release(key_tile_++);
-      if (step.Is(KeyStep::kLast)) return;
-      TakeTurn();
-      PassTurn();
-    }
-  }
-
-  __device__ __forceinline__ KeyStep AwaitStep(uint32_t key_tile) {
-    shared_.k_ring.Await(key_tile);
-    const KeyStep step = shared_.steps[shared_.k_ring.Stage(key_tile)];
-    return {Uniform(step.key), static_cast<uint32_t>(Uniform(static_cast<int>(step.flags)))};
-  }
-
-  __device__ __forceinline__ void StartScores(Registers& r) {
-    StartProductTransposed<kDType>(r.scores, shared_.q[shared_.q_ring.Stage(item_)],
-                                   FirstRowOfGroup(), shared_.k[shared_.k_ring.Stage(key_tile_)]);
-  }
-
-  __device__ __forceinline__ void StartValues(Registers& r, uint32_t key_tile) {
-    shared_.v_ring.Await(key_tile);
-    StartAddingProduct(r.out, r.weights, shared_.v[shared_.v_ring.Stage(key_tile)],
+  __device__ __forceinline__ void StartValues(Registers& r) {
+    block_.v_ring.Await(value_tile_);
+    StartAddingProduct(r.out, r.weights, block_.v[block_.v_ring.Stage(value_tile_)],
                        FirstColumn() / kPanelColumns);
   }
 
-  __device__ __forceinline__ void FetchBias(const TileWork& work, KeyStep step) {
-    if constexpr (Shared::kStagesBias) {
-      if (!step.Is(KeyStep::kStaged)) return;
-      shared_.bias[Warp()].Fetch(work.sequence, shared_.row_options[Warp()], step.key);
+  __device__ __forceinline__ void AwaitValues(Registers& r) {
+    AwaitProduct<0>(r.out);
+    block_.v_ring.Release(value_tile_++, arguments_.paired);
+  }
+
+  __device__ __forceinline__ void ApplyOptions(const TileWork& work, KeyStep step,
+                                               Fragment<kKeys>& scores) {
+    constexpr uint32_t kBias = KeyStep::kStagedValues | KeyStep::kBiased | KeyStep::kFetchesNext;
+    if (Block::kStagesMask && step.flags == kBias)
+      return Apply(work, {step.key, kBias}, scores, KeyStep::kStagedValues);
+    Apply(work, step, scores, Uniform(static_cast<int>(work.step_flags)));
+  }
+
+  // `staged` says what the tile's mask is, for fetching more of it.
+  __device__ __forceinline__ void Apply(const TileWork& work, KeyStep step, Fragment<kKeys>& scores,
+                                        uint32_t staged) {
+    ScoreOptions<kKeys> options(work, block_.row_options[Warp()], FirstRow(), step);
+    if (step.Is(KeyStep::kFetchesOwn)) FetchMask(work, step.flags, step.key);
+    if (!Block::kStagesMask || !step.Is(KeyStep::kStagedValues)) {
+      options.template Alter<kDType>(scores);
+    } else if constexpr (Block::kStagesMask) {
+      block_.masks[Warp()].ScaleAndAdd(scores, work.sequence.scale);
+    }
+    options.FindVisible();
+    if constexpr (Block::kStagesMask) {
+      if (step.Is(KeyStep::kStagedBits)) block_.masks[Warp()].HideIn(options);
+    }
+    if (step.Is(KeyStep::kFetchesNext)) FetchMask(work, staged, step.key + kKeys);
+    options.Hide(scores);
+  }
+
+  __device__ __forceinline__ void FetchMask(const TileWork& work, uint32_t flags, int key) {
+    if constexpr (Block::kStagesMask) {
+      // The last fetch may have gone unused.
+      AwaitCopies<0>();
+      const RowOptions* rows = block_.row_options[Warp()];
+      auto& mask = block_.masks[Warp()];
+      if ((flags & KeyStep::kStagedBits) != 0) mask.FetchBits(work.sequence, rows, key);
+      if ((flags & KeyStep::kStagedValues) != 0) mask.FetchValues(work.sequence, rows, key);
     }
   }
 
-  __device__ __forceinline__ bool AddStagedBias(const TileWork& work, KeyStep step,
-                                                Fragment<kKeys>& scores) {
-    if (!Shared::kStagesBias || !step.Is(KeyStep::kStaged)) return false;
-    if constexpr (Shared::kStagesBias) {
-      shared_.bias[Warp()].ScaleAndAdd(scores, work.sequence.scale);
-    }
-    return true;
-  }
-
-  // In the current tile of values. Each warpgroup writes the same zeros, so none waits for another.
+  // In the values just weighed. Each warpgroup writes the same zeros, so none waits for another.
   __device__ __forceinline__ void ZeroPadding(const TileWork& work, int first_key) {
     const int row = (Warp() * kWarpSize + Lane()) & (kWarpgroupSize - 1);
     const bool padding = row < kKeys && IsPadding(work.sequence, first_key + row);
-    shared_.v_ring.Await(key_tile_);
-    if (padding) shared_.v[shared_.v_ring.Stage(key_tile_)].ZeroRow(row);
+    block_.v_ring.Await(value_tile_);
+    if (padding) block_.v[block_.v_ring.Stage(value_tile_)].ZeroRow(row);
     FenceSharedWrites();
     SyncNamed(kGroupBarrier + group_, kWarpgroupSize);
   }
 
-  __device__ __forceinline__ void PrepareRowOptions(const TileWork& work) {
-    const RowOptions options =
-        RowOptions::For(work, FirstRow() + Lane() % 16, batch_.shape.q_heads);
-    shared_.row_options[Warp()][Lane() % 16] = options;
-    __syncwarp();
+  __device__ __forceinline__ void Store(uint32_t item, Registers& r) {
+    const TileWork& work = block_.Work(item);
+    const int first_row = FirstRow();
+    if constexpr (Block::kStagesOut) {
+      Barrier& written = block_.out_ring.Reserve(item);
+      if (work.sequence.split_keys != 0) [[unlikely]] {
+        StoreParts<kDType>(batch_.shape, work, first_row, 0, r.softmax, r.out);
+      } else {
+        float scales[2];
+        FinishRows(batch_, work, first_row, 0, r.softmax, scales);
+        // A row that saw no key is zero, whatever the values that it gave no weight.
+        if (__any_sync(kAllLanes, scales[0] == 0 || scales[1] == 0)) [[unlikely]] {
+          r.out.ForEach(
+              [&](float& sum, int half, int /*i*/) { sum = scales[half] == 0 ? 0 : sum; });
+        }
+        r.out.ForEach([&](float& sum, int half, int /*i*/) { sum *= scales[half]; });
+        PackedFragment<kDType, kColumns> packed;
+        packed.Pack(r.out);
+        StoreFragment(packed, block_.out, first_row, 0, FreshLane());
+        FenceSharedWrites();
+      }
+      written.ArriveAsWarp();
+    } else {
+      StoreRows<kDType>(batch_, work, first_row, FirstColumn(), r.softmax, r.out);
+    }
+    block_.work_ring.Release(item);
+  }
+
+  // Keeps the rings and turns moving through a tile that has no rows for this warpgroup.
+  __device__ __forceinline__ void SkipTile() {
+    block_.q_ring.Await(item_);
+    block_.q_ring.Release(item_);
+    for (bool last = false; !last; ++key_tile_) {
+      block_.k_ring.Await(key_tile_);
+      last = __any_sync(kAllLanes, block_.steps[block_.k_ring.Stage(key_tile_)].Is(KeyStep::kLast));
+      TakeTurn();
+      PassTurn();
+      block_.k_ring.Release(key_tile_, arguments_.paired);
+      block_.v_ring.Await(key_tile_);
+      block_.v_ring.Release(value_tile_++, arguments_.paired);
+    }
+    if constexpr (Block::kStagesOut) block_.out_ring.Reserve(item_).ArriveAsWarp();
+    block_.work_ring.Release(item_++);
+  }
+
+  // Returns the tile's rows.
+  __device__ __forceinline__ int AwaitWork() {
+    block_.work_ring.Await(item_);
+    return Uniform(block_.Work(item_).rows);
+  }
+  __device__ bool HasRows(int rows) const {
+    return rows > (kRowGroups == 1 ? 0 : group_ * kWarpgroupRows);
   }
 
   // Among the math warps.
@@ -358,95 +290,133 @@ class MathGroup {
     return 16 * (kSizes.column_groups() == 1 ? Warp() : Warp() & 3);
   }
   __device__ int FirstRowOfGroup() const {
-    // A constant would have ptxas keep a descriptor in registers for each 16 of Q's 576 columns.
-    if (kSizes.column_groups() > 1) return Warp() / 8 * kWarpgroupRows;
+    // A constant would have ptxas keep a descriptor in registers for each 16 of Q's columns.
+    if (kSizes.key_size > 128) return Warp() / (4 * kSizes.column_groups()) * kWarpgroupRows;
     return kRowGroups == 1 ? 0 : group_ * kWarpgroupRows;
   }
   __device__ int FirstColumn() const { return kSizes.column_groups() == 1 ? 0 : group_ * kColumns; }
 
   __device__ void TakeTurn() {
-    if (kTakesTurns) SyncNamed(kTurnBarrier + group_, 2 * kWarpgroupSize);
+    if (kGroups > 1) SyncNamed(kTurnBarrier + group_, 2 * kWarpgroupSize);
   }
   __device__ void PassTurn() {
-    if (!kTakesTurns) return;
+    if (kGroups == 1) return;
     ArriveNamed(kTurnBarrier + (group_ + 1 == kGroups ? 0 : group_ + 1), 2 * kWarpgroupSize);
   }
 
+  const HopperArguments& arguments_;
   const AttentionBatch& batch_;
-  Shared& shared_;
+  Block& block_;
   int group_;
-  // Positions in the rings: work and Q, then K and V.
+  // Positions in the rings: of the work, of the keys whose scores come next, and of the values.
   uint32_t item_ = 0;
   uint32_t key_tile_ = 0;
+  uint32_t value_tile_ = 0;
 };
 
 template <DType kDType, typename Entry>
-__global__ void __launch_bounds__((Tiles<kDType, Entry::kSizes>::kThreads), Entry::kSizes.blocks)
-    HopperAttention(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__((HopperBlock<kDType, Entry::kSizes>::kThreads),
+                                  Entry::kSizes.blocks)
+    HopperAttention(const __grid_constant__ HopperArguments arguments) {
   constexpr TileSizes kSizes = Entry::kSizes;
-  using Shared = Tiles<kDType, kSizes>;
+  using Block = HopperBlock<kDType, kSizes>;
   extern __shared__ __align__(kSwizzleBytes) std::byte memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
-  if (threadIdx.x == 0) {
-    constexpr int kMathWarps = Shared::kMathWarps;
-    shared.work_ring.Init(kMathWarps);
-    shared.q_ring.Init(kMathWarps);
-    shared.k_ring.Init(kMathWarps);
-    shared.v_ring.Init(kMathWarps);
-    shared.next_wanted.Init(1);
+  Block& block = *reinterpret_cast<Block*>(memory);
+  const int thread = static_cast<int>(threadIdx.x);
+  const int warp = Uniform(thread / kWarpSize);
+  if (thread == 0) {
+    PrefetchToL2(arguments.batch.tiles + Worker(arguments));
+    constexpr int kMathWarps = Block::kMathWarps;
+    block.work_ring.Init(kMathWarps + (Block::kStagesOut ? 1 : 0));
+    block.q_ring.Init(kMathWarps);
+    block.k_ring.Init(arguments.paired ? 2 * kMathWarps : kMathWarps);
+    block.v_ring.Init(arguments.paired ? 2 * kMathWarps : kMathWarps);
+    block.out_ring.Init(1, kMathWarps);
+    block.next_wanted.Init(1);
+    block.claim_passed.Init(1);
+    FenceBarrierInit();
+  }
+  // No load reaches these rows. What they held is never stored, but could slow their warp down.
+  if (thread >= arguments.block_queries * arguments.tile.heads && thread < kSizes.rows) {
+    for (auto& q : block.q) q.ZeroRow(thread);
     FenceSharedWrites();
+  }
+  if (arguments.paired) {
+    ArriveInCluster(false);
+    WaitForCluster();
   }
   AwaitPreviousKernel();
   __syncthreads();
 
-  const int warp = Uniform(static_cast<int>(threadIdx.x / kWarpSize));
   if (warp < 4) {
-    GiveUpRegisters<Shared::kProducerRegisters>();
-    if (warp == 0 && ElectOne()) Producer<kDType, kSizes>(arguments, shared).Run();
-    if (warp == 1 && ElectOne()) PlanTiles(arguments, shared);
+    GiveUpRegisters<Block::kProducerRegisters>();
+    if (warp == 0 && ElectOne()) PlanTiles(arguments, block);
+    if (warp == 1 && ElectOne()) LoadKeys(arguments, block);
+    if (warp == 2 && ElectOne()) LoadQueriesAndValues(arguments, block);
+    if (warp == 3 && arguments.prefetches && ElectOne()) PrefetchInputs(arguments.batch);
+    if constexpr (Block::kStagesOut) {
+      if (warp == 3) StoreTiles(arguments, block);
+    }
   } else {
-    ClaimRegisters<Shared::kMathRegisters>();
-    MathGroup<kDType, kSizes>(arguments.batch, shared, warp / 4 - 1).Run();
+    ClaimRegisters<Block::kMathRegisters>();
+    MathGroup<kDType, kSizes>(arguments, block, warp / 4 - 1).Run();
+    // Until here, the other block may arrive on this one's barriers.
+    if (arguments.paired) {
+      ArriveInCluster(false);
+      WaitForCluster();
+    }
   }
 }
 
-template <DType kDType, typename Entry>
-cudaError_t Launch(const AttentionBatch& batch, int blocks, cudaStream_t stream) {
-  constexpr TileSizes kSizes = Entry::kSizes;
-  using Shared = Tiles<kDType, kSizes>;
-  const AttentionShape& shape = batch.shape;
-  Arguments arguments = {.batch = batch, .tile = PackHeads(shape, kSizes.rows)};
-  const HeadTensor q = {batch.q, batch.q_rows, shape.q_heads, shape.key_size, shape.key_pitch()};
-  static_assert(kSizes.blocks * (sizeof(Shared) + 1024) <= kMaxSharedBytes + 1024);
+// What memory delivers while a block starts.
+constexpr int64_t kMaxPrefetchedBytes = 8 << 20;
 
+template <DType kDType, typename Entry>
+cudaError_t Launch(const AttentionBatch& batch, TileShape tile, int workers, bool paired,
+                   cudaStream_t stream) {
+  constexpr TileSizes kSizes = Entry::kSizes;
+  using Block = HopperBlock<kDType, kSizes>;
+  static_assert(kSizes.blocks * (sizeof(Block) + 1024) <= kMaxSharedBytes + 1024);
+  const AttentionShape& shape = batch.shape;
+  const int blocks = paired ? 2 : 1;
+  HopperArguments arguments = {
+      .batch = batch, .tile = tile, .block_queries = tile.queries / blocks, .paired = paired};
+  const HeadTensor q = {batch.q, batch.q_rows, shape.q_heads, shape.key_size, shape.key_pitch()};
+  const HeadTensor out = {batch.out, batch.q_rows, shape.q_heads, shape.value_pitch(),
+                          shape.value_pitch()};
   for (const cudaError_t error :
-       {MakeTensorMap(q, arguments.tile.queries, arguments.tile.heads, arguments.q),
-        arguments.k.Init(batch.kv.keys, batch, q, Shared::kKeys),
-        arguments.v.Init(batch.kv.values, batch, q, Shared::kKeys)}) {
+       {MakeClippedMap(q, arguments.block_queries, tile.heads, arguments.q),
+        MakeClippedMap(out, arguments.block_queries, tile.heads, arguments.out),
+        arguments.k.Init(batch.kv.keys, batch, q, Block::kKeys, paired),
+        arguments.v.Init(batch.kv.values, batch, q, Block::kKeys, paired)}) {
     if (error != cudaSuccess) return error;
   }
-  const int tail = batch.tile_count % blocks;
-  const bool cuts =
-      tail * Shared::kRowGroups <= blocks && kWarpgroupRows % arguments.tile.heads == 0;
+  const int tail = batch.tile_count % workers;
+  const bool cuts = tail * Block::kRowGroups <= workers && kWarpgroupRows % tile.heads == 0;
   arguments.whole_tiles = batch.tile_count - (cuts ? tail : 0);
-  arguments.claims = arguments.whole_tiles + (cuts ? tail * Shared::kRowGroups : 0);
+  arguments.claims = arguments.whole_tiles + (cuts ? tail * Block::kRowGroups : 0);
+  const int64_t input_bytes =
+      ByteCount(kDType, int64_t{batch.q_rows} * shape.q_heads * shape.key_pitch()) +
+      int64_t{batch.kv_rows} * shape.kv_heads * shape.page().token_bytes();
+  arguments.prefetches = input_bytes <= kMaxPrefetchedBytes;
   return LaunchDependent(HopperAttention<kDType, Entry>,
-                         std::min<uint32_t>(blocks, arguments.claims), Shared::kThreads,
-                         sizeof(Shared), stream, arguments);
+                         blocks * std::min<uint32_t>(workers, arguments.claims), Block::kThreads,
+                         sizeof(Block), stream, arguments, blocks);
 }
 
 }  // namespace
 
-cudaError_t LaunchHopperAttention(const AttentionBatch& batch, int blocks, cudaStream_t stream) {
+cudaError_t LaunchHopperAttention(const AttentionBatch& batch, TileShape tile, int workers,
+                                  bool paired, cudaStream_t stream) {
   return WithSizes<kHopperSizes>(batch.shape, [&]<DType kDType, typename Entry> {
-    return Launch<kDType, Entry>(batch, blocks, stream);
+    return Launch<kDType, Entry>(batch, tile, workers, paired, stream);
   });
 }
 
-cudaError_t LaunchShortHopperAttention(const AttentionBatch& batch, int blocks,
+cudaError_t LaunchShortHopperAttention(const AttentionBatch& batch, TileShape tile, int workers,
                                        cudaStream_t stream) {
   return WithSizes<kShortHopperSizes>(batch.shape, [&]<DType kDType, typename Entry> {
-    return Launch<kDType, Entry>(batch, blocks, stream);
+    return Launch<kDType, Entry>(batch, tile, workers, false, stream);
   });
 }
 

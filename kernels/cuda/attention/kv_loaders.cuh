@@ -1,12 +1,14 @@
 // How the attention kernels read a KvView, with one loader for each way of loading. The first two
-// feed the tensor cores, so they take only q's own 16-bit dtype.
+// feed the tensor cores, so they take only q's own dtype, and TMA only one of 16 bits.
 #ifndef ATTND_KERNELS_CUDA_ATTENTION_KV_LOADERS_CUH_
 #define ATTND_KERNELS_CUDA_ATTENTION_KV_LOADERS_CUH_
 
 #include <cmath>
 #include <cstdint>
+#include <numeric>
 
 #include "kernels/attention.h"
+#include "kernels/cuda/cluster.cuh"
 #include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/hopper/shared_tile.cuh"
 
@@ -22,53 +24,92 @@ __device__ __forceinline__ bool IsPadding(const AttentionSequence& sequence, int
   return mask.IsBool() ? !mask.Bit(index) : LoadOne(mask.dtype, mask.data, index) == -INFINITY;
 }
 
-// TMA, into SharedTiles of `keys` rows. It is set up on the host, among a kernel's arguments.
+// TMA, into SharedTiles of `keys` rows. It is set up on the host, among a kernel's arguments. The
+// two blocks of a pair each load half of a tile, for both.
 class TmaLoader {
  public:
+  // Where a tile lies. Finding that may wait for a page table, so it is done before a buffer is
+  // free.
+  struct Source {
+    bool paged;
+    int32_t row;
+    // Up to the end of the sequence.
+    int32_t keys;
+    // For its first rows, and for those past the end of a page.
+    int32_t heads[2];
+  };
+
   // A tensor map cannot be empty. With no rows, `q` stands in, and all that is loaded is padding.
-  cudaError_t Init(const KvView& view, const AttentionBatch& batch, const HeadTensor& q, int keys) {
+  cudaError_t Init(const KvView& view, const AttentionBatch& batch, const HeadTensor& q, int keys,
+                   bool paired) {
     const HeadTensor rows = {view.rows, batch.kv_rows, view.heads, view.size, view.head_bytes / 2};
     head_units_ = static_cast<int32_t>(view.head_bytes * int64_t{kPageTokens} / kPoolUnit);
-    const cudaError_t error = MakeTensorMap(batch.kv_rows == 0 ? q : rows, keys, 1, rows_);
+    row_box_ = paired ? keys / 2 : keys;
+    // No page boundary may cut a box.
+    page_box_ = std::gcd(keys, kPageTokens);
+    const cudaError_t error = MakeClippedMap(batch.kv_rows == 0 ? q : rows, row_box_, 1, rows_);
     if (error != cudaSuccess || view.pages == nullptr) return error;
-    return MakePageMap(view, batch.pool_bytes, PageBox(keys), pages_);
+    return MakePageMap(view, batch.pool_bytes, page_box_, pages_);
   }
 
-  // Called by one thread. Keys that are IsPadding come as they are, or as zeros.
-  template <int kKeys, int kColumns>
-  __device__ __forceinline__ void Load(SharedTile<kKeys, kColumns>& tile,
-                                       const AttentionSequence& sequence, int kv_head, int key,
-                                       Barrier& arrival) const {
-    if (sequence.pages == nullptr) return tile.Load(rows_, sequence.kv_row + key, kv_head, arrival);
-    arrival.ArriveExpecting(sizeof(tile));
-#pragma unroll 1
-    for (int row = 0; row < kKeys; row += PageBox(kKeys)) {
-      const int32_t page = sequence.PageOf(key + row);
+  __device__ void PrefetchMaps(const AttentionBatch& batch) const {
+    PrefetchTensorMap(batch.pool_bytes == 0 ? rows_ : pages_);
+  }
+
+  template <int kKeys>
+  __device__ __forceinline__ Source Find(const AttentionSequence& sequence, int kv_head,
+                                         int key) const {
+    static_assert(kKeys - (kKeys & -kKeys) <= kPageTokens, "a tile lies in at most two pages");
+    if (sequence.pages == nullptr)
+      return {false, sequence.kv_row + key, sequence.kv_len - key, {kv_head, kv_head}};
+    const auto head_at = [&](int position) {
+      const int32_t page = sequence.PageOf(position);
       // kNoPage lies outside the map, and so reads as zeros.
-      tile.LoadRows(row, pages_, (key + row) & (kPageTokens - 1),
-                    page == kNoPage ? kNoPage : page + kv_head * head_units_, arrival);
+      return page == kNoPage ? kNoPage : page + kv_head * head_units_;
+    };
+    const int row = key & (kPageTokens - 1);
+    return {true,
+            row,
+            sequence.kv_len - key,
+            {head_at(key), kKeys > kPageTokens ? head_at(key - row + kPageTokens) : 0}};
+  }
+
+  // Called by one thread. Keys past the sequence's end come as zeros. Others that are IsPadding may
+  // not.
+  template <int kKeys, int kColumns>
+  __device__ __forceinline__ void Load(SharedTile<kKeys, kColumns>& tile, const Source& source,
+                                       bool paired, Barrier& arrival) const {
+    arrival.ArriveExpecting(sizeof(tile));
+    const int box = source.paged ? page_box_ : row_box_;
+#pragma unroll 1
+    for (int first = paired ? ClusterRank() * box : 0; first < kKeys;
+         first += paired ? 2 * box : box) {
+      const int row = source.row + first;
+      const bool next_page = source.paged && row >= kPageTokens;
+      tile.LoadRows(first, source.paged ? pages_ : rows_,
+                    {next_page ? source.heads[1] : source.heads[0],
+                     next_page ? row - kPageTokens : row, min(max(source.keys - first, 0), box)},
+                    arrival, paired);
     }
   }
 
  private:
-  // Paged keys come in boxes that no page boundary cuts: gcd(keys, kPageTokens) rows.
-  ATTND_HOST_DEVICE static constexpr int PageBox(int keys) {
-    return keys % kPageTokens == 0 ? kPageTokens : keys & -keys;
-  }
-
   CUtensorMap rows_;
   CUtensorMap pages_;
   int32_t head_units_;
+  int32_t row_box_;
+  int32_t page_box_;
 };
 
 // cp.async, by kThreads threads, into a WarpTile. Rows that are not `live(row)` become zeros.
-template <int kThreads>
+template <DType kDType, int kThreads>
 __device__ __forceinline__ void LoadAsync(auto& tile, unsigned thread, const KvView& view,
                                           HeadRows rows, int first_column, auto live) {
+  constexpr int kBytes = BitsPerElement(kDType) / 8;
   // A thread shares each of its rows with 7 neighbours.
   const auto stride = static_cast<uint32_t>(rows.stride);
-  const std::byte* next = rows.first + 2 * first_column + uint64_t{thread / 8} * stride;
-  tile.template Load<kThreads>(thread, 2 * (view.size - first_column), live, [&](int /*row*/) {
+  const std::byte* next = rows.first + kBytes * first_column + uint64_t{thread / 8} * stride;
+  tile.template Load<kThreads>(thread, kBytes * (view.size - first_column), live, [&](int /*row*/) {
     const std::byte* row = next;
     next += uint64_t{stride} * (kThreads / 8);
     return row;

@@ -13,20 +13,33 @@
 namespace attnd::cuda {
 
 // A tile's rows are (query, head) pairs, heads innermost. Heads that share keys go in one tile, so
-// that a short sequence fills more of it and a causal one wastes less at the diagonal.
+// that few queries read them once, and causal ones waste less at the diagonal. With a group such as
+// 7, that is worth leaving up to an eighth of the rows empty.
 inline TileShape PackHeads(const AttentionShape& shape, int32_t rows) {
-  const int32_t heads = std::gcd(shape.group_size(), rows);
+  int32_t heads = std::min(shape.group_size(), rows);
+  while (shape.group_size() % heads != 0 || rows % heads > rows / 8) --heads;
   return {.queries = rows / heads, .heads = heads};
+}
+
+// For two blocks of `rows` each. They have many queries, so they leave no row empty.
+inline TileShape PackHeadsInPair(const AttentionShape& shape, int32_t rows) {
+  const int32_t heads = std::gcd(shape.group_size(), rows);
+  return {.queries = 2 * rows / heads, .heads = heads};
 }
 
 // AttentionPhase::kClassify, for a kernel whose tiles have `keys` keys.
 cudaError_t LaunchClassifyMasks(const AttentionBatch& batch, TileShape tile, int32_t keys,
                                 cudaStream_t stream);
 
-// Each of these takes the shapes of its table in tile_sizes.h. In the first two, `blocks` stay
-// resident and share the tiles.
-cudaError_t LaunchHopperAttention(const AttentionBatch& batch, int blocks, cudaStream_t stream);
-cudaError_t LaunchShortHopperAttention(const AttentionBatch& batch, int blocks,
+// AttentionPhase::kBound, likewise. A `dependent` launch needs sm_90.
+cudaError_t LaunchBoundInputs(const AttentionBatch& batch, TileShape tile, int32_t keys,
+                              bool dependent, cudaStream_t stream);
+
+// Each of these takes the shapes of its table in tile_sizes.h. In the first two, `workers` blocks
+// or pairs of blocks stay resident and share the tiles.
+cudaError_t LaunchHopperAttention(const AttentionBatch& batch, TileShape tile, int workers,
+                                  bool paired, cudaStream_t stream);
+cudaError_t LaunchShortHopperAttention(const AttentionBatch& batch, TileShape tile, int workers,
                                        cudaStream_t stream);
 cudaError_t LaunchAmpereAttention(const AttentionBatch& batch, cudaStream_t stream);
 
@@ -38,6 +51,8 @@ cudaError_t LaunchGeneralAttention(const AttentionBatch& batch, cudaStream_t str
 
 // One tensor-core instruction's rows. They take as much of a group as they can, whatever its size.
 inline constexpr int32_t kDecodeTileRows = 16;
+// That share a multiprocessor of an H100.
+inline constexpr int32_t kDecodeBlocks = 3;
 inline TileShape DecodeTile(const AttentionShape& shape) {
   int32_t heads = std::min(shape.group_size(), kDecodeTileRows);
   while (shape.group_size() % heads != 0) --heads;
@@ -46,7 +61,7 @@ inline TileShape DecodeTile(const AttentionShape& shape) {
 
 cudaError_t LaunchDecodeAttention(const AttentionBatch& batch, cudaStream_t stream);
 
-// AttentionPhase::kMerge, for any of them. A `dependent` launch needs sm_90.
+// AttentionPhase::kMerge, for any of them.
 cudaError_t LaunchMergeSplits(const AttentionBatch& batch, bool dependent, cudaStream_t stream);
 
 }  // namespace attnd::cuda

@@ -14,51 +14,102 @@ class OnlineSoftmax {
  public:
   __device__ explicit OnlineSoftmax(float unit = 1) : log2_unit_(unit * kLog2E) {}
 
-  // Turns scores into weights. If `biased`, they may differ by little though they are huge.
-  template <int kKeys>
-  __device__ __forceinline__ void Weigh(Fragment<kKeys>& scores, bool biased) {
-    FindMax(scores, biased);
-    if (biased && __any_sync(kAllLanes, HasHugeMax())) SubtractHugeMax(scores);
-    Exponentiate(scores, biased);
+  // Turns scores into weights, and brings the weighted sum of earlier tiles to their scale.
+  //
+  // A maximum seldom moves, so this first weighs the scores without looking for one. If the weights
+  // add up to less than any one that would move it, they are right. Otherwise it starts again. The
+  // bits are the same either way, so a row's do not depend on the other rows of its warp.
+  template <DType kDType, int kKeys, int kColumns>
+  __device__ __forceinline__ void Weigh(Fragment<kKeys>& scores,
+                                        PackedFragment<kDType, kKeys>& weights,
+                                        Fragment<kColumns>& out) {
+    bool sure = false;
+#pragma unroll 1
+    do {
+      sure = !settled_;
+      if (sure) {
+        FindMax(scores);
+        Rescale(out);
+        settled_ = !__any_sync(kAllLanes, IsHuge(fmaxf(fabsf(max_[0]), fabsf(max_[1]))));
+        if (!settled_) SubtractHugeMax(scores);
+        SetExponents();
+      }
+    } while (!TryToWeigh<0>(scores, weights, [] {}, sure));
   }
 
-  // The three parts of that. Rescale may come between them.
+  // That first attempt alone, for a softmax that is settled. If it fails, Weigh must follow.
+  // `weights` are in use until `await_weights()` returns. kEarly of the new ones are worked out
+  // before that, in registers of their own.
+  template <int kEarly, DType kDType, int kKeys>
+  __device__ __forceinline__ bool TryToWeigh(const Fragment<kKeys>& scores,
+                                             PackedFragment<kDType, kKeys>& weights,
+                                             auto await_weights, bool sure = false) {
+    Fragment<kKeys> exact;
+    float sums[2] = {};
+    const auto weigh = [&](int begin, int end) {
+#pragma unroll
+      for (int i = begin; i < end; ++i) {
+        const int half = i / 2 % 2;
+        exact.values[i] = Weight(scores.values[i], half);
+        sums[half] = i == 2 * half ? exact.values[i] : sums[half] + exact.values[i];
+      }
+    };
+    weigh(0, kEarly);
+    const auto too_heavy = [&] {
+      return __any_sync(kAllLanes, !sure && fmaxf(sums[0], sums[1]) > kSafeWeight);
+    };
+    // Without this branch, ptxas would put those off until after the wait.
+    if (kEarly > 0 && too_heavy()) [[unlikely]] {
+      await_weights();
+      return settled_ = false;
+    }
+    await_weights();
+    weigh(kEarly, kKeys / 2);
+    weights.Pack(exact);
+    if (too_heavy()) [[unlikely]]
+      return settled_ = false;
+    sum_[0] += sums[0];
+    sum_[1] += sums[1];
+    return true;
+  }
+
+  __device__ bool settled() const { return settled_; }
+
+  // The same in parts, in place and with no guess. Rescale may come between them.
   template <int kKeys>
-  __device__ __forceinline__ void FindMax(Fragment<kKeys>& scores, bool biased) {
+  __device__ __forceinline__ void FindMax(Fragment<kKeys>& scores) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float tile_max = RowMax(scores, half);
       const float old_max = max_[half];
       const bool moves = (tile_max - old_max) * log2_unit_ > kSlack;
       if (moves) max_[half] = tile_max;
-      // Times a power of two the maximum is exact, and times the real unit its rounding error could
-      // overflow a weight. Scores so coarse cannot tell the two units apart. This needs no branch.
-      const bool coarse = !biased && fabsf(__fmul_rn(Base(half), log2_unit_)) > kCoarse;
-      unit_[half] =
-          coarse ? __uint_as_float(__float_as_uint(log2_unit_) & 0x7F800000U) : log2_unit_;
-      const float drop = biased && IsHuge(fmaxf(fabsf(old_max), fabsf(tile_max)))
+      const float drop = IsHuge(fmaxf(fabsf(old_max), fabsf(tile_max)))
                              ? (old_max - tile_max) * log2_unit_
-                             : __fmul_rn(old_max, unit_[half]) + Exponent(half);
-      shrink_[half] = moves ? FastExp2(drop) : 1;
-      sum_[half] *= shrink_[half];
+                             : Scaled(old_max) - Scaled(tile_max);
+      shrink_[half] = moves && old_max != -INFINITY ? FastExp2(drop) : 1;
+      sum_[half] = __fmul_rn(sum_[half], shrink_[half]);
     }
   }
 
   template <int kKeys>
   __device__ __forceinline__ void SubtractHugeMax(Fragment<kKeys>& scores) const {
-    const float huge[2] = {IsHuge(Base(0)) ? Base(0) : 0, IsHuge(Base(1)) ? Base(1) : 0};
+    const float huge[2] = {HugeMax(0), HugeMax(1)};
     scores.ForEach([&](float& score, int half, int /*i*/) { score -= huge[half]; });
   }
 
-  template <int kKeys>
-  __device__ __forceinline__ void Exponentiate(Fragment<kKeys>& scores, bool biased) {
-    float exponent[2] = {Exponent(0), Exponent(1)};
-    if (biased && IsHuge(Base(0))) exponent[0] = 0;
-    if (biased && IsHuge(Base(1))) exponent[1] = 0;
+  template <DType kDType, int kKeys>
+  __device__ __forceinline__ void Exponentiate(Fragment<kKeys>& scores) {
+    SetExponents();
+    // For float32's accuracy in long rows, a tile is summed on its own first.
+    constexpr bool kApart = kDType == DType::kFloat32;
+    float sums[2] = {kApart ? 0 : sum_[0], kApart ? 0 : sum_[1]};
     scores.ForEach([&](float& score, int half, int /*i*/) {
-      score = FastExp2(fmaf(score, unit_[half], exponent[half]));
-      sum_[half] += score;
+      score = Weight(score, half);
+      sums[half] += score;
     });
+#pragma unroll
+    for (int half = 0; half < 2; ++half) sum_[half] = kApart ? sum_[half] + sums[half] : sums[half];
   }
 
   // Brings the weighted sum of earlier tiles to the scale of the latest weights.
@@ -69,7 +120,7 @@ class OnlineSoftmax {
   }
 
   // Unless this holds, SubtractHugeMax changes nothing in this thread.
-  __device__ bool HasHugeMax() const { return IsHuge(fmaxf(fabsf(Base(0)), fabsf(Base(1)))); }
+  __device__ bool HasHugeMax() const { return HugeMax(0) != 0 || HugeMax(1) != 0; }
 
   // The score, in units, that has weight 1, and the sum of the row's weights.
   __device__ float max(int half) const { return max_[half]; }
@@ -78,9 +129,9 @@ class OnlineSoftmax {
  private:
   // A row keeps its maximum until a score would weigh over 2^kSlack, which float16 still holds.
   // So most tiles have nothing to rescale.
-  static constexpr float kSlack = 6;
-  // Past this, neighbouring floats differ 256-fold in weight.
-  static constexpr float kCoarse = 0x1p26F;
+  static constexpr int kSlack = 12;
+  // Under that, whatever the rounding.
+  static constexpr float kSafeWeight = 0.99F * (1 << kSlack);
 
   template <int kKeys>
   __device__ __forceinline__ static float RowMax(Fragment<kKeys>& scores, int half) {
@@ -94,20 +145,34 @@ class OnlineSoftmax {
     return MaxOverLanes<4>(fmaxf(even, odd));
   }
 
-  // Such a maximum is subtracted before the scaling, at the cost of an instruction for each score.
-  __device__ bool IsHuge(float max) const { return fabsf(max) * log2_unit_ > 256; }
-
-  // While a row has seen no key, subtracting its maximum would give NaN.
-  __device__ float Base(int half) const { return max_[half] == -INFINITY ? 0 : max_[half]; }
   // The product is rounded on its own, so that every tile subtracts the very same number.
-  __device__ float Exponent(int half) const { return -__fmul_rn(Base(half), unit_[half]); }
+  __device__ float Scaled(float max) const { return __fmul_rn(max, log2_unit_); }
+  __device__ __forceinline__ void SetExponents() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      exponent_[half] = IsHuge(max_[half]) ? 0 : -Scaled(max_[half]);
+  }
+
+  __device__ float Weight(float score, int half) const {
+    return FastExp2(fmaf(score, log2_unit_, exponent_[half]));
+  }
+
+  // Scaling such a maximum would round it too coarsely. It is subtracted before the scaling, at the
+  // cost of an instruction for each score.
+  __device__ bool IsHuge(float max) const { return fabsf(max) * log2_unit_ > 1024; }
+  // While a row has seen no key, subtracting its maximum would give NaN.
+  __device__ float HugeMax(int half) const {
+    return IsHuge(max_[half]) && max_[half] != -INFINITY ? max_[half] : 0;
+  }
 
   float log2_unit_;
-  // What each row's latest weights were scaled by.
-  float unit_[2] = {0, 0};
   float max_[2] = {-INFINITY, -INFINITY};
+  // Minus the scaled maximum, or 0 if that is huge.
+  float exponent_[2] = {0, 0};
   float sum_[2] = {0, 0};
   float shrink_[2] = {1, 1};
+  // Whether every row of the warp has a maximum, and none is huge.
+  bool settled_ = false;
 };
 
 }  // namespace attnd::cuda

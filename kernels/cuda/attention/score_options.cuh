@@ -38,11 +38,23 @@ class ScoreOptions {
     }
   }
 
-  // Leaves the scores in multiples of work.unit.
+  // After FindVisible, for a row of a bool mask that the caller has read.
+  template <int kWords>
+  __device__ __forceinline__ void AddMaskBits(int half, const uint32_t (&words)[kWords]) {
+    uint32_t bits = 0;
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) bits |= OwnBits(words[word]) << 8 * word;
+    visible_[half] &= bits;
+  }
+
+  // Leaves the scores in multiples of work.unit, and accurate enough for a result in kDType.
+  template <DType kDType>
   __device__ __forceinline__ void Alter(Scores& scores) const {
     if (step_.Is(KeyStep::kCapped)) {
       const float factor = sequence().scale / sequence().softcap;
-      scores.ForEach([&](float& score, int, int) { score = FastTanh(score * factor); });
+      scores.ForEach([&](float& score, int, int) {
+        score = kDType == DType::kFloat32 ? tanhf(score * factor) : FastTanh(score * factor);
+      });
     }
     if (step_.Is(KeyStep::kBiased)) {
       const float unit = work_.UnbiasedUnit();
@@ -53,7 +65,7 @@ class ScoreOptions {
   }
 
   __device__ __forceinline__ void Hide(Scores& scores) const {
-    if (!step_.Is(KeyStep::kEdge | KeyStep::kMaskBits)) return;
+    if (!step_.Is(KeyStep::kEdge | KeyStep::kMaskBits | KeyStep::kStagedBits)) return;
     scores.ForEach([&](float& score, int half, int i) {
       if ((visible_[half] & 1U << i) == 0) score = -INFINITY;
     });

@@ -21,26 +21,31 @@ struct TileSizes {
   int32_t keys;
   // That share a multiprocessor of an H100.
   int32_t blocks = 1;
+  // Whether it is for float32, or else for the 16-bit dtypes.
+  bool floats = false;
 
-  // A thread has registers for 256 columns of its rows. Past that, two threads work out the same
-  // scores and take half of the columns each.
-  ATTND_HOST_DEVICE constexpr int32_t column_groups() const { return value_size > 256 ? 2 : 1; }
-  // The decode kernel does not take such heads, so these kernels split their keys instead.
-  ATTND_HOST_DEVICE constexpr bool splits() const { return key_size > 256; }
+  // A thread has registers for 256 columns of its rows, or 128 in float32. Past that, two threads
+  // work out the same scores and take half of the columns each.
+  ATTND_HOST_DEVICE constexpr int32_t column_groups() const {
+    return value_size > (floats ? 128 : 256) ? 2 : 1;
+  }
 };
 
-// S, P and O must fit in a thread's registers together, and the rings in 227 KB. At head size 64
-// the softmax takes as long as the products, so a third warpgroup is needed to hide it.
-inline constexpr std::array<TileSizes, 6> kHopperSizes = {{{64, 64, 192, 128},
-                                                           {96, 96, 128, 128},
-                                                           {128, 128, 128, 128},
-                                                           {192, 128, 128, 128},
-                                                           {256, 256, 128, 80},
-                                                           {576, 512, 64, 32}}};
+// S, P and O must fit in a thread's registers together, and the rings in 227 KB. Under head size
+// 128 the softmax takes about as long as the products, so a third warpgroup is needed to hide it.
+inline constexpr auto kHopperSizes = std::to_array<TileSizes>({{64, 64, 192, 128},
+                                                               {80, 80, 192, 96},
+                                                               {96, 96, 192, 96},
+                                                               {128, 128, 128, 128},
+                                                               {192, 128, 128, 128},
+                                                               {192, 192, 128, 96},
+                                                               {256, 256, 128, 80},
+                                                               {576, 512, 64, 32}});
 
-// For short sequences, which would leave most of those tiles empty. Each block has one warpgroup.
-inline constexpr std::array<TileSizes, 2> kShortHopperSizes = {
-    {{64, 64, 64, 64, 3}, {128, 128, 64, 64, 2}}};
+// For few queries or keys, which would leave most of those tiles empty. Each block has one
+// warpgroup.
+inline constexpr auto kShortHopperSizes =
+    std::to_array<TileSizes>({{64, 64, 64, 80, 3}, {128, 128, 64, 64, 2}});
 
 // Q and one tile each of K and V fit in the 99 KB of sm_86 and sm_89.
 inline constexpr std::array<TileSizes, 6> kAmpereSizes = {{{64, 64, 128, 64, 3},
@@ -50,26 +55,41 @@ inline constexpr std::array<TileSizes, 6> kAmpereSizes = {{{64, 64, 128, 64, 3},
                                                            {256, 256, 64, 64, 2},
                                                            {576, 512, 32, 16, 2}}};
 
+// The same for float32, whose weights take four times the registers.
+inline constexpr auto kFloatSizes = std::to_array<TileSizes>(
+    {{64, 64, 128, 32, 2, true}, {128, 128, 64, 32, 2, true}, {256, 256, 32, 32, 2, true}});
+
 // Whether the TMA and cp.async loaders take a shape's format.
 inline bool FeedsTensorCores(const AttentionShape& shape) {
   const DType dtype = shape.dtype;
-  return dtype != DType::kFloat32 && shape.format.key_dtype == dtype &&
-         shape.format.value_dtype == dtype;
+  return shape.format.key_dtype == dtype && shape.format.value_dtype == dtype;
 }
 
 // The entry for a shape, or null.
 inline const TileSizes* FindSizes(std::span<const TileSizes> table, const AttentionShape& shape) {
   if (!FeedsTensorCores(shape)) return nullptr;
   const auto found = std::ranges::find_if(table, [&](const TileSizes& sizes) {
-    return shape.key_size <= sizes.key_size && shape.value_size <= sizes.value_size;
+    return sizes.floats == (shape.dtype == DType::kFloat32) && shape.key_size <= sizes.key_size &&
+           shape.value_size <= sizes.value_size;
   });
   return found == table.end() ? nullptr : &*found;
 }
 
+inline const TileSizes* FindAmpereSizes(const AttentionShape& shape) {
+  return shape.dtype == DType::kFloat32 ? FindSizes(kFloatSizes, shape)
+                                        : FindSizes(kAmpereSizes, shape);
+}
+
+constexpr int32_t MaxDecodeSize(DType dtype) { return dtype == DType::kFloat32 ? 128 : 256; }
+inline bool DecodeTakes(const AttentionShape& shape) {
+  return FeedsTensorCores(shape) &&
+         std::max(shape.key_size, shape.value_size) <= MaxDecodeSize(shape.dtype);
+}
+
 // TileSizes as a type, since nvcc cannot make a kernel a template on a structure's value.
-template <int32_t... kFields>
+template <bool kFloats, int32_t... kFields>
 struct Compiled {
-  static constexpr TileSizes kSizes = {kFields...};
+  static constexpr TileSizes kSizes = {kFields..., kFloats};
 };
 
 // Returns `function.operator()<dtype, Compiled<...>>()` for a shape that the table has an entry
@@ -82,10 +102,14 @@ auto WithSizes(const AttentionShape& shape, auto function) {
     }
   }
   constexpr TileSizes kSizes = kTable[kIndex];
-  using Entry =
-      Compiled<kSizes.key_size, kSizes.value_size, kSizes.rows, kSizes.keys, kSizes.blocks>;
-  return shape.dtype == DType::kFloat16 ? function.template operator()<DType::kFloat16, Entry>()
-                                        : function.template operator()<DType::kBFloat16, Entry>();
+  using Entry = Compiled<kSizes.floats, kSizes.key_size, kSizes.value_size, kSizes.rows,
+                         kSizes.keys, kSizes.blocks>;
+  if constexpr (kSizes.floats) {
+    return function.template operator()<DType::kFloat32, Entry>();
+  } else {
+    return shape.dtype == DType::kFloat16 ? function.template operator()<DType::kFloat16, Entry>()
+                                          : function.template operator()<DType::kBFloat16, Entry>();
+  }
 }
 
 }  // namespace attnd::cuda

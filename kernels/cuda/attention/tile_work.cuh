@@ -16,19 +16,24 @@ namespace attnd::cuda {
 struct alignas(8) KeyStep {
   // A window or an end of the sequence hides some of its scores.
   static constexpr uint32_t kEdge = 1;
-  // A bool mask must be read; or an additive one, by ScoreOptions or by StagedBias.
+  // A bool mask must be read, or an additive one: by ScoreOptions, or else by StagedMask.
   static constexpr uint32_t kMaskBits = 2;
   static constexpr uint32_t kMaskValues = 4;
-  static constexpr uint32_t kStaged = 8;
-  static constexpr uint32_t kCapped = 16;
+  static constexpr uint32_t kStagedBits = 8;
+  static constexpr uint32_t kStagedValues = 16;
+  static constexpr uint32_t kStaged = kStagedBits | kStagedValues;
+  // StagedMask must fetch the keys that follow these; or these, which follow hidden ones.
+  static constexpr uint32_t kFetchesNext = 32;
+  static constexpr uint32_t kFetchesOwn = 64;
+  static constexpr uint32_t kCapped = 128;
   // Something may be added to the scores, which are then in their true units.
-  static constexpr uint32_t kBiased = 32;
+  static constexpr uint32_t kBiased = 256;
   // Some of its values may be IsPadding.
-  static constexpr uint32_t kPadded = 64;
+  static constexpr uint32_t kPadded = 512;
   // No step follows it, or none is listed yet.
-  static constexpr uint32_t kLast = 128;
+  static constexpr uint32_t kLast = 1024;
   // It stands for the step after the last.
-  static constexpr uint32_t kNone = 256;
+  static constexpr uint32_t kNone = 2048;
 
   int32_t key;
   uint32_t flags;
@@ -38,18 +43,19 @@ struct alignas(8) KeyStep {
 };
 
 struct TileWork {
-  static constexpr int32_t kMaxRows = 256;
+  static constexpr int32_t kMaxRows = 384;
 
   AttentionSequence sequence;
   // This tile's row of sequence.mask_classes, or null.
   const MaskClasses* classes;
   int32_t first_query;
   int32_t first_head;
+  int32_t kv_head;
   int32_t split;
-  // The heads in a tile, and 2^16 over that, rounded up.
+  // The heads in a tile, and 2^20 over that, rounded up.
   int32_t heads;
   int32_t inverse_heads;
-  // The rows that lie within the sequence. 0 says that no tiles are left.
+  // The rows that lie within the sequence.
   int32_t rows;
   // The key tiles to walk start at keys [first_key, end_key). There is at least one, so that a tile
   // whose rows see nothing needs no path of its own.
@@ -64,17 +70,21 @@ struct TileWork {
   float unit;
   // The flags of a KeyStep with no edge, unless `classes` says that the mask leaves it alone.
   uint32_t step_flags;
+  // All ones if faint tiles are skipped like hidden ones.
+  uint32_t skips_faint;
 
   // Fills in the rest once `sequence` is set.
   template <int kKeys>
-  __device__ void Plan(const AttentionTile& tile, const TileShape& shape) {
-    const int32_t queries = min(shape.queries, sequence.q_len - tile.first_query);
+  __device__ void Plan(const AttentionTile& tile, const TileShape& tile_shape,
+                       const AttentionShape& shape) {
+    const int32_t queries = min(tile_shape.queries, sequence.q_len - tile.first_query);
     const int32_t last_query = tile.first_query + queries - 1;
     first_query = tile.first_query;
     first_head = tile.first_head;
-    heads = shape.heads;
-    inverse_heads = CeilDiv(1 << 16, shape.heads);
-    rows = queries * shape.heads;
+    kv_head = tile.first_head / shape.group_size();
+    heads = tile_shape.heads;
+    inverse_heads = CeilDiv(1 << 20, tile_shape.heads);
+    rows = queries * tile_shape.heads;
 
     // A scale that is not positive would upset the maximum, so it is applied like a bias.
     const bool biased =
@@ -103,13 +113,12 @@ struct TileWork {
                  flag_if(sequence.mask.DependsOnColumnOnly(), KeyStep::kPadded);
     classes = sequence.mask_classes;
     if (classes != nullptr) {
-      classes += MaskGrid::Of(sequence, shape, kKeys).Start(shape, first_query, first_head);
+      classes +=
+          MaskGrid::Of(sequence, tile_shape, kKeys).Start(tile_shape, first_query, first_head);
+      skips_faint = FaintTilesWeighNothing(shape.key_size) ? ~0U : 0;
     }
-  }
 
-  // For a kernel that splits, after Plan.
-  __device__ void RestrictToSplit(int32_t tile_split) {
-    split = tile_split;
+    split = tile.split;
     if (sequence.split_keys == 0) return;
     const KeyRange keys = sequence.InSplit({0, sequence.kv_len}, split);
     first_key = first_key < keys.end ? max(first_key, keys.begin) : keys.begin;
@@ -117,12 +126,28 @@ struct TileWork {
   }
 
   // After Plan, keeps `count` rows from `first`, a multiple of `heads`. They still walk the whole
-  // tile's keys, so their bits are the same. `rows` is then not positive if there are none.
+  // tile's keys, so their bits are the same. There may be none.
   __device__ void RestrictToRows(int32_t first, int32_t count) {
-    const int32_t skipped = first * inverse_heads >> 16;
+    const int32_t skipped = first * inverse_heads >> 20;
     first_query += skipped;
     first_window = {first_window.begin + skipped, first_window.end + skipped};
-    rows = min(rows - first, count);
+    rows = min(max(rows - first, 0), count);
+  }
+
+  __device__ bool FaintTilesWeighNothing(int32_t key_size) const {
+    if (sequence.input_bounds == nullptr) return false;
+    const InputBounds bounds = *sequence.input_bounds;
+    const float max_score = __uint_as_float(bounds.q) * __uint_as_float(bounds.k) *
+                            static_cast<float>(key_size) * fabsf(sequence.scale);
+    // A score this far under another has weight 0. The third max_score allows for rounding.
+    constexpr float kUnderflow = 256;
+    return isfinite(__uint_as_float(bounds.v)) &&
+           __uint_as_float(bounds.highest_faint) + 3 * max_score + kUnderflow <
+               MaskClasses::kMinLoud;
+  }
+
+  __device__ uint32_t Walked(uint32_t word) const {
+    return classes[word].visible & ~(classes[word].faint & skips_faint);
   }
 
   // The first key tile from `key` that the mask does not hide whole, or one at or past end_key.
@@ -132,7 +157,7 @@ struct TileWork {
     while (key < end_key) {
       const uint32_t tile = static_cast<uint32_t>(key) / kKeys;
       const uint32_t bit = tile % MaskClasses::kTiles;
-      const uint32_t ahead = classes[tile / MaskClasses::kTiles].visible >> bit;
+      const uint32_t ahead = Walked(tile / MaskClasses::kTiles) >> bit;
       if (ahead != 0) return key + (__ffs(static_cast<int>(ahead)) - 1) * kKeys;
       key += static_cast<int32_t>(MaskClasses::kTiles - bit) * kKeys;
     }
@@ -144,7 +169,7 @@ struct TileWork {
     if (key >= end_key) return false;
     const uint32_t tile = static_cast<uint32_t>(key) / kKeys;
     return classes == nullptr ||
-           (classes[tile / MaskClasses::kTiles].visible >> tile % MaskClasses::kTiles & 1) != 0;
+           (Walked(tile / MaskClasses::kTiles) >> tile % MaskClasses::kTiles & 1) != 0;
   }
 
   template <int kKeys>
@@ -153,19 +178,23 @@ struct TileWork {
     return key < end_key ? key : first_key;
   }
 
-  // Its kLast is left for the caller to set.
+  // Whether the mask, if there is one, has to be read for a key tile.
   template <int kKeys>
+  __device__ __forceinline__ bool IsMasked(int32_t key) const {
+    const uint32_t tile = static_cast<uint32_t>(key) / kKeys;
+    return classes == nullptr ||
+           (classes[tile / MaskClasses::kTiles].masked >> tile % MaskClasses::kTiles & 1) != 0;
+  }
+
+  // Its kLast is left for the caller to set. With kZerosPastEnd, the loader sees to those keys.
+  template <int kKeys, bool kZerosPastEnd = false>
   __device__ __forceinline__ KeyStep StepAt(int32_t key) const {
     uint32_t flags = step_flags;
-    if (classes != nullptr) {
-      const uint32_t tile = static_cast<uint32_t>(key) / kKeys;
-      if ((classes[tile / MaskClasses::kTiles].masked >> tile % MaskClasses::kTiles & 1) == 0) {
-        flags &= KeyStep::kCapped | KeyStep::kBiased;
-      }
-    }
+    if (!IsMasked<kKeys>(key)) flags &= KeyStep::kCapped | KeyStep::kBiased;
     if (key < first_inner_key || key >= end_inner_key) {
       flags |= KeyStep::kEdge;
-      if (key < sequence.first_kept || key > sequence.kv_len - kKeys) flags |= KeyStep::kPadded;
+      if (key < sequence.first_kept || (!kZerosPastEnd && key > sequence.kv_len - kKeys))
+        flags |= KeyStep::kPadded;
     }
     return {key, flags};
   }
@@ -174,13 +203,14 @@ struct TileWork {
     return sequence.softcap != 0 ? sequence.softcap : sequence.scale;
   }
 
+  __device__ int32_t queries() const { return rows * inverse_heads >> 20; }
   // Rows past the sequence's end stand in for its last row, which keeps their reads in bounds.
   __device__ int32_t Query(int row) const { return first_query + QueriesBefore(row); }
   __device__ int32_t Head(int row) const {
     return first_head + min(row, rows - 1) - QueriesBefore(row) * heads;
   }
   __device__ int32_t QueriesBefore(int row) const {
-    return min(row, rows - 1) * inverse_heads >> 16;
+    return min(row, rows - 1) * inverse_heads >> 20;
   }
   // sequence.Window(Query(row)) in a few instructions, but if empty, it may end before it begins.
   __device__ KeyRange Window(int row) const {
@@ -189,17 +219,19 @@ struct TileWork {
             min(first_window.end + further, sequence.kv_len)};
   }
   __device__ AttentionTile RowAsTile(int row) const { return {0, Query(row), Head(row), split}; }
+  // In q, out and lse.
+  __device__ int64_t RowIndex(const AttentionBatch& batch, int row) const {
+    return int64_t{sequence.q_row + Query(row)} * batch.shape.q_heads + Head(row);
+  }
   // A row's head of q, when heads are `bytes` apart.
   __device__ const std::byte* QueryRow(const AttentionBatch& batch, int row, int bytes) const {
-    const int64_t token = sequence.q_row + Query(row);
-    return static_cast<const std::byte*>(batch.q) +
-           (token * batch.shape.q_heads + Head(row)) * bytes;
+    return static_cast<const std::byte*>(batch.q) + RowIndex(batch, row) * bytes;
   }
-  // Starts copying 16-bit queries into a WarpTile.
-  template <int kThreads>
+  // Starts copying the queries into a WarpTile.
+  template <DType kDType, int kThreads>
   __device__ __forceinline__ void LoadQueries(const AttentionBatch& batch, auto& tile,
                                               int thread) const {
-    const int bytes = 2 * RoundUp(batch.shape.key_size, 8);
+    const int bytes = HeadBytes(kDType, batch.shape.key_size);
     tile.template Load<kThreads>(
         thread, bytes, [&](int row) { return row < rows; },
         [&](int row) { return QueryRow(batch, row, bytes); });

@@ -16,6 +16,21 @@ inline constexpr int kLineBytes = 128;
 // The swizzle permutes the 16-byte pieces of each line, in a pattern that repeats every 8 lines.
 inline constexpr int kSwizzleBytes = 8 * kLineBytes;
 
+__device__ __forceinline__ void PrefetchTensorMap(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Where a box of a clipped map (tensor_map.h) starts.
+struct ClippedBox {
+  // For a box from `row`, of whose rows only the first `count` exist.
+  __device__ ClippedBox(int head, int row, int count)
+      : head(head), start(kClipRows - count), end(row + count) {}
+
+  int head;
+  int start;
+  int end;
+};
+
 // A matrix of 16-bit elements in shared memory, as TMA writes it and the tensor cores
 // read it: in panels of 64 columns, with one swizzled line for each row.
 template <int kRows, int kColumns>
@@ -31,21 +46,60 @@ struct alignas(kSwizzleBytes) SharedTile {
   // done. Called by one thread.
   __device__ void Load(const CUtensorMap& map, int row, int head, Barrier& arrival) {
     arrival.ArriveExpecting(sizeof(pieces));
-    LoadRows(0, map, row, head, arrival);
-  }
-
-  // For a box that has only some of the rows, from `first_row`, which is a multiple of 8. `arrival`
-  // must already expect its bytes.
-  __device__ void LoadRows(int first_row, const CUtensorMap& map, int row, int head,
-                           Barrier& arrival) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       asm volatile(
           "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(SharedAddress(pieces[panel][first_row])),
+          " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(SharedAddress(pieces[panel])),
           "l"(&map), "r"(panel * kPanelColumns), "r"(head), "r"(row), "r"(arrival.address())
           : "memory");
     }
+  }
+
+  // The same for a box that has some of the rows, from `first_row`, a multiple of 8. `arrival` must
+  // already expect its bytes. A `multicast` goes to both blocks of a pair, and both their barriers.
+  __device__ void LoadRows(int first_row, const CUtensorMap& map, ClippedBox box, Barrier& arrival,
+                           bool multicast = false) {
+#define ATTND_LOAD(form, blocks)                                                                   \
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" form  \
+               " [%0], [%1, {%2, %3, %4, %5, %6}], [%7]" blocks                                    \
+               ";" ::"r"(SharedAddress(pieces[panel][first_row])),                                 \
+               "l"(&map), "r"(panel * kPanelColumns), "r"(box.head), "r"(box.start), "r"(box.end), \
+               "n"(kClipRows), "r"(arrival.address())                                              \
+               : "memory")
+    if (multicast) {
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) ATTND_LOAD(".multicast::cluster", ", 3");
+    } else {
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) ATTND_LOAD("", "");
+    }
+#undef ATTND_LOAD
+  }
+
+  // Starts bringing such a box to L2.
+  __device__ static void Prefetch(const CUtensorMap& map, ClippedBox box) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      asm volatile(
+          "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+          "r"(panel * kPanelColumns), "r"(box.head), "r"(box.start), "r"(box.end), "n"(kClipRows)
+          : "memory");
+    }
+  }
+
+  // Starts copying the tile out to such a box. Its thread must call AwaitStores.
+  __device__ void Store(const CUtensorMap& map, ClippedBox box) const {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      asm volatile(
+          "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], "
+          "[%6];" ::"l"(&map),
+          "r"(panel * kPanelColumns), "r"(box.head), "r"(box.start), "r"(box.end), "n"(kClipRows),
+          "r"(SharedAddress(pieces[panel]))
+          : "memory");
+    }
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
   }
 
   // Starts copying one panel out to the box of `map` at `row` and `head`. Called by one thread,
@@ -90,6 +144,11 @@ __device__ __forceinline__ void StartBulkCopy(void* to, const void* from, int by
           "r"(SharedAddress(to)),
       "l"(from), "r"(bytes), "r"(arrival.address())
       : "memory");
+}
+
+// A hint. Both the address and the bytes are multiples of 16.
+__device__ __forceinline__ void PrefetchBulk(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
 // Waits until this thread's stores have read their shared memory.

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/cluster.cuh"
 #include "kernels/cuda/warp.cuh"
 
 namespace attnd::cuda {
@@ -18,6 +19,12 @@ __device__ __forceinline__ bool ElectOne() {
   return elected != 0;
 }
 
+// Of the same variable in the other block of a cluster of two.
+__device__ __forceinline__ uint32_t PeerAddress(uint32_t address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(ClusterRank() ^ 1));
+  return address;
+}
+
 // An mbarrier in shared memory. A phase ends when its arrivals and expected bytes have all come.
 class Barrier {
  public:
@@ -27,6 +34,33 @@ class Barrier {
 
   __device__ void Arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // One arrival for a whole warp, and with `in_peer` another there.
+  __device__ void ArriveAsWarp(bool in_peer = false) {
+    __syncwarp();
+    asm volatile(
+        "{ .reg .pred one; elect.sync _|one, 0xffffffff;\n"
+        "@one mbarrier.arrive.shared::cta.b64 _, [%0];\n"
+        "setp.ne.and.u32 one, %2, 0, one;\n"
+        "@one mbarrier.arrive.shared::cluster.b64 _, [%1]; }" ::"r"(address()),
+        "r"(PeerAddress(address())), "r"(static_cast<uint32_t>(in_peer))
+        : "memory");
+    // ptxas may make a branch of the second arrival, and would then leave the warp diverged.
+    __syncwarp();
+  }
+
+  __device__ void ArriveInPeer() {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(PeerAddress(address()))
+                 : "memory");
+  }
+
+  // Writes the peer's `word`, which counts as 4 expected bytes of the peer's barrier.
+  __device__ void SendToPeer(uint32_t& word, uint32_t value) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(
+                     PeerAddress(SharedAddress(&word))),
+                 "r"(value), "r"(PeerAddress(address()))
+                 : "memory");
   }
 
   __device__ void ArriveExpecting(int bytes) {
@@ -58,9 +92,9 @@ class Ring {
  public:
   __device__ static uint32_t Stage(uint32_t item) { return item % kStages; }
 
-  __device__ void Init(int reading_warps) {
+  __device__ void Init(int reading_warps, int writing_warps = 1) {
     for (int stage = 0; stage < kStages; ++stage) {
-      full_[stage].Init(1);
+      full_[stage].Init(writing_warps);
       empty_[stage].Init(reading_warps);
     }
   }
@@ -73,9 +107,10 @@ class Ring {
 
   __device__ void Await(uint32_t item) { full_[Stage(item)].Wait(Parity(item)); }
 
-  // Called by each reading warp as a whole.
-  __device__ void Release(uint32_t item) {
-    if (ElectOne()) empty_[Stage(item)].Arrive();
+  // Called by each reading warp as a whole. If the ring is `paired`, the other block's thread fills
+  // it too.
+  __device__ void Release(uint32_t item, bool paired = false) {
+    empty_[Stage(item)].ArriveAsWarp(paired);
   }
 
  private:
@@ -97,6 +132,12 @@ __device__ __forceinline__ void ArriveNamed(int id, int threads) {
 // Makes this thread's writes to shared memory visible to the tensor cores and TMA.
 __device__ __forceinline__ void FenceSharedWrites() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Comes between initialising barriers and a cluster's barrier, which then needs no fence of its
+// own.
+__device__ __forceinline__ void FenceBarrierInit() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
 // Move registers between warpgroups. Each thread ends up with kRegisters.

@@ -16,20 +16,21 @@ Encode FindEncode() {
   return reinterpret_cast<Encode>(function);
 }
 
-// `strides` are the bytes from head to head and from row to row.
-cudaError_t MakeMap(const HeadTensor& tensor, std::array<cuuint64_t, 2> strides, int box_rows,
-                    int box_heads, CUtensorMap& map) {
+cudaError_t MakeMap(const HeadTensor& tensor, cuuint64_t head_bytes, cuuint64_t row_bytes,
+                    cuuint32_t box_rows, cuuint32_t box_heads, bool clipped, CUtensorMap& map) {
   static const Encode encode = FindEncode();
   if (encode == nullptr) return cudaErrorSymbolNotFound;
 
-  const std::array sizes = {static_cast<cuuint64_t>(tensor.size),
-                            static_cast<cuuint64_t>(tensor.heads),
-                            static_cast<cuuint64_t>(tensor.rows)};
-  const std::array box = {cuuint32_t{kPanelColumns}, static_cast<cuuint32_t>(box_heads),
-                          static_cast<cuuint32_t>(box_rows)};
-  const std::array<cuuint32_t, 3> steps = {1, 1, 1};
+  const auto rows = static_cast<cuuint64_t>(tensor.rows);
+  const std::array<cuuint64_t, 5> sizes = {static_cast<cuuint64_t>(tensor.size),
+                                           static_cast<cuuint64_t>(tensor.heads),
+                                           clipped ? kClipRows : rows, rows + 1, kClipRows + 1};
+  constexpr cuuint64_t kWrap = UINT64_MAX / kClipRows + 1;
+  const std::array strides = {head_bytes, row_bytes, row_bytes, kWrap - row_bytes};
+  const std::array<cuuint32_t, 5> box = {kPanelColumns, box_heads, box_rows, 1, 1};
+  const std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
   const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), const_cast<void*>(tensor.data),
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, clipped ? 5 : 3, const_cast<void*>(tensor.data),
              sizes.data(), strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
              CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
@@ -40,13 +41,19 @@ cudaError_t MakeMap(const HeadTensor& tensor, std::array<cuuint64_t, 2> strides,
 
 cudaError_t MakeTensorMap(const HeadTensor& tensor, int box_rows, int box_heads, CUtensorMap& map) {
   const cuuint64_t head_bytes = tensor.pitch * sizeof(uint16_t);
-  return MakeMap(tensor, {head_bytes, head_bytes * tensor.heads}, box_rows, box_heads, map);
+  return MakeMap(tensor, head_bytes, head_bytes * tensor.heads, box_rows, box_heads, false, map);
+}
+
+cudaError_t MakeClippedMap(const HeadTensor& tensor, int box_rows, int box_heads,
+                           CUtensorMap& map) {
+  const cuuint64_t head_bytes = tensor.pitch * sizeof(uint16_t);
+  return MakeMap(tensor, head_bytes, head_bytes * tensor.heads, box_rows, box_heads, true, map);
 }
 
 cudaError_t MakePageMap(const KvView& view, int64_t pool_bytes, int box_rows, CUtensorMap& map) {
   const auto units = static_cast<int32_t>(pool_bytes / kPoolUnit);
-  return MakeMap({view.pages, kPageTokens, units, view.size, view.head_bytes / 2},
-                 {kPoolUnit, static_cast<cuuint64_t>(view.head_bytes)}, box_rows, 1, map);
+  return MakeMap({view.pages, kPageTokens, units, view.size, view.head_bytes / 2}, kPoolUnit,
+                 view.head_bytes, box_rows, 1, true, map);
 }
 
 }  // namespace attnd::cuda

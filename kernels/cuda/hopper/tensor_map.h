@@ -26,8 +26,18 @@ struct HeadTensor {
 // as zero, which pads a head up to a kernel's size at no cost.
 cudaError_t MakeTensorMap(const HeadTensor& tensor, int box_rows, int box_heads, CUtensorMap& map);
 
-// Describes every page that `view` could have, for copies of box_rows x kPanelColumns. A "head" is
-// then the unit of the pool at which one starts, and a row is a token of its page.
+// The same, but each copy says how many of its rows exist. The others read as zero and are not
+// written, so a sequence can end anywhere.
+//
+// TMA clips only at the end of an axis. So a row is the sum of three axes. A copy starts kClipRows
+// less its rows along the first, which has that length. The second adds the row at which it ends.
+// The third takes kClipRows off again, with a stride that wraps around 2^64. Moving the tensor's
+// start back instead would fault: TMA touches the start for a box that is wholly clipped.
+inline constexpr int32_t kClipRows = 1 << 30;
+cudaError_t MakeClippedMap(const HeadTensor& tensor, int box_rows, int box_heads, CUtensorMap& map);
+
+// A clipped map of every page that `view` could have. A "head" is then the unit of the pool at
+// which one starts, and a row is a token of its page.
 cudaError_t MakePageMap(const KvView& view, int64_t pool_bytes, int box_rows, CUtensorMap& map);
 
 }  // namespace attnd::cuda

@@ -15,11 +15,12 @@
 #define ATTND_SLOTS_48 ATTND_SLOTS_40 "," "%40,%41,%42,%43,%44,%45,%46,%47"
 #define ATTND_SLOTS_64 ATTND_SLOTS_48 "," \
   "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define ATTND_SLOTS_128 ATTND_SLOTS_64 "," \
-  "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85," \
-  "%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104,%105," \
-  "%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123," \
-  "%124,%125,%126,%127"
+#define ATTND_SLOTS_96 ATTND_SLOTS_64 "," \
+  "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79," \
+  "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define ATTND_SLOTS_128 ATTND_SLOTS_96 "," \
+  "%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111," \
+  "%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
 #define ATTND_SUMS_4(as, i) as(d[i]), as(d[(i) + 1]), as(d[(i) + 2]), as(d[(i) + 3])
 #define ATTND_SUMS_8(as, i) ATTND_SUMS_4(as, i), ATTND_SUMS_4(as, (i) + 4)
@@ -28,6 +29,7 @@
 #define ATTND_SUMS_40(as, i) ATTND_SUMS_32(as, i), ATTND_SUMS_8(as, (i) + 32)
 #define ATTND_SUMS_48(as, i) ATTND_SUMS_32(as, i), ATTND_SUMS_16(as, (i) + 32)
 #define ATTND_SUMS_64(as, i) ATTND_SUMS_32(as, i), ATTND_SUMS_32(as, (i) + 32)
+#define ATTND_SUMS_96(as, i) ATTND_SUMS_64(as, i), ATTND_SUMS_32(as, (i) + 64)
 #define ATTND_SUMS_128(as, i) ATTND_SUMS_64(as, i), ATTND_SUMS_64(as, (i) + 64)
 
 #define ATTND_WGMMA_ASM(type, as, add, columns, count, operands, ...)                \
@@ -69,16 +71,25 @@ __device__ __forceinline__ void WgmmaTransposed(float (&d)[kCount], uint64_t a, 
     ATTND_WGMMA(64, 32, "%32, %33, add, 1, 1, 0, 0", "l"(a), "l"(b))
   } else if constexpr (kCount == 40) {
     ATTND_WGMMA(80, 40, "%40, %41, add, 1, 1, 0, 0", "l"(a), "l"(b))
+  } else if constexpr (kCount == 48) {
+    ATTND_WGMMA(96, 48, "%48, %49, add, 1, 1, 0, 0", "l"(a), "l"(b))
   } else {
     static_assert(kCount == 64);
     ATTND_WGMMA(128, 64, "%64, %65, add, 1, 1, 0, 0", "l"(a), "l"(b))
   }
 }
 
-template <DType kDType>
-__device__ __forceinline__ void WgmmaTransposed(float (&d)[32], const uint32_t* a, uint64_t b,
+template <DType kDType, int kCount>
+__device__ __forceinline__ void WgmmaTransposed(float (&d)[kCount], const uint32_t* a, uint64_t b,
                                                 bool add) {
-  ATTND_WGMMA(64, 32, "{%32, %33, %34, %35}, %36, add, 1, 1, 0", ATTND_REGISTERS_OF_A, "l"(b))
+  if constexpr (kCount == 32) {
+    ATTND_WGMMA(64, 32, "{%32, %33, %34, %35}, %36, add, 1, 1, 0", ATTND_REGISTERS_OF_A, "l"(b))
+  } else if constexpr (kCount == 40) {
+    ATTND_WGMMA(80, 40, "{%40, %41, %42, %43}, %44, add, 1, 1, 0", ATTND_REGISTERS_OF_A, "l"(b))
+  } else {
+    static_assert(kCount == 64);
+    ATTND_WGMMA(128, 64, "{%64, %65, %66, %67}, %68, add, 1, 1, 0", ATTND_REGISTERS_OF_A, "l"(b))
+  }
 }
 
 // d = a b
@@ -86,10 +97,14 @@ template <DType kDType, int kCount>
 __device__ __forceinline__ void Wgmma(float (&d)[kCount], const uint32_t* a, uint64_t b, bool add) {
   if constexpr (kCount == 32) {
     ATTND_WGMMA(64, 32, "{%32, %33, %34, %35}, %36, add, 1, 1, 1", ATTND_REGISTERS_OF_A, "l"(b))
+  } else if constexpr (kCount == 40) {
+    ATTND_WGMMA(80, 40, "{%40, %41, %42, %43}, %44, add, 1, 1, 1", ATTND_REGISTERS_OF_A, "l"(b))
   } else if constexpr (kCount == 48) {
     ATTND_WGMMA(96, 48, "{%48, %49, %50, %51}, %52, add, 1, 1, 1", ATTND_REGISTERS_OF_A, "l"(b))
   } else if constexpr (kCount == 64) {
     ATTND_WGMMA(128, 64, "{%64, %65, %66, %67}, %68, add, 1, 1, 1", ATTND_REGISTERS_OF_A, "l"(b))
+  } else if constexpr (kCount == 96) {
+    ATTND_WGMMA(192, 96, "{%96, %97, %98, %99}, %100, add, 1, 1, 1", ATTND_REGISTERS_OF_A, "l"(b))
   } else {
     static_assert(kCount == 128);
     ATTND_WGMMA(256, 128, "{%128, %129, %130, %131}, %132, add, 1, 1, 1", ATTND_REGISTERS_OF_A,

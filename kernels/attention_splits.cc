@@ -1,0 +1,93 @@
+#include "kernels/attention_splits.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace attnd {
+namespace {
+
+// With more rows to a key/value head, parts of a fixed length would be as large as the keys.
+constexpr int32_t kMaxFixedSplitRows = 512;
+// This many sequences fill a device unsplit. Their parts would grow with queries times keys, where
+// the keys that they share do not.
+constexpr int32_t kMaxFixedSplitSharers = 64;
+
+// A request is split as if it ran alone. This bounds what that wastes when it does not.
+constexpr double kMinSplitKeys = 256;
+// And this bounds its parts: to about so many tiles for each worker.
+constexpr int kMaxWaves = 8;
+// Costs, as the bytes that an H100 could read in the time: for each worker to start a tile, and for
+// the merge's launch.
+constexpr double kWaveBytes = 4e6;
+constexpr double kMergeBytes = 12e6;
+
+// The length of split with which a request ends soonest, or 0. Times are in keys of one tile.
+double FitSplits(const AttentionShape& shape, const AttentionTraits& traits,
+                 const AttentionExtent& extent) {
+  const double longest = extent.keys;
+  if (longest <= kMinSplitKeys) return 0;
+  const double workers = traits.concurrent_tiles;
+  const double key_bytes = shape.page().token_bytes();
+  const double start = kWaveBytes / workers / key_bytes;
+  const double merge = kMergeBytes / workers / key_bytes;
+  // They are written, and read again.
+  const double rows = std::min<double>(traits.tile.queries, extent.queries) * traits.tile.heads;
+  const double parts = 2 * rows * shape.part_size() * sizeof(float) / key_bytes;
+  const int32_t head_tiles = shape.q_heads / traits.tile.heads;
+
+  const bool alike = extent.total_scores >= 0.9 * extent.sequences * extent.queries * longest;
+  if (!alike) {
+    // The longest tiles start first, so the workers end within about half a tile of each other.
+    const double share = head_tiles *
+                         std::max(extent.total_keys, extent.total_scores / traits.tile.queries) /
+                         workers;
+    const double length =
+        std::max({std::sqrt(2 * share * (start + parts)), share / kMaxWaves, kMinSplitKeys});
+    const double split = share * (1 + (start + parts) / length) + length / 2 + merge;
+    return length < longest && split < std::max(longest, share + longest / 4) ? length : 0;
+  }
+
+  // Tiles that are alike run in waves, and the last should be full.
+  const double tiles = head_tiles * extent.QueryTiles(traits.tile.queries);
+  const auto time = [&](double splits, double length) {
+    const double waves = tiles * splits / workers;
+    const double last = waves - (std::ceil(waves) - 1);
+    return (waves - last + std::max(last, traits.busy_share)) * length + std::ceil(waves) * start;
+  };
+  double best_length = 0;
+  double best_time = time(1, longest);
+  for (int halves = 1; halves <= 2 * kMaxWaves; halves += halves == 1 ? 1 : 2) {
+    const double splits =
+        std::min(std::floor(halves * workers / 2 / tiles), std::ceil(longest / kMinSplitKeys));
+    if (splits < 2) continue;
+    const double split_time = time(splits, longest / splits + parts) + merge;
+    if (split_time >= best_time) continue;
+    best_length = longest / splits;
+    best_time = split_time;
+  }
+  return best_length;
+}
+
+}  // namespace
+
+Splitter::Splitter(const AttentionShape& shape, const AttentionTraits& traits,
+                   const AttentionExtent& extent) {
+  if (traits.fits_splits) {
+    const auto length = static_cast<int32_t>(std::ceil(FitSplits(shape, traits, extent)));
+    length_ = RoundUp(length, traits.split_keys);
+  } else if (extent.key_sharers <= kMaxFixedSplitSharers) {
+    length_ = traits.split_keys;
+    max_queries_ = kMaxFixedSplitRows / shape.group_size();
+  }
+}
+
+int32_t Splitter::SplitKeysFor(AttentionSequence sequence) const {
+  if (length_ == 0 || sequence.q_len == 0 || sequence.q_len > max_queries_) return 0;
+  // Every tile has a part for every split. Under a window that slides far, most would be empty.
+  const int32_t keys = sequence.Window(0, sequence.q_len - 1).size();
+  if (keys / 2 > std::max(sequence.WidestWindow(), length_)) return 0;
+  sequence.split_keys = length_;
+  return sequence.splits() > 1 ? length_ : 0;
+}
+
+}  // namespace attnd

@@ -1,0 +1,30 @@
+// Chooses where keys are split, so that a request with few queries can fill a device.
+#ifndef ATTND_KERNELS_ATTENTION_SPLITS_H_
+#define ATTND_KERNELS_ATTENTION_SPLITS_H_
+
+#include <cstdint>
+
+#include "kernels/attention.h"
+#include "kernels/attention_kernel.h"
+#include "kernels/problem.h"
+
+namespace attnd {
+
+// For the sequences of one request.
+class Splitter {
+ public:
+  Splitter(const AttentionShape& shape, const AttentionTraits& traits,
+           const AttentionExtent& extent);
+
+  // What a sequence's split_keys should be.
+  int32_t SplitKeysFor(AttentionSequence sequence) const;
+
+ private:
+  // 0 if none is split.
+  int32_t length_ = 0;
+  int32_t max_queries_ = INT32_MAX;
+};
+
+}  // namespace attnd
+
+#endif  // ATTND_KERNELS_ATTENTION_SPLITS_H_

@@ -1,0 +1,89 @@
+// What the warps of a block of the Hopper attention kernel share.
+#ifndef ATTND_KERNELS_CUDA_ATTENTION_HOPPER_BLOCK_CUH_
+#define ATTND_KERNELS_CUDA_ATTENTION_HOPPER_BLOCK_CUH_
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "kernels/cuda/attention/kv_loaders.cuh"
+#include "kernels/cuda/attention/staged_mask.cuh"
+#include "kernels/cuda/attention/tile_sizes.h"
+#include "kernels/cuda/attention/tile_work.cuh"
+#include "kernels/cuda/hopper/shared_tile.cuh"
+#include "kernels/cuda/hopper/sync.cuh"
+#include "kernels/cuda/hopper/wgmma.cuh"
+
+namespace attnd::cuda {
+
+struct HopperArguments {
+  CUtensorMap q;
+  CUtensorMap out;
+  TmaLoader k;
+  TmaLoader v;
+  AttentionBatch batch;
+  TileShape tile;
+  // Of a tile, those that one block has.
+  int32_t block_queries;
+  // Whether two blocks share each tile's rows, and the loading of its keys and values.
+  bool paired;
+  // Whether q, k and v are so small that fetching all of them can start before any tile is planned.
+  bool prefetches;
+  // The tiles of a last wave that would leave most blocks idle are cut into strips, one for each
+  // warpgroup's rows. Blocks claim the whole tiles and then the strips.
+  uint32_t whole_tiles;
+  uint32_t claims;
+};
+
+// TileWork::rows, when no tiles are left.
+inline constexpr int32_t kNoWork = -1;
+
+// Shared memory.
+template <DType kDType, TileSizes kSizes>
+struct HopperBlock {
+  static constexpr int kKeys = kSizes.keys;
+  static constexpr int kRowGroups = kSizes.rows / kWarpgroupRows;
+  static constexpr int kMathGroups = kRowGroups * kSizes.column_groups();
+  static constexpr int kMathWarps = kMathGroups * kWarpgroupSize / kWarpSize;
+  static constexpr int kThreads = (1 + kMathGroups) * kWarpgroupSize;
+  // What the block starts with, redistributed in multiples of 8.
+  static constexpr int kRegisters = 65536 / kSizes.blocks / kThreads / 8 * 8 * (1 + kMathGroups);
+  static constexpr int kMinProducerRegisters = kKeys <= 64 && kRegisters >= 256 ? 56 : 24;
+  static constexpr int kMathRegisters = (kRegisters - kMinProducerRegisters) / kMathGroups / 8 * 8;
+  static constexpr int kProducerRegisters = kRegisters - kMathGroups * kMathRegisters;
+  // In registers, which saves a fifth of the tensor cores' reads of shared memory.
+  static constexpr bool kHoldsQueries = kSizes.key_size <= 128 && kMathGroups <= 2;
+  // Larger heads leave no room for these, and their products hide the time that they would save.
+  static constexpr bool kStagesOut = kSizes.key_size <= 128;
+  static constexpr bool kStagesMask = kStagesOut && kKeys == 128;
+  static constexpr int kWorkStages = 3;
+  static constexpr int kQueryStages = kSizes.key_size == 64 ? 2 : 1;
+  static constexpr int kKeyStages = 2;
+  using Mask = StagedMask<kDType, kKeys>;
+
+  __device__ TileWork& Work(uint32_t item) { return work[work_ring.Stage(item)]; }
+
+  SharedTile<kSizes.rows, kSizes.key_size> q[kQueryStages];
+  SharedTile<kKeys, kSizes.key_size> k[kKeyStages];
+  SharedTile<kKeys, kSizes.value_size> v[kKeyStages];
+  std::conditional_t<kStagesOut, SharedTile<kSizes.rows, kSizes.value_size>, std::byte> out;
+  std::conditional_t<kStagesMask, Mask, std::byte> masks[kMathWarps];
+  RowOptions row_options[kMathWarps][16];
+  TileWork work[kWorkStages];
+  // Each comes with its tile of K.
+  KeyStep steps[kKeyStages];
+  Ring<kWorkStages> work_ring;
+  Ring<kQueryStages> q_ring;
+  Ring<kKeyStages> k_ring;
+  Ring<kKeyStages> v_ring;
+  Ring<1> out_ring;
+  Barrier next_wanted;
+  // In a pair, the first block's says that the second is ready for a claim, and the second's that
+  // the claim has come.
+  Barrier claim_passed;
+  uint32_t claim;
+};
+
+}  // namespace attnd::cuda
+
+#endif  // ATTND_KERNELS_CUDA_ATTENTION_HOPPER_BLOCK_CUH_
