@@ -14,7 +14,7 @@ void AppendRows(v1::Tensor& tensor, const v1::Tensor& more) {
   absl::Cord data = tensor.data();
   data.Append(more.data());
   data.Flatten();
-  tensor.set_data(std::move(data));
+  tensor.set_data(data);
   tensor.set_shape(0, tensor.shape(0) + more.shape(0));
 }
 

@@ -116,7 +116,7 @@ void OwnerIndex::NoteFailure(Entry& entry, const absl::Status& status) {
 
 void OwnerIndex::Add(Entry added) {
   const Id id = added.id;
-  Entry& entry = entries_.emplace(id, std::move(added)).first->second;
+  Entry& entry = entries_[id] = std::move(added);
   ++usage_.contexts;
   usage_.bytes += entry.bytes;
   for (const BlobInfo& blob : entry.blobs) {

@@ -72,7 +72,7 @@ class Admission {
     std::shared_ptr<ConnectionQuota> quota_;
   };
 
-  explicit Admission(const Limits& limits) : limits_(limits) {}
+  explicit Admission(Limits limits) : limits_(std::move(limits)) {}
 
   // Never waits. The ticket must not outlive this. With no `share`, the request is taken for its
   // connection's only one.

@@ -40,7 +40,7 @@ class WatchedFiles : public QuickFiles {
   Watcher watcher;
 
  private:
-  bool Fails(Call call = Call::kOther) {
+  bool Fails(Call call = Call::kOther) const {
     const int error = watcher ? watcher(call) : 0;
     errno = error;
     return error != 0;
@@ -58,7 +58,7 @@ struct Ledger {
 
   // One save, replacement or deletion, and then a sweep. A save often shares another's blobs.
   void Change(Node& node, std::mt19937& random) {
-    const int32_t index = static_cast<int32_t>(random() % kNames);
+    const auto index = static_cast<int32_t>(random() % kNames);
     const std::string name = std::to_string(index);
     const bool exists = acknowledged[index] != 0;
     const int32_t version =

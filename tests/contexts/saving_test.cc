@@ -134,6 +134,7 @@ TEST_F(Saving, OfServersThatSaveOneNameOneWins) {
   std::array<absl::Status, 4> statuses;
   {
     std::vector<std::jthread> threads;
+    threads.reserve(statuses.size());
     for (int32_t i = 0; i < std::ssize(statuses); ++i) {
       threads.emplace_back([&, i] { statuses[i] = Node(data).SaveNew("a", Counting(i, 650)); });
     }

@@ -143,7 +143,8 @@ class Flood : public Uploads, public ::testing::WithParamInterface<std::tuple<in
 
 // Each of 128 callers sends a MiB in turn, at 2.5 GiB a second in all, and calls again at once.
 TEST_P(Flood, MostOfTheBytesThatAreReadAreServed) {
-  const auto [count, mebibytes] = GetParam();
+  const int count = std::get<0>(GetParam());
+  const int64_t mebibytes = std::get<1>(GetParam());
   for (int i = 0; i < count; ++i) Connect();
   int64_t read = 0;
   int64_t served = 0;

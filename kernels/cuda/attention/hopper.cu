@@ -234,7 +234,7 @@ class MathGroup {
     const int first_row = FirstRow();
     if constexpr (Block::kStagesOut) {
       Barrier& written = block_.out_ring.Reserve(item);
-      if (work.sequence.split_keys != 0) [[unlikely]] {
+      if (work.sequence.split_keys != 0) {
         StoreParts<kDType>(batch_.shape, work, first_row, 0, r.softmax, r.out);
       } else {
         float scales[2];

@@ -61,7 +61,7 @@ struct HopperBlock {
   static constexpr int kKeyStages = 2;
   using Mask = StagedMask<kDType, kKeys>;
 
-  __device__ TileWork& Work(uint32_t item) { return work[work_ring.Stage(item)]; }
+  __device__ TileWork& Work(uint32_t item) { return work[item % kWorkStages]; }
 
   SharedTile<kSizes.rows, kSizes.key_size> q[kQueryStages];
   SharedTile<kKeys, kSizes.key_size> k[kKeyStages];

@@ -19,8 +19,7 @@ __device__ __forceinline__ uint32_t Workers(const HopperArguments& arguments) {
 }
 
 // A tile's rows of q or out.
-__device__ __forceinline__ ClippedBox RowsBox(const HopperArguments& arguments,
-                                              const TileWork& work) {
+__device__ __forceinline__ ClippedBox RowsBox(const TileWork& work) {
   return {work.first_head, work.sequence.q_row + work.first_query, work.queries()};
 }
 
@@ -103,7 +102,7 @@ __device__ __forceinline__ void PlanTiles(const HopperArguments& arguments, Bloc
       return work_ready.Arrive();
     }
     if (!PlanClaim<Block>(arguments, claim, work)) continue;
-    const ClippedBox box = RowsBox(arguments, work);
+    const ClippedBox box = RowsBox(work);
     work_ready.Arrive();
     if (item > 0) block.q[0].Prefetch(arguments.q, box);
     block.next_wanted.Wait(item++ % 2);
@@ -162,7 +161,7 @@ __device__ __forceinline__ void LoadQueriesAndValues(const HopperArguments& argu
     const TileWork& work = block.Work(item);
     if (work.rows == kNoWork) return;
     auto& q = block.q[block.q_ring.Stage(item)];
-    const ClippedBox box = RowsBox(arguments, work);
+    const ClippedBox box = RowsBox(work);
     Barrier& q_arrival = block.q_ring.Reserve(item);
     q_arrival.ArriveExpecting(arguments.block_queries * arguments.tile.heads * q.kPanels *
                               kLineBytes);
@@ -184,7 +183,7 @@ __device__ __forceinline__ void StoreTiles(const HopperArguments& arguments, Blo
     block.work_ring.Await(item);
     const TileWork& work = block.Work(item);
     if (work.rows == kNoWork) return;
-    const ClippedBox box = RowsBox(arguments, work);
+    const ClippedBox box = RowsBox(work);
     const bool staged = work.rows > 0 && work.sequence.split_keys == 0;
     block.work_ring.Release(item);
     block.out_ring.Await(item);

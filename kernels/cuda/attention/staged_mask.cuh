@@ -36,7 +36,7 @@ class StagedMask {
 #pragma unroll
     for (int first = 0; first < kKeys / 32; first += 2) {
       const int word = first + (lane & 1);
-      StartCopy<4>(SharedAddress(&bits_[lane >> 1][word]), row + 4 * word, 32 * word < keys);
+      StartCopy<4>(SharedAddress(&rows_.bits[lane >> 1][word]), row + 4 * word, 32 * word < keys);
     }
     EndCopyGroup();
   }
@@ -45,7 +45,7 @@ class StagedMask {
     AwaitCopies<0>();
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      options.AddMaskBits(half, bits_[Fragment<kKeys>::Row(half)]);
+      options.AddMaskBits(half, rows_.bits[Fragment<kKeys>::Row(half)]);
   }
 
   __device__ __forceinline__ void FetchValues(const AttentionSequence& sequence,
@@ -58,7 +58,7 @@ class StagedMask {
     const std::byte* further = rows[lane >> 1].mask_row;
     const int length = sequence.kv_len;
     int next = 0;
-    tile_.template Load<kWarpSize>(
+    rows_.values.template Load<kWarpSize>(
         lane, 2 * min(length - first_key, kKeys), [](int /*row*/) { return true; },
         [&](int /*row*/) { return own[next++] + 2 * int64_t{first_key}; });
     EndCopyGroup();
@@ -75,7 +75,7 @@ class StagedMask {
 #pragma unroll
     for (int i = 0; i < kKeys / 16; ++i) {
       uint32_t (&pairs)[4] = squares[i];
-      LoadMatrices<false>(pairs, tile_.Address(0, 16 * i, lane & 15, lane >> 4));
+      LoadMatrices<false>(pairs, rows_.values.Address(0, 16 * i, lane & 15, lane >> 4));
       largest = __vimax3_u16x2(__vimax3_u16x2(largest, pairs[0], pairs[1]), pairs[2], pairs[3]);
     }
     const auto for_each = [&](auto function) {
@@ -102,9 +102,9 @@ class StagedMask {
   static_assert(kKeys % 64 == 0);
 
   union {
-    WarpTile<16, kKeys> tile_;
-    uint32_t bits_[16][kKeys / 32];
-  };
+    WarpTile<16, kKeys> values;
+    uint32_t bits[16][kKeys / 32];
+  } rows_;
 };
 
 }  // namespace attnd::cuda
