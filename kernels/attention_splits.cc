@@ -16,10 +16,11 @@ constexpr int32_t kMaxFixedSplitSharers = 64;
 constexpr double kMinSplitKeys = 256;
 // And this bounds its parts: to about so many tiles for each worker.
 constexpr int kMaxWaves = 8;
-// Costs, as the bytes that an H100 could read in the time: for each worker to start a tile, and for
-// the merge's launch.
+// Costs, as the bytes that an H100 could read in the time: for each worker to start a tile, for the
+// merge's launch, and for each row that it merges.
 constexpr double kWaveBytes = 4e6;
 constexpr double kMergeBytes = 12e6;
+constexpr double kMergeRowBytes = 4e3;
 
 // The length of split with which a request ends soonest, or 0. Times are in keys of one tile.
 double FitSplits(const AttentionShape& shape, const AttentionTraits& traits,
@@ -29,7 +30,8 @@ double FitSplits(const AttentionShape& shape, const AttentionTraits& traits,
   const double workers = traits.concurrent_tiles;
   const double key_bytes = shape.page().token_bytes();
   const double start = kWaveBytes / workers / key_bytes;
-  const double merge = kMergeBytes / workers / key_bytes;
+  const double merge =
+      (kMergeBytes + kMergeRowBytes * extent.total_queries * shape.q_heads) / workers / key_bytes;
   // They are written, and read again.
   const double rows = std::min<double>(traits.tile.queries, extent.queries) * traits.tile.heads;
   const double parts = 2 * rows * shape.part_size() * sizeof(float) / key_bytes;

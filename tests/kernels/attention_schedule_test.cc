@@ -104,6 +104,15 @@ TEST(Splitter, ALongStepAmongShortOnesIsSplitIntoAFewTilesForEachWorker) {
   EXPECT_GE(length, 640'000 / 100 / 8);
 }
 
+TEST(Splitter, APromptWithFewHeadsIsNotWorthMergingItsRows) {
+  const AttentionTraits traits = {
+      .tile = {.queries = 192}, .concurrent_tiles = 132, .split_keys = 128, .fits_splits = true};
+  const AttentionSequence prompt = {.q_len = 4096, .kv_len = 4096, .window_right = 0};
+  AttentionExtent extent;
+  extent.Add(prompt);
+  EXPECT_EQ(Splitter({DType::kFloat16, 4, 4, 64, 64}, traits, extent).SplitKeysFor(prompt), 0);
+}
+
 TEST(Splitter, AWindowThatSlidesFarIsNotSplit) {
   const AttentionTraits traits = {.concurrent_tiles = 100, .split_keys = 64, .fits_splits = true};
   AttentionExtent extent;
