@@ -5,31 +5,20 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "absl/time/clock.h"
 #include "attnd/client.h"
 #include "client/cpp/cache_call.h"
+#include "client/cpp/shared_deadline.h"
 #include "client/cpp/tensor_form.h"
 
 namespace attnd {
 namespace {
 
 using client_internal::CacheState;
+using client_internal::SharedDeadline;
 
 constexpr uint32_t kVersion = 1;
 // Large enough to hide a call's fixed cost, and small enough not to hold other callers up.
 constexpr uint64_t kMaxPieceBytes = 16 << 20;
-
-// Shares one timeout among several calls.
-class SharedDeadline {
- public:
-  explicit SharedDeadline(const CallOptions& options)
-      : deadline_(absl::Now() + options.timeout), record_(options.record) {}
-  CallOptions left() const { return {.timeout = deadline_ - absl::Now(), .record = record_}; }
-
- private:
-  absl::Time deadline_;
-  CallRecord* record_;
-};
 
 // How much to move in one call, within the limits of the cache's server.
 absl::StatusOr<int64_t> PieceBytes(const CacheState& cache, const SharedDeadline& time) {

@@ -7,6 +7,7 @@
 #include "attnd/client.h"
 #include "client/cpp/cache_call.h"
 #include "client/cpp/operations.h"
+#include "client/cpp/shared_deadline.h"
 
 namespace attnd {
 namespace {
@@ -22,12 +23,6 @@ absl::Status CheckOneMessage(const google::protobuf::Message& request) {
       "the request has ", bytes, " bytes, but the most is ", client_internal::kMaxMessageBytes));
 }
 
-// What is left of a timeout, for a call that takes several.
-CallOptions Until(absl::Time deadline, CallOptions options) {
-  options.timeout = deadline - absl::Now();
-  return options;
-}
-
 }  // namespace
 
 absl::StatusOr<v1::ContextInfo> Cache::Save(v1::SaveContextRequest request,
@@ -37,7 +32,7 @@ absl::StatusOr<v1::ContextInfo> Cache::Save(v1::SaveContextRequest request,
     return absl::InvalidArgumentError(
         "the request has `cache` or `change` set, but this call fills them in");
   }
-  const absl::Time deadline = absl::Now() + options.timeout;
+  const client_internal::SharedDeadline time(options);
   request.set_cache(state_->name.id());
   // With this, the server knows a repeat of the save even if the cache has gone since.
   request.set_change(state_->change);
@@ -49,8 +44,8 @@ absl::StatusOr<v1::ContextInfo> Cache::Save(v1::SaveContextRequest request,
   absl::Status refusal;
   absl::Time last_ended = absl::Now();
   absl::StatusOr<v1::ContextInfo> saved = client_internal::CallUnary<v1::ContextInfo>(
-      *state_->transport, state_->address, "/attnd.v1.Attnd/SaveContext", request,
-      Until(deadline, options), [&](absl::Status status) {
+      *state_->transport, state_->address, "/attnd.v1.Attnd/SaveContext", request, time.left(),
+      [&](absl::Status status) {
         const absl::Time previous = std::exchange(last_ended, absl::Now());
         if (absl::IsResourceExhausted(status) && last_ended - previous > kLongSave) {
           std::swap(status, refusal);
@@ -88,13 +83,13 @@ absl::StatusOr<OpenedContext> Client::OpenFromContext(const char* method,
 }
 
 absl::StatusOr<std::vector<v1::ContextInfo>> Client::ListContexts(const CallOptions& options) {
-  const absl::Time deadline = absl::Now() + options.timeout;
+  const client_internal::SharedDeadline time(options);
   std::vector<v1::ContextInfo> contexts;
   for (v1::ListContextsRequest request;; request.set_after(contexts.back().name())) {
     ABSL_ASSIGN_OR_RETURN(const v1::ListContextsReply page,
                           client_internal::CallUnary<v1::ListContextsReply>(
                               *transport_, transport_->address(), "/attnd.v1.Attnd/ListContexts",
-                              request, Until(deadline, options)));
+                              request, time.left()));
     contexts.insert(contexts.end(), page.contexts().begin(), page.contexts().end());
     if (!page.more() || page.contexts().empty()) return contexts;
   }
