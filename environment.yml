@@ -4,6 +4,7 @@ name: attnd
 channels:
   - conda-forge
 dependencies:
+  - aws-sdk-cpp=1.11
   - ccache
   - cli11=2
   - cmake=4

@@ -2,6 +2,6 @@
 channels:
   - conda-forge
 dependencies:
-  - cuda-cudart-dev=13.0
-  - cuda-cudart-static=13.0
-  - cuda-nvcc=13.0
+  - cuda-cudart-dev=12.9
+  - cuda-cudart-static=12.9
+  - cuda-nvcc=12.9

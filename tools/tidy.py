@@ -62,7 +62,7 @@ def clang_flags(source: Path, command: Command) -> list[str]:
         f"--cuda-path={toolkit}/targets/x86_64-linux",
         "-Wno-unknown-cuda-version",
         # Clang cannot tell the version from conda's layout, and would assume one before 9.2.
-        "-Xclang=-target-sdk-version=13.0",
+        "-Xclang=-target-sdk-version=12.9",
         f"-isystem{ROOT}/tools/clang-cuda",
     ]
 
