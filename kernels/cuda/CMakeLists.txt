@@ -26,7 +26,7 @@ set(quick_division --prec-div=false)
 set(no_spills -Xptxas=--warn-on-spills,--warning-as-error)
 
 attnd_add_cuda(general ARCHITECTURES ${every_gpu}
-  SOURCES attention/general.cu copy/small.cu copy/store.cu gated_delta/recurrent.cu)
+  SOURCES attention/general.cu copy/small.cu copy/store.cu)
 attnd_add_cuda(ampere ARCHITECTURES ${every_gpu} OPTIONS ${quick_division} ${no_spills}
   SOURCES attention/ampere.cu attention/bound.cu attention/classify.cu attention/decode.cu
     attention/merge.cu)
@@ -34,5 +34,4 @@ attnd_add_cuda(softmax ARCHITECTURES ${every_gpu} OPTIONS ${quick_division}
   SOURCES softmax/long_rows.cu softmax/registers.cu softmax/short_rows.cu softmax/strided.cu)
 attnd_add_cuda(attention ARCHITECTURES ${hopper} OPTIONS ${quick_division} ${no_spills}
   SOURCES attention/hopper.cu)
-attnd_add_cuda(gated_delta ARCHITECTURES ${hopper} OPTIONS ${quick_division} ${no_spills}
-  SOURCES gated_delta/chunked.cu gated_delta/join.cu)
+add_subdirectory(gated_delta)
