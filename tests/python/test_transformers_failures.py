@@ -322,6 +322,7 @@ def test_only_states_on_the_server_cost_a_decode_step_a_fork(kind, forks, relay,
     with Twins(kind) as twins:
         twins.step(ids(45, 45))
         relay.steps.clear()
+        relay.methods.clear()
         twins.step(ids(1, 1))
         assert relay.methods.count("ForkCache") == forks
         assert len(relay.steps) == len(twins.cache)

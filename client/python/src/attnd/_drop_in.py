@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Sequence
 
 import torch
 
@@ -41,21 +42,23 @@ def refuse_dropout(name: str, probability: float) -> None:
 
 def refuse_gradients(**tensors: torch.Tensor | None) -> None:
     """A result without a graph would train the rest of a model wrongly, and say nothing."""
-    for name, tensor in tensors.items():
-        if torch.is_grad_enabled() and tensor is not None and tensor.requires_grad:
+    for name, tensor in tensors.items() if torch.is_grad_enabled() else ():
+        if tensor is not None and tensor.requires_grad:
             raise InvalidArgument(
                 f"{name} requires a gradient, but attnd computes none; call it under "
                 "torch.no_grad() or torch.inference_mode()"
             )
 
 
-def autocast(tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor` as PyTorch's own attention would take it under torch.autocast."""
-    device = tensor.device.type
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    if eligible and torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
+def autocast(*tensors: torch.Tensor) -> Sequence[torch.Tensor]:
+    """Tensors of one device, as PyTorch's own attention would take them under torch.autocast."""
+    device = tensors[0].device.type
+    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+        return tensors
+    dtype = torch.get_autocast_dtype(device)
+    return [
+        x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors
+    ]
 
 
 def stored(tensor: torch.Tensor) -> torch.Tensor:

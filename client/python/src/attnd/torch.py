@@ -67,7 +67,7 @@ def _attend(
     _drop_in.refuse_dropout("dropout_p", dropout_p)
     _check_tensors(query, key, value)
     _drop_in.refuse_gradients(query=query, key=key, value=value)
-    query, key, value = map(_drop_in.autocast, (query, key, value))
+    query, key, value = _drop_in.autocast(query, key, value)
     if not query.dtype == key.dtype == value.dtype:
         raise InvalidArgument(
             f"query, key and value are {query.dtype}, {key.dtype} and {value.dtype}, but must have "

@@ -50,20 +50,16 @@ def attend(
 
     if isinstance(key, OnServer):
         _check_from_one_layer(module, key, value)
-        _hide_keys_before(key.positions, query.shape[2], options)
-    elif (count := _keys_in_use(query.shape[2], key.shape[2], options)) < key.shape[2]:
+        _place_queries(key.positions, query.shape[2], options)
+        return key.layer.attend(query, options), None
+
+    if (count := _keys_in_use(query.shape[2], key.shape[2], options)) < key.shape[2]:
         key, value = key[:, :, :count], value[:, :, :count]
         _keep_first_keys(count, options)
-
+    q, k, v = (x.transpose(1, 2) for x in _drop_in.autocast(query, key, value))
     # Learned queries may be shared by the batch.
-    q = _tokens_first(query).expand(max(query.shape[0], key.shape[0]), -1, -1, -1)
-    if isinstance(key, OnServer):
-        return key.layer.attend(q, options), None
-    return _server.client().attention(q, _tokens_first(key), _tokens_first(value), **options), None
-
-
-def _tokens_first(tensor: Tensor) -> Tensor:
-    return _drop_in.autocast(tensor).transpose(1, 2)
+    q = q.expand(max(q.shape[0], k.shape[0]), -1, -1, -1)
+    return _server.client().attention(q, k, v, **options), None
 
 
 def _check_from_one_layer(module: torch.nn.Module, key: OnServer, value: Tensor) -> None:
@@ -76,10 +72,14 @@ def _check_from_one_layer(module: torch.nn.Module, key: OnServer, value: Tensor)
     key.layer.check_current(key)
 
 
-def _hide_keys_before(positions: range, queries: int, options: dict[str, Any]) -> None:
-    """DynamicCache drops the keys that leave a window, even if the model's mask shows them."""
+def _place_queries(positions: range, queries: int, options: dict[str, Any]) -> None:
+    """Among the keys at those positions of a cache."""
     left = (options.get("window") or (None,))[0]
-    first_query = options.get("q_offset", positions.stop - queries)
+    first_query = options.pop("q_offset", positions.stop - queries)
+    # Left out where it changes nothing, so that each step has the options of the last.
+    if first_query != positions.stop - queries and (options.get("causal") or options.get("window")):
+        options["q_offset"] = first_query
+    # DynamicCache drops the keys that leave a window, even if the model's mask shows them.
     if not positions.start or (left is not None and first_query - left >= positions.start):
         return
     mask = options.get("mask")
@@ -154,14 +154,14 @@ def _from_mask(mask: Tensor, *, lengths_allowed: bool) -> dict[str, Any]:
     if (real := mask.real_keys) is None:
         return dict(mask.options)
     # Padding on the right goes as lengths: it costs no arithmetic, and leaves the mask to a bias.
-    if lengths_allowed and not (real[:, 1:] & ~real[:, :-1]).any():
-        return mask.options | {"kv_lens": real.sum(dim=1).tolist()}
-    return mask.options | {"mask": real[:, None, None, :]}
+    if lengths_allowed and not (real[..., 1:] & ~real[..., :-1]).any():
+        return mask.options | {"kv_lens": real.sum(dim=(1, 2, 3)).tolist()}
+    return mask.options | {"mask": real}
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
     """A request has one mask, so here the two do have to broadcast to one shape."""
     if mask is None:
         return bias
-    mask, bias = _drop_in.stored(mask), _drop_in.stored(bias)
+    mask, bias = _drop_in.stored(mask).to(bias.device), _drop_in.stored(bias)
     return torch.where(mask, bias, -math.inf) if mask.dtype == torch.bool else mask + bias

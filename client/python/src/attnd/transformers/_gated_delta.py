@@ -133,15 +133,7 @@ def _serve(
     options: dict[str, Any] = {"layout": "blhd", "l2norm": use_qk_l2norm_in_kernel}
     number = call.layer.layer_idx
     if call.cache is not None and (rows := call.cache._rows_for_state(number, initial_state)):
-        out = rows.step(
-            number,
-            len(query),
-            query.shape[1],
-            lambda client, caches: client.gated_delta(
-                *inputs, caches=caches, layer=number, **options
-            ),
-            recurrent=True,
-        )
+        out = rows.step(number, query.shape[1], "gated_delta", inputs, options)
         # The model stores a state whatever happens, so it gets one with nothing in it.
         return out, query.new_empty(len(query), 0)
     out, state = _server.client().gated_delta(*inputs, initial_state=initial_state, **options)

@@ -70,7 +70,7 @@ class ServerLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
 
     @property
     def batch_size(self) -> int:
-        return len(self._samples[0]) if self._samples else -1
+        return self._samples[0].shape[0] if self._samples else -1
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         self._samples = tuple(x.detach()[:, :, :0].clone() for x in (key_states, value_states))
@@ -81,31 +81,28 @@ class ServerLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         self._rows.check_usable()
         _drop_in.refuse_gradients(key_states=key_states, value_states=value_states)
         self._check_fit(key_states, value_states)
-        first = self._first_visible(self.get_seq_length())
+        first = self._first_visible(self._length())
         k, v = key_states, value_states
         if self._waiting:
             k, v = _joined((self._waiting, (k, v)), dim=2)
         elif not self._rows.transaction:
             # Such as a learned prefix, which goes with the next pass. Its owner may change it.
             k, v = k.clone(), v.clone()
-        self.lazy_initialization(k, v)
         self._change((k, v))
-        return self._placeholder(0, first), self._placeholder(1, first)
+        positions = range(first, self._length())
+        return self._placeholder(0, positions), self._placeholder(1, positions)
 
-    def attend(self, q: Tensor, options: dict[str, Any]) -> Tensor:
+    def attend(self, query: Tensor, options: dict[str, Any]) -> Tensor:
         """Appends what is waiting. Cross-attention has nothing after its first step."""
-        new = [_drop_in.autocast(x).transpose(1, 2) for x in self._waiting or ()]
+        q, *new = [x.transpose(1, 2) for x in _drop_in.autocast(query, *self._waiting or ())]
+        # Learned queries may be shared by the batch.
+        if q.shape[0] < (batch := self.batch_size):
+            q = q.expand(batch, -1, -1, -1)
         k, v = new or (None, None)
         if new:
             self._record((new[0], new[1]))
-        out = self._rows.step(
-            self.number,
-            len(q),
-            new[0].shape[1] if new else 0,
-            lambda client, caches: client.attention(
-                q, k, v, caches=caches, layer=self.number, **options
-            ),
-        )
+        tokens = new[0].shape[1] if new else 0
+        out = self._rows.step(self.number, tokens, "attention", (q, k, v), options)
         self._waiting = None
         return out
 
@@ -180,8 +177,7 @@ class ServerLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def get_seq_length(self) -> int:
-        waiting = self._waiting[0].shape[2] if self._waiting else 0
-        return self._rows.span(self.number).length + waiting
+        return self._length()
 
     def get_max_length(self) -> int:
         return -1
@@ -204,20 +200,26 @@ class ServerLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
     def _change(self, waiting: Pair | None) -> None:
         self._waiting, self._downloaded, self._version = waiting, None, object()
 
+    def _length(self) -> int:
+        waiting = self._waiting[0].shape[2] if self._waiting else 0
+        return self._rows.span(self.number).length + waiting
+
     def _check_fit(self, k: Tensor, v: Tensor) -> None:
-        shapes = [list(x.shape) for x in (k, v)]
-        held = [list(x.shape) for x in self._samples]
-        if k.ndim != 4 or v.ndim != 4 or shapes[0][:3] != shapes[1][:3]:
+        """Takes new samples only if they would differ."""
+        if k.ndim != 4 or v.ndim != 4 or k.shape[:3] != v.shape[:3]:
             raise InvalidArgument(
-                f"{self._model} caches keys {shapes[0]} and values {shapes[1]}, but "
+                f"{self._model} caches keys {list(k.shape)} and values {list(v.shape)}, but "
                 "attnd.transformers.Cache needs [B, H, L, D] and [B, H, L, Dv]; use the model's "
                 "own cache"
             )
-        if held and len(k) != self.batch_size:
+        if self._samples and _alike(k, self._samples[0]) and _alike(v, self._samples[1]):
+            return
+        if self._samples and len(k) != self.batch_size:
             raise InvalidArgument(
                 f"the batch size is {len(k)}, but the cache holds {self.batch_size} rows; reset() "
                 "it, or use batch_repeat_interleave() or batch_select_indices()"
             )
+        self.lazy_initialization(k, v)
 
     def _record(self, new: Pair) -> None:
         """Keeps here what crop() may need and this step would free, as DynamicCache would."""
@@ -259,17 +261,26 @@ class ServerLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _held(self, part: int) -> OnServer | None:
-        first = self._first_visible(self.get_seq_length())
-        return self._placeholder(part, first, whole=False) if self._samples else None
+        positions = range(self._first_visible(self._length()), self._length())
+        return self._placeholder(part, positions, whole=False) if self._samples else None
 
-    def _placeholder(self, part: int, first: int, *, whole: bool = True) -> OnServer:
+    def _placeholder(self, part: int, positions: range, *, whole: bool = True) -> OnServer:
         """One for attention is `whole`: as long as the masks, which count from the first token."""
-        like, positions = self._samples[part], range(first, self.get_seq_length())
-        shape = (*like.shape[:2], positions.stop if whole else len(positions), like.shape[3])
+        batch, heads, _, size = (like := self._samples[part]).shape
+        shape = (batch, heads, positions.stop if whole else len(positions), size)
         tensor = OnServer.shaped(shape, like.dtype, like.device)
         tensor.layer, tensor.part, tensor.positions = self, part, positions
         tensor.version = self._version
         return tensor
+
+
+def _alike(x: Tensor, sample: Tensor) -> bool:
+    batch, heads, _, size = x.shape
+    return (sample.shape, sample.dtype, sample.device) == (
+        (batch, heads, 0, size),
+        x.dtype,
+        x.device,
+    )
 
 
 def _joined(pairs: Any, dim: int) -> Pair:

@@ -17,7 +17,7 @@ class Pattern(Placeholder):
 
     # Client.attention's causal, window and q_offset.
     options: dict[str, Any]
-    # [B, Lk], or None if no key is padding.
+    # [B, 1, 1, Lk], or None if no key is padding. On the CPU, so that no layer waits for a GPU.
     real_keys: torch.Tensor | None
     build: Callable[[], torch.Tensor]
     built: torch.Tensor | None = None
@@ -85,10 +85,10 @@ def _real_keys(
 ) -> torch.Tensor | None:
     if padding is None:
         return None
-    real = padding[:batch, first : first + count].bool()
+    real = padding[:batch, first : first + count].to("cpu", torch.bool)
     # Slots of a static cache that are still empty lie past the end of the mask.
     real = torch.nn.functional.pad(real, (0, count - real.shape[1]))
-    return None if real.all() else real
+    return None if real.all() else real[:, None, None, :]
 
 
 def _as_options(function: Callable[..., Any], reach: int | None) -> dict[str, Any] | None:

@@ -10,7 +10,10 @@ _DESCRIBING |= {"device", "dtype", "is_cuda", "requires_grad"}
 
 
 class Placeholder(torch.Tensor):
-    """Any use but reading its metadata or passing it on materializes `contents()`."""
+    """Has four axes. Any use but reading its metadata or passing it on makes `contents()`.
+
+    Even its shape comes through __torch_function__, which is slow, so a step does not ask for it.
+    """
 
     def __init_subclass__(cls) -> None:
         # torch.compile would ask for their strides, and give its graphs the data that they lack.
@@ -18,7 +21,7 @@ class Placeholder(torch.Tensor):
 
     @classmethod
     def shaped(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Self:
-        return torch.empty((), dtype=dtype, device=device).expand(*shape).as_subclass(cls)
+        return torch.empty_strided(shape, (0,) * 4, dtype=dtype, device=device).as_subclass(cls)
 
     def contents(self) -> torch.Tensor:
         raise NotImplementedError

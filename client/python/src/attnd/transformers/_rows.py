@@ -6,9 +6,9 @@ which comes before any other call and can be repeated, whatever became of the ca
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -23,6 +23,8 @@ from attnd.transformers import _server
 # a draft, with no fork. That is at most one more page.
 SLACK = 32
 
+Operation = Literal["attention", "gated_delta"]
+
 
 class Span(NamedTuple):
     """The positions that a layer holds."""
@@ -32,14 +34,16 @@ class Span(NamedTuple):
     recurrent: bool = False
 
 
-@dataclass(frozen=True)
-class State:
+_EMPTY = Span()
+
+
+class State(NamedTuple):
     caches: tuple[Cache, ...] = ()
-    spans: Mapping[int, Span] = field(default_factory=dict)
+    spans: Mapping[int, Span] = {}
     # The layers that may be longer on the server than their spans.
     stale: frozenset[int] = frozenset()
     # For some of those, the span's keys and values, which the server has freed: [B, L, H, D].
-    refills: Mapping[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    refills: Mapping[int, tuple[Tensor, Tensor]] = {}
 
 
 @dataclass
@@ -84,7 +88,7 @@ class Rows:
         return number
 
     def span(self, layer: int) -> Span:
-        return self.state.spans.get(layer, Span())
+        return self.state.spans.get(layer, _EMPTY)
 
     def check_usable(self) -> None:
         self.recover()
@@ -114,32 +118,44 @@ class Rows:
     def step(
         self,
         layer: int,
-        batch: int,
         tokens: int,
-        call: Callable[[Client, Sequence[Cache]], Tensor],
-        *,
-        recurrent: bool = False,
+        operation: Operation,
+        tensors: Sequence[Any],
+        options: Mapping[str, Any],
     ) -> Tensor:
-        """Makes `call`, which adds that many tokens to the layer."""
+        """Calls that method of the client, which adds that many tokens to the layer."""
+        client, after = self.begin_step(layer, tokens, operation, tensors[0].shape[0])
+        call = getattr(client, operation)
+        out: Tensor = call(*tensors, caches=self.state.caches, layer=layer, **options)
+        self.end_step(layer, after)
+        return out
+
+    def begin_step(
+        self, layer: int, tokens: int, operation: Operation, batch: int
+    ) -> tuple[Client, Span | None]:
+        """Gives whom to call, and the layer's span after the call if that changes it."""
         self.sync()
         client = self._open(batch)
         if not tokens:
-            return call(client, self.state.caches)
-        after = self.span_after(layer, tokens)._replace(recurrent=recurrent)
+            return client, None
+        after = self.span_after(layer, tokens, recurrent=operation == "gated_delta")
         if self._last_step or not self.transaction:
             self._check_same_length(layer, after.length)
         if self.transaction:
             self._prepare_undo(layer, after)
         else:
             self._inconsistency = f"a step of layer {layer} failed"
-        out = call(client, self.state.caches)
-        self.state = replace(self.state, spans={**self.state.spans, layer: after})
-        self._inconsistency = None
-        return out
+        return client, after
 
-    def span_after(self, layer: int, tokens: int) -> Span:
+    def end_step(self, layer: int, after: Span | None) -> None:
+        if after:
+            self.state = State(self.state.caches, {**self.state.spans, layer: after})
+            self._inconsistency = None
+
+    def span_after(self, layer: int, tokens: int, *, recurrent: bool = False) -> Span:
         first, length, _ = self.span(layer)
-        return Span(max(first, self.first_needed(layer, length + tokens) - SLACK), length + tokens)
+        length += tokens
+        return Span(max(first, self.first_needed(layer, length) - SLACK), length, recurrent)
 
     def first_needed(self, layer: int, length: int) -> int:
         """The first key that the layer must hold to go on from `length`."""
@@ -149,8 +165,7 @@ class Rows:
         """`refill` has the last keys and values before `length`, if the server no longer does."""
         state = self.state
         first = length - refill[0].shape[1] if refill else min(self.span(layer).first, length)
-        self.state = replace(
-            state,
+        self.state = state._replace(
             spans={**state.spans, layer: Span(first, length)},
             stale=state.stale | {layer},
             refills={**state.refills, layer: refill} if refill else state.refills,
@@ -162,7 +177,7 @@ class Rows:
         if caches := self.state.caches:
             unclaimed = dict(enumerate(caches))
             chosen = [unclaimed.pop(i) if i in unclaimed else caches[i].fork() for i in indices]
-            self.set_state(replace(self.state, caches=tuple(chosen)))
+            self.set_state(self.state._replace(caches=tuple(chosen)))
 
     def read(self, layer: int, like: Tensor) -> list[Tensor]:
         """The layer's span of keys and of values, each [B, L, H, D], or else its states."""
@@ -175,7 +190,7 @@ class Rows:
     def fork(self) -> "Rows":
         self.sync()
         copy = Rows(dict(self.windows), self._layers)
-        copy.state = replace(self.state, caches=_forks(self.state.caches))
+        copy.state = self.state._replace(caches=_forks(self.state.caches))
         copy._client, copy._last_step = self._client, self._last_step
         return copy
 
@@ -194,13 +209,13 @@ class Rows:
     def write_state(self, layer: int, state: Tensor, length: int) -> None:
         """Replaces a state of the only row."""
         _server.write_state(self.only_row(), layer, _arrays.to_numpy("state", state), length)
-        self.state = replace(self.state, spans={**self.state.spans, layer: Span(0, length, True)})
+        self.state = self.state._replace(spans={**self.state.spans, layer: Span(0, length, True)})
 
     def keep_forks(self) -> None:
         """Before a change that truncating cannot undo."""
         undo = self._undo()
         if undo and not undo.forked:
-            undo.state = replace(undo.state, caches=_forks(undo.state.caches))
+            undo.state = undo.state._replace(caches=_forks(undo.state.caches))
             undo.forked = True
 
     def sync(self, timeout: float | None = None) -> None:
@@ -251,7 +266,9 @@ class Rows:
         if self._client is None or not self.state.caches:
             self._client = _server.client()
             keep = {layer: window - 1 + SLACK for layer, window in self.windows.items()}
-            self.state = State(tuple([self._client.cache(keep=keep) for _ in range(batch)]))
+            # Forks are on one replica, as one call needs, and move to the next one together.
+            first = self._client.cache(keep=keep)
+            self.state = State((first, *_forks([first] * (batch - 1))))
         if batch != len(self.state.caches):
             raise _errors.InvalidArgument(
                 f"the batch size is {batch}, but the cache holds {len(self.state.caches)} rows; "
@@ -263,12 +280,13 @@ class Rows:
         undo = self._undo()
         if undo is None or undo.forked:
             return
-        length = undo.state.spans.get(layer, Span()).length
+        caches, spans, stale, refills = undo.state
+        length = spans.get(layer, _EMPTY).length
         if after.recurrent or (length and after.first > self.first_needed(layer, length)):
             self.keep_forks()
-        elif undo.state.caches:
-            spans = {**undo.state.spans, layer: Span(min(after.first, length), length)}
-            undo.state = replace(undo.state, spans=spans, stale=undo.state.stale | {layer})
+        elif caches:
+            spans = {**spans, layer: Span(min(after.first, length), length)}
+            undo.state = State(caches, spans, stale | {layer}, refills)
 
     def _check_same_length(self, layer: int, length: int) -> None:
         """Where the caller runs the layers itself, a pass that it gave up shows in the next one."""
@@ -281,12 +299,8 @@ class Rows:
 
     def _inherit(self) -> None:
         """A forked child goes on with forks, as it would with its copy of a local cache."""
-        forks = _forks(self.state.caches)
-        self.state, self._retired, self._process = (
-            replace(self.state, caches=forks),
-            (),
-            os.getpid(),
-        )
+        forked = self.state._replace(caches=_forks(self.state.caches))
+        self.state, self._retired, self._process = forked, (), os.getpid()
 
 
 def _forks(caches: Sequence[Cache]) -> tuple[Cache, ...]:

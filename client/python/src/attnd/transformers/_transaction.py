@@ -9,6 +9,7 @@ import torch
 
 from attnd import _errors
 from attnd._caches._cache_calls import DISCARD_SECONDS
+from attnd.transformers._layer import ServerLayer
 from attnd.transformers._rows import Rows, Undo
 
 T = TypeVar("T")
@@ -85,6 +86,8 @@ class Transaction:
 
 
 def _snapshot(owner: object) -> dict[str, Any]:
+    if isinstance(owner, ServerLayer):
+        return vars(owner).copy()
     if isinstance(owner, torch.nn.Module):
         return {name: x for name, x in vars(owner).items() if not name.startswith("_")}
     return {name: _copy(x, name) for name, x in vars(owner).items()}
