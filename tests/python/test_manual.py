@@ -269,6 +269,16 @@ def test_transformers(code, run):
     assert len(calls) == 3 * 12
 
 
+@example("drop-ins.md", "Cache.stack")
+def test_a_stack(code, run):
+    transformers, name = import_transformers(), "openai-community/gpt2"
+    attnd.transformers.register()
+    padding = {"padding_side": "left", "pad_token": "<|endoftext|>"}
+    tokenizer = download(transformers.AutoTokenizer, name, **padding)
+    model = download(transformers.AutoModelForCausalLM, name, attn_implementation="attnd")
+    run(code, model=model, tokenizer=tokenizer, torch=torch)
+
+
 @example("drop-ins.md", "patch(model)")
 def test_gated_delta_layers(code, run):
     import_transformers()

@@ -120,6 +120,22 @@ def test_a_mask_that_is_written_to_is_sent_as_it_then_is():
     assert_close(attend(torch.nn.Module(), q, k, v, mask), reference.transpose(1, 2))
 
 
+def test_some_rows_of_a_mask_are_not_built_until_they_are_written_to():
+    config = small_models("llama")[1].config
+    q, k, v = map(torch.from_numpy, qkv(1, 2, 4, 8))
+    mask = transformers.masking_utils.create_causal_mask(config, q[:, 0], None, None)
+    expected, rows = torch.ones(4, 4, dtype=torch.bool).tril(), mask[:, :, 1:3, :]
+    for written in (False, True):
+        if written:
+            mask[:, :, 2:, :].fill_(True)
+            expected[2:] = True
+        with answered() as calls:
+            out = attend(torch.nn.Module(), q[:, :, 1:3], k, v, rows)
+        assert ("mask" in calls[0].options) == written
+        reference = torch.nn.functional.scaled_dot_product_attention(q, k, v, expected)
+        assert_close(out, reference[:, :, 1:3].transpose(1, 2))
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_without_a_mask_the_layer_says_what_is_hidden(causal):
     q, k, v = map(torch.from_numpy, qkv(1, 2, 9, 8))

@@ -37,6 +37,10 @@ _REFUSED_A_CACHE = """
     qwen4_moe_text qwen4_text sarvam_mla xlstm youtu zamba zamba2 zaya
 """.split()  # noqa: SIM905
 _REFUSED_A_SAVE = ["dory", "recurrent_gemma"]
+_REFUSED_A_STACK = """
+    bart bigbird_pegasus blenderbot blenderbot-small gemma4_unified llama4 llama4_text marian mbart
+    moshi moss_transcribe_diarize pegasus plbart recurrent_gemma whisper
+""".split()  # noqa: SIM905
 # These need another model or library, or fail in Transformers itself.
 _NOT_RUN = """
     gemma3n gemma4_assistant gemma4_unified_assistant musicgen musicgen_melody
@@ -178,6 +182,32 @@ def check_saved(kind, local, served):
     assert_same_generation(result, generate(local, batch, 3, eos_token_id=None, cache=usual))
 
 
+def check_stacked(kind, local, served):
+    """Two contexts of different lengths go on together as each does alone."""
+    texts, held, new = padded_batch((24, 24))["input_ids"], (20, 6), 3
+    prompts = [text[None, : length + new] for text, length in zip(texts, held, strict=True)]
+    tokens = torch.cat([torch.nn.functional.pad(x, (23 - x.shape[1], 0)) for x in prompts])
+    batch = {"input_ids": tokens, "attention_mask": (tokens != 0).long()}
+    with contextlib.ExitStack() as closing:
+        caches = [closing.enter_context(attnd.transformers.Cache(served.config)) for _ in held]
+        for prompt, cache in zip(prompts, caches, strict=True):
+            generate(served, {"input_ids": prompt[:, :-new]}, 1, eos_token_id=None, cache=cache)
+
+        def together():
+            stack = attnd.transformers.Cache.stack(caches)
+            return torch.stack(generate(served, batch, 2, eos_token_id=None, cache=stack).logits)
+
+        if kind in _REFUSED_A_STACK:
+            with pytest.raises(attnd.InvalidArgument, match=r"in a stack|cannot be stacked"):
+                together()
+            return
+        logits = together()
+    for row, prompt in enumerate(prompts):
+        usual = generate(local, {"input_ids": prompt[:, :-new]}, 1, eos_token_id=None).cache
+        alone = generate(local, {"input_ids": prompt}, 2, eos_token_id=None, cache=usual)
+        assert_model_close(logits[:, row], torch.cat(alone.logits))
+
+
 @pytest.mark.parametrize("kind", _CHOSEN)
 def test_architecture(kind):
     config = tiny_config(kind)
@@ -199,6 +229,7 @@ def test_architecture(kind):
             assert_same_generation(search_with_a_cache(served, "greedy"), expected)
         assert failures
         check_saved(kind, local, served)
+        check_stacked(kind, local, served)
 
     for name in ("beams", "lookup"):
         if kind not in _FAILS_IN_TRANSFORMERS[name]:

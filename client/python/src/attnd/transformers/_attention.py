@@ -149,8 +149,8 @@ def _from_mask(mask: Tensor, *, lengths_allowed: bool) -> dict[str, Any]:
     """A mask says all that is hidden, a sliding window included."""
     if not isinstance(mask, Pattern):
         return {"mask": mask}
-    if mask.built is not None:
-        return {"mask": mask.built}
+    if mask.is_built():
+        return {"mask": mask.contents()}
     if (real := mask.real_keys) is None:
         return dict(mask.options)
     # Padding on the right goes as lengths: it costs no arithmetic, and leaves the mask to a bias.

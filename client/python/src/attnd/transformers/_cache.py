@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import partial
 from typing import Any, Self
 
@@ -17,6 +17,7 @@ from attnd._tensors import _values
 from attnd.transformers import _context, _server
 from attnd.transformers._layer import ServerLayer
 from attnd.transformers._rows import Rows
+from attnd.transformers._stack import Stack
 from attnd.transformers._state_layer import StateLayer
 from attnd.transformers._transaction import atomically
 
@@ -101,6 +102,28 @@ class Cache(cache_utils.Cache):
         opening = partial(_contexts.open_prefix, client._connections, given)
         cache._adopt(client, client._run(opening, timeout))
         return cache
+
+    @staticmethod
+    def stack(caches: Iterable["Cache"]) -> Stack:
+        """A cache whose rows are those caches, of one row each or empty, and of any lengths.
+
+        A pass with it adds each row's tokens to that row's cache, without the padding, and changes
+        all of them or none. Making one calls no server, so each step may have its own.
+        """
+        members = list(caches) if isinstance(caches, Iterable) else []
+        if not members or not all(isinstance(cache, Cache) for cache in members):
+            raise _values.refusal(
+                "caches", caches, "a list of one or more attnd.transformers.Cache"
+            )
+        if len(set(map(id, members))) < len(members):
+            raise InvalidArgument("caches has one cache twice; make one of them a copy.deepcopy")
+        first = members[0]
+        _context.check_is_whole(first._config, "stacked")
+        for i, cache in enumerate(members):
+            if cache._config is not first._config or len(cache) != len(first):
+                shapes = (_context.shape(x._config, x.layers) for x in (cache, first))
+                _context.check_shape(f"caches[{i}]", *shapes)
+        return Stack(members)
 
     def save(
         self,
@@ -229,7 +252,7 @@ class Cache(cache_utils.Cache):
 
     def _check_can_be_saved(self, tokens: Any) -> None:
         self._rows.check_usable()
-        _context.check_can_be_saved(self._config)
+        _context.check_is_whole(self._config, "saved")
         if self._rows.transaction:
             raise FailedPrecondition("a cache cannot be saved during a pass of its model")
         if len(self.layers) != len(Cache(self._config).layers):
@@ -280,9 +303,8 @@ class Cache(cache_utils.Cache):
                 if isinstance(layer, ServerLayer):
                     layer.window, layer.is_sliding = None, False
 
-    def _rows_for_state(self, number: int, local_state: torch.Tensor | None) -> Rows | None:
-        """Where a patched layer's state is, or None if it stays here because it may be cropped."""
-        layer: Any = self.layers[number]
-        if local_state is None and not layer.record_past:
-            layer.on_server = True
-        return self._rows if layer.on_server else None
+    def _length(self) -> int:
+        """By an attention layer if there is one, as a state's count may be on a GPU."""
+        self._rows.recover()
+        counting = (x for kind in (ServerLayer, StateLayer) for x in self.layers if type(x) is kind)
+        return int(next(counting).get_seq_length())

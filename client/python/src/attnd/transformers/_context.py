@@ -21,11 +21,11 @@ _HEADER = "attnd.transformers"
 _SIZES = re.compile("hidden_size|d_model|n_embd|head|conv|state|expand|groups|lora_rank")
 
 
-def check_can_be_saved(config: PreTrainedConfig) -> None:
+def check_is_whole(config: PreTrainedConfig, action: str) -> None:
     if config.is_encoder_decoder or config.model_type == "recurrent_gemma":
         raise InvalidArgument(
             f"{config.model_type} holds a part of its context outside the cache, so the cache "
-            "cannot be saved"
+            f"cannot be {action}"
         )
 
 
@@ -38,7 +38,7 @@ def matches_only_whole(config: PreTrainedConfig, layers: Sequence[Any]) -> bool:
 
 
 def encode(config: PreTrainedConfig, layers: Sequence[Any]) -> bytes:
-    header = json.dumps({"version": _VERSION, "shape": _shape(config, layers)}).encode()
+    header = json.dumps({"version": _VERSION, "shape": shape(config, layers)}).encode()
     tensors = {_HEADER: torch.tensor(list(header), dtype=torch.uint8)}
     for number, layer in enumerate(layers):
         for name, x in layer.saved().items() if isinstance(layer, ServerLayer | StateLayer) else ():
@@ -63,7 +63,7 @@ def restore(config: PreTrainedConfig, layers: Sequence[Any], name: str, encoded:
                 f"context {name!r} has format version {header['version']!r}, but this client reads "
                 f"version {_VERSION}; upgrade the attnd package"
             )
-        _check_shape(name, header["shape"], _shape(config, layers))
+        check_shape(f"context {name!r}", header["shape"], shape(config, layers))
         by_layer: dict[int, dict[str, Tensor]] = {}
         for key, tensor in tensors.items():
             number, part = key.split(".", 1)
@@ -84,7 +84,7 @@ def restore(config: PreTrainedConfig, layers: Sequence[Any], name: str, encoded:
         ) from error
 
 
-def _shape(config: PreTrainedConfig, layers: Sequence[Any]) -> dict[str, Any]:
+def shape(config: PreTrainedConfig, layers: Sequence[Any]) -> dict[str, Any]:
     text = config.get_text_config(decoder=True)
     return {
         "model_type": text.model_type,
@@ -100,11 +100,11 @@ def _kind(layer: Any) -> str:
     return "recurrent" if isinstance(layer, StateLayer) else "none"
 
 
-def _check_shape(name: str, saved: dict[str, Any], own: dict[str, Any]) -> None:
+def check_shape(what: str, saved: dict[str, Any], own: dict[str, Any]) -> None:
     # Another release of Transformers may have more entries, or fewer.
     for key, value in own.items():
         if saved.get(key, value) != value:
             raise InvalidArgument(
-                f"context {name!r} is of another model: its {key} is {saved[key]!r}, but this "
+                f"{what} is of another model: its {key} is {saved[key]!r}, but this "
                 f"config's is {value!r}"
             )

@@ -19,6 +19,7 @@ from attnd import _drop_in
 from attnd._errors import FailedPrecondition, InvalidArgument
 from attnd.transformers import _server
 from attnd.transformers._cache import Cache
+from attnd.transformers._stack import Stack
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -30,7 +31,7 @@ class _Call:
     """A patched layer's forward that is under way."""
 
     layer: Any
-    cache: Cache | None
+    cache: Any
     served: bool = False
 
 
@@ -86,7 +87,7 @@ def _divert(file: ModuleType, name: str) -> None:
 def _forward(
     layer: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, Cache)), None)
+    cache = next((x for x in (*args, *kwargs.values()) if isinstance(x, Cache | Stack)), None)
     call = _Call(layer, cache)
     # A context of its own, as Ctrl-C could keep a `finally` from resetting the variable.
     context = copy_context()
@@ -132,8 +133,8 @@ def _serve(
     inputs = (query, key, value, g, beta)
     options: dict[str, Any] = {"layout": "blhd", "l2norm": use_qk_l2norm_in_kernel}
     number = call.layer.layer_idx
-    if call.cache is not None and (rows := call.cache._rows_for_state(number, initial_state)):
-        out = rows.step(number, query.shape[1], "gated_delta", inputs, options)
+    if call.cache is not None and call.cache.layers[number].claim_for_server(initial_state):
+        out = call.cache._rows.step(number, query.shape[1], "gated_delta", inputs, options)
         # The model stores a state whatever happens, so it gets one with nothing in it.
         return out, query.new_empty(len(query), 0)
     out, state = _server.client().gated_delta(*inputs, initial_state=initial_state, **options)

@@ -13,6 +13,7 @@ from transformers import EncoderDecoderCache, GenerationMixin, PreTrainedModel
 from attnd._errors import FailedPrecondition, InvalidArgument
 from attnd.transformers import _gated_delta, _models
 from attnd.transformers._cache import Cache
+from attnd.transformers._stack import Stack
 from attnd.transformers._transaction import atomically
 
 _get_correct_attn_implementation = PreTrainedModel.get_correct_attn_implementation
@@ -40,7 +41,12 @@ def _as_one_pass(method: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(method)
     def wrapper(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
-        caches = [x for x in (*args, *kwargs.values()) if _ours(x)]
+        caches = []
+        for argument in (*args, *kwargs.values()):
+            if isinstance(argument, Stack):
+                return _run_stacked(model, argument, method, args, kwargs)
+            if _ours(argument):
+                caches.append(argument)
         if caches or model.config._attn_implementation == "attnd":
             return _run(model, caches, functools.partial(method, model, *args, **kwargs))
         return method(model, *args, **kwargs)
@@ -53,6 +59,22 @@ def _as_one_pass(method: Callable[..., Any]) -> Callable[..., Any]:
 @torch.compiler.disable(recursive=False)  # type: ignore[no-untyped-call, untyped-decorator]
 def _run(model: PreTrainedModel, caches: list[Any], call: Callable[[], Any]) -> Any:
     return atomically(*_participants(model, caches), call)
+
+
+@torch.compiler.disable(recursive=False)  # type: ignore[no-untyped-call, untyped-decorator]
+def _run_stacked(
+    model: PreTrainedModel, stack: Stack, method: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    # As when a model calls its decoder.
+    if stack._in_pass():
+        return method(model, *args, **kwargs)
+
+    def call() -> Any:
+        result = method(model, *args, **stack._begin(model, args, kwargs))
+        stack._end()
+        return result
+
+    return _run(model, list(stack.caches), call)
 
 
 def _parts(cache: Any) -> list[Any]:
@@ -110,7 +132,11 @@ def _switch(self: PreTrainedModel, attn_implementation: Any, *args: Any, **kwarg
 @functools.wraps(_prepare_inputs_for_generation)
 def _prepare_inputs(self: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("is_first_iteration"):
-        if _ours(kwargs.get("cache")):
+        if isinstance(cache := kwargs.get("cache"), Stack):
+            _check_uses_the_cache(self, kwargs)
+            kwargs |= cache._start_generating(kwargs)
+        elif _ours(cache):
+            _check_uses_the_cache(self, kwargs)
             _check_prompt_is_new(self, input_ids, kwargs)
         if not self.config.is_encoder_decoder:
             _check_prompt_end(self.config.get_text_config(), kwargs.get("attention_mask"))
@@ -118,13 +144,16 @@ def _prepare_inputs(self: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any
     return prepare(self, input_ids, *args, **kwargs)
 
 
-def _check_prompt_is_new(model: Any, input_ids: torch.Tensor, inputs: dict[str, Any]) -> None:
-    """A generate() that failed leaves its whole passes behind. Repeated, it would add to them."""
+def _check_uses_the_cache(model: Any, inputs: dict[str, Any]) -> None:
     if inputs.get("use_cache") is False:
         raise InvalidArgument(
             f"with use_cache=False, {type(model).__name__} would add the whole text to the cache "
             "at every step; pass use_cache=True, or use the model's own cache"
         )
+
+
+def _check_prompt_is_new(model: Any, input_ids: torch.Tensor, inputs: dict[str, Any]) -> None:
+    """A generate() that failed leaves its whole passes behind. Repeated, it would add to them."""
     held, new = int(inputs["cache"].get_seq_length()), inputs.get("next_sequence_length")
     if new is None and model.config.is_encoder_decoder:
         mask = inputs.get("decoder_attention_mask")

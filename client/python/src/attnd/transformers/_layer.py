@@ -1,6 +1,7 @@
 """One attention layer of a Cache. The server has its keys and values, and this counts them."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
@@ -142,6 +143,13 @@ class ServerLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
 
     def restore(self, saved: dict[str, Tensor]) -> None:
         self.lazy_initialization(saved["k"], saved["v"])
+
+    def unstack(self, layers: Sequence[Self]) -> None:
+        """Tells the layers whose rows this one has stepped."""
+        samples = tuple(x[:1] for x in self._samples)
+        for layer in layers:
+            layer._samples, layer.is_initialized = samples, self.is_initialized
+            layer._change(None)
 
     def move_to(self, device: torch.device) -> None:
         self._samples = tuple(x.to(device) for x in self._samples)

@@ -20,13 +20,33 @@ class Pattern(Placeholder):
     # [B, 1, 1, Lk], or None if no key is padding. On the CPU, so that no layer waits for a GPU.
     real_keys: torch.Tensor | None
     build: Callable[[], torch.Tensor]
-    built: torch.Tensor | None = None
+    # The mask of which this is some rows, and those rows.
+    part_of: "tuple[Pattern, slice] | None" = None
+    _built: torch.Tensor | None = None
+
+    def is_built(self) -> bool:
+        """From then on its contents are the mask, as the model may write to them."""
+        return self.part_of[0].is_built() if self.part_of else self._built is not None
 
     def contents(self) -> torch.Tensor:
-        if self.built is None:
-            # A copy, as the model may write to it. From then on it is the mask.
-            self.built = self.build().clone()
-        return self.built
+        if self.part_of:
+            return self.part_of[0].contents()[:, :, self.part_of[1]]
+        if self._built is None:
+            self._built = self.build().clone()
+        return self._built
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        """Consecutive rows are a pattern too. Gemma 4's last layers take the last queries alone."""
+        slices = type(index) is tuple and [type(x) for x in index] == [slice] * 4
+        if not slices or index[2].step or any(index[axis] != slice(None) for axis in (0, 1, 3)):
+            return super().__getitem__(index)
+        batch, _, queries, keys = self.shape
+        rows = range(queries)[index[2]]
+        part = Pattern.shaped((batch, 1, len(rows), keys), self.dtype, self.device)
+        part.options = self.options | {"q_offset": self.options["q_offset"] + rows.start}
+        part.real_keys, part.part_of = self.real_keys, (self, index[2])
+        return part
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -67,6 +68,17 @@ def check_pass(config: object, held: int, new: int, padding: torch.Tensor | None
             f"{kind} chooses the wrong keys where padding follows a real token; use padding on the "
             "left alone"
         )
+
+
+@functools.cache
+def takes_positions(forward: Callable[..., Any]) -> bool:
+    return "position_ids" in inspect.signature(forward).parameters
+
+
+def refuse_stack(model: str, reason: str) -> NoReturn:
+    raise InvalidArgument(
+        f"{model} {reason}, so its caches cannot step in a stack; step each cache alone"
+    )
 
 
 def reads_its_padding(config: object) -> bool:

@@ -1,5 +1,6 @@
 """The server that the plug-in calls, and the calls that a cache does not offer to others."""
 
+from collections.abc import Hashable
 from functools import partial
 
 from attnd import _drop_in
@@ -19,6 +20,11 @@ def choose(address: str | None) -> None:
 
 def client() -> Client:
     return _drop_in.client(_address)
+
+
+def server_of(cache: Cache) -> Hashable:
+    """Equal for caches that one call can step."""
+    return cache._handle.id[:8]
 
 
 def read_layer(cache: Cache, number: int) -> dict[str, Array]:
