@@ -120,6 +120,10 @@ void AddNetwork(FlagList& list, ServerOptions& server) {
   list.Seconds("--drain-seconds", server.drain_seconds,
                "After SIGTERM, how long open caches are still served, for callers to export them.",
                /*may_be_zero=*/true);
+  list.Seconds("--hand-over-seconds", server.hand_over_seconds,
+               "After that, the longest that a server spends on handing its open caches to --data. "
+               "0 ends them.",
+               /*may_be_zero=*/true);
 }
 
 void AddEngine(FlagList& list, Flags& flags) {

@@ -65,6 +65,8 @@ stage_python() {
   export ATTND_GGML_LIBRARY=${package:?}/lib/libggml-cpu.so
   use_package nginx=1.31
   export ATTND_NGINX=$package/sbin/nginx
+  use_package seaweedfs=4
+  export ATTND_WEED=$package/bin/weed
   use_release_client
   ATTND_SERVER=$build/bin/attnd PYTHONPATH=$build/lib REQUIRE_ORACLES=1 run_pytest tests
 }

@@ -1,9 +1,8 @@
 add_library(attnd_contexts STATIC
   blob.cc catalog.cc checksum.cc contexts.cc folder.cc holds.cc keys.cc manifest.cc open_store.cc
-  owner_index.cc prefix_tree.cc requests.cc snapshot_reader.cc snapshot_writer.cc
-  stored_manifest.cc sweep.cc)
+  owner_index.cc parallel.cc prefix_tree.cc repeat.cc requests.cc snapshot_reader.cc
+  snapshot_writer.cc stored_manifest.cc sweep.cc)
 target_include_directories(attnd_contexts SYSTEM PRIVATE ${ATTND_XXHASH_HEADERS})
 target_link_libraries(attnd_contexts
-  PUBLIC attnd_store absl::flat_hash_map absl::node_hash_map
-  PRIVATE absl::absl_check absl::absl_log absl::bind_front absl::cleanup absl::flat_hash_set
-          OpenSSL::Crypto)
+  PUBLIC attnd_store absl::flat_hash_map absl::flat_hash_set absl::node_hash_map
+  PRIVATE absl::absl_check absl::absl_log absl::cleanup OpenSSL::Crypto)

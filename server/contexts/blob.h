@@ -44,13 +44,14 @@ class BlobContext {
 // whichever context they came from. Thread-safe.
 class Blob final : public store::PageSource, public std::enable_shared_from_this<Blob> {
  public:
-  Blob(std::shared_ptr<BlobContext> context, const Id& owner, const BlobInfo& info, bool held)
-      : context_(std::move(context)), key_{owner, info.id}, info_(info), held_(held) {}
+  Blob(std::shared_ptr<BlobContext> context, const Id& owner, const BlobInfo& info,
+       std::optional<int64_t> term)
+      : context_(std::move(context)), key_{owner, info.id}, info_(info), term_(term) {}
 
   const Key& key() const { return key_; }
   const BlobInfo& info() const { return info_; }
   // Whether no sweep can remove it. In a store that cannot be written, another server's may.
-  bool held() const { return held_; }
+  bool held() const { return term_ == context_->store().Term(); }
 
   absl::Status Read(int64_t offset, std::span<std::byte> to) const override;
   // Reads no page but one that was found damaged, in case it has been restored.
@@ -76,7 +77,8 @@ class Blob final : public store::PageSource, public std::enable_shared_from_this
   const std::shared_ptr<BlobContext> context_;
   const Key key_;
   const BlobInfo info_;
-  const bool held_;
+  // The store's, when the blob was marked.
+  const std::optional<int64_t> term_;
 
   mutable std::mutex checksums_mutex_;
   mutable std::shared_ptr<const std::vector<uint64_t>> checksums_;

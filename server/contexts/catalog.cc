@@ -1,6 +1,7 @@
 #include "server/contexts/catalog.h"
 
 #include "absl/status/status_macros.h"
+#include "server/contexts/parallel.h"
 
 namespace attnd::contexts {
 
@@ -17,7 +18,17 @@ absl::Status Catalog::Refresh() {
     }
   }
   for (const auto& [owner, index] : Owners()) listed.try_emplace(owner);
-  for (const auto& [owner, versions] : listed) Of(owner).Reconcile(versions);
+  std::vector<std::pair<Key, std::string>> outdated;
+  for (const auto& [owner, versions] : listed) {
+    for (auto& [id, latest] : Of(owner).Outdated(versions)) {
+      outdated.emplace_back(Key{owner, id}, std::move(latest));
+    }
+  }
+  ABSL_RETURN_IF_ERROR(InParallel(*store_, outdated.size(), [&](size_t i) {
+    const auto& [key, latest] = outdated[i];
+    Of(key.owner).Reload(key.id, latest);
+    return absl::OkStatus();
+  }));
   version_ = version;
   loaded_ = true;
   return absl::OkStatus();
@@ -37,6 +48,18 @@ Usage Catalog::usage() {
     total.damaged += usage.damaged;
   }
   return total;
+}
+
+std::vector<Key> Catalog::HandedOverBefore(absl::Time time) {
+  std::vector<Key> keys;
+  for (const auto& [owner, index] : Owners()) {
+    for (const Id& id : index->HandedOverBefore(time)) keys.push_back({owner, id});
+  }
+  return keys;
+}
+
+void Catalog::NoteBlobs(int64_t surprises, std::span<const Key> blobs) {
+  for (const auto& [owner, index] : Owners()) index->NoteBlobs(surprises, blobs);
 }
 
 std::vector<std::pair<Id, OwnerIndex*>> Catalog::Owners() {

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -27,6 +28,8 @@ class Catalog {
   OwnerIndex& Of(const Id& owner);
   // Of all owners.
   Usage usage();
+  std::vector<Key> HandedOverBefore(absl::Time time);
+  void NoteBlobs(int64_t surprises, std::span<const Key> blobs);
   Chores& chores() { return chores_; }
 
  private:

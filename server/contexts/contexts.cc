@@ -8,11 +8,12 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/container/flat_hash_set.h"
-#include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
 #include "absl/time/clock.h"
 #include "server/base/errors.h"
+#include "server/contexts/parallel.h"
+#include "server/contexts/repeat.h"
 #include "server/contexts/snapshot_writer.h"
 #include "server/contexts/sweep.h"
 
@@ -20,6 +21,7 @@ namespace attnd::contexts {
 namespace {
 
 constexpr size_t kMaxListed = 1000;
+constexpr size_t kListedAtOnce = 64;
 constexpr int64_t kMaxListedBytes = 2 << 20;
 
 Key KeyOf(const User& user, std::string_view name) { return {IdOf(user.owner), IdOf(name)}; }
@@ -41,11 +43,12 @@ absl::Status About(std::string_view name, const absl::Status& status) {
 }
 
 absl::Status PutManifest(ObjectStore& store, const Key& key, std::span<const std::byte> head,
-                         const SaveRequest& request) {
+                         const SaveRequest& request, const SnapshotWriter& writer) {
   const std::array parts = {head, std::as_bytes(request.tokens),
                             std::as_bytes(std::span(request.client_state))};
   size_t next = 0;
-  const auto produce = [&] {
+  const auto produce = [&]() -> absl::StatusOr<std::span<const std::byte>> {
+    ABSL_RETURN_IF_ERROR(writer.CheckHeld());
     while (next < parts.size() && parts[next].empty()) ++next;
     return next < parts.size() ? parts[next++] : std::span<const std::byte>();
   };
@@ -99,6 +102,7 @@ absl::StatusOr<Summary> Contexts::SaveAlone(const Key& key, const Caller& caller
   Manifest manifest = ManifestOf(request, request.change ? *request.change : snapshot->change);
 
   const absl::StatusOr<StoredManifest> existing = ReadManifest(*store_, key, Extent::kHead);
+  if (absl::IsUnavailable(existing.status())) return About(request.name, existing.status());
   // A replacement is written again while it can be, since that is how damage is mended.
   if (existing.ok() && existing->head.request == manifest.request &&
       !(request.replace && fits.ok())) {
@@ -120,6 +124,15 @@ absl::StatusOr<Summary> Contexts::SaveAlone(const Key& key, const Caller& caller
     bool reached_store = false;
     status = Commit(key, request, *snapshot, manifest, reached_store);
     if (!reached_store || !absl::IsResourceExhausted(status) || !Tidy().ok()) break;
+  }
+  if (absl::IsAlreadyExists(status)) {
+    // The manifest of an attempt that was given up may have arrived since.
+    const absl::StatusOr<StoredManifest> winner = ReadManifest(*store_, key, Extent::kHead);
+    if (absl::IsUnavailable(winner.status())) status = winner.status();
+    if (winner.ok() && winner->head.request == manifest.request) {
+      ABSL_RETURN_IF_ERROR(store_->Sync(kManifestFolder));
+      return SummaryOf(winner->head);
+    }
   }
   if (!status.ok()) return About(request.name, status);
   return SummaryOf(manifest);
@@ -143,7 +156,7 @@ absl::Status Contexts::Commit(const Key& key, const SaveRequest& request,
 
   reached_store = true;
   ABSL_RETURN_IF_ERROR(writer.Write(*store_, holds_));
-  absl::Status status = PutManifest(*store_, key, head, request);
+  absl::Status status = PutManifest(*store_, key, head, request, writer);
   if (status.ok()) status = store_->Sync(kManifestFolder);
   index.Reload(key.id);
   ABSL_RETURN_IF_ERROR(status);
@@ -197,7 +210,9 @@ absl::StatusOr<Opened> Contexts::OpenPrefix(const User& user, const PrefixReques
   const Id owner = IdOf(user.owner);
   OwnerIndex& index = catalog_.Of(owner);
   // Each turn mends the index or ends.
-  while (const std::optional<OwnerIndex::Match> match = index.FindPrefix(request.model, tokens)) {
+  while (true) {
+    ABSL_ASSIGN_OR_RETURN(const auto match, index.FindPrefix(request.model, tokens));
+    if (!match) break;
     absl::StatusOr<HeldContext> context = HoldContext(*store_, holds_, {owner, match->id});
     const bool is_gone = absl::IsNotFound(context.status());
     if (!context.ok() && !is_gone && !absl::IsDataLoss(context.status())) return context.status();
@@ -226,19 +241,29 @@ absl::StatusOr<Listing> Contexts::List(const User& user, std::string_view after)
   ABSL_RETURN_IF_ERROR(after.empty() ? catalog_.Refresh() : catalog_.Load());
   const Id owner = IdOf(user.owner);
   OwnerIndex& index = catalog_.Of(owner);
+  ABSL_RETURN_IF_ERROR(index.CheckComplete());
   const Usage usage = index.usage();
   Listing listing = {.count = usage.contexts, .saved_bytes = usage.bytes};
   // Metadata is too much to keep in memory.
   int64_t bytes = 0;
-  for (auto next = index.NextAfter(after); next; next = index.NextAfter(next->first)) {
-    listing.more = listing.contexts.size() == kMaxListed || bytes > kMaxListedBytes;
-    if (listing.more) break;
-    const absl::StatusOr<StoredManifest> stored =
-        ReadManifest(*store_, {owner, next->second}, Extent::kHead);
-    if (absl::IsUnavailable(stored.status())) return stored.status();
-    if (!stored.ok()) continue;
-    listing.contexts.push_back(SummaryOf(stored->head));
-    bytes += std::ssize(stored->head.metadata);
+  for (auto next = index.NextAfter(after); next;) {
+    std::vector<Id> ids;
+    for (; next && ids.size() < kListedAtOnce; next = index.NextAfter(next->first)) {
+      ids.push_back(next->second);
+    }
+    std::vector<std::optional<Summary>> summaries(ids.size());
+    ABSL_RETURN_IF_ERROR(InParallel(*store_, ids.size(), [&](size_t i) {
+      const auto stored = ReadManifest(*store_, {owner, ids[i]}, Extent::kHead);
+      if (stored.ok()) summaries[i] = SummaryOf(stored->head);
+      return absl::IsUnavailable(stored.status()) ? stored.status() : absl::OkStatus();
+    }));
+    for (std::optional<Summary>& summary : summaries) {
+      listing.more = listing.contexts.size() == kMaxListed || bytes > kMaxListedBytes;
+      if (listing.more) return listing;
+      if (!summary) continue;
+      bytes += std::ssize(summary->metadata);
+      listing.contexts.push_back(*std::move(summary));
+    }
   }
   return listing;
 }
@@ -274,31 +299,14 @@ absl::Status Contexts::Tidy(bool always_sweep) {
 }
 
 void Contexts::StartTending() {
-  tending_ = std::jthread([this](const std::stop_token& stop) { Tend(stop); });
-}
-
-void Contexts::Tend(const std::stop_token& stop) {
-  using Time = std::chrono::steady_clock;
-  constexpr Time::duration kMinPause = std::chrono::milliseconds(250);
-  constexpr Time::duration kMaxPause = std::chrono::seconds(4);
-  // For what other servers leave behind when they die.
-  constexpr Time::duration kSweepPeriod = std::chrono::minutes(1);
-  std::mutex mutex;
-  std::unique_lock lock(mutex);
-  std::condition_variable_any never;
-  absl::Status reported;
-  for (Time::time_point next_sweep; !stop.stop_requested();) {
-    const Time::time_point start = Time::now();
-    const bool is_due = start >= next_sweep;
-    if (is_due) next_sweep = start + kSweepPeriod;
-    const absl::Status status = Tidy(/*always_sweep=*/is_due);
-    if (!status.ok() && status != std::exchange(reported, status)) {
-      ABSL_LOG(WARNING) << "while tending saved contexts: " << status.message();
-    }
-    // A large store that keeps changing must not take a whole core.
-    never.wait_for(lock, stop, std::clamp(20 * (Time::now() - start), kMinPause, kMaxPause),
-                   [] { return false; });
-  }
+  // A sweep lists every blob and reads every server's marks, which in a bucket is paid for.
+  const auto follow = [this] {
+    return store_->IsRemote() ? catalog_.Refresh() : Tidy(/*always_sweep=*/false);
+  };
+  following_ =
+      Repeat("following saved contexts", follow, absl::Milliseconds(250), absl::Seconds(4));
+  const absl::Duration period = store_->SweepPeriod();
+  sweeping_ = Repeat("sweeping saved contexts", [this] { return Tidy(); }, period, period);
 }
 
 }  // namespace attnd::contexts

@@ -7,7 +7,6 @@
 #include <memory>
 #include <mutex>
 #include <set>
-#include <stop_token>
 #include <string_view>
 #include <thread>
 
@@ -38,7 +37,7 @@ class Contexts {
   // `caches` must outlive this.
   Contexts(std::shared_ptr<ObjectStore> store, store::CacheStore& caches, const Quota& quota = {});
 
-  // Starts a thread that follows other servers' changes and sweeps, until this is destroyed.
+  // Starts threads that follow other servers' changes and sweep, until this is destroyed.
   void StartTending();
   // Does that now. Without `always_sweep`, it sweeps only if a blob is known to have lost a use.
   absl::Status Tidy(bool always_sweep = true);
@@ -67,7 +66,6 @@ class Contexts {
   absl::StatusOr<Opened> OpenHeld(HeldContext context, std::optional<int32_t> length,
                                   const Caller& caller);
   absl::Status ReleaseHolds();
-  void Tend(const std::stop_token& stop);
 
   const std::shared_ptr<ObjectStore> store_;
   store::CacheStore* caches_;
@@ -81,8 +79,9 @@ class Contexts {
   std::set<Key> saving_;
 
   std::mutex sweep_mutex_;
-  // Last, so that it stops first.
-  std::jthread tending_;
+  // Last, so that they stop first.
+  std::jthread following_;
+  std::jthread sweeping_;
 };
 
 }  // namespace attnd::contexts

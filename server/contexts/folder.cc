@@ -6,11 +6,13 @@
 #include <dirent.h>
 #include <sys/file.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <filesystem>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <system_error>
 #include <utility>
 
@@ -25,7 +27,6 @@
 namespace attnd::contexts {
 namespace {
 
-constexpr std::string_view kRunFolder = "run";
 constexpr std::string_view kMarkInfix = ".mark.";
 // From this size on, a piece is worth a system call that keeps the disk busy.
 constexpr int64_t kLargePieceBytes = 256 << 10;
@@ -143,30 +144,44 @@ class Folder final : public ObjectStore {
     return IsMissing() ? "missing" : "";
   }
 
-  absl::Status Mark(std::string_view name) override {
+  absl::StatusOr<int64_t> MarkAll(std::span<const std::string> names) override {
     ABSL_RETURN_IF_ERROR(Join());
-    const Descriptor file(files_->Create(OwnFile(kMarkInfix, name)));
-    return file.ok() ? absl::OkStatus() : FileError("write to");
+    for (const std::string& name : names) {
+      const Descriptor file(files_->Create(OwnFile(kMarkInfix, name)));
+      if (!file.ok()) return FileError("write to");
+    }
+    return Term();
   }
 
-  absl::Status Unmark(std::string_view name) override {
-    if (files_->Unlink(OwnFile(kMarkInfix, name)) == 0 || IsMissing()) return absl::OkStatus();
-    return FileError("delete from");
+  absl::Status UnmarkAll(std::span<const std::string> names) override {
+    for (const std::string& name : names) {
+      if (files_->Unlink(OwnFile(kMarkInfix, name)) != 0 && !IsMissing()) {
+        return FileError("delete from");
+      }
+    }
+    return absl::OkStatus();
   }
 
   absl::StatusOr<std::vector<std::string>> ListMarks() override {
-    // From each server's id to the rest of its files' names.
-    std::map<std::string, std::vector<std::string>> servers;
-    ABSL_RETURN_IF_ERROR(ForEachFile(Locate(kRunFolder), [&](int, std::string_view name) {
-      const std::string_view id = name.substr(0, name.find('.'));
-      if (ParseId(id)) servers[std::string(id)].emplace_back(name.substr(id.size()));
-    }));
+    ABSL_ASSIGN_OR_RETURN(const RunFiles earlier, ListRunFiles());
+    std::map<std::string, Descriptor> gone;
+    for (const auto& [id, suffixes] : earlier) {
+      if (std::optional<Descriptor> lock = LockIfGone(id)) gone.emplace(id, *std::move(lock));
+    }
+    // A sweep that begins after this listing sees every manifest that those servers wrote.
+    ABSL_ASSIGN_OR_RETURN(const RunFiles servers, gone.empty() ? earlier : ListRunFiles());
     std::vector<std::string> marks;
+    std::vector<std::string> left_over;
     for (const auto& [id, suffixes] : servers) {
-      if (ClearIfGone(absl::StrCat(Locate(kRunFolder), "/", id), suffixes)) continue;
       for (std::string_view name : suffixes) {
-        if (absl::ConsumePrefix(&name, kMarkInfix)) marks.emplace_back(name);
+        if (!absl::ConsumePrefix(&name, kMarkInfix)) continue;
+        (gone.contains(id) ? left_over : marks).emplace_back(name);
       }
+    }
+    if (std::ranges::count(marks, kSweepMark) > 0) {
+      marks.insert(marks.end(), left_over.begin(), left_over.end());
+    } else {
+      for (const auto& [id, lock] : gone) Clear(id, lock, earlier.at(id));
     }
     return marks;
   }
@@ -175,9 +190,15 @@ class Folder final : public ObjectStore {
 
  private:
   using Naming = int (FileSystem::*)(const std::string&, const std::string&);
+  // From each server's id to the rest of its files' names.
+  using RunFiles = std::map<std::string, std::vector<std::string>>;
+
+  std::string LockPath(std::string_view id) const {
+    return absl::StrCat(root_, "/", kRunFolder, "/", id);
+  }
 
   std::string OwnFile(std::string_view infix = "", const absl::AlphaNum& name = "") const {
-    return absl::StrCat(root_, "/", kRunFolder, "/", id_, infix, name);
+    return absl::StrCat(LockPath(id_), infix, name);
   }
 
   absl::Status SyncFolder(const std::string& path) {
@@ -195,7 +216,7 @@ class Folder final : public ObjectStore {
       // A server that made it may have died before it synced, so any that can be synced is.
       if (absl::Status synced = SyncFolder(parent); made && !synced.ok()) return synced;
     }
-    for (const std::string_view folder : {kManifestFolder, kBlobFolder, kRunFolder}) {
+    for (const std::string_view folder : kFolders) {
       if (files_->MakeFolder(Locate(folder)) != 0 && errno != EEXIST) return FileError("write to");
     }
     return SyncFolder(root_);
@@ -215,15 +236,28 @@ class Folder final : public ObjectStore {
     return absl::OkStatus();
   }
 
-  bool ClearIfGone(const std::string& lock_path, std::span<const std::string> suffixes) {
-    const Descriptor lock(open(lock_path.c_str(), O_RDWR | O_CLOEXEC));
-    if (lock.ok() ? flock(lock.get(), LOCK_EX | LOCK_NB) != 0 : errno != ENOENT) return false;
+  absl::StatusOr<RunFiles> ListRunFiles() const {
+    RunFiles servers;
+    ABSL_RETURN_IF_ERROR(ForEachFile(Locate(kRunFolder), [&](int, std::string_view name) {
+      const std::string_view id = name.substr(0, name.find('.'));
+      if (ParseId(id)) servers[std::string(id)].emplace_back(name.substr(id.size()));
+    }));
+    return servers;
+  }
+
+  std::optional<Descriptor> LockIfGone(std::string_view id) const {
+    Descriptor lock(open(LockPath(id).c_str(), O_RDWR | O_CLOEXEC));
+    if (lock.ok() ? flock(lock.get(), LOCK_EX | LOCK_NB) != 0 : errno != ENOENT)
+      return std::nullopt;
+    return lock;
+  }
+
+  void Clear(std::string_view id, const Descriptor& lock, std::span<const std::string> suffixes) {
     for (const std::string& suffix : suffixes) {
-      if (!suffix.empty()) files_->Unlink(lock_path + suffix);
+      if (!suffix.empty()) files_->Unlink(LockPath(id) + suffix);
     }
     // Else a server that is still joining may have made it again.
-    if (IsLinked(lock)) files_->Unlink(lock_path);
-    return true;
+    if (IsLinked(lock)) files_->Unlink(LockPath(id));
   }
 
   absl::Status Fill(const Descriptor& file, Producer producer) {

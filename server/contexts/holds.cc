@@ -9,37 +9,56 @@ namespace attnd::contexts {
 
 std::string HoldMark(const Id& blob) { return "hold-" + Hex(blob); }
 
-absl::StatusOr<std::shared_ptr<Blob>> Holds::HoldNew(const Id& owner, const BlobInfo& info) {
-  return Take({owner, info.id}, info, /*needs_mark=*/true);
+absl::StatusOr<Holds::Blobs> Holds::HoldNew(const Id& owner, std::span<const BlobInfo> infos) {
+  return Take(owner, infos, /*needs_marks=*/true);
 }
 
-absl::StatusOr<std::shared_ptr<Blob>> Holds::Hold(const Id& owner, const BlobInfo& info) {
-  return Take({owner, info.id}, info, /*needs_mark=*/false);
+absl::StatusOr<Holds::Blobs> Holds::Hold(const Id& owner, std::span<const BlobInfo> infos) {
+  return Take(owner, infos, /*needs_marks=*/false);
 }
 
-absl::StatusOr<std::shared_ptr<Blob>> Holds::Take(const Key& key, const BlobInfo& info,
-                                                  bool needs_mark) {
-  const std::scoped_lock lock(mutex_);
-  Entry& entry = entries_[key];
-  if (std::shared_ptr<Blob> blob = entry.blob.lock()) {
-    if (blob->info() == info) return blob;
-    return absl::DataLossError("two manifests disagree about a blob");
+absl::StatusOr<Holds::Blobs> Holds::Take(const Id& owner, std::span<const BlobInfo> infos,
+                                         bool needs_marks) {
+  const std::shared_lock marking(marking_);
+  std::unique_lock lock(mutex_);
+  std::vector<Id> unmarked;
+  std::vector<std::string> marks;
+  for (const BlobInfo& info : infos) {
+    Entry& entry = entries_[{owner, info.id}];
+    entry.use = ++uses_;
+    if (entry.term == context_->store().Term()) continue;
+    unmarked.push_back(info.id);
+    marks.push_back(HoldMark(info.id));
   }
-  if (!entry.marked) {
-    absl::Status marked = context_->store().Mark(HoldMark(key.id));
-    // A store that cannot be written can still be read.
-    if (!marked.ok() && (needs_mark || !absl::IsFailedPrecondition(marked))) return marked;
-    entry.marked = marked.ok();
+  if (!marks.empty()) {
+    lock.unlock();
+    const absl::StatusOr<int64_t> term = context_->store().MarkAll(marks);
+    lock.lock();
+    if (term.ok()) {
+      for (const Id& id : unmarked) entries_.at({owner, id}).term = *term;
+    } else if (needs_marks || !absl::IsFailedPrecondition(term.status())) {
+      // A store that cannot be written can still be read.
+      return term.status();
+    }
   }
-  auto blob = std::make_shared<Blob>(context_, key.owner, info, entry.marked);
-  entry = {blob, info, entry.marked, ++uses_};
-  return blob;
+  Blobs blobs;
+  for (const BlobInfo& info : infos) {
+    Entry& entry = entries_.at({owner, info.id});
+    std::shared_ptr<Blob>& blob = blobs.emplace_back(entry.blob.lock());
+    if (blob == nullptr) {
+      entry.blob = blob = std::make_shared<Blob>(context_, owner, info, entry.term);
+      entry.info = info;
+    }
+    if (blob->info() != info) return absl::DataLossError("two manifests disagree about a blob");
+  }
+  return blobs;
 }
 
 absl::StatusOr<std::vector<Key>> Holds::Release() {
   std::vector<std::pair<Key, int64_t>> unused;
   {
-    const std::scoped_lock lock(mutex_);
+    // A blob that is being taken is not yet in use.
+    const std::scoped_lock lock(marking_, mutex_);
     for (const auto& [key, entry] : entries_) {
       if (entry.blob.expired()) unused.emplace_back(key, entry.use);
     }
@@ -47,16 +66,24 @@ absl::StatusOr<std::vector<Key>> Holds::Release() {
   std::vector<Key> released;
   if (unused.empty()) return released;
   // A sweep that begins after this sees every manifest that was written under these holds.
-  ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> marks, context_->store().ListMarks());
-  if (std::ranges::count(marks, kSweepMark) > 0) return released;
+  ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> shown, context_->store().ListMarks());
+  if (std::ranges::count(shown, kSweepMark) > 0) return released;
+
+  const std::scoped_lock marking(marking_);
+  std::unique_lock lock(mutex_);
+  std::vector<std::string> marks;
   for (const auto& [key, use] : unused) {
-    const std::scoped_lock lock(mutex_);
     const auto entry = entries_.find(key);
     if (entry == entries_.end() || entry->second.use != use) continue;
-    if (entry->second.marked && !context_->store().Unmark(HoldMark(key.id)).ok()) continue;
-    entries_.erase(entry);
+    entry->second.term.reset();
     released.push_back(key);
+    marks.push_back(HoldMark(key.id));
   }
+  lock.unlock();
+  const absl::Status unmarked = context_->store().UnmarkAll(marks);
+  if (!unmarked.ok() && !absl::IsFailedPrecondition(unmarked)) return unmarked;
+  lock.lock();
+  for (const Key& key : released) entries_.erase(key);
   return released;
 }
 

@@ -5,8 +5,10 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <shared_mutex>
+#include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -15,20 +17,20 @@
 
 namespace attnd::contexts {
 
-// While any server shows this mark, no hold is let go.
-inline constexpr std::string_view kSweepMark = "sweep";
 std::string HoldMark(const Id& blob);
 
 // The blobs that this server uses, each with a mark. Thread-safe.
 class Holds {
  public:
+  using Blobs = std::vector<std::shared_ptr<Blob>>;
+
   explicit Holds(std::shared_ptr<ObjectStore> store)
       : context_(std::make_shared<BlobContext>(std::move(store))) {}
 
-  // For a blob that is about to be written.
-  absl::StatusOr<std::shared_ptr<Blob>> HoldNew(const Id& owner, const BlobInfo& info);
-  // The blob is safe only if a manifest is seen to name it after this.
-  absl::StatusOr<std::shared_ptr<Blob>> Hold(const Id& owner, const BlobInfo& info);
+  // For blobs that are about to be written.
+  absl::StatusOr<Blobs> HoldNew(const Id& owner, std::span<const BlobInfo> infos);
+  // A blob is safe only if a manifest is seen to name it after this.
+  absl::StatusOr<Blobs> Hold(const Id& owner, std::span<const BlobInfo> infos);
   // Lets go of the blobs that nothing uses any more, unless a sweep is under way. Returns them.
   absl::StatusOr<std::vector<Key>> Release();
 
@@ -40,14 +42,17 @@ class Holds {
   struct Entry {
     std::weak_ptr<Blob> blob;
     BlobInfo info;
-    bool marked = false;
+    // The store's, when it was last marked.
+    std::optional<int64_t> term;
     // Changes whenever it comes into use again.
     int64_t use = 0;
   };
 
-  absl::StatusOr<std::shared_ptr<Blob>> Take(const Key& key, const BlobInfo& info, bool needs_mark);
+  absl::StatusOr<Blobs> Take(const Id& owner, std::span<const BlobInfo> infos, bool needs_marks);
 
   const std::shared_ptr<BlobContext> context_;
+  // Shared while marks are shown, and exclusive while they are taken back.
+  std::shared_mutex marking_;
   mutable std::mutex mutex_;
   absl::flat_hash_map<Key, Entry> entries_;
   int64_t uses_ = 0;

@@ -49,4 +49,13 @@ std::string Key::In(std::string_view folder) const {
   return absl::StrCat(folder, "/", Hex(owner), "-", Hex(id));
 }
 
+bool IsOurs(std::string_view key) {
+  const size_t slash = key.find('/');
+  if (slash == std::string_view::npos) return false;
+  const std::string_view folder = key.substr(0, slash);
+  const std::string_view name = key.substr(slash + 1);
+  if (folder == kRunFolder) return ParseId(name).has_value();
+  return std::ranges::count(kFolders, folder) > 0 && Key::Parse(name);
+}
+
 }  // namespace attnd::contexts

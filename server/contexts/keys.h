@@ -12,6 +12,15 @@ namespace attnd::contexts {
 
 inline constexpr std::string_view kManifestFolder = "contexts";
 inline constexpr std::string_view kBlobFolder = "blobs";
+inline constexpr std::string_view kClaimFolder = "claims";
+inline constexpr std::string_view kHolderFolder = "holders";
+// What the running servers show to each other.
+inline constexpr std::string_view kRunFolder = "run";
+inline constexpr std::array kFolders = {kManifestFolder, kBlobFolder, kClaimFolder, kHolderFolder,
+                                        kRunFolder};
+
+// Starts the name in the manifest of a cache that was handed over. It is never part of UTF-8.
+inline constexpr char kHandOverMark = '\xff';
 
 using Id = std::array<uint8_t, 16>;
 
@@ -38,6 +47,9 @@ struct Key {
   static std::optional<Key> Parse(std::string_view name);
   std::string In(std::string_view folder) const;
 };
+
+// Whether FOLDER/NAME is an object that a server may have written, and not another program's.
+bool IsOurs(std::string_view key);
 
 }  // namespace attnd::contexts
 

@@ -2,6 +2,7 @@
 #ifndef ATTND_SERVER_CONTEXTS_OBJECT_STORE_H_
 #define ATTND_SERVER_CONTEXTS_OBJECT_STORE_H_
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -11,8 +12,19 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 
 namespace attnd::contexts {
+
+// While a live server shows this mark, no hold is let go, not even one of a server that is gone.
+inline constexpr std::string_view kSweepMark = "sweep";
+
+// Of attempts to reach a remote store.
+struct RequestCounts {
+  std::atomic<int64_t> answered = 0;
+  // With no reply, or refused.
+  std::atomic<int64_t> failed = 0;
+};
 
 // Keys are FOLDER/NAME. Several servers may use one store, and each sees another's change as soon
 // as that has returned. Calls block. Thread-safe.
@@ -32,9 +44,11 @@ class ObjectStore {
 
   virtual ~ObjectStore() = default;
 
-  // An object appears whole or not at all, after a power cut too.
+  // An object appears whole or not at all, after a power cut too. A manifest can appear only in the
+  // Term in which its producer was first called. After an error it may have appeared, or do so
+  // until ListMarks next succeeds.
   virtual absl::Status Put(std::string_view key, Producer producer) = 0;
-  // Of several that race, one wins and the others get ALREADY_EXISTS.
+  // Of several that race with different bytes, one wins and the others get ALREADY_EXISTS.
   virtual absl::Status PutIfAbsent(std::string_view key, Producer producer) = 0;
   virtual absl::Status Delete(std::string_view key) = 0;
   // The puts and deletes in `folder` so far, whoever made them, then survive a power cut.
@@ -50,14 +64,32 @@ class ObjectStore {
 
   // A mark is a name that this server shows to all, until it takes it back or is gone. It needs no
   // space, so a full store can still be read and swept.
-  virtual absl::Status Mark(std::string_view name) = 0;
-  virtual absl::Status Unmark(std::string_view name) = 0;
+  // This returns the Term in which they were shown.
+  virtual absl::StatusOr<int64_t> MarkAll(std::span<const std::string> names) = 0;
+  virtual absl::Status UnmarkAll(std::span<const std::string> names) = 0;
+  absl::Status Mark(std::string_view name) { return MarkAll({{std::string(name)}}).status(); }
+  absl::Status Unmark(std::string_view name) { return UnmarkAll({{std::string(name)}}); }
   // Those of all servers. It also clears away the marks and unfinished puts of any that are gone.
   virtual absl::StatusOr<std::vector<std::string>> ListMarks() = 0;
+  // Grows when this server learns that the others took it for gone. It shows its marks again, but
+  // for a while they did not count. Taking back a mark is one way to learn it.
+  virtual int64_t Term() const { return 0; }
 
+  // Whether each call is a request over a network, which takes time and may cost money.
+  virtual bool IsRemote() const { return false; }
+  // Null unless it is.
+  virtual const RequestCounts* request_counts() const { return nullptr; }
+  // How often to look for what other servers leave behind when they die.
+  virtual absl::Duration SweepPeriod() const { return absl::Minutes(1); }
   // Where an operator finds that object.
   virtual std::string Locate(std::string_view key) const = 0;
 };
+
+// For work that had to be done within one Term.
+inline absl::Status LostTerm() {
+  return absl::UnavailableError(
+      "this server was out of touch with --data for so long that the others took it for gone");
+}
 
 }  // namespace attnd::contexts
 

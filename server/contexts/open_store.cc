@@ -20,8 +20,8 @@ class NoStore final : public ObjectStore {
     return std::vector<Object>();
   }
   std::string Version(std::string_view) override { return "empty"; }
-  absl::Status Mark(std::string_view) override { return Refusal(); }
-  absl::Status Unmark(std::string_view) override { return Refusal(); }
+  absl::StatusOr<int64_t> MarkAll(std::span<const std::string>) override { return Refusal(); }
+  absl::Status UnmarkAll(std::span<const std::string>) override { return Refusal(); }
   absl::StatusOr<std::vector<std::string>> ListMarks() override {
     return std::vector<std::string>();
   }

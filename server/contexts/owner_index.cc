@@ -1,91 +1,78 @@
 #include "server/contexts/owner_index.h"
 
 #include <algorithm>
-#include <thread>
 
-#include "absl/container/flat_hash_set.h"
-#include "absl/functional/bind_front.h"
 #include "absl/log/absl_log.h"
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "server/contexts/checksum.h"
 
 namespace attnd::contexts {
 
-void OwnerIndex::Reload(const Id& id) {
+void OwnerIndex::Reload(const Id& id, const std::string& version) {
+  Update(id, version);
+  const absl::Status indexed = WithBlocks([&](PrefixTree::Reader read) {
+    const auto found = entries_.find(id);
+    if (found == entries_.end()) return;
+    Entry& entry = found->second;
+    if (entry.node != nullptr || entry.length == 0 || entry.damaged || entry.handed_over()) return;
+    const auto tree = trees_.try_emplace({entry.model, entry.whole_only}).first;
+    tree->second.Insert(entry, read);
+    if (tree->second.empty()) trees_.erase(tree);
+  });
+  if (indexed.ok()) return;
   const std::scoped_lock lock(mutex_);
-  Load(id, "", ReadHead(id));
+  if (const auto found = entries_.find(id); found != entries_.end()) AskAgain(found->second);
 }
 
-// The lock is taken for each, so that a search need not wait for all.
-void OwnerIndex::Reconcile(const absl::flat_hash_map<Id, std::string>& listed) {
-  std::vector<std::pair<Id, std::string>> unknown;
+std::vector<std::pair<Id, std::string>> OwnerIndex::Outdated(
+    const absl::flat_hash_map<Id, std::string>& listed) const {
+  std::vector<std::pair<Id, std::string>> outdated;
+  const std::scoped_lock lock(mutex_);
   for (const auto& [id, version] : listed) {
-    const std::scoped_lock lock(mutex_);
     const auto known = entries_.find(id);
-    if (known == entries_.end()) {
-      unknown.emplace_back(id, version);
-    } else if (version.empty() || known->second.version != version) {
-      Load(id, version, ReadHead(id));
-    }
-  }
-  LoadNew(unknown);
-  std::vector<Id> unlisted;
-  {
-    const std::scoped_lock lock(mutex_);
-    for (const auto& [id, entry] : entries_) {
-      if (!listed.contains(id)) unlisted.push_back(id);
+    if (known == entries_.end() || version.empty() || known->second.version != version) {
+      outdated.emplace_back(id, version);
     }
   }
   // It may have been saved since the listing.
-  for (const Id& id : unlisted) Reload(id);
+  for (const auto& [id, entry] : entries_) {
+    if (!listed.contains(id)) outdated.emplace_back(id, "");
+  }
+  return outdated;
 }
 
 void OwnerIndex::NoteDamage(const Id& id) {
   const std::scoped_lock lock(mutex_);
-  const auto found = entries_.find(id);
-  if (found == entries_.end()) return;
-  Unindex(found->second);
-  if (!std::exchange(found->second.damaged, true)) ++usage_.damaged;
+  if (const auto found = entries_.find(id); found != entries_.end()) SetDamaged(found->second);
 }
 
-absl::StatusOr<StoredManifest> OwnerIndex::ReadHead(const Id& id) const {
-  return ReadManifest(*store_, {owner_, id}, Extent::kHead);
+void OwnerIndex::Update(const Id& id, const std::string& version) {
+  std::unique_lock lock(mutex_);
+  read_.wait(lock, [&] { return reading_.insert(id).second; });
+  lock.unlock();
+  absl::StatusOr<StoredManifest> stored = ReadManifest(*store_, {owner_, id}, Extent::kHead);
+  lock.lock();
+  Apply(id, version, std::move(stored));
+  reading_.erase(id);
+  read_.notify_all();
 }
 
-// Several at once, since at start-up each read waits for the disk. One that is deleted meanwhile
-// stays known until the next listing.
-void OwnerIndex::LoadNew(std::span<const std::pair<Id, std::string>> listed) {
-  constexpr size_t kMaxMoreThreads = 7;
-  constexpr size_t kReadsForAThread = 128;
-  std::atomic<size_t> next = 0;
-  const auto work = [&] {
-    for (size_t i = next++; i < listed.size(); i = next++) {
-      const auto& [id, version] = listed[i];
-      absl::StatusOr<StoredManifest> stored = ReadHead(id);
-      const std::scoped_lock lock(mutex_);
-      if (!entries_.contains(id)) Load(id, version, std::move(stored));
-    }
-  };
-  std::vector<std::jthread> threads(std::min(kMaxMoreThreads, listed.size() / kReadsForAThread));
-  for (std::jthread& thread : threads) thread = std::jthread(work);
-  work();
-}
-
-void OwnerIndex::Load(const Id& id, const std::string& version,
-                      absl::StatusOr<StoredManifest> stored) {
+void OwnerIndex::Apply(const Id& id, const std::string& version,
+                       absl::StatusOr<StoredManifest> stored) {
   if (absl::IsNotFound(stored.status())) return Remove(id);
   const auto known = entries_.find(id);
-  if (known != entries_.end() && stored.ok() && !known->second.name.empty() &&
-      known->second.head_checksum == stored->head_checksum &&
-      (known->second.node != nullptr || known->second.length == 0)) {
-    known->second.version = version;
-    return;
-  }
-  Entry entry;
-  entry.id = id;
-  entry.version = version;
   if (stored.ok()) {
+    if (known != entries_.end() && !known->second.name.empty() && !known->second.damaged &&
+        known->second.head_checksum == stored->head_checksum) {
+      known->second.version = version;
+      unreadable_.erase(id);
+      return;
+    }
     Manifest& head = stored->head;
+    Entry entry;
+    entry.id = id;
+    entry.version = version;
     entry.length = head.token_count;
     entry.chain = std::move(head.token_chain);
     entry.name = std::move(head.name);
@@ -95,63 +82,81 @@ void OwnerIndex::Load(const Id& id, const std::string& version,
     entry.head_bytes = stored->head_bytes;
     entry.bytes = stored->head_bytes + head.tail_bytes();
     entry.blobs = std::move(head.blobs);
-  } else if (known == entries_.end() || !known->second.name.empty()) {
+    Remove(id);
+    if (entry.handed_over()) handed_over_[id] = absl::FromUnixMicros(head.saved_at_micros);
+    return Add(std::move(entry));
+  }
+
+  const bool may_pass = absl::IsUnavailable(stored.status());
+  if (const auto before = unreadable_.find(id);
+      !may_pass && (before == unreadable_.end() || before->second != stored.status())) {
     ABSL_LOG(ERROR) << "cannot use " << store_->Locate(Key{owner_, id}.In(kManifestFolder)) << ": "
                     << stored.status().message()
-                    << "; while that lasts, none of its owner's blobs is swept";
+                    << "; while that lasts, no blob that its owner has now is swept";
   }
-  Remove(id);
-  Add(std::move(entry));
-  if (!stored.ok()) NoteFailure(entries_.at(id), stored.status());
+  // What is known of it is likely to be true still.
+  if (!may_pass || known == entries_.end()) {
+    Entry entry;
+    entry.id = id;
+    entry.version = version;
+    Remove(id);
+    Add(std::move(entry));
+  }
+  if (may_pass) AskAgain(entries_.at(id));
+  if (absl::IsDataLoss(stored.status())) SetDamaged(entries_.at(id));
+  unreadable_[id] = stored.status();
+  suspects_.reset();
+  last_surprise_ = ++chores_->surprises;
 }
 
-void OwnerIndex::NoteFailure(Entry& entry, const absl::Status& status) {
-  if (absl::IsUnavailable(status)) {
-    entry.version.clear();
-    chores_->refresh = true;
-  } else if (absl::IsDataLoss(status) && !std::exchange(entry.damaged, true)) {
-    ++usage_.damaged;
-  }
+void OwnerIndex::SetDamaged(Entry& entry) {
+  Unindex(entry);
+  if (!std::exchange(entry.damaged, true)) ++usage_.damaged;
+}
+
+void OwnerIndex::AskAgain(Entry& entry) {
+  entry.version.clear();
+  chores_->refresh = true;
 }
 
 void OwnerIndex::Add(Entry added) {
   const Id id = added.id;
-  Entry& entry = entries_[id] = std::move(added);
+  const Entry& entry = entries_[id] = std::move(added);
+  if (entry.handed_over()) {
+    for (const BlobInfo& blob : entry.blobs) ++handed_blobs_[blob.id];
+    return;
+  }
   ++usage_.contexts;
   usage_.bytes += entry.bytes;
   for (const BlobInfo& blob : entry.blobs) {
     if (++blobs_[blob.id] == 1) usage_.bytes += blob.bytes();
   }
   if (!entry.name.empty()) names_[entry.name] = id;
-  if (entry.length > 0) Index(entry);
 }
 
 void OwnerIndex::Remove(const Id& id) {
   const auto found = entries_.find(id);
   if (found == entries_.end()) return;
   Entry& entry = found->second;
-  Unindex(entry);
-  names_.erase(entry.name);
-  for (const BlobInfo& blob : entry.blobs) {
-    if (--blobs_[blob.id] > 0) continue;
-    blobs_.erase(blob.id);
-    usage_.bytes -= blob.bytes();
+  if (handed_over_.erase(id) > 0) {
+    for (const BlobInfo& blob : entry.blobs) {
+      if (--handed_blobs_[blob.id] == 0) handed_blobs_.erase(blob.id);
+    }
+  } else {
+    Unindex(entry);
+    names_.erase(entry.name);
+    for (const BlobInfo& blob : entry.blobs) {
+      if (--blobs_[blob.id] > 0) continue;
+      blobs_.erase(blob.id);
+      usage_.bytes -= blob.bytes();
+    }
+    --usage_.contexts;
+    usage_.bytes -= entry.bytes;
   }
-  --usage_.contexts;
-  usage_.bytes -= entry.bytes;
   usage_.damaged -= entry.damaged ? 1 : 0;
+  unreadable_.erase(id);
   entries_.erase(found);
   chores_->sweep = true;
-}
-
-void OwnerIndex::Index(Entry& entry) {
-  const TreeKey key = {entry.model, entry.whole_only};
-  const auto read = absl::bind_front(&OwnerIndex::ReadBlock, this);
-  for (PrefixTree::Sequence* failed = trees_[key].Insert(entry, read);
-       failed != nullptr && failed != &entry; failed = trees_[key].Insert(entry, read)) {
-    Unindex(static_cast<Entry&>(*failed));
-  }
-  if (trees_[key].empty()) trees_.erase(key);
 }
 
 void OwnerIndex::Unindex(Entry& entry) {
@@ -161,46 +166,78 @@ void OwnerIndex::Unindex(Entry& entry) {
   if (tree->second.empty()) trees_.erase(tree);
 }
 
-// If another server has replaced the manifest, it passes for damaged until the next listing.
-std::vector<int32_t> OwnerIndex::ReadBlock(const PrefixTree::Sequence& sequence, int32_t block) {
-  const auto& entry = static_cast<const Entry&>(sequence);
-  const int32_t first = block * kBlockTokens;
-  std::vector<int32_t> tokens(std::min(kBlockTokens, entry.length - first));
+absl::StatusOr<std::vector<int32_t>> OwnerIndex::ReadBlock(const Block& block) const {
+  std::vector<int32_t> tokens(block.length);
   const std::span<std::byte> bytes = std::as_writable_bytes(std::span(tokens));
-  const int64_t offset = entry.head_bytes + first * int64_t{sizeof(int32_t)};
-  absl::Status status =
-      store_->Get(Key{owner_, entry.id}.In(kManifestFolder), offset, bytes).status();
-  if (status.ok()) {
-    if (Checksum(bytes, block == 0 ? 0 : entry.chain[block - 1]) == entry.chain[block]) {
-      return tokens;
-    }
-    status = absl::DataLossError("");
-  }
-  NoteFailure(entries_.at(entry.id), status);
-  return {};
+  ABSL_RETURN_IF_ERROR(
+      store_->Get(Key{owner_, block.id}.In(kManifestFolder), block.offset, bytes).status());
+  if (Checksum(bytes, block.seed) != block.checksum) return absl::DataLossError("");
+  return tokens;
 }
 
-std::optional<OwnerIndex::Match> OwnerIndex::FindPrefix(std::string_view model,
-                                                        std::span<const int32_t> tokens) {
-  const std::vector<uint64_t> chain = ChainOf(tokens);
-  const auto read = absl::bind_front(&OwnerIndex::ReadBlock, this);
-  std::optional<Match> best;
-  const std::scoped_lock lock(mutex_);
-  for (const bool whole : {true, false}) {
-    const TreeKey key(model, whole);
-    while (trees_.contains(key)) {
-      const PrefixTree::Match found = trees_[key].Find(tokens, chain, whole, read);
-      auto* entry = static_cast<Entry*>(found.sequence);
-      if (found.unreadable) {
-        Unindex(*entry);
-        continue;
+absl::Status OwnerIndex::WithBlocks(absl::FunctionRef<void(PrefixTree::Reader)> attempt) {
+  // By their manifests' checksums and their numbers.
+  std::map<std::pair<uint64_t, int32_t>, std::vector<int32_t>> blocks;
+  while (true) {
+    std::optional<Block> wanted;
+    int32_t wanted_number = 0;
+    std::unique_lock lock(mutex_);
+    attempt([&](const PrefixTree::Sequence& sequence, int32_t number) -> std::vector<int32_t> {
+      const auto& entry = static_cast<const Entry&>(sequence);
+      if (const auto found = blocks.find({entry.head_checksum, number}); found != blocks.end()) {
+        return found->second;
       }
-      if (found.length > (best ? best->length : 0)) {
-        best = {entry->id, found.length, entry->head_checksum};
-      }
-      break;
+      if (wanted) return {};
+      const int32_t first = number * kBlockTokens;
+      wanted_number = number;
+      wanted = {.id = entry.id,
+                .head_checksum = entry.head_checksum,
+                .offset = entry.head_bytes + first * int64_t{sizeof(int32_t)},
+                .length = std::min(kBlockTokens, entry.length - first),
+                .seed = number == 0 ? 0 : entry.chain[number - 1],
+                .checksum = entry.chain[number]};
+      return {};
+    });
+    if (!wanted) return absl::OkStatus();
+    lock.unlock();
+    absl::StatusOr<std::vector<int32_t>> tokens = ReadBlock(*wanted);
+    if (absl::IsUnavailable(tokens.status())) return tokens.status();
+    if (tokens.ok()) {
+      blocks[{wanted->head_checksum, wanted_number}] = *std::move(tokens);
+      continue;
+    }
+    // Another server may have replaced it. The new one then goes in a tree at the next listing.
+    Update(wanted->id, "");
+    lock.lock();
+    const auto found = entries_.find(wanted->id);
+    if (found == entries_.end()) continue;
+    if (const auto doubt = unreadable_.find(wanted->id);
+        doubt != unreadable_.end() && absl::IsUnavailable(doubt->second)) {
+      return doubt->second;
+    }
+    if (found->second.head_checksum == wanted->head_checksum) {
+      SetDamaged(found->second);
+    } else {
+      AskAgain(found->second);
     }
   }
+}
+
+absl::StatusOr<std::optional<OwnerIndex::Match>> OwnerIndex::FindPrefix(
+    std::string_view model, std::span<const int32_t> tokens) {
+  const std::vector<uint64_t> chain = ChainOf(tokens);
+  std::optional<Match> best;
+  ABSL_RETURN_IF_ERROR(WithBlocks([&](PrefixTree::Reader read) {
+    best.reset();
+    for (const bool whole : {true, false}) {
+      const auto tree = trees_.find(TreeKey(model, whole));
+      if (tree == trees_.end()) continue;
+      const PrefixTree::Match found = tree->second.Find(tokens, chain, whole, read);
+      if (found.length <= (best ? best->length : 0)) continue;
+      const auto* entry = static_cast<const Entry*>(found.sequence);
+      best = {entry->id, found.length, entry->head_checksum};
+    }
+  }));
   return best;
 }
 
@@ -211,13 +248,36 @@ std::optional<std::pair<std::string, Id>> OwnerIndex::NextAfter(std::string_view
   return std::pair(std::string(next->first), next->second);
 }
 
+absl::Status OwnerIndex::CheckComplete() const {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [id, status] : unreadable_) {
+    if (absl::IsUnavailable(status)) return status;
+  }
+  return absl::OkStatus();
+}
+
 Usage OwnerIndex::usage() const {
   const std::scoped_lock lock(mutex_);
   return usage_;
 }
 
+bool OwnerIndex::Has(const Id& id) const {
+  const std::scoped_lock lock(mutex_);
+  return entries_.contains(id);
+}
+
+std::vector<Id> OwnerIndex::HandedOverBefore(absl::Time time) const {
+  std::vector<Id> ids;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [id, saved_at] : handed_over_) {
+    if (saved_at < time) ids.push_back(id);
+  }
+  return ids;
+}
+
 bool OwnerIndex::IsNamed(const Id& blob, const std::optional<Id>& except) const {
   const std::scoped_lock lock(mutex_);
+  if (handed_blobs_.contains(blob)) return true;
   const auto named = blobs_.find(blob);
   if (named == blobs_.end()) return false;
   const auto entry = except ? entries_.find(*except) : entries_.end();
@@ -227,7 +287,17 @@ bool OwnerIndex::IsNamed(const Id& blob, const std::optional<Id>& except) const 
 
 bool OwnerIndex::IsNeeded(const Id& blob) const {
   const std::scoped_lock lock(mutex_);
-  return blobs_.contains(blob) || names_.size() < entries_.size();
+  return blobs_.contains(blob) || handed_blobs_.contains(blob) ||
+         (!unreadable_.empty() && (!suspects_ || suspects_->contains(blob)));
+}
+
+void OwnerIndex::NoteBlobs(int64_t surprises, std::span<const Key> blobs) {
+  const std::scoped_lock lock(mutex_);
+  if (unreadable_.empty() || suspects_ || last_surprise_ > surprises) return;
+  suspects_.emplace();
+  for (const Key& blob : blobs) {
+    if (blob.owner == owner_) suspects_->insert(blob.id);
+  }
 }
 
 int64_t OwnerIndex::GrowthOf(const Id& id, int64_t bytes, std::span<const BlobInfo> blobs) const {
@@ -237,7 +307,7 @@ int64_t OwnerIndex::GrowthOf(const Id& id, int64_t bytes, std::span<const BlobIn
     if (!blobs_.contains(blob.id)) bytes += blob.bytes();
   }
   const auto replaced = entries_.find(id);
-  if (replaced == entries_.end()) return bytes;
+  if (replaced == entries_.end() || replaced->second.handed_over()) return bytes;
   for (const BlobInfo& blob : replaced->second.blobs) {
     if (blobs_.at(blob.id) == 1 && !staying.contains(blob.id)) bytes -= blob.bytes();
   }

@@ -44,7 +44,7 @@ int32_t SharedLength(std::span<const uint64_t> chain, auto& tokens,
 
 }  // namespace
 
-PrefixTree::Sequence* PrefixTree::Insert(Sequence& added, Reader read) {
+void PrefixTree::Insert(Sequence& added, Reader read) {
   TokenCursor tokens(added, read);
   Node* node = &Descend(added.length, tokens);
   int32_t shared = 0;
@@ -55,10 +55,10 @@ PrefixTree::Sequence* PrefixTree::Insert(Sequence& added, Reader read) {
     shared = SharedLength(added.chain, tokens, other.chain, other_tokens,
                           std::min(added.length, node->depth));
     if (shared < other.length) other_token = other_tokens(shared);
-    if (other_tokens.failed()) return &other;
+    if (other_tokens.failed()) return;
   }
   const int32_t token = shared < added.length ? tokens(shared) : 0;
-  if (tokens.failed()) return &added;
+  if (tokens.failed()) return;
 
   while (node->parent != nullptr && node->parent->depth >= shared) node = node->parent;
   if (node->depth > shared) {
@@ -75,7 +75,6 @@ PrefixTree::Sequence* PrefixTree::Insert(Sequence& added, Reader read) {
   }
   node->ending.push_back(&added);
   added.node = node;
-  return nullptr;
 }
 
 void PrefixTree::Remove(Sequence& sequence) {
@@ -100,7 +99,7 @@ PrefixTree::Match PrefixTree::Find(std::span<const int32_t> tokens, std::span<co
   TokenCursor nearest_tokens(nearest, read);
   const int32_t shared =
       SharedLength(chain, token_at, nearest.chain, nearest_tokens, std::min(length, node->depth));
-  if (nearest_tokens.failed()) return {.sequence = &nearest, .unreadable = true};
+  if (nearest_tokens.failed()) return {};
   if (!whole) return {&nearest, shared};
   while (node != nullptr && (node->depth > shared || node->ending.empty())) node = node->parent;
   return node == nullptr ? Match() : Match{node->ending.front(), node->depth};

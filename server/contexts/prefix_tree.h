@@ -36,21 +36,20 @@ class PrefixTree {
   struct Match {
     Sequence* sequence = nullptr;
     int32_t length = 0;
-    // If set, `sequence` could not be read. Remove it, and ask again.
-    bool unreadable = false;
   };
 
   PrefixTree() : nodes_(1) {}
   PrefixTree(const PrefixTree&) = delete;
   PrefixTree& operator=(const PrefixTree&) = delete;
 
-  // `added` must stay where it is until it is removed. If a sequence cannot be read, which may be
-  // this one, that is returned and nothing is changed.
-  Sequence* Insert(Sequence& added, Reader read);
+  // `added` must stay where it is until it is removed. If a block cannot be read, nothing is
+  // changed.
+  void Insert(Sequence& added, Reader read);
   void Remove(Sequence& sequence);
   bool empty() const { return nodes_.size() == 1; }
 
-  // With `whole`, only a sequence that is all a prefix of `tokens`, whose chain is `chain`.
+  // With `whole`, only a sequence that is all a prefix of `tokens`, whose chain is `chain`. If a
+  // block cannot be read, nothing is found.
   Match Find(std::span<const int32_t> tokens, std::span<const uint64_t> chain, bool whole,
              Reader read);
 

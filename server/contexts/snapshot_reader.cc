@@ -25,9 +25,7 @@ absl::StatusOr<HeldContext> HoldContext(ObjectStore& store, Holds& holds, const 
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     HeldContext context;
     ABSL_ASSIGN_OR_RETURN(context.manifest, ReadManifest(store, key, Extent::kWhole));
-    for (const BlobInfo& info : context.manifest.head.blobs) {
-      ABSL_ASSIGN_OR_RETURN(context.blobs.emplace_back(), holds.Hold(key.owner, info));
-    }
+    ABSL_ASSIGN_OR_RETURN(context.blobs, holds.Hold(key.owner, context.manifest.head.blobs));
     // If it is still there, no sweep can have missed both it and the holds.
     ABSL_ASSIGN_OR_RETURN(const StoredManifest again, ReadManifest(store, key, Extent::kHead));
     if (again.head_checksum != context.manifest.head_checksum) continue;

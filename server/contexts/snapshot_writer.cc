@@ -140,12 +140,22 @@ absl::Status SnapshotWriter::WriteBlob(ObjectStore& store, const PlannedBlob& pl
 }
 
 absl::Status SnapshotWriter::Write(ObjectStore& store, Holds& holds) {
-  for (PlannedBlob& planned : blobs_) {
-    if (planned.pages.empty()) continue;
-    ABSL_ASSIGN_OR_RETURN(planned.blob, holds.HoldNew(owner_, planned.info));
-    ABSL_RETURN_IF_ERROR(WriteBlob(store, planned));
+  const auto fresh = std::span(blobs_).subspan(reused_.size());
+  std::vector<BlobInfo> infos;
+  for (const PlannedBlob& planned : fresh) infos.push_back(planned.info);
+  ABSL_ASSIGN_OR_RETURN(const Holds::Blobs held, holds.HoldNew(owner_, infos));
+  for (size_t i = 0; i < fresh.size(); ++i) {
+    fresh[i].blob = held[i];
+    ABSL_RETURN_IF_ERROR(WriteBlob(store, fresh[i]));
   }
-  return written_bytes() > 0 ? store.Sync(kBlobFolder) : absl::OkStatus();
+  return fresh.empty() ? absl::OkStatus() : store.Sync(kBlobFolder);
+}
+
+absl::Status SnapshotWriter::CheckHeld() const {
+  for (const PlannedBlob& planned : blobs_) {
+    if (!planned.blob->held()) return LostTerm();
+  }
+  return absl::OkStatus();
 }
 
 // A partial page differs from what was written, and a longer fork may see more of its rows.

@@ -31,6 +31,8 @@ class SnapshotWriter {
 
   // Once this returns, the new blobs would survive a power cut. They are held until this is gone.
   absl::Status Write(ObjectStore& store, Holds& holds);
+  // That no hold has lapsed since. The manifest's producer must ask.
+  absl::Status CheckHeld() const;
   // Tells the pages where they now lie. Only after the commit, or they would keep a failed save's
   // blobs on a full disk.
   void Adopt();

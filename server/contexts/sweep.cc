@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status_macros.h"
 #include "server/contexts/holds.h"
+#include "server/contexts/parallel.h"
 
 namespace attnd::contexts {
 namespace {
@@ -22,28 +23,31 @@ absl::Status KeepOnlyUnused(ObjectStore& store, Catalog& catalog, std::vector<Ke
 }  // namespace
 
 absl::Status Sweep(ObjectStore& store, Catalog& catalog) {
+  const int64_t surprises = catalog.chores().surprises;
   ABSL_ASSIGN_OR_RETURN(const auto objects, store.List(kBlobFolder));
   std::vector<Key> blobs;
   for (const ObjectStore::Object& object : objects) {
     if (const auto key = Key::Parse(object.name)) blobs.push_back(*key);
   }
+  catalog.NoteBlobs(surprises, blobs);
   // A first look, which proves nothing but usually finds that there is nothing to do.
   ABSL_RETURN_IF_ERROR(KeepOnlyUnused(store, catalog, blobs));
   if (blobs.empty()) return absl::OkStatus();
 
   // Else a save could write its manifest after those are read, and let go before the holds are.
-  ABSL_RETURN_IF_ERROR(store.Mark(kSweepMark));
-  absl::Status looked = catalog.Refresh();
-  looked.Update(KeepOnlyUnused(store, catalog, blobs));
+  const int64_t term = store.Term();
+  absl::Status looked = store.Mark(kSweepMark);
+  if (looked.ok()) looked = catalog.Refresh();
+  if (looked.ok()) looked = KeepOnlyUnused(store, catalog, blobs);
   looked.Update(store.Unmark(kSweepMark));
   ABSL_RETURN_IF_ERROR(looked);
+  if (store.Term() != term) return LostTerm();
   // Else a power cut could bring back a manifest without its blobs.
   ABSL_RETURN_IF_ERROR(store.Sync(kManifestFolder));
-  for (const Key& blob : blobs) {
-    absl::Status deleted = store.Delete(blob.In(kBlobFolder));
-    if (!deleted.ok() && !absl::IsNotFound(deleted)) return deleted;
-  }
-  return absl::OkStatus();
+  return InParallel(store, blobs.size(), [&](size_t i) {
+    const absl::Status deleted = store.Delete(blobs[i].In(kBlobFolder));
+    return absl::IsNotFound(deleted) ? absl::OkStatus() : deleted;
+  });
 }
 
 }  // namespace attnd::contexts

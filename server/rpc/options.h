@@ -40,6 +40,8 @@ struct ServerOptions {
   absl::Duration shutdown_grace = absl::Seconds(10);
   // Before that, how long it goes on serving open caches.
   double drain_seconds = 0;
+  // After that, the longest that it spends on handing those that are left to `data`. 0 ends them.
+  double hand_over_seconds = 60;
   // Once the work has drained, the port stays open until no call has come for this long.
   absl::Duration shutdown_lull = absl::Milliseconds(100);
   ConnectionLimits connections;
@@ -56,8 +58,12 @@ struct ServerOptions {
   std::string shared_memory_socket;
   int64_t shared_memory_bytes = int64_t{4} << 30;
 
-  // Where saved contexts lie: a folder, or "none".
+  // Where saved contexts lie: a folder, s3://BUCKET/PREFIX, or "none".
   std::string data = "none";
+  // For how long a request to a bucket is tried again.
+  double s3_timeout_seconds = 10;
+  // For how long a server may be out of touch with a bucket before the others take it for gone.
+  double s3_lease_seconds = 300;
   // Whether anyone may use them on a server that listens beyond loopback with no tokens.
   bool public_contexts = false;
   // Of each owner.

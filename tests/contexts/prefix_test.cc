@@ -44,7 +44,8 @@ TEST(PrefixTree, AgreesWithComparingAgainstEverySequence) {
     } else {
       const Ids ids = draw();
       all.push_back({{static_cast<int32_t>(ids.size()), ChainOf(ids)}, ids});
-      ASSERT_EQ(tree.Insert(all.back(), read), nullptr);
+      tree.Insert(all.back(), read);
+      ASSERT_NE(all.back().node, nullptr);
     }
     const Ids asked = draw();
     for (const bool whole : {false, true}) {

@@ -2,6 +2,7 @@
 #include <functional>
 #include <random>
 
+#include "absl/status/status_macros.h"
 #include "tests/contexts/node.h"
 
 namespace attnd::contexts {
@@ -22,15 +23,25 @@ class InterruptedStore final : public ObjectStore {
     return Next().Get(key, at, to);
   }
   absl::StatusOr<std::vector<Object>> List(std::string_view folder) override {
-    return Next().List(folder);
+    ABSL_ASSIGN_OR_RETURN(std::vector<Object> objects, Next().List(folder));
+    // A folder gives none for two seconds.
+    for (Object& object : objects) object.version = ReadFile(Path(Locate(folder)) / object.name);
+    return objects;
   }
   std::string Version(std::string_view folder) override { return store_->Version(folder); }
-  absl::Status Mark(std::string_view name) override { return Next().Mark(name); }
-  absl::Status Unmark(std::string_view name) override { return Next().Unmark(name); }
+  int64_t Term() const override { return term; }
+  absl::StatusOr<int64_t> MarkAll(std::span<const std::string> names) override {
+    ABSL_RETURN_IF_ERROR(Next().MarkAll(names).status());
+    return term;
+  }
+  absl::Status UnmarkAll(std::span<const std::string> names) override {
+    return Next().UnmarkAll(names);
+  }
   absl::StatusOr<std::vector<std::string>> ListMarks() override { return Next().ListMarks(); }
   std::string Locate(std::string_view key) const override { return store_->Locate(key); }
 
   std::function<void()> before_each;
+  int64_t term = 0;
 
  private:
   ObjectStore& Next() {
@@ -95,6 +106,7 @@ TEST_F(Sweeping, AnOpenGetsTheOldContextOrTheNewAtAnyPoint) {
 TEST_F(Sweeping, BlobsThatKeepChangingHandsAreNotMissed) {
   ASSERT_THAT(other->SaveNew("a", prompt), IsOk());
   std::string cache;
+  std::mt19937 random(1);
   const auto change_hands = [&] {
     if (cache.empty()) {
       cache = other->Open("a").value().cache.id;
@@ -102,10 +114,14 @@ TEST_F(Sweeping, BlobsThatKeepChangingHandsAreNotMissed) {
     } else {
       EXPECT_THAT(other->Save(cache, "a", prompt), IsOk());
       other->Close(std::exchange(cache, ""));
-      EXPECT_THAT(other->contexts.Tidy(), IsOk());
+      // It lets go of them, or it ends.
+      if (random() % 2 == 0) {
+        EXPECT_THAT(other->contexts.Tidy(), IsOk());
+      } else {
+        other.emplace(data.path());
+      }
     }
   };
-  std::mt19937 random(1);
   store->before_each = [&] {
     if (random() % 4 != 0) change_hands();
   };
@@ -114,6 +130,44 @@ TEST_F(Sweeping, BlobsThatKeepChangingHandsAreNotMissed) {
     ASSERT_THAT(cache.empty() ? other->Opens("a", prompt) : other->Holds(cache, prompt), IsOk());
   }
   store->before_each = nullptr;
+}
+
+TEST_F(Sweeping, ADamagedManifestKeepsOnlyTheBlobsThatItMayName) {
+  ASSERT_THAT(Node(data.path()).SaveNew("a", prompt), IsOk());
+  const Path manifest = FilesIn(data.path() / kManifestFolder).front();
+  const std::string whole = ReadFile(manifest);
+  const std::vector<Path> its_blobs = FilesIn(data.path() / kBlobFolder);
+  WriteFile(manifest, "damage");
+  ASSERT_THAT(node->contexts.Tidy(), IsOk());
+  ASSERT_THAT(node->SaveNew("b", prompt), IsOk());
+  ASSERT_THAT(node->Delete("b"), IsOk());
+  ASSERT_THAT(node->contexts.Tidy(), IsOk());
+  EXPECT_THAT(FilesIn(data.path() / kBlobFolder), ::testing::UnorderedElementsAreArray(its_blobs));
+
+  // Its replacement has newer blobs, and is damaged before this server has seen it.
+  ASSERT_THAT(Node(data.path()).SaveNew("a", Counting(1, 9), Model::kKeys, true), IsOk());
+  const std::string newer = ReadFile(manifest);
+  WriteFile(manifest, "more damage");
+  ASSERT_THAT(node->contexts.Tidy(), IsOk());
+  WriteFile(manifest, whole);
+  EXPECT_THAT(node->Opens("a", prompt), IsOk());
+  WriteFile(manifest, newer);
+  EXPECT_THAT(node->Opens("a", Counting(1, 9)), IsOk());
+}
+
+TEST_F(Sweeping, AServerThatWasTakenForGoneTrustsNoneOfItsEarlierMarks) {
+  const std::string cache = node->Make(prompt);
+  ASSERT_THAT(node->Save(cache, "a", prompt), IsOk());
+  const size_t blobs = FilesIn(data.path() / kBlobFolder).size();
+  ++store->term;
+  ASSERT_THAT(node->Save(cache, "b", prompt), IsOk());
+  EXPECT_EQ(FilesIn(data.path() / kBlobFolder).size(), 2 * blobs);
+
+  store->before_each = [&] { ++store->term; };
+  EXPECT_THAT(node->SaveNew("c", prompt), Is(absl::StatusCode::kUnavailable, "gone"));
+  EXPECT_THAT(node->contexts.Tidy(), Is(absl::StatusCode::kUnavailable, "gone"));
+  EXPECT_EQ(FilesIn(data.path() / kBlobFolder).size(), 3 * blobs);
+  EXPECT_THAT(other->Names(), ::testing::ElementsAre("a", "b"));
 }
 
 TEST_F(Sweeping, FilesThatAreNotOursAreLeftAlone) {

@@ -29,10 +29,10 @@ def server_binary():
 class Server:
     """The real server on a free loopback port. `output` is what it printed until it was ready."""
 
-    def __init__(self, *flags, device=DEVICE, listen="127.0.0.1:0", prefix=()):
+    def __init__(self, *flags, device=DEVICE, listen="127.0.0.1:0", prefix=(), env=None):
         command = [*prefix, server_binary(), "--listen", listen, "--device", device, *flags]
         # Or each cache that a test leaves open would hold up the server's end.
-        environment = {"ATTND_DRAIN_SECONDS": "0"} | dict(os.environ)
+        environment = {"ATTND_DRAIN_SECONDS": "0"} | dict(os.environ) | (env or {})
         if device != "cpu":
             # Several servers share the card.
             environment.setdefault("ATTND_CACHE_MEMORY", "4GiB")
