@@ -17,9 +17,9 @@ namespace {
 constexpr int kVerifierThreads = 4;
 // Together they hash payloads as fast as gRPC receives.
 constexpr int kBackgroundThreads = 2;
-// Longer than a round trip. A thread that sleeps between a stream's steps wakes late, and on a core
-// whose caches have lost the driver's code.
-constexpr std::chrono::microseconds kSpinTime(1000);
+// Longer than a round trip, and than a model's layer in Python. A thread that sleeps between steps
+// wakes late, and on a core whose caches have lost the driver's code.
+constexpr std::chrono::microseconds kSpinTime(2500);
 // A single launch can be long, as can those of other slots before it, and estimates are rough.
 constexpr double kSlowestOverEstimate = 10;
 // Replies spend only a small part of their time in flight on being sent.
@@ -114,6 +114,7 @@ absl::StatusOr<std::shared_ptr<Job>> Engine::Admit(Operation operation,
   if (SideEffect* effect = operation.side_effect.get()) {
     ABSL_RETURN_IF_ERROR(effect->Reserve(operation.inputs, operation.outputs));
     job->devices = effect->Devices();
+    job->reply_may_be_kept = reply_bytes <= limits_.kept_reply_bytes;
   }
   job->operation = std::move(operation);
   return job;
@@ -148,6 +149,8 @@ absl::StatusOr<Cost> Engine::CheckedCost(Operation& operation) const {
 void Engine::Submit(std::shared_ptr<Job> job, absl::Cord payload, absl::Time deadline,
                     Completion completion) {
   job->payload = std::move(payload);
+  job->shared.in_place = !job->shared.memory.empty() && !job->reply_may_be_kept &&
+                         job->operation.snapshot_bytes() == 0 && job->operation.work != nullptr;
   absl::Status status = AcceptPayload(job);
   job->submitted = clock_();
   job->deadline = deadline;
@@ -199,8 +202,15 @@ absl::Status Engine::AcceptPayload(const std::shared_ptr<Job>& job) {
   }
   if (operation.side_effect == nullptr) return absl::OkStatus();
   ABSL_ASSIGN_OR_RETURN(SideEffect::Task task, operation.side_effect->Accept(job->payload));
+  if (!task) return absl::OkStatus();
+  // A caller who has its answer rewrites its shared memory.
+  const bool is_awaited = !job->shared.memory.empty();
+  if (is_awaited) ++job->unfinished;
   // The job keeps the payload alive, and counted.
-  if (task) background_.Push([job, task = std::move(task)]() mutable { std::move(task)(); });
+  background_.Push([this, job, is_awaited, task = std::move(task)]() mutable {
+    std::move(task)();
+    if (is_awaited) Answer(*job);
+  });
   return absl::OkStatus();
 }
 
@@ -311,7 +321,16 @@ void Engine::Complete(Job& job, absl::StatusOr<Outcome> outcome) {
   job.reply_bytes = {};
   if (job.operation.side_effect != nullptr) job.operation.side_effect->End(outcome);
   if (outcome.ok()) outcome->stats.draining = draining_;
-  std::exchange(job.completion, nullptr)(std::move(outcome));
+  if (outcome.ok() && !job.shared.reply.empty() && !job.shared.in_place) {
+    ByteSource(outcome->payload).Read(0, job.shared.reply);
+  }
+  job.outcome = std::move(outcome);
+  Answer(job);
+}
+
+void Engine::Answer(Job& job) {
+  if (--job.unfinished > 0) return;
+  std::exchange(job.completion, nullptr)(std::exchange(job.outcome, absl::CancelledError()));
   const std::scoped_lock lock(mutex_);
   if (++completed_ == submitted_) idle_.notify_all();
 }
@@ -347,6 +366,11 @@ void Engine::Fail(std::string_view cause) {
   lock.unlock();
   admission_.Close(fault);
   for (const auto& job : waiting) Complete(*job, fault);
+}
+
+std::chrono::microseconds Engine::spin_time() const {
+  const bool cores_idle = std::ranges::all_of(devices_, &Device::leaves_cores_idle);
+  return cores_idle ? kSpinTime : std::chrono::microseconds();
 }
 
 absl::Status Engine::fault() const {

@@ -2,6 +2,7 @@
 #define ATTND_SERVER_ENGINE_ENGINE_H_
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstddef>
 #include <cstdint>
@@ -72,6 +73,8 @@ class Engine {
 
   const Limits& limits() const { return limits_; }
   std::span<const std::unique_ptr<Device>> devices() const { return devices_; }
+  // For how long a thread that expects the next step should poll for it. 0 beside CPU kernels.
+  std::chrono::microseconds spin_time() const;
   Admission& admission() { return admission_; }
   Load load() const;
 
@@ -106,6 +109,8 @@ class Engine {
   void Continue(const std::shared_ptr<Job>& job, absl::StatusOr<Outcome> outcome);
   void VerifyAndComplete(Job& job, const Verifier& verifier, Outcome outcome);
   void Complete(Job& job, absl::StatusOr<Outcome> outcome);
+  // Runs the completion, unless something else is unfinished.
+  void Answer(Job& job);
   void Fail(std::string_view cause);
   // Returns how many jobs have ever been submitted.
   int64_t WaitUntilIdle();

@@ -31,6 +31,9 @@ struct SharedPlace {
   std::span<const std::byte> memory;
   // Where the outputs go, within that.
   std::span<std::byte> reply;
+  // Whether the device writes them there. Otherwise they are copied there at the end. Set by
+  // Engine::Submit.
+  bool in_place = false;
 };
 
 // One admitted request. Its bytes count as in flight until the last owner lets go, so a transport
@@ -40,10 +43,12 @@ struct Job {
   std::unique_ptr<Admission::Ticket> ticket;
   Operation operation;
   Cost cost;
+  // By a cache, and so for minutes.
+  bool reply_may_be_kept = false;
   // Those of its side effect that it has yet to run on, last first. If none, any will do.
   std::vector<const Device*> devices;
 
-  // Set by its transport. A job with this has no side effect.
+  // Set by its transport.
   SharedPlace shared;
 
   // Set by Engine::Submit.
@@ -61,6 +66,10 @@ struct Job {
   bool reply_is_pinned = false;
   // Of the devices that it has run on so far.
   std::optional<Stats> stats;
+
+  // The completion waits for the outcome, and for a task that reads the caller's shared memory.
+  std::atomic<int> unfinished = 1;
+  absl::StatusOr<Outcome> outcome;
 
   std::atomic<bool> cancelled = false;
 

@@ -20,9 +20,8 @@ ReplyPool::Buffer Lend(std::span<std::byte> bytes, std::shared_ptr<const void> o
 }
 
 std::optional<ReplyPool::Buffer> PinnedReply(const Job& job, int64_t size, const ReplyPool& pool) {
-  if (!job.shared.memory.empty()) return Lend(job.shared.reply.first(size), job.shared.owner);
-  // A cache may keep its reply for minutes.
-  if (size < kMinDirectBytes || job.operation.side_effect != nullptr) return std::nullopt;
+  if (job.shared.in_place) return Lend(job.shared.reply.first(size), job.shared.owner);
+  if (size < kMinDirectBytes || job.reply_may_be_kept) return std::nullopt;
   return pool.Take(size);
 }
 

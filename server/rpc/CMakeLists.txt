@@ -23,13 +23,15 @@ add_library(attnd_rpc STATIC
   net/sockets.cc
   serve.cc
   server.cc
+  shared/mailbox.cc
   shared/region_socket.cc
   shared/region_table.cc
   shared/service.cc
+  shared/shared_call.cc
   tls.cc)
 set_source_files_properties(native/service.cc kserve/service.cc metrics_endpoint.cc
   PROPERTIES COMPILE_DEFINITIONS ATTND_VERSION="${PROJECT_VERSION}")
 target_link_libraries(attnd_rpc
   PUBLIC attnd_contexts attnd_ops
-  PRIVATE attnd_kserve_proto attnd_proto absl::absl_check absl::absl_log absl::flat_hash_set
+  PRIVATE attnd_kernels_cpu attnd_kserve_proto attnd_proto absl::absl_check absl::absl_log absl::flat_hash_set
           gRPC::grpc++_reflection OpenSSL::SSL prometheus-cpp::pull)

@@ -6,4 +6,4 @@ add_library(attnd_store STATIC
 target_include_directories(attnd_store SYSTEM PRIVATE ${ATTND_XXHASH_HEADERS})
 target_link_libraries(attnd_store
   PUBLIC attnd_base attnd_device_memory absl::flat_hash_map absl::inlined_vector Threads::Threads
-  PRIVATE absl::absl_check absl::absl_log absl::flat_hash_set)
+  PRIVATE attnd_kernels_cpu absl::absl_check absl::absl_log absl::flat_hash_set)

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string_view>
 
 #include "absl/strings/cord.h"
 
@@ -14,10 +15,11 @@ namespace attnd::store {
 // earlier reply from a cache that is its own.
 using Digest = std::array<uint64_t, 2>;
 
-// It does not depend on how the bytes are cut into chunks.
+Digest DigestOf(std::string_view bytes);
+// It does not depend on how the bytes are cut into chunks. Many are hashed on several threads.
 Digest DigestOf(const absl::Cord& bytes);
 
-uint64_t ChecksumOf(std::span<const std::byte> bytes);
+uint64_t ChecksumOf(std::span<const std::byte> bytes, uint64_t seed = 0);
 
 }  // namespace attnd::store
 

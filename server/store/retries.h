@@ -37,6 +37,8 @@ struct Change {
 class ChangeLog {
  public:
   uint64_t number() const { return number_; }
+  // Null before the first.
+  const std::shared_ptr<const Change>& last() const { return last_; }
   // Whether a change is under way.
   bool busy() const { return busy_; }
 

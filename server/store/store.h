@@ -74,6 +74,8 @@ class CacheStore {
 
   const Limits& limits() const { return limits_; }
   // 0 if there is no such limit.
+  // With which the ids of the caches that it opens begin.
+  const std::string& instance() const { return instance_; }
   int64_t cached_bytes_per_caller() const { return cached_bytes_per_caller_; }
   HostBudget& budget() { return budget_; }
   // For each device.

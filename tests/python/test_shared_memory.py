@@ -257,8 +257,7 @@ def test_regions_keep_to_the_budget_and_go_with_their_caller(shared):
         ({"reply_bytes": 15}, "reply_bytes is 15, but the reply's tensors have 16"),
         ({"reply_offset": 15}, "x overlaps"),
         ({"call": {"softmax": {"x": wire.ones(4)}}}, "x has data in the call"),
-        ({"call": {"attention": wire.attention(caches={})}}, "without caches"),
-        ({"call": {}}, "attention, softmax and gated_delta"),
+        ({"call": {}}, "names no operation"),
     ],
 )
 def test_bad_places_are_refused(shared, fields, words):

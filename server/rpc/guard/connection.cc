@@ -149,6 +149,11 @@ void Connection::Sweep(absl::Duration elapsed) {
   if (const absl::Status charged = Charge(); !charged.ok()) Refuse(charged);
 }
 
+void Connection::Interrupt(OpenCall& call, const absl::Status& status) {
+  const std::scoped_lock lock(mutex_);
+  End(call, status);
+}
+
 void Connection::EndAll(const absl::Status& status) {
   const std::scoped_lock lock(mutex_);
   for (OpenCall* call : calls_) End(*call, status);

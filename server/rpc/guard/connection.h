@@ -64,6 +64,8 @@ class Connection {
 
   // To be called periodically, with the time since the last call. Ends the calls that have stalled.
   void Sweep(absl::Duration elapsed);
+  // Each gives the peer this error soon, whatever the call is doing.
+  void Interrupt(OpenCall& call, const absl::Status& status);
   void EndAll(const absl::Status& status);
   // Releases its bytes and stops counting. The Admission may then be destroyed.
   void Detach();

@@ -67,6 +67,8 @@ void Guard::EndAll(const absl::Status& status) {
   for (const auto& connection : connections_->All()) connection->EndAll(status);
 }
 
+std::string Guard::NewRequestId() { return absl::StrCat(absl::Hex(next_id_++, absl::kZeroPad14)); }
+
 // Once a second for each status, so that a flood of errors is not a flood of lines too.
 bool Guard::ShouldLog(absl::StatusCode code) {
   const int64_t second = absl::ToUnixSeconds(absl::Now());
@@ -91,23 +93,34 @@ CallContext::CallContext(Guard& guard, MethodMetrics& method, grpc::CallbackServ
       context_(&context),
       connection_(guard.connections_->Find(SocketIdOf(context))) {
   const std::string_view given = MetadataOf(context, kRequestId);
-  id_ = IsPlainId(given) ? std::string(given)
-                         : absl::StrCat(absl::Hex(guard.next_id_++, absl::kZeroPad14));
+  id_ = IsPlainId(given) ? std::string(given) : guard.NewRequestId();
   // Not in the initial metadata: gRPC's clients retry no call that has had any.
   context.AddTrailingMetadata(kRequestId, id_);
-  refusal_ = Enter();
+  refusal_ = Authenticate();
 }
 
-absl::Status CallContext::Enter() {
+CallContext::CallContext(Guard& guard, MethodMetrics& method,
+                         std::shared_ptr<Connection> connection, uint64_t token)
+    : guard_(&guard),
+      method_(&method),
+      connection_(std::move(connection)),
+      id_(guard.NewRequestId()) {
+  Enter(token);
+}
+
+absl::Status CallContext::Authenticate() {
   if (connection_ == nullptr) return absl::CancelledError("the connection has closed");
-  const uint64_t socket = connection_->socket().id;
-  ABSL_RETURN_IF_ERROR(guard_->connections_->CheckAdmitted(socket));
+  ABSL_RETURN_IF_ERROR(guard_->connections_->CheckAdmitted(connection_->socket().id));
   ABSL_ASSIGN_OR_RETURN(const uint64_t token,
                         guard_->tokens_.Identify(MetadataOf(*context_, "authorization")));
-  caller_ = {.token = token, .account = token != 0 ? token : socket};
+  Enter(token);
+  return absl::OkStatus();
+}
+
+void CallContext::Enter(uint64_t token) {
+  caller_ = {.token = token, .account = token != 0 ? token : connection_->socket().id};
   connection_->Add(*this);
   ++guard_->open_calls_;
-  return absl::OkStatus();
 }
 
 CallContext::~CallContext() {
@@ -120,6 +133,7 @@ CallContext::~CallContext() {
 // Unlike TryCancel, this tells the peer why. Unlike Finish, it waits for no write.
 void CallContext::Interrupt(const absl::Status& status) {
   Log(status, id_);
+  if (context_ == nullptr) return connection_->socket().close();
   grpc_call_ref(context_->c_call());
   RunSoon([call = context_->c_call(), status = WithId(status, id_)] {
     grpc_call_cancel_with_status(call, static_cast<grpc_status_code>(status.code()),
@@ -148,6 +162,7 @@ void CallContext::Observe(const engine::Job& job, const Outcome& outcome) {
 }
 
 absl::Status CallContext::Conclude(const absl::Status& status) {
+  if (!counted_) return status.ok() ? status : WithId(status, id_);
   if (const absl::Status told = ending(); !told.ok()) {
     ++method_->by_status[static_cast<int>(told.code())];
     // This may reach the peer before the interruption does.

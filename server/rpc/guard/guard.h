@@ -60,6 +60,7 @@ class Guard {
  private:
   friend class CallContext;
 
+  std::string NewRequestId();
   bool ShouldLog(absl::StatusCode code);
 
   ops::Backend* backend_;
@@ -74,11 +75,14 @@ class Guard {
   std::atomic<std::chrono::steady_clock::time_point> last_call_ended_;
 };
 
-// One RPC's state in the Guard, from its metadata until gRPC is done with it. Used by one thread
-// at a time.
+// One RPC's state in the Guard, from its metadata until gRPC is done with it, or that of a call in
+// a mailbox. Used by one thread at a time.
 class CallContext final : public OpenCall {
  public:
   CallContext(Guard& guard, MethodMetrics& method, grpc::CallbackServerContext& context);
+  // For a mailbox, whose caller showed its token when it connected. It has no grpc_context.
+  CallContext(Guard& guard, MethodMetrics& method, std::shared_ptr<Connection> connection,
+              uint64_t token);
   CallContext(const CallContext&) = delete;
   CallContext& operator=(const CallContext&) = delete;
   ~CallContext() override;
@@ -95,25 +99,29 @@ class CallContext final : public OpenCall {
 
   // On a stream of requests, each is timed from here and has its number added to the id.
   void BeginStep();
+  // For a further stream of a request, which its first stream counts and logs.
+  void CountWithAnother() { counted_ = false; }
   // Counts what a job took of its device.
   void Observe(const engine::Job& job, const Outcome& outcome);
   // Counts and logs the end of a request. Returns what to tell the caller.
   absl::Status Conclude(const absl::Status& status);
 
  private:
-  absl::Status Enter();
+  absl::Status Authenticate();
+  void Enter(uint64_t token);
   void Interrupt(const absl::Status& status) override;
   void Log(const absl::Status& status, std::string_view id) const;
 
   Guard* guard_;
   MethodMetrics* method_;
-  grpc::CallbackServerContext* context_;
+  grpc::CallbackServerContext* context_ = nullptr;
   const std::shared_ptr<Connection> connection_;
   std::string id_;
   absl::Status refusal_;
   Caller caller_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   int64_t step_ = 0;
+  bool counted_ = true;
 };
 
 }  // namespace attnd::rpc

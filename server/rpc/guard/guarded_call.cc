@@ -126,9 +126,10 @@ void GuardedCall::OnCancel() {
   if (context_.refusal().ok()) context_.connection().NoteAbort();
   std::unique_lock lock(job_mutex_);
   cancelled_ = true;
-  const std::shared_ptr<engine::Job> job = job_;
+  std::shared_ptr<engine::Job> job = job_;
   lock.unlock();
-  if (job != nullptr) engine().Cancel(*job);
+  if (job != nullptr) engine().Cancel(*std::exchange(job, nullptr));
+  OnAbandoned();
 }
 
 }  // namespace attnd::rpc

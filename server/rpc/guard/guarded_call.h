@@ -32,7 +32,7 @@ absl::StatusOr<WholeCall> AdmitWhole(engine::Engine& engine, absl::StatusOr<Deco
                                      std::shared_ptr<engine::ConnectionQuota> quota = nullptr);
 
 // Any RPC behind the Guard, with at most one job at a time. It does one thing at a time, reading,
-// running or writing, and only OnCancel can run beside that. Deletes itself.
+// running or writing, and only a cancellation can run beside that. Deletes itself.
 class GuardedCall : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer> {
  public:
   using Message = google::protobuf::MessageLite;
@@ -72,12 +72,14 @@ class GuardedCall : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteB
 
   // The job's bytes count as in flight until another, or null, takes its place.
   void SetJob(std::shared_ptr<engine::Job> job);
-  const engine::Job* job() const { return job_.get(); }
+  const std::shared_ptr<engine::Job>& job() const { return job_; }
   // Runs the job. OnOutcome follows, maybe before this returns.
   void Submit(absl::Cord payload);
   // The same for a whole call, which it first admits. A refusal goes to OnOutcome too.
   void AdmitAndSubmit(absl::StatusOr<DecodedCall> call);
   virtual void OnOutcome(const absl::StatusOr<Outcome>& outcome) = 0;
+  // The peer has cancelled, for a call that may have no read, write or job to tell it so.
+  virtual void OnAbandoned() {}
 
  private:
   void Serialize(const Message& message);

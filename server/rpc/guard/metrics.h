@@ -48,6 +48,7 @@ struct MethodMetrics {
 struct Metrics {
   // Complete before the first call comes.
   std::deque<MethodMetrics> methods;
+  MethodMetrics& mailbox = methods.emplace_back("Mailbox");
 
   Histogram<kSecondsBounds> queue_seconds;
   Histogram<kSecondsBounds> copy_seconds;

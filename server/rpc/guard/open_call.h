@@ -37,7 +37,6 @@ class OpenCall {
     wait_ = ((wait_ | 0xff) + 1) | static_cast<uint64_t>(wait);
   }
 
- protected:
   // Not OK once the Connection has ended the call.
   absl::Status ending() const { return ended_ ? ending_ : absl::OkStatus(); }
 

@@ -1,12 +1,12 @@
 #ifndef ATTND_SERVER_RPC_NATIVE_CHUNKED_CALL_H_
 #define ATTND_SERVER_RPC_NATIVE_CHUNKED_CALL_H_
 
-#include "server/rpc/guard/guarded_call.h"
+#include "server/rpc/guard/guarded_service.h"
 
 namespace attnd::rpc {
 
-// Serves one Chunked call of any operation.
-GuardedCall* NewChunkedCall(const Arrival& arrival);
+// Chunked and Split.
+void AddChunkedCalls(GuardedService& service);
 
 }  // namespace attnd::rpc
 

@@ -106,7 +106,7 @@ std::unique_ptr<GuardedService> MakeAttndService(Guard& guard, const std::string
   AddOperation<v1::WriteCacheRequest, v1::WriteCacheReply>(*service, "WriteCache");
   AddOperation<v1::ReadCacheRequest, v1::ReadCacheReply>(*service, "ReadCache");
   AddOperation<v1::TruncateCacheRequest, v1::TruncateCacheReply>(*service, "TruncateCache");
-  service->AddStream("Chunked", NewChunkedCall);
+  AddChunkedCalls(*service);
   service->AddStream("Steps", NewStepStream);
   AddCacheLife(*service, guard.backend().caches, advertised);
   contexts.AddTo(*service);

@@ -52,8 +52,7 @@ class ObservedEndpoint final : public EventEngine::Endpoint {
   // Null if `on_accept` refuses the socket.
   static std::unique_ptr<Endpoint> Wrap(const std::shared_ptr<Endpoint>& real,
                                         const OnAccept& on_accept) {
-    static std::atomic<uint64_t> last_id = 0;
-    const uint64_t id = ++last_id;
+    const uint64_t id = NewSocketId();
     auto wrapper = std::make_unique<ObservedEndpoint>(real, id);
     wrapper->observer_ = on_accept({.id = id,
                                     .peer = PeerText(real->GetPeerAddress()),
@@ -214,6 +213,11 @@ class EngineOption final : public grpc::ServerBuilderOption {
 void ObserveSockets(grpc::ServerBuilder& builder, int64_t buffer_bytes, OnAccept on_accept) {
   builder.SetOption(std::make_unique<EngineOption>(
       std::make_shared<ObservingEngine>(buffer_bytes, std::move(on_accept))));
+}
+
+uint64_t NewSocketId() {
+  static std::atomic<uint64_t> last_id = 0;
+  return ++last_id;
 }
 
 uint64_t SocketIdOf(const grpc::CallbackServerContext& context) {

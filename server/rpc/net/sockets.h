@@ -15,7 +15,7 @@
 namespace attnd::rpc {
 
 struct Socket {
-  // Never used again in this process.
+  // From NewSocketId.
   uint64_t id = 0;
   // Such as "ipv4:10.0.0.7:54054", for the log.
   std::string peer;
@@ -39,6 +39,8 @@ using OnAccept = std::function<std::shared_ptr<SocketObserver>(Socket)>;
 // what has been read into them pass `buffer_bytes`, idle sockets give theirs back.
 void ObserveSockets(grpc::ServerBuilder& builder, int64_t buffer_bytes, OnAccept on_accept);
 
+// Never used again in this process.
+uint64_t NewSocketId();
 // Of the socket on which a call came to such a server.
 uint64_t SocketIdOf(const grpc::CallbackServerContext& context);
 

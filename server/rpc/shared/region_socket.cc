@@ -15,6 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "attnd/v1/shared_memory.pb.h"
+#include "proto/attnd/v1/mailbox.h"
 #include "server/base/errors.h"
 #include "server/rpc/net/address.h"
 
@@ -48,11 +49,7 @@ absl::StatusOr<Descriptor> Listen(const std::string& path) {
 }
 
 // `file` may be -1.
-bool Send(const Descriptor& socket, const absl::Status& status, const std::string& id, int file) {
-  v1::OpenRegionReply reply;
-  reply.set_code(static_cast<uint32_t>(status.code()));
-  reply.set_message(status.message());
-  reply.set_id(id);
+bool Send(const Descriptor& socket, const v1::OpenRegionReply& reply, int file) {
   std::string bytes = reply.SerializeAsString();
   iovec data = {bytes.data(), bytes.size()};
   msghdr message = {.msg_iov = &data, .msg_iovlen = 1};
@@ -98,7 +95,10 @@ void RegionSocket::Serve() {
   std::vector<pollfd> watched;
   while (true) {
     watched.clear();
-    for (const Caller& caller : callers_) watched.push_back({caller.socket.get(), POLLIN});
+    for (const Caller& caller : callers_) {
+      watched.push_back(
+          {caller.socket->get(), caller.mailbox ? int16_t{POLLRDHUP} : int16_t{POLLIN}});
+    }
     watched.push_back({listener_.get(), POLLIN});
     if (poll(watched.data(), watched.size(), kPollMilliseconds) < 0) continue;
     if ((watched.back().revents & POLLHUP) != 0) return;
@@ -110,48 +110,70 @@ void RegionSocket::Serve() {
       const bool stays = watched[i].revents != 0
                              ? caller.region.empty() && Answer(caller)
                              : !caller.region.empty() || now - caller.arrived < kRequestTimeout;
-      if (stays) continue;
-      regions_.Close(caller.region);
-      caller.socket = Descriptor();
+      if (!stays) Drop(caller);
     }
-    std::erase_if(callers_, [](const Caller& caller) { return !caller.socket.ok(); });
+    std::erase_if(callers_, [](const Caller& caller) { return caller.socket == nullptr; });
+    std::erase_if(ending_, [](const auto& mailbox) { return mailbox->ended(); });
 
     if (watched.back().revents == 0) continue;
     Descriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
     if (!socket.ok()) {
       // Out of descriptors, the listener would stay readable and this loop spin.
       absl::SleepFor(absl::Milliseconds(10));
-    } else if (callers_.size() < 2 * max_regions_) {
-      callers_.push_back({std::move(socket), now});
+    } else if (callers_.size() + ending_.size() < 2 * max_regions_) {
+      callers_.push_back({std::make_shared<Descriptor>(std::move(socket)), now});
     }
   }
 }
 
 bool RegionSocket::Answer(Caller& caller) {
   std::string request(kMaxRequestBytes, 0);
-  const ssize_t bytes = recv(caller.socket.get(), request.data(), request.size(), 0);
+  const ssize_t bytes = recv(caller.socket->get(), request.data(), request.size(), 0);
   if (bytes < 0) return false;
   request.resize(bytes);
-  const absl::StatusOr<RegionTable::Opened> opened = Open(request);
-  if (opened.ok()) caller.region = opened->id;
-  return Send(caller.socket, opened.status(), caller.region,
-              opened.ok() ? opened->file.get() : -1) &&
-         opened.ok();
+  const absl::StatusOr<RegionTable::Opened> opened = Open(caller, request);
+  v1::OpenRegionReply reply;
+  reply.set_code(static_cast<uint32_t>(opened.status().code()));
+  reply.set_message(opened.status().message());
+  if (opened.ok()) {
+    reply.set_id(opened->id);
+    reply.set_server(guard_.backend().caches.instance());
+  }
+  return Send(*caller.socket, reply, opened.ok() ? opened->file.get() : -1) && opened.ok();
 }
 
-absl::StatusOr<RegionTable::Opened> RegionSocket::Open(std::string_view request) {
+void RegionSocket::Drop(Caller& caller) {
+  regions_.Close(caller.region);
+  // A mailbox shares the socket, and ends when it sees this.
+  shutdown(caller.socket->get(), SHUT_RDWR);
+  caller.socket = nullptr;
+  if (caller.mailbox != nullptr) ending_.push_back(std::move(caller.mailbox));
+}
+
+absl::StatusOr<RegionTable::Opened> RegionSocket::Open(Caller& caller, std::string_view request) {
   v1::OpenRegionRequest parsed;
   if (!parsed.ParseFromString(request)) {
     return Invalid("the message cannot be parsed as ", parsed.GetTypeName());
   }
   ABSL_ASSIGN_OR_RETURN(const uint64_t token, guard_.tokens().Identify(parsed.authorization()));
-  if (guard_.engine().draining()) return Stopping();
+  // A mailbox can still carry calls on caches.
+  if (guard_.engine().draining() && !parsed.mailbox()) return Stopping();
   if (callers_.size() > max_regions_) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the shared memory socket has ", max_regions_,
                      " connections, one for each region, which is the limit"));
   }
-  return regions_.Open(parsed.bytes(), token);
+  if (parsed.mailbox() && parsed.bytes() < v1::Mailbox::kMinRegionBytes) {
+    return Invalid("a region of ", parsed.bytes(), " bytes was asked for, but one with a mailbox ",
+                   "needs at least ", v1::Mailbox::kMinRegionBytes);
+  }
+  ABSL_ASSIGN_OR_RETURN(RegionTable::Opened opened, regions_.Open(parsed.bytes(), token));
+  caller.region = opened.id;
+  if (parsed.mailbox()) {
+    ABSL_ASSIGN_OR_RETURN(auto region, regions_.Find(opened.id, token));
+    ABSL_ASSIGN_OR_RETURN(caller.mailbox, Mailbox::Start(guard_, std::move(region), caller.socket));
+  }
+  return opened;
 }
 
 }  // namespace attnd::rpc

@@ -10,6 +10,7 @@
 #include "absl/time/time.h"
 #include "server/base/descriptor.h"
 #include "server/rpc/guard/guard.h"
+#include "server/rpc/shared/mailbox.h"
 #include "server/rpc/shared/region_table.h"
 
 namespace attnd::rpc {
@@ -28,10 +29,11 @@ class RegionSocket {
 
  private:
   struct Caller {
-    Descriptor socket;
+    std::shared_ptr<const Descriptor> socket;
     absl::Time arrived;
     // Empty until it has asked.
     std::string region;
+    std::unique_ptr<Mailbox> mailbox;
   };
 
   RegionSocket(std::string path, Descriptor listener, int sockets, Guard& guard,
@@ -40,7 +42,8 @@ class RegionSocket {
   void Serve();
   // False if the caller is to be dropped.
   bool Answer(Caller& caller);
-  absl::StatusOr<RegionTable::Opened> Open(std::string_view request);
+  absl::StatusOr<RegionTable::Opened> Open(Caller& caller, std::string_view request);
+  void Drop(Caller& caller);
 
   const std::string path_;
   const Descriptor listener_;
@@ -48,6 +51,8 @@ class RegionSocket {
   Guard& guard_;
   RegionTable& regions_;
   std::vector<Caller> callers_;
+  // Those whose callers have gone, while their last calls end.
+  std::vector<std::unique_ptr<Mailbox>> ending_;
   std::thread thread_;
 };
 

@@ -1,85 +1,24 @@
 #include "server/rpc/shared/service.h"
 
-#include <span>
-#include <string_view>
-#include <utility>
 #include <vector>
 
-#include "attnd/v1/shared_memory.pb.h"
 #include "server/rpc/messages/operations.h"
+#include "server/rpc/shared/shared_call.h"
 
 namespace attnd::rpc {
-namespace {
-
-absl::StatusOr<std::span<std::byte>> Within(std::span<std::byte> region, std::string_view name,
-                                            uint64_t offset, uint64_t bytes) {
-  if (offset <= region.size() && bytes <= region.size() - offset) {
-    return region.subspan(offset, bytes);
-  }
-  return Invalid(name, " has ", bytes, " bytes at offset ", offset, ", but the region has ",
-                 region.size());
-}
-
-bool Overlap(std::span<const std::byte> a, std::span<const std::byte> b) {
-  return !a.empty() && !b.empty() && a.begin() < b.end() && b.begin() < a.end();
-}
-
-bool IsStateless(const v1::Call& call) {
-  return call.has_softmax() || (call.has_attention() && !call.attention().has_caches()) ||
-         (call.has_gated_delta() && !call.gated_delta().has_caches());
-}
-
-// The result points to `inputs`.
-absl::StatusOr<DecodedCall> DecodeShared(const v1::SharedCall& request, const RegionTable& regions,
-                                         const UnaryCall& rpc, v1::Result& result,
-                                         std::vector<absl::Cord>& inputs) {
-  ABSL_ASSIGN_OR_RETURN(const auto region, regions.Find(request.region(), rpc.caller().token));
-  if (!IsStateless(request.call())) {
-    return Invalid("shared memory carries attention, softmax and gated_delta, without caches");
-  }
-  ABSL_ASSIGN_OR_RETURN(DecodedCall call, Decode(request.call(), rpc.backend(), result));
-  const auto count = static_cast<int>(call.data.size());
-  if (request.input_offsets_size() != count || request.input_bytes_size() != count) {
-    return Invalid("input_offsets has ", request.input_offsets_size(), " entries and input_bytes ",
-                   request.input_bytes_size(), ", but the call has ", count, " tensors");
-  }
-  ABSL_ASSIGN_OR_RETURN(
-      std::span<std::byte> reply,
-      Within(region->memory, "the reply's room", request.reply_offset(), request.reply_bytes()));
-  const int64_t reply_bytes = TotalBytes(call.operation.outputs);
-  if (std::ssize(reply) < reply_bytes) {
-    return Invalid("reply_bytes is ", reply.size(), ", but the reply's tensors have ", reply_bytes);
-  }
-  call.shared = {region, region->memory, reply.first(reply_bytes)};
-
-  inputs.resize(count);
-  for (int i = 0; i < count; ++i) {
-    const std::string_view name = call.operation.inputs[i].name;
-    if (!call.data[i]->empty()) {
-      return Invalid(name, " has data in the call, but a shared call has all data in its region");
-    }
-    ABSL_ASSIGN_OR_RETURN(
-        const std::span<std::byte> bytes,
-        Within(region->memory, name, request.input_offsets(i), request.input_bytes(i)));
-    if (Overlap(bytes, call.shared.reply)) return Invalid(name, " overlaps the reply's room");
-    inputs[i] = absl::MakeCordFromExternal({reinterpret_cast<char*>(bytes.data()), bytes.size()},
-                                           [region] {});
-    call.data[i] = &inputs[i];
-  }
-  return call;
-}
-
-}  // namespace
 
 std::unique_ptr<GuardedService> MakeSharedMemoryService(Guard& guard, const RegionTable& regions) {
   auto service = std::make_unique<GuardedService>(guard, "attnd.v1.SharedMemory");
   service->AddUnary<v1::SharedCall, v1::Result>(
       "Shared", [&regions](UnaryCall& call, const v1::SharedCall& request, v1::Result& result) {
+        const auto region = regions.Find(request.region(), call.caller().token);
+        if (!region.ok()) return call.Answer(region.status());
         std::vector<absl::Cord> inputs;
-        call.Run(DecodeShared(request, regions, call, result, inputs),
-                 [&result](const engine::Operation& operation, const Outcome& outcome) {
-                   Encode(operation, outcome, ReplyData::kOmitted, result);
-                 });
+        call.Run(
+            DecodeShared(request, *region, /*reserved_bytes=*/0, call.backend(), result, inputs),
+            [&result](const engine::Operation& operation, const Outcome& outcome) {
+              Encode(operation, outcome, ReplyData::kOmitted, result);
+            });
       });
   return service;
 }

@@ -1,0 +1,197 @@
+#include "server/rpc/shared/mailbox.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <string>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/status/status_macros.h"
+#include "kernels/cpu/thread_pool.h"
+#include "proto/attnd/v1/mailbox.h"
+#include "server/rpc/messages/operations.h"
+#include "server/rpc/shared/shared_call.h"
+
+namespace attnd::rpc {
+namespace {
+
+// Beside kernels on the host, polling must end soon. This spans a small step and its caller's turn.
+constexpr std::chrono::microseconds kMinPollingTime(100);
+// A longer call counts as in flight while it is parsed.
+constexpr size_t kUncountedCallBytes = 32 << 10;
+
+// In the whole process, since that is what shares the cores.
+std::atomic<int> polling_mailboxes = 0;
+
+}  // namespace
+
+struct Mailbox::Call {
+  Call(const Mailbox& mailbox, uint32_t number)
+      : context(mailbox.guard_, mailbox.guard_.metrics().mailbox, mailbox.connection_,
+                mailbox.region_->token),
+        number(number) {}
+
+  CallContext context;
+  const uint32_t number;
+  v1::StepReply reply;
+  std::shared_ptr<engine::Job> job;
+};
+
+absl::StatusOr<std::unique_ptr<Mailbox>> Mailbox::Start(Guard& guard, Region region,
+                                                        std::shared_ptr<const Descriptor> socket) {
+  std::unique_ptr<Mailbox> mailbox(new Mailbox(guard, std::move(region), socket));
+  ConnectionTable& table = *guard.connections();
+  const uint64_t id = NewSocketId();
+  mailbox->observer_ = table.Accept(
+      {.id = id, .peer = "a mailbox", .close = [socket] { shutdown(socket->get(), SHUT_RDWR); }});
+  if (mailbox->observer_ == nullptr || !table.CheckAdmitted(id).ok()) {
+    return absl::ResourceExhaustedError(
+        "the server is at its limit of connections, and a mailbox is one (--max-connections)");
+  }
+  mailbox->connection_ = table.Find(id);
+  try {
+    mailbox->thread_ = std::thread(&Mailbox::Serve, mailbox.get());
+  } catch (const std::system_error& error) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("cannot start a thread for a mailbox: ", error.what()));
+  }
+  return mailbox;
+}
+
+Mailbox::Mailbox(Guard& guard, Region region, std::shared_ptr<const Descriptor> socket)
+    : guard_(guard),
+      region_(std::move(region)),
+      words_(*reinterpret_cast<v1::Mailbox*>(region_->memory.data())),
+      socket_(std::move(socket)) {}
+
+Mailbox::~Mailbox() {
+  if (thread_.joinable()) {
+    shutdown(socket_->get(), SHUT_RDWR);
+    thread_.join();
+  } else if (observer_ != nullptr) {
+    observer_->on_closed();
+  }
+}
+
+void Mailbox::Serve() {
+  for (uint32_t number = 0; WaitForCall(number) && Take(number);) {
+  }
+  shutdown(socket_->get(), SHUT_RDWR);
+  if (const std::shared_ptr<engine::Job> job = job_.lock()) guard_.engine().Cancel(*job);
+  std::unique_lock lock(mutex_);
+  answered_.wait(lock, [&] { return !busy_; });
+  lock.unlock();
+  observer_->on_closed();
+  region_ = nullptr;
+  ended_ = true;
+}
+
+bool Mailbox::WaitForCall(uint32_t& number) {
+  static const int max_polling = std::max(1, cpu::UsableProcessors() / 4);
+  const auto is_posted = [&] {
+    const uint32_t posted = words_.posted;
+    return std::exchange(number, posted) != posted;
+  };
+  const auto polling_time = std::max(guard_.engine().spin_time(), kMinPollingTime);
+  while (true) {
+    {
+      const bool may_poll = ++polling_mailboxes <= max_polling;
+      const absl::Cleanup leave = [] { --polling_mailboxes; };
+      while (may_poll && std::chrono::steady_clock::now() < active_.load() + polling_time) {
+        // Even now, or the bytes of a caller who sleeps would fill the socket.
+        if (!ReadSocket()) return false;
+        if (is_posted()) return true;
+        std::this_thread::yield();
+      }
+    }
+    words_.polling = 0;
+    if (!ReadSocket()) return false;
+    if (is_posted()) return true;
+    pollfd watched = {socket_->get(), POLLIN};
+    poll(&watched, 1, -1);
+  }
+}
+
+bool Mailbox::ReadSocket() {
+  char byte = 0;
+  const ssize_t bytes = recv(socket_->get(), &byte, 1, MSG_DONTWAIT);
+  if (bytes > 0) words_.heard = ++heard_;
+  return bytes > 0 || (bytes < 0 && (errno == EAGAIN || errno == EINTR));
+}
+
+bool Mailbox::Take(uint32_t number) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (std::exchange(busy_, true)) return false;
+  }
+  words_.polling.store(1, std::memory_order_relaxed);
+  active_ = std::chrono::steady_clock::now();
+  auto call = std::make_unique<Call>(*this, number);
+  absl::StatusOr<WholeCall> whole = Admit(*call);
+  if (!whole.ok()) {
+    Answer(std::move(call), whole.status());
+    return true;
+  }
+  job_ = call->job = whole->job;
+  guard_.engine().Submit(std::move(whole->job), std::move(whole->payload), absl::InfiniteFuture(),
+                         [this, call = std::move(call)](const auto& outcome) mutable {
+                           Answer(std::move(call), outcome);
+                         });
+  return true;
+}
+
+absl::StatusOr<WholeCall> Mailbox::Admit(Call& call) const {
+  const std::span<const std::byte> room = region_->memory.subspan(sizeof(words_));
+  const size_t bytes = words_.call_bytes;
+  if (const size_t most = std::min(room.size(), v1::Mailbox::kMaxCallBytes); bytes > most) {
+    return Invalid("call_bytes is ", bytes, ", but this mailbox takes at most ", most);
+  }
+  std::unique_ptr<engine::Admission::Ticket> parsing;
+  if (bytes > kUncountedCallBytes) {
+    ABSL_ASSIGN_OR_RETURN(parsing, guard_.engine().admission().Admit(
+                                       {.bytes = static_cast<int64_t>(bytes)}, nullptr));
+  }
+  v1::SharedCall request;
+  if (!request.ParseFromString(std::string(reinterpret_cast<const char*>(room.data()), bytes))) {
+    return Invalid("the message cannot be parsed as ", request.GetTypeName());
+  }
+  std::vector<absl::Cord> inputs;
+  return AdmitWhole(guard_.engine(),
+                    DecodeShared(request, region_, sizeof(words_) + bytes, guard_.backend(),
+                                 *call.reply.mutable_result(), inputs),
+                    call.context.quota());
+}
+
+void Mailbox::Answer(std::unique_ptr<Call> call, const absl::StatusOr<Outcome>& outcome) {
+  v1::StepReply& reply = call->reply;
+  if (outcome.ok()) {
+    call->context.Observe(*call->job, *outcome);
+    Encode(call->job->operation, *outcome, ReplyData::kOmitted, *reply.mutable_result());
+  }
+  if (const absl::Status status = call->context.Conclude(outcome.status()); !status.ok()) {
+    reply.clear_result();
+    reply.set_code(static_cast<uint32_t>(status.code()));
+    reply.set_message(status.message().substr(0, words_.reply.size() - 8));
+  }
+  const std::string bytes = reply.SerializeAsString();
+  const uint32_t number = call->number;
+  // A job that never ran must let go of its caches before the caller hears of it.
+  call = nullptr;
+  words_.reply_bytes.store(bytes.copy(words_.reply.data(), words_.reply.size()),
+                           std::memory_order_relaxed);
+  active_ = std::chrono::steady_clock::now();
+  const std::scoped_lock lock(mutex_);
+  busy_ = false;
+  words_.answered = number;
+  // If the socket is full, the caller has enough to wake for.
+  if (words_.asleep != 0) send(socket_->get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+  answered_.notify_one();
+}
+
+}  // namespace attnd::rpc
