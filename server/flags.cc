@@ -197,15 +197,21 @@ void AddEngine(FlagList& list, Flags& flags) {
 
 void AddContexts(FlagList& list, ServerOptions& server) {
   list.Group("Saved contexts");
-  list.Text("--data", server.data, "FOLDER",
-            "Where they lie, or none. Several servers may share it. Default: attnd in "
-            "$XDG_DATA_HOME, or else in ~/.local/share.");
+  list.Text("--data", server.data, "PLACE",
+            "Where they lie: a folder, s3://BUCKET/PREFIX or none. Several servers may share it. "
+            "Default: attnd in $XDG_DATA_HOME, or else in ~/.local/share.");
+  list.Seconds("--s3-timeout-seconds", server.s3_timeout_seconds,
+               "For how long a request to a bucket is tried before its caller gets UNAVAILABLE.");
+  list.Seconds("--s3-lease-seconds", server.s3_lease_seconds,
+               "For how long a server may be out of touch with a bucket before the others take it "
+               "for gone. Give all the same.");
   list.Switch("--public-contexts", server.public_contexts,
               "Lets anyone use them, on a server that listens beyond loopback with no tokens.");
   list.Count("--max-contexts-per-caller", server.contexts_per_caller, kAnyCount,
              "Saved contexts of one owner or, without tokens, of all callers.");
   list.Bytes("--max-saved-bytes-per-caller", server.saved_bytes_per_caller,
-             "The disk space that they take. Default: half of the disk.", int64_t{1} << 60);
+             "The space that they take. Default: half of the disk, or 1TiB of a bucket.",
+             int64_t{1} << 60);
 }
 
 // The XDG Base Directory Specification has relative paths ignored.

@@ -11,6 +11,7 @@
 
 #include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
+#include "server/contexts/s3/settings.h"
 #include "server/store/spill_file.h"
 
 namespace attnd {
@@ -78,7 +79,8 @@ absl::Status FitToMachine(const Machine& machine, Flags& flags) {
   limits.spill_disk_bytes =
       flags.spill_disk_bytes ? *flags.spill_disk_bytes : DefaultSpillDisk(limits.spill_folder);
   if (int64_t& saved = flags.server.saved_bytes_per_caller; saved == 0) {
-    const int64_t disk = DiskBytes(flags.server.data);
+    const std::string& data = flags.server.data;
+    const int64_t disk = data.starts_with(contexts::s3::kScheme) ? 0 : DiskBytes(data);
     saved = disk > 0 ? disk / 2 : ServerOptions().saved_bytes_per_caller;
   }
 

@@ -54,6 +54,7 @@ class Contexts {
   const Quota& quota() const { return quota_; }
   Usage usage() { return catalog_.usage(); }
   const Counters& counters() const { return counters_; }
+  const RequestCounts* request_counts() const { return store_->request_counts(); }
   int64_t read_bytes() const { return holds_.read_bytes(); }
 
  private:

@@ -3,6 +3,7 @@
 #include "absl/strings/match.h"
 #include "server/base/errors.h"
 #include "server/contexts/folder.h"
+#include "server/contexts/s3/settings.h"
 
 namespace attnd::contexts {
 namespace {
@@ -30,18 +31,20 @@ class NoStore final : public ObjectStore {
  private:
   static absl::Status Refusal() {
     return absl::FailedPreconditionError(
-        "this server has nowhere to save contexts; start it with --data FOLDER, which in a "
-        "container should be a volume");
+        "this server has nowhere to save contexts; start it with --data s3://BUCKET/PREFIX, or "
+        "--data FOLDER, which in a container should be a volume");
   }
 };
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<ObjectStore>> OpenStore(const std::string& data) {
+absl::StatusOr<std::shared_ptr<ObjectStore>> OpenStore(const std::string& data,
+                                                       const s3::Timing& timing) {
   if (data == "none") return std::make_shared<NoStore>();
+  if (data.starts_with(s3::kScheme)) return s3::OpenBucket(data, timing);
   // It is not quoted, since a URL may hold a password.
   if (data.empty() || absl::StrContains(data, "://")) {
-    return Invalid("--data must be a folder or none; this release takes no URL");
+    return Invalid("--data must be a folder, s3://BUCKET/PREFIX or none");
   }
   return OpenFolder(data);
 }

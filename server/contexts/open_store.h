@@ -6,11 +6,13 @@
 
 #include "absl/status/statusor.h"
 #include "server/contexts/object_store.h"
+#include "server/contexts/s3/store.h"
 
 namespace attnd::contexts {
 
 // The store that --data names. "none" is an empty one that cannot be written.
-absl::StatusOr<std::shared_ptr<ObjectStore>> OpenStore(const std::string& data);
+absl::StatusOr<std::shared_ptr<ObjectStore>> OpenStore(const std::string& data,
+                                                       const s3::Timing& timing);
 
 }  // namespace attnd::contexts
 

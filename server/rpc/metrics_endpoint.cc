@@ -162,7 +162,7 @@ void AddContexts(contexts::Contexts& saved, Page& page) {
   const contexts::Usage usage = saved.usage();
   const contexts::Counters& counted = saved.counters();
   page.Name(Gauge, "contexts", "Saved contexts in --data, of all owners.").Add(usage.contexts);
-  page.Name(Gauge, "saved_bytes", "What they take of the disk.").Add(usage.bytes);
+  page.Name(Gauge, "saved_bytes", "What they take of it.").Add(usage.bytes);
   page.Name(Gauge, "damaged_contexts", "Those that are known to be damaged.").Add(usage.damaged);
   page.Name(Counter, "context_opens_total", "Calls that looked for a saved context.");
   page.Add(counted.name_hits, {{"by", "name"}, {"result", "hit"}});
@@ -176,6 +176,10 @@ void AddContexts(contexts::Contexts& saved, Page& page) {
       .Add(counted.written_bytes);
   page.Name(Counter, "context_read_bytes_total", "Pages that have been read from --data.")
       .Add(saved.read_bytes());
+  const contexts::RequestCounts* requests = saved.request_counts();
+  page.Name(Counter, "s3_requests_total", "Attempts to reach the bucket in --data.");
+  page.Add(requests == nullptr ? 0 : requests->answered.load(), {{"result", "answered"}});
+  page.Add(requests == nullptr ? 0 : requests->failed.load(), {{"result", "failed"}});
 }
 
 class Collector final : public prometheus::Collectable {

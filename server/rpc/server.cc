@@ -224,7 +224,9 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(
   }
   ABSL_ASSIGN_OR_RETURN(rpc::Tokens tokens, rpc::Tokens::Load(options.token_file));
   ABSL_ASSIGN_OR_RETURN(auto credentials, rpc::CredentialsFor(options.tls));
-  ABSL_ASSIGN_OR_RETURN(auto data, contexts::OpenStore(options.data));
+  ABSL_ASSIGN_OR_RETURN(
+      auto data, contexts::OpenStore(options.data, {absl::Seconds(options.s3_timeout_seconds),
+                                                    absl::Seconds(options.s3_lease_seconds)}));
   if (options.self_test) {
     for (const auto& device : devices) {
       ABSL_ASSIGN_OR_RETURN(const std::string kernels, ops::SelfTest(device));

@@ -53,7 +53,6 @@ class Seaweed:
             "ip.bind": "127.0.0.1",
             "master.telemetry": "false",
             "master.peers": "none",
-            "master.volumeSizeLimitMB": 1024,
             "volume.max": 16,
             "volume.minFreeSpace": 0,
             "dir": folder,
@@ -64,11 +63,14 @@ class Seaweed:
             "s3.port.iceberg": 0,
         }
         self.address = f"127.0.0.1:{ports['s3.port']}"
+        self._ports = ports.values()
         self._prefixes = itertools.count()
         with (folder / "log").open("w") as log:
             command = [os.environ["ATTND_WEED"], "server"]
             command += [f"-{name}={value}" for name, value in options.items()]
-            self.process = subprocess.Popen(command, cwd=folder, env={}, stdout=log, stderr=log)
+            # While it makes a second volume in its first 15 s, writes can wait that long.
+            env = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+            self.process = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
         deadline = time.monotonic() + 120
         while not self._is_ready():
             if self.process.poll() is not None or time.monotonic() > deadline:
@@ -99,6 +101,10 @@ class Seaweed:
         self.process.kill()
         self.process.wait()
         self._folder.cleanup()
+        # It has no flag for where these go.
+        for port in self._ports:
+            for path in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+                path.unlink()
 
 
 class Bucket:
@@ -119,7 +125,7 @@ class Bucket:
         keys = [key.text for key in page.iterfind(f"{{*}}{element}/{{*}}Key")]
         return keys, page.findtext("{*}IsTruncated") == "true"
 
-    def keys(self, folder=""):
+    def objects(self, folder=""):
         """Below the prefix, as "blobs/NAME"."""
         keys, more = [], True
         while more:
@@ -139,8 +145,23 @@ class Bucket:
     def write(self, key, data):
         self._call("PUT", f"/{self.prefix}/{key}", data)
 
-    def delete(self, key):
-        self._call("DELETE", f"/{self.prefix}/{key}")
+
+class Folder:
+    """A folder that a test can use as it does a Bucket."""
+
+    def __init__(self, path):
+        self.url, self.env = path, {}
+
+    def objects(self, folder=""):
+        files = (path for path in (self.url / folder).rglob("*") if path.is_file())
+        return sorted(str(path.relative_to(self.url)) for path in files)
+
+    def read(self, key):
+        return (self.url / key).read_bytes()
+
+    def write(self, key, data):
+        (self.url / key).parent.mkdir(parents=True, exist_ok=True)
+        (self.url / key).write_bytes(data)
 
 
 @pytest.fixture(scope="session")

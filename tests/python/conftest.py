@@ -10,8 +10,8 @@ from support import Server, cache_use, eventually, stub_server
 import attnd
 
 # Most tests are about what a server answers, so their clients send each call once, and take no
-# settings from whoever runs them.
-for name in [name for name in os.environ if name.startswith("ATTND_CLIENT_")]:
+# settings from whoever runs them. Nor does a server take their bucket or their keys.
+for name in [name for name in os.environ if name.startswith(("ATTND_CLIENT_", "AWS_"))]:
     del os.environ[name]
 os.environ["ATTND_CLIENT_ATTEMPTS"] = "1"
 

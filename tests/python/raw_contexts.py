@@ -1,8 +1,10 @@
 """Saved contexts through plain gRPC. A cache's bytes follow from its tokens."""
 
 import contextlib
+import re
 
 import numpy as np
+import pytest
 from support import Server
 from wire import call, connect
 
@@ -27,6 +29,19 @@ def state(ids):
 
 class RefusedError(Exception):
     """Its text starts with the status."""
+
+
+def refused(code, words=""):
+    return pytest.raises(RefusedError, match=f"^{code}: .*{re.escape(words)}")
+
+
+@contextlib.contextmanager
+def allowing(code):
+    try:
+        yield
+    except RefusedError as failure:
+        if not str(failure).startswith(f"{code}: "):
+            raise
 
 
 class Caller:

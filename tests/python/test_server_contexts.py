@@ -5,10 +5,12 @@ import re
 import resource
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from raw_contexts import STATE_LAYER, RefusedError, calling
+from bucket import Folder
+from raw_contexts import STATE_LAYER, allowing, calling, refused
 from support import eventually, run, server_binary
 from wire import WITH_METRICS, metrics, scrape
 
@@ -17,18 +19,32 @@ from attnd.v1 import cache_pb2
 IDS = list(range(150))
 
 
-def refused(code, words=""):
-    return pytest.raises(RefusedError, match=f"^{code}: .*{re.escape(words)}")
+@pytest.fixture(scope="module", params=["folder", "bucket"])
+def new_place(request, tmp_path_factory):
+    if request.param == "bucket":
+        return request.getfixturevalue("seaweed").bucket
+    return lambda: Folder(tmp_path_factory.mktemp("saved") / "data")
+
+
+@pytest.fixture
+def place(new_place):
+    return new_place()
+
+
+def using(place, *flags):
+    # A bucket is swept five times in a lease.
+    flags = ["--s3-lease-seconds=8", "--hand-over-seconds=0", *flags]
+    return calling("--data", place.url, *flags, env=place.env)
 
 
 @pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    return tmp_path_factory.mktemp("saved") / "data"
+def data(new_place):
+    return new_place()
 
 
 @pytest.fixture(scope="module")
 def first(data):
-    with calling("--data", data, *WITH_METRICS) as caller:
+    with using(data, *WITH_METRICS) as caller:
         yield caller
 
 
@@ -43,8 +59,8 @@ def used_bytes(caller):
     return caller("Info").devices[0].cache_bytes_used
 
 
-def test_a_context_outlives_sigkill_and_its_readers_share_pages(tmp_path):
-    with calling("--data", tmp_path) as old:
+def test_a_context_outlives_sigkill_and_its_readers_share_pages(place):
+    with using(place) as old:
         cache = old.make(IDS, hybrid=True, keep_layers=[1], keep_tokens=[70])
         fields = {"model": "m", "tokens": IDS, "metadata": b"\0\xff", "client_state": b"s" * 2**20}
         saved = old.save(cache, "manual", change=4, **fields)
@@ -53,7 +69,7 @@ def test_a_context_outlives_sigkill_and_its_readers_share_pages(tmp_path):
     assert (saved.length, saved.metadata, saved.whole_only) == (150, b"\0\xff", True)
     assert saved.bytes == 8 * 4096 + 120 + 2**20
     assert saved.saved_at == pytest.approx(time.time(), abs=600)
-    with calling("--data", tmp_path) as new:
+    with using(place) as new:
         assert list(new("ListContexts").contexts) == [saved]
         assert new.save(cache, "manual", change=4, **fields) == saved
         for opened in [new.open("manual"), new.open_prefix([*IDS, 1])]:
@@ -97,9 +113,9 @@ def test_names_are_text_and_reach_no_path_or_label(one, data):
         one.save_new(name, IDS[:length])
     assert one.names() == names
     assert [one.open(name).length for name in names] == list(range(1, len(names) + 1))
-    assert [path.name for path in data.parent.iterdir()] == ["data"]
-    for path in data.glob("contexts/*"):
-        assert re.fullmatch("[0-9a-f]{32}-[0-9a-f]{32}", path.name)
+    assert len(data.objects("contexts/")) == len(names)
+    for key in data.objects():
+        assert re.fullmatch("[a-z]+/[0-9a-f]{32}-[0-9a-f]{32}|run/[0-9a-z.-]+", key)
     assert "a/b" not in scrape(one.server)
 
 
@@ -139,8 +155,8 @@ def test_names_in_use_and_unknown(one):
             use("a")
 
 
-def test_two_servers_share_a_folder_and_sweep_it(one, data):
-    with calling("--data", data) as other:
+def test_two_servers_share_a_place_and_sweep_it(one, data):
+    with using(data) as other:
         other.save_new("a", IDS)
         cache = one.open("a").cache.id
         eventually(lambda: one.open_prefix(IDS[:1]).length == 1)
@@ -151,25 +167,38 @@ def test_two_servers_share_a_folder_and_sweep_it(one, data):
     one.assert_holds(cache, IDS)
 
 
-def test_deleting_gives_the_disk_back_once_the_caches_are_closed(tmp_path):
-    with calling("--data", tmp_path) as caller:
+def test_of_two_servers_that_save_one_name_one_wins(one, data):
+    def wins(caller, name, ids):
+        with allowing("ALREADY_EXISTS"):
+            return caller.save_new(name, ids).length
+
+    with using(data) as other, ThreadPoolExecutor(2) as pool:
+        for name in "abcdefgh":
+            lengths = pool.map(wins, [one, other], [name] * 2, [IDS[:1], IDS[:2]])
+            (length,) = filter(None, lengths)
+            for caller in [one, other]:
+                caller.assert_holds(caller.open(name).cache.id, IDS[:length])
+
+
+def test_deleting_gives_the_disk_back_once_the_caches_are_closed(place):
+    with using(place) as caller:
         caller.save_new("a", IDS)
         cache = caller.open("a").cache.id
         caller.delete("a")
         caller.assert_holds(cache, IDS)
         caller.close(cache)
-        eventually(lambda: not list(tmp_path.glob("blobs/*")))
-    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
+        eventually(lambda: not place.objects("blobs/"))
+    assert place.objects() == []
 
 
-def test_damage_is_data_loss_for_that_context_alone_and_can_be_mended(tmp_path):
-    with calling("--data", tmp_path, *WITH_METRICS) as caller:
+def test_damage_is_data_loss_for_that_context_alone_and_can_be_mended(place):
+    with using(place, *WITH_METRICS) as caller:
         caller.save_new("a", IDS)
-        blob = max(tmp_path.glob("blobs/*"), key=lambda path: path.stat().st_size)
+        blob = max(place.objects("blobs/"), key=lambda key: len(place.read(key)))
         caller.save_new("b", IDS[:30])
-        damaged = bytearray(blob.read_bytes())
+        damaged = bytearray(place.read(blob))
         damaged[5000] ^= 1
-        blob.write_bytes(damaged)
+        place.write(blob, damaged)
         with refused("DATA_LOSS", "checksum"):
             caller.assert_holds(caller.open("a").cache.id, IDS)
         with refused("DATA_LOSS", '"a"'):
@@ -190,11 +219,11 @@ def test_a_save_that_runs_out_of_room_leaves_the_old_context_whole(tmp_path):
         assert list(tmp_path.glob("run/*.put.*")) == []
 
 
-def test_owners_keep_their_contexts_when_the_token_file_changes(tmp_path):
+def test_owners_keep_their_contexts_when_the_token_file_changes(place, tmp_path):
     tokens = tmp_path / "tokens"
-    flags = ["--data", tmp_path / "data", "--token-file", tokens, "--max-contexts-per-caller=1"]
+    flags = ["--token-file", tokens, "--max-contexts-per-caller=1"]
     tokens.write_text("ann: old\nbob: bobs\nbare\nplain\n")
-    with calling(*flags) as caller:
+    with using(place, *flags) as caller:
         for length, token in enumerate(["old", "bobs", "bare", "plain"], 1):
             owner = caller.showing(token)
             assert (owner.names(), owner.open_prefix(IDS).length) == ([], 0)
@@ -208,7 +237,7 @@ def test_owners_keep_their_contexts_when_the_token_file_changes(tmp_path):
             caller.showing("old").save(owner.make(IDS), "mine", replace=True)
     named = "token-" + hashlib.sha256(b"plain").hexdigest()[:32]
     tokens.write_text(f"{named}: renewed\nbare\nbob:\tbobs\nann: new\nann: newer\n")
-    with calling(*flags) as caller:
+    with using(place, *flags) as caller:
         for token, length in {"new": 1, "newer": 1, "bobs": 2, "bare": 3, "renewed": 4}.items():
             assert caller.showing(token).open("mine").length == length
         caller.showing("newer").close(caller.showing("new").make(IDS))
@@ -260,13 +289,13 @@ def test_with_nowhere_to_write_a_save_says_so(tmp_path, place):
 
 
 def test_a_url_is_not_taken_for_a_folder():
-    done = run(server_binary(), "--device=cpu", "--listen=127.0.0.1:0", "--data=s3://bucket/x")
+    done = run(server_binary(), "--device=cpu", "--listen=127.0.0.1:0", "--data=gs://bucket/x")
     assert done.returncode == 1
     assert "--data must be a folder" in done.stdout
 
 
-def test_a_draining_server_saves_but_opens_nothing(tmp_path):
-    with calling("--data", tmp_path, "--drain-seconds=600") as caller:
+def test_a_draining_server_saves_but_opens_nothing(place):
+    with using(place, "--drain-seconds=600") as caller:
         cache = caller.make(IDS)
         caller.server.process.terminate()
         eventually(lambda: caller.describe(cache).draining)
@@ -277,14 +306,16 @@ def test_a_draining_server_saves_but_opens_nothing(tmp_path):
         assert caller.server.process.wait(timeout=30) == 0
 
 
-def test_metrics_count_hits_and_bytes(tmp_path):
-    with calling("--data", tmp_path, *WITH_METRICS) as caller:
+def test_metrics_count_hits_and_bytes(place):
+    with using(place, *WITH_METRICS) as caller:
         caller.save_new("a", IDS)
         caller.assert_holds(caller.open("a").cache.id, IDS)
         caller.open_prefix([*IDS[:100], 0])
         caller.open_prefix([5, 5])
         now = metrics(caller.server)
-    on_disk = sum(path.stat().st_size for path in tmp_path.glob("*/*"))
+    on_disk = sum(
+        len(place.read(key)) for key in place.objects("blobs/") + place.objects("contexts/")
+    )
     expected = {
         "contexts": 1,
         "saved_bytes": on_disk,
@@ -300,11 +331,13 @@ def test_metrics_count_hits_and_bytes(tmp_path):
     assert {name: now[name] for name in expected} == expected
 
 
-def test_a_folder_in_format_1_still_opens(tmp_path):
+def test_contexts_in_format_1_still_open(place, tmp_path):
     """Never write the sample again: it stands for the contexts that users have."""
-    shutil.copytree(Path(__file__).with_name("contexts-version-1"), tmp_path / "data")
+    sample = Folder(Path(__file__).with_name("contexts-version-1"))
+    for key in sample.objects():
+        place.write(key, sample.read(key))
     (tmp_path / "tokens").write_text("ann: any\n")
-    with calling("--data", tmp_path / "data", "--token-file", tmp_path / "tokens") as caller:
+    with using(place, "--token-file", tmp_path / "tokens") as caller:
         ann = caller.showing("any")
         assert ann.names() == ["fork/é", "hybrid", "prompt"]
         ann.assert_holds(ann.open("prompt").cache.id, IDS[:64])

@@ -1,0 +1,50 @@
+#ifndef ATTND_SERVER_CONTEXTS_S3_CLIENT_H_
+#define ATTND_SERVER_CONTEXTS_S3_CLIENT_H_
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "server/contexts/object_store.h"
+#include "server/contexts/s3/credentials.h"
+#include "server/contexts/s3/http.h"
+#include "server/contexts/s3/settings.h"
+
+namespace attnd::contexts::s3 {
+
+// Signs requests to a bucket, and repeats those that may yet work. Thread-safe.
+class Client {
+ public:
+  static absl::StatusOr<std::unique_ptr<Client>> Create(const Settings& settings,
+                                                        absl::Duration timeout);
+  Client(const Settings& settings, absl::Duration timeout, std::unique_ptr<HttpClient> store,
+         std::unique_ptr<HttpClient> sts);
+
+  // The errors are FailureOf's, but never ABORTED or UNAUTHENTICATED. A request whose reply was
+  // lost may take effect and then fail its own condition, and after UNAVAILABLE it may yet take
+  // effect.
+  absl::StatusOr<HttpReply> Send(const HttpRequest& request);
+
+  const RequestCounts& counts() const { return counts_; }
+
+ private:
+  absl::StatusOr<HttpReply> Attempt(const HttpRequest& request);
+  absl::StatusOr<HttpReply> Persist(const HttpRequest& request);
+
+  const std::string region_;
+  const absl::Duration timeout_;
+  const std::unique_ptr<HttpClient> store_;
+  CredentialSource credentials_;
+  RequestCounts counts_;
+  // Whether no request got an answer during all the time that one was tried. Calls then take turns
+  // at a single attempt, so that none waits behind a queue of others' time-outs.
+  std::atomic<bool> is_down_ = false;
+  std::atomic<bool> is_probing_ = false;
+};
+
+}  // namespace attnd::contexts::s3
+
+#endif  // ATTND_SERVER_CONTEXTS_S3_CLIENT_H_
