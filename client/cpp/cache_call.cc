@@ -110,17 +110,35 @@ class CacheCall final : public std::enable_shared_from_this<CacheCall> {
   }
 
   void Send() {
-    if (!FitsInMessages(call_)) {
+    if (waiter_ == Waiter::kCaller && SendByMailbox()) return;
+    if (const size_t streams = connection_->StreamsFor(call_); streams > 0) {
       waiter_ = Waiter::kGrpc;
-      connection_->Chunked(call_, *reply_.mutable_result(), *ticket_.context,
-                           [self = shared_from_this()](absl::Status status) {
-                             self->OnRpcEnded(std::move(status));
-                           });
+      const auto self = shared_from_this();
+      connection_->Chunked(
+          call_, streams, *reply_.mutable_result(), *ticket_.context,
+          [self](absl::Status status) { self->OnRpcEnded(std::move(status)); },
+          [self] {
+            // The server may still be ending the first attempt.
+            self->Doubt(absl::UnavailableError("the call could not be split"));
+            self->Send();
+          });
     } else if (auto idle = connection_->TakeIdleStream(waiter_)) {
       SendOn(std::move(idle), /*was_idle=*/true);
     } else {
       SendOn(connection_->OpenStream(waiter_), /*was_idle=*/false);
     }
+  }
+
+  // False if the call has yet to be sent.
+  bool SendByMailbox() {
+    if (target_.caches.empty()) return false;
+    const std::string server = target_.caches[0]->name.id().substr(0, 8);
+    std::optional<absl::Status> status =
+        target_.transport->mailboxes().TryCall(call_, server, reply_, *ticket_.context);
+    if (!status) return false;
+    status->Update({static_cast<absl::StatusCode>(reply_.code()), reply_.message()});
+    OnOutcome(*std::move(status));
+    return true;
   }
 
   void SendOn(std::unique_ptr<StepStream> stream, bool was_idle) {

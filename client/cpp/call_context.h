@@ -46,6 +46,9 @@ class CallContext : public std::enable_shared_from_this<CallContext> {
   void Attach(const std::shared_ptr<grpc::ClientContext>& rpc);
   absl::Status Detach();
   void NoteRequestId(const std::string& id) const;
+  void NoteSharedMemory() const {
+    if (record_ != nullptr) record_->shared_memory = true;
+  }
   // What an RPC's status means for the call. Any transport failure is UNAVAILABLE.
   absl::Status Outcome(const grpc::Status& status);
   // Who gave the last Outcome's status. One of gRPC or a proxy says nothing of what the server has

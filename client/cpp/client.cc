@@ -13,34 +13,67 @@ namespace {
 
 using client_internal::Await;
 using client_internal::CacheState;
+using client_internal::CallContext;
 using client_internal::CallUnary;
+using client_internal::Finish;
 using client_internal::kAttention;
 using client_internal::kGatedDelta;
 using client_internal::kSoftmax;
+using client_internal::Operation;
 using client_internal::Transport;
+using client_internal::Waiter;
+
+struct StatelessCall {
+  v1::Call call;
+  v1::StepReply reply;
+  // kCaller only while the call is on its caller's thread.
+  Waiter waiter = Waiter::kGrpc;
+};
 
 template <typename Request, typename Reply>
-CallHandle Start(Transport& transport, const client_internal::Operation<Request, Reply>& operation,
-                 Request request, Callback<Reply> done, const CallOptions& options) {
-  const auto messages = std::make_shared<std::pair<v1::Call, v1::Result>>();
-  *(messages->first.*operation.request_in)() = std::move(request);
+void Send(Transport& transport, const Operation<Request, Reply>& operation, StatelessCall& sent,
+          CallContext& context, const Finish& finish) {
+  auto& [call, reply, waiter] = sent;
+  if (std::exchange(waiter, Waiter::kGrpc) == Waiter::kCaller) {
+    if (auto status = transport.mailboxes().TryCall(call, /*server=*/"", reply, context)) {
+      status->Update({static_cast<absl::StatusCode>(reply.code()), reply.message()});
+      return finish(*std::move(status));
+    }
+  }
+  client_internal::Connection& connection = transport.To(transport.address());
+  v1::Result& result = *reply.mutable_result();
+  if (const size_t streams = connection.StreamsFor(call); streams > 0) {
+    connection.Chunked(call, streams, result, context, finish,
+                       [&, finish] { Send(transport, operation, sent, context, finish); });
+  } else {
+    connection.Unary(operation.method, *(call.*operation.request_in)(),
+                     *(result.*operation.reply_in)(), context, finish);
+  }
+}
+
+template <typename Request, typename Reply>
+CallHandle Start(Transport& transport, const Operation<Request, Reply>& operation, Request request,
+                 Callback<Reply> done, const CallOptions& options, Waiter waiter = Waiter::kGrpc) {
+  const auto sent = std::make_shared<StatelessCall>();
+  *(sent->call.*operation.request_in)() = std::move(request);
+  sent->waiter = waiter;
   return transport.CallWithRetries(
       options,
-      [&transport, &operation, messages](client_internal::CallContext& context,
-                                         client_internal::Finish finish) {
-        auto& [call, result] = *messages;
-        client_internal::Connection& connection = transport.To(transport.address());
-        if (client_internal::FitsInMessages(call)) {
-          connection.Unary(operation.method, *(call.*operation.request_in)(),
-                           *(result.*operation.reply_in)(), context, std::move(finish));
-        } else {
-          connection.Chunked(call, result, context, std::move(finish));
-        }
+      [&transport, &operation, sent](CallContext& context, const Finish& finish) {
+        Send(transport, operation, *sent, context, finish);
       },
-      [&operation, messages, done = std::move(done)](const absl::Status& status) mutable {
+      [&operation, sent, done = std::move(done)](const absl::Status& status) mutable {
         if (!status.ok()) return done(status);
-        done(std::move(*(messages->second.*operation.reply_in)()));
+        done(std::move(*(sent->reply.mutable_result()->*operation.reply_in)()));
       });
+}
+
+template <typename Request, typename Reply>
+absl::StatusOr<Reply> StartAndWait(Transport& transport, const Operation<Request, Reply>& operation,
+                                   Request request, const CallOptions& options) {
+  return Await<Reply>([&](Callback<Reply> done) {
+    Start(transport, operation, std::move(request), std::move(done), options, Waiter::kCaller);
+  });
 }
 
 }  // namespace
@@ -53,9 +86,7 @@ absl::Status Client::status() const { return transport_->status(); }
 
 absl::StatusOr<v1::AttentionReply> Client::Attention(v1::AttentionRequest request,
                                                      const CallOptions& options) {
-  return Await<v1::AttentionReply>([&](Callback<v1::AttentionReply> done) {
-    AttentionAsync(std::move(request), std::move(done), options);
-  });
+  return StartAndWait(*transport_, kAttention, std::move(request), options);
 }
 
 CallHandle Client::AttentionAsync(v1::AttentionRequest request, Callback<v1::AttentionReply> done,
@@ -65,9 +96,7 @@ CallHandle Client::AttentionAsync(v1::AttentionRequest request, Callback<v1::Att
 
 absl::StatusOr<v1::SoftmaxReply> Client::Softmax(v1::SoftmaxRequest request,
                                                  const CallOptions& options) {
-  return Await<v1::SoftmaxReply>([&](Callback<v1::SoftmaxReply> done) {
-    SoftmaxAsync(std::move(request), std::move(done), options);
-  });
+  return StartAndWait(*transport_, kSoftmax, std::move(request), options);
 }
 
 CallHandle Client::SoftmaxAsync(v1::SoftmaxRequest request, Callback<v1::SoftmaxReply> done,
@@ -77,9 +106,7 @@ CallHandle Client::SoftmaxAsync(v1::SoftmaxRequest request, Callback<v1::Softmax
 
 absl::StatusOr<v1::GatedDeltaReply> Client::GatedDelta(v1::GatedDeltaRequest request,
                                                        const CallOptions& options) {
-  return Await<v1::GatedDeltaReply>([&](Callback<v1::GatedDeltaReply> done) {
-    GatedDeltaAsync(std::move(request), std::move(done), options);
-  });
+  return StartAndWait(*transport_, kGatedDelta, std::move(request), options);
 }
 
 CallHandle Client::GatedDeltaAsync(v1::GatedDeltaRequest request,
@@ -125,8 +152,11 @@ CallHandle Client::GatedDeltaAsync(absl::Span<Cache* const> caches, int32_t laye
 
 absl::StatusOr<Region> Client::OpenRegion(const std::string& socket, size_t bytes,
                                           const CallOptions& options) {
+  ABSL_RETURN_IF_ERROR(transport_->status());
   ABSL_ASSIGN_OR_RETURN(
-      auto state, client_internal::RegionState::Open(transport_, socket, bytes, options.timeout));
+      auto state, client_internal::RegionState::Open(socket, transport_->authorization(), bytes,
+                                                     /*mailbox=*/false, options.timeout));
+  state->transport = transport_;
   return Region(std::move(state));
 }
 

@@ -4,7 +4,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "client/cpp/payload.h"
+#include "absl/time/clock.h"
+#include "client/cpp/operations.h"
 #include "grpcpp/create_channel.h"
 #include "grpcpp/generic/generic_stub_callback.h"
 #include "grpcpp/impl/proto_utils.h"
@@ -12,84 +13,16 @@
 namespace attnd::client_internal {
 namespace {
 
-constexpr size_t kChunkBytes = 1 << 20;
 // Of each kind. It bounds what a burst of calls leaves open on the server.
 constexpr size_t kMaxIdleStreams = 64;
-
-// One Chunked RPC. It reads while it writes, so a refusal of the header ends the upload. It deletes
-// itself.
-class ChunkedCall final : public grpc::ClientBidiReactor<v1::ChunkedRequest, v1::ChunkedReply> {
- public:
-  ChunkedCall(v1::Call request, v1::Result& reply, CallContext& context, Finish finish)
-      : reply_(reply), context_(context), finish_(std::move(finish)) {
-    reply_.Clear();
-    *outgoing_.mutable_header() = std::move(request);
-  }
-
-  void Start(const std::shared_ptr<grpc::Channel>& channel, grpc::ClientContext& rpc) {
-    refusal_ = SplitRequest();
-    // Even a refused call is started, so that its callback too runs on one of gRPC's threads.
-    if (!refusal_.ok()) rpc.TryCancel();
-    grpc::TemplatedGenericStubCallback<v1::ChunkedRequest, v1::ChunkedReply>(channel)
-        .PrepareBidiStreamingCall(&rpc, "/attnd.v1.Attnd/Chunked", {}, this);
-    if (refusal_.ok()) StartWrite(&outgoing_);
-    StartRead(&incoming_);
-    StartCall();
-  }
-
-  void OnWriteDone(bool ok) override {
-    if (!ok) return;
-    if (unsent_.empty()) {
-      StartWritesDone();
-      return;
-    }
-    outgoing_.set_chunk(unsent_.Subcord(0, kChunkBytes));
-    unsent_.RemovePrefix(outgoing_.chunk().size());
-    StartWrite(&outgoing_);
-  }
-
-  void OnReadDone(bool ok) override {
-    if (!ok) return;
-    if (incoming_.has_header()) {
-      reply_ = std::move(*incoming_.mutable_header());
-    } else {
-      received_.Append(incoming_.chunk());
-    }
-    StartRead(&incoming_);
-  }
-
-  void OnDone(const grpc::Status& grpc_status) override {
-    absl::Status status = refusal_;
-    status.Update(context_.Outcome(grpc_status));
-    if (status.ok() && reply_.operation_case() == v1::Result::OPERATION_NOT_SET) {
-      status = absl::InternalError("reply: no header came");
-    }
-    if (status.ok()) status = RestorePayload(std::move(received_), reply_);
-    const auto finish = std::move(finish_);
-    delete this;
-    finish(std::move(status));
-  }
-
- private:
-  absl::Status SplitRequest() {
-    absl::StatusOr<absl::Cord> payload = TakePayload(*outgoing_.mutable_header());
-    if (!payload.ok()) return payload.status();
-    unsent_ = *std::move(payload);
-    if (outgoing_.ByteSizeLong() <= kMaxMessageBytes) return absl::OkStatus();
-    return absl::InvalidArgumentError(
-        absl::StrCat("the request has ", outgoing_.ByteSizeLong(), " bytes besides its tensors, ",
-                     "but a message holds ", kMaxMessageBytes, "; are there too many sequences?"));
-  }
-
-  v1::Result& reply_;
-  CallContext& context_;
-  Finish finish_;
-  absl::Status refusal_;
-  v1::ChunkedRequest outgoing_;
-  v1::ChunkedReply incoming_;
-  absl::Cord unsent_;
-  absl::Cord received_;
-};
+// A share this large takes much longer than the go-ahead and a stream's start.
+constexpr double kMinShareBytes = 4 << 20;
+// The server's limit.
+constexpr size_t kMaxStreamsOfACall = 16;
+constexpr absl::Duration kObstacleTime = absl::Minutes(5);
+// For so long after a refusal, uploads of so many bytes are not sent only to be refused.
+constexpr absl::Duration kCrowdedTime = absl::Seconds(5);
+constexpr size_t kMinUploadBytes = 1 << 20;
 
 }  // namespace
 
@@ -103,10 +36,53 @@ void Connection::Unary(const std::string& method, const google::protobuf::Messag
                  });
 }
 
-void Connection::Chunked(v1::Call request, v1::Result& reply, CallContext& context, Finish finish) {
-  const auto channel = PickChannel(request.ByteSizeLong(), context, finish);
-  (new ChunkedCall(std::move(request), reply, context, std::move(finish)))
-      ->Start(channel, NewRpc(context));
+void Connection::Chunked(v1::Call request, size_t streams, v1::Result& reply, CallContext& context,
+                         Finish finish, std::function<void()> again) {
+  // The streams' shares stop counting whichever of the two follows.
+  Finish ended = [](const absl::Status&) {};
+  std::vector<Route> routes(context.wants_healthy() ? 1 : streams);
+  const size_t share = std::max<size_t>(request.ByteSizeLong() / routes.size(), 1);
+  for (Route& route : routes) {
+    route = {PickChannel(share, context, ended), std::make_shared<grpc::ClientContext>()};
+    route.rpc->set_deadline(absl::ToChronoTime(context.deadline()));
+    const std::string id = AddMetadata(*route.rpc);
+    if (&route == routes.data()) context.NoteRequestId(id);
+  }
+  context.Attach(routes.front().rpc);
+  std::unique_lock lock(mutex_);
+  const absl::Time now = absl::Now();
+  const bool split = routes.size() > 1 || (now < crowded_until_ && now >= old_until_);
+  lock.unlock();
+  StartChunkedCall(split, std::move(routes), std::move(request), reply, context,
+                   [this, ended = std::move(ended), finish = std::move(finish),
+                    again = std::move(again)](absl::Status status, Obstacle obstacle) {
+                     ended(status);
+                     if (obstacle == Obstacle::kNone) return finish(std::move(status));
+                     {
+                       const std::scoped_lock noting(mutex_);
+                       (obstacle == Obstacle::kOldServer ? old_until_ : balanced_until_) =
+                           absl::Now() + kObstacleTime;
+                     }
+                     again();
+                   });
+}
+
+size_t Connection::StreamsFor(const v1::Call& call) {
+  const size_t bytes = call.ByteSizeLong();
+  const double shares =
+      std::max(static_cast<double>(bytes), LikelyReplyBytes(call)) / kMinShareBytes;
+  const size_t least = FitsInMessages(call) ? 0 : 1;
+  if (bytes < kMinUploadBytes && shares < 2) return least;
+  const std::scoped_lock lock(mutex_);
+  const absl::Time now = absl::Now();
+  if (now < old_until_) return least;
+  // Calls that overlap keep the connections busy as they are.
+  const bool is_alone = std::ranges::all_of(
+      pool_, [](const PooledChannel& entry) { return entry.bytes_in_flight == 0; });
+  if (is_alone && shares >= 2 && pool_.size() > 1 && now >= balanced_until_) {
+    return std::min({static_cast<size_t>(std::min(shares, 1e3)), pool_.size(), kMaxStreamsOfACall});
+  }
+  return now < crowded_until_ ? 1 : least;
 }
 
 std::unique_ptr<StepStream> Connection::OpenStream(Waiter waiter) {
@@ -152,6 +128,7 @@ std::shared_ptr<grpc::Channel> Connection::PickChannel(size_t bytes, const CallC
     {
       const std::scoped_lock ending(mutex_);
       entry.bytes_in_flight -= bytes;
+      if (absl::IsResourceExhausted(status)) crowded_until_ = absl::Now() + kCrowdedTime;
     }
     finish(std::move(status));
   };

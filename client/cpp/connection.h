@@ -2,6 +2,7 @@
 #define ATTND_CLIENT_CPP_CONNECTION_H_
 
 #include <array>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -9,13 +10,11 @@
 
 #include "attnd/v1/attnd.pb.h"
 #include "client/cpp/call_context.h"
+#include "client/cpp/chunked_call.h"
 #include "client/cpp/settings.h"
 #include "client/cpp/step_stream.h"
 
 namespace attnd::client_internal {
-
-// The largest gRPC message, either way.
-inline constexpr int kMaxMessageBytes = 64 << 20;
 
 // Carries RPCs to one address, over several channels since one TCP connection carries only about
 // 1.4 GB/s. Each is made when first chosen, so calls that never overlap need only one. Thread-safe.
@@ -29,7 +28,11 @@ class Connection {
   // live until then.
   void Unary(const std::string& method, const google::protobuf::Message& request,
              google::protobuf::Message& reply, CallContext& context, Finish finish);
-  void Chunked(v1::Call request, v1::Result& reply, CallContext& context, Finish finish);
+  // If the call turns out not to go on that many streams, `again` runs in place of `finish`.
+  void Chunked(v1::Call request, size_t streams, v1::Result& reply, CallContext& context,
+               Finish finish, std::function<void()> again);
+  // How many it should have, or 0 if it is better sent in one message.
+  size_t StreamsFor(const v1::Call& call);
 
   std::unique_ptr<StepStream> OpenStream(Waiter waiter);
   // Null if there is none. The server may have ended it since it was kept.
@@ -65,6 +68,11 @@ class Connection {
   PooledChannel healthy_;
   size_t streams_opened_ = 0;
   Streams idle_;
+  // Until these times: the server has no Split; a call's streams reach different servers; and the
+  // server is so full that an upload should wait for its go-ahead.
+  absl::Time old_until_;
+  absl::Time balanced_until_;
+  absl::Time crowded_until_;
   bool closed_ = false;
 };
 

@@ -47,6 +47,10 @@ double ReplyBytes(const v1::Call& call) {
   return call.has_read_cache() ? std::numeric_limits<double>::infinity() : 0;
 }
 
+double LikelyReplyBytes(const v1::Call& call) {
+  return call.has_read_cache() ? 16 << 20 : ReplyBytes(call);
+}
+
 bool FitsInMessages(const v1::Call& call) {
   return call.ByteSizeLong() <= kMaxMessageBytes &&
          ReplyBytes(call) + kReportBytes <= kMaxMessageBytes;

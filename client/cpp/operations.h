@@ -44,6 +44,8 @@ inline constexpr char kInfoMethod[] = "/attnd.v1.Attnd/Info";
 
 // The most that the reply's tensors take. It is a double so that no malformed request overflows it.
 double ReplyBytes(const v1::Call& call);
+// The same, but for a read, whose size only the server knows, what a piece of an export takes.
+double LikelyReplyBytes(const v1::Call& call);
 
 // Whether `call` and its reply are each sure to fit in one message. If not, it goes in chunks.
 bool FitsInMessages(const v1::Call& call);

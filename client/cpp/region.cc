@@ -1,7 +1,6 @@
 #include "attnd/region.h"
 
 #include <algorithm>
-#include <cstring>
 #include <functional>
 #include <optional>
 #include <string_view>
@@ -16,6 +15,7 @@
 namespace attnd {
 namespace {
 
+using client_internal::AlignedInRegion;
 using client_internal::Await;
 using client_internal::EditData;
 using client_internal::kAttention;
@@ -24,11 +24,6 @@ using client_internal::kSoftmax;
 using client_internal::Operation;
 using client_internal::RegionState;
 using State = std::shared_ptr<RegionState>;
-
-// Of each copy. A GPU's DMA is quickest from aligned memory.
-constexpr size_t kAlignment = 256;
-
-size_t Aligned(size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
 
 absl::Cord View(const State& state, std::span<const std::byte> bytes) {
   return absl::MakeCordFromExternal({reinterpret_cast<const char*>(bytes.data()), bytes.size()},
@@ -62,13 +57,9 @@ absl::StatusOr<std::span<std::byte>> PlaceIn(const State& state, google::protobu
       return absl::InvalidArgumentError(absl::StrCat(
           name, " has ", data.size(), " bytes, but only ", room.size(), " are left of the room"));
     }
-    std::byte* next = room.data();
-    for (const std::string_view chunk : data.Chunks()) {
-      std::memcpy(next, chunk.data(), chunk.size());
-      next += chunk.size();
-    }
+    client_internal::CopyToRegion(data, room.data());
     data = View(state, room.first(data.size()));
-    room = room.subspan(std::min(Aligned(data.size()), room.size()));
+    room = room.subspan(std::min(AlignedInRegion(data.size()), room.size()));
     return absl::OkStatus();
   }));
   return room;
@@ -96,7 +87,7 @@ size_t BytesNeeded(const Operation<Request, Reply>& operation, Request request) 
   *(call.*operation.request_in)() = std::move(request);
   auto bytes = static_cast<size_t>(std::clamp(client_internal::ReplyBytes(call), 1.0, kOversized));
   EditData(call, [&](std::string_view /*name*/, const absl::Cord& data) {
-    bytes += Aligned(data.size());
+    bytes += AlignedInRegion(data.size());
     return absl::OkStatus();
   }).IgnoreError();
   return bytes;

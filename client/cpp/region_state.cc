@@ -72,11 +72,10 @@ absl::StatusOr<v1::OpenRegionReply> Receive(int socket, const std::string& path,
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<RegionState>> RegionState::Open(std::shared_ptr<Transport> transport,
-                                                               const std::string& path,
-                                                               size_t bytes,
+absl::StatusOr<std::shared_ptr<RegionState>> RegionState::Open(const std::string& path,
+                                                               const std::string& authorization,
+                                                               size_t bytes, bool mailbox,
                                                                absl::Duration timeout) {
-  ABSL_RETURN_IF_ERROR(transport->status());
   auto state = std::make_shared<RegionState>();
   state->socket = ::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
   if (state->socket < 0) return Failure(path);
@@ -84,7 +83,8 @@ absl::StatusOr<std::shared_ptr<RegionState>> RegionState::Open(std::shared_ptr<T
 
   v1::OpenRegionRequest request;
   request.set_bytes(bytes);
-  request.set_authorization(transport->authorization());
+  request.set_authorization(authorization);
+  request.set_mailbox(mailbox);
   const std::string sent = request.SerializeAsString();
   if (TEMP_FAILURE_RETRY(send(state->socket, sent.data(), sent.size(), MSG_NOSIGNAL)) < 0)
     return Failure(path);
@@ -98,7 +98,7 @@ absl::StatusOr<std::shared_ptr<RegionState>> RegionState::Open(std::shared_ptr<T
   if (start == MAP_FAILED) return absl::ErrnoToStatus(errno, "cannot map the region");
   state->memory = {static_cast<std::byte*>(start), bytes};
   state->id = reply.id();
-  state->transport = std::move(transport);
+  state->server = reply.server();
   return state;
 }
 

@@ -63,6 +63,7 @@ absl::Status Complete(const ClientOptions& options, Settings& settings) {
   if (settings.address.empty()) settings.address = Variable("ATTND_ADDRESS");
   if (settings.address.empty()) settings.address = "127.0.0.1:50051";
   ABSL_ASSIGN_OR_RETURN(settings.destination, ParseAddress(settings.address));
+  settings.shared_memory = options.shared_memory.value_or(Variable("ATTND_CLIENT_SHARED_MEMORY"));
   ABSL_ASSIGN_OR_RETURN(settings.attempts, ChooseAttempts(options));
   ABSL_ASSIGN_OR_RETURN(settings.authorization, ChooseAuthorization(options));
   ABSL_ASSIGN_OR_RETURN(const TlsOptions tls, ChooseTls(options));

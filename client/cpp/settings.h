@@ -27,6 +27,7 @@ struct Settings {
   // Each may be empty.
   std::string server_name;
   std::string authorization;
+  std::string shared_memory;
 };
 
 }  // namespace attnd::client_internal

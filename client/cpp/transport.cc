@@ -88,6 +88,7 @@ void Transport::Close() {
   }
   for (const std::shared_ptr<CallContext>& context : contexts) context->Cancel();
   for (Connection* connection : connections) connection->Close();
+  mailboxes_->Close();
   std::unique_lock lock(mutex_);
   finished_.wait(lock, [this] {
     return std::ranges::all_of(calls_, [](const auto& entry) {

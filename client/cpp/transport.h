@@ -15,6 +15,7 @@
 #include "absl/status/status.h"
 #include "client/cpp/call_context.h"
 #include "client/cpp/connection.h"
+#include "client/cpp/mailbox.h"
 #include "client/cpp/settings.h"
 
 namespace attnd::client_internal {
@@ -43,6 +44,7 @@ class Transport : public std::enable_shared_from_this<Transport> {
   const std::string& authorization() const { return settings_.authorization; }
   // Lives as long as the transport.
   Connection& To(const std::string& address);
+  Mailboxes& mailboxes() { return *mailboxes_; }
 
   Ticket Open(const CallOptions& options, Done done, OnClose on_close = OnClose::kCancel);
   // Opens a call that is safe to repeat, and runs `attempt` until one succeeds or may not be
@@ -66,6 +68,7 @@ class Transport : public std::enable_shared_from_this<Transport> {
   void End(int64_t id, absl::Status status);
 
   const Settings settings_;
+  const std::shared_ptr<Mailboxes> mailboxes_ = std::make_shared<Mailboxes>(settings_);
   std::mutex mutex_;
   std::condition_variable finished_;
   std::map<std::string, Connection> connections_;

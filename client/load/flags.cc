@@ -34,8 +34,8 @@ void AddServerFlags(CLI::App& app, Flags& flags) {
                  "How often a request may be sent while the server is full or unavailable.")
       ->check(Between(1, 1e6))
       ->default_str("1");
-  app.add_option("--shared-memory", flags.shared_memory,
-                 "The server's --shared-memory-socket. All kinds without caches then go that way.")
+  app.add_option("--shared-memory", client.shared_memory,
+                 "The server's --shared-memory-socket. Requests then go that way.")
       ->type_name("PATH");
   // There is no flag for the token itself, which would show in the list of processes.
   app.add_option("--token-file", client.token_file, "Holds the bearer token.")->type_name("FILE");

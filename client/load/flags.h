@@ -14,7 +14,6 @@ namespace attnd::load {
 struct Flags {
   ClientOptions client = {.address = "127.0.0.1:50051", .attempts = 1};
   double timeout_seconds = 30;
-  std::string shared_memory;
 
   std::string preset = "small";
   std::string workload_file;

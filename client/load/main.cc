@@ -169,8 +169,7 @@ absl::StatusOr<int> Main(const Flags& flags) {
   const SourceOptions options = {.client = flags.client,
                                  .call = {.timeout = absl::Seconds(flags.timeout_seconds)},
                                  .seed = flags.run.seed,
-                                 .verifiable = flags.run.verified_share > 0,
-                                 .shared_memory = flags.shared_memory};
+                                 .verifiable = flags.run.verified_share > 0};
   // Already now, so that a chat's prompts are deleted again.
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, OnSignal);
   ABSL_ASSIGN_OR_RETURN(const std::vector<Stream> streams, OpenStreams(*workload, options));

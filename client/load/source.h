@@ -48,8 +48,6 @@ struct SourceOptions {
   CallOptions call;
   uint64_t seed = 1;
   bool verifiable = false;
-  // The server's socket for it, or empty to send tensors by gRPC.
-  std::string shared_memory;
   // Gets the share of a kind's caches that has been filled, and gives up by returning false.
   std::function<bool(double)> on_opening = [](double) { return true; };
 };

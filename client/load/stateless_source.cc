@@ -36,7 +36,7 @@ class StatelessSource final : public Source {
                   const SourceOptions& options)
       : operation_(operation),
         timeout_(options.call.timeout),
-        socket_(options.shared_memory),
+        socket_(options.client.shared_memory.value_or("")),
         client_(options.client) {
     Noise noise(options.seed);
     // Apart, so that checking does not change what is sent.

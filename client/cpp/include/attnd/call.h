@@ -22,6 +22,8 @@ struct CallRecord {
   std::string request_id;
   // How often it was sent again after UNAVAILABLE or RESOURCE_EXHAUSTED.
   int retries = 0;
+  // Whether it was sent through ClientOptions::shared_memory. It then has no request_id.
+  bool shared_memory = false;
 };
 
 struct CallOptions {

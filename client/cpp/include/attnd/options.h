@@ -37,6 +37,9 @@ struct ClientOptions {
   // How often a call may be sent while it gets UNAVAILABLE or RESOURCE_EXHAUSTED. If unset:
   // ATTND_CLIENT_ATTEMPTS, or else 12, which span about 2 s.
   std::optional<int> attempts;
+  // The --shared-memory-socket of a server on this host, through which calls that block then go.
+  // Empty for none. If unset: ATTND_CLIENT_SHARED_MEMORY.
+  std::optional<std::string> shared_memory;
 };
 
 }  // namespace attnd
