@@ -11,9 +11,7 @@ if(ATTND_CUDA)
 endif()
 
 add_executable(echo_server server/echo_server.cc)
-target_link_libraries(echo_server PRIVATE attnd_proto)
-add_executable(tcmalloc_echo_server server/echo_server.cc)
-target_link_libraries(tcmalloc_echo_server PRIVATE attnd_proto attnd_tcmalloc)
+target_link_libraries(echo_server PRIVATE attnd_proto attnd_tcmalloc)
 
 add_executable(step_latency server/step_latency.cc)
 add_dependencies(step_latency attnd echo_server)

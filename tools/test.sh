@@ -58,7 +58,7 @@ stage_cpp() {
 }
 
 stage_python() {
-  build_with_tests attnd attnd-load attnd_bench echo_server tcmalloc_echo_server
+  build_with_tests attnd attnd-load attnd_bench echo_server
   use_client tools/requirements-dev.txt
   # conda-forge ships ggml only inside programs. It is pinned, as ctypes cannot see a signature change.
   use_package 'llama.cpp=9222=cpu*'

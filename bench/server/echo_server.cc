@@ -1,5 +1,5 @@
 // The floor for a server's speed: it takes attention calls and steps as attnd does, and answers
-// each with its q, which has the size of a real result.
+// each with its q, which has the size of a real result. It has attnd's allocator.
 #include <iostream>
 #include <memory>
 

@@ -73,27 +73,24 @@ def print_rounds(title: str, values: dict[str, list[float]], digits: int) -> Non
         print(f"{name:14}", *figures, flush=True)
 
 
-def compare_with_echoes(
+def compare_with_echo(
     generator: Generator,
     addresses: dict[str, str],
     results: dict[str, dict[str, list[Figures]]],
     rounds: int,
 ) -> dict[str, dict[str, list[Figures]]]:
-    """Single runs differ by more than attnd does from an echo, so these are repeated."""
+    """Single runs differ by more than attnd does from the echo, so these are repeated."""
     races = {}
     for preset in results["attnd"]:
         loads = {}
-        for name, like in ("attnd", "attnd"), ("echo", "echo"), ("tuned echo", "echo"):
-            best = max(results[like][preset], key=lambda run: run["requests_per_second"])
+        for name in "attnd", "echo":
+            best = max(results[name][preset], key=lambda run: run["requests_per_second"])
             loads[name] = addresses[name], best["callers"]
         races[preset] = runs = alternate(generator, loads, preset, rounds)
         rates = {name: [run["requests_per_second"] for run in runs[name]] for name in runs}
         print_rounds(f"{preset}, requests/s with each server's best number of callers", rates, 1)
-        shares = {
-            name: [ours / theirs for ours, theirs in zip(rates["attnd"], rates[name], strict=True)]
-            for name in ("echo", "tuned echo")
-        }
-        print_rounds(f"{preset}, attnd's rate over each echo's", shares, 2)
+        shares = [ours / echo for ours, echo in zip(rates["attnd"], rates["echo"], strict=True)]
+        print_rounds(f"{preset}, attnd's rate over the echo's", {"ratio": shares}, 2)
     alone = {name: (addresses[name], 1) for name in ("attnd", "echo")}
     races["one caller"] = runs = alternate(generator, alone, "small", rounds)
     medians = {name: [run["latency_ms"]["p50"] for run in runs[name]] for name in runs}
@@ -143,8 +140,6 @@ def main() -> None:
     attnd = [flags.programs / "attnd", "--listen", "127.0.0.1:0", "--device", flags.device]
     torch_server = Path(__file__).with_name("torch_server.py")
     echo = flags.programs / "echo_server"
-    # With attnd's allocator.
-    tuned_echo = flags.programs / "tcmalloc_echo_server"
     servers = {name: [*attnd, *extra] for name, extra in VARIANTS.items()} | {
         "echo": [echo],
         "PyTorch": [sys.executable, torch_server, "--device", flags.device],
@@ -165,15 +160,15 @@ def main() -> None:
                 }
     for preset in flags.presets:
         print_comparison(results, preset)
-    with serving(*attnd) as ours, serving(echo) as plain, serving(tuned_echo) as tuned:
-        addresses = {"attnd": ours.address, "echo": plain.address, "tuned echo": tuned.address}
-        races = compare_with_echoes(generator, addresses, results, flags.rounds)
+    with serving(*attnd) as ours, serving(echo) as floor:
+        addresses = {"attnd": ours.address, "echo": floor.address}
+        races = compare_with_echo(generator, addresses, results, flags.rounds)
         rates = {preset: best_rate(runs) for preset, runs in results["attnd"].items()}
         if rates.get("small") and rates.get("prefill"):
             mixed = small_beside_prefill(generator, ours.address, rates)
-    print()
-    for name, figures in mixed.items():
-        print(f"p99 of small requests, {name}: {figures['latency_ms']['p99']:.3f} ms")
+    if mixed:
+        idle, busy = (figures["latency_ms"]["p99"] for figures in mixed.values())
+        print(f"\np99 of small: {busy:.3f} ms beside prefill, {idle:.3f} idle, {busy / idle:.1f}x")
     device = torch.device(flags.device)
     report: dict[str, Any] = {
         "hardware": describe(device),

@@ -217,7 +217,7 @@ def test_the_comparison_runs_every_server(tmp_path):
     done = run(*script, *flags, "--json", tmp_path / "all.json", timeout=600)
     assert done.returncode == 0, done.stdout
     report = json.loads((tmp_path / "all.json").read_text())
-    assert list(report["races"]["small"]) == ["attnd", "echo", "tuned echo"]
+    assert list(report["races"]["small"]) == ["attnd", "echo"]
     servers = report["servers"]
     assert list(servers) == [
         "attnd",
