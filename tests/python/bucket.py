@@ -68,9 +68,7 @@ class Seaweed:
         with (folder / "log").open("w") as log:
             command = [os.environ["ATTND_WEED"], "server"]
             command += [f"-{name}={value}" for name, value in options.items()]
-            # While it makes a second volume in its first 15 s, writes can wait that long.
-            env = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
-            self.process = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
+            self.process = subprocess.Popen(command, cwd=folder, env={}, stdout=log, stderr=log)
         deadline = time.monotonic() + 120
         while not self._is_ready():
             if self.process.poll() is not None or time.monotonic() > deadline:
@@ -82,7 +80,8 @@ class Seaweed:
     def _is_ready(self):
         try:
             self.request("PUT", "")
-            return self.request("PUT", "/ready", b"x" * 4096)[0] == 200
+            # The first write makes a volume. Later ones wait until the store is about 15 s old.
+            return all(self.request("PUT", "/ready", b"x")[0] == 200 for _ in range(2))
         except ConnectionError:
             return False
 
