@@ -25,7 +25,7 @@ void Store(void* data, int64_t index, T value) {
 }  // namespace
 
 std::string_view DTypeName(DType dtype) {
-  constexpr std::array kNames = {"float32", "float16", "bfloat16", "bool"};
+  constexpr std::array kNames = {"float32", "float16", "bfloat16", "bool", "codes"};
   return kNames[static_cast<size_t>(dtype)];
 }
 

@@ -9,11 +9,14 @@
 
 namespace attnd {
 
-// kBool is one bit an element, lowest bit first, and is for masks only.
-enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kBool };
+// kBool is one bit an element, lowest bit first, and is for masks only. kCodes is for stored keys
+// and values only, as coding.h defines them.
+enum class DType : uint8_t { kFloat32, kFloat16, kBFloat16, kBool, kCodes };
+
+ATTND_HOST_DEVICE constexpr bool IsFloat(DType dtype) { return dtype <= DType::kBFloat16; }
 
 ATTND_HOST_DEVICE constexpr int BitsPerElement(DType dtype) {
-  if (dtype == DType::kBool) return 1;
+  if (!IsFloat(dtype)) return dtype == DType::kBool ? 1 : 8;
   return dtype == DType::kFloat32 ? 32 : 16;
 }
 
@@ -22,8 +25,8 @@ ATTND_HOST_DEVICE constexpr int64_t ByteCount(DType dtype, int64_t count) {
   return (count * BitsPerElement(dtype) + 7) / 8;
 }
 
-// Tensors, heads and attention's mask rows start on multiples of this many bytes, as TMA and
-// 16-byte loads need.
+// Tensors, heads of floats and attention's mask rows start on multiples of this many bytes, as TMA
+// and 16-byte loads need.
 inline constexpr int64_t kRowAlignment = 16;
 
 // The elements that a head of `size` floats takes up, so that the next one is aligned.
@@ -35,7 +38,7 @@ ATTND_HOST_DEVICE constexpr int32_t HeadBytes(DType dtype, int32_t size) {
   return HeadPitch(dtype, size) * (BitsPerElement(dtype) / 8);
 }
 
-// "float32", "float16", "bfloat16" or "bool".
+// "float32", "float16", "bfloat16", "bool" or "codes".
 std::string_view DTypeName(DType dtype);
 
 // Element `index` of a float array in host memory, of any alignment.

@@ -3,9 +3,12 @@
 #ifndef ATTND_KERNELS_PAGES_H_
 #define ATTND_KERNELS_PAGES_H_
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/coding.h"
 #include "kernels/dtype.h"
 
 namespace attnd {
@@ -17,7 +20,7 @@ inline constexpr int64_t kMaxPoolBytes = kPoolUnit * INT32_MAX;
 inline constexpr int32_t kPageTokens = 64;
 inline constexpr int32_t kNoPage = -1;
 
-// Chosen apart from q's dtype.
+// Chosen apart from q's dtype. Only pages can hold DType::kCodes.
 struct KvFormat {
   DType key_dtype = DType::kFloat32;
   DType value_dtype = key_dtype;
@@ -25,6 +28,7 @@ struct KvFormat {
   bool values_alias_keys = false;
 
   bool operator==(const KvFormat&) const = default;
+  bool has_codes() const { return key_dtype == DType::kCodes || value_dtype == DType::kCodes; }
 };
 
 // The keys, or the values, of a launch. Each sequence has its own in `rows` or in pages.
@@ -35,9 +39,19 @@ struct KvView {
   const std::byte* pages = nullptr;
   int32_t heads = 0;
   int32_t head_bytes = 0;
-  // The elements that count, from the start of each head.
+  // The elements that count, from the start of each head. Of codes, all that were rotated with
+  // them.
   int32_t size = 0;
   DType dtype = DType::kFloat32;
+
+  ATTND_HOST_DEVICE bool coded() const { return dtype == DType::kCodes; }
+  // The scales of codes, as float32 heads of a view of their own.
+  ATTND_HOST_DEVICE KvView scales() const {
+    return {.pages = pages + int64_t{heads} * kPageTokens * head_bytes,
+            .heads = heads,
+            .head_bytes = ScaleBytes(dtype, head_bytes),
+            .size = CodeGroups(size)};
+  }
 };
 
 struct KvViews {
@@ -45,31 +59,37 @@ struct KvViews {
   KvView values;
 };
 
-// A page is K as [heads, kPageTokens, key pitch], and then V likewise. So what one block of threads
-// reads of it is contiguous, and starts on a multiple of kPoolUnit.
+// A page is K as [heads, kPageTokens, key pitch], its scales likewise if it is coded, and then V in
+// the same way. So what one block of threads reads of each is contiguous, and starts on a multiple
+// of kPoolUnit.
 struct PageLayout {
   KvFormat format;
   int32_t heads = 0;
   int32_t key_size = 0;
   int32_t value_size = 0;
 
-  // Of one head of one token.
-  int32_t key_bytes() const { return HeadBytes(format.key_dtype, key_size); }
-  int32_t value_bytes() const {
-    return format.values_alias_keys ? 0 : HeadBytes(format.value_dtype, value_size);
+  // Of one head of one token, in each of those four planes.
+  std::array<int32_t, 4> planes() const {
+    const int32_t values = format.values_alias_keys ? 0 : value_size;
+    return {HeadBytes(format.key_dtype, key_size), ScaleBytes(format.key_dtype, key_size),
+            HeadBytes(format.value_dtype, values), ScaleBytes(format.value_dtype, values)};
   }
+  int32_t key_bytes() const { return planes()[0] + planes()[1]; }
+  int32_t value_bytes() const { return planes()[2] + planes()[3]; }
   int32_t token_bytes() const { return key_bytes() + value_bytes(); }
   int64_t bytes() const { return int64_t{heads} * kPageTokens * token_bytes(); }
 
   // Any of the three may be null.
   KvViews Views(const void* k, const void* v, const std::byte* pool) const {
-    const auto* rows = static_cast<const std::byte*>(k);
-    const KvView keys = {rows, pool, heads, key_bytes(), key_size, format.key_dtype};
-    const KvView aliases = {rows, pool, heads, key_bytes(), value_size, format.key_dtype};
-    if (format.values_alias_keys) return {keys, aliases};
+    const auto view = [&](const void* rows, DType dtype, int32_t stored, int32_t size) {
+      const int32_t bytes = HeadBytes(dtype, stored);
+      if (dtype == DType::kCodes) size = std::min(RoundUp(size, kCodeGroup), bytes);
+      return KvView{static_cast<const std::byte*>(rows), pool, heads, bytes, size, dtype};
+    };
+    const KvView keys = view(k, format.key_dtype, key_size, key_size);
+    if (format.values_alias_keys) return {keys, view(k, format.key_dtype, key_size, value_size)};
     if (pool != nullptr) pool += int64_t{heads} * kPageTokens * key_bytes();
-    rows = static_cast<const std::byte*>(v);
-    return {keys, {rows, pool, heads, value_bytes(), value_size, format.value_dtype}};
+    return {keys, view(v, format.value_dtype, value_size, value_size)};
   }
 };
 

@@ -4,6 +4,7 @@
 #define ATTND_KERNELS_PROBLEM_H_
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -96,6 +97,7 @@ struct AttentionExtent {
 struct AttentionProblem {
   InputView q;
   // They also give the format of pages, so they need their heads and sizes even with no rows.
+  // With DType::kCodes they have none.
   InputView k;
   InputView v;
   // Whether each value is the first v.size elements of its key. v.data is then unused.
@@ -161,11 +163,20 @@ struct StoreProblem {
     DType dtype = DType::kFloat32;
     void* k = nullptr;
     void* v = nullptr;
+    // Or, for coded pages, k or v as it is stored: heads of CodedHeadBytes, padded to 8 bytes.
+    std::array<bool, 2> as_codes{};
   };
   struct Append {
     Tokens tokens;
     // For copy-on-write, a page whose slots before the first position go to the first page too.
     int32_t copy_from = kNoPage;
+  };
+  // Consecutive tokens from one page to another, with the same bits.
+  struct Move {
+    PageLayout layout;
+    KeyPlace from;
+    KeyPlace to;
+    int32_t rows = 0;
   };
   // Both sides are aligned and padded to kRowAlignment.
   struct StateCopy {
@@ -179,6 +190,7 @@ struct StoreProblem {
   std::vector<Append> appends;
   std::vector<Tokens> reads;
   std::vector<StateCopy> state_copies;
+  std::vector<Move> moves;
 };
 
 // What planning refuses: a negative extent, too many or too long lines, sinks across heads.

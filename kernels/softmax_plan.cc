@@ -20,7 +20,7 @@ absl::Status CheckSoftmax(const SoftmaxProblem& problem) {
         "a softmax takes 0 to ", kMaxSoftmaxExtent, " lines of as many elements, but x has shape [",
         shape.batch, ", ", shape.head, ", ", shape.row, ", ", shape.column, "]"));
   }
-  if (problem.dtype == DType::kBool) {
+  if (!IsFloat(problem.dtype)) {
     return absl::InvalidArgumentError("x is bool, but a softmax needs a float dtype");
   }
   if (problem.sinks != nullptr && problem.axis == SoftmaxAxis::kHead) {

@@ -56,6 +56,15 @@ absl::Status Cache::Truncate(int32_t length, std::optional<int32_t> layer,
       .status();
 }
 
+absl::Status Cache::Select(int32_t start, absl::Span<const int32_t> positions,
+                           std::optional<int32_t> layer, const CallOptions& options) {
+  v1::SelectCacheRequest request;
+  request.add_starts(start);
+  request.mutable_positions()->Add(positions.begin(), positions.end());
+  return Step(client_internal::kSelectCache, TargetOf(state_, layer), std::move(request), options)
+      .status();
+}
+
 absl::StatusOr<Cache> Cache::Fork(const CallOptions& options) const {
   ABSL_ASSIGN_OR_RETURN(
       const v1::CacheInfo info,

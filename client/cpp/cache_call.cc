@@ -19,6 +19,7 @@ v1::Caches& CachesOf(v1::Call& call) {
   if (call.has_gated_delta()) return *call.mutable_gated_delta()->mutable_caches();
   if (call.has_write_cache()) return *call.mutable_write_cache()->mutable_caches();
   if (call.has_read_cache()) return *call.mutable_read_cache()->mutable_caches();
+  if (call.has_select_cache()) return *call.mutable_select_cache()->mutable_caches();
   return *call.mutable_truncate_cache()->mutable_caches();
 }
 
@@ -29,7 +30,8 @@ bool IsChange(const v1::Call& call) {
 
 bool SaysDraining(const v1::Result& result) {
   return result.attention().stats().draining() || result.gated_delta().stats().draining() ||
-         result.write_cache().stats().draining() || result.read_cache().stats().draining();
+         result.write_cache().stats().draining() || result.read_cache().stats().draining() ||
+         result.select_cache().stats().draining();
 }
 
 // These apply to one attempt only.

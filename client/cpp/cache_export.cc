@@ -16,7 +16,7 @@ namespace {
 using client_internal::CacheState;
 using client_internal::SharedDeadline;
 
-constexpr uint32_t kVersion = 1;
+constexpr uint32_t kVersion = 2;
 // Large enough to hide a call's fixed cost, and small enough not to hold other callers up.
 constexpr uint64_t kMaxPieceBytes = 16 << 20;
 
@@ -40,6 +40,20 @@ int64_t RowsInAPiece(int64_t piece_bytes, int64_t row_bytes) {
   return std::max<int64_t>(1, piece_bytes / std::max<int64_t>(1, row_bytes));
 }
 
+absl::Status AppendRows(const v1::Tensor& rows, v1::Tensor& tensor) {
+  if (rows.shape_size() != 3)
+    return absl::InternalError("reply: its keys or values are not [rows, heads, size]");
+  if (tensor.shape().empty()) {
+    tensor = rows;
+    return absl::OkStatus();
+  }
+  absl::Cord data = tensor.data();
+  data.Append(rows.data());
+  tensor.set_data(data);
+  tensor.set_shape(0, tensor.shape(0) + rows.shape(0));
+  return absl::OkStatus();
+}
+
 absl::Status ReadLayer(const std::shared_ptr<CacheState>& cache, const v1::LayerInfo& info,
                        int64_t piece_bytes, const SharedDeadline& time, v1::LayerExport& layer) {
   const auto read = [&](const v1::ReadCacheRequest& request) {
@@ -52,28 +66,33 @@ absl::Status ReadLayer(const std::shared_ptr<CacheState>& cache, const v1::Layer
     *layer.mutable_state() = reply.state();
     return absl::OkStatus();
   }
+  // The codes of the smallest heads take more than their floats, but no more than this.
+  constexpr int kMinHeadBytes = 16;
+  const auto head_bytes = [&](int32_t size) {
+    return std::max(size * client_internal::FloatBytes(info.dtype()), kMinHeadBytes);
+  };
   const int64_t step =
-      RowsInAPiece(piece_bytes, int64_t{info.heads()} * (info.key_size() + info.value_size()) *
-                                    client_internal::FloatBytes(info.dtype()));
-  absl::Cord k;
-  absl::Cord v;
-  for (int64_t first = info.first_kept(); first < info.length(); first += step) {
+      RowsInAPiece(piece_bytes, int64_t{info.heads()} *
+                                    (head_bytes(info.key_size()) + head_bytes(info.value_size())));
+  if (info.latent()) layer.set_value_size(info.value_size());
+  // A layer with no rows is read too, for its tensors' forms.
+  for (int64_t first = info.first_kept(); first == info.first_kept() || first < info.length();
+       first += step) {
     v1::ReadCacheRequest request;
     request.set_first(static_cast<int32_t>(first));
     request.set_count(static_cast<int32_t>(std::min(step, info.length() - first)));
+    request.set_codes(true);
     ABSL_ASSIGN_OR_RETURN(const v1::ReadCacheReply reply, read(request));
-    k.Append(reply.k().data());
-    v.Append(reply.v().data());
+    ABSL_RETURN_IF_ERROR(AppendRows(reply.k(), *layer.mutable_k()));
+    if (info.latent()) continue;
+    ABSL_RETURN_IF_ERROR(AppendRows(reply.v(), *layer.mutable_v()));
   }
-  const auto fill = [&](v1::Tensor& tensor, int32_t size, const absl::Cord& data) {
-    tensor.set_dtype(info.dtype());
-    for (const int32_t axis : {info.length() - info.first_kept(), info.heads(), size}) {
-      tensor.add_shape(axis);
-    }
-    tensor.set_data(data);
+  const auto describe = [&](v1::CodedHeads& coded, int32_t size) {
+    coded.set_dtype(info.dtype());
+    coded.set_size(size);
   };
-  fill(*layer.mutable_k(), info.key_size(), k);
-  fill(*layer.mutable_v(), info.value_size(), v);
+  if (layer.k().dtype() == v1::DTYPE_CODES) describe(*layer.mutable_k_coded(), info.key_size());
+  if (layer.v().dtype() == v1::DTYPE_CODES) describe(*layer.mutable_v_coded(), info.value_size());
   return absl::OkStatus();
 }
 
@@ -82,12 +101,13 @@ absl::Status CheckLayer(const std::string& name, const v1::LayerExport& layer) {
   const auto refuse = [&](const auto&... reason) {
     return absl::InvalidArgumentError(absl::StrCat(name, reason...));
   };
-  if (layer.has_k() != layer.has_v() || layer.has_k() == layer.has_state()) {
-    return refuse(" must have k and v, or else a state");
+  if (layer.has_k() != (layer.has_v() || layer.has_value_size()) ||
+      layer.has_k() == layer.has_state()) {
+    return refuse(" must have k and v, or else a state; or if it is latent, k and value_size");
   }
   if (layer.has_state()) return client_internal::CheckByteCount(name + ".state", layer.state());
   const v1::Tensor& k = layer.k();
-  const v1::Tensor& v = layer.v();
+  const v1::Tensor& v = layer.has_v() ? layer.v() : k;
   if (k.shape_size() != 3 || v.shape_size() != 3 || k.shape(0) != v.shape(0)) {
     return refuse(" has k of shape [", absl::StrJoin(k.shape(), ", "), "] and v of shape [",
                   absl::StrJoin(v.shape(), ", "),
@@ -101,9 +121,10 @@ absl::Status CheckLayer(const std::string& name, const v1::LayerExport& layer) {
 }
 
 absl::Status CheckExport(const v1::CacheExport& contents) {
-  if (contents.version() != kVersion) {
+  if (contents.version() < 1 || contents.version() > kVersion) {
     return absl::InvalidArgumentError(absl::StrCat("the export has version ", contents.version(),
-                                                   ", but this client reads version ", kVersion));
+                                                   ", but this client reads versions 1 to ",
+                                                   kVersion));
   }
   for (int i = 0; i < contents.layers_size(); ++i) {
     const std::string name = absl::StrCat("layers[", i, "]");
@@ -136,12 +157,16 @@ absl::Status WriteLayer(Cache& cache, const v1::LayerExport& layer, int64_t piec
     return cache.Append(layer.layer(), request, time.left());
   }
   const int64_t rows = layer.k().shape(0);
-  const int64_t step = RowsInAPiece(piece_bytes, RowBytes(layer.k()) + RowBytes(layer.v()));
+  const int64_t step =
+      RowsInAPiece(piece_bytes, RowBytes(layer.k()) + (layer.has_v() ? RowBytes(layer.v()) : 0));
+  if (layer.has_value_size()) request.set_value_size(layer.value_size());
+  if (layer.has_k_coded()) *request.mutable_k_coded() = layer.k_coded();
+  if (layer.has_v_coded()) *request.mutable_v_coded() = layer.v_coded();
   request.set_first_position(static_cast<int32_t>(layer.length() - rows));
   // A layer with no rows is written too, for its length and sizes.
   for (int64_t first = 0; first == 0 || first < rows; first += step) {
     *request.mutable_k() = Rows(layer.k(), first, std::min(step, rows - first));
-    *request.mutable_v() = Rows(layer.v(), first, std::min(step, rows - first));
+    if (layer.has_v()) *request.mutable_v() = Rows(layer.v(), first, std::min(step, rows - first));
     ABSL_RETURN_IF_ERROR(cache.Append(layer.layer(), request, time.left()));
     request.clear_first_position();
   }
@@ -160,6 +185,8 @@ absl::StatusOr<v1::CacheExport> Cache::Export(const CallOptions& options) const 
   contents.set_version(kVersion);
   *contents.mutable_keep_layers() = info.keep_layers();
   *contents.mutable_keep_tokens() = info.keep_tokens();
+  contents.set_key_bits(info.key_bits());
+  contents.set_value_bits(info.value_bits());
   for (const v1::LayerInfo& layer : info.layers()) {
     ABSL_RETURN_IF_ERROR(
         ReadLayer(snapshot.state_, layer, piece_bytes, time, *contents.add_layers()));
@@ -176,6 +203,8 @@ absl::StatusOr<Cache> Client::ImportCache(const v1::CacheExport& contents,
   v1::OpenCacheRequest request;
   *request.mutable_keep_layers() = contents.keep_layers();
   *request.mutable_keep_tokens() = contents.keep_tokens();
+  request.set_key_bits(contents.key_bits());
+  request.set_value_bits(contents.value_bits());
   ABSL_ASSIGN_OR_RETURN(Cache cache, OpenCache(request, time.left()));
   ABSL_ASSIGN_OR_RETURN(const int64_t piece_bytes, PieceBytes(*cache.state_, time));
   for (const v1::LayerExport& layer : contents.layers()) {

@@ -20,8 +20,10 @@ double Axis(const v1::Tensor& tensor, int from_right) {
 
 double AttentionReplyBytes(const v1::AttentionRequest& request) {
   const v1::Tensor& q = request.q();
-  // Without v, only the cache knows the size. Guessing high at worst puts a large reply in chunks.
-  const double value_size = request.has_v() ? Axis(request.v(), 1) : kMaxValueSize;
+  // With neither, only the cache knows the size. Guessing high at worst puts a large reply in
+  // chunks.
+  double value_size = request.has_v() ? Axis(request.v(), 1) : kMaxValueSize;
+  if (request.has_value_size()) value_size = request.value_size();
   return Axis(q, 4) * Axis(q, 3) * Axis(q, 2) *
          (value_size * FloatBytes(q.dtype()) + (request.return_lse() ? 4 : 0));
 }

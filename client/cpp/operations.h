@@ -35,6 +35,9 @@ inline constexpr Operation kReadCache = {"/attnd.v1.Attnd/ReadCache", &v1::Call:
 inline constexpr Operation kTruncateCache = {"/attnd.v1.Attnd/TruncateCache",
                                              &v1::Call::mutable_truncate_cache,
                                              &v1::Result::mutable_truncate_cache};
+inline constexpr Operation kSelectCache = {"/attnd.v1.Attnd/SelectCache",
+                                           &v1::Call::mutable_select_cache,
+                                           &v1::Result::mutable_select_cache};
 
 inline constexpr char kOpenCacheMethod[] = "/attnd.v1.Attnd/OpenCache";
 inline constexpr char kForkCacheMethod[] = "/attnd.v1.Attnd/ForkCache";

@@ -127,8 +127,8 @@ absl::StatusOr<v1::MaskList> PackMaskList(absl::Span<const v1::Tensor> masks,
 
 absl::StatusOr<std::vector<float>> TensorToFloats(const v1::Tensor& tensor) {
   ABSL_RETURN_IF_ERROR(client_internal::CheckByteCount("the tensor", tensor));
-  if (tensor.dtype() == v1::DTYPE_BOOL) {
-    return absl::InvalidArgumentError("the tensor is bool, but must have a float dtype");
+  if (tensor.dtype() == v1::DTYPE_BOOL || tensor.dtype() == v1::DTYPE_CODES) {
+    return absl::InvalidArgumentError("the tensor is bool or codes, but must have a float dtype");
   }
   if (tensor.dtype() == v1::DTYPE_FLOAT32) return Elements<float>(tensor.data());
   const std::vector<uint16_t> narrow = Elements<uint16_t>(tensor.data());

@@ -23,7 +23,7 @@ absl::StatusOr<int64_t> BytesNeeded(std::string_view name, int dtype,
   if (dtype == v1::DTYPE_UNSPECIFIED || !v1::DType_IsValid(dtype)) {
     return refuse("the dtype must be float32, float16, bfloat16 or bool");
   }
-  int64_t bytes = dtype == v1::DTYPE_BOOL ? 1 : FloatBytes(dtype);
+  int64_t bytes = dtype == v1::DTYPE_BOOL || dtype == v1::DTYPE_CODES ? 1 : FloatBytes(dtype);
   for (size_t axis = 0; axis < shape.size(); ++axis) {
     int64_t size = shape[axis];
     if (size < 0) return refuse("no size may be negative");

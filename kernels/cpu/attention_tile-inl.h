@@ -102,8 +102,8 @@ class TileWorker {
   void StartRows(const AttentionTile& tile, int32_t queries, int32_t heads) {
     const AttentionShape& shape = batch_->shape;
     row_count_ = queries * heads;
-    key_pitch_ = RoundUp(shape.key_size, kLanes);
-    value_pitch_ = RoundUp(shape.value_size, kLanes);
+    key_pitch_ = RoundUp(batch_->kv.keys.size, kLanes);
+    value_pitch_ = RoundUp(batch_->kv.values.size, kLanes);
     sums_pitch_ = OnlineSoftmax::SumsPitch(value_pitch_);
     for (int32_t r = 0; r < row_count_; ++r) {
       Row& row = rows_[r];
@@ -116,7 +116,20 @@ class TileWorker {
       ToFloats(shape.dtype, batch_->q, IndexInBatch(row) * shape.key_pitch(), shape.key_size,
                Query(r));
       Scale(Query(r), shape.key_size, sequence_->scale);
+      if (const KvView& keys = batch_->kv.keys; keys.coded()) {
+        std::fill(Query(r) + shape.key_size, Query(r) + keys.size, 0.0F);
+        Rotate({Query(r), static_cast<size_t>(keys.size)});
+      }
     }
+  }
+
+  // Returns the sum of a row's weights, and leaves that of its weighted values in Sums.
+  float FinishSums(int32_t r) {
+    const float total = rows_[r].softmax.Finish();
+    if (const KvView& values = batch_->kv.values; values.coded()) {
+      Unrotate({Sums(r), static_cast<size_t>(values.size)});
+    }
+    return total;
   }
 
   // Sets each row's visible keys and each block's span of them, and returns those of all rows.
@@ -155,7 +168,7 @@ class TileWorker {
                  {.left = Query(first),
                   .left_pitch = key_pitch_,
                   .panel = step_.KeyPanel(begin),
-                  .depth = batch_->shape.key_size,
+                  .depth = batch_->kv.keys.size,
                   .result = Scores(first) + begin,
                   .result_pitch = kStepKeys,
                   .add = false});
@@ -216,7 +229,7 @@ class TileWorker {
     const AttentionShape& shape = batch_->shape;
     for (int32_t r = 0; r < row_count_; ++r) {
       Row& row = rows_[r];
-      const float total = row.softmax.Finish();
+      const float total = FinishSums(r);
       const RowResult result = FinishRow(*sequence_, row.query, row.head, row.softmax.max(), total);
       // A row that saw no key still met its neighbours' values, and 0 times NaN is NaN.
       if (total == 0) std::fill_n(Sums(r), value_pitch_, 0.0F);
@@ -231,7 +244,7 @@ class TileWorker {
     const AttentionShape& shape = batch_->shape;
     for (int32_t r = 0; r < row_count_; ++r) {
       Row& row = rows_[r];
-      const float total = row.softmax.Finish();
+      const float total = FinishSums(r);
       float* part = sequence_->PartOf(shape, {0, row.query, row.head, split});
       std::fill_n(part, shape.part_size(), 0.0F);
       if (total != 0) std::copy_n(Sums(r), shape.value_size, part);

@@ -24,7 +24,7 @@ class CpuKernels final : public Kernels {
   double StoreSecondsPerByte() const override { return 0.5e-9; }
   absl::Status RunStore(std::span<const StoreTile> tiles, StreamHandle /*stream*/) const override {
     double bytes = 0;
-    for (const StoreTile& tile : tiles) bytes += 1.0 * tile.rows * tile.heads * tile.head_bytes();
+    for (const StoreTile& tile : tiles) bytes += static_cast<double>(tile.cost());
     pool_->ShareIfWorthIt(bytes * StoreSecondsPerByte(), std::ssize(tiles),
                           [&](int64_t index) { tiles[index].RunOnHost(); });
     return absl::OkStatus();

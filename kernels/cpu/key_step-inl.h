@@ -1,4 +1,5 @@
-// The CPU's loader: the keys and values of one step, from any format into float panels.
+// The CPU's loader: the keys and values of one step, from any format into float panels. Codes are
+// scaled, and stay rotated.
 // Compiled once for each instruction set, hence Highway's toggling guard.
 #if defined(ATTND_KERNELS_CPU_KEY_STEP_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef ATTND_KERNELS_CPU_KEY_STEP_INL_H_
@@ -34,7 +35,7 @@ class KeyStep {
     kv_ = &batch.kv;
     sequence_ = &sequence;
     kv_head_ = kv_head;
-    key_pitch_ = RoundUp(batch.shape.key_size, kLanes);
+    key_pitch_ = RoundUp(batch.kv.keys.size, kLanes);
   }
 
   // Packs the span of `keys`. Keys not in the set are never read: zeros stand in for them.
@@ -80,11 +81,22 @@ class KeyStep {
 
   HWY_INLINE void Read(const KvView& view, int32_t key, bool wanted, int32_t column, int32_t count,
                        float* to) const {
-    if (wanted) {
-      ToFloats(view.dtype, HeadOf(view, key), column, count, to);
-    } else {
+    if (!wanted) {
       std::fill_n(to, RoundUp(count, kLanes), 0.0F);
+    } else if (view.coded()) {
+      ReadCodes(view, key, column, count, to);
+    } else {
+      ToFloats(view.dtype, HeadOf(view, key), column, count, to);
     }
+  }
+
+  void ReadCodes(const KvView& view, int32_t key, int32_t column, int32_t count, float* to) const {
+    const auto* codes = reinterpret_cast<const int8_t*>(HeadOf(view, key));
+    const auto* scales = reinterpret_cast<const float*>(HeadOf(view.scales(), key));
+    Widen(codes + column, count, [&](int32_t i, Vector values) HWY_ATTR {
+      const Vector scale = hn::Set(kFloats, scales[(column + i) / kCodeGroup]);
+      hn::Store(hn::Mul(values, scale), kFloats, to + i);
+    });
   }
 
   const KvViews* kv_;

@@ -36,6 +36,8 @@ HWY_INLINE void Widen(const T* from, int32_t count, const Sink& to) {
   const auto widen = [](auto vector) HWY_ATTR {
     if constexpr (std::is_same_v<T, float>) {
       return vector;
+    } else if constexpr (std::is_same_v<T, int8_t>) {
+      return hn::ConvertTo(kFloats, hn::PromoteTo(hn::RebindToSigned<FloatTag>(), vector));
     } else {
       return hn::PromoteTo(kFloats, vector);
     }
@@ -83,7 +85,7 @@ HWY_INLINE void PrefetchAddress(uintptr_t address) {
 // The same for what ToFloats will read.
 HWY_INLINE void PrefetchElements(DType dtype, const void* data, int64_t start, int32_t count) {
   constexpr int kCacheLine = 64;
-  const int64_t element_bytes = dtype == DType::kFloat32 ? 4 : 2;
+  const int64_t element_bytes = BitsPerElement(dtype) / 8;
   const uintptr_t first = reinterpret_cast<uintptr_t>(data) + start * element_bytes;
   for (int64_t i = 0; i < count * element_bytes; i += kCacheLine) PrefetchAddress(first + i);
 }

@@ -1,6 +1,7 @@
 #include "kernels/reference/attention.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdlib>
 #include <vector>
@@ -14,6 +15,31 @@ bool InWindow(const AttentionSequence& sequence, int64_t position, int64_t key) 
   return (sequence.window_left == kUnbounded || position - sequence.window_left <= key) &&
          (sequence.window_right == kUnbounded || key <= position + sequence.window_right);
 }
+
+// One key/value head of a sequence's keys or values, as they are stored.
+class HeadReader {
+ public:
+  HeadReader(const AttentionSequence& sequence, const KvView& view, int32_t kv_head)
+      : sequence_(&sequence), view_(view), kv_head_(kv_head) {}
+
+  // Until the next call.
+  std::span<const float> Read(int32_t key) {
+    const std::byte* head = sequence_->RowsOf(view_, kv_head_, key).first;
+    const std::span floats = std::span(floats_).first(view_.size);
+    if (view_.coded()) {
+      DecodeHead(head, sequence_->RowsOf(view_.scales(), kv_head_, key).first, floats);
+    } else {
+      for (int32_t d = 0; d < view_.size; ++d) floats[d] = LoadFloat(view_.dtype, head, d);
+    }
+    return floats;
+  }
+
+ private:
+  const AttentionSequence* sequence_;
+  KvView view_;
+  int32_t kv_head_;
+  std::array<float, kMaxHeadSize> floats_{};
+};
 
 }  // namespace
 
@@ -36,31 +62,34 @@ std::vector<Score> ScoreRow(const AttentionBatch& batch, const AttentionSequence
     q[d] = LoadFloat(shape.dtype, batch.q, q_head * shape.key_pitch() + d);
   }
 
+  HeadReader keys(sequence, batch.kv.keys, head / shape.group_size());
   std::vector<Score> scores(sequence.kv_len - sequence.first_kept);
   for (int32_t key = sequence.first_kept; key < sequence.kv_len; ++key) {
     const double mask = MaskValue(sequence.mask, mask_row + key * sequence.mask.column_stride);
     if (mask == kHidden || !InWindow(sequence, position, key)) continue;
-    const std::byte* k = sequence.RowsOf(batch.kv.keys, head / shape.group_size(), key).first;
+    const std::span<const float> k = keys.Read(key);
     double score = 0;
     double squares = 0;
     for (int32_t d = 0; d < shape.key_size; ++d) {
-      const double term = q[d] * LoadFloat(batch.kv.keys.dtype, k, d);
+      const double term = q[d] * k[d];
       score += term;
       squares += term * term;
     }
     score *= sequence.scale;
-    double product_size = std::abs(score) + std::abs(sequence.scale) * std::sqrt(squares);
+    double terms_size = std::abs(sequence.scale) * std::sqrt(squares);
+    double product_size = std::abs(score) + terms_size;
     if (sequence.softcap != 0) {
       const double share = std::tanh(score / sequence.softcap);
       score = sequence.softcap * share;
       // The cap flattens errors as it does scores.
       product_size = std::max(std::abs(score), product_size * (1 - share * share));
+      terms_size *= 1 - share * share;
     }
     score += mask_slope * mask;
     score -= alibi_slope * static_cast<double>(std::abs(position - key));
     const double bias_size =
         std::abs(mask_slope * mask) + std::abs(alibi_slope * (sequence.NearestKey(query) - key));
-    scores[key - sequence.first_kept] = {score, product_size, bias_size};
+    scores[key - sequence.first_kept] = {score, product_size, bias_size, terms_size};
   }
   return scores;
 }
@@ -72,6 +101,7 @@ double WeighValues(const AttentionBatch& batch, const AttentionSequence& sequenc
   double max = sink;
   for (const Score& score : scores) max = std::max(max, score.value);
 
+  HeadReader values(sequence, batch.kv.values, head / shape.group_size());
   std::ranges::fill(out, 0);
   double sum = sink == kHidden ? 0 : std::exp(sink - max);
   for (int32_t key = sequence.first_kept; key < sequence.kv_len; ++key) {
@@ -79,10 +109,8 @@ double WeighValues(const AttentionBatch& batch, const AttentionSequence& sequenc
     if (score == kHidden) continue;
     const double weight = std::exp(score - max);
     sum += weight;
-    const std::byte* v = sequence.RowsOf(batch.kv.values, head / shape.group_size(), key).first;
-    for (int32_t d = 0; d < shape.value_size; ++d) {
-      out[d] += weight * LoadFloat(batch.kv.values.dtype, v, d);
-    }
+    const std::span<const float> v = values.Read(key);
+    for (int32_t d = 0; d < shape.value_size; ++d) out[d] += weight * v[d];
   }
   if (sum == 0) return kHidden;
   for (double& value : out) value /= sum;

@@ -114,7 +114,7 @@ absl::StatusOr<Summary> Contexts::SaveAlone(const Key& key, const Caller& caller
   if (existing.ok() && !request.replace) return About(request.name, absl::AlreadyExistsError(""));
 
   ABSL_RETURN_IF_ERROR(catalog_.Load());
-  manifest.keep = snapshot->keep;
+  manifest.options = snapshot->options;
   for (const auto& [number, layer] : snapshot->layers) {
     manifest.whole_only |= !CanBeCut(store::InfoOf(layer));
   }
@@ -233,7 +233,8 @@ absl::StatusOr<Opened> Contexts::OpenPrefix(const User& user, const PrefixReques
   counters_.missed_tokens += static_cast<int64_t>(count);
   Opened opened;
   ABSL_ASSIGN_OR_RETURN(opened.cache,
-                        caches_->Open(request.keep_layers, request.keep_tokens, user.caller));
+                        caches_->Open(request.keep_layers, request.keep_tokens, user.caller,
+                                      request.key_bits, request.value_bits));
   return opened;
 }
 

@@ -11,20 +11,27 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "server/contexts/checksum.h"
+#include "server/contexts/fields.h"
 
 namespace attnd::contexts {
 namespace {
 
 // Numbers and pages are stored as they lie in memory. Another layout needs another version.
 static_assert(std::endian::native == std::endian::little);
-static_assert(kPageTokens == 64 && HeadBytes(DType::kFloat16, 1) == 16 &&
-              HeadBytes(DType::kFloat32, 1) == 16);
+static_assert(kPageTokens == 64 && CodedHeadBytes(129) == 144 &&
+              HeadBytes(DType::kFloat16, 1) == 16 && HeadBytes(DType::kFloat32, 1) == 16);
 
 using Magic = std::array<char, 8>;
 constexpr Magic kMagic = {'a', 't', 't', 'n', 'd', 'c', 't', 'x'};
 constexpr int32_t kVersion = 1;
 // The magic, the version and the head's size.
 constexpr size_t kPreambleBytes = 16;
+
+// Flags. The first three are a manifest's, and the last three are added to a layer's kind.
+constexpr int32_t kWholeOnly = 1;
+constexpr int32_t kCodedKeys = 4;
+constexpr int32_t kCodedValues = 8;
+constexpr int32_t kLatent = 16;
 
 // A layer's kind is 0 for a state, or else 1 more than its dtype's place here.
 constexpr std::array kKeyDTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
@@ -33,84 +40,19 @@ constexpr int32_t kMaxSavedHeads = 1 << 16;
 constexpr int32_t kMaxSavedKeySize = 576;
 constexpr int32_t kMaxSavedStateSize = 256;
 
-class Encoder {
- public:
-  void Put(const auto&... values) { (Append(std::as_bytes(std::span(&values, 1))), ...); }
-  void PutCount(size_t count) { Put(static_cast<int32_t>(count)); }
-  void PutText(std::string_view text) {
-    PutCount(text.size());
-    Append(std::as_bytes(std::span(text)));
-  }
+int32_t CodingFlags(const auto& of) {
+  return (of.coded_keys ? kCodedKeys : 0) | (of.coded_values ? kCodedValues : 0);
+}
 
-  std::vector<std::byte>& bytes() { return bytes_; }
-
- private:
-  void Append(std::span<const std::byte> more) {
-    bytes_.resize(bytes_.size() + more.size());
-    std::ranges::copy(more, bytes_.end() - std::ssize(more));
-  }
-
-  std::vector<std::byte> bytes_;
-};
-
-// After a fault it gives the least that each field may be, so a caller need look only at the end.
-class Decoder {
- public:
-  explicit Decoder(std::span<const std::byte> bytes) : rest_(bytes) {}
-
-  bool Require(bool condition, std::string_view field) {
-    if (!condition && fault_.empty()) fault_ = field;
-    return fault_.empty();
-  }
-
-  template <typename Value>
-  Value Take() {
-    Value value{};
-    if (!Require(rest_.size() >= sizeof(value), "size")) return value;
-    std::memcpy(&value, rest_.data(), sizeof(value));
-    rest_ = rest_.subspan(sizeof(value));
-    return value;
-  }
-
-  template <typename Number = int32_t>
-  Number TakeIn(int64_t min, int64_t max, std::string_view field) {
-    const auto value = Take<Number>();
-    return Require(min <= value && value <= max, field) ? value : static_cast<Number>(min);
-  }
-
-  // Of items that take at least 8 bytes each.
-  int32_t TakeCount(std::string_view field) { return TakeIn(0, std::ssize(rest_) / 8, field); }
-
-  std::string TakeText(int64_t min, int64_t max, std::string_view field) {
-    const size_t size = TakeIn(min, max, field);
-    if (!Require(size <= rest_.size(), field)) return "";
-    const auto* start = reinterpret_cast<const char*>(rest_.data());
-    rest_ = rest_.subspan(size);
-    return {start, size};
-  }
-
-  // The next key of a map that is stored in order.
-  int32_t TakeKey(const auto& map, std::string_view field) {
-    const int32_t key = TakeIn(0, INT32_MAX, field);
-    Require(map.empty() || map.rbegin()->first < key, field);
-    return key;
-  }
-
-  bool ok() const { return fault_.empty(); }
-  absl::Status Finish() {
-    if (Require(rest_.empty(), "size")) return absl::OkStatus();
-    return absl::DataLossError(absl::StrCat("its manifest has a wrong ", fault_));
-  }
-
- private:
-  std::span<const std::byte> rest_;
-  std::string_view fault_;
-};
+int32_t KindOf(const store::KeyFormat& keys) {
+  const auto place =
+      static_cast<int32_t>(std::ranges::find(kKeyDTypes, keys.dtype) - kKeyDTypes.begin());
+  return (1 + place) | CodingFlags(keys) | (keys.latent ? kLatent : 0);
+}
 
 void EncodeLayer(const SavedLayer& layer, Encoder& out) {
   const auto* keys = std::get_if<store::KeyFormat>(&layer.info.format);
-  out.PutCount(
-      keys == nullptr ? 0 : 1 + std::ranges::find(kKeyDTypes, keys->dtype) - kKeyDTypes.begin());
+  out.Put(keys == nullptr ? 0 : KindOf(*keys));
   std::visit([&](const auto& of) { out.Put(of.heads, of.key_size, of.value_size); },
              layer.info.format);
   out.Put(layer.info.length, layer.info.first_kept);
@@ -119,13 +61,22 @@ void EncodeLayer(const SavedLayer& layer, Encoder& out) {
 }
 
 store::LayerInfo DecodeLayerInfo(Decoder& in) {
-  const int32_t kind = in.TakeIn(0, std::ssize(kKeyDTypes), "kind of layer");
+  const int32_t flagged_kind = in.TakeIn(0, 2 * kLatent - 1, "kind of layer");
+  const int32_t kind = flagged_kind % kCodedKeys;
+  in.Require(kind != 0 || flagged_kind == 0, "kind of layer");
   const int32_t max_size = kind == 0 ? kMaxSavedStateSize : kMaxSavedKeySize;
   const int32_t heads = in.TakeIn(1, kMaxSavedHeads, "count of heads");
   const int32_t key_size = in.TakeIn(1, max_size, "key size");
   const int32_t value_size = in.TakeIn(1, max_size, "value size");
   store::LayerInfo info = {.format = store::StateFormat{heads, key_size, value_size}};
-  if (kind != 0) info.format = store::KeyFormat{kKeyDTypes[kind - 1], heads, key_size, value_size};
+  if (kind != 0) {
+    const auto has = [&](int32_t flag) { return (flagged_kind & flag) != 0; };
+    in.Require(!has(kLatent) || (value_size <= key_size && has(kCodedKeys) == has(kCodedValues)),
+               "kind of layer");
+    info.format =
+        store::KeyFormat{kKeyDTypes[kind - 1], heads,           key_size,         value_size,
+                         has(kLatent),         has(kCodedKeys), has(kCodedValues)};
+  }
   info.length = in.TakeIn(0, store::kMaxLayerLength, "length");
   info.first_kept = in.TakeIn(0, kind == 0 ? 0 : info.length, "first kept key");
   return info;
@@ -181,11 +132,12 @@ std::vector<std::byte> EncodeHead(const Manifest& manifest) {
   out.PutText(manifest.name);
   out.PutText(manifest.model);
   out.PutText(manifest.metadata);
-  out.Put(int32_t{manifest.whole_only}, manifest.token_count);
+  out.Put((manifest.whole_only ? kWholeOnly : 0) | CodingFlags(manifest.options),
+          manifest.token_count);
   for (const uint64_t checksum : manifest.token_chain) out.Put(checksum);
   out.Put(manifest.client_state_bytes, manifest.client_state_checksum);
-  out.PutCount(manifest.keep.size());
-  for (const auto& [layer, tokens] : manifest.keep) out.Put(layer, tokens);
+  out.PutCount(manifest.options.keep.size());
+  for (const auto& [layer, tokens] : manifest.options.keep) out.Put(layer, tokens);
   out.PutCount(manifest.blobs.size());
   for (const BlobInfo& blob : manifest.blobs) out.Put(blob.id, blob.page_bytes, blob.pages);
   out.PutCount(manifest.layers.size());
@@ -228,7 +180,11 @@ absl::StatusOr<Manifest> ParseHead(std::span<const std::byte> head) {
   manifest.name = in.TakeText(1, kMaxNameBytes, "name");
   manifest.model = in.TakeText(0, kMaxNameBytes, "model");
   manifest.metadata = in.TakeText(0, kMaxMetadataBytes, "size of metadata");
-  manifest.whole_only = in.TakeIn(0, 1, "flag") == 1;
+  const auto flags = in.Take<int32_t>();
+  in.Require((flags & ~(kWholeOnly | kCodedKeys | kCodedValues)) == 0, "flag");
+  manifest.whole_only = (flags & kWholeOnly) != 0;
+  manifest.options.coded_keys = (flags & kCodedKeys) != 0;
+  manifest.options.coded_values = (flags & kCodedValues) != 0;
   manifest.token_count = in.TakeIn(0, kMaxTokens, "count of tokens");
   for (int32_t at = 0; at < manifest.token_count && in.ok(); at += kBlockTokens) {
     manifest.token_chain.push_back(in.Take<uint64_t>());
@@ -236,8 +192,8 @@ absl::StatusOr<Manifest> ParseHead(std::span<const std::byte> head) {
   manifest.client_state_bytes = in.TakeIn<int64_t>(0, kMaxClientStateBytes, "size of client state");
   manifest.client_state_checksum = in.Take<uint64_t>();
   for (int32_t left = in.TakeCount("count of keep entries"); left > 0 && in.ok(); --left) {
-    const int32_t layer = in.TakeKey(manifest.keep, "keep entry");
-    manifest.keep[layer] = in.TakeIn(0, INT32_MAX, "keep entry");
+    const int32_t layer = in.TakeKey(manifest.options.keep, "keep entry");
+    manifest.options.keep[layer] = in.TakeIn(0, INT32_MAX, "keep entry");
   }
   manifest.blobs = DecodeBlobs(in);
   for (int32_t left = in.TakeCount("count of layers"); left > 0 && in.ok(); --left) {

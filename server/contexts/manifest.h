@@ -56,7 +56,7 @@ struct Manifest {
   std::string model;
   std::string metadata;
   bool whole_only = false;
-  std::map<int32_t, int32_t> keep;
+  store::CacheOptions options;
   std::vector<BlobInfo> blobs;
   std::map<int32_t, SavedLayer> layers;
   int32_t token_count = 0;

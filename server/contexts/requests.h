@@ -41,6 +41,8 @@ struct PrefixRequest {
   uint32_t leave_tokens = 0;
   std::span<const int32_t> keep_layers;
   std::span<const int32_t> keep_tokens;
+  uint32_t key_bits = 0;
+  uint32_t value_bits = 0;
 };
 
 struct Summary {

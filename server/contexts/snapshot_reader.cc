@@ -38,7 +38,7 @@ absl::StatusOr<HeldContext> HoldContext(ObjectStore& store, Holds& holds, const 
 absl::StatusOr<store::Snapshot> SnapshotOf(const HeldContext& context,
                                            std::optional<int32_t> length,
                                            store::CacheStore& caches) {
-  store::Snapshot snapshot = {&PoolFor(context, caches), context.manifest.head.keep};
+  store::Snapshot snapshot = {&PoolFor(context, caches), context.manifest.head.options};
   for (const auto& [number, layer] : context.manifest.head.layers) {
     store::LayerInfo info = layer.info;
     info.length = length.value_or(info.length);

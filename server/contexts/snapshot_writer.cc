@@ -16,8 +16,7 @@ constexpr int64_t kWriteBytes = 2 << 20;
 
 // The other rows may hold what another owner left in that memory.
 void KeepOnlyRows(KeyRange rows, const store::KeyFormat& format, std::byte* page) {
-  const PageLayout layout = format.layout();
-  for (const int64_t row_bytes : {layout.key_bytes(), layout.value_bytes()}) {
+  for (const int64_t row_bytes : format.layout().planes()) {
     for (int32_t head = 0; head < format.heads; ++head, page += kPageTokens * row_bytes) {
       std::fill(page, page + rows.begin * row_bytes, std::byte{0});
       std::fill(page + rows.end * row_bytes, page + kPageTokens * row_bytes, std::byte{0});
@@ -73,7 +72,7 @@ SnapshotWriter::SnapshotWriter(const store::Snapshot& snapshot, const Id& owner,
         if (page.rows.size() < kPageTokens) page.partial = &keys->format;
       }
       const bool lasting =
-          keys != nullptr && page.partial == nullptr && !snapshot.keep.contains(number);
+          keys != nullptr && page.partial == nullptr && !snapshot.options.keep.contains(number);
       AppendRun(PlaceNew(std::move(page), lasting), saved.runs);
     }
   }

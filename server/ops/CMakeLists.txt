@@ -6,8 +6,8 @@ add_library(attnd_ops STATIC
   attention/request.cc
   attention/validation.cc
   attention/verification.cc
+  cache/cut.cc
   cache/read.cc
-  cache/truncate.cc
   cache/write.cc
   common/mask_tensor.cc
   common/score_rounding.cc

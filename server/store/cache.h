@@ -52,8 +52,7 @@ struct Cache {
   PagePool* pool = nullptr;
   // Null if its owner has none.
   std::shared_ptr<Quota> quota;
-  // From layer to tokens.
-  std::map<int32_t, int32_t> keep;
+  CacheOptions options;
 
   std::map<int32_t, Layer> layers;
   ChangeLog changes;

@@ -3,6 +3,7 @@
 #define ATTND_SERVER_STORE_LAYER_H_
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <span>
 #include <variant>
@@ -41,6 +42,15 @@ struct StateLayer {
 };
 
 using Layer = std::variant<KeyLayer, StateLayer>;
+
+// What a cache is opened with. Its forks and saved contexts have the same.
+struct CacheOptions {
+  // From layer to tokens.
+  std::map<int32_t, int32_t> keep;
+  // Whether its layers store them in 8 bits.
+  bool coded_keys = false;
+  bool coded_values = false;
+};
 
 // A layer without its pages.
 struct LayerInfo {

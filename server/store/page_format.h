@@ -12,13 +12,21 @@ namespace attnd::store {
 
 // kPageTokens keys and values.
 struct KeyFormat {
+  // In which callers send and get them.
   DType dtype = DType::kFloat32;
   int32_t heads = 1;
   int32_t key_size = 1;
   int32_t value_size = 1;
+  // Each value is the first elements of its key, and so is coded if that is.
+  bool latent = false;
+  bool coded_keys = false;
+  bool coded_values = false;
 
   bool operator==(const KeyFormat&) const = default;
-  PageLayout layout() const { return {{dtype}, heads, key_size, value_size}; }
+  PageLayout layout() const {
+    const auto stored = [&](bool coded) { return coded ? DType::kCodes : dtype; };
+    return {{stored(coded_keys), stored(coded_values), latent}, heads, key_size, value_size};
+  }
   int64_t bytes() const { return layout().bytes(); }
 };
 
@@ -47,8 +55,9 @@ inline std::string Describe(const PageFormat& format) {
     return absl::StrCat(" with ", of.heads, " heads of sizes ", of.key_size, " and ",
                         of.value_size);
   };
-  return absl::StrCat(keys != nullptr ? DTypeName(keys->dtype) : "a gated delta",
-                      keys != nullptr ? " keys and values" : " state", std::visit(sizes, format));
+  if (keys == nullptr) return "a gated delta state" + std::visit(sizes, format);
+  return absl::StrCat(DTypeName(keys->dtype), keys->latent ? " latent" : "", " keys and values",
+                      sizes(*keys));
 }
 
 }  // namespace attnd::store

@@ -34,7 +34,7 @@ std::string_view IdAt(const CacheNames& names, size_t index) {
 
 CacheInfo Summarize(const Cache& cache) {
   CacheInfo info{cache.id, cache.pool->device().name(), cache.changes.number(),
-                 cache.changes.busy(), cache.keep};
+                 cache.changes.busy(), cache.options};
   for (const auto& [number, layer] : cache.layers) info.layers[number] = InfoOf(layer);
   return info;
 }
@@ -79,7 +79,12 @@ CacheStore::CacheStore(const Limits& limits, std::span<const std::unique_ptr<Dev
 
 absl::StatusOr<CacheInfo> CacheStore::Open(std::span<const int32_t> keep_layers,
                                            std::span<const int32_t> keep_tokens,
-                                           const Caller& caller) {
+                                           const Caller& caller, uint32_t key_bits,
+                                           uint32_t value_bits) {
+  for (const auto& [name, bits] : {std::pair("key_bits", key_bits), {"value_bits", value_bits}}) {
+    if (bits == 0 || bits == 8) continue;
+    return Invalid(name, " is ", bits, ", but must be 8, or unset to store what is sent");
+  }
   if (keep_layers.size() != keep_tokens.size()) {
     return Invalid("keep_layers has ", keep_layers.size(), " entries and keep_tokens ",
                    keep_tokens.size(), ", but they must pair up");
@@ -97,18 +102,18 @@ absl::StatusOr<CacheInfo> CacheStore::Open(std::span<const int32_t> keep_layers,
     }
   }
   const Lock lock(*this);
-  return Add(caller, EmptiestPool(), keep, {});
+  return Add(caller, EmptiestPool(), {std::move(keep), key_bits == 8, value_bits == 8}, {});
 }
 
 absl::StatusOr<CacheInfo> CacheStore::OpenSnapshot(const Snapshot& snapshot, const Caller& caller) {
   const Lock lock(*this);
-  return Add(caller, *snapshot.pool, snapshot.keep, snapshot.layers);
+  return Add(caller, *snapshot.pool, snapshot.options, snapshot.layers);
 }
 
 absl::StatusOr<Snapshot> CacheStore::TakeSnapshot(std::string_view id, const Caller& caller) {
   const Lock lock(*this);
   ABSL_ASSIGN_OR_RETURN(const auto cache, Find(id, caller.token));
-  return Snapshot{cache->pool, cache->keep, cache->layers, cache->changes.number(),
+  return Snapshot{cache->pool, cache->options, cache->layers, cache->changes.number(),
                   cache->changes.busy()};
 }
 
@@ -120,7 +125,7 @@ PagePool& CacheStore::ChoosePool() {
 absl::StatusOr<CacheInfo> CacheStore::Fork(std::string_view id, const Caller& caller) {
   const Lock lock(*this);
   ABSL_ASSIGN_OR_RETURN(const auto parent, Find(id, caller.token));
-  return Add(caller, *parent->pool, parent->keep, parent->layers);
+  return Add(caller, *parent->pool, parent->options, parent->layers);
 }
 
 absl::StatusOr<CacheInfo> CacheStore::Describe(std::string_view id, const Caller& caller) {
@@ -276,7 +281,7 @@ absl::StatusOr<std::vector<CacheUse>> CacheStore::FindAll(const CacheNames& name
 }
 
 absl::StatusOr<CacheInfo> CacheStore::Add(const Caller& owner, PagePool& pool,
-                                          const std::map<int32_t, int32_t>& keep,
+                                          const CacheOptions& options,
                                           const std::map<int32_t, Layer>& layers) {
   const auto account = accounts_.find(owner.account);
   if (account != accounts_.end() && account->second.caches >= limits_.caches_per_caller) {
@@ -284,9 +289,10 @@ absl::StatusOr<CacheInfo> CacheStore::Add(const Caller& owner, PagePool& pool,
         owner.token != 0 ? "this token" : "this connection", " is at its limit of ",
         limits_.caches_per_caller, " open caches (--max-caches-per-caller); close some"));
   }
-  ABSL_ASSIGN_OR_RETURN(HostBudget::Lease lease,
-                        budget_.Take(kCacheRecordBytes +
-                                     kLayerRecordBytes * (std::ssize(keep) + std::ssize(layers))));
+  ABSL_ASSIGN_OR_RETURN(
+      HostBudget::Lease lease,
+      budget_.Take(kCacheRecordBytes +
+                   kLayerRecordBytes * (std::ssize(options.keep) + std::ssize(layers))));
   Account& owned = accounts_[owner.account];
   if (owned.caches++ == 0 && cached_bytes_per_caller_ > 0) {
     owned.quota = std::make_shared<Quota>(cached_bytes_per_caller_);
@@ -296,7 +302,7 @@ absl::StatusOr<CacheInfo> CacheStore::Add(const Caller& owner, PagePool& pool,
                                     .owner = owner,
                                     .pool = &pool,
                                     .quota = owned.quota,
-                                    .keep = keep,
+                                    .options = options,
                                     .layers = layers,
                                     .lease = std::move(lease),
                                     .last_used = clock_()});

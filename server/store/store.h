@@ -27,7 +27,7 @@ struct CacheInfo {
   std::string device;
   uint64_t change = 0;
   bool busy = false;
-  std::map<int32_t, int32_t> keep;
+  CacheOptions options;
   std::map<int32_t, LayerInfo> layers;
 };
 
@@ -36,7 +36,7 @@ enum class Access : bool { kRead, kChange };
 // All of a cache at one moment. It shares the pages, and must not outlive their store.
 struct Snapshot {
   PagePool* pool = nullptr;
-  std::map<int32_t, int32_t> keep;
+  CacheOptions options;
   std::map<int32_t, Layer> layers;
   uint64_t change = 0;
   bool busy = false;
@@ -49,8 +49,9 @@ class CacheStore {
   CacheStore(const Limits& limits, std::span<const std::unique_ptr<Device>> devices, Clock clock);
 
   absl::StatusOr<CacheInfo> Open(std::span<const int32_t> keep_layers,
-                                 std::span<const int32_t> keep_tokens, const Caller& caller = {});
-  // Of the snapshot, only its pool, `keep` and layers count.
+                                 std::span<const int32_t> keep_tokens, const Caller& caller = {},
+                                 uint32_t key_bits = 0, uint32_t value_bits = 0);
+  // Of the snapshot, only its pool, options and layers count.
   absl::StatusOr<CacheInfo> OpenSnapshot(const Snapshot& snapshot, const Caller& caller = {});
   absl::StatusOr<Snapshot> TakeSnapshot(std::string_view id, const Caller& caller = {});
   // The one that a new cache would get.
@@ -93,8 +94,7 @@ class CacheStore {
   absl::StatusOr<std::shared_ptr<Cache>> Find(std::string_view id, uint64_t token,
                                               int64_t index = -1);
   absl::StatusOr<std::vector<CacheUse>> FindAll(const CacheNames& names);
-  absl::StatusOr<CacheInfo> Add(const Caller& owner, PagePool& pool,
-                                const std::map<int32_t, int32_t>& keep,
+  absl::StatusOr<CacheInfo> Add(const Caller& owner, PagePool& pool, const CacheOptions& options,
                                 const std::map<int32_t, Layer>& layers);
   std::shared_ptr<Cache> Remove(Cache& cache);
   void Touch(Cache& cache);

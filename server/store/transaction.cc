@@ -15,6 +15,12 @@ absl::Status Unfit(const Parts&... parts) {
   return absl::FailedPreconditionError(absl::StrCat(parts...));
 }
 
+absl::Status RefuseMixedBits(size_t index) {
+  return Invalid(
+      "caches[", index,
+      "] and caches[0] differ in key_bits or value_bits, but the caches of one call need the same");
+}
+
 // Shows a replay the layer as the change found it.
 void Rewind(CacheUse& use, const Origin& origin) {
   use.stored = origin.still_held;
@@ -53,6 +59,18 @@ void AddPagesOf(const CacheUse& use, std::optional<KeyRange> read, PageSet& set)
   if (written.size() > 0 && old.length % kPageTokens != 0 && !use.owns_last_page) set.Add(old.last);
 }
 
+void AddPagesOf(const LayerCut& cut, PageSet& set) {
+  int32_t last_from = -kPageTokens;
+  int32_t last_to = -kPageTokens;
+  const auto starts_page = [](int32_t position, int32_t& last) {
+    return position / kPageTokens != std::exchange(last, position) / kPageTokens;
+  };
+  cut.ForEachMove([&](int32_t from, int32_t to, int32_t /*count*/) {
+    if (starts_page(from, last_from)) set.Add(cut.before->PageOf(from));
+    if (starts_page(to, last_to)) set.AddWritten(cut.after.PageOf(to));
+  });
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Transaction>> Transaction::Begin(CacheStore& store,
@@ -74,8 +92,8 @@ Transaction::Transaction(CacheStore& store, const CacheNames& names, CacheStore:
   }
 }
 
-std::string Transaction::LayerText(int64_t index, std::optional<int32_t> layer) const {
-  return absl::StrCat("layer ", layer.value_or(layer_.value_or(0)), " of caches[", index, "]");
+std::string Transaction::LayerText(int64_t index) const {
+  return absl::StrCat("layer ", layer_.value_or(0), " of caches[", index, "]");
 }
 
 std::vector<const Device*> Transaction::Devices() const {
@@ -95,6 +113,7 @@ absl::Status Transaction::CheckCount(int64_t sequences) const {
 absl::Status Transaction::CheckFormat(int32_t index, const PageFormat& format) const {
   const PageFormat held = InfoOf(uses_[index].before).format;
   if (held == format) return absl::OkStatus();
+  if (Describe(held) == Describe(format)) return RefuseMixedBits(index);
   return {held.index() == format.index() ? absl::StatusCode::kInvalidArgument
                                          : absl::StatusCode::kFailedPrecondition,
           absl::StrCat(LayerText(index), " holds ", Describe(held), ", but the call has ",
@@ -110,6 +129,20 @@ absl::StatusOr<PageFormat> Transaction::Read() const {
     ABSL_RETURN_IF_ERROR(CheckFormat(i, format));
   }
   return format;
+}
+
+absl::StatusOr<KeyFormat> Transaction::StoredFormat(KeyFormat sent) const {
+  const auto stored_in = [&](const CacheUse& use) {
+    const CacheOptions& options = use.cache->options;
+    KeyFormat format = sent;
+    format.coded_keys = options.coded_keys;
+    format.coded_values = sent.latent ? options.coded_keys : options.coded_values;
+    return format;
+  };
+  for (size_t i = 1; i < uses_.size(); ++i) {
+    if (stored_in(uses_[i]) != stored_in(uses_[0])) return RefuseMixedBits(i);
+  }
+  return uses_.empty() ? sent : stored_in(uses_[0]);
 }
 
 absl::Status Transaction::Grow(const PageFormat& format, absl::FunctionRef<int32_t(int32_t)> added,
@@ -139,23 +172,10 @@ absl::Status Transaction::Grow(const PageFormat& format, absl::FunctionRef<int32
   return absl::OkStatus();
 }
 
-absl::Status Transaction::Truncate(std::vector<int32_t> lengths) {
-  if (lengths.size() != 1 && lengths.size() != uses_.size()) {
-    return Invalid("lengths has ", lengths.size(), " entries, but needs 1, or ", uses_.size(),
-                   " for one a cache");
-  }
-  if (lengths.size() == 1) lengths = std::vector(uses_.size(), lengths.front());
-  for (int32_t i = 0; i < std::ssize(uses_); ++i) {
-    for (const auto& [number, layer] : uses_[i].cache->layers) {
-      const auto* state = std::get_if<StateLayer>(&layer);
-      if (layer_.value_or(number) != number || state == nullptr || state->length <= lengths[i])
-        continue;
-      return Unfit(LayerText(i, number), " is a gated delta state after ", state->length,
-                   " tokens, which cannot go back to ", lengths[i],
-                   "; fork the cache before the tokens that you may want to drop");
-    }
-  }
-  truncated_lengths_ = std::move(lengths);
+absl::Status Transaction::Cut(CutRequest request) {
+  LimitReading({});
+  ABSL_ASSIGN_OR_RETURN(
+      cuts_, ListCuts(cut_request_.emplace(std::move(request)), uses_, store_->limits().sequences));
   return absl::OkStatus();
 }
 
@@ -168,10 +188,10 @@ absl::Status Transaction::Reserve(PayloadParts inputs, PayloadParts outputs) {
     change_->inputs.assign(inputs.begin(), inputs.end());
     change_->outputs.assign(outputs.begin(), outputs.end());
   }
-  for (size_t i = 0; i < uses_.size(); ++i) {
-    if (uses_[i].stored) continue;
-    ABSL_RETURN_IF_ERROR(truncated_lengths_ ? ReserveTruncation(uses_[i], (*truncated_lengths_)[i])
-                                            : ReserveGrowth(uses_[i]));
+  for (LayerCut& cut : cuts_) ABSL_RETURN_IF_ERROR(cut.Reserve(store_->budget()));
+  for (CacheUse& use : uses_) {
+    if (cut_request_ || use.stored) continue;
+    ABSL_RETURN_IF_ERROR(ReserveGrowth(use));
   }
   return absl::OkStatus();
 }
@@ -195,7 +215,8 @@ absl::Status Transaction::ReserveGrowth(CacheUse& use) {
   ABSL_ASSIGN_OR_RETURN(use.after, Extend(old, use.keys().length, use.owns_last_page, pool, budget,
                                           use.cache->quota));
   KeyRange kept = use.keys().kept();
-  if (const auto keep = use.cache->keep.find(number); keep != use.cache->keep.end()) {
+  const std::map<int32_t, int32_t>& keeps = use.cache->options.keep;
+  if (const auto keep = keeps.find(number); keep != keeps.end()) {
     kept.begin = std::max(kept.begin, kept.end - keep->second);
   }
   if (!keeps_reply_) {
@@ -204,17 +225,6 @@ absl::Status Transaction::ReserveGrowth(CacheUse& use) {
   }
   ABSL_ASSIGN_OR_RETURN(KeyLayer narrowed, Narrow(use.keys(), kept, budget));
   use.updates.emplace_back(number, std::move(narrowed));
-  return absl::OkStatus();
-}
-
-absl::Status Transaction::ReserveTruncation(CacheUse& use, int32_t length) {
-  for (const auto& [number, layer] : use.cache->layers) {
-    const auto* keys = std::get_if<KeyLayer>(&layer);
-    if (layer_.value_or(number) != number || keys == nullptr || keys->length <= length) continue;
-    const KeyRange kept = {std::min(keys->first_kept, length), length};
-    ABSL_ASSIGN_OR_RETURN(KeyLayer shorter, Narrow(*keys, kept, store_->budget()));
-    use.updates.emplace_back(number, std::move(shorter));
-  }
   return absl::OkStatus();
 }
 
@@ -232,7 +242,10 @@ bool Transaction::TryPin(const Device& device) {
   for (const CacheUse& use : uses_) {
     if (&use.device() != &device) continue;
     pool_ = use.cache->pool;
-    AddPagesOf(use, positions_read_, pages_);
+    if (!cut_request_) AddPagesOf(use, positions_read_, pages_);
+  }
+  for (const LayerCut& cut : cuts_) {
+    if (&cut.use->device() == &device) AddPagesOf(cut, pages_);
   }
   is_pinned_ = pool_->TryPin(pages_);
   if (!positions_read_ && pool_->has_absent_pages()) {
@@ -262,6 +275,7 @@ void Transaction::End(const absl::StatusOr<Outcome>& outcome) {
 
 void Transaction::Release(const std::shared_ptr<const Change>& made) {
   Unpin();
+  cuts_.clear();
   if (!uses_.empty()) store_->Release(std::exchange(uses_, {}), made);
   change_ = nullptr;
 }

@@ -11,13 +11,14 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "server/base/side_effect.h"
+#include "server/store/cut.h"
 #include "server/store/store.h"
 
 namespace attnd::store {
 
 // One call's hold on its caches. Kernels write only to memory that no cache shows yet, so a call
 // takes effect when it ends well, in all of its caches at once, or else leaves no trace.
-// One of Read, Grow and Truncate comes first. Used by one thread at a time.
+// One of Read, Grow and Cut comes first. Used by one thread at a time.
 //
 // A repeat of a change whose reply was not kept is a replay: it runs on the layers as the change
 // found them, and commits nothing.
@@ -42,17 +43,20 @@ class Transaction final : public SideEffect {
 
   // The layer's format. It must exist, and be the same in all caches.
   absl::StatusOr<PageFormat> Read() const;
+  // How the caches store keys and values that are sent so. They must agree.
+  absl::StatusOr<KeyFormat> StoredFormat(KeyFormat sent) const;
   // Says that each cache's layer takes in `added(index)` tokens of `format`. A `start` is the
   // position of the first. Keys can start only a new layer anywhere but at its end.
   absl::Status Grow(const PageFormat& format, absl::FunctionRef<int32_t(int32_t)> added,
                     std::optional<int32_t> start = std::nullopt);
-  // `lengths` has one entry, or one for each cache. None is negative.
-  absl::Status Truncate(std::vector<int32_t> lengths);
+  absl::Status Cut(CutRequest request);
+  // After that, until End.
+  std::span<const LayerCut> cuts() const { return cuts_; }
   // Says that the call reads these positions and no others, and no state. Only their pages and
   // those that it writes then come to the device.
   void LimitReading(KeyRange positions) { positions_read_ = positions; }
   // Such as "layer 3 of caches[0]".
-  std::string LayerText(int64_t index, std::optional<int32_t> layer = std::nullopt) const;
+  std::string LayerText(int64_t index) const;
 
   std::vector<const Device*> Devices() const override;
   absl::Status Reserve(PayloadParts inputs, PayloadParts outputs) override;
@@ -66,14 +70,13 @@ class Transaction final : public SideEffect {
  private:
   absl::Status CheckFormat(int32_t index, const PageFormat& format) const;
   absl::Status ReserveGrowth(CacheUse& use);
-  absl::Status ReserveTruncation(CacheUse& use, int32_t length);
   void Release(const std::shared_ptr<const Change>& made);
 
   CacheStore* store_;
   std::optional<int32_t> layer_;
   std::vector<CacheUse> uses_;
-  // For each cache, if the call truncates.
-  std::optional<std::vector<int32_t>> truncated_lengths_;
+  std::optional<CutRequest> cut_request_;
+  std::vector<LayerCut> cuts_;
   // At most one is set.
   std::shared_ptr<Change> change_;
   std::shared_ptr<const Change> repeated_;

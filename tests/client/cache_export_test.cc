@@ -46,7 +46,7 @@ class CacheExport : public ::testing::Test {
 
 TEST_F(CacheExport, HoldsPlainTensorsAndLeavesNothingBehind) {
   const v1::CacheExport contents = cache.Export().value();
-  EXPECT_EQ(contents.version(), 1);
+  EXPECT_EQ(contents.version(), 2);
   ASSERT_EQ(contents.layers_size(), 4);
   for (const auto& [index, first] : {std::pair(0, 0), {2, 140}, {3, 210}}) {
     v1::ReadCacheReply tensors;
@@ -69,7 +69,8 @@ TEST_F(CacheExport, ThePythonClientsExportOpensAndComesBackTheSame) {
   ASSERT_TRUE(absl::HexStringToBytes(hex, &bytes) && contents.ParseFromString(bytes));
   EXPECT_GT(contents.layers_size(), 1);
   const Cache opened = server.client().ImportCache(contents).value();
-  EXPECT_TRUE(opened.Export().value().SerializeAsString() == bytes);
+  contents.set_version(2);
+  EXPECT_TRUE(opened.Export().value().SerializeAsString() == contents.SerializeAsString());
 }
 
 TEST_F(CacheExport, ImportGoesOnAsTheOriginalWould) {
@@ -117,7 +118,7 @@ TEST_F(CacheExport, MalformedExportIsRefusedByName) {
   const E good = cache.Export().value();
   for (const auto& [spoil, words] :
        std::vector<std::pair<std::function<void(E&)>, std::vector<std::string>>>{
-           {[](E& e) { e.set_version(2); }, {"version", "2", "1"}},
+           {[](E& e) { e.set_version(3); }, {"version", "3", "1 to 2"}},
            {[](E& e) { e.Clear(); }, {"version", "0"}},
            {[](E& e) { e.add_keep_layers(9); }, {"keep_layers"}},
            {[](E& e) { e.mutable_layers(0)->set_layer(-1); }, {"layer", "-1"}},

@@ -83,7 +83,7 @@ std::string Node::Fork(std::string_view parent, const Ids& ids, Model model) {
     if (number == 2 && model == Model::kHybrid) info.format = kTestState;
     if (number == 2 && model == Model::kWindow) {
       info.first_kept = std::max(0, length - kWindowTokens);
-      snapshot.keep[number] = kWindowTokens;
+      snapshot.options.keep[number] = kWindowTokens;
     }
     std::string bytes(PageCountOf(info) * store::BytesOf(info.format), kGarbage);
     Paint(number, info, ids, bytes);

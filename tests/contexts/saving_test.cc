@@ -33,7 +33,7 @@ TEST_F(Saving, EveryKindOfLayerAndLengthOpensOnAnotherServer) {
       EXPECT_THAT(Node(data).Opens("a", ids), IsOk()) << length;
     }
   }
-  EXPECT_THAT(Node(data).Open("a")->cache.keep, ElementsAre(std::pair(2, kWindowTokens)));
+  EXPECT_THAT(Node(data).Open("a")->cache.options.keep, ElementsAre(std::pair(2, kWindowTokens)));
   EXPECT_TRUE(IsSweptClean(data));
 }
 

@@ -15,7 +15,7 @@ constexpr size_t kPieceBytes = 1021;
 std::string SmallNumbers(const PayloadPart& part, std::minstd_rand& random) {
   std::string bytes(part.bytes, 0);
   if (bytes.empty()) return bytes;
-  if (!part.spec || part.spec->dtype == DType::kBool) {
+  if (!part.spec || !IsFloat(part.spec->dtype)) {
     // Such bytes spell numbers below 1 in every float dtype, and three bits in four may be set.
     for (char& byte : bytes) byte = static_cast<char>(random() & 0xbb);
     return bytes;

@@ -79,7 +79,8 @@ absl::Status Player::Take(Step& step) {
   ABSL_ASSIGN_OR_RETURN(const store::CacheInfo info,
                         step.has_fork()
                             ? store.Fork(IdOf(step.fork()))
-                            : store.Open(step.open().keep_layers(), step.open().keep_tokens()));
+                            : store.Open(step.open().keep_layers(), step.open().keep_tokens(), {},
+                                         step.open().key_bits(), step.open().value_bits()));
   ids_.push_back(info.id);
   return absl::OkStatus();
 }

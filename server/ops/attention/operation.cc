@@ -43,9 +43,11 @@ absl::StatusOr<engine::Operation> MakeAttention(AttentionHeader header, const Li
       .header_bytes =
           ListBytes(options.q_lens, options.kv_lens, options.q_offsets, options.alibi_slopes,
                     options.sinks, valid.masks, valid.mask_indices),
-      .batch_key = {"attention",
-                    {static_cast<int32_t>(shape.dtype), shape.q_heads, shape.kv_heads,
-                     shape.key_size, shape.value_size}}};
+      .batch_key = {
+          "attention",
+          {static_cast<int32_t>(shape.dtype), shape.q_heads, shape.kv_heads, shape.key_size,
+           shape.value_size, static_cast<int32_t>(shape.format.key_dtype),
+           static_cast<int32_t>(shape.format.value_dtype), shape.format.values_alias_keys}}};
   const auto* request =
       RequestWork<ValidAttention>::AddTo(operation, std::move(valid), PlanAttention);
   operation.check_payload = std::bind_front(CheckFreedKeysAreHidden, std::cref(*request));

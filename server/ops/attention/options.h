@@ -27,6 +27,7 @@ struct AttentionOptions {
   std::vector<float> sinks;
   bool return_lse = false;
   bool verify = false;
+  std::optional<int32_t> value_size;
 
   // From an AttentionRequest. A template, so that only server/rpc needs protobuf.
   static AttentionOptions Of(const auto& request, Layout layout) {
@@ -47,7 +48,8 @@ struct AttentionOptions {
             .max_bias = request.max_bias(),
             .sinks = list(request.sinks()),
             .return_lse = request.return_lse(),
-            .verify = request.verify()};
+            .verify = request.verify(),
+            .value_size = maybe(request.has_value_size(), request.value_size())};
   }
 
   // All but the lengths and offsets, for a q with so many heads.

@@ -31,6 +31,14 @@ void ForEachQueryRange(const ValidAttention& job, const Device& device, RangeVis
   job.ForEachSequenceOn(device, [&](const RequestSequence& sequence) { visit(sequence.queries); });
 }
 
+// Only the store kernel reads the rows of a batch whose caches have codes.
+AttentionProblem AsStored(AttentionProblem tensors, const KvFormat& format) {
+  if (format.has_codes()) tensors.k.rows = tensors.v.rows = 0;
+  tensors.k.dtype = format.key_dtype;
+  tensors.v.dtype = format.value_dtype;
+  return tensors;
+}
+
 class AttentionLayout {
  public:
   AttentionLayout(std::span<const ValidAttention* const> jobs, const Device& device,
@@ -49,8 +57,13 @@ class AttentionLayout {
     builder_->BeginInputs();
     tensors.q = AddRows<InputView>(&ValidAttention::q, ForEachQueryRange, &Place::q_row);
     tensors.k = AddRows<InputView>(&ValidAttention::k, ForEachKeyRange, &Place::kv_row);
-    tensors.v = AddRows<InputView>(&ValidAttention::v, ForEachKeyRange, &Place::kv_row);
-    std::vector problems(jobs_.size(), tensors);
+    const AttentionShape& shape = jobs_.front()->shape;
+    tensors.values_alias_keys = shape.format.values_alias_keys;
+    tensors.v = tensors.values_alias_keys
+                    ? InputView{tensors.k.data, tensors.k.rows, shape.kv_heads, shape.value_size,
+                                shape.dtype}
+                    : AddRows<InputView>(&ValidAttention::v, ForEachKeyRange, &Place::kv_row);
+    std::vector problems(jobs_.size(), AsStored(tensors, shape.format));
     for (int32_t job = 0; job < std::ssize(jobs_); ++job) {
       AddOptions(job);
       if (jobs_[job]->caches != nullptr) AddCaches(job, tensors);
@@ -110,17 +123,12 @@ class AttentionLayout {
   }
 
   void AddSnapshots(int32_t job) {
-    const std::vector<CacheSnapshot> snapshots = jobs_[job]->ListSnapshots();
+    const std::vector<LayerTensors> snapshots = jobs_[job]->ListSnapshots();
     if (snapshots.empty()) return;
     builder_->Align(kDeviceAlignment);
     jobs_[job]->ForEachSequenceOn(*device_, [&](const RequestSequence& request) {
-      const auto download = [&](const TokenTensor& tensor) {
-        return builder_->Download(
-            tensor.Rows({.count = tensor.tokens}, job, tensor.device_pitch()));
-      };
       const store::KeyLayer& layer = request.cache->old_keys();
-      copies_.Gather(layer, layer.kept(),
-                     {download(snapshots[request.index].k), download(snapshots[request.index].v)});
+      copies_.Download(layer, layer.kept(), job, snapshots[request.index]);
     });
   }
 

@@ -6,21 +6,13 @@ int32_t ValidAttention::ContextLength(int32_t sequence) const {
   return caches != nullptr ? caches->uses()[sequence].keys().length : KeyCount(sequence);
 }
 
-std::vector<CacheSnapshot> ValidAttention::ListSnapshots() const {
+std::vector<LayerTensors> ValidAttention::ListSnapshots() const {
   if (caches == nullptr || !options.verify) return {};
-  std::vector<CacheSnapshot> snapshots;
-  int64_t end = TotalBytes(outputs);
+  std::vector<LayerTensors> snapshots;
   for (const store::CacheUse& use : caches->uses()) {
-    const auto place = [&](int32_t size) {
-      const TokenTensor tensor{.dtype = shape.dtype,
-                               .tokens = use.old_keys().kept().size(),
-                               .heads = shape.kv_heads,
-                               .size = size,
-                               .start = end};
-      end = tensor.end();
-      return tensor;
-    };
-    snapshots.push_back({place(shape.key_size), place(shape.value_size)});
+    const store::KeyLayer& layer = use.old_keys();
+    const int64_t start = snapshots.empty() ? TotalBytes(outputs) : snapshots.back().v.end();
+    snapshots.push_back(LayerTensors::Of(layer.format, layer.kept().size(), /*codes=*/true, start));
   }
   return snapshots;
 }

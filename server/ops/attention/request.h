@@ -15,6 +15,7 @@
 #include "server/device/device.h"
 #include "server/engine/operation.h"
 #include "server/ops/attention/options.h"
+#include "server/ops/common/layer_tensors.h"
 #include "server/ops/common/mask_tensor.h"
 #include "server/ops/common/tensor.h"
 #include "server/ops/common/token_tensor.h"
@@ -30,7 +31,7 @@ struct MaskListSpec {
 
 struct AttentionHeader {
   TensorSpec q;
-  // Both, or with caches maybe neither.
+  // Both, or k and options.value_size, or with caches maybe neither.
   std::optional<TensorSpec> k;
   std::optional<TensorSpec> v;
   // At most one of these.
@@ -59,12 +60,6 @@ struct RequestSequence {
   }
 };
 
-// The keys and values that one cache held before a call that is verified, placed in the reply.
-struct CacheSnapshot {
-  TokenTensor k;
-  TokenTensor v;
-};
-
 // A valid header, with each tensor's place in its payload. It keeps nothing for each sequence that
 // the caller did not send, since a header of a few bytes can describe a million of them.
 struct ValidAttention {
@@ -76,7 +71,7 @@ struct ValidAttention {
 
   std::vector<PayloadPart> inputs;
   TokenTensor q;
-  // With no tokens if the call only attends to its caches.
+  // With no tokens if the call only attends to its caches. Nor has v if it is part of k.
   TokenTensor k;
   TokenTensor v;
   std::vector<MaskTensor> masks;
@@ -128,8 +123,8 @@ struct ValidAttention {
     });
   }
 
-  // For each sequence, or empty if none is needed.
-  std::vector<CacheSnapshot> ListSnapshots() const;
+  // What each cache held before a call that is verified, as it is stored, placed in the reply.
+  std::vector<LayerTensors> ListSnapshots() const;
 
   // The lengths and options that a kernel reads. Rows and pointers are left for the caller to set.
   AttentionSequence ForKernel(const RequestSequence& sequence) const;

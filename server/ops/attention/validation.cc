@@ -12,7 +12,7 @@
 namespace attnd::ops {
 namespace {
 
-absl::Status CheckShapesAgree(const TokenTensor& q, const TokenTensor& k, const TokenTensor& v) {
+absl::Status CheckShapesAgree(const TokenTensor& q, const TokenTensor& k) {
   const auto refuse = [&](const auto&... why) {
     return Invalid(Shaped("q", q), " and ", Shaped("k", k), ", but ", why...);
   };
@@ -26,7 +26,15 @@ absl::Status CheckShapesAgree(const TokenTensor& q, const TokenTensor& k, const 
   if (k.batches != q.batches && k.batches != 1) {
     return refuse("k's batch size must be q's, or 1 to share it");
   }
-  return CheckValuesMatchKeys(k, v);
+  return absl::OkStatus();
+}
+
+// For values that are in the caches, or are part of k.
+void AddNoValues(int32_t size, ValidAttention& problem) {
+  problem.v = problem.k;
+  problem.v.tokens = 0;
+  problem.v.size = size;
+  problem.v.start = problem.k.end();
 }
 
 // For a call that only attends: k and v of the layer's shape, with no tokens.
@@ -45,22 +53,32 @@ absl::Status AddNoKeys(ValidAttention& problem) {
                    "; q needs their dtype, the first size and a multiple of the heads");
   }
   if (!problem.options.kv_lens.empty()) return Invalid("kv_lens is set, but k and v are not");
+  if (const auto size = problem.options.value_size;
+      size && (!layer.latent || size != layer.value_size)) {
+    return Invalid("value_size is ", *size, ", but the layer holds ", Describe(format));
+  }
   problem.k = {
       .layout = q.layout, .dtype = q.dtype, .heads = layer.heads, .size = q.size, .start = q.end()};
-  problem.v = problem.k;
-  problem.v.size = layer.value_size;
+  AddNoValues(layer.value_size, problem);
   return absl::OkStatus();
 }
 
 absl::Status AddKeys(const AttentionHeader& header, const Limits& limits, ValidAttention& problem) {
   if (problem.caches != nullptr && !header.k && !header.v) return AddNoKeys(problem);
-  if (!header.k || !header.v) return Invalid(header.k ? "v" : "k", " is missing");
+  const std::optional<int32_t> value_size = problem.options.value_size;
+  if (!header.k || (!header.v && !value_size)) return Invalid(header.k ? "v" : "k", " is missing");
   const Layout layout = problem.options.layout;
   ABSL_ASSIGN_OR_RETURN(problem.k,
                         AddHeads("k", *header.k, layout, kMaxHeadSize, limits, problem.inputs));
+  if (value_size) {
+    AddNoValues(*value_size, problem);
+    ABSL_RETURN_IF_ERROR(CheckValueSize(*value_size, problem.k.size, header.v.has_value()));
+    return CheckShapesAgree(problem.q, problem.k);
+  }
   ABSL_ASSIGN_OR_RETURN(problem.v,
                         AddHeads("v", *header.v, layout, kMaxHeadSize, limits, problem.inputs));
-  return CheckShapesAgree(problem.q, problem.k, problem.v);
+  ABSL_RETURN_IF_ERROR(CheckShapesAgree(problem.q, problem.k));
+  return CheckValuesMatchKeys(problem.k, problem.v);
 }
 
 absl::StatusOr<int32_t> CheckSequences(const ValidAttention& problem, bool has_keys,
@@ -98,13 +116,18 @@ int32_t PaddedKeys(const ValidAttention& problem) {
 
 absl::Status AddCaches(bool has_keys, ValidAttention& problem) {
   ABSL_RETURN_IF_ERROR(problem.caches->CheckCount(problem.sequence_count));
-  if (!has_keys) return absl::OkStatus();
-  const AttentionShape& shape = problem.shape;
-  return problem.caches->Grow(store::KeyFormat{.dtype = shape.dtype,
-                                               .heads = shape.kv_heads,
-                                               .key_size = shape.key_size,
-                                               .value_size = shape.value_size},
-                              [&](int32_t sequence) { return problem.KeyCount(sequence); });
+  AttentionShape& shape = problem.shape;
+  if (has_keys) {
+    ABSL_ASSIGN_OR_RETURN(
+        const store::KeyFormat format,
+        problem.caches->StoredFormat({shape.dtype, shape.kv_heads, shape.key_size, shape.value_size,
+                                      shape.format.values_alias_keys}));
+    ABSL_RETURN_IF_ERROR(
+        problem.caches->Grow(format, [&](int32_t sequence) { return problem.KeyCount(sequence); }));
+  }
+  if (problem.sequence_count > 0)
+    shape.format = problem.caches->uses().front().keys().format.layout().format;
+  return absl::OkStatus();
 }
 
 absl::Status AddMask(const TensorSpec& spec, const Limits& limits, ValidAttention& problem) {
@@ -203,6 +226,7 @@ absl::StatusOr<ValidAttention> ValidateAttention(AttentionHeader header, const L
                    .kv_heads = problem.k.heads,
                    .key_size = problem.k.size,
                    .value_size = problem.v.size};
+  problem.shape.format.values_alias_keys = problem.options.value_size.has_value();
   ABSL_ASSIGN_OR_RETURN(problem.sequence_count,
                         CheckSequences(problem, header.k.has_value(), limits));
   if (problem.caches != nullptr) {

@@ -77,6 +77,35 @@ double LseError(double result, double reference, Interval right) {
   return (result - std::min(right.high, std::max(right.low, result))) / (1 + std::abs(reference));
 }
 
+// Codes are decoded to float32, which keeps their stored values.
+KvFormat DecodedFormat(KvFormat format) {
+  for (DType* dtype : {&format.key_dtype, &format.value_dtype}) {
+    if (*dtype == DType::kCodes) *dtype = DType::kFloat32;
+  }
+  return format;
+}
+
+// From heads of codes, or else of floats that are coded here as the device should have coded them.
+std::vector<std::byte> StoredValues(std::span<const std::byte> rows, const TokenTensor& tensor,
+                                    int32_t size) {
+  const int32_t pitch = HeadPitch(DType::kCodes, size);
+  const int64_t head_bytes = HeadBytes(DType::kFloat32, size);
+  const int64_t count = std::ssize(rows) / tensor.device_pitch();
+  std::vector<std::byte> coded(CodedHeadBytes(size));
+  std::vector<float> head(pitch);
+  std::vector<std::byte> decoded(count * head_bytes);
+  for (int64_t i = 0; i < count; ++i) {
+    const std::byte* row = &rows[i * tensor.device_pitch()];
+    if (IsFloat(tensor.dtype)) {
+      EncodeHead(tensor.dtype, row, size, coded.data(), &coded[pitch]);
+      row = coded.data();
+    }
+    DecodeHead(row, row + pitch, head);
+    std::ranges::copy(std::as_bytes(std::span(head).first(size)), &decoded[i * head_bytes]);
+  }
+  return decoded;
+}
+
 // Shows the reference one row at a time: one query, one head of k and v, and one row of the mask.
 class RowChecker {
  public:
@@ -91,6 +120,7 @@ class RowChecker {
         expected_(shape_.value_size),
         out_meter_(shape_.dtype) {
     shape_.kv_heads = 1;
+    shape_.format = DecodedFormat(shape_.format);
   }
 
   void Check(const Row& row) {
@@ -102,8 +132,9 @@ class RowChecker {
                                         problem.q.head_bytes()));
     const int32_t kv_head = row.head / problem.shape.group_size();
     if (const std::pair head(row.sequence->index, kv_head); head != loaded_) {
-      LoadHead(problem.k, &CacheSnapshot::k, *row.sequence, kv_head, k_);
-      LoadHead(problem.v, &CacheSnapshot::v, *row.sequence, kv_head, v_);
+      LoadHead(problem.k, &LayerTensors::k, *row.sequence, kv_head, k_);
+      if (!shape_.format.values_alias_keys)
+        LoadHead(problem.v, &LayerTensors::v, *row.sequence, kv_head, v_);
       loaded_ = head;
     }
 
@@ -122,9 +153,10 @@ class RowChecker {
     const Score sink = SinkOf(sequence, row);
     const ScoreRounding rounding(
         static_cast<int32_t>(scores.size()), [&](int32_t key) { return scores[key]; }, sink,
-        shape_.key_size);
+        shape_.key_size,
+        problem.shape.format.key_dtype == DType::kCodes ? shape_.dtype : DType::kFloat32);
     reply_.Read(problem.out.Offset(queries.batch, token, row.head), out_);
-    const std::vector<Interval> right = RightOutputs(rounding, scores, sink);
+    const std::vector<Interval> right = RightOutputs(rounding, scores, sink, batch.kv.values);
     for (int32_t d = 0; d < shape_.value_size; ++d) {
       out_meter_.Add(LoadFloat(shape_.dtype, out_.data(), d), expected_[d], right[d]);
     }
@@ -147,7 +179,7 @@ class RowChecker {
   // The weights add up to 1, so a change in one moves the output by that times its value's distance
   // from the output. And no weights can take the output beyond the values.
   std::vector<Interval> RightOutputs(const ScoreRounding& rounding, std::span<const Score> scores,
-                                     const Score& sink) const {
+                                     const Score& sink, const KvView& values) const {
     std::vector<Interval> right(expected_.size());
     std::ranges::transform(expected_, right.begin(), [](double x) { return Interval{x, x}; });
     if (!rounding.matters()) return right;
@@ -158,7 +190,7 @@ class RowChecker {
       if (weight.high == 0) continue;
       for (int32_t d = 0; d < shape_.value_size; ++d) {
         const double value =
-            is_sink ? 0 : LoadFloat(shape_.dtype, v_.data(), key * shape_.value_pitch() + d);
+            is_sink ? 0 : LoadFloat(values.dtype, values.rows + key * values.head_bytes, d);
         shift[d] += (weight.high - weight.low) * std::abs(value - expected_[d]);
         right[d] = {std::min(right[d].low, value), std::max(right[d].high, value)};
       }
@@ -171,13 +203,17 @@ class RowChecker {
   }
 
   // New keys come from the request even with a cache, so that appending them is checked too.
-  void LoadHead(const TokenTensor& sent, TokenTensor CacheSnapshot::* held,
+  void LoadHead(const TokenTensor& sent, TokenTensor LayerTensors::* held,
                 const RequestSequence& sequence, int32_t kv_head, std::vector<std::byte>& rows) {
     sent.ReadHead(payload_, sequence.keys, kv_head, sent.device_pitch(), rows);
     if (snapshots_.empty()) return;
     const TokenTensor& older = snapshots_[sequence.index].*held;
     std::vector<std::byte> older_rows;
     older.ReadHead(reply_, {.count = older.tokens}, kv_head, older.device_pitch(), older_rows);
+    if (older.dtype == DType::kCodes) {
+      rows = StoredValues(rows, sent, sent.size);
+      older_rows = StoredValues(older_rows, older, sent.size);
+    }
     rows.insert(rows.begin(), older_rows.begin(), older_rows.end());
   }
 
@@ -195,7 +231,7 @@ class RowChecker {
   const ValidAttention* problem_;
   ByteSource payload_;
   ByteSource reply_;
-  std::vector<CacheSnapshot> snapshots_;
+  std::vector<LayerTensors> snapshots_;
   AttentionShape shape_;
   // The sequence and head that k_ and v_ hold.
   std::pair<int32_t, int32_t> loaded_{-1, -1};
@@ -237,15 +273,16 @@ engine::Verifier AttentionVerifier(const ValidAttention& problem) {
 
   // For each key: one head's rows, which a cache's hold twice while they are joined, a score and
   // an element of the mask.
-  const AttentionShape& shape = problem.shape;
-  const int64_t rows = ByteCount(shape.dtype, shape.key_pitch() + shape.value_pitch());
+  PageLayout layout = problem.shape.page();
+  layout.format = DecodedFormat(layout.format);
+  const int64_t rows = layout.token_bytes();
   const int64_t key_bytes =
       (problem.caches != nullptr ? 2 : 1) * rows + int64_t{sizeof(Score) + sizeof(float)};
   problem.ForEachSequence([&](const RequestSequence& sequence) {
     verifier.host_bytes = std::max(verifier.host_bytes, sequence.context().size() * key_bytes);
   });
 
-  const std::vector<CacheSnapshot> snapshots = problem.ListSnapshots();
+  const std::vector<LayerTensors> snapshots = problem.ListSnapshots();
   if (!snapshots.empty())
     verifier.snapshot_bytes = snapshots.back().v.end() - snapshots.front().k.start;
   return verifier;

@@ -15,6 +15,11 @@
 
 namespace attnd::ops {
 
+struct CodedHeads {
+  DType dtype = DType::kFloat32;
+  int32_t size = 0;
+};
+
 struct WriteHeader {
   std::optional<TensorSpec> k;
   std::optional<TensorSpec> v;
@@ -23,22 +28,34 @@ struct WriteHeader {
   Layout layout = Layout::kPacked;
   std::vector<int32_t> lens;
   std::optional<int32_t> first_position;
+  std::optional<int32_t> value_size;
+  std::optional<CodedHeads> k_coded;
+  std::optional<CodedHeads> v_coded;
 };
 
 struct ReadHeader {
   store::CacheNames caches;
   std::optional<int32_t> first;
   std::optional<int32_t> count;
+  bool codes = false;
 };
 
-// The inputs are k and v, or the state.
+// A truncation's lengths are its starts.
+struct CutHeader {
+  store::CacheNames caches;
+  std::vector<int32_t> layers;
+  std::vector<int32_t> starts;
+  bool selects = false;
+  std::vector<int32_t> positions;
+  std::vector<int32_t> counts;
+};
+
+// The inputs are k and v, a latent k, or the state.
 absl::StatusOr<engine::Operation> MakeWrite(const WriteHeader& header, const Limits& limits,
                                             store::CacheStore& store);
-// The outputs are k and v, or the state.
+// Likewise the outputs.
 absl::StatusOr<engine::Operation> MakeRead(const ReadHeader& header, store::CacheStore& store);
-absl::StatusOr<engine::Operation> MakeTruncate(const store::CacheNames& caches,
-                                               std::vector<int32_t> lengths,
-                                               store::CacheStore& store);
+absl::StatusOr<engine::Operation> MakeCut(CutHeader header, store::CacheStore& store);
 
 }  // namespace attnd::ops
 

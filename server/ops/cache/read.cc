@@ -16,8 +16,7 @@ struct ValidRead {
   std::vector<PayloadPart> outputs;
   // Unused for a state.
   KeyRange positions;
-  TokenTensor k;
-  TokenTensor v;
+  LayerTensors tensors;
 };
 
 absl::Status PlanReads(std::span<const ValidRead* const> jobs, const Device& device,
@@ -26,15 +25,12 @@ absl::Status PlanReads(std::span<const ValidRead* const> jobs, const Device& dev
   for (int32_t job = 0; job < std::ssize(jobs); ++job) {
     const ValidRead& read = *jobs[job];
     const store::CacheUse& use = read.caches->uses().front();
-    const auto download = [&](const TokenTensor& tensor) {
-      return builder.Download(tensor.Rows({.count = tensor.tokens}, job, tensor.device_pitch()));
-    };
     if (const auto* state = std::get_if<store::StateLayer>(&use.before)) {
       const int64_t bytes = state->format.bytes();
       copies.Contiguous(copies.Address(state->page),
                         builder.Download(StridedCopy::Contiguous(job, 0, bytes)), bytes);
     } else {
-      copies.Gather(use.old_keys(), read.positions, {download(read.k), download(read.v)});
+      copies.Download(use.old_keys(), read.positions, job, read.tensors);
     }
     builder.Align(kRowAlignment);
   }
@@ -74,17 +70,12 @@ absl::StatusOr<engine::Operation> MakeRead(const ReadHeader& header, store::Cach
     problem.outputs = {{"state", spec, state->bytes()}};
   } else {
     const store::KeyLayer& layer = problem.caches->uses().front().old_keys();
-    const store::KeyFormat& shape = layer.format;
     ABSL_ASSIGN_OR_RETURN(problem.positions, CheckPositions(header, layer));
     problem.caches->LimitReading(problem.positions);
-    problem.k = problem.v = {.dtype = shape.dtype,
-                             .tokens = problem.positions.size(),
-                             .heads = shape.heads,
-                             .size = shape.key_size};
-    problem.v.size = shape.value_size;
-    problem.v.start = problem.k.end();
-    problem.outputs = {{"k", problem.k.spec(), problem.k.bytes()},
-                       {"v", problem.v.spec(), problem.v.bytes()}};
+    problem.tensors = LayerTensors::Of(layer.format, problem.positions.size(), header.codes);
+    const auto& [k, v] = problem.tensors;
+    problem.outputs = {{"k", k.spec(), k.bytes()}};
+    if (!layer.format.latent) problem.outputs.push_back({"v", v.spec(), v.bytes()});
   }
   engine::Operation operation = {.batch_key = {"read"}};
   RequestWork<ValidRead>::AddTo(operation, std::move(problem), PlanReads);

@@ -1,4 +1,5 @@
 #include <iterator>
+#include <string_view>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -16,13 +17,13 @@ struct ValidWrite {
   std::vector<PayloadPart> inputs;
   std::vector<PayloadPart> outputs;
   // Unused for a state.
-  TokenTensor k;
-  TokenTensor v;
+  LayerTensors tensors;
 
   // `tokens` are the sequence's rows of k and v. Its batch entry is also its place among states.
   void ForEachUseOn(
       const Device& device,
       absl::FunctionRef<void(const store::CacheUse&, const TokenRange& tokens)> visit) const {
+    const TokenTensor& k = tensors.k;
     TokenRange tokens;
     for (const store::CacheUse& use : caches->uses()) {
       tokens.count = InfoOf(use.after).length - InfoOf(use.before).length;
@@ -51,7 +52,7 @@ absl::Status PlanWrites(std::span<const ValidWrite* const> problems, const Devic
         copies.Contiguous(builder.Upload(StridedCopy::Contiguous(job, tokens.batch * bytes, bytes)),
                           copies.Address(state->page), bytes);
       } else {
-        copies.Append(use, {upload(problems[job]->k), upload(problems[job]->v)});
+        copies.Append(use, copies.Place(problems[job]->tensors, upload));
       }
     });
   }
@@ -61,14 +62,57 @@ absl::Status PlanWrites(std::span<const ValidWrite* const> problems, const Devic
   return absl::OkStatus();
 }
 
-absl::Status AddWrittenKeys(const WriteHeader& header, const TensorSpec& k_spec,
-                            const TensorSpec& v_spec, const Limits& limits, ValidWrite& problem) {
-  ABSL_ASSIGN_OR_RETURN(problem.k,
-                        AddHeads("k", k_spec, header.layout, kMaxHeadSize, limits, problem.inputs));
-  ABSL_ASSIGN_OR_RETURN(problem.v,
-                        AddHeads("v", v_spec, header.layout, kMaxHeadSize, limits, problem.inputs));
-  const TokenTensor& k = problem.k;
-  ABSL_RETURN_IF_ERROR(CheckValuesMatchKeys(k, problem.v));
+// Checks k or v, which may be codes, and returns the heads that it stands for.
+absl::StatusOr<CodedHeads> AddWritten(std::string_view name, const TensorSpec& spec,
+                                      const std::optional<CodedHeads>& coded, Layout layout,
+                                      const Limits& limits, ValidWrite& problem,
+                                      TokenTensor& tensor) {
+  if (!coded && spec.dtype == DType::kCodes) {
+    return Invalid(name, " has dtype codes, so ", name, "_coded must say what they stand for");
+  }
+  ABSL_RETURN_IF_ERROR(coded ? absl::OkStatus() : CheckFloat(name, spec));
+  ABSL_ASSIGN_OR_RETURN(
+      tensor, CheckHeads(name, spec, layout, coded ? CodedHeadBytes(kMaxHeadSize) : kMaxHeadSize,
+                         limits, TotalBytes(problem.inputs)));
+  problem.inputs.push_back({name, spec, tensor.bytes()});
+  if (!coded) return CodedHeads{tensor.dtype, tensor.size};
+  if (!IsFloat(coded->dtype) || coded->size < 1 || coded->size > kMaxHeadSize) {
+    return Invalid(name, "_coded has dtype ", DTypeName(coded->dtype), " and size ", coded->size,
+                   ", but needs a float dtype and a size of 1 to ", kMaxHeadSize);
+  }
+  if (spec.dtype == DType::kCodes && tensor.size == CodedHeadBytes(coded->size)) return *coded;
+  return Invalid(Shaped(name, tensor), " in ", DTypeName(spec.dtype), ", but the size in ", name,
+                 "_coded, ", coded->size, ", needs dtype codes and a last axis of ",
+                 CodedHeadBytes(coded->size));
+}
+
+// Returns their format, but for its coding.
+absl::StatusOr<store::KeyFormat> AddKeysAndValues(const WriteHeader& header, const Limits& limits,
+                                                  ValidWrite& problem) {
+  auto& [k, v] = problem.tensors;
+  ABSL_ASSIGN_OR_RETURN(const CodedHeads keys, AddWritten("k", *header.k, header.k_coded,
+                                                          header.layout, limits, problem, k));
+  if (header.value_size) {
+    ABSL_RETURN_IF_ERROR(CheckValueSize(*header.value_size, keys.size, header.v || header.v_coded));
+    return store::KeyFormat{keys.dtype, k.heads, keys.size, *header.value_size, /*latent=*/true};
+  }
+  ABSL_ASSIGN_OR_RETURN(const CodedHeads values, AddWritten("v", *header.v, header.v_coded,
+                                                            header.layout, limits, problem, v));
+  if (values.dtype != keys.dtype) {
+    return Invalid("v has dtype ", DTypeName(values.dtype), ", but must have k's, ",
+                   DTypeName(keys.dtype));
+  }
+  ABSL_RETURN_IF_ERROR(CheckValuesMatchKeys(k, v));
+  return store::KeyFormat{keys.dtype, k.heads, keys.size, values.size};
+}
+
+absl::Status RefuseCodes(std::string_view name, std::string_view option) {
+  return Invalid(name, " has dtype codes, but the cache was not opened with ", option, " of 8");
+}
+
+absl::Status AddWrittenKeys(const WriteHeader& header, const Limits& limits, ValidWrite& problem) {
+  ABSL_ASSIGN_OR_RETURN(const store::KeyFormat sent, AddKeysAndValues(header, limits, problem));
+  const TokenTensor& k = problem.tensors.k;
   const int64_t caches = std::ssize(problem.caches->uses());
   if (header.layout == Layout::kPacked) {
     ABSL_RETURN_IF_ERROR(problem.caches->CheckCount(std::max<int64_t>(1, std::ssize(header.lens))));
@@ -82,10 +126,11 @@ absl::Status AddWrittenKeys(const WriteHeader& header, const TensorSpec& k_spec,
   if (header.first_position.value_or(0) < 0) {
     return Invalid("first_position is ", *header.first_position, ", but cannot be negative");
   }
+  ABSL_ASSIGN_OR_RETURN(const store::KeyFormat format, problem.caches->StoredFormat(sent));
+  if (header.k_coded && !format.coded_keys) return RefuseCodes("k", "key_bits");
+  if (header.v_coded && !format.coded_values) return RefuseCodes("v", "value_bits");
   return problem.caches->Grow(
-      store::KeyFormat{
-          .dtype = k.dtype, .heads = k.heads, .key_size = k.size, .value_size = problem.v.size},
-      [&](int32_t i) { return header.lens.empty() ? k.tokens : header.lens[i]; },
+      format, [&](int32_t i) { return header.lens.empty() ? k.tokens : header.lens[i]; },
       header.first_position);
 }
 
@@ -125,12 +170,13 @@ absl::StatusOr<engine::Operation> MakeWrite(const WriteHeader& header, const Lim
   ABSL_ASSIGN_OR_RETURN(problem.caches,
                         store::Transaction::Begin(store, header.caches, store::Access::kChange));
   if (problem.caches->answered() != nullptr) return KeptReply(std::move(problem.caches));
-  if (header.k && header.v && !header.state) {
-    ABSL_RETURN_IF_ERROR(AddWrittenKeys(header, *header.k, *header.v, limits, problem));
-  } else if (!header.k && !header.v && header.state) {
+  if (header.k && (header.v || header.value_size) && !header.state) {
+    ABSL_RETURN_IF_ERROR(AddWrittenKeys(header, limits, problem));
+  } else if (!header.k && !header.v && !header.value_size && header.state) {
     ABSL_RETURN_IF_ERROR(AddState(header, *header.state, limits, problem));
   } else {
-    return Invalid("a write needs either both k and v, or state");
+    return Invalid(
+        "a write needs either both k and v, or state; or for a latent layer, k and value_size");
   }
   problem.caches->LimitReading({});
   engine::Operation operation = {.batch_key = {"write"}};

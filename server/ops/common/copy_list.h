@@ -8,6 +8,7 @@
 #include "absl/status/status_macros.h"
 #include "server/device/device.h"
 #include "server/engine/plan_builder.h"
+#include "server/ops/common/layer_tensors.h"
 #include "server/store/transaction.h"
 
 namespace attnd::ops {
@@ -17,7 +18,21 @@ namespace attnd::ops {
 class CopyList {
  public:
   // Keys and then values in a batch's memory, each as [tokens, heads, pitch].
-  using Rows = std::array<std::byte*, 2>;
+  struct Rows {
+    std::byte* k;
+    std::byte* v;
+    // As StoreProblem::Tokens has it.
+    std::array<bool, 2> as_codes{};
+  };
+
+  // `place(tensor)` puts those that have tokens in the batch's memory.
+  Rows Place(const LayerTensors& tensors, auto place) {
+    const auto one = [&](const TokenTensor& tensor) {
+      std::byte* start = builder_->Align(kRowAlignment);
+      return tensor.tokens == 0 ? start : place(tensor);
+    };
+    return {one(tensors.k), one(tensors.v), {!IsFloat(tensors.k.dtype), !IsFloat(tensors.v.dtype)}};
+  }
 
   explicit CopyList(engine::PlanBuilder& builder) : builder_(&builder) {}
 
@@ -44,8 +59,23 @@ class CopyList {
     if (use.owns_last_page || !old.last || old.length % kPageTokens == 0) return;
     problem_.appends.back().copy_from = builder_->dry_run() ? 0 : old.last.unit();
   }
-  void Gather(const store::KeyLayer& layer, KeyRange positions, Rows rows) {
+  // Reads `positions` into a job's reply.
+  void Download(const store::KeyLayer& layer, KeyRange positions, int32_t job,
+                const LayerTensors& tensors) {
+    const Rows rows = Place(tensors, [&](const TokenTensor& tensor) {
+      return builder_->Download(tensor.Rows({.count = tensor.tokens}, job, tensor.device_pitch()));
+    });
     problem_.reads.push_back(TokensOf(layer, positions, rows));
+  }
+  void Move(const store::LayerCut& cut) {
+    const auto place = [&](const store::KeyLayer& layer, int32_t position) {
+      return KeyPlace{builder_->dry_run() ? 0 : layer.PageOf(position).unit(),
+                      position % kPageTokens};
+    };
+    cut.ForEachMove([&](int32_t from, int32_t to, int32_t count) {
+      problem_.moves.push_back(
+          {cut.before->format.layout(), place(*cut.before, from), place(cut.after, to), count});
+    });
   }
   // Both sides have room for `bytes` rounded up to kRowAlignment.
   void Contiguous(std::byte* from, std::byte* to, int64_t bytes) {
@@ -68,8 +98,8 @@ class CopyList {
     for (int32_t i = 0; !builder_->dry_run() && i < positions.pages(); ++i) {
       pages.push_back(layer.PageOf(positions.begin + i * kPageTokens).unit());
     }
-    return {layer.format.layout(), positions, std::move(pages),
-            layer.format.dtype,    rows[0],   rows[1]};
+    return {layer.format.layout(), positions, std::move(pages), layer.format.dtype, rows.k, rows.v,
+            rows.as_codes};
   }
 
   engine::PlanBuilder* builder_;

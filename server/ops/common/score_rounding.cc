@@ -16,12 +16,20 @@ constexpr double kRoundings = 4;
 // A score this far below the row's largest weighs under 1e-13.
 constexpr double kWeightless = 30;
 
+// Over twice the root mean square of an element's relative error. That of float32 is counted apart.
+double KeyRoundoff(DType dtype) {
+  if (dtype == DType::kFloat32) return 0;
+  return dtype == DType::kFloat16 ? 0x1p-11 : 0x1p-8;
+}
+
 }  // namespace
 
 // The errors of a sum's additions are independent, so they grow with the root of their number.
 ScoreRounding::ScoreRounding(int32_t count, absl::FunctionRef<Score(int32_t)> score_at,
-                             const Score& sink, int32_t terms)
-    : product_roundings_(kRoundings + std::sqrt(terms - 1)) {
+                             const Score& sink, int32_t terms, DType key_dtype)
+    : product_roundings_(kRoundings + std::sqrt(terms - 1)),
+      key_roundoff_(KeyRoundoff(key_dtype)),
+      key_tolerance_(Tolerance(key_dtype)) {
   Interval top = {kHidden, kHidden};
   double top_in_doubt = kHidden;
   for (int32_t i = 0; i < count; ++i) {
@@ -53,7 +61,8 @@ Interval ScoreRounding::Rounded(const Score& score) const {
   const double error =
       kUnitRoundoff * (product_roundings_ * score.product_size + kRoundings * score.bias_size);
   // An error in a score is a relative one in its weight. What the tolerance covers is left to it.
-  const double excess = std::max(0.0, error - Tolerance(DType::kFloat32));
+  const double excess = std::max(0.0, error - Tolerance(DType::kFloat32)) +
+                        std::max(0.0, key_roundoff_ * score.terms_size - key_tolerance_);
   return {score.value - excess, score.value + excess};
 }
 

@@ -14,8 +14,9 @@ namespace attnd::ops {
 class ScoreRounding {
  public:
   // The row has `count` scores and the sink. The product in each is a sum of `terms` terms.
+  // A kernel may first round the keys to `key_dtype`, as it does those that it decodes.
   ScoreRounding(int32_t count, absl::FunctionRef<reference::Score(int32_t)> score_at,
-                const reference::Score& sink, int32_t terms);
+                const reference::Score& sink, int32_t terms, DType key_dtype = DType::kFloat32);
 
   // False if every score that has weight is small enough for the tolerance to cover its rounding.
   bool matters() const { return matters_; }
@@ -28,6 +29,8 @@ class ScoreRounding {
   Interval Rounded(const reference::Score& score) const;
 
   double product_roundings_;
+  double key_roundoff_;
+  double key_tolerance_;
   bool matters_ = false;
   Interval lse_;
 };

@@ -53,8 +53,9 @@ std::array<int64_t, 4> FourAxes(std::span<const int64_t> shape) {
 }
 
 absl::Status CheckFloat(std::string_view name, const TensorSpec& spec) {
-  if (spec.dtype != DType::kBool) return absl::OkStatus();
-  return Invalid(name, " has dtype bool, but must be float32, float16 or bfloat16");
+  if (IsFloat(spec.dtype)) return absl::OkStatus();
+  return Invalid(name, " has dtype ", DTypeName(spec.dtype),
+                 ", but must be float32, float16 or bfloat16");
 }
 
 absl::StatusOr<int64_t> CheckedBytes(std::string_view name, const TensorSpec& spec,

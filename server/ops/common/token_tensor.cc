@@ -69,10 +69,8 @@ std::string Shaped(std::string_view name, const TokenTensor& tensor) {
   return absl::StrCat(name, " has shape ", ShapeText(tensor.spec().shape));
 }
 
-absl::StatusOr<TokenTensor> AddHeads(std::string_view name, const TensorSpec& spec, Layout layout,
-                                     int32_t max_size, const Limits& limits,
-                                     std::vector<PayloadPart>& inputs) {
-  ABSL_RETURN_IF_ERROR(CheckFloat(name, spec));
+absl::StatusOr<TokenTensor> CheckHeads(std::string_view name, const TensorSpec& spec, Layout layout,
+                                       int32_t max_size, const Limits& limits, int64_t start) {
   ABSL_RETURN_IF_ERROR(CheckRank(name, spec, layout));
   ABSL_RETURN_IF_ERROR(CheckedBytes(name, spec, limits).status());
   const auto from_right = [&](size_t axis) {
@@ -84,7 +82,7 @@ absl::StatusOr<TokenTensor> AddHeads(std::string_view name, const TensorSpec& sp
                            .tokens = from_right(layout == Layout::kBhld ? 2 : 3),
                            .heads = from_right(layout == Layout::kBhld ? 3 : 2),
                            .size = from_right(1),
-                           .start = TotalBytes(inputs)};
+                           .start = start};
   if (tensor.heads < 1 || tensor.heads > kMaxHeads) {
     return Invalid(Shaped(name, tensor), " with ", tensor.heads, " heads, but the limit is 1 to ",
                    kMaxHeads);
@@ -97,6 +95,15 @@ absl::StatusOr<TokenTensor> AddHeads(std::string_view name, const TensorSpec& sp
     return Invalid(Shaped(name, tensor), " with head size ", tensor.size,
                    ", but the limit is 1 to ", max_size);
   }
+  return tensor;
+}
+
+absl::StatusOr<TokenTensor> AddHeads(std::string_view name, const TensorSpec& spec, Layout layout,
+                                     int32_t max_size, const Limits& limits,
+                                     std::vector<PayloadPart>& inputs) {
+  ABSL_RETURN_IF_ERROR(CheckFloat(name, spec));
+  ABSL_ASSIGN_OR_RETURN(const TokenTensor tensor,
+                        CheckHeads(name, spec, layout, max_size, limits, TotalBytes(inputs)));
   if (!inputs.empty() && tensor.dtype != inputs.front().spec->dtype) {
     return Invalid(name, " has dtype ", DTypeName(tensor.dtype), ", but must have ",
                    inputs.front().name, "'s, ", DTypeName(inputs.front().spec->dtype));
@@ -109,6 +116,14 @@ absl::Status CheckValuesMatchKeys(const TokenTensor& k, const TokenTensor& v) {
   if (v.batches == k.batches && v.tokens == k.tokens && v.heads == k.heads) return absl::OkStatus();
   return Invalid(Shaped("v", v), " and ", Shaped("k", k),
                  ", but they may differ only in the last axis");
+}
+
+absl::Status CheckValueSize(int32_t value_size, int32_t key_size, bool has_v) {
+  if (has_v)
+    return Invalid(
+        "v and value_size are both set, but value_size says that the values are part of k");
+  if (value_size >= 1 && value_size <= key_size) return absl::OkStatus();
+  return Invalid("value_size is ", value_size, ", but must be 1 to the keys' size, ", key_size);
 }
 
 absl::Status CheckLengths(std::string_view name, std::span<const int32_t> lengths,

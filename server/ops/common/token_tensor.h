@@ -62,12 +62,19 @@ struct TokenTensor {
 // Such as "q has shape [14, 8, 64]".
 std::string Shaped(std::string_view name, const TokenTensor& tensor);
 
+// Checks a tensor of any dtype, which begins at `start`.
+absl::StatusOr<TokenTensor> CheckHeads(std::string_view name, const TensorSpec& spec, Layout layout,
+                                       int32_t max_size, const Limits& limits, int64_t start);
+
 // Checks q, k or v and appends it to `inputs`, whose first sets the dtype.
 absl::StatusOr<TokenTensor> AddHeads(std::string_view name, const TensorSpec& spec, Layout layout,
                                      int32_t max_size, const Limits& limits,
                                      std::vector<PayloadPart>& inputs);
 
 absl::Status CheckValuesMatchKeys(const TokenTensor& k, const TokenTensor& v);
+
+// For values that are the first elements of keys of `key_size`.
+absl::Status CheckValueSize(int32_t value_size, int32_t key_size, bool has_v);
 
 // `lengths`, if any, are one for each sequence and fit in `tensor`.
 absl::Status CheckLengths(std::string_view name, std::span<const int32_t> lengths,

@@ -40,6 +40,8 @@ absl::StatusOr<DecodedCall> Decode(const v1::ReadCacheRequest& request, ops::Bac
                                    uint64_t token);
 absl::StatusOr<DecodedCall> Decode(const v1::TruncateCacheRequest& request, ops::Backend& backend,
                                    uint64_t token);
+absl::StatusOr<DecodedCall> Decode(const v1::SelectCacheRequest& request, ops::Backend& backend,
+                                   uint64_t token);
 
 // All but `address` and `draining`.
 void EncodeInfo(const store::CacheInfo& info, v1::CacheInfo& reply);

@@ -134,6 +134,9 @@ absl::StatusOr<DecodedCall> Decode(const v1::Call& call, ops::Backend& backend, 
     case v1::Call::kTruncateCache:
       result.mutable_truncate_cache();
       return Decode(call.truncate_cache(), backend, token);
+    case v1::Call::kSelectCache:
+      result.mutable_select_cache();
+      return Decode(call.select_cache(), backend, token);
     case v1::Call::OPERATION_NOT_SET:
       break;
   }

@@ -33,10 +33,13 @@ enum class ReplyData : uint8_t { kInline, kOmitted };
 inline v1::DType EncodeDType(DType dtype) {
   if (dtype == DType::kFloat32) return v1::DTYPE_FLOAT32;
   if (dtype == DType::kFloat16) return v1::DTYPE_FLOAT16;
+  if (dtype == DType::kCodes) return v1::DTYPE_CODES;
   return dtype == DType::kBFloat16 ? v1::DTYPE_BFLOAT16 : v1::DTYPE_BOOL;
 }
 
 inline absl::StatusOr<DType> DecodeDType(std::string_view name, int dtype) {
+  if (dtype == v1::DTYPE_CODES)
+    return Invalid(name, " has dtype codes, which only WriteCache's k and v can have");
   for (const DType known : {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kBool}) {
     if (EncodeDType(known) == dtype) return known;
   }
@@ -55,15 +58,19 @@ inline absl::StatusOr<ops::Layout> DecodeLayout(int layout) {
 // For what a message's getter returned.
 inline bool IsSet(const v1::Tensor& field) { return &field != &v1::Tensor::default_instance(); }
 
-inline absl::StatusOr<TensorSpec> DecodeSpec(std::string_view name, const v1::Tensor& tensor) {
+inline absl::StatusOr<TensorSpec> DecodeSpec(std::string_view name, const v1::Tensor& tensor,
+                                             bool may_be_codes = false) {
   // Errors quote shapes, and a status has room for only a few KiB.
   constexpr int kMaxQuotedAxes = 16;
   if (!IsSet(tensor)) return Invalid(name, " is missing");
   if (tensor.shape_size() > kMaxQuotedAxes) {
     return Invalid(name, " has rank ", tensor.shape_size(), ", but may have 4 at most");
   }
-  ABSL_ASSIGN_OR_RETURN(const DType dtype, DecodeDType(name, tensor.dtype()));
-  return TensorSpec{dtype, {tensor.shape().begin(), tensor.shape().end()}};
+  TensorSpec spec = {DType::kCodes, {tensor.shape().begin(), tensor.shape().end()}};
+  if (!may_be_codes || tensor.dtype() != v1::DTYPE_CODES) {
+    ABSL_ASSIGN_OR_RETURN(spec.dtype, DecodeDType(name, tensor.dtype()));
+  }
+  return spec;
 }
 
 template <typename T>
@@ -73,15 +80,17 @@ std::vector<T> ToVector(const google::protobuf::RepeatedField<T>& field) {
 
 // Inputs are added in the order of their field numbers, which is that of the payload.
 inline absl::Status AddInput(std::string_view name, const v1::Tensor& tensor, TensorSpec& spec,
-                             DecodedCall& call) {
-  ABSL_ASSIGN_OR_RETURN(spec, DecodeSpec(name, tensor));
+                             DecodedCall& call, bool may_be_codes = false) {
+  ABSL_ASSIGN_OR_RETURN(spec, DecodeSpec(name, tensor, may_be_codes));
   call.data.push_back(&tensor.data());
   return absl::OkStatus();
 }
 
 inline absl::Status AddInput(std::string_view name, const v1::Tensor& tensor,
-                             std::optional<TensorSpec>& spec, DecodedCall& call) {
-  return IsSet(tensor) ? AddInput(name, tensor, spec.emplace(), call) : absl::OkStatus();
+                             std::optional<TensorSpec>& spec, DecodedCall& call,
+                             bool may_be_codes = false) {
+  return IsSet(tensor) ? AddInput(name, tensor, spec.emplace(), call, may_be_codes)
+                       : absl::OkStatus();
 }
 
 // Describes output `index` of a job.

@@ -96,9 +96,10 @@ void ContextCalls::AddTo(GuardedService& service) {
   Add<v1::OpenPrefixRequest, v1::OpenedContext>(
       service, "OpenPrefix", readers_,
       [this](UnaryCall& call, const User& user, const auto& request, auto& reply) {
-        const contexts::PrefixRequest decoded = {request.model(), request.tokens(),
+        const contexts::PrefixRequest decoded = {request.model(),        request.tokens(),
                                                  request.leave_tokens(), request.keep_layers(),
-                                                 request.keep_tokens()};
+                                                 request.keep_tokens(),  request.key_bits(),
+                                                 request.value_bits()};
         return EncodeOpened(call, contexts_->OpenPrefix(user, decoded), advertised_, reply);
       });
   Add<v1::ListContextsRequest, v1::ListContextsReply>(

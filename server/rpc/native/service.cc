@@ -36,7 +36,9 @@ void AddCacheLife(GuardedService& service, store::CacheStore& store,
   service.AddUnary<v1::OpenCacheRequest, v1::CacheInfo>(
       "OpenCache", [&store, answer](UnaryCall& call, const auto& request, auto& reply) {
         if (!call.engine().ready()) return call.Answer(Stopping());
-        answer(call, store.Open(request.keep_layers(), request.keep_tokens(), call.caller()),
+        answer(call,
+               store.Open(request.keep_layers(), request.keep_tokens(), call.caller(),
+                          request.key_bits(), request.value_bits()),
                reply);
       });
   service.AddUnary<v1::CacheRequest, v1::CacheInfo>(
@@ -106,6 +108,7 @@ std::unique_ptr<GuardedService> MakeAttndService(Guard& guard, const std::string
   AddOperation<v1::WriteCacheRequest, v1::WriteCacheReply>(*service, "WriteCache");
   AddOperation<v1::ReadCacheRequest, v1::ReadCacheReply>(*service, "ReadCache");
   AddOperation<v1::TruncateCacheRequest, v1::TruncateCacheReply>(*service, "TruncateCache");
+  AddOperation<v1::SelectCacheRequest, v1::SelectCacheReply>(*service, "SelectCache");
   AddChunkedCalls(*service);
   service->AddStream("Steps", NewStepStream);
   AddCacheLife(*service, guard.backend().caches, advertised);

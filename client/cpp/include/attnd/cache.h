@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "absl/types/span.h"
 #include "attnd/call.h"
 #include "attnd/v1/attnd.pb.h"
 #include "attnd/v1/cache_export.pb.h"
@@ -52,6 +53,11 @@ class Cache {
   // Keeps the first `length` tokens of `layer`, or of every layer. Refuses to cut a state.
   absl::Status Truncate(int32_t length, std::optional<int32_t> layer = std::nullopt,
                         const CallOptions& options = {});
+
+  // Of the tokens from `start` on, keeps those at `positions`, which count from the first token and
+  // rise. Likewise in one layer or in all.
+  absl::Status Select(int32_t start, absl::Span<const int32_t> positions,
+                      std::optional<int32_t> layer = std::nullopt, const CallOptions& options = {});
 
   // A cache with the same contents and a life of its own. The two share pages until they differ.
   absl::StatusOr<Cache> Fork(const CallOptions& options = {}) const;
