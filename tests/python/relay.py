@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import threading
 
 import grpc
@@ -52,6 +53,9 @@ class Relay:
     def _answer(self, path, messages, context):
         method = path.rpartition("/")[2]
         self.methods.append(method)
+        if method == "Split":
+            yield from self._split(path, messages, context)
+            return
         if method != "Steps":
             yield from self._carry(path, method, list(messages), context)
             return
@@ -63,15 +67,32 @@ class Relay:
                 return
             yield from replies
 
+    def _split(self, path, messages, context):
+        """A fault meets one stream, and begins after its go-ahead."""
+        first = next(messages)
+        call = self._channel.stream_stream(path)(itertools.chain([first], messages))
+        context.add_callback(call.cancel)
+        if attnd_pb2.ChunkedRequest.FromString(first).HasField("header"):
+            yield from _relayed(itertools.islice(call, 1), context)
+        yield from self._meet_fault("Split", lambda: call, context)
+
     def _carry(self, path, method, messages, context):
+        start = self._channel.stream_stream(path)
+        return self._meet_fault(method, lambda: start(iter(messages)), context)
+
+    def _meet_fault(self, method, replies, context):
         def forward():
-            try:
-                return list(self._channel.stream_stream(path)(iter(messages)))
-            except grpc.RpcError as failure:
-                context.abort(failure.code(), failure.details())
+            return _relayed(replies(), context)
 
         fault = self._faults[method].popleft() if self._faults[method] else None
         return forward() if fault is None else fault(forward, context)
+
+
+def _relayed(replies, context):
+    try:
+        return list(replies)
+    except grpc.RpcError as failure:
+        context.abort(failure.code(), failure.details())
 
 
 def lose_request(forward, context):

@@ -13,7 +13,7 @@ import attnd
 from attnd.v1 import attention_pb2, attnd_pb2, tensor_pb2
 
 SMALL = qkv(4, 2, 8)
-CHUNKED = [np.zeros((4096, 8, 64), np.float32)] * 3
+CHUNKED = [np.zeros((1024, 8, 64), np.float32)] * 3
 
 
 def reply(shape, data, **fields):

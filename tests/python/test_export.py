@@ -53,7 +53,7 @@ def test_an_empty_cache_moves(client, cache):
         assert copy.info() == cache.info()
 
 
-def test_version_1_opens_and_is_what_export_writes(client):
+def test_version_1_opens_and_gives_the_same_arrays_back(client):
     with np.load(VERSION_1) as file, client.cache(file) as cache:
         layers = cache.info().layers
         assert cache.info().keep == {2: 2}
@@ -66,7 +66,8 @@ def test_version_1_opens_and_is_what_export_writes(client):
         assert cache.attention(np.zeros((1, 1, 2), np.float16)).item() == 1
         q = np.zeros((1, 1, 2), ml_dtypes.bfloat16)
         assert cache.attention(q, layer=2, window=(1, 0)).item() == 3.5
-        assert_same_export(cache.export(), file)
+        added = {"version": np.int64(2), "key_bits": np.int64(0), "value_bits": np.int64(0)}
+        assert_same_export(cache.export(), dict(file) | added)
         # The state is the column (3, 4), which a zero key leaves as it is.
         q, k, v = (np.array([[x]], np.float32) for x in ([1, 10], [0, 0], [0]))
         assert cache.gated_delta(q, k, v, None, None, layer=1, scale=1).item() == 43
@@ -131,7 +132,7 @@ def test_an_import_that_runs_out_of_time_leaves_no_cache(relay):
 
 
 MALFORMED = [
-    ({"version": np.array(2)}, "version 2.*reads version 1; upgrade"),
+    ({"version": np.array(3)}, "version 3.*reads versions 1 to 2; upgrade"),
     ({"version": None}, 'no "version"'),
     ({"version": np.array(1.0)}, "version.* is float64"),
     ({"layers": np.array([0, 2, 2])}, "repeats"),
@@ -179,7 +180,7 @@ def test_the_cpp_clients_export_opens_and_can_be_made(client):
         (lambda message: message[:-9], "no whole CacheExport"),
         (lambda message: VERSION_1.read_bytes(), "no whole CacheExport"),
         (lambda message: b"", "version 0"),
-        (lambda message: message + b"\x08\x02", "version 2.*upgrade"),
+        (lambda message: message + b"\x08\x03", "version 3.*upgrade"),
         (lambda message: message + b"\x22\x00", "no whole CacheExport"),
     ],
 )

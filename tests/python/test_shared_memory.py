@@ -69,8 +69,8 @@ def used(server):
     return wire.metrics(server)["shared_memory_used_bytes"]
 
 
-def shared_calls(server):
-    return wire.metrics(server)['requests_total{method="Shared",status="OK"}']
+def shared_calls(server, method="Mailbox"):
+    return wire.metrics(server)[f'requests_total{{method="{method}",status="OK"}}']
 
 
 class RawRegion(contextlib.ExitStack):
@@ -157,16 +157,9 @@ def test_threads_and_tasks_each_get_their_own_result(shared):
     assert_all_same(asyncio.run(all_at_once()), expected)
 
 
-def test_small_calls_and_caches_go_by_grpc(shared):
-    with attnd.Client(shared.address, shared_memory=shared.path) as client, client.cache() as cache:
-        client.softmax(normal(5))
-        cache.attention(*qkv(300, 4, 64))
-        assert used(shared) == 0
-
-
 def test_idle_clients_lock_nobody_out_and_give_their_regions_back(shared, monkeypatch):
     # Each region takes 18 of the 64 MiB.
-    x = np.zeros((9 << 10, 256), np.float32)[1:]
+    x = np.zeros((9 << 10, 256), np.float32)[8:]
     with contextlib.ExitStack() as stack:
         *idle, fourth = [
             stack.enter_context(attnd.Client(shared.address, shared_memory=shared.path))
@@ -204,18 +197,20 @@ def test_a_client_outlives_its_servers_crash_and_socket(folder):
     assert not Path(first.path).exists()
 
 
-def test_it_is_off_without_the_flag(server, shared, folder):
+def test_it_is_off_without_the_flag(server, folder):
     x = normal(200, 200)
     with (
         attnd.Client(server.address, shared_memory=folder / "absent") as client,
         pytest.raises(attnd.Unavailable, match=r"absent: No such file.*--shared-memory-socket"),
     ):
         client.softmax(x)
-    with (
-        attnd.Client(server.address, shared_memory=shared.path) as client,
-        pytest.raises(attnd.Unavailable, match="another server"),
-    ):
-        client.softmax(x)
+
+
+def test_calls_do_not_go_to_the_socket_of_another_server(relay, shared):
+    with attnd.Client(relay.address, shared_memory=shared.path) as client:
+        for _ in range(2):
+            client.softmax(normal(5))
+    assert relay.methods == ["Shared", "Softmax", "Softmax"]
 
 
 def test_a_server_takes_neither_a_live_socket_nor_a_file(shared, folder):
@@ -304,13 +299,13 @@ def test_a_region_needs_a_token_and_belongs_to_it(folder):
             assert statuses == ["OK", "NOT_FOUND", "UNAUTHENTICATED"]
         with attnd.Client(server.address, token=ours, shared_memory=server.path) as client:
             client.softmax(normal(200, 200))
-        assert shared_calls(server) == 2
+        assert shared_calls(server) == 1
 
 
 def test_the_load_generator_verifies_what_comes_through_it(shared, tmp_path):
-    before = shared_calls(shared)
+    before = shared_calls(shared) + shared_calls(shared, "Shared")
     load = "--preset", "mix", "--length", "16", "--concurrency", "2", "--verify"
     done = run_load(shared.address, *load, "--shared-memory", shared.path, "--json", tmp_path / "r")
     assert done.returncode == 0, done.stdout
     assert not json.loads((tmp_path / "r").read_text())["runs"][0]["total"]["failures"]
-    assert shared_calls(shared) > before
+    assert shared_calls(shared) + shared_calls(shared, "Shared") > before

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from attnd import aio
-from attnd._caches._export import serialize_export
+from attnd._caches._export_format import serialize_export
 from attnd._client import Cache, Client, ShardedCache
 from attnd._errors import (
     Aborted,

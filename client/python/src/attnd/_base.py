@@ -1,16 +1,16 @@
 """The calls that both clients offer."""
 
-import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
 from attnd._caches import _cache, _cache_calls, _closing, _export
-from attnd._caches._steps import Handle
+from attnd._caches._handle import Handle
 from attnd._operations import _attention, _gated_delta, _softmax
 from attnd._operations._reports import ServerInfo
 from attnd._tensors import _values
-from attnd._transport import _regions, _rpc, _settings, _wire
+from attnd._transport import _settings, _wire
+from attnd._transport._connections import Connections
 from attnd._transport._credentials import FilePath, Tls
 from attnd._transport._waiting import Calls, Waiter
 
@@ -42,14 +42,14 @@ class ClientCalls(Calls):
                 Default: $ATTND_CLIENT_ATTEMPTS, or else 12, which span about 2 s.
             timeout: Seconds for each call that has no timeout of its own, retries included.
                 Default: $ATTND_CLIENT_TIMEOUT, or else no limit.
-            shared_memory: The --shared-memory-socket of the server at `address`, on this host. The
-                tensors of large calls without caches then go through shared memory.
+            shared_memory: The --shared-memory-socket of the server at `address`, on this host, or
+                "" for none. Calls then go through shared memory. Default: that of attnd.serve()
+                if the address is its server's, or else $ATTND_CLIENT_SHARED_MEMORY.
         """
         settings = _settings.Settings(locals())
         self.address = settings.address
         self._timeout = settings.timeout
-        self._connections = _rpc.Connections(settings)
-        self._regions = _regions.Regions(self._connections.own)
+        self._connections = Connections(settings)
 
     def attention(
         self,
@@ -71,6 +71,7 @@ class ClientCalls(Calls):
         alibi_slopes: Any = None,
         max_bias: float | None = None,
         sinks: Any = None,
+        value_size: int | None = None,
         return_lse: bool = False,
         verify: bool = False,
         return_report: bool = False,
@@ -100,6 +101,8 @@ class ClientCalls(Calls):
             alibi_slopes: For each head, the penalty per position between query and key.
             max_bias: ggml's ALiBi, which scales a float mask by head.
             sinks: For each head, the score of one more key, whose value is 0.
+            value_size: In place of v, for latent attention: each value is the first so many
+                elements of its key. A cache then stores each token once.
             return_lse: Also returns each row's log-sum-exp, in float32.
             verify: Has the server check the result against float64. The outcome is in the report;
                 without `return_report`, a failure raises VerificationFailed.
@@ -199,17 +202,14 @@ class ClientCalls(Calls):
         return self._run(partial(self._compute, _gated_delta.prepare, locals()), timeout)
 
     async def _send(self, waiter: Waiter, prepared: _wire.Prepared) -> Any:
-        request, transport = prepared.request, self._connections.own
-        if transport.settings.shared_memory and request.size >= _regions.MIN_BYTES:
-            with contextlib.suppress(_regions.NoRegion):
-                return prepared.finish(await self._regions.send(waiter, request))
-        return prepared.finish(await waiter.call(transport, _rpc.exchange(request)))
+        return prepared.finish(await self._connections.call(waiter, prepared.request))
 
     async def _close(self, waiter: Waiter) -> None:
-        self._regions.close()
         await _closing.close_client(waiter, self._connections)
 
-    async def _compute(self, prepare: _cache.Prepare, given: dict[str, Any], waiter: Waiter) -> Any:
+    async def _compute(
+        self, prepare: Callable[..., _wire.Prepared], given: dict[str, Any], waiter: Waiter
+    ) -> Any:
         caches, layer = given["caches"], _values.layer(given["layer"])
         if caches is None and layer:
             raise _values.refusal("layer", layer, "left out, as the call has no caches")
@@ -220,7 +220,7 @@ class ClientCalls(Calls):
     async def _info(self, waiter: Waiter) -> ServerInfo:
         return await _cache_calls.server_info(waiter, self._connections.own)
 
-    async def _open(self, exported: Any, keep: Any, waiter: Waiter) -> Handle:
+    async def _open(self, exported: Any, options: dict[str, Any], waiter: Waiter) -> Handle:
         if exported is None:
-            return await _cache_calls.open_cache(waiter, self._connections, keep)
-        return await _export.load(waiter, self._connections, exported, keep)
+            return await _cache_calls.open_cache(waiter, self._connections, options)
+        return await _export.load(waiter, self._connections, exported, options)

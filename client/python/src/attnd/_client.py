@@ -83,6 +83,8 @@ class Client(_signatures.Client, BlockingCalls, ClientCalls):
         exported: Mapping[str, Any] | bytes | None = None,
         *,
         keep: Mapping[int, int] | None = None,
+        key_bits: int | None = None,
+        value_bits: int | None = None,
         timeout: float | None = None,
     ) -> Cache:
         """Opens a cache on the server. Close it, or use it in a `with`.
@@ -92,9 +94,11 @@ class Client(_signatures.Client, BlockingCalls, ClientCalls):
                 was saved to, or the bytes of the C++ client's CacheExport.
             keep: For some layers, how many of the last keys and values stay after each change.
                 Default: that of `exported`, or else every layer keeps all.
+            key_bits, value_bits: 8 stores each layer's keys, or values, in 8 bits. Calls still take
+                and give floats. Default: those of `exported`, or else as they are sent.
             timeout: Seconds to wait for the server. Default: the client's.
         """
-        return Cache(self._run(partial(self._open, exported, keep), timeout))
+        return Cache(self._run(partial(self._open, exported, locals()), timeout))
 
     def open(self, name: str, *, timeout: float | None = None) -> Cache:
         """Opens a new cache that starts as the saved context, like a fork of it."""
@@ -108,6 +112,8 @@ class Client(_signatures.Client, BlockingCalls, ClientCalls):
         model: str,
         leave_tokens: int = 0,
         keep: Mapping[int, int] | None = None,
+        key_bits: int | None = None,
+        value_bits: int | None = None,
         timeout: float | None = None,
     ) -> tuple[Cache, int]:
         """Opens a cache that holds the longest prefix of `tokens` that a saved context can give.
@@ -117,7 +123,8 @@ class Client(_signatures.Client, BlockingCalls, ClientCalls):
             model: Only contexts that were saved with this `model` match.
             leave_tokens: So many of the last tokens are not matched. With 1, there is always one
                 left to compute.
-            keep: As for cache(), if nothing matches. Otherwise the cache has the context's.
+            keep, key_bits, value_bits: As for cache(), if nothing matches. Otherwise the cache has
+                the context's.
             timeout: Seconds to wait for the server. Default: the client's.
 
         Returns:

@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from typing import IO
 from attnd._client import Client
 from attnd._errors import DeadlineExceeded, InvalidArgument, Unavailable
 from attnd._tensors import _values
+from attnd._transport._settings import SOCKET_SUFFIX
 
 _READY = re.compile(r"^listening on (\S+)\n", re.MULTILINE)
 _POLL_SECONDS = 0.01
@@ -63,19 +65,23 @@ def serve(
         tempfile.TemporaryFile() as log,
         _private_folder() as folder,
         _running([program, "--listen", f"unix:{folder}/socket", *flags], folder, log) as server,
-        # Credentials in the environment are meant for some other server.
-        Client(_wait_for_address(server, log, seconds), tls=False, token="") as client,
     ):
-        yield client
+        address = _wait_for_address(server, log, seconds)
+        # Credentials and a socket in the environment are meant for some other server.
+        socket = path if os.path.exists(path := f"{folder}/socket{SOCKET_SUFFIX}") else ""
+        with Client(address, tls=False, token="", shared_memory=socket) as client:
+            yield client
 
 
 def _find(executable: str | os.PathLike[str]) -> str:
-    if found := shutil.which(executable):
+    # The attnd-server wheel puts it beside Python, which need not be on the PATH.
+    scripts = sysconfig.get_path("scripts")
+    if found := shutil.which(executable) or shutil.which(executable, path=scripts):
         return found
     where = "an executable file" if os.path.dirname(executable) else "on the PATH"
     raise Unavailable(
-        f"{os.fspath(executable)} is not {where}. The Python package has no server; add the folder "
-        'of one to the PATH, or pass executable="path/to/attnd"'
+        f"{os.fspath(executable)} is not {where}. Install the attnd-server wheel, add the folder "
+        'of a server to the PATH, or pass executable="path/to/attnd"'
     )
 
 
@@ -101,7 +107,7 @@ def _running(command: list[str], folder: str, log: IO[bytes]) -> Iterator[subpro
         contextlib.ExitStack() as reaper,
     ):
         try:
-            server = reaper.enter_context(_start(command, log, watchdog.pid))
+            server = reaper.enter_context(_start(command, folder, log, watchdog.pid))
             try:
                 yield server
             finally:
@@ -115,12 +121,14 @@ def _running(command: list[str], folder: str, log: IO[bytes]) -> Iterator[subpro
                 os.killpg(watchdog.pid, signal.SIGKILL)
 
 
-def _start(command: list[str], log: IO[bytes], group: int) -> subprocess.Popen[bytes]:
+def _start(command: list[str], folder: str, log: IO[bytes], group: int) -> subprocess.Popen[bytes]:
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith(_DEPLOYMENT)
     }
-    # Nobody is left to export a cache when it stops.
-    environment["ATTND_DRAIN_SECONDS"] = "0"
+    # Nobody is left to go on with a cache when it stops.
+    environment["ATTND_DRAIN_SECONDS"] = environment["ATTND_HAND_OVER_SECONDS"] = "0"
+    # Where any client of its address looks.
+    environment["ATTND_SHARED_MEMORY_SOCKET"] = f"{folder}/socket{SOCKET_SUFFIX}"
     # The caller's own model is likely to need the same GPU.
     environment.setdefault("ATTND_SHARE_GPU", "1")
     try:

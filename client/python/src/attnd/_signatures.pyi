@@ -40,6 +40,7 @@ class _Attention(_Batch, _Scores, Generic[C], total=False):
     window: Sequence[int | None] | None
     softcap: float | None
     alibi_slopes: Any
+    value_size: int | None
 
 class _GatedDelta(_Batch, total=False):
     lens: Any

@@ -102,12 +102,15 @@ class Client(_signatures.AioClient, AsyncCalls, ClientCalls):
         exported: Mapping[str, Any] | bytes | None = None,
         *,
         keep: Mapping[int, int] | None = None,
+        key_bits: int | None = None,
+        value_bits: int | None = None,
         timeout: float | None = None,
     ) -> _Opening:
         """Opens a cache as attnd.Client.cache does, to `await` or for `async with`."""
+        opening = partial(self._open, exported, locals())
 
         async def open_cache() -> Cache:
-            return Cache(await self._run(partial(self._open, exported, keep), timeout))
+            return Cache(await self._run(opening, timeout))
 
         return _Opening(open_cache())
 
@@ -127,6 +130,8 @@ class Client(_signatures.AioClient, AsyncCalls, ClientCalls):
         model: str,
         leave_tokens: int = 0,
         keep: Mapping[int, int] | None = None,
+        key_bits: int | None = None,
+        value_bits: int | None = None,
         timeout: float | None = None,
     ) -> tuple[Cache, int]:
         """As attnd.Client.open_prefix: a new cache, and how many of `tokens` it holds."""

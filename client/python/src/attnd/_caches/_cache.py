@@ -2,27 +2,21 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
-from attnd._caches import _cache_calls, _steps
-from attnd._caches._steps import Handle
+from attnd._caches import _cache_calls, _repeats, _steps
+from attnd._caches._handle import Handle
+from attnd._caches._repeats import Arguments, Prepare
 from attnd._errors import Error, InvalidArgument
 from attnd._operations import _attention, _gated_delta
 from attnd._tensors import _values
-from attnd._transport._rpc import Connections
+from attnd._transport._connections import Connections
 from attnd._transport._waiting import Calls, Waiter
-from attnd._transport._wire import Prepared
-
-# An id's prefix identifies one server process.
-_SERVER_ID_BYTES = 8
 
 # None, or a coroutine that gives it.
 Done = TypeVar("Done")
-# A call's arguments by name.
-Arguments: TypeAlias = dict[str, Any]
-Prepare: TypeAlias = Callable[[Arguments, int | None], Prepared]
 
 
 class SequenceCalls(Calls, Generic[Done]):
@@ -47,6 +41,7 @@ class SequenceCalls(Calls, Generic[Done]):
         alibi_slopes: Any = None,
         max_bias: float | None = None,
         sinks: Any = None,
+        value_size: int | None = None,
         return_lse: bool = False,
         verify: bool = False,
         return_report: bool = False,
@@ -62,14 +57,18 @@ class SequenceCalls(Calls, Generic[Done]):
     def append(
         self,
         k: Any,
-        v: Any,
+        v: Any = None,
         *,
         layer: int = 0,
         layout: Literal["bhld", "blhd"] | None = None,
         kv_lens: Any = None,
+        value_size: int | None = None,
         timeout: float | None = None,
     ) -> Done:
-        """Stores one sequence's keys and values, in any form, after those that the layer has."""
+        """Stores one sequence's keys and values, in any form, after those that the layer has.
+
+        With `value_size` in place of v, each value is the first so many elements of its key.
+        """
         done: Done = self._run(partial(self._append, locals()), timeout)
         return done
 
@@ -107,8 +106,8 @@ class CacheCalls(SequenceCalls[Done]):
 
     @property
     def draining(self) -> bool:
-        """Whether a reply has said that the server is stopping. If so, export the cache soon."""
-        return bool(self._handle.draining)
+        """Whether a reply has said that the server is stopping."""
+        return self._handle.home.draining
 
     def gated_delta(
         self,
@@ -136,6 +135,21 @@ class CacheCalls(SequenceCalls[Done]):
         arguments, connections = locals() | {"caches": [self]}, self._handle.connections
         return self._run(partial(step, connections, _gated_delta.prepare, arguments), timeout)
 
+    def select(self, start: int, positions: Any, *, timeout: float | None = None) -> Done:
+        """Of the tokens from `start` on, keeps those at `positions`, in every layer.
+
+        This accepts a branch of a speculative tree, with nothing sent again. The positions count
+        from the first token and rise. Their tokens move up to `start`, `start` + 1 and so on. As
+        with truncate(), a recurrent state that would be cut raises FailedPrecondition.
+        """
+        done: Done = self._run(partial(self._select, start, positions), timeout)
+        return done
+
+    async def _select(self, start: Any, positions: Any, waiter: Waiter) -> None:
+        start = _values.int32("start", start, minimum=0)
+        positions = _values.int32s("positions", positions, minimum=start)
+        await _cache_calls.select(waiter, [self._handle], [start], [positions])
+
     async def _attend(self, arguments: Arguments, waiter: Waiter) -> Any:
         arguments = arguments | {"caches": [self]}
         return await step(self._handle.connections, _attention.prepare, arguments, waiter)
@@ -145,7 +159,8 @@ class CacheCalls(SequenceCalls[Done]):
         await _cache_calls.append(waiter, [self._handle], layer, arguments)
 
     async def _truncate(self, n: Any, layer: Any, waiter: Waiter) -> None:
-        await _cache_calls.truncate(waiter, self._handle, *_cache_calls.truncation(n, layer))
+        length, layer = _cache_calls.truncation(n, layer)
+        await _cache_calls.truncate(waiter, [self._handle], [length], layer)
 
     async def _close(self, waiter: Waiter) -> None:
         await _cache_calls.close(waiter, self._handle)
@@ -164,10 +179,9 @@ async def step(
 ) -> Any:
     """An operation on one or more caches."""
     layer, handles = _values.layer(arguments["layer"]), _handles(arguments["caches"])
-    prepared = prepare(arguments, len(handles))
+    prepared = _repeats.prepare(prepare, arguments, len(handles))
     send = _steps.read if arguments["k"] is None else _steps.change
-    transport = connections.to(handles[0].address)
-    return prepared.finish(await send(waiter, transport, handles, layer, prepared.request))
+    return prepared.finish(await send(waiter, handles, layer, prepared.request, connections))
 
 
 def _handles(caches: Any) -> list[Handle]:
@@ -176,18 +190,10 @@ def _handles(caches: Any) -> list[Handle]:
         raise InvalidArgument(
             f"caches is a {type(caches).__name__}, but must be a list, with one for each sequence"
         )
-    found: list[Handle] = []
     for i, cache in enumerate(caches):
         if not isinstance(cache, CacheCalls):
             raise InvalidArgument(
                 f"caches[{i}] is a {type(cache).__name__}, but must be a cache that client.cache() "
                 "or cache.fork() opened"
             )
-        found.append(cache._handle)
-        if found[i].id[:_SERVER_ID_BYTES] != found[0].id[:_SERVER_ID_BYTES]:
-            raise InvalidArgument(
-                f"caches[{i}] was opened on {found[i].transport.address} and caches[0] on "
-                f"{found[0].transport.address}: different servers, or different runs of one. A "
-                "call goes to one server; move a cache with client.cache(cache.export())"
-            )
-    return found
+    return [cache._handle for cache in caches]

@@ -13,13 +13,14 @@ from functools import partial
 from typing import Any
 
 from attnd._errors import DeadlineExceeded, ResourceExhausted, Unavailable
-from attnd._transport._rpc import Connections, Exchange, Rpc, Transport
+from attnd._transport._connections import Connections
+from attnd._transport._rpc import Exchange, Home, Rpc, Transport
 from attnd._transport._waiting import Blocking, Waiter
 from attnd._transport._worker import WORKER, Job
 from attnd.v1 import cache_pb2
 
 # The caches that this process has opened and not yet freed, by id. A child owns none of them.
-OPEN: dict[bytes, Transport] = {}
+OPEN: dict[bytes, Home] = {}
 os.register_at_fork(after_in_child=OPEN.clear)
 
 # How long a client's close() or the program's exit waits for a server that does not answer.
@@ -42,8 +43,8 @@ def close_soon(cache: bytes, attempts: int = _ATTEMPTS) -> None:
         else:
             OPEN.pop(cache, None)
 
-    if transport := OPEN.get(cache):
-        _send(cache, transport, ended)
+    if home := OPEN.get(cache):
+        _send(cache, home.transport, ended)
 
 
 async def close_client(waiter: Waiter, connections: Connections) -> None:
@@ -69,7 +70,8 @@ async def _wait_for(task: Callable[[Callable[[Any], object]], None], waiter: Wai
 
 def _close_all(transports: Collection[Transport], done: Callable[[Any], object]) -> None:
     """Runs on the worker, which also runs `done`."""
-    left = {cache: owner for cache, owner in OPEN.copy().items() if owner in transports}
+    homes = OPEN.copy().items()
+    left = {cache: home.transport for cache, home in homes if home.transport in transports}
 
     def ended(cache: bytes, _: object) -> None:
         OPEN.pop(cache, None)
@@ -94,7 +96,7 @@ def _send(cache: bytes, transport: Transport, ended: Callable[[Any], object]) ->
 
 
 def _at_exit() -> None:
-    if transports := set(OPEN.copy().values()):
+    if transports := {home.transport for home in OPEN.copy().values()}:
         Blocking(None).run(partial(_wait_for, partial(_close_all, transports)))
 
 

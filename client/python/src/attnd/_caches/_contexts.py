@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import math
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,14 +13,15 @@ import grpc
 import numpy as np
 
 from attnd import _errors
-from attnd._caches import _cache_calls, _steps
-from attnd._caches._steps import Handle
+from attnd._caches import _cache_calls, _moves, _steps
+from attnd._caches._handle import Handle
 from attnd._operations import _reports
 from attnd._operations._reports import ContextInfo
 from attnd._tensors import _arrays, _values
 from attnd._tensors._arrays import Array
 from attnd._transport import _wire
-from attnd._transport._rpc import Connections, Exchange, Transport
+from attnd._transport._connections import Connections
+from attnd._transport._rpc import Exchange, Transport
 from attnd._transport._waiting import Waiter
 from attnd.v1 import context_pb2
 
@@ -30,6 +32,8 @@ Page = context_pb2.ListContextsReply
 _MIN_SAVE_SECONDS = 600
 # A save that was refused after this long has filled the disk, which each retry would do again.
 _LONG_SAVE_SECONDS = 1
+# How long to wait for the replica that holds a context, when any other could open it too.
+_HOLDER_SECONDS = 2
 # The server's limits. Far past them, gRPC would refuse the message with a status that is retried.
 _MAX_TEXT_BYTES = 256
 _MAX_METADATA_BYTES = 64 << 10
@@ -88,28 +92,49 @@ async def save(handle: Handle, given: Mapping[str, Any], waiter: Waiter) -> Cont
             return refusal
 
     with _explained(handle.transport):
-        outcome = await waiter.retry(handle.transport, attempt)
+        outcome = await _moves.retry(waiter, [handle], attempt)
     if isinstance(outcome, _errors.Error):
         raise outcome
     return _reports.context_info(outcome)
 
 
 async def open_named(connections: Connections, name: Any, waiter: Waiter) -> Opened:
-    message = context_pb2.OpenContextRequest(name=_text("name", name)).SerializeToString()
-    exchange = Exchange("OpenContext", message, partial(_opened, connections), opens=True)
-    return await _call(waiter, connections.own, exchange)
+    request = context_pb2.OpenContextRequest(name=_text("name", name))
+    return await _open(waiter, connections, "OpenContext", request, b"")
 
 
 async def open_prefix(connections: Connections, given: Mapping[str, Any], waiter: Waiter) -> Opened:
-    """`given` has tokens, model, leave_tokens and keep."""
+    """`given` has tokens, model, leave_tokens and keep, and may have the bits."""
     request = context_pb2.OpenPrefixRequest(
         model=_text("model", given["model"]),
         leave_tokens=_values.int32("leave_tokens", given["leave_tokens"], minimum=0),
-        **_cache_calls.keep_fields(given["keep"]),
+        **_cache_calls.option_fields(given),
     )
-    message = request.SerializeToString() + _packed(request.TOKENS_FIELD_NUMBER, given["tokens"])
-    exchange = Exchange("OpenPrefix", message, partial(_opened, connections), opens=True)
-    return await _call(waiter, connections.own, exchange)
+    packed = _packed(request.TOKENS_FIELD_NUMBER, given["tokens"])
+    return await _open(waiter, connections, "OpenPrefix", request, packed)
+
+
+async def _open(
+    waiter: Waiter, connections: Connections, method: str, request: Any, packed: bytes
+) -> Opened:
+    """At the replica that has the context's pages, if that has room for another reader."""
+
+    def exchange(routing: context_pb2.Routing) -> Exchange[Opened | str]:
+        request.routing = routing
+        message = request.SerializeToString() + packed
+        return Exchange(method, message, partial(_opened, connections, request), opens=True)
+
+    found = await _call(waiter, connections.own, exchange(context_pb2.ROUTING_PREFER_HOLDER))
+    if isinstance(found, str):
+        brief = waiter.with_timeout(min(_HOLDER_SECONDS, (waiter.seconds_left() or math.inf) / 2))
+        with contextlib.suppress(_errors.Error):
+            holder = connections.to(found)
+            found = await brief.call_once(holder, exchange(context_pb2.ROUTING_UNLESS_BUSY))
+    if isinstance(found, str):
+        found = await _call(waiter, connections.own, exchange(context_pb2.ROUTING_HERE))
+    if isinstance(found, str):
+        raise _errors.ServerError("the server has named a holder, though it was told to open")
+    return found
 
 
 async def list_page(transport: Transport, after: str, waiter: Waiter) -> Page:
@@ -137,9 +162,9 @@ async def delete(transport: Transport, name: Any, waiter: Waiter) -> None:
 def token_ids(tokens: Any) -> Array:
     """A caller's `tokens`: a list, or a tensor of shape [n] or, as tokenizers give, [1, n]."""
     if isinstance(tokens, list):
-        # Several times as fast as NumPy. What it cannot take is explained below.
+        # Twice as fast as NumPy or as "i". What it cannot take is left to NumPy.
         with contextlib.suppress(TypeError, OverflowError):
-            tokens = np.asarray(array.array("i", tokens))
+            tokens = np.asarray(array.array("I", tokens))
     need = "one row of integers"
     try:
         ids = np.asarray(
@@ -159,8 +184,7 @@ def token_ids(tokens: Any) -> Array:
 
 def _packed(field: int, tokens: Any) -> bytes:
     """The field as it is on the wire. protobuf would take a long prompt's ids one by one."""
-    data = token_ids(tokens).tobytes()
-    return _wire.field_start(field, len(data)) + data
+    return _wire.framed(field, token_ids(tokens).tobytes())
 
 
 def _text(name: str, value: Any) -> str:
@@ -172,9 +196,14 @@ def _text(name: str, value: Any) -> str:
     raise _values.refusal(name, value, f"a string of 1 to {_MAX_TEXT_BYTES} bytes in UTF-8")
 
 
-def _opened(connections: Connections, serialized: bytes) -> Opened:
+def _opened(connections: Connections, request: Any, serialized: bytes) -> Opened | str:
+    """Or the address of the replica to ask instead."""
     reply = context_pb2.OpenedContext.FromString(serialized)
+    if reply.holder:
+        return reply.holder
     handle = Handle(connections, reply.cache.SerializeToString())
+    if not reply.HasField("context") and hasattr(request, "key_bits"):
+        _cache_calls.check_bits(request, reply.cache)
     contents = _reports.cache_info(reply.cache, handle.transport.address)
     return Opened(handle, reply.length, reply.context.name, reply.client_state, contents)
 

@@ -23,10 +23,16 @@ def valid_rows(name: str, operand: Operand, lens_name: str, lens: list[int]) -> 
     length = lens[0] if lens else operand.rows
     if length > operand.rows:
         raise InvalidArgument(f"{lens_name}[0] is {length}, but {name} has {operand.rows} rows")
-    return _rows(operand, operand.arrays[0])[:length]
+    return _rows(operand, np.asarray(operand.arrays[0]))[:length]
 
 
-def keys_and_values(k: Operand, v: Operand, kv_lens: list[int]) -> tuple[Array, Array]:
+def keys_and_values(
+    k: Operand, v: Operand | None, kv_lens: list[int], value_size: int | None
+) -> tuple[Array, Array | int]:
+    """Latent values are given as their size."""
+    if v is None:
+        assert value_size is not None
+        return valid_rows("k", k, "kv_lens", kv_lens), value_size
     if (v.dtype, v.shape[:-1]) != (k.dtype, k.shape[:-1]):
         raise InvalidArgument(
             f"v is {v.dtype.name} {list(v.shape)} and k is {k.dtype.name} {list(k.shape)}, but "

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from attnd import _errors
 from attnd._caches import _cache_calls
-from attnd._caches._steps import Handle
-from attnd._transport._rpc import Connections
+from attnd._caches._handle import Handle
+from attnd._transport._connections import Connections
 from attnd._transport._waiting import Waiter
 
 # A cache that no call happens to use must not expire while the others are in use. So all are
@@ -33,7 +33,7 @@ class Shard:
             self._renewal_seconds = server.limits.cache_idle_seconds * _RENEWAL_FRACTION
         while len(self.caches) < count:
             # On the first one's server, as the client's own address may lead to many servers.
-            address = self.caches[0].address if self.caches else ""
+            address = self.caches[0].transport.address if self.caches else ""
             self.caches.append(
                 await _cache_calls.open_cache(waiter, self._connections, {}, address)
             )
@@ -47,10 +47,10 @@ class Shard:
             if index < len(self.caches):
                 length = right_length(index, layer)
                 try:
-                    await _cache_calls.truncate(waiter, self.caches[index], length, layer)
+                    await _cache_calls.truncate(waiter, [self.caches[index]], [length], layer)
                 except _errors.Aborted:
                     # The change that failed was made after all. The handle now knows its number.
-                    await _cache_calls.truncate(waiter, self.caches[index], length, layer)
+                    await _cache_calls.truncate(waiter, [self.caches[index]], [length], layer)
             self.stale.discard((index, layer))
         if self._renewal_is_due():
             started = time.monotonic()

@@ -13,14 +13,15 @@ from typing import Any, NoReturn, TypeVar
 
 from attnd import _errors
 from attnd._caches import _cache_calls, _segments, _sequence, _steps
-from attnd._caches._cache import Arguments, Done, SequenceCalls
+from attnd._caches._cache import Done, SequenceCalls
+from attnd._caches._repeats import Arguments
 from attnd._caches._segments import Segment
 from attnd._caches._shard import Shard
 from attnd._caches._try_lock import TryLock, exclusively
 from attnd._operations import _attention
 from attnd._tensors import _arrays, _values
 from attnd._tensors._arrays import Array
-from attnd._transport._rpc import Connections
+from attnd._transport._connections import Connections
 from attnd._transport._waiting import Calls, Procedure, Waiter
 
 T = TypeVar("T")
@@ -46,7 +47,8 @@ class _Addition:
     """New keys and values, and the position of the first."""
 
     k: Array
-    v: Array
+    # Or the size of latent ones.
+    v: Array | int
     start: int
 
     def reaches(self, segment: Segment) -> bool:
@@ -54,7 +56,10 @@ class _Addition:
 
     def cut(self, segments: list[Segment]) -> dict[str, Any]:
         rows = [slice(max(s.start - self.start, 0), max(s.end - self.start, 0)) for s in segments]
-        return {"k": [self.k[each] for each in rows], "v": [self.v[each] for each in rows]}
+        keys = [self.k[each] for each in rows]
+        if isinstance(self.v, int):
+            return {"k": keys, "v": None, "value_size": self.v}
+        return {"k": keys, "v": [self.v[each] for each in rows]}
 
 
 class ShardedCalls(SequenceCalls[Done]):
@@ -83,7 +88,7 @@ class ShardedCalls(SequenceCalls[Done]):
     @property
     def draining(self) -> bool:
         """Whether a reply has said that one of the servers is stopping."""
-        return any(cache.draining for shard in self._shards for cache in shard.caches)
+        return any(cache.home.draining for shard in self._shards for cache in shard.caches)
 
     def save(self, *args: object, **options: object) -> NoReturn:
         """Always raises FailedPrecondition."""
@@ -112,8 +117,8 @@ class ShardedCalls(SequenceCalls[Done]):
     async def _attend_locked(self, options: Arguments, waiter: Waiter) -> tuple[Any, Any]:
         index, batch = _values.layer(options["layer"]), _attention.read_batch(options, 1)
         layer, addition = self._layers.get(index), None
-        if batch.k is not None and batch.v is not None:
-            rows = _sequence.keys_and_values(batch.k, batch.v, batch.kv_lens)
+        if batch.k is not None:
+            rows = _sequence.keys_and_values(batch.k, batch.v, batch.kv_lens, batch.value_size)
             layer, addition = self._extended(index, *rows)
         if layer is None:
             raise _errors.FailedPrecondition(
@@ -154,10 +159,11 @@ class ShardedCalls(SequenceCalls[Done]):
         self._layers = layers
         await self._maintain(waiter)
 
-    def _extended(self, index: int, k: Array, v: Array) -> tuple[_Layer, _Addition]:
+    def _extended(self, index: int, k: Array, v: Array | int) -> tuple[_Layer, _Addition]:
         """What the layer will be once it has k and v."""
-        dtype, (heads, key_size), value_size = _arrays.native_dtype(k), k.shape[1:], v.shape[2]
-        geometry = f"{dtype.name} with {heads} heads of sizes {key_size} and {value_size}"
+        dtype, (heads, key_size) = _arrays.native_dtype(k), k.shape[1:]
+        value_size, kind = (v, ", latent") if isinstance(v, int) else (v.shape[2], "")
+        geometry = f"{dtype.name} with {heads} heads of sizes {key_size} and {value_size}{kind}"
         layer = self._layers.get(index) or _Layer(next(self._numbers), geometry, value_size, [])
         if geometry != layer.geometry:
             raise _errors.InvalidArgument(
@@ -285,5 +291,5 @@ async def _attend_on_shard(
     prepared = _attention.prepare(options | for_parts, len(parts))
     handles = [shard.caches[segment.cache_index] for segment in segments]
     send = _steps.change if changes else _steps.read
-    reply = await send(waiter, handles[0].transport, handles, layer, prepared.request)
+    reply = await send(waiter, handles, layer, prepared.request)
     return list(zip(parts, *prepared.finish(reply), strict=True))

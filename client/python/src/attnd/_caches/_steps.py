@@ -2,17 +2,17 @@
 
 import os
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from attnd import _errors
-from attnd._caches import _closing
-from attnd._caches._try_lock import TryLock, exclusively
-from attnd._transport import _rpc, _wire
-from attnd._transport._rpc import Exchange, NoStream, Transport
-from attnd._transport._streams import StreamLost
+from attnd._caches import _moves
+from attnd._caches._handle import Change, Handle
+from attnd._caches._try_lock import exclusively
+from attnd._transport import _wire
+from attnd._transport._connections import Connections, Send
+from attnd._transport._rpc import Exchange
+from attnd._transport._streams import NotSent
 from attnd._transport._waiting import Waiter
-from attnd._transport._worker import WORKER
 from attnd.v1 import cache_pb2
 
 # These reject the request itself, so an earlier attempt at it made no change either.
@@ -24,91 +24,32 @@ _MIN_BACKOFF_SECONDS = 0.001
 _MAX_BACKOFF_SECONDS = 0.1
 
 
-@dataclass
-class _Change:
-    """What is known of one call's change. Its caches share it, so one assignment tells them all."""
-
-    waiter: Waiter | None = None
-    # Whether an attempt has been sent and its outcome is unknown.
-    in_doubt: bool = False
-    answered: bool = False
-
-    @property
-    def received(self) -> bool:
-        """Whether the caller got the answer. If not, its retry must have the same number."""
-        return self.answered and not (self.waiter and self.waiter.interrupted)
-
-
-class Handle:
-    """What the client knows of one cache. The cache is closed when this is collected."""
-
-    def __init__(self, connections: _rpc.Connections, reply: bytes) -> None:
-        info = cache_pb2.CacheInfo.FromString(reply)
-        self.id = info.id
-        # The server's advertised address, or empty.
-        self.address = info.address
-        self.connections = connections
-        self.transport = connections.to(info.address)
-        self.closed = False
-        self.draining = info.draining
-        self._process = os.getpid()
-        # Held during a change.
-        self.lock = TryLock()
-        # The last change's number and whether the next was in doubt, before this latest call.
-        self.history = info.change, False, _Change()
-        _closing.OPEN[self.id] = self.transport
-        WORKER.when_collected(self, partial(_closing.close_soon, self.id))
-
-    @property
-    def last_change(self) -> int:
-        number, _, latest = self.history
-        return number + latest.received
-
-    @property
-    def in_doubt(self) -> bool:
-        """Whether the change after the last has been sent and its outcome is unknown."""
-        _, doubted, latest = self.history
-        return (doubted or latest.in_doubt) and not latest.received
-
-    @property
-    def inherited(self) -> bool:
-        return self._process != os.getpid()
-
-    def check_open(self) -> None:
-        if self.closed:
-            raise _errors.NotFound("the cache is closed")
-
-    def request(self) -> bytes:
-        """For the RPCs that take an id."""
-        self.check_open()
-        return cache_pb2.CacheRequest(id=self.id).SerializeToString()
-
-
 async def describe(waiter: Waiter, handle: Handle) -> cache_pb2.CacheInfo:
     exchange = Exchange("DescribeCache", handle.request(), cache_pb2.CacheInfo.FromString)
-    info = await waiter.call(handle.transport, exchange)
-    handle.draining |= info.draining
+    info = await _moves.call(waiter, handle, exchange)
+    handle.home.draining |= info.draining
     return info
 
 
 async def read(
     waiter: Waiter,
-    transport: Transport,
     handles: Sequence[Handle],
     layer: int,
     request: _wire.Request,
+    connections: Connections | None = None,
 ) -> _wire.Reply:
+    """`connections` are those of the client that calls. Default: of the one that opened them."""
     _name_caches(request, handles, layer)
-    attempt = partial(_attempt, transport, request, partial(waiter.call_once, transport))
-    return _note_draining(handles, await waiter.retry(transport, attempt))
+    attempt = partial(_attempt, waiter, connections, handles[0], request, lambda send: send())
+    return _note_draining(handles, await _moves.retry(waiter, handles, attempt))
 
 
 async def change(
     waiter: Waiter,
-    transport: Transport,
     handles: Sequence[Handle],
     layer: int | None,
     request: _wire.Request,
+    connections: Connections | None = None,
 ) -> _wire.Reply:
     """Makes the change, or finds it made by an earlier attempt that is in doubt."""
     _name_caches(request, handles, layer)
@@ -121,7 +62,7 @@ async def change(
     reply = await exclusively(
         [handle.lock for handle in handles],
         "another change to the cache is under way; a cache takes one at a time",
-        _ChangeCall(waiter, transport, handles, request).run,
+        _ChangeCall(waiter, connections, handles, request).run,
     )
     return _note_draining(handles, reply)
 
@@ -130,20 +71,18 @@ class _ChangeCall:
     def __init__(
         self,
         waiter: Waiter,
-        transport: Transport,
+        connections: Connections | None,
         handles: Sequence[Handle],
         request: _wire.Request,
     ) -> None:
-        self._waiter, self._transport = waiter, transport
+        self._waiter, self._connections = waiter, connections
         self._handles, self._request = handles, request
-        self._change = _Change(waiter)
+        self._change = Change(waiter)
         # Why the latest attempt that got no answer got none.
         self._unanswered = ""
 
     async def run(self) -> _wire.Reply:
-        for handle in self._handles:
-            handle.history = handle.last_change, handle.in_doubt, self._change
-        self._request.header.caches.changes[:] = [h.history[0] + 1 for h in self._handles]
+        self._request.caches.changes.extend([h.begin(self._change) for h in self._handles])
         try:
             return await self._resolve()
         except _TRANSIENT_REFUSALS as refusal:
@@ -161,11 +100,13 @@ class _ChangeCall:
 
     async def _resolve(self) -> _wire.Reply:
         waiter, handles = self._waiter, self._handles
-        attempt = partial(_attempt, self._transport, self._request, self._send)
+        attempt = partial(
+            _attempt, waiter, self._connections, handles[0], self._request, self._send
+        )
         pause, number_was_used = _MIN_BACKOFF_SECONDS, False
         while True:
             try:
-                return await waiter.retry(self._transport, attempt)
+                return await _moves.retry(waiter, handles, attempt)
             except _errors.Aborted as aborted:
                 infos = {handle: await describe(waiter, handle) for handle in handles}
                 used = [h for h in handles if infos[h].change > h.last_change]
@@ -175,7 +116,7 @@ class _ChangeCall:
                 if contested or number_was_used or not any(h.in_doubt for h in handles):
                     follows_doubt = any(handle.history[1] for handle in used)
                     for handle in used:
-                        handle.history = infos[handle].change, False, _Change()
+                        handle.history = infos[handle].change, False, Change()
                     if not follows_doubt:
                         raise
                     raise _errors.Aborted(
@@ -187,13 +128,13 @@ class _ChangeCall:
             await waiter.pause(pause)
             pause = min(2 * pause, _MAX_BACKOFF_SECONDS)
 
-    async def _send(self, exchange: Exchange[_wire.Reply]) -> _wire.Reply:
+    async def _send(self, send: Send) -> _wire.Reply:
         change = self._change
         # First, as nothing can be relied on to run after an interruption.
         doubted, change.in_doubt = change.in_doubt, True
         try:
-            reply = await self._waiter.call_once(self._transport, exchange)
-        except NoStream:
+            reply = await send()
+        except NotSent:
             change.in_doubt = doubted
             raise
         except (*_REFUSALS, *_TRANSIENT_REFUSALS, _errors.Aborted) as refusal:
@@ -214,27 +155,32 @@ def _note_draining(handles: Sequence[Handle], reply: _wire.Reply) -> _wire.Reply
     # A truncation's reply has no stats.
     if hasattr(reply.header, "stats") and reply.header.stats.draining:
         for handle in handles:
-            handle.draining = True
+            handle.home.draining = True
     return reply
 
 
 def _name_caches(request: _wire.Request, handles: Sequence[Handle], layer: int | None) -> None:
+    process = os.getpid()
     for handle in handles:
         handle.check_open()
-        if handle.inherited:
+        if handle.process != process:
             raise _errors.FailedPrecondition(
                 "the cache belongs to the process that this one was forked from; cache.fork() "
                 "gives this process one of its own"
             )
-    ids = b"".join(handle.id for handle in handles)
-    request.header.caches.CopyFrom(cache_pb2.Caches(ids=ids, layer=layer))
+    request.caches = cache_pb2.Caches(ids=b"".join([h.id for h in handles]), layer=layer)
 
 
-async def _attempt(
-    transport: Transport, request: _wire.Request, send: Callable[..., Awaitable[_wire.Reply]]
-) -> _wire.Reply:
-    try:
-        return await send(_rpc.step(request, transport.address))
-    except (NoStream, StreamLost):
-        # A unary RPC does not depend on the state of any stream.
-        return await send(_rpc.unary(request))
+def _attempt(
+    waiter: Waiter,
+    connections: Connections | None,
+    handle: Handle,
+    request: _wire.Request,
+    watch: Callable[[Send], Awaitable[_wire.Reply]],
+) -> Awaitable[_wire.Reply]:
+    connections, transport = connections or handle.connections, handle.transport
+    if connections is not handle.connections:
+        # Another client has its own credentials, and its own way to a server that advertises none.
+        is_advertised = transport is not handle.connections.own
+        transport = connections.to(transport.address if is_advertised else "")
+    return connections.attempt(waiter, transport, request, False, handle.server, watch)

@@ -1,6 +1,7 @@
 """The attention operation: arguments to a request, and its reply to results."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,19 +18,50 @@ _MAX_HEAD_SIZE = 576
 
 @dataclass(frozen=True)
 class Batch:
-    """A call's tensors and valid rows. One that only attends to caches has no k, v or kv_lens."""
+    """A call's tensors and valid rows. One that only attends to caches has no k, v or kv_lens.
+
+    Nor has a latent one any v.
+    """
 
     q: Operand
     k: Operand | None
     v: Operand | None
     q_lens: list[int]
     kv_lens: list[int]
+    value_size: int | None
+
+
+def read_keys(given: Mapping[str, Any], **others: Any) -> tuple[list[Operand], int | None]:
+    """The operands `others`, k and, unless the call is latent, v. And then its value_size."""
+    size, k, v = read_value_size(given), given["k"], given["v"]
+    if size is not None and v is not None:
+        raise InvalidArgument(
+            "value_size takes the values from the start of each key, so leave v out, or value_size"
+        )
+    if size is not None:
+        found = _batch.operands(given.get("layout"), **others, k=k)
+        if found[-1].arrays and size > found[-1].shape[-1]:
+            raise _values.refusal(
+                "value_size", size, f"at most k's head size, {found[-1].shape[-1]}"
+            )
+        return found, size
+    if v is None and k is not None:
+        raise InvalidArgument("v is None; pass it, or value_size if each key starts with its value")
+    found = _batch.operands(given.get("layout"), **others, k=k, v=v)
+    _batch.check_same_rows("v", found[-1], "k", found[-2])
+    return found, None
+
+
+def read_value_size(given: Mapping[str, Any]) -> int | None:
+    size = given.get("value_size")
+    return None if size is None else _values.int32("value_size", size, minimum=1)
 
 
 def read_batch(options: dict[str, Any], caches: int | None) -> Batch:
     q, k, v, layout = (options[name] for name in ("q", "k", "v", "layout"))
     q_lens, kv_lens = options["q_lens"], options["kv_lens"]
-    if caches is not None and (k is None) != (v is None):
+    is_latent = options["value_size"] is not None
+    if caches is not None and (k is None) != (v is None) and (k is None or not is_latent):
         raise InvalidArgument(
             f"{'k' if k is None else 'v'} is None; pass both k and v to append them, or neither to "
             "attend to what the cache holds"
@@ -41,14 +73,14 @@ def read_batch(options: dict[str, Any], caches: int | None) -> Batch:
         q_lens, kv_lens = q.lengths("q_lens", q_lens), []
         # With no caches the call is an ordinary one of no sequences, and any keys will do.
         k = v = None if caches else q
+        value_size = read_value_size(options) if caches else None
     else:
-        q, k, v = _batch.operands(layout, q=q, k=k, v=v)
-        _batch.check_same_rows("v", v, "k", k)
-        q_lens, kv_lens = _lengths(q, k, q_lens, kv_lens)
-        k, v = _batch.share_if_expanded(q.shape[0], k, v)
+        (q, *keys), value_size = read_keys(options, q=q)
+        q_lens, kv_lens = _lengths(q, keys[0], q_lens, kv_lens)
+        k, v, *_ = *_batch.share_if_expanded(q.shape[0], *keys), None
     if caches is not None:
         _batch.check_one_cache_each(q.sequences(q_lens), caches)
-    return Batch(q, k, v, q_lens, kv_lens)
+    return Batch(q, k, v, q_lens, kv_lens, value_size)
 
 
 def prepare(options: dict[str, Any], caches: int | None) -> _wire.Prepared:
@@ -77,6 +109,8 @@ def prepare(options: dict[str, Any], caches: int | None) -> _wire.Prepared:
         "q_offsets": offsets,
         "window_left": left,
         "window_right": right,
+        # An empty list has a head size of 1.
+        "value_size": batch.value_size if q.arrays else batch.value_size and 1,
         **per_head,
     }
     for name in ("scale", "softcap", "max_bias"):
@@ -85,21 +119,20 @@ def prepare(options: dict[str, Any], caches: int | None) -> _wire.Prepared:
         fields[name] = _values.flag(name, options[name])
     return_report = _values.flag("return_report", options["return_report"])
 
-    tensors: dict[str, WireTensor | None] = {"q": q, "k": k, "v": v}
-    mask_tensors: list[WireTensor] = []
+    tensors: dict[str, WireTensor | list[WireTensor] | None] = {"q": q, "k": k, "v": v}
     if (mask := options["mask"]) is not None and q.is_padded:
         scores = (q.shape[0], q.heads, q.rows, key_rows if caches is None else None)
         tensors["mask"] = _masks.padded_mask(mask, scores)
     elif mask is not None:
         keys = [None] * caches if caches else kv_lens
-        masks, mask_tensors = _masks.mask_list(mask, q.heads, q_lens, keys)
-        fields["masks"] = masks if mask_tensors else None
+        masks, tensors["masks"] = _masks.mask_list(mask, q.heads, q_lens, keys)
+        fields["masks"] = masks if tensors["masks"] else None
 
     header = attention_pb2.AttentionRequest(**fields)
-    value_size = _MAX_HEAD_SIZE if v is None else v.shape[-1]
+    value_size = (batch.value_size or _MAX_HEAD_SIZE) if v is None else v.shape[-1]
     row_bytes = value_size * q.dtype.itemsize + (4 if header.return_lse else 0)
-    request = _wire.request("attention", header, tensors, math.prod(q.shape[:-1]) * row_bytes)
-    request.payload["masks"] = mask_tensors
+    reply_bytes = math.prod(q.shape[:-1]) * row_bytes
+    request = _wire.request("attention", header, tensors, reply_bytes, q.gpu)
 
     def finish(reply: _wire.Reply) -> Any:
         names = ("out", "lse") if header.return_lse else ("out",)

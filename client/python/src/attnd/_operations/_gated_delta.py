@@ -66,7 +66,8 @@ def prepare(options: dict[str, Any], caches: int | None) -> _wire.Prepared:
         return _reports.outcome(results, reply, return_report)
 
     reply_bytes = out_bytes if caches else out_bytes + state_bytes
-    return _wire.Prepared(_wire.request("gated_delta", header, tensors, reply_bytes), finish)
+    request = _wire.request("gated_delta", header, tensors, reply_bytes, q.gpu)
+    return _wire.Prepared(request, finish)
 
 
 def _initial_state(given: Any, shape: tuple[int, ...]) -> WireTensor | None:

@@ -107,6 +107,8 @@ class LayerInfo:
     heads: int
     key_size: int
     value_size: int
+    # Whether each value is the start of its key.
+    latent: bool = False
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,9 @@ class CacheInfo:
     device: str
     keep: dict[int, int]
     layers: dict[int, LayerInfo]
+    # 8, or None for as they are sent.
+    key_bits: int | None = None
+    value_bits: int | None = None
 
 
 @dataclass(frozen=True)
@@ -147,7 +152,8 @@ def cache_info(reply: cache_pb2.CacheInfo, address: str) -> CacheInfo:
         each.layer: _copy_fields(LayerInfo, each, dtype=NUMPY_DTYPES[each.dtype])
         for each in reply.layers
     }
-    return CacheInfo(address, reply.device, keep, layers)
+    bits = reply.key_bits or None, reply.value_bits or None
+    return CacheInfo(address, reply.device, keep, layers, *bits)
 
 
 def server_info(reply: attnd_pb2.InfoReply) -> ServerInfo:

@@ -4,7 +4,7 @@ from typing import Any
 
 from attnd._errors import InvalidArgument
 from attnd._operations import _masks, _reports
-from attnd._tensors import _arrays, _values
+from attnd._tensors import _arrays, _gpu, _values
 from attnd._tensors._payload import WireTensor
 from attnd._transport import _wire
 from attnd.v1 import softmax_pb2
@@ -13,7 +13,7 @@ from attnd.v1 import softmax_pb2
 def prepare(options: dict[str, Any]) -> _wire.Prepared:
     """Takes Client.softmax's arguments by name."""
     x = options["x"]
-    array = _arrays.kernel_input("x", x)
+    array = _gpu.kernel_input("x", x)
     if not 1 <= array.ndim <= 4:
         raise InvalidArgument(
             f"x has shape {list(array.shape)}, but needs 1 to 4 axes, the last of "
@@ -36,4 +36,5 @@ def prepare(options: dict[str, Any]) -> _wire.Prepared:
         out = _arrays.from_numpy(reply.tensors["out"], x)
         return _reports.outcome([out], reply, return_report)
 
-    return _wire.Prepared(_wire.request("softmax", header, tensors, array.nbytes), finish)
+    gpu = _gpu.common_tensor([array])
+    return _wire.Prepared(_wire.request("softmax", header, tensors, array.nbytes, gpu), finish)

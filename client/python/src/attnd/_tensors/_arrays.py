@@ -1,5 +1,6 @@
 """Callers' tensors as NumPy views, and results as tensors of the caller's kind."""
 
+import functools
 import sys
 from typing import Any, TypeAlias
 
@@ -17,6 +18,8 @@ FLOAT32: DType = np.dtype(np.float32)
 FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 BOOL: DType = np.dtype(np.bool_)
+# The bytes of keys or values that are stored in 8 bits.
+CODES: DType = np.dtype(np.uint8)
 FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
 
 
@@ -39,7 +42,7 @@ def to_numpy(name: str, tensor: Any) -> Array:
             "another DLPack tensor"
         )
     try:
-        return _torch_to_numpy(tensor) if _is_torch(tensor) else _dlpack.to_numpy(tensor)
+        return _torch_to_numpy(tensor) if is_torch(tensor) else _dlpack.to_numpy(tensor)
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidArgument(f"{name} cannot be read as a dense array: {error}") from error
 
@@ -62,16 +65,24 @@ def any_float(name: str, tensor: Any) -> Array:
     return array
 
 
-def from_numpy(array: Array, like: Any) -> Any:
+def from_numpy(array: Any, like: Any) -> Any:
     """`array` as the same kind of tensor as `like`, on the same device."""
     if isinstance(like, np.ndarray):
         return array.astype(like.dtype, copy=False) if native_dtype(like) == array.dtype else array
-    if not _is_torch(like):
+    if not isinstance(array, np.ndarray):
+        # It has gone straight to its GPU.
+        return array
+    if not is_torch(like):
         return _dlpack.from_numpy(array, like)
+    return to_torch(array) if like.is_cpu else to_torch(array).to(like.device)
+
+
+def to_torch(array: Array) -> Any:
+    """A view."""
     torch = sys.modules["torch"]
     if array.dtype == BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(like.device)
-    return torch.from_numpy(array).to(like.device)
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def native_dtype(array: Array) -> DType:
@@ -94,21 +105,29 @@ def repeats_along(array: Array, axis: int) -> bool:
     return array.size > 0 and array.strides[axis] == 0
 
 
-def _is_torch(tensor: object) -> bool:
+def is_torch(tensor: object) -> bool:
     # Whoever holds a PyTorch tensor has imported PyTorch already.
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(tensor, torch.Tensor)
 
 
+@functools.cache
+def _extension(dtype: Any) -> tuple[Any, DType] | None:
+    """For a type of PyTorch's that NumPy lacks: an integer of its width, and ml_dtypes' own."""
+    if (found := getattr(ml_dtypes, str(dtype).removeprefix("torch."), None)) is None:
+        return None
+    return getattr(sys.modules["torch"], f"int{8 * dtype.itemsize}"), np.dtype(found)
+
+
 def _torch_to_numpy(tensor: Any) -> Array:
-    torch = sys.modules["torch"]
     if tensor.is_nested:
         raise TypeError("it is a nested tensor; its unbind() gives a list of sequences")
-    # A copy from another device would fill in expanded axes, so they are put back afterwards.
-    stored = tensor.detach()[tuple(slice(None if step else 1) for step in tensor.stride())]
-    host = stored.resolve_neg().cpu().expand(tensor.shape)
-    # PyTorch and ml_dtypes have the same names for the types that NumPy lacks.
-    if extension := getattr(ml_dtypes, str(host.dtype).removeprefix("torch."), None):
-        bits = host.view(getattr(torch, f"int{8 * host.element_size()}"))
-        return np.asarray(bits.numpy().view(extension))
+    host = tensor.detach() if tensor.requires_grad else tensor
+    if not host.is_cpu:
+        # The copy would fill in expanded axes, so they are put back afterwards.
+        stored = host[tuple(slice(None if step else 1) for step in tensor.stride())]
+        host = stored.cpu().expand(tensor.shape)
+    host = host.resolve_neg() if host.is_neg() else host
+    if extension := _extension(host.dtype):
+        return np.asarray(host.view(extension[0]).numpy().view(extension[1]))
     return np.asarray(host.numpy())

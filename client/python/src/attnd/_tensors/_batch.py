@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from attnd._errors import InvalidArgument
-from attnd._tensors import _arrays, _values
-from attnd._tensors._arrays import FLOAT32, Array
+from attnd._tensors import _arrays, _gpu, _values
+from attnd._tensors._arrays import FLOAT32
 from attnd._tensors._payload import WireTensor
 from attnd.v1 import tensor_pb2
 
@@ -75,15 +75,27 @@ class Operand(WireTensor):
         # To the server no lengths mean one whole sequence, so no sequences go as one empty one.
         return lengths if lengths or self.is_padded else [0]
 
-    def restore(self, result: Array) -> Any:
-        """A result that has this operand's rows, in the form and kind that the caller used."""
-        if not self.is_list:
-            return _arrays.from_numpy(result, self.given)
-        bounds = itertools.pairwise(itertools.accumulate(self.list_lengths, initial=0))
-        return [
-            _arrays.from_numpy(result[start:end], like)
-            for (start, end), like in zip(bounds, self.given, strict=True)
-        ]
+    @property
+    def gpu(self) -> Any:
+        """As Request.gpu, for results that are like this operand."""
+        return _gpu.common_tensor(self.arrays)
+
+    def restore(self, result: Any) -> Any:
+        return restore(result, self.given, self.list_lengths if self.is_list else None)
+
+
+def restore(result: Any, given: Any, lengths: list[int] | None = None) -> Any:
+    """A result that has the rows of the argument `given`, in its form and kind."""
+    if not isinstance(given, list | tuple):
+        return _arrays.from_numpy(result, given)
+    lengths = lengths or [item.shape[0] for item in given]
+    if given and all(map(_arrays.is_torch, given)) and len({x.device for x in given}) == 1:
+        return list(_arrays.from_numpy(result, given[0]).split_with_sizes(lengths))
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    return [
+        _arrays.from_numpy(result[start:end], like)
+        for (start, end), like in zip(bounds, given, strict=True)
+    ]
 
 
 def operands(layout: Any, **tensors: Any) -> list[Operand]:
@@ -144,7 +156,7 @@ def share_if_expanded(batch_size: int, *group: Operand) -> list[Operand]:
 
 
 def _from_tensor(name: str, tensor: Any, layout: str | None) -> Operand:
-    array = _arrays.kernel_input(name, tensor)
+    array = _gpu.kernel_input(name, tensor)
     if layout is None and array.ndim == 4:
         raise InvalidArgument(
             f'{name} has shape {list(array.shape)}, so a layout is needed: layout="bhld" for '
@@ -160,7 +172,7 @@ def _from_tensor(name: str, tensor: Any, layout: str | None) -> Operand:
 
 
 def _from_list(name: str, tensors: list[Any]) -> Operand:
-    arrays = [_arrays.kernel_input(f"{name}[{i}]", tensor) for i, tensor in enumerate(tensors)]
+    arrays = [_gpu.kernel_input(f"{name}[{i}]", tensor) for i, tensor in enumerate(tensors)]
     first = arrays[0] if arrays else np.empty((0, 1, 1), FLOAT32)
     dtype = _arrays.native_dtype(first)
     for i, array in enumerate(arrays):

@@ -1,12 +1,16 @@
 """Arrays as the bytes of a request."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from attnd._tensors._arrays import BFLOAT16, BOOL, FLOAT16, FLOAT32, Array, DType
+from attnd._tensors import _gpu
+from attnd._tensors._arrays import BFLOAT16, BOOL, CODES, FLOAT16, FLOAT32, Array, DType
+from attnd._tensors._gpu import GpuArray
 from attnd._tensors._values import FLOAT32_MAX
 from attnd.v1 import tensor_pb2
 
@@ -15,11 +19,16 @@ WIRE_DTYPES = {
     FLOAT16: tensor_pb2.DTYPE_FLOAT16,
     BFLOAT16: tensor_pb2.DTYPE_BFLOAT16,
     BOOL: tensor_pb2.DTYPE_BOOL,
+    CODES: tensor_pb2.DTYPE_CODES,
 }
+_LITTLE_ENDIAN = {dtype: dtype.newbyteorder("<") for dtype in WIRE_DTYPES}
 
 # Arrays that need gathering or converting go a block at a time, so that no second copy of a large
 # one is ever held, and none is made before the server has accepted the header.
-_BLOCK_BYTES = 1 << 20
+BLOCK_BYTES = 1 << 20
+
+# An ndarray with any dtype, strides and byte order or a GpuArray, and the dtype that it is sent as.
+Part: TypeAlias = tuple[Any, DType]
 
 
 @dataclass(frozen=True)
@@ -28,8 +37,8 @@ class WireTensor:
 
     dtype: DType
     shape: tuple[int, ...]
-    # Its elements, end to end. Each array may have any dtype, strides and byte order.
-    arrays: list[Array]
+    # Its elements, end to end, each as in a Part.
+    arrays: list[Any]
 
     @staticmethod
     def of(array: Array, dtype: DType) -> "WireTensor":
@@ -40,37 +49,106 @@ class WireTensor:
 
     @property
     def wire_bytes(self) -> int:
-        if self.dtype == BOOL:
-            return math.prod(self.shape[:-1]) * ((self.shape[-1] + 7) // 8)
-        return math.prod(self.shape) * self.dtype.itemsize
+        return _wire_bytes(self.shape, self.dtype)
 
-    def buffers(self) -> Iterator[memoryview]:
-        """The wire bytes in order: views of the caller's memory wherever it holds them already."""
-        for array in self.arrays:
-            for block in _blocks(array):
-                yield _encode(block, self.dtype).reshape(-1).view(np.uint8).data
+    @property
+    def parts(self) -> list[Part]:
+        return [(array, self.dtype) for array in self.arrays]
 
 
-def _blocks(array: Array) -> Iterator[Array]:
-    if array.nbytes <= _BLOCK_BYTES:
+class Block(NamedTuple):
+    """A small piece of a Part, and where its bytes lie in the payload."""
+
+    start: int
+    end: int
+    array: Any
+    dtype: DType
+
+
+def buffers(parts: Sequence[Part]) -> list[memoryview]:
+    """Each part's wire bytes: views of the caller's memory wherever it holds them already."""
+    if not (on_gpu := [array for array, _ in parts if type(array) is GpuArray]):
+        return [_encode(array, dtype).data for array, dtype in parts]
+    staged = _gpu.pinned(sum(array.nbytes for array in on_gpu), on_gpu[0].tensor.device)
+    pack([(array, array.dtype) for array in on_gpu], staged)
+    found, rest = [], staged.data
+    for array, dtype in parts:
+        if type(array) is GpuArray:
+            found.append(rest[: array.nbytes])
+            rest = rest[array.nbytes :]
+        else:
+            found.append(_encode(array, dtype).data)
+    return found
+
+
+def blocks(parts: Sequence[Part]) -> list[Block]:
+    """The parts in pieces, which any thread may then read."""
+    _gpu.finish_work([array for array, _ in parts if type(array) is GpuArray])
+    found, end = [], 0
+    for array, dtype in parts:
+        for block in cut(array):
+            start, end = end, end + _wire_bytes(block.shape, dtype)
+            found.append(Block(start, end, block, dtype))
+    return found
+
+
+def pack(parts: Sequence[Part], target: Array) -> list[Callable[[], None]]:
+    """Writes the parts end to end into the bytes `target`.
+
+    Those on a GPU are there when this returns. The rest are there once the copies that it returns
+    have been called, on any threads.
+    """
+    copies: list[Callable[[], None]] = []
+    downloads: list[tuple[GpuArray, int]] = []
+    end = 0
+    for array, dtype in parts:
+        if type(array) is GpuArray:
+            downloads.append((array, end))
+            end += array.nbytes
+            continue
+        for block in cut(array):
+            copies.append(partial(_write, block, dtype, target, end))
+            end += _wire_bytes(block.shape, dtype)
+    if downloads:
+        _gpu.download(downloads, target)
+    return copies
+
+
+def cut(array: Any) -> Iterator[Any]:
+    """Its elements in order, in views of at most BLOCK_BYTES."""
+    if array.nbytes <= BLOCK_BYTES:
         yield array
-    elif (step := _BLOCK_BYTES // (array.nbytes // len(array))) == 0:
-        for row in array:
-            yield from _blocks(row)
+    elif (step := BLOCK_BYTES // (array.nbytes // len(array))) == 0:
+        for row in range(len(array)):
+            yield from cut(array[row])
     else:
         # On the last axis the step is a power of two, so a cut never splits a byte of bits.
         for start in range(0, len(array), step):
             yield array[start : start + step]
 
 
+def _wire_bytes(shape: tuple[int, ...], dtype: DType) -> int:
+    if dtype.kind == "b":
+        return math.prod(shape[:-1]) * ((shape[-1] + 7) // 8)
+    return math.prod(shape) * dtype.itemsize
+
+
+def _write(block: Array, dtype: DType, target: Array, start: int) -> None:
+    if dtype.kind != "b" and block.dtype == _LITTLE_ENDIAN[dtype]:
+        np.ndarray(block.shape, block.dtype, target, start)[...] = block
+    else:
+        encoded = _encode(block, dtype)
+        target[start : start + len(encoded)] = encoded
+
+
 def _encode(block: Array, dtype: DType) -> Array:
-    if dtype == BOOL:
-        return np.ascontiguousarray(np.packbits(block, axis=-1, bitorder="little"))
-    if block.dtype == dtype.newbyteorder("<"):
-        return np.ascontiguousarray(block)
-    # Padding may hold signalling NaNs, and the caller may have NumPy raise on underflow.
-    with np.errstate(all="ignore"):
-        if block.itemsize > dtype.itemsize:
-            # Only -inf hides a key, so a finite value must stay finite.
-            block = np.where(np.isinf(block), block, block.clip(-FLOAT32_MAX, FLOAT32_MAX))
-        return np.ascontiguousarray(block, dtype=dtype.newbyteorder("<"))
+    if dtype.kind == "b":
+        block = np.packbits(block, axis=-1, bitorder="little")
+    elif block.dtype != _LITTLE_ENDIAN[dtype]:
+        # Padding may hold signalling NaNs, and the caller may have NumPy raise on underflow.
+        with np.errstate(all="ignore"):
+            if block.itemsize > dtype.itemsize:
+                # Only -inf hides a key, so a finite value must stay finite.
+                block = np.where(np.isinf(block), block, block.clip(-FLOAT32_MAX, FLOAT32_MAX))
+            block = np.ascontiguousarray(block, dtype=_LITTLE_ENDIAN[dtype])
+    return block.ravel().view(np.uint8)

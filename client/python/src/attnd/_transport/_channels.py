@@ -1,6 +1,7 @@
 """The TCP connections to one address, since one carries only about 1.4 GB/s."""
 
 import itertools
+from functools import partial
 from typing import Any
 
 import grpc
@@ -58,10 +59,11 @@ class PooledChannel:
         self.channel = channel
         self.methods: dict[str, Any] = {}
         for method in SERVICE.methods:
-            streamed = method.name in ("Chunked", "Steps")
+            streamed = method.name in ("Chunked", "Split")
             bind = channel.stream_stream if streamed else channel.unary_unary
             self.methods[method.name] = bind(f"/{SERVICE.full_name}/{method.name}")
         self.methods["Shared"] = channel.unary_unary("/attnd.v1.SharedMemory/Shared")
+        self.bind_steps = partial(channel.stream_stream, f"/{SERVICE.full_name}/Steps")
 
 
 class Channels:

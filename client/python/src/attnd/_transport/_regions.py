@@ -1,153 +1,148 @@
-"""Carries requests through memory that a server on this host shares, in place of gRPC's buffers."""
+"""A client's regions of shared memory, kept from one call to the next."""
 
-import contextlib
-import mmap
 import os
-import socket
+import platform
 import time
 import weakref
 from functools import partial
 
 from attnd import _errors
-from attnd._transport import _wire
-from attnd._transport._rpc import Exchange, Transport
-from attnd._transport._settings import Settings
+from attnd._transport import _mailbox, _wire
+from attnd._transport._mailbox import Region
+from attnd._transport._rpc import Transport
+from attnd._transport._streams import NotSent
 from attnd._transport._waiting import Waiter
 from attnd._transport._worker import WORKER
-from attnd.v1 import attnd_pb2, shared_memory_pb2
 
-# Smaller requests cross gRPC as quickly.
-MIN_BYTES = 64 << 10
-_ALIGNMENT = 256
-_MAX_IDLE_REGIONS = 8
-# An idle region is then released, since all callers share the server's budget for them.
-_IDLE_SECONDS = 2
-
-
-class NoRegion(Exception):
-    """The server has no shared memory to spare for this request. Nothing was sent."""
-
-
-def _disconnect(sock: socket.socket, owner: int) -> None:
-    with sock, contextlib.suppress(OSError):
-        # close() alone would leave it connected while a forked process holds a copy.
-        if owner == os.getpid():
-            sock.shutdown(socket.SHUT_RDWR)
-
-
-class _Region:
-    """Open until it is closed or dropped."""
-
-    def __init__(self, settings: Settings, size: int, timeout: float | None) -> None:
-        sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self.owner = os.getpid()
-        self.close = weakref.finalize(self, _disconnect, sock, self.owner)
-        path = settings.shared_memory
-        request = shared_memory_pb2.OpenRegionRequest(
-            bytes=size, authorization=dict(settings.metadata).get("authorization")
-        )
-        try:
-            sock.settimeout(timeout)
-            sock.connect(path)
-            sock.send(request.SerializeToString(), socket.MSG_NOSIGNAL)
-            answer, files, _, _ = socket.recv_fds(sock, 4096, 1)
-        except TimeoutError:
-            raise _errors.DeadlineExceeded(f"{path} gave no shared memory in time") from None
-        except OSError as failure:
-            raise _errors.Unavailable(
-                f"cannot get shared memory from {path}: {failure.strerror or failure}; is that the "
-                "server's --shared-memory-socket?"
-            ) from None
-        reply = shared_memory_pb2.OpenRegionReply.FromString(answer)
-        if not files:
-            if not reply.code:
-                raise _errors.Unavailable(f"{path} gave no shared memory")
-            refusal = _errors.from_status(reply.code, reply.message, path)
-            no_room = isinstance(refusal, _errors.ResourceExhausted | _errors.InvalidArgument)
-            raise NoRegion if no_room else refusal
-        self.id = reply.id
-        with open(files[0], "r+b", buffering=0) as file:
-            self.memory = memoryview(mmap.mmap(file.fileno(), size))
-
-    def exchange(self, request: _wire.Request) -> Exchange[_wire.Reply]:
-        """Copies the request's tensors in."""
-        call = shared_memory_pb2.SharedCall(
-            call=attnd_pb2.Call(**{request.operation: request.header}), region=self.id
-        )
-        end = 0
-        for _, buffers in request.fields():
-            start = end
-            for buffer in buffers:
-                self.memory[end : end + len(buffer)] = buffer
-                end += len(buffer)
-            call.input_offsets.append(start)
-            call.input_bytes.append(end - start)
-            end += -end % _ALIGNMENT
-        call.reply_offset, call.reply_bytes = end, len(self.memory) - end
-        read = partial(_wire.decode_shared, request.operation, self.memory[end:])
-        return Exchange("Shared", call.SerializeToString(), read)
+# Python has no fences, so a mailbox needs a processor that keeps loads and stores in order.
+_IS_SUPPORTED = platform.machine() == "x86_64"
+_MIN_BYTES = 256 << 10
+# Further calls at once go over gRPC, so none waits for a region.
+_MAX_REGIONS = 16
+# A region that has not been needed for this long is released, since all callers share the server's
+# budget for them. A call that would fit in an eighth of one does not need it.
+_IDLE_SECONDS = 2.0
+_TICK_SECONDS = 0.25
+# How long calls go over gRPC without asking, after the server had not even the smallest region.
+_REFUSED_SECONDS = 1
 
 
 class Regions:
-    """A client's regions, each of which carries one call at a time. Thread-safe."""
+    """Thread-safe with no lock: whoever pops an idle region owns it."""
 
     def __init__(self, transport: Transport) -> None:
+        """`transport` is the client's own."""
         self._transport = transport
-        # When each was last used. Whoever pops one owns it, so no lock is needed.
-        self._idle: dict[_Region, float] = {}
+        self._open: set[weakref.ref[Region]] = set()
+        # When each was last needed.
+        self._idle: dict[Region, float] = {}
         self._closed = False
+        # Whether the socket has ever answered. Until then, a failure is likely a wrong path.
+        self._has_answered = False
+        # The socket's server, once the client's own address is known to lead there too.
+        self._own = b""
+        # The servers that turned out not to be the socket's. b"" stands for the client's own.
+        self._others: set[bytes] = set()
+        self._refused_until = 0.0
 
-    async def send(self, waiter: Waiter, request: _wire.Request) -> _wire.Reply:
-        return await waiter.retry(self._transport, partial(self._attempt, waiter, request))
-
-    def close(self) -> None:
-        self._closed = True
-        self._drop_idle()
-
-    async def _attempt(self, waiter: Waiter, request: _wire.Request) -> _wire.Reply:
-        size = request.size + request.reply_bytes + _ALIGNMENT * len(request.payload)
-        region = self._take(size, waiter.seconds_left())
-        try:
-            reply = await waiter.call_once(self._transport, region.exchange(request))
-        except _errors.NotFound as failure:
-            # The server has restarted, and the next attempt asks the new one.
-            region.close()
-            self._drop_idle()
-            raise _errors.Unavailable(str(failure)) from None
-        except BaseException as failure:
-            refused = isinstance(failure, _errors.InvalidArgument | _errors.ResourceExhausted)
-            if isinstance(failure, _errors.Error) and refused and not failure._foreign:
-                self._keep(region)
-            else:
-                # The server may yet write this call's reply there.
-                region.close()
-            raise
-        self._keep(region)
-        return reply
-
-    def _take(self, size: int, timeout: float | None) -> _Region:
+    async def take(self, waiter: Waiter, request: _wire.Request, server: bytes) -> "Lease | None":
+        """For a call on the caches of `server`, or with b"" for a call on none."""
+        if not _IS_SUPPORTED or server in self._others:
+            return None
         if self._closed:
             raise _errors.Cancelled("the client is closed")
+        if len(call := request.encode_call()) > _mailbox.MAX_CALL_BYTES:
+            return None
+        size, process = max(_mailbox.bytes_needed(request, call), _MIN_BYTES), os.getpid()
+        wanted = server or self._own
         # Most recently used first, so that those which only a burst needed expire.
         for region in reversed(self._idle.copy()):
             # A forked child must not write to its parent's.
-            fits = region.owner == os.getpid() and len(region.memory) >= size
-            if fits and self._idle.pop(region, None) is not None:
-                return region
-        # They are all too small, and count against the server's budget.
-        self._drop_idle()
+            fits = region.size >= size and region.owner == process and region.server == wanted
+            if fits and (needed := self._idle.pop(region, None)) is not None:
+                return Lease(self, region, call, needed if 8 * size < region.size else None)
+        opened = await self._open_region(waiter, size, server)
+        return Lease(self, opened, call, None) if opened else None
+
+    def give_back(self, region: Region, needed: float | None) -> None:
+        now = time.monotonic()
+        # The server may yet write to a region whose call has not ended.
+        if self._closed or not region.is_free or (needed and now - needed > _IDLE_SECONDS):
+            self._discard(region)
+        else:
+            self._idle[region] = needed or now
+
+    def close(self) -> None:
+        self._closed = True
+        self._idle.clear()
+        for region in filter(None, [each() for each in self._open.copy()]):
+            self._discard(region)
+
+    async def _open_region(self, waiter: Waiter, size: int, server: bytes) -> Region | None:
+        if time.monotonic() < self._refused_until:
+            return None
+        # None of them will do, and they count against the server's budget.
+        for region in self._idle.copy():
+            if self._idle.pop(region, None) is not None:
+                self._discard(region)
+        own = [x for each in self._open.copy() if (x := each()) and x.owner == os.getpid()]
+        if len(own) >= _MAX_REGIONS:
+            return None
+        region = Region(self._transport.settings)
+        self._open.add(weakref.ref(region, self._open.discard))
         # Up to an eighth more, so that requests which grow slowly seldom need a new one.
         step = 1 << (size.bit_length() - 4)
-        return _Region(self._transport.settings, size + -size % step, timeout)
+        try:
+            await region.open(waiter, size + -size % step)
+            self._has_answered = True
+            is_new = not server and region.server not in (b"", self._own)
+            if is_new and await region.belongs_to(waiter, self._transport):
+                self._own = region.server
+        except BaseException as failure:
+            self._discard(region)
+            is_gone = isinstance(failure, _errors.Unavailable) and self._has_answered
+            if not (is_gone or isinstance(failure, NotSent)):
+                raise
+            if size == _MIN_BYTES:
+                self._refused_until = time.monotonic() + _REFUSED_SECONDS
+            return None
+        if not region.server or region.server != (server or self._own):
+            self._others.add(server)
+            self._discard(region)
+            return None
+        WORKER.later(_TICK_SECONDS, partial(_expire, weakref.ref(self), weakref.ref(region)))
+        return region
 
-    def _keep(self, region: _Region) -> None:
-        if self._closed or len(self._idle) >= _MAX_IDLE_REGIONS:
-            region.close()
+    def _discard(self, region: Region) -> None:
+        self._open.discard(weakref.ref(region))
+        region.close()
+
+
+def _expire(owner: weakref.ref[Regions], watched: weakref.ref[Region]) -> None:
+    """One timer for a region's whole life, as one for each call would wake the worker."""
+    if (regions := owner()) and (region := watched()) and watched in regions._open:
+        unused = time.monotonic() - regions._idle.get(region, time.monotonic())
+        if unused >= _IDLE_SECONDS and regions._idle.pop(region, None) is not None:
+            regions._discard(region)
         else:
-            WORKER.later(1.1 * _IDLE_SECONDS, partial(self._drop_idle, _IDLE_SECONDS))
-            self._idle[region] = time.monotonic()
+            WORKER.later(_TICK_SECONDS, partial(_expire, owner, watched))
 
-    def _drop_idle(self, seconds: float = 0) -> None:
-        for region, used in self._idle.copy().items():
-            if time.monotonic() - used >= seconds and self._idle.pop(region, None) is not None:
-                region.close()
+
+class Lease:
+    """A region, taken for one call."""
+
+    def __init__(self, regions: Regions, region: Region, call: bytes, needed: float | None) -> None:
+        self._regions, self._region, self._call, self._needed = regions, region, call, needed
+
+    async def send(self, waiter: Waiter, request: _wire.Request) -> _wire.Reply:
+        try:
+            reply = await self._region.call(waiter, request, self._call)
+        except (_errors.InvalidArgument, _errors.ResourceExhausted, _errors.FailedPrecondition):
+            self._regions.give_back(self._region, self._needed)
+            raise
+        except BaseException:
+            # Threads that an interrupted call has left may still be copying to it.
+            self._regions._discard(self._region)
+            raise
+        self._regions.give_back(self._region, self._needed)
+        return reply

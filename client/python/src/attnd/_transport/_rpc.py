@@ -17,12 +17,15 @@ from typing import Any, Generic, TypeVar
 import grpc
 
 from attnd import _errors
-from attnd._transport import _streams, _wire
+from attnd._tensors import _payload
+from attnd._transport import _wire
 from attnd._transport._address import Destination
 from attnd._transport._channels import SERVICE, Channels, PooledChannel
 from attnd._transport._settings import Settings
-from attnd._transport._streams import Stream
-from attnd._transport._worker import WORKER, Job
+from attnd._transport._split import SplitCall
+from attnd._transport._streams import NotSent, Stream
+from attnd._transport._worker import WORKER, Job, start_thread
+from attnd.v1 import attnd_pb2
 
 T = TypeVar("T")
 
@@ -32,11 +35,14 @@ _METHOD_BY_REQUEST = {method.input_type: method.name for method in SERVICE.metho
 _MAX_UNARY_BYTES = 2 << 20
 # A step's reply is sized by its worst case, which is several times what most turn out to be.
 _MAX_STEP_REPLY_BYTES = 16 << 20
-# Each costs two threads. Further callers make unary calls, so none waits for a stream.
+# Each costs a thread. Further callers make unary calls, so none waits for a stream.
 _MAX_STREAMS = 16
+# A call is split once two streams would each carry this much.
+_MIN_SHARE_BYTES = 4 << 20
+_MAX_SHARES = 16
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Exchange(Generic[T]):
     """An RPC: its message or a generator of messages, and the parser of its reply."""
 
@@ -52,40 +58,59 @@ class Exchange(Generic[T]):
     opens: bool = False
     # What it gets if an earlier attempt took effect. After one that got no answer, that is success.
     repeated_gets: type[_errors.Error] | None = None
+    # For Split, in place of `read`: what makes the call for a job, and its number of streams.
+    split: tuple[Callable[[Job], SplitCall], int] | None = None
 
 
-def exchange(request: _wire.Request) -> Exchange[_wire.Reply]:
-    small = max(request.size, request.reply_bytes) <= _MAX_UNARY_BYTES
-    return unary(request) if small else chunked(request)
+def quickest(
+    request: _wire.Request, transport: "Transport", wants_healthy: bool
+) -> Exchange[_wire.Reply]:
+    """It may raise NotSent or StreamLost, and the `plain` exchange may then still work."""
+    header = request.header
+    if request.caches is not None and _fits_step(header):
+        read = partial(_wire.decode_step, request, transport.address)
+        return Exchange("Steps", _wire.encode_step(request), read)
+    # A cache's own reply_bytes may be far too many.
+    is_exact = request.caches is None or request.into is not None
+    shares = max(header.size, header.reply_bytes * is_exact) // _MIN_SHARE_BYTES
+    if shares < 2:
+        return plain(request, wants_healthy)
+    if wants_healthy or "," in transport.address or time.monotonic() < transport.scatters_until:
+        shares = 1
+    first, blocks = _chunked_header(request), _payload.blocks(request.parts)
+    make = partial(SplitCall, request, first, blocks, transport.address)
+    split = make, min(shares, transport.settings.connections, _MAX_SHARES)
+    size = header.size + header.reply_bytes
+    return Exchange("Split", b"", lambda reply: reply, size, wants_healthy, split=split)
 
 
-def unary(request: _wire.Request) -> Exchange[_wire.Reply]:
-    return Exchange(
-        _METHOD_BY_REQUEST[request.header.DESCRIPTOR],
-        _wire.encode_whole(request),
-        partial(_wire.decode_whole, request.operation),
-        request.size + request.reply_bytes,
-    )
+def plain(request: _wire.Request, wants_healthy: bool) -> Exchange[_wire.Reply]:
+    """One RPC, which depends on no other."""
+    header = request.header
+    size = header.size + header.reply_bytes
+    is_small = max(header.size, header.reply_bytes) <= _MAX_UNARY_BYTES
+    if is_small or (request.caches is not None and _fits_step(header)):
+        method, message = _METHOD_BY_REQUEST[header.descriptor], _wire.encode_whole(request)
+        return Exchange(method, message, partial(_wire.decode_whole, request), size, wants_healthy)
+    first, blocks = _chunked_header(request), _payload.blocks(request.parts)
+
+    def messages() -> Iterator[bytes]:
+        yield first
+        yield from _wire.encode_chunks(blocks, 0, header.payload_bytes)
+
+    return Exchange("Chunked", messages, partial(_wire.decode_chunks, request), size, wants_healthy)
 
 
-def step(request: _wire.Request, address: str) -> Exchange[_wire.Reply]:
-    if request.size > _MAX_UNARY_BYTES or request.reply_bytes > _MAX_STEP_REPLY_BYTES:
-        return chunked(request)
-    read = partial(_wire.decode_step, request.operation, address=address)
-    return Exchange("Steps", _wire.encode_step(request), read)
+def _fits_step(header: _wire.Header) -> bool:
+    return header.size <= _MAX_UNARY_BYTES and header.reply_bytes <= _MAX_STEP_REPLY_BYTES
 
 
-def chunked(request: _wire.Request) -> Exchange[_wire.Reply]:
-    return Exchange(
-        "Chunked",
-        partial(_wire.encode_chunks, request),
-        partial(_wire.decode_chunks, request.operation),
-        request.size + request.reply_bytes,
-    )
+def _chunked_header(request: _wire.Request) -> bytes:
+    return _wire.framed(attnd_pb2.ChunkedRequest.HEADER_FIELD_NUMBER, request.encode_call())
 
 
-class NoStream(Exception):
-    """All streams of steps are in use. Nothing was sent."""
+def _new_id() -> str:
+    return os.urandom(8).hex()
 
 
 class Rpc(Generic[T]):
@@ -95,7 +120,7 @@ class Rpc(Generic[T]):
         self, transport: "Transport", exchange: Exchange[T], deadline: float | None
     ) -> None:
         # The server logs this id. Chosen here, it is known even for a call that gets no answer.
-        self.request_id = os.urandom(8).hex()
+        self.request_id = "" if exchange.method == "Steps" else _new_id()
         self._transport = transport
         self._exchange = exchange
         self._deadline = None if exchange.opens else deadline
@@ -104,15 +129,24 @@ class Rpc(Generic[T]):
         # Whether gRPC ends it at the deadline, which also tells the server why.
         self.expires = not exchange.opens and exchange.method != "Steps"
 
+    def launch(self, job: Job) -> None:
+        """On the caller's thread. A step that finds a stream open has no need of the worker."""
+        if self._exchange.method != "Steps" or WORKER.is_forking or not self._offer(job):
+            self.request_id = self.request_id or _new_id()
+            WORKER.start(job)
+
     def start(self, job: Job) -> None:
         exchange, channels = self._exchange, self._transport.channels
         if exchange.method == "Steps":
             self._start_step(job, channels)
             return
-        entry = channels.for_call(exchange.wants_healthy)
         timeout = None if self._deadline is None else self._deadline - time.monotonic()
-        method, options = entry.methods[exchange.method], self._options(timeout=timeout)
-        end = partial(self._end, job, entry)
+        options = self._options(timeout=timeout)
+        if exchange.split:
+            self._start_split(job, channels, options, *exchange.split)
+            return
+        entry = channels.for_call(exchange.wants_healthy)
+        method, end = entry.methods[exchange.method], partial(self._end, job, entry)
         if isinstance(exchange.send, bytes):
             call = method.future(exchange.send, **options)
         else:
@@ -124,7 +158,7 @@ class Rpc(Generic[T]):
             call.add_done_callback(end)
         else:
             # Not a pool's thread: a reply that waited for one would hold the server's memory.
-            _streams.start_reader(partial(end, call), "attnd-chunks")
+            start_thread(partial(end, call), "attnd-chunks")
 
     def reply(self, outcome: Any) -> T:
         """Turns the job's outcome into a reply or an exception, on the caller's thread."""
@@ -150,20 +184,47 @@ class Rpc(Generic[T]):
         metadata = (*self._transport.settings.metadata, ("x-request-id", self.request_id))
         return {"metadata": metadata, **more}
 
-    def _start_step(self, job: Job, channels: Channels) -> None:
+    def _offer(self, job: Job) -> bool:
         message = self._exchange.send
         assert isinstance(message, bytes)
-        channels.streams = [stream for stream in channels.streams if not stream.ended]
-        for stream in channels.streams:
-            if stream.take(job):
+        for stream in self._transport.channels.streams:
+            if stream.offer(job, message):
                 self.request_id = stream.request_id
-                stream.send(message)
-                return
-        if len(channels.streams) >= _MAX_STREAMS:
-            raise NoStream
-        method = partial(channels.for_stream().methods["Steps"], **self._options())
-        channels.streams.append(Stream(method, self._transport.address, self.request_id, job))
-        channels.streams[-1].send(message)
+                return True
+        return False
+
+    def _start_step(self, job: Job, channels: Channels) -> None:
+        if self._offer(job):
+            return
+        streams = [stream for stream in channels.streams if not stream.ended]
+        if len(streams) >= _MAX_STREAMS:
+            raise NotSent
+        message = self._exchange.send
+        assert isinstance(message, bytes)
+        bind, address = channels.for_stream().bind_steps, self._transport.address
+        stream = Stream(bind, self._options(), address, self.request_id, job)
+        channels.streams = [*streams, stream]
+        stream.send(job, message)
+
+    def _start_split(
+        self,
+        job: Job,
+        channels: Channels,
+        options: dict[str, Any],
+        make: Callable[[Job], SplitCall],
+        streams: int,
+    ) -> None:
+        entries = []
+        for share in range(streams):
+            entries.append(channels.for_call(self._exchange.wants_healthy))
+            entries[share].calls[self, share] = self._exchange.size // streams
+
+        def end(outcome: Any) -> None:
+            for share, entry in enumerate(entries):
+                del entry.calls[self, share]
+            job.finish(outcome)
+
+        make(job).start([partial(entry.methods["Split"], **options) for entry in entries], end)
 
     def _end(self, job: Job, entry: PooledChannel, call: Any) -> None:
         try:
@@ -186,29 +247,18 @@ class Transport:
         self.address = address
         self.settings = settings
         self.channels = Channels(destination, settings)
+        # Until then, two streams to the address are not expected to reach the same server.
+        self.scatters_until = 0.0
         # An idle stream's threads would keep the channel of a dropped client open for good.
         weakref.finalize(self, WORKER.submit, self.channels.close).atexit = False
 
 
-class Connections:
-    """A client's transports: its own, and one for each address that a cache has named."""
+@dataclass(eq=False, slots=True)
+class Home:
+    """Where a cache and its forks are now."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.own = Transport(settings.address, settings.destination, settings)
-        self._by_address = {settings.address: self.own}
-
-    def to(self, address: str) -> Transport:
-        """An empty address stands for the client's own."""
-        if address and address not in self._by_address:
-            transport = Transport(address, Destination(address), self.own.settings)
-            self._by_address.setdefault(address, transport)
-        return self._by_address[address] if address and not self.own.channels.closed else self.own
-
-    def transports(self) -> list[Transport]:
-        return list(self._by_address.values())
-
-    def close(self) -> None:
-        """Runs on the worker."""
-        self.own.channels.close()
-        for transport in self.transports():
-            transport.channels.close()
+    # Names one run of one server.
+    server: bytes
+    transport: Transport
+    # Whether that has said that it is stopping.
+    draining: bool = False

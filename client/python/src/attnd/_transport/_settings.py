@@ -10,6 +10,7 @@ from attnd._tensors import _values
 from attnd._transport import _address, _credentials
 from attnd._transport._credentials import Tls
 
+SOCKET_SUFFIX = ".regions"
 _DEFAULT_ATTEMPTS = 12
 _TLS_VARIABLES = {
     "ca_file": "ATTND_CLIENT_TLS_CA",
@@ -24,6 +25,7 @@ VARIABLES = (
     "ATTND_CLIENT_TOKEN_FILE",
     "ATTND_CLIENT_ATTEMPTS",
     "ATTND_CLIENT_TIMEOUT",
+    "ATTND_CLIENT_SHARED_MEMORY",
 )
 
 
@@ -48,9 +50,16 @@ class Settings:
         # None is plaintext.
         self.credentials = _credentials.channel_credentials(tls) if tls else None
         # The path of the server's socket for it, or empty.
-        self.shared_memory = os.fsdecode(path or "")
+        self.shared_memory = _find_socket(self.address) if path is None else os.fsdecode(path)
         # What every RPC carries.
         self.metadata = _choose_metadata(given["token"], given["token_file"])
+
+
+def _find_socket(address: str) -> str:
+    """The one that attnd.serve() has put beside its server's address, or else the variable's."""
+    if address.startswith("unix:") and os.path.exists(beside := address[5:] + SOCKET_SUFFIX):
+        return beside
+    return os.environ.get("ATTND_CLIENT_SHARED_MEMORY", "")
 
 
 def _choose_tls(tls: Any) -> Tls | None:

@@ -9,8 +9,11 @@ import abc
 import asyncio
 import contextlib
 import copy
+import os
 import queue
 import random
+import select
+import socket
 import time
 import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
@@ -27,7 +30,7 @@ from attnd._errors import (
 )
 from attnd._tensors import _values
 from attnd._transport._rpc import Exchange, Rpc, Transport
-from attnd._transport._worker import WORKER, Job
+from attnd._transport._worker import WORKER, Job, Task, start_thread
 
 T = TypeVar("T")
 
@@ -40,10 +43,16 @@ _MAX_BACKOFF_SECONDS = 0.5
 _RANDOM = random.SystemRandom()
 # How long the opening of a cache may go on after its caller has given up.
 _OPENING_SECONDS = 5
+# One core copies at a fifth of the rate of PCIe. A thread pays for itself with this many bytes.
+_MIN_THREAD_BYTES = 4 << 20
+_MAX_THREADS = 8
 
 
 class Waiter(abc.ABC):
     """Does all the waiting of one public call, within its timeout."""
+
+    # Whether its thread has nothing else to do while it waits.
+    may_spin = False
 
     def __init__(self, timeout: Any) -> None:
         self._timeout = _values.timeout_seconds(timeout)
@@ -72,15 +81,13 @@ class Waiter(abc.ABC):
         """For an RPC that is safe to repeat."""
         in_doubt = False
 
-        async def attempt() -> T:
-            nonlocal exchange, in_doubt
+        async def attempt(wants_healthy: bool) -> T:
+            nonlocal in_doubt
             try:
-                return await self.call_once(transport, exchange)
+                return await self.call_once(
+                    transport, replace(exchange, wants_healthy=wants_healthy)
+                )
             except Unavailable:
-                # Round robin still picks a draining replica, and could do so for every attempt.
-                # Alternate attempts skip the health check, since a proxy would report the health
-                # of just one of its servers.
-                exchange = replace(exchange, wants_healthy=not exchange.wants_healthy)
                 in_doubt = True
                 raise
             except Error as failure:
@@ -88,7 +95,24 @@ class Waiter(abc.ABC):
                     return exchange.read(b"")
                 raise
 
-        return await self.retry(transport, attempt)
+        return await self.balance(transport, attempt)
+
+    async def balance(self, transport: Transport, attempt: Callable[[bool], Awaitable[T]]) -> T:
+        """As `retry`, for a call that any replica can take. An attempt is told `wants_healthy`."""
+        wants_healthy = False
+
+        async def alternate() -> T:
+            nonlocal wants_healthy
+            try:
+                return await attempt(wants_healthy)
+            except Unavailable:
+                # Round robin still picks a draining replica, and could do so for every attempt.
+                # Alternate attempts skip the health check, since a proxy would report the health
+                # of just one of its servers.
+                wants_healthy = not wants_healthy
+                raise
+
+        return await self.retry(transport, alternate)
 
     async def retry(self, transport: Transport, attempt: Callable[[], Awaitable[T]]) -> T:
         """Tries again while the server is unavailable or full, and attempts and time are left.
@@ -115,7 +139,7 @@ class Waiter(abc.ABC):
         deliver, wait = self._mailbox()
         job = Job(rpc.start, deliver)
         try:
-            WORKER.start(job)
+            rpc.launch(job)
             return rpc.reply(await wait())
         except Error:
             raise
@@ -137,6 +161,41 @@ class Waiter(abc.ABC):
         deliver, wait = self._mailbox()
         WORKER.submit(partial(task, deliver))
         await wait()
+
+    async def copy(self, copies: Sequence[Task], size: int) -> None:
+        """Makes those copies, of `size` bytes in all."""
+        if size < 2 * _MIN_THREAD_BYTES:
+            for each in copies:
+                each()
+        else:
+            cores = len(os.sched_getaffinity(0))
+            await self.in_threads(copies, min(size // _MIN_THREAD_BYTES, cores, _MAX_THREADS))
+
+    async def in_threads(self, tasks: Sequence[Task], threads: int = 1) -> None:
+        """Runs each task once. After an interruption, those that have begun still go on."""
+        deliver, wait = self._mailbox()
+        job = Job(partial(_run_in_threads, tasks, threads), deliver)
+        try:
+            WORKER.start(job)
+            failure = await wait()
+        except TimeoutError:
+            self.seconds_left()
+            raise
+        finally:
+            job.abandoned = True
+        if failure:
+            raise failure
+
+    async def readable(self, sock: socket.socket, seconds: float) -> bool:
+        """Waits for the socket, and returns False if that many seconds pass first."""
+        left = self._seconds_to_wait()
+        found = await self._poll(sock, seconds if left is None else min(seconds, left))
+        if not found:
+            self.seconds_left()
+        return found
+
+    @abc.abstractmethod
+    async def _poll(self, sock: socket.socket, seconds: float) -> bool: ...
 
     async def pause(self, seconds: float) -> None:
         deliver, wait = self._mailbox()
@@ -175,7 +234,37 @@ class Waiter(abc.ABC):
         return None if self._deadline is None else max(self._deadline - time.monotonic(), 0) + 1e-3
 
 
+def _run_in_threads(tasks: Sequence[Task], count: int, job: Job) -> None:
+    failures: list[Exception] = []
+
+    def work(share: int) -> None:
+        # Consecutive tasks, since threads that touch one new page would wait for each other.
+        try:
+            for task in tasks[len(tasks) * share // count : len(tasks) * (share + 1) // count]:
+                if not job.abandoned:
+                    task()
+        except Exception as failure:
+            failures.append(failure)
+
+    def lead() -> None:
+        others = [start_thread(partial(work, i), "attnd-copies") for i in range(1, count)]
+        work(0)
+        for thread in others:
+            thread.join()
+        job.finish(failures[0] if failures else None)
+
+    start_thread(lead, "attnd-copies")
+
+
+def _poll(sock: socket.socket, seconds: float) -> bool:
+    poller = select.poll()
+    poller.register(sock, select.POLLIN)
+    return bool(poller.poll(1000 * seconds))
+
+
 class Blocking(Waiter):
+    may_spin = True
+
     def run(self, procedure: Procedure[T]) -> T:
         """Return the result at once, so that no signal can interrupt the call after this."""
         try:
@@ -201,6 +290,9 @@ class Blocking(Waiter):
                 raise TimeoutError from None
 
         return inbox.put, wait
+
+    async def _poll(self, sock: socket.socket, seconds: float) -> bool:
+        return _poll(sock, seconds)
 
     async def _outcomes(self, procedures: Sequence[Procedure[Any]]) -> list[Any]:
         """A minimal event loop. Threads would carry on after an interruption."""
@@ -232,6 +324,8 @@ class Blocking(Waiter):
 class _Branch(Blocking):
     """One of several procedures that share a blocked thread."""
 
+    may_spin = False
+
     def __init__(self, parent: Blocking, inbox: queue.SimpleQueue[Any], number: int) -> None:
         super().__init__(parent._timeout)
         self._deadline = parent._deadline
@@ -239,6 +333,11 @@ class _Branch(Blocking):
 
     def _mailbox(self) -> tuple[Callable[[Any], object], Callable[[], Awaitable[Any]]]:
         return lambda value: self._inbox.put((self._number, value)), _suspend
+
+    async def _poll(self, sock: socket.socket, seconds: float) -> bool:
+        found: list[bool] = []
+        await self.in_threads([lambda: found.append(_poll(sock, seconds))])
+        return found[0]
 
 
 @types.coroutine
@@ -280,6 +379,17 @@ class Async(Waiter):
                 return await future
 
         return deliver, wait
+
+    async def _poll(self, sock: socket.socket, seconds: float) -> bool:
+        loop, ready = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(sock, ready.set)
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await ready.wait()
+            return ready.is_set()
+        finally:
+            loop.remove_reader(sock)
 
     async def _outcomes(self, procedures: Sequence[Procedure[Any]]) -> list[Any]:
         branches = (each(copy.copy(self)) for each in procedures)

@@ -1,8 +1,8 @@
-"""The thread that makes all of this process's calls into gRPC.
+"""The thread that starts all of this process's RPCs.
 
 A caller's thread cannot. KeyboardInterrupt may hit it between any two instructions, which leaves
 grpcio's locks held. So it only puts tasks on a queue and waits on another, each in one atomic step,
-which the garbage collector may also take at any point.
+which the garbage collector may also take at any point. An open stream has a queue of its own.
 
 gRPC survives a fork only if no RPC is open. So a fork waits for the jobs in flight, defers new
 ones and closes every channel. Each process then connects again when it needs to.
@@ -27,6 +27,14 @@ Task: TypeAlias = Callable[[], object]
 
 # The threads that the worker starts inherit this, and so do grpcio's.
 _ON_WORKER = contextvars.ContextVar("attnd worker", default=False)
+
+
+def start_thread(task: Task, name: str) -> threading.Thread:
+    """For the worker and the threads that it has started."""
+    run = functools.partial(contextvars.copy_context().run, task)
+    thread = threading.Thread(target=run, name=name, daemon=True)
+    thread.start()
+    return thread
 
 
 class Job:
@@ -102,6 +110,11 @@ class Worker:
 
     def start(self, job: Job) -> None:
         self.submit(functools.partial(self._start, job))
+
+    @property
+    def is_forking(self) -> bool:
+        """If so, jobs must go through start(), which defers them."""
+        return bool(self._forks)
 
     @staticmethod
     def is_current() -> bool:

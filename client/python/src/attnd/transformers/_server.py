@@ -24,7 +24,7 @@ def client() -> Client:
 
 def server_of(cache: Cache) -> Hashable:
     """Equal for caches that one call can step."""
-    return cache._handle.id[:8]
+    return cache._handle.server
 
 
 def read_layer(cache: Cache, number: int) -> dict[str, Array]:

@@ -1,0 +1,148 @@
+"""The short path for a step that differs from an earlier one only in its tensors' elements.
+
+Every check on a call, and all of its header, follow from its options and from the kinds, dtypes and
+shapes of its tensors. So a step that has the same of those can take the same header.
+"""
+
+import math
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from attnd._errors import InvalidArgument
+from attnd._operations import _reports
+from attnd._tensors import _arrays, _batch, _gpu, _values
+from attnd._tensors._arrays import DType
+from attnd._transport._wire import Header, Prepared, Reply, Request
+
+# A call's arguments by name.
+Arguments: TypeAlias = dict[str, Any]
+Prepare: TypeAlias = Callable[[Arguments, int], Prepared]
+
+_TENSORS = frozenset(("q", "k", "v", "g", "beta", "token_mask", "mask"))
+_NOT_IN_HEADER = frozenset(("self", "caches", "layer", "timeout"))
+_SCALARS = frozenset((type(None), bool, int, float, str))
+# A larger step gains nothing, and joining its lists would cost.
+_MAX_BYTES = 8 << 20
+_MAX_FORMS = 256
+
+
+class _Form(NamedTuple):
+    header: Header
+    # For each of the header's fields, the argument that it comes from and its dtype on the wire.
+    sources: list[tuple[str, DType]]
+
+
+class _Unusual(Exception):
+    """An argument that only the long path can judge."""
+
+
+_FORMS: dict[object, _Form] = {}
+
+
+def prepare(in_full: Prepare, arguments: Arguments, caches: int) -> Prepared:
+    """What in_full(arguments, caches) gives."""
+    try:
+        key = in_full, caches, *_describe(arguments)
+    except (_Unusual, InvalidArgument):
+        return in_full(arguments, caches)
+    if (form := _FORMS.get(key)) is None:
+        prepared = in_full(arguments, caches)
+        if form := _form_of(prepared.request.header, arguments):
+            if len(_FORMS) >= _MAX_FORMS:
+                _FORMS.clear()
+            _FORMS[key] = form
+        return prepared
+    try:
+        parts = [(_array(name, arguments[name], dtype), dtype) for name, dtype in form.sources]
+    except RuntimeError:
+        # Under the CPU's autocast, torch.cat refuses the other 16-bit dtype.
+        return in_full(arguments, caches)
+    gpu = getattr(parts[0][0], "tensor", None)
+    return Prepared(Request(form.header, parts, gpu), partial(_finish, arguments))
+
+
+def _finish(arguments: Arguments, reply: Reply) -> Any:
+    results = [_batch.restore(tensor, arguments["q"]) for tensor in reply.tensors.values()]
+    return_report = _values.flag("return_report", arguments["return_report"])
+    return _reports.outcome(results, reply, return_report)
+
+
+def _array(name: str, given: Any, dtype: DType) -> Any:
+    if type(given) in (list, tuple):
+        join = np.concatenate if type(given[0]) is np.ndarray else sys.modules["torch"].cat
+        given = join(given)
+    if type(given) is np.ndarray:
+        return given
+    array = _gpu.wrap(given)
+    return array if array is not None and array.dtype == dtype else _arrays.to_numpy(name, given)
+
+
+def _form_of(header: Header, arguments: Arguments) -> _Form | None:
+    """None unless each field is just the elements of one argument, none left out or repeated."""
+    sources = []
+    for field in header.fields:
+        name = "mask" if field.name == "masks" else field.name
+        given, (dtype, shape) = arguments[name], field.tensors[0]
+        items = given if type(given) in (list, tuple) else [given]
+        if sum(math.prod(item.shape) for item in items) != math.prod(shape):
+            return None
+        sources.append((name, dtype))
+    return _Form(header, sources) if header.size <= _MAX_BYTES else None
+
+
+def _describe(arguments: Arguments) -> list[object]:
+    found: list[object] = []
+    for name, value in arguments.items():
+        if value is None or name in _NOT_IN_HEADER:
+            continue
+        if name in _TENSORS:
+            found += name, _describe_tensor(name, value)
+        elif type(value) in _SCALARS:
+            # With its type, since 1 equals True but only one of them is a position.
+            found += name, value, type(value)
+        else:
+            found += name, _describe_option(name, value)
+    return found
+
+
+def _describe_option(name: str, value: Any) -> object:
+    value = _values.plain(name, value)
+    items = tuple(value) if type(value) in (list, tuple) else (value,)
+    if not _SCALARS.issuperset(kinds := tuple(map(type, items))):
+        raise _Unusual
+    return type(value), items, kinds
+
+
+def _describe_tensor(name: str, value: Any) -> object:
+    """Includes any axis that repeats, as the long path would send that once."""
+    kind, torch = type(value), sys.modules.get("torch")
+    try:
+        if kind is np.ndarray:
+            return value.dtype, value.shape, 0 in value.strides and value.strides
+        if torch and kind is torch.Tensor:
+            strides = value.stride()
+            return value.dtype, value.shape, 0 in strides and strides, value.device
+        if kind in (list, tuple) and name != "mask" and len(set(map(type, value))) == 1:
+            return _describe_list(value, torch)
+    except RuntimeError:
+        # A sparse or nested tensor.
+        pass
+    raise _Unusual
+
+
+def _describe_list(items: Any, torch: Any) -> object:
+    if type(items[0]) is np.ndarray:
+        kinds = {item.dtype for item in items}
+    elif torch and type(items[0]) is torch.Tensor:
+        kinds = {(item.dtype, item.device, item.layout) for item in items}
+    else:
+        raise _Unusual
+    shapes = tuple([item.shape for item in items])
+    # Only such can be joined.
+    if len(kinds) > 1 or len({shape[1:] for shape in set(shapes)}) > 1:
+        raise _Unusual
+    return list, kinds.pop(), shapes

@@ -1,0 +1,247 @@
+"""A region of memory that a server on this host shares, and calls through its mailbox.
+
+shared_memory.proto has the protocol.
+"""
+
+import contextlib
+import itertools
+import mmap
+import os
+import select
+import socket
+import time
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from attnd import _errors
+from attnd._tensors import _arrays, _gpu, _payload
+from attnd._tensors._arrays import Array
+from attnd._transport import _wire
+from attnd._transport._rpc import Exchange, Transport
+from attnd._transport._settings import Settings
+from attnd._transport._streams import NotSent
+from attnd._transport._waiting import Waiter
+from attnd._transport._worker import WORKER
+from attnd.v1 import shared_memory_pb2, tensor_pb2
+
+# The mailbox's words, by index.
+_POSTED, _CALL_BYTES, _ASLEEP = 0, 1, 2
+_ANSWERED, _REPLY_BYTES, _POLLING, _HEARD = 16, 17, 18, 19
+_REPLY_OFFSET = 128
+_CALL_OFFSET = 4096
+MAX_CALL_BYTES = 15 << 20
+# Room for all of a SharedCall but its Call.
+_PLACES_BYTES = 256
+_ALIGNMENT = 256
+
+# Waking from a sleep takes about as long as a short step, so a caller watches for the answer first.
+_SPIN_SECONDS = 0.001
+# A server that does not read from the socket for this long is frozen.
+_PING_SECONDS = 15
+# Until when some thread is spinning. A second one would only fight it for the GIL.
+_spinning_until = 0.0
+
+
+def bytes_needed(request: _wire.Request, call: bytes) -> int:
+    return _reply_offset(request, _input_offset(call)) + request.header.reply_bytes
+
+
+def _input_offset(call: bytes) -> int:
+    return -(-(_CALL_OFFSET + len(call) + _PLACES_BYTES) // _ALIGNMENT) * _ALIGNMENT
+
+
+def _reply_offset(request: _wire.Request, inputs: int) -> int:
+    return inputs + -(-request.header.payload_bytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def _disconnect(sock: socket.socket, owner: int) -> None:
+    # close() alone would leave it connected while a forked process holds a copy.
+    if owner == os.getpid():
+        with contextlib.suppress(OSError):
+            sock.shutdown(socket.SHUT_RDWR)
+
+
+def _release(sock: socket.socket, owner: int, pins: list[tuple[Array, Any]]) -> None:
+    with sock:
+        _disconnect(sock, owner)
+    # The pins hold the mapping until now. CUDA would take whatever was mapped there next for it.
+    while pins:
+        _gpu.unpin(*pins.pop())
+
+
+class Region:
+    """Carries one call at a time. It is open until it is closed or dropped."""
+
+    _id: bytes
+    _memory: memoryview
+    _words: memoryview
+    _bytes: Array
+
+    def __init__(self, settings: Settings) -> None:
+        self.owner = os.getpid()
+        # The bytes that the ids of its server's caches begin with. Empty if it has no mailbox.
+        self.server = b""
+        self.size = 0
+        self._settings, self._path = settings, settings.shared_memory
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+        self._pins: list[tuple[Array, Any]] = []
+        self._tried_pinning = False
+        WORKER.when_collected(self, partial(_release, self._socket, self.owner, self._pins))
+
+    async def open(self, waiter: Waiter, size: int) -> None:
+        """Raises NotSent if the server has no room for it."""
+        path, token = self._path, dict(self._settings.metadata).get("authorization")
+        request = shared_memory_pb2.OpenRegionRequest(bytes=size, authorization=token, mailbox=True)
+        try:
+            self._socket.connect(path)
+            self._socket.send(request.SerializeToString(), socket.MSG_NOSIGNAL)
+            if not await waiter.readable(self._socket, 2 * _PING_SECONDS):
+                raise NotSent
+            answer, files, _, _ = socket.recv_fds(self._socket, 4096, 1)
+        except BlockingIOError:
+            raise NotSent from None
+        except TimeoutError:
+            # From a signal's handler.
+            raise
+        except OSError as failure:
+            raise _errors.Unavailable(
+                f"cannot get shared memory from {path}: {failure.strerror or failure}; is that the "
+                "server's --shared-memory-socket?"
+            ) from None
+        reply = shared_memory_pb2.OpenRegionReply.FromString(answer)
+        if not files:
+            if not reply.code:
+                raise _errors.Unavailable(f"{path} gave no shared memory")
+            refusal = _errors.from_status(reply.code, reply.message, path)
+            raise refusal if isinstance(refusal, _errors.Unauthenticated) else NotSent
+        with open(files[0], "r+b", buffering=0) as file:
+            self._memory = memoryview(mmap.mmap(file.fileno(), size))
+        self._bytes = np.frombuffer(self._memory, np.uint8)
+        self._words = self._memory[:_REPLY_OFFSET].cast("I")
+        self._id, self.server, self.size = reply.id, reply.server, size
+
+    async def belongs_to(self, waiter: Waiter, transport: Transport) -> bool:
+        """Whether that leads to this region's server, as no other can compute in the region."""
+        x = tensor_pb2.Tensor(dtype=tensor_pb2.DTYPE_FLOAT32, shape=[1])
+        call = shared_memory_pb2.SharedCall(
+            call={"softmax": {"x": x}},
+            region=self._id,
+            input_offsets=[_CALL_OFFSET],
+            input_bytes=[4],
+            reply_offset=_CALL_OFFSET + _ALIGNMENT,
+            reply_bytes=4,
+        )
+        try:
+            await waiter.call_once(transport, Exchange("Shared", call.SerializeToString(), bytes))
+        except _errors.NotFound:
+            return False
+        return True
+
+    def close(self) -> None:
+        """Any thread may, and so cancels the call under way."""
+        _disconnect(self._socket, self.owner)
+
+    @property
+    def is_free(self) -> bool:
+        """Whether the server is done with all that was posted."""
+        return self._words[_ANSWERED] == self._words[_POSTED]
+
+    async def call(self, waiter: Waiter, request: _wire.Request, call: bytes) -> _wire.Reply:
+        """`call` is request.encode_call()."""
+        header, words, inputs = request.header, self._words, _input_offset(call)
+        if request.gpu is not None and not self._tried_pinning:
+            await waiter.in_threads([partial(self._pin, request.gpu.device)])
+        await waiter.copy(_payload.pack(request.parts, self._bytes[inputs:]), header.payload_bytes)
+
+        sizes, room = [each.size for each in header.fields], _reply_offset(request, inputs)
+        places = shared_memory_pb2.SharedCall(
+            input_offsets=list(itertools.accumulate(sizes, initial=inputs))[:-1],
+            input_bytes=sizes,
+            reply_offset=room,
+            reply_bytes=self.size - room,
+        )
+        message = _wire.framed(places.CALL_FIELD_NUMBER, call) + places.SerializeToString()
+        self._memory[_CALL_OFFSET : _CALL_OFFSET + len(message)] = message
+        words[_CALL_BYTES] = len(message)
+        waiter.seconds_left()
+        words[_POSTED] = (words[_POSTED] + 1) & 0xFFFFFFFF
+        if not words[_POLLING]:
+            self._ring()
+        if not (waiter.may_spin and self._spin()):
+            await self._sleep(waiter)
+
+        answer = bytes(self._memory[_REPLY_OFFSET : _REPLY_OFFSET + words[_REPLY_BYTES]])
+        result = _wire.decode_step_header(request, self._path, answer)
+        return await self._copy_out(waiter, request, result, room)
+
+    async def _copy_out(
+        self, waiter: Waiter, request: _wire.Request, header: Any, start: int
+    ) -> _wire.Reply:
+        if request.into is None and (
+            request.gpu is not None or request.header.reply_bytes <= _payload.BLOCK_BYTES
+        ):
+            tensors = {}
+            for name, shape, dtype, size in _wire.outputs(request, header):
+                view = np.ndarray(shape, dtype, self._bytes, start)
+                gpu = request.gpu
+                tensors[name] = view.copy() if gpu is None else _arrays.from_numpy(view, gpu)
+                start += size
+            return _wire.Reply(header, tensors)
+        receiver = _wire.Receiver(request, header)
+        payload, step = self._bytes[start : start + receiver.size], _payload.BLOCK_BYTES
+        offsets = range(0, receiver.size, step)
+        copies = [partial(receiver.write, i, payload[i : i + step]) for i in offsets]
+        await waiter.copy(copies, receiver.size)
+        return receiver.reply
+
+    def _pin(self, device: Any) -> None:
+        """Copies work without, only more slowly."""
+        self._tried_pinning = True
+        if _gpu.pin(self._bytes, device):
+            self._pins.append((self._bytes, device))
+
+    def _spin(self) -> bool:
+        global _spinning_until
+        words, posted, now = self._words, self._words[_POSTED], time.monotonic()
+        if now < _spinning_until:
+            return False
+        end = _spinning_until = now + _SPIN_SECONDS
+        while words[_ANSWERED] != posted and time.monotonic() < end:
+            # The first lets other threads have the GIL, and the second lets the server have a core.
+            select.select((), (), (), 0)
+            os.sched_yield()
+        _spinning_until = 0.0
+        return self.is_free
+
+    async def _sleep(self, waiter: Waiter) -> None:
+        words = self._words
+        words[_ASLEEP] = 1
+        while not self.is_free:
+            heard = words[_HEARD]
+            self._ring()
+            if self.is_free:
+                break
+            if await waiter.readable(self._socket, _PING_SECONDS):
+                if not self._is_connected() and not self.is_free:
+                    raise self._lost("it has closed the region")
+            elif words[_HEARD] == heard and not self.is_free:
+                raise self._lost(f"it has not stirred for {_PING_SECONDS} s")
+        words[_ASLEEP] = 0
+
+    def _ring(self) -> None:
+        # A full socket will wake the server anyway, and a closed one shows when it is read.
+        with contextlib.suppress(BlockingIOError, ConnectionError):
+            self._socket.send(b"\0", socket.MSG_NOSIGNAL)
+
+    def _is_connected(self) -> bool:
+        try:
+            return bool(self._socket.recv(1))
+        except BlockingIOError:
+            return True
+        except ConnectionError:
+            return False
+
+    def _lost(self, reason: str) -> _errors.Unavailable:
+        return _errors.Unavailable(f"attnd at {self._path} is unavailable: {reason}")
