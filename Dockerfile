@@ -19,6 +19,8 @@ RUN --mount=type=cache,target=/var/cache/attnd \
 
 FROM ${BASE}
 COPY --from=build /opt/attnd /opt/attnd
+# A slim base has no certificates, and a bucket's needs checking.
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY deploy/entrypoint.sh /opt/attnd/
 # A new volume takes its owner from the folder that it covers.
 RUN install -d -o 65532 -g 65532 -m 700 /data

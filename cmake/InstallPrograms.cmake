@@ -3,7 +3,7 @@
 # The conda packages of header-only and static libraries, whose licence texts go with the programs.
 set(compiled_packages cli11 xxhash)
 if(ATTND_CUDA)
-  list(APPEND compiled_packages cuda-cudart-static_linux-64)
+  list(APPEND compiled_packages cuda-cccl_linux-64 cuda-crt-dev_linux-64 cuda-cudart-static_linux-64)
 endif()
 cmake_path(SET environment NORMALIZE ${absl_DIR}/../../..)
 

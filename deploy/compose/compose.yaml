@@ -14,15 +14,15 @@ services:
     <<: *attnd
     build: ../..
     environment:
-      ATTND_DRAIN_SECONDS: "20"
+      ATTND_DRAIN_SECONDS: "5"
       # There are no tokens, so whoever reaches the port shares all saved contexts.
       ATTND_PUBLIC_CONTEXTS: "1"
     volumes:
       - contexts:/data
       # For the pages that spill.
       - spill:/var/tmp
-    # The drain, a full queue, the longest request, and time to read its reply.
-    stop_grace_period: 80s
+    # The drain, the hand-over, a full queue, the longest request, and time to read its reply.
+    stop_grace_period: 120s
     # The server exits when its device fails.
     restart: unless-stopped
     ports: ["127.0.0.1:50051:50051"]

@@ -72,3 +72,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} has found damaged contexts. Check the disk of its --data."
+
+      - alert: AttndBucketFailing
+        expr: |
+          sum by (job, instance) (rate(attnd_s3_requests_total{result="failed"}[5m]))
+            / sum by (job, instance) (rate(attnd_s3_requests_total[5m])) > 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 10% of the requests from {{ $labels.instance }} to its bucket fail."

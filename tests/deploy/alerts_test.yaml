@@ -142,3 +142,19 @@ tests:
           - exp_labels: {severity: critical, instance: bad}
             exp_annotations: {summary: bad has found damaged contexts. Check the disk of its --data.}
       - {alertname: AttndDamagedContexts, eval_time: 2m}
+
+  - name: a failing bucket, but not a server without one
+    interval: 1m
+    input_series:
+      - {series: 'attnd_s3_requests_total{job="pods",instance="bad",result="failed"}', values: 0+11x10}
+      - {series: 'attnd_s3_requests_total{job="pods",instance="bad",result="answered"}', values: 0+89x10}
+      - {series: 'attnd_s3_requests_total{job="pods",instance="good",result="failed"}', values: 0+9x10}
+      - {series: 'attnd_s3_requests_total{job="pods",instance="good",result="answered"}', values: 0+91x10}
+      - {series: 'attnd_s3_requests_total{job="pods",instance="folder",result="failed"}', values: 0x10}
+    alert_rule_test:
+      - {alertname: AttndBucketFailing, eval_time: 4m}
+      - alertname: AttndBucketFailing
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: pods, instance: bad}
+            exp_annotations: {summary: Over 10% of the requests from bad to its bucket fail.}

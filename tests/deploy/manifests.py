@@ -13,7 +13,7 @@ from programs import DEPLOY, ROOT, run
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 FINAL_STAGE = DOCKERFILE.rpartition("\nFROM ")[2]
 IMAGE_VARIABLES = dict(re.findall(r"\b(ATTND_\w+)=(\S+)", FINAL_STAGE))
-OVERLAYS = ["cpu", "gpu", "cpu+secure", "gpu+secure+contexts"]
+OVERLAYS = ["cpu", "gpu", "cpu+secure", "gpu+secure+contexts", "gpu+secure+s3"]
 
 
 def image_port(variable):
@@ -25,9 +25,9 @@ def read(path):
 
 
 @functools.cache
-def compose(*files):
+def compose(*files, first="compose.yaml"):
     """The services. Compose checks the files against its schema as it reads them."""
-    flags = [f"--file={DEPLOY / 'compose' / name}" for name in ("compose.yaml", *files)]
+    flags = [f"--file={DEPLOY / 'compose' / name}" for name in (first, *files)]
     return json.loads(run("docker-compose", *flags, "config", "--format=json"))["services"]
 
 

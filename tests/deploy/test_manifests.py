@@ -49,6 +49,7 @@ def test_every_manifest_names_the_image_of_this_version(unpacked):
     version = run(unpacked / "bin/attnd", "--version").split()[1]
     (runtime,) = read("kserve/serving-runtime.yaml")["spec"]["containers"]
     users = [compose()["attnd"], compose()["load"], runtime, *map(container, OVERLAYS)]
+    users += [compose(first="replicas.yaml")[name] for name in ("attnd-1", "attnd-2", "load")]
     assert {user["image"] for user in users} == {f"attnd:{version}"}
 
 
@@ -73,11 +74,30 @@ def test_compose_calls_the_ports_of_the_image():
     assert [port["target"] for port in compose()["attnd"]["ports"]] == [SERVICE]
 
 
+def test_composes_replicas_have_one_name_for_both_and_one_each():
+    services = compose(first="replicas.yaml")
+    assert services["load"]["environment"]["ATTND_ADDRESS"] == f"attnd:{SERVICE}"
+    for name in ("attnd-1", "attnd-2"):
+        assert services[name]["networks"]["default"]["aliases"] == ["attnd"]
+        variables = services[name]["environment"]
+        assert variables["ATTND_ADVERTISE"] == f"{name}:{SERVICE}"
+        assert services["seaweedfs"]["environment"].items() <= variables.items()
+        assert f"-name {variables['ATTND_DATA'].split('/')[2]} " in services["bucket"]["command"][0]
+    assert not any("ports" in service for service in services.values())
+
+
+def test_the_s3_component_takes_its_settings_from_a_secret_and_has_an_account():
+    overlay = "gpu+secure+s3"
+    assert container(overlay)["envFrom"] == [{"secretRef": {"name": "attnd-s3"}}]
+    account = kubernetes(overlay)["ServiceAccount"]["metadata"]["name"]
+    assert pod(overlay)["spec"]["serviceAccountName"] == account
+
+
 @pytest.mark.parametrize("version", KUBERNETES_VERSIONS)
 @pytest.mark.parametrize("overlay", OVERLAYS)
 def test_kubernetes_objects_fit_their_schemas(overlay, version):
     objects = kubernetes(overlay)
-    assert len(objects) == 4 + ("contexts" in overlay)
+    assert len(objects) == 4 + ("contexts" in overlay or "s3" in overlay)
     for item in objects.values():
         kubernetes_validate.validate(item, version, strict=True)
 

@@ -15,6 +15,8 @@ def server_variables(deployment):
             added = {}
         case ["compose", *files]:
             added = compose(*files)["attnd"]["environment"]
+        case ["replicas"]:
+            added = compose(first="replicas.yaml")["attnd-1"]["environment"]
         case ["kubernetes", overlay]:
             added = container_variables(container(overlay))
         case ["kserve"]:
@@ -32,7 +34,7 @@ def server_help(unpacked):
     return run(unpacked / "bin/attnd", "--help")
 
 
-@pytest.mark.parametrize("deployment", [*PLAINTEXT, "kubernetes cpu+secure"])
+@pytest.mark.parametrize("deployment", [*PLAINTEXT, "replicas", "kubernetes gpu+secure+s3"])
 def test_every_variable_is_one_that_the_server_reads(deployment, server_help):
     used = {name for name in server_variables(deployment) if name.startswith("ATTND_")}
     assert used - set(re.findall(r"ATTND_\w+", server_help)) == set()
@@ -57,7 +59,10 @@ def test_the_load_job_runs(unpacked, address):
 def test_a_pod_has_time_to_drain_and_finish_the_longest_request(overlay, server_help):
     longest = re.search(r"--max-compute-seconds SECONDS \[(\d+)\]", server_help)[1]
     drain = container_variables(container(overlay))["ATTND_DRAIN_SECONDS"]
-    assert pod(overlay)["spec"]["terminationGracePeriodSeconds"] > int(drain) + int(longest)
+    needed = int(drain) + int(longest)
+    if "contexts" in overlay or "s3" in overlay:
+        needed += int(re.search(r"--hand-over-seconds SECONDS \[(\d+)\]", server_help)[1])
+    assert pod(overlay)["spec"]["terminationGracePeriodSeconds"] > needed
 
 
 def test_a_secure_pod_needs_tls_and_a_token_but_its_probes_do_not(unpacked, tmp_path):

@@ -14,7 +14,7 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "9464"
     spec:
-      # The drain, a full queue, the longest request, and time to read its reply.
+      # The drain and any hand-over, a full queue, the longest request, and time to read its reply.
       terminationGracePeriodSeconds: 120
       automountServiceAccountToken: false
       # A service whose name begins with attnd would add ATTND_* variables, which are flags.

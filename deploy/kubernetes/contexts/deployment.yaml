@@ -9,6 +9,9 @@ spec:
       securityContext: {fsGroup: 65532, fsGroupChangePolicy: OnRootMismatch}
       containers:
         - name: attnd
+          env:
+            # Open caches are handed over after this, so callers need no time to save them.
+            - {name: ATTND_DRAIN_SECONDS, value: "5"}
           volumeMounts:
             - {name: contexts, mountPath: /data}
       volumes:
