@@ -109,11 +109,11 @@ use_client() {
   export PATH=$venv/bin:$PATH
 }
 
-# use_package SPEC: a conda package in an environment of its own, so that its dependencies do not
+# use_package SPEC...: a conda package in an environment of its own, so that its dependencies do not
 # constrain the toolchain's. Sets $package.
 use_package() {
-  package=$cache/environments/${1%%=*}-$(echo "$1" | digest)
-  ensure "$package" "$1" create_environment "$package" "$1"
+  package=$cache/environments/${1%%=*}-$(echo "$*" | digest)
+  ensure "$package" "$*" create_environment "$package" "$@"
 }
 
 install_release_client() {
@@ -122,12 +122,12 @@ install_release_client() {
   "$prefix/bin/python" -m pip install --quiet --no-deps --target "$1/site" "$1/source/client/python"
 }
 
-# The Python client of release 0.1.0, if this clone has its commit.
-use_release_client() {
+# The Python client and the protos of release 0.1.0, if this clone has its commit.
+use_release() {
   local commit=e75c140 folder=$cache/release-0.1.0
   git -C "$root" cat-file -e "$commit^{commit}" 2>/dev/null || return 0
   ensure "$folder" "$commit" install_release_client "$folder" "$commit"
-  export ATTND_RELEASE_CLIENT=$folder/site
+  export ATTND_RELEASE_CLIENT=$folder/site ATTND_RELEASE_PROTOS=$folder/source/proto
 }
 
 gpu_packages=(numpy torch 'fa3_fwd==0.0.3' 'flash-attn-4[cu13]==4.0.0b36' 'sgl_flash_mla==1.0.*'

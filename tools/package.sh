@@ -10,6 +10,13 @@ package_server() {
   rm -r "$1/_CPack_Packages"
 }
 
+# package_server_wheel FOLDER: from the archive there.
+package_server_wheel() {
+  say "Making the server's wheel in $1"
+  rm -f "$1"/attnd_server-*.whl
+  "${prefix:?}/bin/python" "$root/tools/make_server_wheel.py" "$1"/attnd-*.tar.gz "$1" >&2
+}
+
 # package_wheel FOLDER
 package_wheel() {
   say "Building the Python wheel into $1"

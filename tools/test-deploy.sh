@@ -62,9 +62,13 @@ use_prometheus() {
 stage_deploy() {
   build_with_tests attnd attnd-load
   package_server "${build:?}/packages"
+  package_server_wheel "$build/packages"
   package_wheel "$build/packages"
   use_deploy_tools
   use_perf_analyzer
   use_prometheus
+  use_package buf=1
+  export PATH=$PATH:${package:?}/bin
+  use_release
   ATTND_BUILD=$build run_pytest tests/deploy
 }

@@ -67,7 +67,7 @@ stage_python() {
   export ATTND_NGINX=$package/sbin/nginx
   use_package seaweedfs=4
   export ATTND_WEED=$package/bin/weed
-  use_release_client
+  use_release
   ATTND_SERVER=$build/bin/attnd PYTHONPATH=$build/lib REQUIRE_ORACLES=1 run_pytest tests
 }
 

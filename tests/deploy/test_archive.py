@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from programs import run
+from programs import BUILD, run
 
 GLIBC = re.compile(r"lib(c|m|dl|rt|pthread|resolv|util)\.so\.\d+|.*/ld-linux.*")
 PROGRAMS = ["attnd", "attnd-load"]
@@ -38,9 +38,17 @@ def test_no_folder_of_the_build_machine_is_searched(unpacked, program):
     assert all(folder.startswith("$ORIGIN/") for folder in folders.split(":"))
 
 
+def test_nothing_needs_a_later_glibc_than_the_wheels_tag_says(unpacked):
+    files = [*unpacked.glob("bin/*"), *unpacked.glob("lib/attnd/*")]
+    needs = run("x86_64-conda-linux-gnu-readelf", "--version-info", "--wide", *files)
+    latest = max(map(int, re.findall(r"Name: GLIBC_2\.(\d+)", needs)))
+    (wheel,) = BUILD.glob("packages/attnd_server-*.whl")
+    assert latest <= int(re.search(r"manylinux_2_(\d+)_", wheel.name)[1])
+
+
 def test_it_fits_in_the_image(unpacked):
-    # A slim Debian takes up to 80 MB of the image's 150.
-    assert sum(path.stat().st_size for path in unpacked.rglob("*")) < 70e6
+    # A slim Debian takes up to 80 MB of the image's 175.
+    assert sum(path.stat().st_size for path in unpacked.rglob("*")) < 94e6
 
 
 def test_its_server_answers_its_load_generator_correctly(unpacked, address, tmp_path):

@@ -7,7 +7,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from programs import BUILD, ROOT, run
+from programs import BUILD, ROOT, run, serving
 
 PIP = [Path(sys.base_prefix) / "bin/python", "-m", "pip"]
 PROJECT = tomllib.loads((ROOT / "client/python/pyproject.toml").read_text())["project"]
@@ -45,9 +45,10 @@ def install(folder, *requirements):
 
 @pytest.fixture(scope="module")
 def oldest(tmp_path_factory):
-    """The wheel, with the oldest versions that it claims to work with."""
-    (wheel,) = BUILD.glob("packages/*-py3-none-any.whl")
-    return install(tmp_path_factory.mktemp("oldest"), wheel, *OLDEST)
+    """Both wheels, with the oldest versions that the client claims to work with."""
+    (client,) = BUILD.glob("packages/attnd-*-py3-none-any.whl")
+    (server,) = BUILD.glob("packages/attnd_server-*.whl")
+    return install(tmp_path_factory.mktemp("oldest"), client, server, *OLDEST)
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +83,15 @@ def test_every_kind_of_call_works_with_the_server_on_the_path(python, unpacked, 
     output = run(python, "-c", TOUR, cwd=tmp_path, env=environment)
     means = "[1.0, 1.5, 3.0]"
     assert output.splitlines()[-4:] == [means, means, "[1.]", "DeadlineExceeded"]
+
+
+def test_the_two_wheels_need_nothing_on_the_path(oldest, tmp_path):
+    with serving(oldest.with_name("attnd")) as addresses:
+        environment = {"PATH": str(tmp_path), "ATTND_ADDRESS": addresses["listening"]}
+        briefly = ["--warm-up=0", "--seconds=0.5"]
+        run(oldest.with_name("attnd-load"), "--verify=1", *briefly, env=environment)
+        output = run(oldest, "-c", TOUR, cwd=tmp_path, env=environment)
+    assert output.splitlines()[-4] == "[1.0, 1.5, 3.0]"
 
 
 def test_a_process_may_fork_after_cached_steps(python, unpacked, address, tmp_path):
