@@ -76,6 +76,14 @@ _SMALL = {
     "initializer_range": 0.2,
 }
 _GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 24,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 4,
+    "v_head_dim": 10,
+}
+_PATCHED = ("deepseek_v3", "kimi_linear", "qwen3_next")
 _CONFIGS = {
     "llama": _GROUPED,
     "mistral": _GROUPED | {"sliding_window": 5},
@@ -84,6 +92,15 @@ _CONFIGS = {
     "gpt_oss": _GROUPED | {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2},
     "llama4_text": _GROUPED
     | {"attention_chunk_size": 5, "num_local_experts": 1, "intermediate_size_mlp": 32},
+    "deepseek_v3": _LATENT | {"q_lora_rank": 8, "first_k_dense_replace": 2},
+    "kimi_linear": _LATENT
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "mlp_layer_types": ["dense"] * 3,
+        "linear_num_heads": 2,
+        "linear_head_dim": 16,
+    },
     "mamba": {"state_size": 4},
     "qwen3_next": _GROUPED
     | {
@@ -118,9 +135,9 @@ def small_models(kind, auto="AutoModelForCausalLM", **changes):
 
 
 def cached_models(kind, **changes):
-    """As small_models, with the gated delta layers served too."""
+    """As small_models, with the gated delta layers and latents served too."""
     local, served = small_models(kind, **changes)
-    return local, attnd.transformers.patch(served) if kind == "qwen3_next" else served
+    return local, attnd.transformers.patch(served) if kind in _PATCHED else served
 
 
 def ids(*lengths):

@@ -152,7 +152,7 @@ def test_layers_that_are_not_patched_keep_their_states_in_the_client():
 
 
 def test_patch_refuses_what_it_cannot_serve():
-    with pytest.raises(attnd.InvalidArgument, match="LlamaForCausalLM has no GatedDeltaNet"):
+    with pytest.raises(attnd.InvalidArgument, match="LlamaForCausalLM has no gated delta"):
         patch(cached_models("llama")[1])
     local = patch(small_models("qwen3_next")[0])
     with torch.enable_grad(), pytest.raises(attnd.InvalidArgument, match="no_grad"):

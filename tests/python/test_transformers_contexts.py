@@ -153,6 +153,20 @@ def test_a_padded_row_goes_on_with_its_mask_and_in_beams(kind):
     assert_same_generation(result, generate(local, row, num_beams=2))
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs PyTorch with a GPU")
+@pytest.mark.parametrize("patched", [False, True])
+def test_a_hybrids_states_in_the_client_are_restored_onto_a_gpu(patched):
+    local, served = (x.cuda() for x in (cached_models if patched else small_models)("qwen3_next"))
+    prompt = PROMPT.cuda()
+    with Cache(served.config) as cache, torch.backends.cudnn.flags(allow_tf32=False):
+        served(prompt[:, :100], cache=cache)
+        cache.save("saved")
+        opened = Cache.open(served.config, "saved")
+        assert_goes_on(local, served, opened, prompt)
+    assert opened.layers[0].conv_states[0].is_cuda
+    assert opened.layers[0].recurrent_states[0].is_cuda
+
+
 def test_bfloat16_states_keep_their_bits():
     served = cached_models("qwen3_next")[1].to(torch.bfloat16)
     with Cache(served.config) as cache:

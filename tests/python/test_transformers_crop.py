@@ -14,11 +14,13 @@ from drop_in_support import (
     ids,
     import_transformers,
 )
+from relay import lose_reply, lose_request
 
 import attnd
 
 transformers = import_transformers()
 pytestmark = pytest.mark.usefixtures("leaves_no_cache", "registered")
+HYBRID = ["linear_attention", "full_attention"] * 2
 
 
 def test_generate_may_run_one_step_too_many():
@@ -143,3 +145,68 @@ def test_a_state_from_the_middle_of_a_step_is_not_made_up():
             twins.cache.crop(-4)
         twins.both("crop", -3)
         twins.step(ids(1))
+
+
+def test_one_call_crops_every_layer_of_every_row(relay):
+    attnd.transformers.register(relay.address)
+    with Twins("qwen3_next", num_hidden_layers=4, layer_types=HYBRID) as twins:
+        twins.step(ids(9, 9))
+        twins.both("activate_past_recording", recurrent_states_to_keep=3)
+        twins.step(ids(4, 4))
+        relay.steps.clear()
+        twins.both("crop", -2)
+        assert relay.steps == ["truncate_cache"]
+        twins.step(ids(2, 2))
+
+
+def grow_a_tree(twins, start):
+    """Two rows check two branches: tokens 1 and 3 follow 0, and 2 and 4 follow 1 and 3."""
+    sees = torch.eye(5, dtype=torch.bool)
+    sees[:, 0] = sees[2, 1] = sees[4, 3] = True
+    mask = torch.cat([torch.ones(5, start, dtype=torch.bool), sees], dim=1)[None, None]
+    depths = torch.tensor([[0, 1, 2, 1, 2]])
+    twins.served(ids(5, 5), attention_mask=mask, position_ids=start + depths, cache=twins.cache)
+
+
+@pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
+@pytest.mark.parametrize("branches", [[0, 3, 4], [[0, 1, 2], [0, 3, 4]]])
+def test_select_accepts_a_branch_in_one_call(kind, branches, relay):
+    attnd.transformers.register(relay.address)
+    branches = torch.tensor(branches)
+    with Twins(kind) as twins:
+        twins.step(ids(62, 62))
+        grow_a_tree(twins, 62)
+        relay.steps.clear()
+        twins.cache.select(62, 62 + branches)
+        assert (relay.steps, twins.cache.get_seq_length()) == (["select_cache"], 65)
+        twins.local(ids(5, 5).gather(1, branches.expand(2, 3)), cache=twins.usual)
+        twins.step(ids(2, 2))
+
+
+@pytest.mark.parametrize("fault", [lose_request, lose_reply])
+def test_a_selection_whose_outcome_is_unknown_is_made_once(fault, relay):
+    attnd.transformers.register(relay.address)
+    with Twins("llama") as twins:
+        twins.step(ids(8, 8))
+        grow_a_tree(twins, 8)
+        relay.fail("Steps", fault)
+        relay.fail("SelectCache", fault)
+        twins.cache.select(8, [8, 11, 12])
+        assert twins.cache._rows.state.selection
+        twins.local(ids(5, 5)[:, [0, 3, 4]], cache=twins.usual)
+        twins.step(ids(2, 2))
+
+
+def test_a_selection_that_is_refused_changes_nothing():
+    with Twins("gemma2") as twins:
+        twins.step(ids(70))
+        for start, positions in ((71, []), (60, [59]), (60, [70]), (60, [62, 61]), (60, [[], []])):
+            with pytest.raises(attnd.InvalidArgument, match=r"start is|positions is"):
+                twins.cache.select(start, positions)
+        with pytest.raises(attnd.FailedPrecondition, match="layer 0 has freed keys"):
+            twins.cache.select(20, [69])
+        twins.step(ids(2))
+    with Twins("qwen3_next") as twins:
+        twins.step(ids(8))
+        with pytest.raises(attnd.FailedPrecondition, match="recurrent state"):
+            twins.cache.select(4, [7])

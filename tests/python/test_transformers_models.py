@@ -82,4 +82,4 @@ def test_t5_gives_the_same_translation():
             result = generate(served, batch, 14, cache=cache, **options)
         assert_same_generation(result, generate(local, batch, 14, **options))
         # The encoder's keys are sent at the first step alone.
-        assert sum(call.tensors[1] is None for call in calls) == 6 * (len(result.logits) - 1)
+        assert sum(len(call.tensors) == 1 for call in calls) == 6 * (len(result.logits) - 1)

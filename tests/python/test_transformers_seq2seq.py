@@ -49,7 +49,7 @@ def test_t5gemma_generates_with_a_sliding_decoder(options):
     with answered() as calls:
         result = generate(served, batch, 8, cache=pair(served), **options)
     assert_same_generation(result, generate(local, batch, 8, **options))
-    assert sum(call.tensors[1] is None for call in calls) == 2 * 7
+    assert sum(len(call.tensors) == 1 for call in calls) == 2 * 7
     calls.clear()
 
 
@@ -93,7 +93,7 @@ def test_whisper_returns_its_cache_in_a_dict():
         result = generate(served, batch, cache=pair(served), min_new_tokens=6)
     expected = generate(local, batch, min_new_tokens=6)
     assert_same_generation(result, expected)
-    assert sum(call.tensors[1] is None for call in calls) == 2 * 5
+    assert sum(len(call.tensors) == 1 for call in calls) == 2 * 5
     calls.clear()
     for ours, usual in zip(result.cache, expected.cache, strict=True):
         for i in (0, 1, 3, 4):

@@ -31,10 +31,9 @@ _REFUSED = """
     megatron-bert mpt mvp openai-gpt prophetnet reformer rembert roformer rwkv trocr xglm xlm xlnet
 """.split()  # noqa: SIM905
 _REFUSED_A_CACHE = """
-    axk1 axk2 bailing_hybrid blt deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 diffllama doge
-    dots3_note dots3_note_text falcon_h1 glm4_moe_lite glm_moe_dsa hy_v4 inkling_text jetmoe
-    kimi_linear kolibri1_1 longcat_flash minicpm3 minimax qwen4 qwen4_exp qwen4_exp_text qwen4_moe
-    qwen4_moe_text qwen4_text sarvam_mla xlstm youtu zamba zamba2 zaya
+    axk2 blt deepseek_v32 deepseek_v4 diffllama doge dots3_note dots3_note_text falcon_h1
+    glm_moe_dsa hy_v4 inkling_text jetmoe kolibri1_1 minimax qwen4 qwen4_exp qwen4_exp_text
+    qwen4_moe qwen4_moe_text qwen4_text xlstm zamba zamba2 zaya
 """.split()  # noqa: SIM905
 _REFUSED_A_SAVE = ["dory", "recurrent_gemma"]
 _REFUSED_A_STACK = """
@@ -56,6 +55,8 @@ _SPECIAL += ["kolibri1_1", "lfm2", "mamba2", "minimax", "mllama", "qwen3_5_text"
 _ALL = os.environ.get("ATTND_TEST_ARCHITECTURES") == "all"
 _RUN = [kind for kind in KINDS if kind not in _NOT_RUN]
 _CHOSEN = _RUN if _ALL else sorted({*_SPECIAL, *random.Random(0).sample(_RUN, 16)})
+
+_DELTA = re.compile("GatedDeltaNet$|DeltaAttention$")
 
 # Every token has been seen before, so each step has a draft to reject.
 _REPEATING = torch.arange(3, 96).repeat(2)[None, :100]
@@ -117,7 +118,7 @@ def assert_refused(local, action):
 def serve(config, local):
     served = build(config, "attnd")
     served.load_state_dict(local.state_dict())
-    if any(type(module).__name__.endswith("GatedDeltaNet") for module in served.modules()):
+    if any(hasattr(x, "expand_kv") or _DELTA.search(type(x).__name__) for x in served.modules()):
         attnd.transformers.patch(served)
     return served
 

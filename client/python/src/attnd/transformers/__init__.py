@@ -9,7 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from attnd.transformers import _attention, _hooks, _masks, _server
 from attnd.transformers._cache import Cache
-from attnd.transformers._gated_delta import patch
+from attnd.transformers._patch import patch
 
 __all__ = ["Cache", "patch", "register"]
 

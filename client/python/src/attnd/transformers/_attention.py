@@ -8,8 +8,8 @@ from torch import Tensor
 
 from attnd import _drop_in
 from attnd._errors import InvalidArgument
-from attnd.transformers import _server
-from attnd.transformers._layer import OnServer
+from attnd.transformers import _latent, _server
+from attnd.transformers._layer import OnServer, as_sent
 from attnd.transformers._masks import Pattern
 
 
@@ -35,6 +35,9 @@ def attend(
     sinks = s_aux if sinks is None else sinks
     _refuse_unserved(module, attention_mask, sinks, others)
     _drop_in.refuse_dropout("the attention dropout", dropout)
+    if latents := _latent.behind(key, value):
+        scaling = query.shape[3] ** -0.5 if scaling is None else scaling
+        query, key, value = latents.absorb(query), latents.latent, latents.rotary
     _drop_in.refuse_gradients(
         query=query, key=key, value=value, mask=attention_mask, bias=position_bias, sinks=sinks
     )
@@ -47,19 +50,28 @@ def attend(
     if position_bias is not None and position_bias.any():
         options["mask"] = _with_bias(options.get("mask"), position_bias)
     options |= {"layout": "blhd", "scale": scaling, "softcap": softcap, "sinks": sinks}
+    if latents:
+        options["value_size"] = key.shape[3]
+    out = _send(module, query, key, value, options)
+    return latents.project(out) if latents else out, None
 
+
+def _send(
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]
+) -> Tensor:
     if isinstance(key, OnServer):
         _check_from_one_layer(module, key, value)
         _place_queries(key.positions, query.shape[2], options)
-        return key.layer.attend(query, options), None
+        return key.layer.attend(query, options)
 
     if (count := _keys_in_use(query.shape[2], key.shape[2], options)) < key.shape[2]:
         key, value = key[:, :, :count], value[:, :, :count]
         _keep_first_keys(count, options)
-    q, k, v = (x.transpose(1, 2) for x in _drop_in.autocast(query, key, value))
+    q, *kv = as_sent((query, key, value), options)
     # Learned queries may be shared by the batch.
-    q = q.expand(max(q.shape[0], k.shape[0]), -1, -1, -1)
-    return _server.client().attention(q, k, v, **options), None
+    q = q.expand(max(q.shape[0], key.shape[0]), -1, -1, -1)
+    out: Tensor = _server.client().attention(q, *kv, **options)
+    return out
 
 
 def _check_from_one_layer(module: torch.nn.Module, key: OnServer, value: Tensor) -> None:

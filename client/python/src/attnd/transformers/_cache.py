@@ -10,13 +10,13 @@ import torch
 from transformers import PreTrainedConfig, cache_utils
 
 from attnd import _client, _errors
-from attnd._caches import _contexts
+from attnd._caches import _cache_calls, _contexts
 from attnd._errors import FailedPrecondition, InvalidArgument
 from attnd._operations._reports import ContextInfo
 from attnd._tensors import _values
 from attnd.transformers import _context, _server
 from attnd.transformers._layer import ServerLayer
-from attnd.transformers._rows import Rows
+from attnd.transformers._rows import Rows, Selection
 from attnd.transformers._stack import Stack
 from attnd.transformers._state_layer import StateLayer
 from attnd.transformers._transaction import atomically
@@ -31,11 +31,20 @@ class Cache(cache_utils.Cache):
     dropped is freed soon after it is collected. copy.deepcopy forks it.
     """
 
-    def __init__(self, config: PreTrainedConfig, *, offloading: bool = False) -> None:
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        *,
+        key_bits: int | None = None,
+        value_bits: int | None = None,
+        offloading: bool = False,
+    ) -> None:
         """Nothing is opened until the first step.
 
         Args:
             config: The model's.
+            key_bits, value_bits: 8 has the server store keys, or values, in 8 bits. Latents follow
+                key_bits. Default: as the model makes them.
             offloading: Must be False. Models pass it when they make a cache of this class.
         """
         if not isinstance(config, PreTrainedConfig):
@@ -43,7 +52,8 @@ class Cache(cache_utils.Cache):
         if offloading:
             raise _values.refusal("offloading", offloading, "False: the keys are on the server")
         super().__init__(layers=[])
-        self._config = config
+        self._config, self._bits = config, {"key_bits": key_bits, "value_bits": value_bits}
+        _cache_calls.option_fields(self._bits)
         self._start()
 
     def _start(self) -> None:
@@ -57,7 +67,8 @@ class Cache(cache_utils.Cache):
         windows = {i: x.sliding_window for i, x in enumerate(usual) if hasattr(x, "sliding_window")}
         # A layer that borrows another's keys reads them after that one's step would free them.
         borrows = any(isinstance(layer, cache_utils.DummyLayer) for layer in usual)
-        rows, model = Rows({} if borrows else dict(windows), len(usual)), self._config.model_type
+        rows = Rows({} if borrows else dict(windows), len(usual), self._bits)
+        model = self._config.model_type
         layers: list[Any] = []
         for i, layer in enumerate(usual):
             if type(layer) in _SERVED:
@@ -90,14 +101,22 @@ class Cache(cache_utils.Cache):
 
     @classmethod
     def open_prefix(
-        cls, config: PreTrainedConfig, tokens: Any, *, model: str, timeout: float | None = None
+        cls,
+        config: PreTrainedConfig,
+        tokens: Any,
+        *,
+        model: str,
+        key_bits: int | None = None,
+        value_bits: int | None = None,
+        timeout: float | None = None,
     ) -> Self:
         """A cache with the longest prefix of `tokens` that a context saved as `model` can give.
 
         It leaves at least one token to compute, and is empty if nothing matches. get_seq_length()
-        tells how many it holds. generate() takes it with all of `tokens`.
+        tells how many it holds. generate() takes it with all of `tokens`. The bits are for an empty
+        one: a context has its own.
         """
-        cache, client = cls(config), _server.client()
+        cache, client = cls(config, key_bits=key_bits, value_bits=value_bits), _server.client()
         given = {"tokens": tokens, "model": model, "leave_tokens": 1, "keep": None}
         opening = partial(_contexts.open_prefix, client._connections, given)
         cache._adopt(client, client._run(opening, timeout))
@@ -199,7 +218,7 @@ class Cache(cache_utils.Cache):
         self.batch_select_indices(torch.arange(max(self.batch_size, 0)).repeat_interleave(repeats))
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
-        self._change(partial(self._select, indices))
+        self._change(partial(self._select_rows, indices))
 
     def activate_past_recording(self, **kwargs: Any) -> None:
         """Lets crop() undo the steps that follow. States then stay in the client."""
@@ -211,6 +230,15 @@ class Cache(cache_utils.Cache):
             raise _values.refusal("tokens_to_remove", tokens_to_remove, "0 or negative")
         self._change(partial(self._crop, int(tokens_to_remove)))
 
+    def select(self, start: int, positions: Any) -> None:
+        """Of the tokens from `start` on, keeps those at `positions`: a speculative tree's branch.
+
+        The positions count from the first token and rise: [n] for every row, or [B, n]. Nothing is
+        sent again. One that is refused changes nothing.
+        """
+        self._check_between_passes("select tokens")
+        self._change(partial(self._select_tokens, _values.integer("start", start), positions))
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _change(self, action: Callable[[], None]) -> None:
         atomically([self._rows], [self], action)
@@ -218,7 +246,7 @@ class Cache(cache_utils.Cache):
         with contextlib.suppress(_errors.Error):
             self._rows.sync()
 
-    def _select(self, indices: torch.Tensor) -> None:
+    def _select_rows(self, indices: torch.Tensor) -> None:
         if (count := self.batch_size) < 0:
             return
         try:
@@ -227,8 +255,24 @@ class Cache(cache_utils.Cache):
             raise InvalidArgument(f"the cache holds {count} rows: {error}") from None
         if chosen.ndim != 1 or not len(chosen):
             raise _values.refusal("indices", indices, "a list that chooses at least one row")
-        self._rows.select(chosen.tolist())
+        self._rows.select_rows(chosen.tolist())
         super().reorder_cache(chosen)
+
+    def _select_tokens(self, start: int, positions: Any) -> None:
+        layers = [x for x in self.layers if isinstance(x, ServerLayer) and x.get_seq_length()]
+        held = {layer.get_seq_length() for layer in layers}
+        if len(held) != 1 or any(isinstance(layer, StateLayer) for layer in self.layers):
+            raise FailedPrecondition(
+                "select() needs a cache that is not empty, and whose layers are all attention of "
+                "one length: a recurrent state cannot leave tokens out"
+            )
+        rows = _read_positions(positions, range(start, end := max(held)), self.batch_size)
+        if (length := start + len(rows[0])) < end:
+            for layer in layers:
+                layer.check_can_select(start, length)
+            self._rows.select_tokens(Selection(start, rows))
+            for layer in layers:
+                layer.selected()
 
     def _record(self, options: dict[str, Any]) -> None:
         # Windows then free nothing, so crop() can go back any distance, and again after that.
@@ -250,11 +294,14 @@ class Cache(cache_utils.Cache):
                 )
         super().crop(tokens_to_remove)
 
-    def _check_can_be_saved(self, tokens: Any) -> None:
+    def _check_between_passes(self, action: str) -> None:
         self._rows.check_usable()
-        _context.check_is_whole(self._config, "saved")
         if self._rows.transaction:
-            raise FailedPrecondition("a cache cannot be saved during a pass of its model")
+            raise FailedPrecondition(f"a cache cannot {action} during a pass of its model")
+
+    def _check_can_be_saved(self, tokens: Any) -> None:
+        self._check_between_passes("be saved")
+        _context.check_is_whole(self._config, "saved")
         if len(self.layers) != len(Cache(self._config).layers):
             raise InvalidArgument(
                 f"{self._config.model_type} adds layers to its cache, so that cannot be saved"
@@ -308,3 +355,17 @@ class Cache(cache_utils.Cache):
         self._rows.recover()
         counting = (x for kind in (ServerLayer, StateLayer) for x in self.layers if type(x) is kind)
         return int(next(counting).get_seq_length())
+
+
+def _read_positions(positions: Any, allowed: range, batch: int) -> list[list[int]]:
+    """For each row."""
+    if not 0 <= allowed.start <= allowed.stop:
+        raise _values.refusal("start", allowed.start, f"from 0 to the length, {allowed.stop}")
+    given = positions.tolist() if hasattr(positions, "tolist") else positions
+    nested = _values.is_sequence(given) and len(given) and _values.is_sequence(given[0])
+    rows = [_values.int32s("positions", row) for row in (given if nested else [given] * batch)]
+    rising = all(row == sorted(set(row)) and all(x in allowed for x in row) for row in rows)
+    if not rising or [len(row) for row in rows] != [len(rows[0])] * batch:
+        needed = f"[n] or [{batch}, n], and rise from {allowed.start} to below {allowed.stop}"
+        raise _values.refusal("positions", positions, needed)
+    return rows

@@ -10,20 +10,24 @@ from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnd import _drop_in
 from attnd._errors import FailedPrecondition, InvalidArgument
-from attnd.transformers import _server
+from attnd.transformers import _models, _server
 from attnd.transformers._cache import Cache
 from attnd.transformers._stack import Stack
 
-Model = TypeVar("Model", bound=torch.nn.Module)
-
-_RULES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
+_RULES = {
+    "torch_chunk_gated_delta_rule",
+    "torch_recurrent_gated_delta_rule",
+    # Kimi's have a gate per channel.
+    "chunk_kimi_delta_attention",
+    "recurrent_kimi_delta_attention",
+}
 
 
 @dataclass
@@ -38,44 +42,28 @@ class _Call:
 _call: ContextVar[_Call | None] = ContextVar("attnd_gated_delta_call", default=None)
 
 
-def patch(model: Model) -> Model:
-    """Sends the gated delta rule of this model's layers to the server, and returns the model.
-
-    Other models, even of its class, are left as they are. So is its attention, which
-    attn_implementation="attnd" serves.
-    """
-    if not isinstance(model, torch.nn.Module):
-        raise InvalidArgument(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
-    found = [(layer, file) for layer in model.modules() if (file := _file_with_rules(layer))]
-    if not found:
-        raise InvalidArgument(
-            f"{type(model).__name__} has no GatedDeltaNet layer to patch; attention needs only "
-            'attnd.transformers.register() and attn_implementation="attnd"'
-        )
-    for layer, file in found:
-        for name in _RULES:
-            if not _is_partial_of(_rule, getattr(file, name)):
-                _divert(file, name)
-        if not _is_partial_of(_forward, layer.forward):
-            layer.forward = functools.partial(_forward, layer, layer.forward)
-    return model
+def patch(layer: torch.nn.Module) -> bool:
+    """Whether it is a gated delta layer."""
+    rules = _rules_of(type(layer))
+    for file, name in rules:
+        if not _models.is_partial_of(_rule, getattr(file, name)):
+            _divert(file, name)
+    if rules and not _models.is_partial_of(_forward, layer.forward):
+        layer.forward = functools.partial(_forward, layer, layer.forward)
+    return bool(rules)
 
 
 def patched_layers(model: torch.nn.Module) -> set[int]:
-    layers: list[Any] = [x for x in model.modules() if _is_partial_of(_forward, x.forward)]
+    layers: list[Any] = [x for x in model.modules() if _models.is_partial_of(_forward, x.forward)]
     return {layer.layer_idx for layer in layers}
 
 
-def _file_with_rules(layer: torch.nn.Module) -> ModuleType | None:
-    for kind in type(layer).__mro__:
-        file = sys.modules.get(kind.__module__)
-        if kind.__name__.endswith("GatedDeltaNet") and all(hasattr(file, x) for x in _RULES):
-            return file
-    return None
-
-
-def _is_partial_of(function: Callable[..., Any], candidate: object) -> bool:
-    return isinstance(candidate, functools.partial) and candidate.func is function
+def _rules_of(kind: type) -> list[tuple[ModuleType, str]]:
+    return [
+        (sys.modules[base.__module__], name)
+        for base in kind.__mro__
+        for name in _RULES & _models.names_used(vars(base).get("forward"))
+    ]
 
 
 def _divert(file: ModuleType, name: str) -> None:
@@ -95,7 +83,7 @@ def _forward(
     result = context.run(forward, *args, **kwargs)
     if not call.served:
         raise FailedPrecondition(
-            f"{type(layer).__name__} ran without calling {_RULES[0]}, so the server did not "
+            f"{type(layer).__name__} ran without calling its delta rule, so the server did not "
             "compute it; has another library replaced its forward?"
         )
     return result

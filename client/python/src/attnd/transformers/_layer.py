@@ -11,7 +11,7 @@ from transformers.cache_utils import CacheLayerMixin
 from attnd import _drop_in
 from attnd._errors import FailedPrecondition, InvalidArgument
 from attnd.transformers._placeholder import Placeholder
-from attnd.transformers._rows import Rows
+from attnd.transformers._rows import Refill, Rows
 
 # Keys and values.
 Pair = tuple[Tensor, Tensor]
@@ -55,9 +55,9 @@ class ServerLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         # No tokens of k and of v, for their other sizes, dtypes and device.
         self._samples: tuple[Tensor, ...] = ()
         # While recording, the length that crop() must be able to go back to. Once the server has
-        # freed keys that this needs, `_history` has them and all later ones: [B, L, H, D] pieces.
+        # freed keys that this needs, `_history` has them and all later ones, in pieces as sent.
         self._recorded_from = 0
-        self._history: tuple[Pair, ...] = ()
+        self._history: tuple[Sequence[Tensor], ...] = ()
         self._downloaded: Pair | None = None
         self._version = object()
 
@@ -95,15 +95,14 @@ class ServerLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
 
     def attend(self, query: Tensor, options: dict[str, Any]) -> Tensor:
         """Appends what is waiting. Cross-attention has nothing after its first step."""
-        q, *new = [x.transpose(1, 2) for x in _drop_in.autocast(query, *self._waiting or ())]
+        q, *new = as_sent((query, *(self._waiting or ())), options)
         # Learned queries may be shared by the batch.
         if q.shape[0] < (batch := self.batch_size):
             q = q.expand(batch, -1, -1, -1)
-        k, v = new or (None, None)
         if new:
-            self._record((new[0], new[1]))
+            self._record(new)
         tokens = new[0].shape[1] if new else 0
-        out = self._rows.step(self.number, tokens, "attention", (q, k, v), options)
+        out = self._rows.step(self.number, tokens, "attention", (q, *new), options)
         self._waiting = None
         return out
 
@@ -113,14 +112,16 @@ class ServerLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
             raise InvalidArgument(
                 f"layer {self.number}'s keys and values are on the server, but {self._model} "
                 'computes with them. attnd.transformers.Cache needs attn_implementation="attnd", '
-                "and a model that passes what it caches straight to its attention; otherwise use "
-                "the model's own cache"
+                "and a model that passes what it caches straight to its attention, as one with "
+                "latents does after attnd.transformers.patch(); otherwise use the model's own cache"
             )
         self.check_current(tensor)
         if self._downloaded is None:
             pieces = [self._waiting] if self._waiting else []
             if self._rows.span(self.number).length:
-                k, v = self._rows.read(self.number, self._samples[0])
+                stored = self._rows.read(self.number, self._samples[0])
+                sizes = [x.shape[3] for x in self._samples]
+                k, v = stored[0].split(sizes, dim=3) if len(stored) == 1 else stored  # type: ignore[no-untyped-call]
                 pieces.insert(0, (k.transpose(1, 2), v.transpose(1, 2)))
             self._downloaded = _joined([self._samples, *pieces], dim=2)
         whole = self._downloaded[tensor.part]
@@ -168,6 +169,19 @@ class ServerLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         if length < span.length:
             self._rows.cut(self.number, length, self._refill(length))
             self._change(None)
+        self._forget()
+
+    def check_can_select(self, start: int, length: int) -> None:
+        """That it can keep `length` tokens, of which those from `start` on have moved."""
+        first = self._rows.span(self.number).first
+        if self._waiting or first > min(start, self._rows.first_needed(self.number, length)):
+            raise FailedPrecondition(
+                f"layer {self.number} has freed keys that {length} tokens need, or has keys that "
+                "no pass has sent; for a large tree, call activate_past_recording() on a new cache"
+            )
+
+    def selected(self) -> None:
+        self._change(None)
         self._forget()
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
@@ -229,7 +243,7 @@ class ServerLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
             )
         self.lazy_initialization(k, v)
 
-    def _record(self, new: Pair) -> None:
+    def _record(self, new: Sequence[Tensor]) -> None:
         """Keeps here what crop() may need and this step would free, as DynamicCache would."""
         rows, number = self._rows, self.number
         if not self.record_past:
@@ -242,27 +256,26 @@ class ServerLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
             # Undoing the pass drops the history, so it must then find these keys on the server.
             rows.keep_forks()
             if rows.span(number).length:
-                k, v = rows.read(number, new[0])
-                self._history = ((k, v),)
-        self._history += ((new[0].clone(), new[1].clone()),)
+                self._history = (rows.read(number, new[0]),)
+        self._history += ([x.clone() for x in new],)
 
     def _forget(self) -> None:
         self._recorded_from, self._history = self.get_seq_length(), ()
 
-    def _refill(self, length: int) -> Pair | None:
+    def _refill(self, length: int) -> Refill | None:
         """The keys and values that the server needs again to go on from `length`."""
         span, needed = self._rows.span(self.number), self._rows.first_needed(self.number, length)
         if needed >= span.first or needed == length:
             return None
-        first = span.length - sum(k.shape[1] for k, _ in self._history)
+        first = span.length - sum(piece[0].shape[1] for piece in self._history)
         if needed < first:
             raise FailedPrecondition(
                 f"layer {self.number} has freed keys, and so cannot go back to {length} tokens; "
                 "call activate_past_recording() before the steps to crop, or keep a copy.deepcopy "
                 "of the cache"
             )
-        k, v = (x[:, needed - first : length - first] for x in _joined(self._history, dim=1))
-        return k, v
+        tensors = [x[:, needed - first : length - first] for x in _joined(self._history, dim=1)]
+        return Refill(tensors, self._samples[0].shape[3] if len(tensors) == 1 else None)
 
     def _first_visible(self, length: int) -> int:
         return 0 if self.window is None else max(length - self.window + 1, 0)
@@ -282,6 +295,14 @@ class ServerLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         return tensor
 
 
+def as_sent(tensors: Sequence[Tensor], options: dict[str, Any]) -> list[Tensor]:
+    """q, k and v as [B, L, H, D]. A latent layer's k and v are two parts of its key, and no v."""
+    sent = [x.transpose(1, 2) for x in _drop_in.autocast(*tensors)]
+    if "value_size" in options and len(sent) == 3:
+        return [sent[0], torch.cat(sent[1:], dim=3)]
+    return sent
+
+
 def _alike(x: Tensor, sample: Tensor) -> bool:
     batch, heads, _, size = x.shape
     return (sample.shape, sample.dtype, sample.device) == (
@@ -291,6 +312,5 @@ def _alike(x: Tensor, sample: Tensor) -> bool:
     )
 
 
-def _joined(pairs: Any, dim: int) -> Pair:
-    k, v = (torch.cat(parts, dim) for parts in zip(*pairs, strict=True))
-    return k, v
+def _joined(pieces: Any, dim: int) -> Any:
+    return tuple(torch.cat(parts, dim) for parts in zip(*pieces, strict=True))

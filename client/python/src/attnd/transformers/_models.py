@@ -114,12 +114,21 @@ def _refuse(layer: str, model: str, /, *args: Any, **kwargs: Any) -> NoReturn:
 
 def _calls_the_interface(kind: type) -> bool:
     own = [base for base in kind.__mro__ if not base.__module__.startswith("torch.")]
-    methods = [x for base in own for x in vars(base).values() if inspect.isfunction(x)]
-    codes = [getattr(inspect.unwrap(method), "__code__", None) for method in methods]
+    methods = [x for base in own for x in vars(base).values()]
     # The base class of models names the interface too, to list its keys.
     return not issubclass(kind, PreTrainedModel) and any(
-        _INTERFACE in code.co_names for code in codes if code
+        _INTERFACE in names_used(method) for method in methods
     )
+
+
+def names_used(method: Any) -> set[str]:
+    """The globals and attributes in its code, under any decorators."""
+    code = inspect.isfunction(method) and getattr(inspect.unwrap(method), "__code__", None)
+    return set(code.co_names) if code else set()
+
+
+def is_partial_of(function: Callable[..., Any], candidate: object) -> bool:
+    return isinstance(candidate, functools.partial) and candidate.func is function
 
 
 @functools.cache

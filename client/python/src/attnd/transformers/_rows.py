@@ -37,13 +37,32 @@ class Span(NamedTuple):
 _EMPTY = Span()
 
 
+class Refill(NamedTuple):
+    """Keys and values that the server has freed and needs again."""
+
+    # k and v, or a latent layer's k alone: [B, L, H, D].
+    tensors: Sequence[Tensor]
+    value_size: int | None
+
+
+@dataclass
+class Selection:
+    """Of the tokens from `start` on, each row keeps those at its `positions`."""
+
+    start: int
+    positions: list[list[int]]
+    sent: bool = False
+
+
 class State(NamedTuple):
     caches: tuple[Cache, ...] = ()
     spans: Mapping[int, Span] = {}
     # The layers that may be longer on the server than their spans.
     stale: frozenset[int] = frozenset()
-    # For some of those, the span's keys and values, which the server has freed: [B, L, H, D].
-    refills: Mapping[int, tuple[Tensor, Tensor]] = {}
+    # For some of those, all of the span.
+    refills: Mapping[int, Refill] = {}
+    # One that the spans have made, and the server may not have.
+    selection: Selection | None = None
 
 
 @dataclass
@@ -66,9 +85,11 @@ class OpenTransaction(Protocol):
 class Rows:
     """Opened by the first step, which tells the batch size."""
 
-    def __init__(self, windows: dict[int, int], layers: int) -> None:
+    def __init__(self, windows: dict[int, int], layers: int, bits: Mapping[str, Any]) -> None:
         # Of the layers that free their old keys. It can change until the first step.
         self.windows = windows
+        # Client.cache()'s key_bits and value_bits.
+        self.bits = bits
         self.state = State()
         self.transaction: OpenTransaction | None = None
         self._layers = layers
@@ -161,17 +182,25 @@ class Rows:
         """The first key that the layer must hold to go on from `length`."""
         return max(length - self.windows[layer] + 1, 0) if layer in self.windows else 0
 
-    def cut(self, layer: int, length: int, refill: tuple[Tensor, Tensor] | None = None) -> None:
+    def cut(self, layer: int, length: int, refill: Refill | None = None) -> None:
         """`refill` has the last keys and values before `length`, if the server no longer does."""
         state = self.state
-        first = length - refill[0].shape[1] if refill else min(self.span(layer).first, length)
+        first = (
+            length - refill.tensors[0].shape[1] if refill else min(self.span(layer).first, length)
+        )
         self.state = state._replace(
             spans={**state.spans, layer: Span(first, length)},
             stale=state.stale | {layer},
             refills={**state.refills, layer: refill} if refill else state.refills,
         )
 
-    def select(self, indices: Sequence[int]) -> None:
+    def select_tokens(self, selection: Selection) -> None:
+        """In every layer, which must drop at least one token."""
+        length = selection.start + len(selection.positions[0])
+        spans = {i: x._replace(length=length) for i, x in self.state.spans.items() if x.length}
+        self.state = self.state._replace(spans=spans, selection=selection)
+
+    def select_rows(self, indices: Sequence[int]) -> None:
         """Row i becomes what row indices[i] was. A row that is wanted twice is forked."""
         self.sync()
         if caches := self.state.caches:
@@ -180,7 +209,7 @@ class Rows:
             self.set_state(self.state._replace(caches=tuple(chosen)))
 
     def read(self, layer: int, like: Tensor) -> list[Tensor]:
-        """The layer's span of keys and of values, each [B, L, H, D], or else its states."""
+        """The layer's keys and, unless it is latent, values, as [B, L, H, D]; or its states."""
         self.sync()
         rows = [_server.read_layer(cache, layer) for cache in self.state.caches]
         return [
@@ -189,7 +218,7 @@ class Rows:
 
     def fork(self) -> "Rows":
         self.sync()
-        copy = Rows(dict(self.windows), self._layers)
+        copy = Rows(dict(self.windows), self._layers, self.bits)
         copy.state = self.state._replace(caches=_forks(self.state.caches))
         copy._client, copy._last_step = self._client, self._last_step
         return copy
@@ -197,6 +226,7 @@ class Rows:
     def adopt(self, client: Client, cache: Cache, info: CacheInfo) -> None:
         """Starts as one row, which was opened from a saved context."""
         self.windows = {layer: size for layer, size in self.windows.items() if layer in info.keep}
+        self.bits = {name: getattr(info, name) for name in self.bits}
         spans = {i: Span(x.first_kept, x.length, x.recurrent) for i, x in info.layers.items()}
         self._client, self.state = client, State((cache,), spans)
 
@@ -226,6 +256,8 @@ class Rows:
         if self._retired and not self._undo():
             retired, self._retired = self._retired, ()
             _discard(cache for cache in retired if cache not in self.state.caches)
+        if self.state.selection:
+            self._send_selection(self.state.selection, timeout)
         if not (state := self.state).stale:
             return
         # A model may crop in the middle of its pass.
@@ -234,18 +266,13 @@ class Rows:
             for layer, span in undo.state.spans.items()
         ):
             self.keep_forks()
-        lengths = {self.span(layer).length for layer in {*state.stale, *state.spans}}
-        together = len(lengths) == 1 and not any(span.recurrent for span in state.spans.values())
-        for row, cache in enumerate(state.caches):
-            if together:
-                _truncate(cache, min(lengths), None, timeout)
-            for layer in state.stale:
-                if layer in state.refills:
-                    _truncate(cache, self.span(layer).first, layer, timeout)
-                    k, v = state.refills[layer]
-                    cache.append(k[row], v[row], layer=layer, timeout=timeout)
-                elif not together:
-                    _truncate(cache, self.span(layer).length, layer, timeout)
+        lengths = {layer: self.span(layer).length for layer in state.stale}
+        lengths |= {layer: self.span(layer).first for layer in state.refills}
+        _server.crop(state.caches, lengths, timeout)
+        for layer, (tensors, value_size) in state.refills.items():
+            for row, cache in enumerate(state.caches):
+                held = (x[row] for x in tensors)
+                cache.append(*held, layer=layer, value_size=value_size, timeout=timeout)
         self.state = State(state.caches, state.spans)
 
     def close(self) -> None:
@@ -259,6 +286,18 @@ class Rows:
         self._retired += tuple(set(self.state.caches) - set(state.caches))
         self.state = state
 
+    def _send_selection(self, selection: Selection, timeout: float | None) -> None:
+        """Unlike a crop it cannot be made twice, so after a failure the length tells if it was."""
+        state, again = self.state, selection.sent
+        selection.sent = True
+        layer, span = min(state.spans.items())
+        if not again or state.caches[0].length(layer, timeout=timeout) != span.length:
+            _server.select(
+                state.caches, sorted(state.spans), selection.start, selection.positions, timeout
+            )
+        # That crop cuts nothing, but settles a call that got no answer.
+        self.state = State(state.caches, state.spans, frozenset([layer] * again))
+
     def _undo(self) -> Undo | None:
         return self.transaction.undos.get(self) if self.transaction else None
 
@@ -267,7 +306,7 @@ class Rows:
             self._client = _server.client()
             keep = {layer: window - 1 + SLACK for layer, window in self.windows.items()}
             # Forks are on one replica, as one call needs, and move to the next one together.
-            first = self._client.cache(keep=keep)
+            first = self._client.cache(keep=keep, **self.bits)
             self.state = State((first, *_forks([first] * (batch - 1))))
         if batch != len(self.state.caches):
             raise _errors.InvalidArgument(
@@ -280,7 +319,7 @@ class Rows:
         undo = self._undo()
         if undo is None or undo.forked:
             return
-        caches, spans, stale, refills = undo.state
+        caches, spans, stale, refills, _ = undo.state
         length = spans.get(layer, _EMPTY).length
         if after.recurrent or (length and after.first > self.first_needed(layer, length)):
             self.keep_forks()
@@ -305,14 +344,6 @@ class Rows:
 
 def _forks(caches: Sequence[Cache]) -> tuple[Cache, ...]:
     return tuple([cache.fork() for cache in caches])
-
-
-def _truncate(cache: Cache, length: int, layer: int | None, timeout: float | None) -> None:
-    try:
-        cache.truncate(length, layer, timeout=timeout)
-    except _errors.Aborted:
-        # A call that got no answer took effect after all. The client now knows.
-        cache.truncate(length, layer, timeout=timeout)
 
 
 def _discard(caches: Iterable[Cache]) -> None:

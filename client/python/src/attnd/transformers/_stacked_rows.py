@@ -15,7 +15,7 @@ class StackedRows(Rows):
     """Lasts for one pass, and holds no cache itself. Its lengths are those that the model sees."""
 
     def __init__(self, members: Sequence[Rows], held: list[int], real: Tensor, model: str) -> None:
-        super().__init__({}, 0)
+        super().__init__({}, 0, {})
         self.transaction = members[0].transaction
         self._members, self._real, self._model = members, real, model
         self._added: list[int] = real.sum(dim=1).tolist()
@@ -56,16 +56,18 @@ class StackedRows(Rows):
             rows.begin_step(layer, tokens and added, operation, 1)
             for rows, added in zip(self._members, self._added, strict=True)
         ]
-        servers: dict[tuple[Client, Hashable], list[int]] = {}
+        # The caches of one call need the same server and bits.
+        calls: dict[tuple[Client, Hashable], list[int]] = {}
         for i, (client, _) in enumerate(begun):
             if self._added[i]:
-                servers.setdefault((client, _server.server_of(self._row(i))), []).append(i)
+                alike = _server.server_of(self._row(i)), *self._members[i].bits.values()
+                calls.setdefault((client, alike), []).append(i)
         out: Tensor
-        if len(servers) == 1 and not self.padded:
+        if len(calls) == 1 and not self.padded:
             caches = [self._row(i) for i in range(len(begun))]
             out = getattr(begun[0][0], operation)(*tensors, caches=caches, layer=layer, **options)
         else:
-            out = self._step_packed(servers, layer, operation, tensors, options)
+            out = self._step_packed(calls, layer, operation, tensors, options)
         for rows, (_, after) in zip(self._members, begun, strict=True):
             rows.end_step(layer, after)
         self.stepped[layer] = Span(0, self.span(layer).length + tokens)
@@ -73,7 +75,7 @@ class StackedRows(Rows):
 
     def _step_packed(
         self,
-        servers: Mapping[tuple[Client, Hashable], list[int]],
+        calls: Mapping[tuple[Client, Hashable], list[int]],
         layer: int,
         operation: Operation,
         tensors: Sequence[Any],
@@ -83,13 +85,13 @@ class StackedRows(Rows):
         # A layer that borrows another's keys may have only the last queries.
         real = self._real[:, -tensors[0].shape[1] :]
         places, parts = [], []
-        for (client, _), chosen in servers.items():
+        for (client, _), chosen in calls.items():
             rows, columns = real[chosen].nonzero().T
             place = torch.tensor(chosen)[rows], columns
             lengths = real[chosen].sum(dim=1).tolist()
             packing = {"layout": None, "q_lens" if operation == "attention" else "lens": lengths}
             part = getattr(client, operation)(
-                *(None if x is None else x[place] for x in tensors),
+                *(x[place] for x in tensors),
                 caches=[self._row(i) for i in chosen],
                 layer=layer,
                 **{**options, **packing},
