@@ -126,6 +126,13 @@ def test_caches_may_lie_on_different_servers(kind, other_client):
         assert [len(call.options["caches"]) for call in calls[:2]] == [2, 1]
 
 
+def test_a_compiled_model_takes_a_stack():
+    torch.compiler.reset()
+    local, served = cached_models("deepseek_v3")
+    with prefilled(served) as caches:
+        step(local, torch.compile(served, backend="eager"), caches, [2, 1, 2])
+
+
 def test_misuse_is_named_and_changes_nothing():
     local, served = cached_models("llama")
     with prefilled(served) as caches, Cache(served.config) as wide:

@@ -64,12 +64,14 @@ class Stack(cache_utils.Cache):
     crop = reset = reorder_cache = activate_past_recording = __deepcopy__ = _refuse
     batch_repeat_interleave = batch_select_indices = _refuse
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _in_pass(self) -> StackedRows | None:
         return self._rows if self._rows and self._rows.in_pass() else None
 
     def _lengths(self) -> list[int]:
         return [cache._length() for cache in self.caches]
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _begin(
         self, model: PreTrainedModel, args: Sequence[Any], inputs: Mapping[str, Any]
     ) -> dict[str, Any]:
@@ -100,6 +102,7 @@ class Stack(cache_utils.Cache):
             inputs["position_ids"] = positions.to(tokens.device)
         return inputs
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _end(self) -> None:
         """Gives each cache its part of what the pass has left in the client."""
         for number, layer in enumerate(self.layers):
