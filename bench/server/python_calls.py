@@ -32,8 +32,8 @@ from attnd.v1 import attention_pb2, attnd_pb2, cache_pb2
 HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
 TOKEN_BYTES = 2 * KV_HEADS * HEAD_SIZE * 2
 CACHES = 64
-CONNECTIONS = 8
-MESSAGE_BYTES = 1 << 20
+CONNECTIONS = 4
+MESSAGE_BYTES = 4 << 20
 ROUNDS = 5
 
 Call = Callable[[], object]
@@ -228,7 +228,7 @@ def bulk(near: attnd.Client, far: attnd.Client, echo: str, options: argparse.Nam
         messages = [raw_step((1,), (MESSAGE_BYTES // 4,))] * (size // MESSAGE_BYTES // CONNECTIONS)
         send = partial(on_each, up, "Steps", [[messages]] * CONNECTIONS)
         print(f"  bare grpcio, up      {timed(send)}")
-        count, caches = tokens // (4 * CONNECTIONS), cache_pb2.Caches(ids=cache._handle.id)
+        count, caches = tokens // (8 * CONNECTIONS), cache_pb2.Caches(ids=cache._handle.id)
         reads = [
             [attnd_pb2.ChunkedRequest(header={"read_cache": span}).SerializeToString()]
             for span in (

@@ -33,7 +33,8 @@ def test_large_strided_tensors_and_masks_are_chunked(spied, dtype):
     assert_matches(results, oracle.padded_attention(q, k, v, mask=mask))
 
 
-def test_a_long_row_of_mask_bits_is_cut_between_bytes(client):
+def test_a_long_row_of_mask_bits_is_cut_between_bytes(client, monkeypatch):
+    monkeypatch.setattr("attnd._tensors._payload.BLOCK_BYTES", (1 << 20) - 4096)
     keys = 2**20 + 11
     k = np.zeros((keys, 1, 1), np.float32)
     v = np.arange(keys, dtype=np.float32).reshape(k.shape)

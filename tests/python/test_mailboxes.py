@@ -82,7 +82,8 @@ def use(client):
     return found
 
 
-def test_every_call_gives_the_bits_that_it_gives_by_grpc(near, client):
+def test_every_call_gives_the_bits_that_it_gives_by_grpc(near, client, monkeypatch):
+    monkeypatch.setattr("attnd._caches._export._PIECE_BYTES", 1 << 20)
     for result, expected in zip(use(near), use(client), strict=True):
         np.testing.assert_array_equal(result, expected, strict=True)
 

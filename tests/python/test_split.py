@@ -10,7 +10,7 @@ from support import assert_same, eventually, normal, qkv, random_mask, sequences
 
 import attnd
 
-# With the shares below, each is cut into six or more.
+# With the shares below, each is cut into four.
 STEP = Q, K, V = qkv(301, 2, 64)
 
 
@@ -19,8 +19,7 @@ def small_shares(monkeypatch):
     monkeypatch.setattr("attnd._transport._rpc._MIN_SHARE_BYTES", 50_000)
     monkeypatch.setattr("attnd._transport._rpc._MAX_UNARY_BYTES", 50_000)
     monkeypatch.setattr("attnd._transport._rpc._MAX_STEP_REPLY_BYTES", 50_000)
-    monkeypatch.setattr("attnd._transport._wire._CHUNK_BYTES", 4096)
-    monkeypatch.setattr("attnd._tensors._payload.BLOCK_BYTES", 1024)
+    monkeypatch.setattr("attnd._tensors._payload.BLOCK_BYTES", 4096)
 
 
 def refuse(code):
@@ -37,7 +36,7 @@ def calls(client):
     ]
 
 
-@pytest.mark.parametrize("connections", [1, 3, 7])
+@pytest.mark.parametrize("connections", [1, 3, 4])
 def test_any_number_of_streams_gives_the_bits_of_one_message(server, monkeypatch, connections):
     with attnd.Client(server.address, connections=connections) as client:
         results = calls(client)
@@ -48,13 +47,14 @@ def test_any_number_of_streams_gives_the_bits_of_one_message(server, monkeypatch
 
 def test_each_stream_has_its_own_connection(relay):
     peers = []
-    relay.fail("Split", *[lambda forward, context: peers.append(context.peer()) or forward()] * 8)
+    relay.fail("Split", *[lambda forward, context: peers.append(context.peer()) or forward()] * 4)
     relay.client.attention(*STEP)
-    assert (len(set(peers)), relay.methods) == (8, ["Split"] * 8)
+    assert (len(set(peers)), relay.methods) == (4, ["Split"] * 4)
 
 
 def test_an_import_and_an_export_keep_their_bits(relay, monkeypatch):
-    monkeypatch.setattr("attnd._caches._export._PIECE_BYTES", 120_000)
+    for name in "_PIECE_BYTES", "_UPLOAD_BYTES":
+        monkeypatch.setattr(f"attnd._caches._export.{name}", 120_000)
 
     async def there_and_back():
         async with attnd.aio.Client(relay.address) as client, client.cache() as cache:
@@ -65,7 +65,8 @@ def test_an_import_and_an_export_keep_their_bits(relay, monkeypatch):
     exported = asyncio.run(there_and_back())
     assert_same(exported["k.0"], K)
     assert_same(exported["v.0"], V)
-    assert relay.methods.count("Split") == 6 + 3 * 2 * 2
+    # The append, and two of the import's three pieces.
+    assert relay.methods.count("Split") == 4 + 2 * 2
 
 
 @pytest.mark.parametrize("stream", [0, 3])
@@ -102,7 +103,7 @@ def test_a_server_without_split_gets_chunks(relay, client, monkeypatch):
 
 
 def test_a_timeout_ends_every_stream(relay):
-    relay.fail("Split", *(holds := [Hold() for _ in range(8)]))
+    relay.fail("Split", *(holds := [Hold() for _ in range(4)]))
     with pytest.raises(attnd.DeadlineExceeded):
         relay.client.attention(*STEP, timeout=0.5)
     eventually(lambda: all(hold.ended.is_set() for hold in holds if hold.reached.is_set()))

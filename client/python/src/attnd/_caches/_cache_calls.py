@@ -180,18 +180,14 @@ def _prepare_append(given: dict[str, Any], caches: int) -> _wire.Prepared:
 async def write_state(
     waiter: Waiter, handle: Handle, layer: int, state: Array, length: int
 ) -> None:
-    await write(
-        waiter, handle, layer, {"state": state.astype(np.float32, copy=False)[None]}, lens=[length]
-    )
-
-
-async def write(
-    waiter: Waiter, handle: Handle, layer: int, arrays: Mapping[str, Array], **fields: Any
-) -> None:
-    """Sends a WriteCacheRequest with those tensors and other fields."""
-    tensors = {name: WireTensor.of(x, _arrays.native_dtype(x)) for name, x in arrays.items()}
-    request = _wire.request("write_cache", cache_pb2.WriteCacheRequest(**fields), tensors, 0)
+    request = write_request({"state": state.astype(np.float32, copy=False)[None]}, lens=[length])
     await _steps.change(waiter, [handle], layer, request)
+
+
+def write_request(arrays: Mapping[str, Array], **fields: Any) -> _wire.Request:
+    """A WriteCacheRequest with those tensors and other fields."""
+    tensors = {name: WireTensor.of(x, _arrays.native_dtype(x)) for name, x in arrays.items()}
+    return _wire.request("write_cache", cache_pb2.WriteCacheRequest(**fields), tensors, 0)
 
 
 async def read(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from attnd._caches import _cache_calls, _export_format
+from attnd._caches import _cache_calls, _export_format, _steps
 from attnd._caches._export_format import Layer
 from attnd._caches._handle import Handle
 from attnd._operations._reports import LayerInfo, ServerInfo
@@ -15,11 +15,13 @@ from attnd._tensors._arrays import CODES, FLOAT32, Array
 from attnd._tensors._payload import WIRE_DTYPES
 from attnd._transport._connections import Connections
 from attnd._transport._waiting import Procedure, Waiter
+from attnd._transport._wire import Request
 
-# Enough to hide the cost of a call, and little enough to leave the server to other callers.
-_PIECE_BYTES = 64 << 20
-# So that the server fetches one piece while another is unpacked.
-_READS_AT_ONCE = 3
+# Enough to hide the cost of a call, where another is under way meanwhile.
+_PIECE_BYTES = 32 << 20
+_READS_AT_ONCE = 4
+# Writes over gRPC cannot overlap, and each takes about 10 ms to get going and to end.
+_UPLOAD_BYTES = 512 << 20
 _HEAD_ALIGNMENT = 16
 
 
@@ -46,8 +48,10 @@ async def load(
     handle = await _cache_calls.open_cache(waiter, connections, options)
     try:
         server = await _cache_calls.server_info(waiter, handle.transport)
-        for layer in layers:
-            await _write(waiter, handle, server, layer)
+        limit = min(
+            server.limits.request_bytes, 2 * _PIECE_BYTES if connections.regions else _UPLOAD_BYTES
+        )
+        await _send(waiter, handle, (x for layer in layers for x in _writes(server, limit, layer)))
     except BaseException:
         await _cache_calls.discard(waiter, handle)
         raise
@@ -93,20 +97,33 @@ async def _fill(waiter: Waiter, handle: Handle, server: ServerInfo, layers: list
             reads.append(partial(read, into={"state": layer.arrays["state"][None]}))
             continue
         codes = any(array.dtype == CODES for array in layer.arrays.values())
-        for start, into in _pieces(server, server.limits.reply_bytes, layer):
+        for start, into in _pieces(server, min(server.limits.reply_bytes, _PIECE_BYTES), layer):
             if count := len(into["k"]):
                 span = {"first": layer.first_kept + start, "count": count}
                 reads.append(partial(read, into=into, codes=codes, **span))
     await _run_some_at_once(waiter, reads)
 
 
-async def _write(waiter: Waiter, handle: Handle, server: ServerInfo, layer: Layer) -> None:
+def _writes(server: ServerInfo, limit: int, layer: Layer) -> Iterator[tuple[int, Request]]:
+    """Each with its layer's number."""
     if (state := layer.arrays.get("state")) is not None:
-        await _cache_calls.write_state(waiter, handle, layer.number, state, layer.length)
+        yield layer.number, _cache_calls.write_request({"state": state[None]}, lens=[layer.length])
         return
-    for start, piece in _pieces(server, server.limits.request_bytes, layer):
+    for start, piece in _pieces(server, limit, layer):
         fields = {"first_position": None if start else layer.first_kept, **layer.fields}
-        await _cache_calls.write(waiter, handle, layer.number, piece, **fields)
+        yield layer.number, _cache_calls.write_request(piece, **fields)
+
+
+async def _send(waiter: Waiter, handle: Handle, writes: Iterator[tuple[int, Request]]) -> None:
+    """A cache takes one change at a time, but the next can be packed meanwhile."""
+    previous: list[Procedure[Any]] = []
+    for layer, request in writes:
+        stage: Procedure[Any] = partial(
+            handle.connections.stage, request=request, server=handle.server
+        )
+        await waiter.gather([*previous, stage])
+        previous = [partial(_steps.change, handles=[handle], layer=layer, request=request)]
+    await waiter.gather(previous)
 
 
 def _pieces(server: ServerInfo, limit: int, layer: Layer) -> Iterator[tuple[int, dict[str, Array]]]:
@@ -135,4 +152,4 @@ def _rows_at_once(server: ServerInfo, limit: int, *arrays: Array) -> int:
     shared = [server.limits.in_flight_bytes]
     shared += (min(device.memory_bytes, device.cache_bytes) for device in server.devices)
     units = sum(x.shape[1] * math.ceil(x.shape[2] * x.itemsize / _HEAD_ALIGNMENT) for x in arrays)
-    return max(1, min(_PIECE_BYTES, limit, min(shared) // 4) // max(1, units * _HEAD_ALIGNMENT))
+    return max(1, min(limit, min(shared) // 4) // max(1, units * _HEAD_ALIGNMENT))

@@ -8,6 +8,7 @@ import math
 import sys
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -28,12 +29,15 @@ _SCALARS = frozenset((type(None), bool, int, float, str))
 # A larger step gains nothing, and joining its lists would cost.
 _MAX_BYTES = 8 << 20
 _MAX_FORMS = 256
+_DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
 
 
 class _Form(NamedTuple):
     header: Header
     # For each of the header's fields, the argument that it comes from and its dtype on the wire.
     sources: list[tuple[str, DType]]
+    # Of q's items, if it is a list.
+    lengths: list[int] | None
 
 
 class _Unusual(Exception):
@@ -59,14 +63,14 @@ def prepare(in_full: Prepare, arguments: Arguments, caches: int) -> Prepared:
     try:
         parts = [(_array(name, arguments[name], dtype), dtype) for name, dtype in form.sources]
     except RuntimeError:
-        # Under the CPU's autocast, torch.cat refuses the other 16-bit dtype.
+        # torch.cat refuses tensors on several devices, and some under the CPU's autocast.
         return in_full(arguments, caches)
     gpu = getattr(parts[0][0], "tensor", None)
-    return Prepared(Request(form.header, parts, gpu), partial(_finish, arguments))
+    return Prepared(Request(form.header, parts, gpu), partial(_finish, arguments, form.lengths))
 
 
-def _finish(arguments: Arguments, reply: Reply) -> Any:
-    results = [_batch.restore(tensor, arguments["q"]) for tensor in reply.tensors.values()]
+def _finish(arguments: Arguments, lengths: list[int] | None, reply: Reply) -> Any:
+    results = [_batch.restore(x, arguments["q"], lengths) for x in reply.tensors.values()]
     return_report = _values.flag("return_report", arguments["return_report"])
     return _reports.outcome(results, reply, return_report)
 
@@ -91,7 +95,9 @@ def _form_of(header: Header, arguments: Arguments) -> _Form | None:
         if sum(math.prod(item.shape) for item in items) != math.prod(shape):
             return None
         sources.append((name, dtype))
-    return _Form(header, sources) if header.size <= _MAX_BYTES else None
+    q = arguments.get("q")
+    lengths = list(map(len, q)) if isinstance(q, list | tuple) else None
+    return _Form(header, sources, lengths) if header.size <= _MAX_BYTES else None
 
 
 def _describe(arguments: Arguments) -> list[object]:
@@ -135,14 +141,10 @@ def _describe_tensor(name: str, value: Any) -> object:
 
 
 def _describe_list(items: Any, torch: Any) -> object:
-    if type(items[0]) is np.ndarray:
-        kinds = {item.dtype for item in items}
-    elif torch and type(items[0]) is torch.Tensor:
-        kinds = {(item.dtype, item.device, item.layout) for item in items}
-    else:
+    if type(items[0]) is not np.ndarray and not (torch and type(items[0]) is torch.Tensor):
         raise _Unusual
-    shapes = tuple([item.shape for item in items])
+    dtypes, shapes = set(map(_DTYPE, items)), tuple(map(_SHAPE, items))
     # Only such can be joined.
-    if len(kinds) > 1 or len({shape[1:] for shape in set(shapes)}) > 1:
+    if len(dtypes) > 1 or len({shape[1:] for shape in set(shapes)}) > 1:
         raise _Unusual
-    return list, kinds.pop(), shapes
+    return list, dtypes.pop(), shapes

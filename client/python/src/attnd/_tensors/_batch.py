@@ -84,12 +84,15 @@ class Operand(WireTensor):
         return restore(result, self.given, self.list_lengths if self.is_list else None)
 
 
-def restore(result: Any, given: Any, lengths: list[int] | None = None) -> Any:
-    """A result that has the rows of the argument `given`, in its form and kind."""
-    if not isinstance(given, list | tuple):
+def restore(result: Any, given: Any, lengths: list[int] | None) -> Any:
+    """A result that has the rows of the argument `given`, in its form and kind.
+
+    `lengths` are those of its items, if it is a list.
+    """
+    if lengths is None:
         return _arrays.from_numpy(result, given)
-    lengths = lengths or [item.shape[0] for item in given]
-    if given and all(map(_arrays.is_torch, given)) and len({x.device for x in given}) == 1:
+    is_torch = len(set(map(type, given))) == 1 and _arrays.is_torch(given[0])
+    if not isinstance(result, np.ndarray) or (is_torch and len({x.device for x in given}) == 1):
         return list(_arrays.from_numpy(result, given[0]).split_with_sizes(lengths))
     bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
     return [

@@ -24,8 +24,9 @@ WIRE_DTYPES = {
 _LITTLE_ENDIAN = {dtype: dtype.newbyteorder("<") for dtype in WIRE_DTYPES}
 
 # Arrays that need gathering or converting go a block at a time, so that no second copy of a large
-# one is ever held, and none is made before the server has accepted the header.
-BLOCK_BYTES = 1 << 20
+# one is ever held, and none is made before the server has accepted the header. A block is
+# also the most in one message: each costs time under the GIL, and gRPC's default limit is 4 MiB.
+BLOCK_BYTES = (4 << 20) - 4096
 
 # An ndarray with any dtype, strides and byte order or a GpuArray, and the dtype that it is sent as.
 Part: TypeAlias = tuple[Any, DType]
@@ -122,7 +123,7 @@ def cut(array: Any) -> Iterator[Any]:
         for row in range(len(array)):
             yield from cut(array[row])
     else:
-        # On the last axis the step is a power of two, so a cut never splits a byte of bits.
+        # On the last axis the step is a multiple of 8, so a cut never splits a byte of bits.
         for start in range(0, len(array), step):
             yield array[start : start + step]
 

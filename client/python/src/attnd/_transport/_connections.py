@@ -47,6 +47,12 @@ class Connections:
         """For a request that names no cache."""
         return await waiter.balance(self.own, partial(self.attempt, waiter, self.own, request))
 
+    async def stage(self, waiter: Waiter, request: Request, server: bytes) -> None:
+        """Does what can be done for a call on one cache while an earlier change is under way."""
+        if self.regions and (lease := await self.regions.take(waiter, request, server)):
+            await lease.stage(waiter, request)
+            request.staged = lease
+
     async def attempt(
         self,
         waiter: Waiter,
@@ -60,7 +66,8 @@ class Connections:
 
         `server` is where the request's caches are. Each sending goes through `watch`.
         """
-        if self.regions and (lease := await self.regions.take(waiter, request, server)):
+        lease, request.staged = request.staged, None
+        if self.regions and (lease := lease or await self.regions.take(waiter, request, server)):
             with contextlib.suppress(Unavailable):
                 return await watch(partial(lease.send, waiter, request))
         exchange = _rpc.quickest(request, transport, wants_healthy)

@@ -32,24 +32,24 @@ _ANSWERED, _REPLY_BYTES, _POLLING, _HEARD = 16, 17, 18, 19
 _REPLY_OFFSET = 128
 _CALL_OFFSET = 4096
 MAX_CALL_BYTES = 15 << 20
-# Room for all of a SharedCall but its Call.
+# Room for all of a SharedCall but its Call, and for one cache that the Call does not name yet.
 _PLACES_BYTES = 256
 _ALIGNMENT = 256
 
 # Waking from a sleep takes about as long as a short step, so a caller watches for the answer first.
-_SPIN_SECONDS = 0.001
+_SPIN_SECONDS = 0.002
 # A server that does not read from the socket for this long is frozen.
 _PING_SECONDS = 15
 # Until when some thread is spinning. A second one would only fight it for the GIL.
 _spinning_until = 0.0
 
 
-def bytes_needed(request: _wire.Request, call: bytes) -> int:
-    return _reply_offset(request, _input_offset(call)) + request.header.reply_bytes
-
-
-def _input_offset(call: bytes) -> int:
+def input_offset(call: bytes) -> int:
     return -(-(_CALL_OFFSET + len(call) + _PLACES_BYTES) // _ALIGNMENT) * _ALIGNMENT
+
+
+def bytes_needed(request: _wire.Request, inputs: int) -> int:
+    return _reply_offset(request, inputs) + request.header.reply_bytes
 
 
 def _reply_offset(request: _wire.Request, inputs: int) -> int:
@@ -148,14 +148,19 @@ class Region:
         """Whether the server is done with all that was posted."""
         return self._words[_ANSWERED] == self._words[_POSTED]
 
-    async def call(self, waiter: Waiter, request: _wire.Request, call: bytes) -> _wire.Reply:
-        """`call` is request.encode_call()."""
-        header, words, inputs = request.header, self._words, _input_offset(call)
+    async def pack(self, waiter: Waiter, request: _wire.Request, inputs: int) -> None:
+        """Copies the request's tensors to the offset `inputs`."""
         if request.gpu is not None and not self._tried_pinning:
             await waiter.in_threads([partial(self._pin, request.gpu.device)])
-        await waiter.copy(_payload.pack(request.parts, self._bytes[inputs:]), header.payload_bytes)
+        copies = _payload.pack(request.parts, self._bytes[inputs:])
+        await waiter.copy(copies, request.header.payload_bytes)
 
-        sizes, room = [each.size for each in header.fields], _reply_offset(request, inputs)
+    async def call(
+        self, waiter: Waiter, request: _wire.Request, inputs: int, call: bytes
+    ) -> _wire.Reply:
+        """For a request that has been packed. `call` is its encode_call()."""
+        words, room = self._words, _reply_offset(request, inputs)
+        sizes = [each.size for each in request.header.fields]
         places = shared_memory_pb2.SharedCall(
             input_offsets=list(itertools.accumulate(sizes, initial=inputs))[:-1],
             input_bytes=sizes,

@@ -53,8 +53,8 @@ class Regions:
             raise _errors.Cancelled("the client is closed")
         if len(call := request.encode_call()) > _mailbox.MAX_CALL_BYTES:
             return None
-        size, process = max(_mailbox.bytes_needed(request, call), _MIN_BYTES), os.getpid()
-        wanted = server or self._own
+        size = max(_mailbox.bytes_needed(request, _mailbox.input_offset(call)), _MIN_BYTES)
+        wanted, process = server or self._own, os.getpid()
         # Most recently used first, so that those which only a burst needed expire.
         for region in reversed(self._idle.copy()):
             # A forked child must not write to its parent's.
@@ -133,10 +133,21 @@ class Lease:
 
     def __init__(self, regions: Regions, region: Region, call: bytes, needed: float | None) -> None:
         self._regions, self._region, self._call, self._needed = regions, region, call, needed
+        self._inputs = _mailbox.input_offset(call)
+        self._is_packed = False
+
+    async def stage(self, waiter: Waiter, request: _wire.Request) -> None:
+        """Copies the tensors in ahead of time. The request may name one cache after this."""
+        await self._region.pack(waiter, request, self._inputs)
+        self._is_packed = True
 
     async def send(self, waiter: Waiter, request: _wire.Request) -> _wire.Reply:
         try:
-            reply = await self._region.call(waiter, request, self._call)
+            if self._is_packed:
+                self._call = request.encode_call()
+            else:
+                await self._region.pack(waiter, request, self._inputs)
+            reply = await self._region.call(waiter, request, self._inputs, self._call)
         except (_errors.InvalidArgument, _errors.ResourceExhausted, _errors.FailedPrecondition):
             self._regions.give_back(self._region, self._needed)
             raise

@@ -39,7 +39,8 @@ _MAX_STEP_REPLY_BYTES = 16 << 20
 _MAX_STREAMS = 16
 # A call is split once two streams would each carry this much.
 _MIN_SHARE_BYTES = 4 << 20
-_MAX_SHARES = 16
+# Four connections carry more than grpcio can copy under the GIL, and more only contend for that.
+_MAX_SHARES = 4
 
 
 @dataclass(slots=True)
@@ -70,9 +71,8 @@ def quickest(
     if request.caches is not None and _fits_step(header):
         read = partial(_wire.decode_step, request, transport.address)
         return Exchange("Steps", _wire.encode_step(request), read)
-    # A cache's own reply_bytes may be far too many.
-    is_exact = request.caches is None or request.into is not None
-    shares = max(header.size, header.reply_bytes * is_exact) // _MIN_SHARE_BYTES
+    # A step's reply_bytes may be far too many, and an export makes several reads at once anyway.
+    shares = max(header.size, header.reply_bytes * (request.caches is None)) // _MIN_SHARE_BYTES
     if shares < 2:
         return plain(request, wants_healthy)
     if wants_healthy or "," in transport.address or time.monotonic() < transport.scatters_until:

@@ -27,7 +27,6 @@ _LENGTH_DELIMITED = 2
 _FIXED_BYTES = {1: 8, 5: 4}
 
 _MALFORMED = "the reply is not a protobuf message"
-_CHUNK_BYTES = 1 << 20
 # Protobuf copies this much twice in less time than Python takes to find the fields.
 _MAX_PARSED_BYTES = 128 << 10
 # Each has to win the GIL back.
@@ -93,6 +92,8 @@ class Request:
     into: Mapping[str, Array] | None = None
     # A Caches message.
     caches: Any = None
+    # The Lease of a region that holds its parts already.
+    staged: Any = None
 
     def encode_header(self) -> bytes:
         """The operation's request message, with no `data` set."""
@@ -173,7 +174,8 @@ def encode_chunks(blocks: Sequence[Block], start: int, end: int) -> Iterator[byt
     """The ChunkedRequests for bytes [start, end) of a payload."""
     first = bisect.bisect_right(blocks, start, key=attrgetter("end"))
     while start < end:
-        last = bisect.bisect_right(blocks, start + _CHUNK_BYTES, first + 1, key=attrgetter("end"))
+        limit = start + _payload.BLOCK_BYTES
+        last = bisect.bisect_right(blocks, limit, first + 1, key=attrgetter("end"))
         last = bisect.bisect_left(blocks, end, first + 1, last, key=attrgetter("start"))
         chosen = blocks[first:last]
         buffers = _payload.buffers([(block.array, block.dtype) for block in chosen])
@@ -271,6 +273,8 @@ def decode_step(request: Request, address: str, message: bytes) -> Reply:
     """Raises the call's status, if it failed."""
     if len(message) <= _MAX_PARSED_BYTES:
         header = decode_step_header(request, address, message)
+        if request.into is None and request.gpu is None:
+            return Reply(header, _copy_tensors(request, header))
         data = [getattr(header, name).data for name in _OUTPUTS[request.header.operation]]
         return _assemble(request, header, data)
     replies = [
@@ -306,6 +310,16 @@ def decode_chunks(request: Request, messages: Iterator[bytes]) -> Reply:
     receiver = Receiver(request, decode_chunked_header(request, messages))
     receiver.write_chunks(messages, 0, receiver.size)
     return receiver.reply
+
+
+def _copy_tensors(request: Request, header: Any) -> dict[str, Array]:
+    """NumPy's copy would give the GIL away, and getting it back takes longer than the copy."""
+    tensors = {}
+    for name, shape, dtype, size in outputs(request, header):
+        data = bytearray(getattr(header, name).data)
+        _check_size(len(data), size)
+        tensors[name] = np.ndarray(shape, dtype, data)
+    return tensors
 
 
 def _assemble(request: Request, header: Any, pieces: Sequence[bytes | memoryview]) -> Reply:
