@@ -27,10 +27,13 @@ DISCARD_SECONDS = 5
 BITS = ("key_bits", "value_bits")
 
 
-async def server_info(waiter: Waiter, transport: Transport) -> _reports.ServerInfo:
+async def server_info(waiter: Waiter, of: Transport | Handle) -> _reports.ServerInfo:
+    """Of the server at an address, or of wherever a cache is."""
     request = attnd_pb2.InfoRequest().SerializeToString()
     exchange = Exchange("Info", request, attnd_pb2.InfoReply.FromString)
-    return _reports.server_info(await waiter.call(transport, exchange))
+    if isinstance(of, Handle):
+        return _reports.server_info(await _moves.call(waiter, of, exchange))
+    return _reports.server_info(await waiter.call(of, exchange))
 
 
 def option_fields(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -30,7 +30,7 @@ async def save(waiter: Waiter, handle: Handle) -> dict[str, Array]:
     snapshot = await _cache_calls.fork(waiter, handle)
     try:
         info = await _cache_calls.describe(waiter, snapshot)
-        server = await _cache_calls.server_info(waiter, snapshot.transport)
+        server = await _cache_calls.server_info(waiter, snapshot)
         coded = "k" * bool(info.key_bits) + "v" * bool(info.value_bits)
         layers = [_empty_layer(number, layer, coded) for number, layer in info.layers.items()]
         await _fill(waiter, snapshot, server, layers)
@@ -47,7 +47,7 @@ async def load(
     options |= {name: given[name] for name in options if given[name] is not None}
     handle = await _cache_calls.open_cache(waiter, connections, options)
     try:
-        server = await _cache_calls.server_info(waiter, handle.transport)
+        server = await _cache_calls.server_info(waiter, handle)
         limit = min(
             server.limits.request_bytes, 2 * _PIECE_BYTES if connections.regions else _UPLOAD_BYTES
         )

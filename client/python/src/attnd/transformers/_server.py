@@ -34,7 +34,7 @@ def read_layer(cache: Cache, number: int) -> dict[str, Array]:
     async def read(waiter: Waiter) -> dict[str, Array]:
         handle = cache._handle
         layer = (await _cache_calls.describe(waiter, handle)).layers[number]
-        server = await _cache_calls.server_info(waiter, handle.transport)
+        server = await _cache_calls.server_info(waiter, handle)
         return await _export.read_layer(waiter, handle, server, number, layer)
 
     return cache._run(read, None)
