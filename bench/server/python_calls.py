@@ -130,29 +130,33 @@ def bare_stream(address: str, messages: Iterator[bytes]) -> Iterator[Call]:
 def steps(near: attnd.Client, far: attnd.Client, echo: str, options: argparse.Namespace) -> None:
     context, inputs = near.cache(), kinds(1, options.device)
     context.append(*[noise(options.tokens, KV_HEADS, HEAD_SIZE)] * 2)
-    calls = {
+    calls: dict[str, Call] = {
         f"{way}, {kind}": partial(step, client, [context.fork()], tensors)
         for way, client in (("same host", near), ("gRPC", far))
         for kind, tensors in inputs.items()
     }
-    outs = [call() for call in calls.values()]
+    outs: list[Any] = [call() for call in calls.values()]
     bits = [x if isinstance(x, np.ndarray) else x.cpu().view(torch.int16).numpy() for x in outs]
     if len({x.tobytes() for x in bits}) > 1:
         sys.exit("the steps differ in their bits")
     kernels, own = server_times(calls["same host, NumPy"])
-    shapes = [x.shape for x in inputs["NumPy"][:2]]
+    if on_gpu := inputs.get("GPU"):
+        # The driver then switches between the two processes, as it does for any model on that GPU.
+        numpy_step = calls["same host, NumPy"]
+        calls["NumPy, after a kernel"] = lambda: (on_gpu[0].sum().item(), numpy_step())
+    q, k = (x.shape for x in inputs["NumPy"][:2])
     with (
         context.fork() as fork,
-        bare_stream(echo, itertools.repeat(raw_step(*shapes))) as bare,
-        bare_stream(far.address, raw_steps(*shapes, fork._handle.id)) as raw,
+        bare_stream(echo, itertools.repeat(raw_step(q, k))) as bare,
+        bare_stream(far.address, raw_steps(q, k, fork._handle.id)) as raw,
     ):
         times = medians({**calls, "bare": bare, "raw": raw}, options.seconds)
     print(f"A step on {options.tokens} tokens, in ms. Kernels {kernels:.3f}, the server's own time")
     print(f"{own:.3f}, and a bare grpcio stream to the echo {times['bare']:.3f}")
-    print(f"  {'bare stream to attnd':20} {times['raw']:7.3f}")
+    print(f"  {'bare stream to attnd':21} {times['raw']:7.3f}")
     for name in calls:
         ratio = f"  less the server's time, {(times[name] - own) / times['bare']:.2f}x the stream"
-        print(f"  {name:20} {times[name]:7.3f}{ratio * name.startswith('gRPC')}")
+        print(f"  {name:21} {times[name]:7.3f}{ratio * name.startswith('gRPC')}")
 
     forms = kinds(CACHES, options.device)
     forms |= {f"{kind} lists": [list(x) for x in tensors] for kind, tensors in forms.items()}
@@ -207,11 +211,11 @@ def bulk(near: attnd.Client, far: attnd.Client, echo: str, options: argparse.Nam
 
     print(f"{options.bulk_mib} MiB, in GB/s")
     for way, client in ("same host", near), ("gRPC", far):
-        print(f"  {way + ', append':20} {timed(partial(append, client, k, v))}")
+        print(f"  {way + ', append':21} {timed(partial(append, client, k, v))}")
         with append(client, k, v) as cache:
-            print(f"  {way + ', export':20} {timed(cache.export)}")
+            print(f"  {way + ', export':21} {timed(cache.export)}")
             exported = cache.export()
-        print(f"  {way + ', import':20} {timed(partial(client.cache, exported))}", flush=True)
+        print(f"  {way + ', import':21} {timed(partial(client.cache, exported))}", flush=True)
         with client.cache(exported) as cache:
             back = cache.export()
         if not all(
@@ -227,7 +231,7 @@ def bulk(near: attnd.Client, far: attnd.Client, echo: str, options: argparse.Nam
         )
         messages = [raw_step((1,), (MESSAGE_BYTES // 4,))] * (size // MESSAGE_BYTES // CONNECTIONS)
         send = partial(on_each, up, "Steps", [[messages]] * CONNECTIONS)
-        print(f"  bare grpcio, up      {timed(send)}")
+        print(f"  bare grpcio, up       {timed(send)}")
         count, caches = tokens // (8 * CONNECTIONS), cache_pb2.Caches(ids=cache._handle.id)
         reads = [
             [attnd_pb2.ChunkedRequest(header={"read_cache": span}).SerializeToString()]
@@ -236,8 +240,8 @@ def bulk(near: attnd.Client, far: attnd.Client, echo: str, options: argparse.Nam
             )
         ]
         sent = [reads[i::CONNECTIONS] for i in range(CONNECTIONS)]
-        print(f"  bare grpcio, down    {timed(partial(on_each, down, 'Chunked', sent))}")
-    print(f"  one thread's copy    {rate(k.nbytes, partial(np.copyto, v, k), options.runs)}")
+        print(f"  bare grpcio, down     {timed(partial(on_each, down, 'Chunked', sent))}")
+    print(f"  one thread's copy     {rate(k.nbytes, partial(np.copyto, v, k), options.runs)}")
 
 
 def cpu(server: Path, options: argparse.Namespace) -> None:
@@ -251,7 +255,7 @@ def cpu(server: Path, options: argparse.Namespace) -> None:
         times = medians(calls | {"health": partial(check, b"")}, options.seconds)
     print(f"A step on 64 keys, on a CPU server. A bare health check {times['health']:.3f}")
     for name in calls:
-        print(f"  {name:20} {times[name]:7.3f}  {times[name] / times['health']:.2f}x the check")
+        print(f"  {name:21} {times[name]:7.3f}  {times[name] / times['health']:.2f}x the check")
 
 
 def main() -> None:

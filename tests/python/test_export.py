@@ -92,6 +92,15 @@ def test_a_cache_may_be_larger_than_any_request_or_reply():
             assert_close(copy.attention(q[:2]), oracle.attention(q[:2], k, v)[0])
 
 
+def test_the_pieces_under_way_leave_a_small_server_room():
+    _, k, v = qkv(6000, 4, 128)
+    with Server("--max-in-flight-bytes", "16MiB") as server, attnd.Client(server.address) as client:
+        index = {"version": 1, "keep": np.zeros((0, 2), int), "layers": [0], "lengths": [6000]}
+        given = index | {"first_kept": [0], "k.0": k, "v.0": v}
+        with client.cache({key: np.asarray(x) for key, x in given.items()}) as cache:
+            assert np.array_equal(cache.export()["v.0"], v)
+
+
 def test_a_cache_may_be_larger_than_any_message(cache, other_client):
     _, k, v = qkv(9001, 8, 128)
     cache.append(k, v)

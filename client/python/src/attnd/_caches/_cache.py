@@ -190,10 +190,10 @@ def _handles(caches: Any) -> list[Handle]:
         raise InvalidArgument(
             f"caches is a {type(caches).__name__}, but must be a list, with one for each sequence"
         )
-    for i, cache in enumerate(caches):
-        if not isinstance(cache, CacheCalls):
-            raise InvalidArgument(
-                f"caches[{i}] is a {type(cache).__name__}, but must be a cache that client.cache() "
-                "or cache.fork() opened"
-            )
+    if wrong := {kind for kind in set(map(type, caches)) if not issubclass(kind, CacheCalls)}:
+        i = next(i for i, cache in enumerate(caches) if type(cache) in wrong)
+        raise InvalidArgument(
+            f"caches[{i}] is a {type(caches[i]).__name__}, but must be a cache that client.cache() "
+            "or cache.fork() opened"
+        )
     return [cache._handle for cache in caches]

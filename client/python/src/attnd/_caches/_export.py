@@ -19,7 +19,7 @@ from attnd._transport._wire import Request
 
 # Enough to hide the cost of a call, where another is under way meanwhile.
 _PIECE_BYTES = 32 << 20
-_READS_AT_ONCE = 4
+_READS_AT_ONCE = 8
 # Writes over gRPC cannot overlap, and each takes about 10 ms to get going and to end.
 _UPLOAD_BYTES = 512 << 20
 _HEAD_ALIGNMENT = 16
@@ -48,10 +48,9 @@ async def load(
     handle = await _cache_calls.open_cache(waiter, connections, options)
     try:
         server = await _cache_calls.server_info(waiter, handle)
-        limit = min(
-            server.limits.request_bytes, 2 * _PIECE_BYTES if connections.regions else _UPLOAD_BYTES
-        )
-        await _send(waiter, handle, (x for layer in layers for x in _writes(server, limit, layer)))
+        piece = 2 * _PIECE_BYTES if connections.regions else _UPLOAD_BYTES
+        limit = min(piece, server.limits.request_bytes, _our_share(server))
+        await _send(waiter, handle, (x for layer in layers for x in _writes(limit, layer)))
     except BaseException:
         await _cache_calls.discard(waiter, handle)
         raise
@@ -90,6 +89,9 @@ def _empty_layer(number: int, info: LayerInfo, coded: str) -> Layer:
 
 
 async def _fill(waiter: Waiter, handle: Handle, server: ServerInfo, layers: list[Layer]) -> None:
+    # A read through a region has several threads of its own.
+    at_once = _READS_AT_ONCE // (2 if handle.connections.regions else 1)
+    limit = min(_PIECE_BYTES, server.limits.reply_bytes, _our_share(server) // at_once)
     reads: list[Procedure[None]] = []
     for layer in layers:
         read = partial(_cache_calls.read, handle=handle, layer=layer.number)
@@ -97,19 +99,19 @@ async def _fill(waiter: Waiter, handle: Handle, server: ServerInfo, layers: list
             reads.append(partial(read, into={"state": layer.arrays["state"][None]}))
             continue
         codes = any(array.dtype == CODES for array in layer.arrays.values())
-        for start, into in _pieces(server, min(server.limits.reply_bytes, _PIECE_BYTES), layer):
+        for start, into in _pieces(limit, layer):
             if count := len(into["k"]):
                 span = {"first": layer.first_kept + start, "count": count}
                 reads.append(partial(read, into=into, codes=codes, **span))
-    await _run_some_at_once(waiter, reads)
+    await _run_some_at_once(waiter, reads, at_once)
 
 
-def _writes(server: ServerInfo, limit: int, layer: Layer) -> Iterator[tuple[int, Request]]:
+def _writes(limit: int, layer: Layer) -> Iterator[tuple[int, Request]]:
     """Each with its layer's number."""
     if (state := layer.arrays.get("state")) is not None:
         yield layer.number, _cache_calls.write_request({"state": state[None]}, lens=[layer.length])
         return
-    for start, piece in _pieces(server, limit, layer):
+    for start, piece in _pieces(limit, layer):
         fields = {"first_position": None if start else layer.first_kept, **layer.fields}
         yield layer.number, _cache_calls.write_request(piece, **fields)
 
@@ -126,15 +128,19 @@ async def _send(waiter: Waiter, handle: Handle, writes: Iterator[tuple[int, Requ
     await waiter.gather(previous)
 
 
-def _pieces(server: ServerInfo, limit: int, layer: Layer) -> Iterator[tuple[int, dict[str, Array]]]:
+def _pieces(limit: int, layer: Layer) -> Iterator[tuple[int, dict[str, Array]]]:
     """The first row of each, and its part of the layer's arrays."""
-    step = _rows_at_once(server, limit, *layer.arrays.values())
+    arrays = layer.arrays.values()
+    units = sum(x.shape[1] * math.ceil(x.shape[2] * x.itemsize / _HEAD_ALIGNMENT) for x in arrays)
+    step = max(1, limit // max(1, units * _HEAD_ALIGNMENT))
     # A layer with no keys left still has a length, a dtype and sizes.
     for start in range(0, max(len(layer.arrays["k"]), 1), step):
         yield start, {name: array[start : start + step] for name, array in layer.arrays.items()}
 
 
-async def _run_some_at_once(waiter: Waiter, procedures: Sequence[Procedure[None]]) -> None:
+async def _run_some_at_once(
+    waiter: Waiter, procedures: Sequence[Procedure[None]], count: int
+) -> None:
     left = list(reversed(procedures))
 
     async def work(waiter: Waiter) -> None:
@@ -144,12 +150,10 @@ async def _run_some_at_once(waiter: Waiter, procedures: Sequence[Procedure[None]
         finally:
             left.clear()
 
-    await waiter.gather([work] * min(len(left), _READS_AT_ONCE))
+    await waiter.gather([work] * min(len(left), count))
 
 
-def _rows_at_once(server: ServerInfo, limit: int, *arrays: Array) -> int:
-    # These are shared with other callers, and with the lists that describe a batch.
-    shared = [server.limits.in_flight_bytes]
-    shared += (min(device.memory_bytes, device.cache_bytes) for device in server.devices)
-    units = sum(x.shape[1] * math.ceil(x.shape[2] * x.itemsize / _HEAD_ALIGNMENT) for x in arrays)
-    return max(1, min(limit, min(shared) // 4) // max(1, units * _HEAD_ALIGNMENT))
+def _our_share(server: ServerInfo) -> int:
+    """The bytes to have under way. Other callers need room too, as do a batch's own lists."""
+    devices = (min(device.memory_bytes, device.cache_bytes) for device in server.devices)
+    return min(server.limits.in_flight_bytes, *devices) // 4

@@ -68,7 +68,8 @@ def any_float(name: str, tensor: Any) -> Array:
 def from_numpy(array: Any, like: Any) -> Any:
     """`array` as the same kind of tensor as `like`, on the same device."""
     if isinstance(like, np.ndarray):
-        return array.astype(like.dtype, copy=False) if native_dtype(like) == array.dtype else array
+        is_swapped = not like.dtype.isnative and native_dtype(like) == array.dtype
+        return array.astype(like.dtype) if is_swapped else array
     if not isinstance(array, np.ndarray):
         # It has gone straight to its GPU.
         return array

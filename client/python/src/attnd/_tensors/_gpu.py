@@ -13,6 +13,9 @@ from attnd._tensors._arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 _DTYPES = {"torch.float32": FLOAT32, "torch.float16": FLOAT16, "torch.bfloat16": BFLOAT16}
 # cudaHostRegisterPortable: pinned for every device.
 _PORTABLE = 1
+# A small copy up has to wait while the GPU switches back from a server that shares it. The caller's
+# next launches can hide that.
+_MAX_UNAWAITED_BYTES = 256 << 10
 
 
 class GpuArray:
@@ -75,10 +78,7 @@ def common_tensor(arrays: Sequence[Any]) -> Any:
 
 
 def download(copies: Sequence[tuple[GpuArray, int]], target: Array) -> None:
-    """Copies each array to its offset in the bytes `target`, and waits once for all of them.
-
-    Joining them first would take a kernel, and a server on the same GPU then loses its time slice.
-    """
+    """Copies each array to its offset in the bytes `target`, and waits once for all of them."""
     arrays = [array for array, _ in copies]
     last = {array.tensor.device: array for array in arrays}
     try:
@@ -89,6 +89,14 @@ def download(copies: Sequence[tuple[GpuArray, int]], target: Array) -> None:
         # The caller is about to free `target`.
         finish_work(arrays)
         raise
+
+
+def upload(array: Array, like: Any) -> Any:
+    """To that tensor's device, on the current stream. The array may be reused at once."""
+    if array.nbytes > _MAX_UNAWAITED_BYTES:
+        return _arrays.from_numpy(array, like)
+    # CUDA takes its own copy of pageable memory before it returns.
+    return _arrays.to_torch(array.copy()).to(like.device, non_blocking=True)
 
 
 def finish_work(arrays: Sequence[GpuArray]) -> None:

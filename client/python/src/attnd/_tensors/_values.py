@@ -40,6 +40,8 @@ def is_sequence(value: object) -> bool:
 
 
 def flag(name: str, value: Any) -> bool:
+    if type(value) is bool:
+        return value
     value = plain(name, value)
     if value not in (False, True):
         raise refusal(name, value, "True or False")
@@ -47,6 +49,8 @@ def flag(name: str, value: Any) -> bool:
 
 
 def integer(name: str, value: Any) -> int:
+    if type(value) is int:
+        return value
     value = plain(name, value)
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise refusal(name, value, "an integer")

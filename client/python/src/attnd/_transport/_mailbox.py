@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from attnd import _errors
-from attnd._tensors import _arrays, _gpu, _payload
+from attnd._tensors import _gpu, _payload
 from attnd._tensors._arrays import Array
 from attnd._transport import _wire
 from attnd._transport._rpc import Exchange, Transport
@@ -191,7 +191,7 @@ class Region:
             for name, shape, dtype, size in _wire.outputs(request, header):
                 view = np.ndarray(shape, dtype, self._bytes, start)
                 gpu = request.gpu
-                tensors[name] = view.copy() if gpu is None else _arrays.from_numpy(view, gpu)
+                tensors[name] = view.copy() if gpu is None else _gpu.upload(view, gpu)
                 start += size
             return _wire.Reply(header, tensors)
         receiver = _wire.Receiver(request, header)

@@ -273,7 +273,7 @@ def decode_step(request: Request, address: str, message: bytes) -> Reply:
     """Raises the call's status, if it failed."""
     if len(message) <= _MAX_PARSED_BYTES:
         header = decode_step_header(request, address, message)
-        if request.into is None and request.gpu is None:
+        if request.into is None:
             return Reply(header, _copy_tensors(request, header))
         data = [getattr(header, name).data for name in _OUTPUTS[request.header.operation]]
         return _assemble(request, header, data)
@@ -312,13 +312,14 @@ def decode_chunks(request: Request, messages: Iterator[bytes]) -> Reply:
     return receiver.reply
 
 
-def _copy_tensors(request: Request, header: Any) -> dict[str, Array]:
+def _copy_tensors(request: Request, header: Any) -> dict[str, Any]:
     """NumPy's copy would give the GIL away, and getting it back takes longer than the copy."""
     tensors = {}
     for name, shape, dtype, size in outputs(request, header):
         data = bytearray(getattr(header, name).data)
         _check_size(len(data), size)
-        tensors[name] = np.ndarray(shape, dtype, data)
+        array = np.ndarray(shape, dtype, data)
+        tensors[name] = array if request.gpu is None else _gpu.upload(array, request.gpu)
     return tensors
 
 
