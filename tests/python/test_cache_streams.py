@@ -142,7 +142,7 @@ def test_a_server_that_advertises_another_is_found_out(server):
         Server("--advertise", server.address) as misled,
         attnd.Client(misled.address) as client,
         client.cache() as cache,
-        pytest.raises(attnd.NotFound, match="another server"),
+        pytest.raises(attnd.NotFound, match="advertise"),
     ):
         cache.append(K, V)
 

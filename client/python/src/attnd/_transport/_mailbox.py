@@ -18,7 +18,7 @@ import numpy as np
 from attnd import _errors
 from attnd._tensors import _gpu, _payload
 from attnd._tensors._arrays import Array
-from attnd._transport import _wire
+from attnd._transport import _replies, _wire
 from attnd._transport._rpc import Exchange, Transport
 from attnd._transport._settings import Settings
 from attnd._transport._streams import NotSent
@@ -178,7 +178,7 @@ class Region:
             await self._sleep(waiter)
 
         answer = bytes(self._memory[_REPLY_OFFSET : _REPLY_OFFSET + words[_REPLY_BYTES]])
-        result = _wire.decode_step_header(request, self._path, answer)
+        result = _replies.decode_step_header(request, self._path, answer)
         return await self._copy_out(waiter, request, result, room)
 
     async def _copy_out(
@@ -188,13 +188,13 @@ class Region:
             request.gpu is not None or request.header.reply_bytes <= _payload.BLOCK_BYTES
         ):
             tensors = {}
-            for name, shape, dtype, size in _wire.outputs(request, header):
+            for name, shape, dtype, size in _replies.outputs(request, header):
                 view = np.ndarray(shape, dtype, self._bytes, start)
                 gpu = request.gpu
                 tensors[name] = view.copy() if gpu is None else _gpu.upload(view, gpu)
                 start += size
             return _wire.Reply(header, tensors)
-        receiver = _wire.Receiver(request, header)
+        receiver = _replies.Receiver(request, header)
         payload, step = self._bytes[start : start + receiver.size], _payload.BLOCK_BYTES
         offsets = range(0, receiver.size, step)
         copies = [partial(receiver.write, i, payload[i : i + step]) for i in offsets]

@@ -1,5 +1,6 @@
 """A client's regions of shared memory, kept from one call to the next."""
 
+import math
 import os
 import platform
 import time
@@ -68,15 +69,19 @@ class Regions:
         now = time.monotonic()
         # The server may yet write to a region whose call has not ended.
         if self._closed or not region.is_free or (needed and now - needed > _IDLE_SECONDS):
-            self._discard(region)
+            self.discard(region)
         else:
             self._idle[region] = needed or now
+
+    def discard(self, region: Region) -> None:
+        self._open.discard(weakref.ref(region))
+        region.close()
 
     def close(self) -> None:
         self._closed = True
         self._idle.clear()
         for region in filter(None, [each() for each in self._open.copy()]):
-            self._discard(region)
+            self.discard(region)
 
     async def _open_region(self, waiter: Waiter, size: int, server: bytes) -> Region | None:
         if time.monotonic() < self._refused_until:
@@ -84,7 +89,7 @@ class Regions:
         # None of them will do, and they count against the server's budget.
         for region in self._idle.copy():
             if self._idle.pop(region, None) is not None:
-                self._discard(region)
+                self.discard(region)
         own = [x for each in self._open.copy() if (x := each()) and x.owner == os.getpid()]
         if len(own) >= _MAX_REGIONS:
             return None
@@ -99,7 +104,7 @@ class Regions:
             if is_new and await region.belongs_to(waiter, self._transport):
                 self._own = region.server
         except BaseException as failure:
-            self._discard(region)
+            self.discard(region)
             is_gone = isinstance(failure, _errors.Unavailable) and self._has_answered
             if not (is_gone or isinstance(failure, NotSent)):
                 raise
@@ -108,24 +113,23 @@ class Regions:
             return None
         if not region.server or region.server != (server or self._own):
             self._others.add(server)
-            self._discard(region)
+            self.discard(region)
             return None
-        WORKER.later(_TICK_SECONDS, partial(_expire, weakref.ref(self), weakref.ref(region)))
+        self._watch(weakref.ref(self), weakref.ref(region))
         return region
 
-    def _discard(self, region: Region) -> None:
-        self._open.discard(weakref.ref(region))
-        region.close()
+    def _expire(self, region: Region) -> bool:
+        """Whether it is closed now."""
+        unused = time.monotonic() - self._idle.get(region, math.inf)
+        if unused >= _IDLE_SECONDS and self._idle.pop(region, None) is not None:
+            self.discard(region)
+        return weakref.ref(region) not in self._open
 
-
-def _expire(owner: weakref.ref[Regions], watched: weakref.ref[Region]) -> None:
-    """One timer for a region's whole life, as one for each call would wake the worker."""
-    if (regions := owner()) and (region := watched()) and watched in regions._open:
-        unused = time.monotonic() - regions._idle.get(region, time.monotonic())
-        if unused >= _IDLE_SECONDS and regions._idle.pop(region, None) is not None:
-            regions._discard(region)
-        else:
-            WORKER.later(_TICK_SECONDS, partial(_expire, owner, watched))
+    @staticmethod
+    def _watch(owner: "weakref.ref[Regions]", watched: weakref.ref[Region]) -> None:
+        """One timer for a region's whole life, as one for each call would wake the worker."""
+        if (regions := owner()) and (region := watched()) and not regions._expire(region):
+            WORKER.later(_TICK_SECONDS, partial(Regions._watch, owner, watched))
 
 
 class Lease:
@@ -153,7 +157,7 @@ class Lease:
             raise
         except BaseException:
             # Threads that an interrupted call has left may still be copying to it.
-            self._regions._discard(self._region)
+            self._regions.discard(self._region)
             raise
         self._regions.give_back(self._region, self._needed)
         return reply

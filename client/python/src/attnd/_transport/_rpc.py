@@ -18,7 +18,7 @@ import grpc
 
 from attnd import _errors
 from attnd._tensors import _payload
-from attnd._transport import _wire
+from attnd._transport import _replies, _wire
 from attnd._transport._address import Destination
 from attnd._transport._channels import SERVICE, Channels, PooledChannel
 from attnd._transport._settings import Settings
@@ -69,7 +69,7 @@ def quickest(
     """It may raise NotSent or StreamLost, and the `plain` exchange may then still work."""
     header = request.header
     if request.caches is not None and _fits_step(header):
-        read = partial(_wire.decode_step, request, transport.address)
+        read = partial(_replies.decode_step, request, transport.address)
         return Exchange("Steps", _wire.encode_step(request), read)
     # A step's reply_bytes may be far too many, and an export makes several reads at once anyway.
     shares = max(header.size, header.reply_bytes * (request.caches is None)) // _MIN_SHARE_BYTES
@@ -91,14 +91,18 @@ def plain(request: _wire.Request, wants_healthy: bool) -> Exchange[_wire.Reply]:
     is_small = max(header.size, header.reply_bytes) <= _MAX_UNARY_BYTES
     if is_small or (request.caches is not None and _fits_step(header)):
         method, message = _METHOD_BY_REQUEST[header.descriptor], _wire.encode_whole(request)
-        return Exchange(method, message, partial(_wire.decode_whole, request), size, wants_healthy)
+        return Exchange(
+            method, message, partial(_replies.decode_whole, request), size, wants_healthy
+        )
     first, blocks = _chunked_header(request), _payload.blocks(request.parts)
 
     def messages() -> Iterator[bytes]:
         yield first
         yield from _wire.encode_chunks(blocks, 0, header.payload_bytes)
 
-    return Exchange("Chunked", messages, partial(_wire.decode_chunks, request), size, wants_healthy)
+    return Exchange(
+        "Chunked", messages, partial(_replies.decode_chunks, request), size, wants_healthy
+    )
 
 
 def _fits_step(header: _wire.Header) -> bool:

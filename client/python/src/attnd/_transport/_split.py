@@ -11,7 +11,7 @@ import grpc
 
 from attnd import _errors
 from attnd._tensors._payload import Block
-from attnd._transport import _wire
+from attnd._transport import _replies, _wire
 from attnd._transport._streams import NotSent, StreamLost
 from attnd._transport._worker import Job, start_thread
 from attnd.v1 import attnd_pb2
@@ -33,7 +33,7 @@ class SplitCall:
         self._lock = threading.Lock()
         self._calls: list[Any] = []
         self._cancelled = False
-        self._receiver: _wire.Receiver | None = None
+        self._receiver: _replies.Receiver | None = None
         self._failures: dict[int, Exception] = {}
 
     def start(self, methods: Sequence[Callable[..., Any]], end: Callable[[Any], None]) -> None:
@@ -84,9 +84,9 @@ class SplitCall:
             yield from itertools.takewhile(lambda _: not self._job.abandoned, chunks)
 
     def _receive(self, stream: int, call: Any) -> None:
-        header = _wire.decode_chunked_header(self._request, call)
+        header = _replies.decode_chunked_header(self._request, call)
         with self._lock:
-            receiver = self._receiver = self._receiver or _wire.Receiver(self._request, header)
+            receiver = self._receiver = self._receiver or _replies.Receiver(self._request, header)
         receiver.write_chunks(call, *self._share(stream, receiver.size))
 
     def _share(self, stream: int, size: int) -> tuple[int, int]:

@@ -30,7 +30,7 @@ from attnd._errors import (
 )
 from attnd._tensors import _values
 from attnd._transport._rpc import Exchange, Rpc, Transport
-from attnd._transport._worker import WORKER, Job, Task, start_thread
+from attnd._transport._worker import WORKER, Job, Task, run_in_threads
 
 T = TypeVar("T")
 
@@ -174,7 +174,7 @@ class Waiter(abc.ABC):
     async def in_threads(self, tasks: Sequence[Task], threads: int = 1) -> None:
         """Runs each task once. After an interruption, those that have begun still go on."""
         deliver, wait = self._mailbox()
-        job = Job(partial(_run_in_threads, tasks, threads), deliver)
+        job = Job(partial(run_in_threads, tasks, threads), deliver)
         try:
             WORKER.start(job)
             failure = await wait()
@@ -232,28 +232,6 @@ class Waiter(abc.ABC):
     def _seconds_to_wait(self) -> float | None:
         # A timer may be a tick early, and must not end the wait before _is_late agrees.
         return None if self._deadline is None else max(self._deadline - time.monotonic(), 0) + 1e-3
-
-
-def _run_in_threads(tasks: Sequence[Task], count: int, job: Job) -> None:
-    failures: list[Exception] = []
-
-    def work(share: int) -> None:
-        # Consecutive tasks, since threads that touch one new page would wait for each other.
-        try:
-            for task in tasks[len(tasks) * share // count : len(tasks) * (share + 1) // count]:
-                if not job.abandoned:
-                    task()
-        except Exception as failure:
-            failures.append(failure)
-
-    def lead() -> None:
-        others = [start_thread(partial(work, i), "attnd-copies") for i in range(1, count)]
-        work(0)
-        for thread in others:
-            thread.join()
-        job.finish(failures[0] if failures else None)
-
-    start_thread(lead, "attnd-copies")
 
 
 def _poll(sock: socket.socket, seconds: float) -> bool:

@@ -1,12 +1,11 @@
-"""Any operation's request and reply as gRPC messages, whole or in chunks.
+"""Any operation's request and reply, and the request as gRPC messages, whole or in chunks.
 
-Protobuf would copy a tensor's bytes twice each way. So it handles only the headers, and the `data`
-fields are framed here: one copy into the message that grpcio takes, one out of the one it gives.
+Protobuf would copy a tensor's bytes twice. So it handles only the headers, and the `data` fields
+are framed here, with one copy into the message that grpcio takes.
 """
 
 import bisect
 import ctypes
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -14,21 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnd import _errors
-from attnd._errors import ServerError
-from attnd._tensors import _gpu, _payload
+from attnd._tensors import _payload
 from attnd._tensors._arrays import Array, DType
 from attnd._tensors._payload import WIRE_DTYPES, Block, Part, WireTensor
-from attnd.v1 import attnd_pb2, tensor_pb2
+from attnd.v1 import attnd_pb2
 
-# Protobuf's wire types.
-_VARINT = 0
-_LENGTH_DELIMITED = 2
-_FIXED_BYTES = {1: 8, 5: 4}
+# Protobuf's wire type for bytes and messages.
+LENGTH_DELIMITED = 2
 
-_MALFORMED = "the reply is not a protobuf message"
-# Protobuf copies this much twice in less time than Python takes to find the fields.
-_MAX_PARSED_BYTES = 128 << 10
 # Each has to win the GIL back.
 _MAX_UNLOCKED_COPIES = 4
 NUMPY_DTYPES = {wire: dtype.newbyteorder("<") for dtype, wire in WIRE_DTYPES.items()}
@@ -41,15 +33,6 @@ _view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 _PYBUF_WRITE = 0x200
-
-
-def _tensor_fields(message: Any) -> list[str]:
-    fields = sorted(message.fields, key=attrgetter("number"))
-    return [each.name for each in fields if each.message_type is tensor_pb2.Tensor.DESCRIPTOR]
-
-
-# For each operation, the tensor fields of its reply in the order of their numbers.
-_OUTPUTS = {x.name: _tensor_fields(x.message_type) for x in attnd_pb2.Result.DESCRIPTOR.fields}
 
 
 class Field(NamedTuple):
@@ -201,141 +184,6 @@ def _join_unlocked(framing: bytes, buffers: Sequence[memoryview]) -> bytes:
     return message
 
 
-class Receiver:
-    """The arrays for a reply's tensors, which threads may fill with pieces of its payload."""
-
-    def __init__(self, request: Request, header: Any) -> None:
-        self.reply = Reply(header, {})
-        self.size = 0
-        self._targets: list[tuple[int, Array]] = []
-        for name, shape, dtype, size in outputs(request, header):
-            if request.into is not None:
-                array = request.into[name]
-                if (array.shape, array.dtype) != (shape, dtype):
-                    raise ServerError(f"the reply's {name} is not of the shape and dtype asked for")
-            elif request.gpu is not None and size:
-                array = _gpu.pinned(size, request.gpu.device).view(dtype).reshape(shape)
-            else:
-                array = np.empty(shape, dtype)
-            self.reply.tensors[name] = array
-            self._targets.append((self.size, array.ravel().view(np.uint8)))
-            self.size += size
-
-    def write(self, start: int, piece: Any) -> int:
-        """Returns where the piece ends. Whatever lies past the tensors is dropped."""
-        source = np.frombuffer(piece, np.uint8)
-        end = start + len(source)
-        for offset, target in self._targets:
-            low, high = max(start, offset), min(end, offset + len(target))
-            if low < high:
-                target[low - offset : high - offset] = source[low - start : high - start]
-        return end
-
-    def write_chunks(self, messages: Iterator[bytes], start: int, end: int) -> None:
-        """Takes the ChunkedReplies for bytes [start, end), which may be cut anywhere."""
-        position = start
-        for message in messages:
-            for number, _, value in _fields(memoryview(message)):
-                if number == attnd_pb2.ChunkedReply.CHUNK_FIELD_NUMBER:
-                    position = self.write(position, value)
-        _check_size(position - start, end - start)
-
-
-def outputs(request: Request, header: Any) -> list[tuple[str, tuple[int, ...], DType, int]]:
-    """The name, shape, dtype and bytes of each tensor that a reply's header describes."""
-    found = []
-    for name in _OUTPUTS[request.header.operation]:
-        if header.HasField(name):
-            tensor = getattr(header, name)
-            shape, dtype = tuple(tensor.shape), NUMPY_DTYPES[tensor.dtype]
-            found.append((name, shape, dtype, math.prod(shape) * dtype.itemsize))
-    return found
-
-
-def decode_whole(request: Request, message: bytes | memoryview) -> Reply:
-    operation = request.header.operation
-    header = getattr(attnd_pb2.Result(), operation)
-    data = {}
-    for number, whole, value in _fields(memoryview(message)):
-        descriptor = header.DESCRIPTOR.fields_by_number.get(number)
-        if descriptor is None or descriptor.name not in _OUTPUTS[operation]:
-            header.MergeFromString(bytes(whole))
-            continue
-        for tensor_number, tensor_field, tensor_value in _fields(value):
-            if tensor_number == tensor_pb2.Tensor.DATA_FIELD_NUMBER:
-                data[number] = tensor_value
-            else:
-                getattr(header, descriptor.name).MergeFromString(bytes(tensor_field))
-    return _assemble(request, header, [data[number] for number in sorted(data)])
-
-
-def decode_step(request: Request, address: str, message: bytes) -> Reply:
-    """Raises the call's status, if it failed."""
-    if len(message) <= _MAX_PARSED_BYTES:
-        header = decode_step_header(request, address, message)
-        if request.into is None:
-            return Reply(header, _copy_tensors(request, header))
-        data = [getattr(header, name).data for name in _OUTPUTS[request.header.operation]]
-        return _assemble(request, header, data)
-    replies = [
-        reply
-        for number, _, result in _fields(memoryview(message))
-        if number == attnd_pb2.StepReply.RESULT_FIELD_NUMBER
-        for member, _, reply in _fields(result)
-        if member == request.header.member
-    ]
-    if not replies:
-        decode_step_header(request, address, message)
-    return decode_whole(request, replies[0] if len(replies) == 1 else b"".join(replies))
-
-
-def decode_step_header(request: Request, address: str, message: bytes) -> Any:
-    """The operation's reply message in a StepReply. Raises the call's status, if it failed."""
-    step, operation = attnd_pb2.StepReply.FromString(message), request.header.operation
-    if step.code:
-        raise _errors.from_status(step.code, step.message, address)
-    if not (result := step.result).HasField(operation):
-        raise ServerError(f"the step's reply holds neither a status nor a result of {operation}")
-    return getattr(result, operation)
-
-
-def decode_chunked_header(request: Request, messages: Iterator[bytes]) -> Any:
-    result = attnd_pb2.ChunkedReply.FromString(next(messages, b"")).header
-    if not result.HasField(operation := request.header.operation):
-        raise ServerError(f"the reply does not start with the header of a result of {operation}")
-    return getattr(result, operation)
-
-
-def decode_chunks(request: Request, messages: Iterator[bytes]) -> Reply:
-    receiver = Receiver(request, decode_chunked_header(request, messages))
-    receiver.write_chunks(messages, 0, receiver.size)
-    return receiver.reply
-
-
-def _copy_tensors(request: Request, header: Any) -> dict[str, Any]:
-    """NumPy's copy would give the GIL away, and getting it back takes longer than the copy."""
-    tensors = {}
-    for name, shape, dtype, size in outputs(request, header):
-        data = bytearray(getattr(header, name).data)
-        _check_size(len(data), size)
-        array = np.ndarray(shape, dtype, data)
-        tensors[name] = array if request.gpu is None else _gpu.upload(array, request.gpu)
-    return tensors
-
-
-def _assemble(request: Request, header: Any, pieces: Sequence[bytes | memoryview]) -> Reply:
-    receiver, end = Receiver(request, header), 0
-    for piece in filter(None, pieces):
-        end = receiver.write(end, piece)
-    _check_size(end, receiver.size)
-    return receiver.reply
-
-
-def _check_size(received: int, expected: int) -> None:
-    if received != expected:
-        raise ServerError(f"the reply has {received} bytes of data, but its shapes need {expected}")
-
-
 def framed(number: int, value: bytes) -> bytes:
     return field_start(number, len(value)) + value
 
@@ -343,36 +191,9 @@ def framed(number: int, value: bytes) -> bytes:
 def field_start(number: int, size: int) -> bytes:
     """The tag and length that come before `size` bytes of field `number`."""
     encoded = []
-    for value in (number << 3 | _LENGTH_DELIMITED, size):
+    for value in (number << 3 | LENGTH_DELIMITED, size):
         while value > 0x7F:
             encoded.append(value & 0x7F | 0x80)
             value >>= 7
         encoded.append(value)
     return bytes(encoded)
-
-
-def _fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
-    """Each field's number, whole encoding and value, without copying."""
-    end = 0
-    while end < len(message):
-        start = end
-        tag, value_start = _read_varint(message, start)
-        if tag & 7 == _LENGTH_DELIMITED:
-            size, value_start = _read_varint(message, value_start)
-            end = value_start + size
-        elif tag & 7 == _VARINT:
-            _, end = _read_varint(message, value_start)
-        elif tag & 7 in _FIXED_BYTES:
-            end = value_start + _FIXED_BYTES[tag & 7]
-        else:
-            raise ServerError(_MALFORMED)
-        yield tag >> 3, message[start:end], message[value_start:end]
-
-
-def _read_varint(message: memoryview, start: int) -> tuple[int, int]:
-    value = 0
-    for i, byte in enumerate(message[start : start + 10]):
-        value |= (byte & 0x7F) << 7 * i
-        if byte < 0x80:
-            return value, start + i + 1
-    raise ServerError(_MALFORMED)

@@ -18,7 +18,7 @@ import sched
 import threading
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import grpc
@@ -58,6 +58,29 @@ class Job:
     def stop(self) -> None:
         if cancel := self.cancel:
             cancel()
+
+
+def run_in_threads(tasks: Sequence[Task], count: int, job: Job) -> None:
+    """Starts a job that ends with the first failure, or with None."""
+    failures: list[Exception] = []
+
+    def work(share: int) -> None:
+        # Consecutive tasks, since threads that touch one new page would wait for each other.
+        try:
+            for task in tasks[len(tasks) * share // count : len(tasks) * (share + 1) // count]:
+                if not job.abandoned:
+                    task()
+        except Exception as failure:
+            failures.append(failure)
+
+    def lead() -> None:
+        others = [start_thread(functools.partial(work, i), "attnd-copies") for i in range(1, count)]
+        work(0)
+        for thread in others:
+            thread.join()
+        job.finish(failures[0] if failures else None)
+
+    start_thread(lead, "attnd-copies")
 
 
 class _Finalizer(weakref.ref[Any]):
