@@ -12,6 +12,7 @@
 #include "server/device/cpu_device.h"
 #include "server/rpc/guard/guarded_call.h"
 #include "server/rpc/messages/operations.h"
+#include "server/rpc/shared/shared_call.h"
 #include "tests/fuzz/fields.h"
 #include "tests/fuzz/payload.h"
 
@@ -21,6 +22,7 @@ namespace {
 // The limits on bytes are the server's own, so that sizes up to them are costed. A call that is
 // admitted with more than this is dropped, as an upload may be.
 constexpr int64_t kMaxTensorBytes = 1 << 20;
+constexpr int64_t kRegionBytes = 64 << 10;
 constexpr Limits kLimits = {.compute_seconds = 0.02, .kept_reply_bytes = 4096};
 // Far above any rounding, and far below what a misplaced row does.
 constexpr double kGrossError = 0.05;
@@ -54,11 +56,17 @@ absl::StatusOr<rpc::WholeCall> AdmitHeader(engine::Engine& engine,
 
 }  // namespace
 
-Player::Player() : backend_(kLimits, {}, OneCpu(), absl::Now) {}
+Player::Player()
+    : backend_(kLimits, {}, OneCpu(), absl::Now),
+      regions_(backend_.engine.devices(), kRegionBytes),
+      region_(regions_.Find(regions_.Open(kRegionBytes, /*token=*/0)->id, /*token=*/0).value()) {}
 
 void Player::Play(Script script) {
   valid_ = script.valid();
-  well_conditioned_ = IsWellConditioned(script);
+  // Shared calls may write over each other's tensors.
+  well_conditioned_ =
+      IsWellConditioned(script) && std::ranges::none_of(script.steps(), &Step::has_shared);
+  std::ranges::fill(region_->memory, std::byte{0});
   for (Step& step : *script.mutable_steps()) {
     CheckStatus(Take(step));
     if (!step.overlap()) AwaitCalls();
@@ -86,9 +94,9 @@ absl::Status Player::Take(Step& step) {
 }
 
 absl::Status Player::Start(Step& step) {
-  bool has_data = false;
+  bool has_data = step.has_shared();
   std::vector<v1::Caches*> named;
-  for (const Value& value : ValuesOf(*step.mutable_call())) {
+  for (const Value& value : ValuesOf(step.has_shared() ? *step.mutable_shared()->mutable_call() : *step.mutable_call())) {
     has_data = has_data || IsData(value);
     if (value.field->name() == "caches")
       named.push_back(static_cast<v1::Caches*>(&value.message()));
@@ -96,7 +104,11 @@ absl::Status Player::Start(Step& step) {
   for (v1::Caches* caches : named) NameCaches(*caches);
 
   PendingCall call;
-  absl::StatusOr<rpc::DecodedCall> decoded = rpc::Decode(step.call(), backend_, call.result);
+  std::vector<absl::Cord> inputs;
+  absl::StatusOr<rpc::DecodedCall> decoded =
+      step.has_shared() ? rpc::DecodeShared(step.shared(), region_, /*reserved_bytes=*/4096,
+                                            backend_, call.result, inputs)
+                        : rpc::Decode(step.call(), backend_, call.result);
   ABSL_ASSIGN_OR_RETURN(rpc::WholeCall whole,
                         has_data ? rpc::AdmitWhole(backend_.engine, std::move(decoded))
                                  : AdmitHeader(backend_.engine, std::move(decoded)));

@@ -8,6 +8,7 @@
 
 #include "script.pb.h"
 #include "server/ops/backend.h"
+#include "server/rpc/shared/region_table.h"
 
 namespace attnd::fuzz {
 
@@ -36,6 +37,8 @@ class Player {
   void CheckReply(PendingCall& call, const Outcome& outcome) const;
 
   ops::Backend backend_;
+  rpc::RegionTable regions_;
+  const std::shared_ptr<const rpc::RegionTable::Region> region_;
   // Of the script that is being played.
   bool valid_ = false;
   bool well_conditioned_ = false;
