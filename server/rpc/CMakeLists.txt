@@ -20,6 +20,7 @@ add_library(attnd_rpc STATIC
   native/service.cc
   native/step_stream.cc
   net/address.cc
+  net/run_next.cc
   net/sockets.cc
   serve.cc
   server.cc

@@ -62,6 +62,8 @@ absl::StatusOr<Listener> Listener::Start(const Options& options) {
   grpc::ServerBuilder builder;
   // By default a second server would share the port and take half of the connections.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  // Nothing serves what it would count for each call.
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
   builder.AddListeningPort(options.address, options.credentials, &listener.port_);
   builder.SetMaxReceiveMessageSize(options.health_only ? kHealthMessageBytes : kMessageBytes);
   builder.SetMaxSendMessageSize(kMessageBytes);

@@ -1,6 +1,7 @@
 #include "server/rpc/native/step_stream.h"
 
 #include "server/rpc/messages/operations.h"
+#include "server/rpc/net/run_next.h"
 
 namespace attnd::rpc {
 namespace {
@@ -35,7 +36,8 @@ class StepStream final : public GuardedCall {
       reply_.set_code(static_cast<uint32_t>(status.code()));
       reply_.set_message(status.message());
     }
-    Write(reply_);
+    // The write's callback only starts the next read, which is quicker than waking a thread for it.
+    RunWithNext(1, [&] { Write(reply_); });
   }
 
   void OnWritten() override {

@@ -1,5 +1,4 @@
-// gRPC does its I/O through an EventEngine. This one is the default engine but for the endpoints
-// that its listeners accept.
+// gRPC does its I/O through an EventEngine. This one wraps the endpoints that its listeners accept.
 #include "server/rpc/net/sockets.h"
 
 #include <netdb.h>
@@ -19,6 +18,7 @@
 #include "grpcpp/alarm.h"
 #include "grpcpp/impl/server_builder_option.h"
 #include "grpcpp/resource_quota.h"
+#include "server/rpc/net/run_next.h"
 
 namespace attnd::rpc {
 namespace {
@@ -109,7 +109,7 @@ class ObservedEndpoint final : public EventEngine::Endpoint {
     auto counted = [observer, buffer,
                     on_read = std::move(on_read)](const absl::Status& status) mutable {
       if (status.ok()) observer->on_read(static_cast<int64_t>(buffer->Length()));
-      on_read(status);
+      RunWithNext(kTasksOfARequest, [&] { on_read(status); });
     };
     if (!real->Read(std::move(counted), buffer, args)) return false;
     observer->on_read(static_cast<int64_t>(buffer->Length()));
@@ -149,7 +149,7 @@ class ConfigWithQuota final : public io::EndpointConfig {
   grpc_resource_quota* quota_;
 };
 
-class ObservingEngine final : public EventEngine {
+class ObservingEngine final : public RunNextEngine {
  public:
   ObservingEngine(int64_t buffer_bytes, OnAccept on_accept) : on_accept_(std::move(on_accept)) {
     buffers_.Resize(buffer_bytes);
@@ -165,31 +165,11 @@ class ObservingEngine final : public EventEngine {
         to_grpc(std::move(endpoint), std::move(allocator));
       }
     };
-    return real_->CreateListener(std::move(accept), std::move(on_shutdown),
-                                 ConfigWithQuota(config, buffers_), std::move(allocators));
+    return RunNextEngine::CreateListener(std::move(accept), std::move(on_shutdown),
+                                         ConfigWithQuota(config, buffers_), std::move(allocators));
   }
-
-  ConnectionHandle Connect(OnConnectCallback on_connect, const ResolvedAddress& address,
-                           const io::EndpointConfig& config, io::MemoryAllocator allocator,
-                           Duration timeout) override {
-    return real_->Connect(std::move(on_connect), address, config, std::move(allocator), timeout);
-  }
-  bool CancelConnect(ConnectionHandle handle) override { return real_->CancelConnect(handle); }
-  bool IsWorkerThread() override { return real_->IsWorkerThread(); }
-  absl::StatusOr<std::unique_ptr<DNSResolver>> GetDNSResolver(
-      const DNSResolver::ResolverOptions& options) override {
-    return real_->GetDNSResolver(options);
-  }
-  void Run(Closure* task) override { real_->Run(task); }
-  void Run(absl::AnyInvocable<void()> task) override { real_->Run(std::move(task)); }
-  TaskHandle RunAfter(Duration when, Closure* task) override { return real_->RunAfter(when, task); }
-  TaskHandle RunAfter(Duration when, absl::AnyInvocable<void()> task) override {
-    return real_->RunAfter(when, std::move(task));
-  }
-  bool Cancel(TaskHandle handle) override { return real_->Cancel(handle); }
 
  private:
-  const std::shared_ptr<EventEngine> real_ = io::GetDefaultEventEngine();
   const OnAccept on_accept_;
   grpc::ResourceQuota buffers_;
 };
