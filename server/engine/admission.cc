@@ -30,6 +30,7 @@ Admission::Ticket::~Ticket() {
 }
 
 void Admission::Ticket::LeaveQueue() {
+  if (claim_.places == 0) return;
   const std::scoped_lock lock(admission_->mutex_);
   admission_->Count({.places = std::exchange(claim_.places, 0),
                      .microseconds = std::exchange(claim_.microseconds, 0)},

@@ -17,14 +17,17 @@ namespace {
 constexpr int kVerifierThreads = 4;
 // Together they hash payloads as fast as gRPC receives.
 constexpr int kBackgroundThreads = 2;
-// Longer than a round trip, and than a model's layer in Python. A thread that sleeps between steps
-// wakes late, and on a core whose caches have lost the driver's code.
-constexpr std::chrono::microseconds kSpinTime(2500);
 // A single launch can be long, as can those of other slots before it, and estimates are rough.
 constexpr double kSlowestOverEstimate = 10;
 // Replies spend only a small part of their time in flight on being sent.
 constexpr int64_t kReplyPoolParts = 16;
 constexpr int64_t kMaxReplyPoolBytes = int64_t{512} << 20;
+
+// A thread that sleeps between steps wakes late, and on a core whose caches have lost the driver's
+// code. Slot 0 outlasts a model's layer in Python, and the others, after steps, a round trip.
+std::chrono::microseconds SpinTime(const Device& device, int slot) {
+  return std::chrono::microseconds(slot == 0 ? 2500 : 300) * int{device.leaves_cores_idle()};
+}
 
 bool IsDeviceFailure(const absl::StatusOr<Outcome>& outcome) {
   return !outcome.ok() && !absl::IsCancelled(outcome.status()) &&
@@ -49,13 +52,6 @@ Stats Sum(const Stats& earlier, const Stats& later) {
 
 }  // namespace
 
-Engine::Worker::Worker(Device& device, Arena& arena, int slot)
-    : device(&device),
-      arena(&arena),
-      slot(slot),
-      thread(1, slot == 0 && device.leaves_cores_idle() ? kSpinTime : std::chrono::microseconds()) {
-}
-
 Engine::Engine(const Limits& limits, const BatchLimits& batch_limits,
                std::span<const std::unique_ptr<Device>> devices, Clock clock)
     : limits_(limits),
@@ -74,7 +70,8 @@ Engine::Engine(const Limits& limits, const BatchLimits& batch_limits,
   // Dispatch goes through the workers in order, so work spreads over devices before slots.
   for (int slot = 0; slot < max_slots; ++slot) {
     for (size_t i = 0; i < devices_.size(); ++i) {
-      if (slot < devices_[i]->slot_count()) workers_.emplace_back(*devices_[i], arenas_[i], slot);
+      if (slot < devices_[i]->slot_count())
+        workers_.emplace_back(devices_[i].get(), &arenas_[i], slot);
     }
   }
 }
@@ -245,8 +242,10 @@ void Engine::Dispatch() {
     const std::span<std::byte> memory =
         arena.Allocate(batch.device_bytes, small ? Arena::End::kHigh : Arena::End::kLow);
     worker.busy = true;
+    const bool spins = worker.slot == 0 || batch.jobs.front()->operation.side_effect != nullptr;
     worker.thread.Push(
-        [this, &worker, batch = std::move(batch), memory] { Run(worker, batch, memory); });
+        [this, &worker, batch = std::move(batch), memory] { Run(worker, batch, memory); },
+        SpinTime(*worker.device, worker.slot) * int{spins});
   }
 }
 
@@ -368,10 +367,7 @@ void Engine::Fail(std::string_view cause) {
   for (const auto& job : waiting) Complete(*job, fault);
 }
 
-std::chrono::microseconds Engine::spin_time() const {
-  const bool cores_idle = std::ranges::all_of(devices_, &Device::leaves_cores_idle);
-  return cores_idle ? kSpinTime : std::chrono::microseconds();
-}
+std::chrono::microseconds Engine::spin_time() const { return SpinTime(*devices_.front(), 0); }
 
 absl::Status Engine::fault() const {
   const std::scoped_lock lock(mutex_);

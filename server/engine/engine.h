@@ -80,8 +80,6 @@ class Engine {
 
  private:
   struct Worker {
-    Worker(Device& device, Arena& arena, int slot);
-
     Device* device;
     Arena* arena;
     int slot;
@@ -91,7 +89,7 @@ class Engine {
     // Whether the batch has made a launch since the last watch, and for how long it has made none.
     std::atomic<bool> moved = false;
     absl::Duration still;
-    TaskQueue thread;
+    TaskQueue thread{1};
   };
 
   // Also completes its batch key.

@@ -4,13 +4,13 @@
 
 namespace attnd::engine {
 
-TaskQueue::TaskQueue(int threads, std::chrono::microseconds spin_time) {
+TaskQueue::TaskQueue(int threads) {
   using std::chrono::steady_clock;
   for (int i = 0; i < threads; ++i) {
-    threads_.emplace_back([this, spin_time] {
+    threads_.emplace_back([this] {
       while (Task task = Pop()) {
         std::exchange(task, nullptr)();
-        const steady_clock::time_point end = steady_clock::now() + spin_time;
+        const steady_clock::time_point end = steady_clock::now() + spin_time_.load();
         while (!has_tasks_ && steady_clock::now() < end) std::this_thread::yield();
       }
     });
@@ -23,7 +23,8 @@ TaskQueue::~TaskQueue() {
   changed_.notify_all();
 }
 
-void TaskQueue::Push(Task task) {
+void TaskQueue::Push(Task task, std::chrono::microseconds spin_time) {
+  spin_time_ = spin_time;
   std::unique_lock lock(mutex_);
   tasks_.push_back(std::move(task));
   has_tasks_ = true;

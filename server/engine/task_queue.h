@@ -18,18 +18,19 @@ class TaskQueue {
  public:
   using Task = absl::AnyInvocable<void() &&>;
 
-  // After a task, a thread polls for the next one for `spin_time` before it sleeps.
-  explicit TaskQueue(int threads, std::chrono::microseconds spin_time = {});
+  explicit TaskQueue(int threads);
   // Runs what is left first.
   ~TaskQueue();
 
-  void Push(Task task);
+  // After the last one that was pushed, a thread polls for `spin_time` before it sleeps.
+  void Push(Task task, std::chrono::microseconds spin_time = {});
 
  private:
   // Null once there will be no more.
   Task Pop();
 
   std::atomic<bool> has_tasks_ = false;
+  std::atomic<std::chrono::microseconds> spin_time_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Task> tasks_;

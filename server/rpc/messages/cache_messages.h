@@ -22,7 +22,7 @@ store::Digest HeaderDigest(Request header) {
     if (auto* tensor = google::protobuf::DynamicCastMessage<v1::Tensor>(part)) tensor->clear_data();
     if (auto* masks = google::protobuf::DynamicCastMessage<v1::MaskList>(part)) masks->clear_data();
   }
-  return store::DigestOf(absl::Cord(absl::StrCat(type.full_name(), header.SerializeAsString())));
+  return store::DigestOf(absl::StrCat(type.full_name(), header.SerializeAsString()));
 }
 
 store::CacheNames DecodeCaches(const auto& request, uint64_t token) {
