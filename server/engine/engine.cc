@@ -34,6 +34,22 @@ bool IsDeviceFailure(const absl::StatusOr<Outcome>& outcome) {
          !absl::IsDeadlineExceeded(outcome.status());
 }
 
+// This thread has just received the payload, so it copies it faster than a slot could, and holds
+// none up. A larger one has left the caches, and a slot spreads it over several threads.
+void PinPayload(Job& job, const ReplyPool& pool, const Limits& limits) {
+  // A small pool is kept for replies.
+  const int64_t max_bytes =
+      std::min(int64_t{2} << 20, limits.in_flight_bytes / kReplyPoolParts / 64);
+  const auto bytes = static_cast<int64_t>(job.payload.size());
+  if (bytes == 0 || bytes > max_bytes || job.cost.direct_bytes <= bytes * 3 / 4) return;
+  std::optional<ReplyPool::Buffer> buffer = pool.Take(bytes);
+  if (!buffer) return;
+  size_t chunk = 0;
+  ByteSource(job.payload).Read(0, buffer->bytes, chunk, Reader::kDevice);
+  job.payload = std::move(buffer->cord);
+  job.pinned = buffer->bytes;
+}
+
 bool TryPin(const Job& job) {
   return job.devices.empty() || job.operation.side_effect->TryPin(*job.devices.back());
 }
@@ -126,6 +142,7 @@ absl::StatusOr<Cost> Engine::CheckedCost(Operation& operation) const {
     operation.batch_key.kernel_families.push_back(cost.kernel_family);
     most = {.device_bytes = std::max(most.device_bytes, cost.device_bytes),
             .batching_bytes = std::max(most.batching_bytes, cost.batching_bytes),
+            .direct_bytes = std::max(most.direct_bytes, cost.direct_bytes),
             .seconds = std::max(most.seconds, cost.seconds)};
   }
   const double seconds = most.seconds + (operation.verifier ? operation.verifier->seconds : 0);
@@ -148,6 +165,8 @@ void Engine::Submit(std::shared_ptr<Job> job, absl::Cord payload, absl::Time dea
   job->payload = std::move(payload);
   job->shared.in_place = !job->shared.memory.empty() && !job->reply_may_be_kept &&
                          job->operation.snapshot_bytes() == 0 && job->operation.work != nullptr;
+  job->pinned = job->shared.memory;
+  if (job->pinned.empty()) PinPayload(*job, replies_, limits_);
   absl::Status status = AcceptPayload(job);
   job->submitted = clock_();
   job->deadline = deadline;

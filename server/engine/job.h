@@ -53,6 +53,8 @@ struct Job {
 
   // Set by Engine::Submit.
   absl::Cord payload;
+  // The pinned memory in which that lies, if it does.
+  std::span<const std::byte> pinned;
   absl::Time submitted;
   absl::Time deadline = absl::InfiniteFuture();
   Completion completion;

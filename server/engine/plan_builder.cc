@@ -46,10 +46,8 @@ void PlanBuilder::BeginInputs() {
 std::byte* PlanBuilder::Upload(StridedCopy copy) {
   copy.offset = used_ - inputs_start_;
   std::byte* data = Reserve(copy.end() - copy.offset);
-  if (fits()) {
-    plan_.uploads.Add(copy);
-    plan_.input = memory_.subspan(inputs_start_, copy.end());
-  }
+  if (fits()) plan_.input = memory_.subspan(inputs_start_, copy.end());
+  if (fits() || copy.end() - copy.offset >= kMinDirectBytes) plan_.uploads.Add(copy);
   return data;
 }
 
@@ -89,6 +87,9 @@ void PlanBuilder::AddLaunches(KernelPlan kernels, std::byte* workspace) {
 Cost PlanBuilder::cost() const {
   Cost cost = cost_;
   cost.device_bytes = RoundUp(std::max<int64_t>(used_, 1), kDeviceAlignment);
+  for (const StridedCopy& run : plan_.uploads.ContiguousRuns(kMinDirectBytes)) {
+    cost.direct_bytes += run.pitch;
+  }
   return cost;
 }
 

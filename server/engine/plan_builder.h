@@ -21,11 +21,16 @@
 
 namespace attnd::engine {
 
+// Less than this is packed sooner than a copy of its own is started.
+inline constexpr int64_t kMinDirectBytes = 64 << 10;
+
 struct Cost {
   // Device memory for a batch of this job alone. A multiple of kDeviceAlignment, as is the next.
   int64_t device_bytes = 0;
   // What it may take on top of that in company, for outputs that only the others want.
   int64_t batching_bytes = 0;
+  // Of its inputs, those that would need no packing if they lay in pinned memory.
+  int64_t direct_bytes = 0;
   // Estimated time in kernels.
   double seconds = 0;
   // As KernelPlan::family.
@@ -61,7 +66,7 @@ struct BatchPlan {
 // that returns a pointer gives the device address of what it placed.
 class PlanBuilder {
  public:
-  // For a dry run, which only finds the cost. It keeps nothing, and its addresses are stand-ins.
+  // For a dry run, which only finds the cost. It keeps little, and its addresses are stand-ins.
   PlanBuilder() = default;
   // The payloads must outlive the plan.
   PlanBuilder(std::span<const absl::Cord* const> payloads, std::span<std::byte> memory);

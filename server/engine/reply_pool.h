@@ -13,7 +13,7 @@
 namespace attnd::engine {
 
 // Pinned memory for replies. A device writes into it and gRPC sends from it, so the host copies
-// nothing in between. Thread-safe.
+// nothing in between. It also holds payloads that wait for their upload. Thread-safe.
 class ReplyPool {
  public:
   struct Buffer {

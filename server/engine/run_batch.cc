@@ -41,6 +41,33 @@ void MakeReply(Job& job, const ReplyPool& pool) {
   if (job.operation.fill_padding) job.operation.fill_padding(job.reply_bytes.first(outputs));
 }
 
+// Makes the replies of several small jobs parts of one pinned copy of the plan's output, which
+// saves copying each out of that. Returns where the copy goes, or null if they do not lie so.
+std::byte* MakeRepliesInOneBlock(const BatchPlan& plan, std::span<Job* const> jobs,
+                                 const ReplyPool& pool) {
+  if (jobs.size() < 2 || plan.launches.empty() || plan.downloads.size() != jobs.size())
+    return nullptr;
+  const std::vector<StridedCopy> runs = plan.downloads.ContiguousRuns(1);
+  if (runs.size() != jobs.size()) return nullptr;
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    const Job& job = *jobs[i];
+    const bool is_whole_reply = std::cmp_equal(runs[i].buffer, i) &&
+                                job.operation.snapshot_bytes() == 0 &&
+                                runs[i].pitch == TotalBytes(job.operation.outputs);
+    if (!is_whole_reply || runs[i].pitch >= kMinDirectBytes || job.reply_may_be_kept ||
+        job.shared.in_place) {
+      return nullptr;
+    }
+  }
+  std::optional<ReplyPool::Buffer> block = pool.Take(std::ssize(plan.output));
+  if (!block) return nullptr;
+  const auto owner = std::make_shared<absl::Cord>(std::move(block->cord));
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    jobs[i]->reply = Lend(block->bytes.subspan(runs[i].offset, runs[i].pitch), owner).cord;
+  }
+  return block->bytes.data();
+}
+
 // The jobs of a batch that were still wanted when it started.
 class Run {
  public:
@@ -126,11 +153,14 @@ class Run {
   }
 
   absl::Status Collect(const BatchPlan& plan) {
+    std::byte* block = MakeRepliesInOneBlock(plan, jobs_, *replies_);
     for (const auto& [job, outcome] : members_) {
       if (job->reply.empty()) MakeReply(*job, *replies_);
       if (outcome->ok()) (*outcome)->payload = job->reply;
     }
-    return plan.launches.empty() ? absl::OkStatus() : DownloadOutputs(plan, jobs_, *slot_);
+    if (plan.launches.empty()) return absl::OkStatus();
+    return block != nullptr ? slot_->DownloadPinned(plan.output, block)
+                            : DownloadOutputs(plan, jobs_, *slot_);
   }
 
   void Report(const BatchPlan& plan, double compute_seconds, int64_t device_bytes) {

@@ -32,9 +32,9 @@ std::vector<StridedCopy> PinnedRuns(const StridedCopyList& copies, std::span<Job
 std::vector<Direct<const std::byte>> DirectUploads(const BatchPlan& plan,
                                                    std::span<Job* const> jobs) {
   std::vector<Direct<const std::byte>> copies;
-  const auto shares = [](const Job* job) { return !job->shared.memory.empty(); };
-  for (const StridedCopy& run : PinnedRuns(plan.uploads, jobs, shares)) {
-    const std::span<const std::byte> pinned = jobs[run.buffer]->shared.memory;
+  const auto has_pinned = [](const Job* job) { return !job->pinned.empty(); };
+  for (const StridedCopy& run : PinnedRuns(plan.uploads, jobs, has_pinned)) {
+    const std::span<const std::byte> pinned = jobs[run.buffer]->pinned;
     // A run may go on from one tensor into the next, which lies elsewhere.
     for (int64_t done = 0; done < run.pitch;) {
       std::span<const std::byte> host = plan.sources[run.buffer].ChunkFrom(run.host_offset + done);

@@ -3,7 +3,6 @@
 #ifndef ATTND_SERVER_ENGINE_TRANSFER_H_
 #define ATTND_SERVER_ENGINE_TRANSFER_H_
 
-#include <cstdint>
 #include <span>
 
 #include "absl/status/status.h"
@@ -11,9 +10,6 @@
 #include "server/engine/job.h"
 
 namespace attnd::engine {
-
-// Less than this is packed sooner than a copy of its own is started.
-inline constexpr int64_t kMinDirectBytes = 64 << 10;
 
 // `jobs` are the plan's, in order.
 absl::Status UploadInputs(const BatchPlan& plan, std::span<Job* const> jobs, Slot& slot,

@@ -80,5 +80,35 @@ TEST_F(PinnedReplies, ShareABatchWithStagedOnes) {
   EXPECT_EQ(fake().pinned_downloads(), 2 * 3);
 }
 
+TEST_F(PinnedReplies, SmallOnesOfABatchTakeOneCopy) {
+  Start(/*slots=*/1);
+  const std::vector<int64_t> rows = {3, 20, 1};
+  std::vector<std::string> alone;
+  alone.reserve(rows.size());
+  for (const int64_t count : rows) alone.emplace_back(Call(SelfAttention(count)).value().payload);
+  OccupySlot();
+  std::vector<Pending> together;
+  together.reserve(rows.size());
+  for (const int64_t count : rows) together.push_back(Send(SelfAttention(count)));
+  fake().Release();
+  for (size_t i = 0; i < rows.size(); ++i) {
+    EXPECT_TRUE(together[i].outcome.get().value().payload == alone[i]) << i;
+  }
+  EXPECT_EQ(fake().pinned_downloads(), 1);
+}
+
+TEST_F(PinnedReplies, APayloadIsPinnedOnlyIfThatSavesPackingIt) {
+  Start(/*slots=*/1);
+  const auto is_pinned = [&](AttentionHeader header) {
+    Pending pending = Send(std::move(header));
+    EXPECT_TRUE(pending.outcome.get().ok());
+    return !pending.job->pinned.empty();
+  };
+  EXPECT_TRUE(is_pinned(SelfAttention(4, 64, 64)));
+  EXPECT_FALSE(is_pinned(SelfAttention(3, 64, 64)));
+  // Its heads are padded on the device.
+  EXPECT_FALSE(is_pinned(SelfAttention(5, 64, 63)));
+}
+
 }  // namespace
 }  // namespace attnd::ops

@@ -119,6 +119,7 @@ void GuardedCall::AdmitAndSubmit(absl::StatusOr<DecodedCall> call) {
   absl::StatusOr<WholeCall> whole = AdmitWhole(engine(), std::move(call), context_.quota());
   if (!whole.ok()) return OnOutcome(whole.status());
   SetJob(std::move(whole->job));
+  OnAdmitted();
   Submit(std::move(whole->payload));
 }
 

@@ -77,6 +77,8 @@ class GuardedCall : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteB
   void Submit(absl::Cord payload);
   // The same for a whole call, which it first admits. A refusal goes to OnOutcome too.
   void AdmitAndSubmit(absl::StatusOr<DecodedCall> call);
+  // In between. The job has all that it needs of the request.
+  virtual void OnAdmitted() {}
   virtual void OnOutcome(const absl::StatusOr<Outcome>& outcome) = 0;
   // The peer has cancelled, for a call that may have no read, write or job to tell it so.
   virtual void OnAbandoned() {}

@@ -22,7 +22,8 @@ class UnaryCall : public GuardedCall {
 
   // Sends the reply, or else the error. The call and its messages may then be gone.
   void Answer(const absl::Status& status) { status.ok() ? EndWith(reply()) : End(status); }
-  // Admits and runs the operation, has `encode` write the reply, and answers.
+  // Admits and runs the operation, has `encode` write the reply, and answers. By then the
+  // request has been cleared.
   void Run(absl::StatusOr<DecodedCall> decoded, Encoder encode) {
     encode_ = std::move(encode);
     AdmitAndSubmit(std::move(decoded));
@@ -72,6 +73,9 @@ class TypedUnaryCall final : public UnaryCall {
     const absl::Status parsed = ok ? Parse(request_) : NoRequest();
     parsed.ok() ? (*handler_)(*this, request_, reply_) : End(parsed);
   }
+
+  // The engine may move the payload, and gRPC's buffers are then free while they are still warm.
+  void OnAdmitted() override { request_.Clear(); }
 
   const Handler* handler_;
   const Wait wait_;

@@ -25,6 +25,8 @@ class StepStream final : public GuardedCall {
     AdmitAndSubmit(Decode(call_, backend(), *reply_.mutable_result(), caller().token));
   }
 
+  void OnAdmitted() override { call_.Clear(); }
+
   void OnOutcome(const absl::StatusOr<Outcome>& outcome) override {
     const absl::Status status = context().Conclude(outcome.status());
     if (outcome.ok()) {
@@ -43,7 +45,6 @@ class StepStream final : public GuardedCall {
   void OnWritten() override {
     // An idle stream holds no tensors.
     SetJob(nullptr);
-    call_ = {};
     reply_ = {};
     Begin();
   }
