@@ -122,6 +122,14 @@ TEST_F(MailboxTest, ALongCallIsNotTakenForAFrozenServer) {
   EXPECT_TRUE(MatchesReference(call.attention(), reply.result().attention()));
 }
 
+TEST_F(MailboxTest, AHungDeviceEndsItsCall) {
+  FakeServer server({.limits = {.hang_seconds = 0.1}, .shared_memory_socket = socket});
+  Client client(Near(server));
+  server.device().Hold();
+  EXPECT_TRUE(FailsWith(client.Attention(NormalRequest()).status(), absl::StatusCode::kUnavailable,
+                        {"closed the mailbox"}));
+}
+
 // Posts valid steps, and damages them before the post and while they run.
 class Scribbler {
  public:

@@ -43,13 +43,14 @@ struct Mailbox::Call {
   std::shared_ptr<engine::Job> job;
 };
 
-absl::StatusOr<std::unique_ptr<Mailbox>> Mailbox::Start(Guard& guard, Region region,
-                                                        std::shared_ptr<const Descriptor> socket) {
+absl::StatusOr<std::unique_ptr<Mailbox>> Mailbox::Start(
+    Guard& guard, Region region, const std::shared_ptr<const Descriptor>& socket) {
   std::unique_ptr<Mailbox> mailbox(new Mailbox(guard, std::move(region), socket));
   ConnectionTable& table = *guard.connections();
   const uint64_t id = NewSocketId();
+  // The caller is left to close its side, or the region might be freed while it reads a reply.
   mailbox->observer_ = table.Accept(
-      {.id = id, .peer = "a mailbox", .close = [socket] { shutdown(socket->get(), SHUT_RDWR); }});
+      {.id = id, .peer = "a mailbox", .close = [socket] { shutdown(socket->get(), SHUT_WR); }});
   if (mailbox->observer_ == nullptr || !table.CheckAdmitted(id).ok()) {
     return absl::ResourceExhaustedError(
         "the server is at its limit of connections, and a mailbox is one (--max-connections)");

@@ -31,8 +31,8 @@ class Mailbox {
   using Region = std::shared_ptr<const RegionTable::Region>;
 
   // It alone reads `socket`, and shuts it down when it ends.
-  static absl::StatusOr<std::unique_ptr<Mailbox>> Start(Guard& guard, Region region,
-                                                        std::shared_ptr<const Descriptor> socket);
+  static absl::StatusOr<std::unique_ptr<Mailbox>> Start(
+      Guard& guard, Region region, const std::shared_ptr<const Descriptor>& socket);
   // Cancels the call under way, and waits for it.
   ~Mailbox();
 
