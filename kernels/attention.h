@@ -126,9 +126,17 @@ struct AttentionSequence {
   int32_t mask_batch = 0;
   // The keys before this one are gone, and no query sees them.
   int32_t first_kept = 0;
-  // Set by Plan. Unless it is 0, the keys are cut at its multiples, and each piece that a query
-  // can see has tiles of its own.
+  // Set by Plan. Unless split_keys is 0, the keys are cut at its multiples, and each piece that a
+  // query can see has tiles of its own.
   int32_t split_keys = 0;
+  int32_t first_split_key = 0;
+  int32_t split_count = 1;
+  // Set by Plan. The splits before this one have keys that other sequences share, and are computed
+  // by a stand-in for all of them.
+  int32_t first_own_split = 0;
+  // In such a stand-in, the index of the first of those sequences. Its queries are theirs in order,
+  // and it leaves its parts among theirs.
+  int32_t first_member = -1;
   // [q_heads] each, or null.
   const float* alibi_slopes = nullptr;
   const float* sinks = nullptr;
@@ -188,24 +196,23 @@ struct AttentionSequence {
     return HeadOrigin(view, kv_head).From(PlaceOf(key));
   }
 
-  ATTND_HOST_DEVICE int32_t splits() const {
-    if (split_keys == 0) return 1;
-    const KeyRange keys = Window(0, q_len - 1);
-    return keys.size() == 0 ? 1 : (keys.end - 1) / split_keys - keys.begin / split_keys + 1;
+  // With 0, or if its queries see only one piece, it is not split.
+  void SplitEvery(int32_t length) {
+    const KeyRange keys = length == 0 ? KeyRange{} : Window(0, q_len - 1);
+    split_count = keys.size() == 0 ? 1 : (keys.end - 1) / length - keys.begin / length + 1;
+    split_keys = split_count > 1 ? length : 0;
+    first_split_key = split_count > 1 ? keys.begin / length * length : 0;
   }
+  ATTND_HOST_DEVICE int32_t splits() const { return split_count; }
 
   // Those of `keys` that belong to a split.
   ATTND_HOST_DEVICE KeyRange InSplit(KeyRange keys, int32_t split) const {
     if (split_keys == 0) return keys;
-    const int64_t first = (int64_t{Window(0).begin / split_keys} + split) * split_keys;
+    const int64_t first = first_split_key + int64_t{split} * split_keys;
     return {Clamp(first, keys.begin, keys.end), Clamp(first + split_keys, keys.begin, keys.end)};
   }
 
-  // For a tile's first row.
-  ATTND_HOST_DEVICE float* PartOf(const AttentionShape& shape, const AttentionTile& tile) const {
-    const int64_t row = int64_t{tile.first_query} * shape.q_heads + tile.first_head;
-    return parts + (row * splits() + tile.split) * shape.part_size();
-  }
+  ATTND_HOST_DEVICE bool stands_in() const { return first_member >= 0; }
 
  private:
   ATTND_HOST_DEVICE static int32_t Clamp(int64_t key, int32_t low, int32_t high) {
@@ -238,6 +245,31 @@ struct AttentionBatch {
   uint32_t* tile_counter = nullptr;
   int64_t pool_bytes = 0;
   AttentionPhase phase = AttentionPhase::kAttend;
+  // The most that a sequence has: of queries, of keys from the start of its first page, and of
+  // splits. They size a launch, and change no result.
+  int32_t max_queries = INT32_MAX;
+  int32_t max_keys = INT32_MAX;
+  int32_t max_splits = INT32_MAX;
+  // Hints, so that a kernel can fetch all its tables at once: the size of `sequences`, and where
+  // their page tables are, if those lie together.
+  int32_t sequence_count = 0;
+  int32_t page_count = 0;
+  const int32_t* page_tables = nullptr;
+
+  // For the first row of a tile of `sequence`.
+  ATTND_HOST_DEVICE float* PartOf(const AttentionSequence& sequence, AttentionTile tile) const {
+    float* parts = sequence.parts;
+    int32_t splits = sequence.splits();
+    if (sequence.stands_in()) {
+      const AttentionSequence* member = sequences + sequence.first_member;
+      member += tile.first_query / member->q_len;
+      tile.first_query += sequence.q_row - member->q_row;
+      parts = member->parts;
+      splits = member->splits();
+    }
+    const int64_t row = int64_t{tile.first_query} * shape.q_heads + tile.first_head;
+    return parts + (row * splits + tile.split) * shape.part_size();
+  }
 };
 
 }  // namespace attnd

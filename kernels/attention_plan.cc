@@ -1,11 +1,15 @@
+#include <algorithm>
 #include <cstddef>
+#include <functional>
 #include <tuple>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "kernels/attention_schedule.h"
 #include "kernels/attention_splits.h"
 #include "kernels/planner.h"
+#include "kernels/shared_keys.h"
 
 namespace attnd {
 namespace {
@@ -47,45 +51,118 @@ auto TensorsOf(const AttentionProblem& problem) {
                     problem.lse, problem.pool.data());
 }
 
+// Whatever the caller left there.
+void ClearPlan(AttentionSequence& sequence) {
+  sequence.first_own_split = 0;
+  sequence.first_member = -1;
+  sequence.parts = nullptr;
+  sequence.mask_classes = nullptr;
+  sequence.input_bounds = nullptr;
+}
+
+// The sequence's page table from the start of `tables`, or null.
+const int32_t* TakeTable(const AttentionSequence& sequence, std::span<const int32_t>& tables) {
+  const size_t pages = KeyRange{sequence.first_kept, sequence.kv_len}.pages();
+  if (sequence.pages == nullptr) return nullptr;
+  const int32_t* table = pages <= tables.size() ? tables.data() : nullptr;
+  tables = tables.subspan(std::min(pages, tables.size()));
+  return table;
+}
+
+// What an AttentionBatch says of all its sequences together.
+class LaunchHints {
+ public:
+  void Add(const AttentionSequence& sequence) {
+    ++sequences_;
+    max_queries_ = std::max(max_queries_, sequence.q_len);
+    max_keys_ =
+        std::max(max_keys_, sequence.kv_len - sequence.first_kept / kPageTokens * kPageTokens);
+    max_splits_ = std::max(max_splits_, sequence.splits());
+    if (sequence.pages == nullptr) return;
+    const int32_t pages = KeyRange{sequence.first_kept, sequence.kv_len}.pages();
+    first_ = first_ == nullptr ? sequence.pages : std::min(first_, sequence.pages, std::less());
+    end_ = std::max(end_, sequence.pages + pages, std::less());
+    pages_ += pages;
+  }
+
+  void AddTo(AttentionBatch& batch) const {
+    batch.max_queries = max_queries_;
+    batch.max_keys = max_keys_;
+    batch.max_splits = max_splits_;
+    batch.sequence_count = sequences_;
+    // Each table may be aligned to a cache line.
+    if (end_ - first_ > std::min<int64_t>(pages_ + int64_t{32} * sequences_, INT32_MAX)) return;
+    batch.page_tables = first_;
+    batch.page_count = static_cast<int32_t>(end_ - first_);
+  }
+
+ private:
+  int32_t sequences_ = 0;
+  int32_t max_queries_ = 0;
+  int32_t max_keys_ = 0;
+  int32_t max_splits_ = 1;
+  int64_t pages_ = 0;
+  const int32_t* first_ = nullptr;
+  const int32_t* end_ = nullptr;
+};
+
 }  // namespace
 
 absl::StatusOr<KernelPlan> Kernels::Plan(std::span<const AttentionProblem> problems,
                                          Planning planning) const {
   if (problems.empty()) return KernelPlan{.owner = this};
   ABSL_RETURN_IF_ERROR(CheckTensors(problems.front()));
-  const AttentionBatch batch = problems.front().ToBatch();
+  AttentionBatch batch = problems.front().ToBatch();
   const AttentionShape& shape = batch.shape;
-  const AttentionKernel& kernel = AttentionKernelFor(shape, ExtentOf(problems.front()));
+  const AttentionExtent first_extent = ExtentOf(problems.front());
+  const AttentionKernel& kernel = AttentionKernelFor(shape, first_extent);
   const AttentionTraits traits = kernel.Traits(shape);
 
   TilePlanner<AttentionSequence, AttentionTile> planner(planning);
   planner.plan().kernels.assign(problems.size(), kernel.name());
   planner.plan().family = kernel.name();
+  const auto add = [&](const AttentionSequence& sequence) {
+    planner.Add(sequence, 0);
+    planner.AddScratch(offsetof(AttentionSequence, parts), PartBytes(shape, sequence));
+    planner.AddScratch(offsetof(AttentionSequence, mask_classes), MaskClassBytes(traits, sequence));
+    planner.AddScratch(offsetof(AttentionSequence, input_bounds),
+                       InputBoundBytes(shape, traits, sequence));
+  };
+  std::vector<PlannedSequence> listed;
+  int64_t sharers = 0;
   absl::Status status;
   for (const AttentionProblem& problem : problems) {
-    const AttentionExtent extent = ExtentOf(problem);
-    if (TensorsOf(problem) != TensorsOf(problems.front()) ||
-        &AttentionKernelFor(shape, extent) != &kernel) {
+    const bool first = &problem == problems.data();
+    const AttentionExtent extent = first ? first_extent : ExtentOf(problem);
+    if (!first && (TensorsOf(problem) != TensorsOf(problems.front()) ||
+                   &AttentionKernelFor(shape, extent) != &kernel)) {
       return Refuse("problems that are planned together need the same tensors and kernel");
     }
     const Splitter splitter(shape, traits, extent);
+    std::span<const int32_t> tables = problem.pages_on_host;
     problem.sequences.ForEach([&](AttentionSequence sequence) {
       if (status.ok()) status = CheckSequence(problem, sequence);
       if (!status.ok()) return;
-      sequence.split_keys = splitter.SplitKeysFor(sequence);
-      sequence.parts = nullptr;
-      sequence.mask_classes = nullptr;
-      sequence.input_bounds = nullptr;
-      planner.Add(sequence, CountTiles(shape, traits, sequence));
-      planner.AddScratch(offsetof(AttentionSequence, parts), PartBytes(shape, sequence));
-      planner.AddScratch(offsetof(AttentionSequence, mask_classes),
-                         MaskClassBytes(traits, sequence));
-      planner.AddScratch(offsetof(AttentionSequence, input_bounds),
-                         InputBoundBytes(shape, traits, sequence));
+      ClearPlan(sequence);
+      splitter.Split(sequence);
+      // As if nothing were shared, so that the cost does not depend on the company.
+      planner.AllowFor(0, CountTiles(shape, traits, sequence));
       planner.plan().seconds += EstimateSeconds(shape, traits, sequence);
+      sharers += MayShareKeys(sequence, traits.tile) ? 1 : 0;
+      if (planning == Planning::kCostOnly) return add(sequence);
+      listed.push_back({sequence, TakeTable(sequence, tables)});
     });
   }
   ABSL_RETURN_IF_ERROR(status);
+  const int64_t given = std::ssize(listed);
+  if (sharers > 1) ShareKeys(listed, traits.tile);
+  planner.AllowFor(sharers - (std::ssize(listed) - given), 0);
+  LaunchHints hints;
+  for (const PlannedSequence& planned : listed) {
+    add(planned.sequence);
+    hints.Add(planned.sequence);
+  }
+  hints.AddTo(batch);
   return std::move(planner).Finish(*this, kernel, batch, [&](auto sequences) {
     return ScheduleAttention(shape, traits, sequences);
   });

@@ -28,7 +28,8 @@ KeyRange WindowOfTile(const AttentionSequence& sequence, const TileShape& tile,
 }
 
 int64_t SplitRows(const AttentionShape& shape, const AttentionSequence& sequence) {
-  return sequence.split_keys == 0 ? 0 : int64_t{sequence.q_len} * shape.q_heads;
+  const bool merged = sequence.split_keys != 0 && !sequence.stands_in();
+  return merged ? int64_t{sequence.q_len} * shape.q_heads : 0;
 }
 
 MaskGrid GridOf(const AttentionTraits& traits, const AttentionSequence& sequence) {
@@ -66,8 +67,9 @@ class Scheduler {
   AttentionSchedule Build() && {
     std::vector<int32_t> order(sequences_.size());
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, std::greater(),
-                             [&](int32_t i) { return sequences_[i].kv_len; });
+    std::ranges::stable_sort(order, std::greater(), [&](int32_t i) {
+      return sequences_[i].kv_len - sequences_[i].first_own_split * sequences_[i].split_keys;
+    });
     int64_t tiles = 0;
     for (const auto& sequence : sequences_) tiles += CountTiles(shape_, traits_, sequence);
     schedule_.tiles.reserve(tiles);
@@ -108,7 +110,7 @@ class Scheduler {
     const AttentionSequence& sequence = sequences_[index];
     if (sequence.q_len == 0) return;
     const int64_t key_bytes = shape_.page().token_bytes();
-    for (int32_t split = 0, splits = sequence.splits(); split < splits; ++split) {
+    for (int32_t split = sequence.first_own_split; split < sequence.splits(); ++split) {
       const int64_t head_bytes = key_bytes * sequence.InSplit({0, sequence.kv_len}, split).size();
       ListFirstHead({.sequence = index, .split = split});
       for (int32_t head = first_head; head < end_head; head += group_size_) {
@@ -185,7 +187,7 @@ class Scheduler {
   void AddMerges() {
     const size_t first = schedule_.tiles.size();
     for (int32_t index = 0; index < std::ssize(sequences_); ++index) {
-      if (sequences_[index].split_keys == 0) continue;
+      if (SplitRows(shape_, sequences_[index]) == 0) continue;
       for (int32_t query = 0; query < sequences_[index].q_len; ++query) {
         for (int32_t head = 0; head < shape_.q_heads; ++head) {
           schedule_.tiles.push_back({index, query, head});
@@ -231,7 +233,7 @@ int64_t CountTiles(const AttentionShape& shape, const AttentionTraits& traits,
                    const AttentionSequence& sequence) {
   const TileShape& tile = traits.tile;
   return CeilDiv<int64_t>(sequence.q_len, tile.queries) * (shape.q_heads / tile.heads) *
-             sequence.splits() +
+             (sequence.splits() - sequence.first_own_split) +
          SplitRows(shape, sequence) + GridOf(traits, sequence).size() +
          BoundShares(shape, traits, sequence);
 }

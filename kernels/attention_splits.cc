@@ -1,6 +1,7 @@
 #include "kernels/attention_splits.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 namespace attnd {
@@ -21,6 +22,14 @@ constexpr int kMaxWaves = 8;
 constexpr double kWaveBytes = 4e6;
 constexpr double kMergeBytes = 12e6;
 constexpr double kMergeRowBytes = 4e3;
+
+// Steps on forks of one context read a split once for all, if it is the same in each and ends
+// within what they have in common. So their splits are powers of two, from kMinStepSplitKeys. Each
+// step gets kSharedSplits, or as many as cost at most kSharingSlowdown in kMaxSharingWaves.
+constexpr int32_t kMinStepSplitKeys = 128;
+constexpr double kSharedSplits = 16;
+constexpr double kSharingSlowdown = 1.012;
+constexpr int kMaxSharingWaves = 64;
 
 // The length of split with which a request ends soonest, or 0. Times are in keys of one tile.
 double FitSplits(const AttentionShape& shape, const AttentionTraits& traits,
@@ -67,7 +76,21 @@ double FitSplits(const AttentionShape& shape, const AttentionTraits& traits,
     best_length = longest / splits;
     best_time = split_time;
   }
-  return best_length;
+  if (extent.queries > traits.tile.queries / 2) return best_length;
+
+  const auto step_time = [&](double length) {
+    return length == 0 ? time(1, longest) : time(longest / length, length + parts) + merge;
+  };
+  const auto longest_length =
+      static_cast<int32_t>(std::bit_floor(static_cast<uint32_t>(extent.keys - 1)));
+  int32_t fitted = 0;
+  for (int32_t length = longest_length; length >= kMinStepSplitKeys; length /= 2) {
+    if (tiles * longest / length > kMaxSharingWaves * workers) break;
+    const bool enough = fitted != 0 && longest / fitted >= kSharedSplits;
+    if (step_time(length) < std::max(step_time(fitted), enough ? 0 : kSharingSlowdown * best_time))
+      fitted = length;
+  }
+  return fitted;
 }
 
 }  // namespace
@@ -83,13 +106,12 @@ Splitter::Splitter(const AttentionShape& shape, const AttentionTraits& traits,
   }
 }
 
-int32_t Splitter::SplitKeysFor(AttentionSequence sequence) const {
-  if (length_ == 0 || sequence.q_len == 0 || sequence.q_len > max_queries_) return 0;
+void Splitter::Split(AttentionSequence& sequence) const {
   // Every tile has a part for every split. Under a window that slides far, most would be empty.
-  const int32_t keys = sequence.Window(0, sequence.q_len - 1).size();
-  if (keys / 2 > std::max(sequence.WidestWindow(), length_)) return 0;
-  sequence.split_keys = length_;
-  return sequence.splits() > 1 ? length_ : 0;
+  const bool worth_it = length_ != 0 && sequence.q_len > 0 && sequence.q_len <= max_queries_ &&
+                        sequence.Window(0, sequence.q_len - 1).size() / 2 <=
+                            std::max(sequence.WidestWindow(), length_);
+  sequence.SplitEvery(worth_it ? length_ : 0);
 }
 
 }  // namespace attnd

@@ -16,8 +16,8 @@ class Splitter {
   Splitter(const AttentionShape& shape, const AttentionTraits& traits,
            const AttentionExtent& extent);
 
-  // What a sequence's split_keys should be.
-  int32_t SplitKeysFor(AttentionSequence sequence) const;
+  // Splits a sequence, or marks it as not split.
+  void Split(AttentionSequence& sequence) const;
 
  private:
   // 0 if none is split.

@@ -34,7 +34,14 @@ struct Mask {
 
   // The index of a row's first element.
   ATTND_HOST_DEVICE int64_t RowStart(int32_t batch, int32_t head, int64_t row) const {
-    return batch % batches * batch_stride + head % heads * head_stride + row * row_stride;
+    // A GPU takes longer over a division than over all the rest.
+    const auto wrap = [](int32_t index, int32_t size) {
+      if (size == 1) return 0;
+      if (index < size) [[likely]]
+        return index;
+      return index % size;
+    };
+    return wrap(batch, batches) * batch_stride + wrap(head, heads) * head_stride + row * row_stride;
   }
 
   ATTND_HOST_DEVICE bool Bit(int64_t index) const {

@@ -62,8 +62,8 @@ inline absl::Status CheckRows(std::string_view name, int64_t first, int64_t coun
                 rows);
 }
 
-// Lays out the workspace of a kernel that takes tiles from a list: the sequences, the tiles, a
-// counter that is 0, and then scratch memory.
+// Lays out the workspace of a kernel that takes tiles from a list: the sequences, a counter that
+// is 0, the tiles, and then scratch memory.
 template <typename Sequence, typename Tile>
 class TilePlanner {
  public:
@@ -77,6 +77,12 @@ class TilePlanner {
     tile_count_ += tiles;
   }
 
+  // Leaves room for more.
+  void AllowFor(int64_t sequences, int64_t tiles) {
+    sequence_count_ += sequences;
+    tile_count_ += tiles;
+  }
+
   // For the last sequence, whose pointer is `member` bytes into it. `bytes` is a multiple of 16.
   void AddScratch(size_t member, int64_t bytes) {
     if (full_ && bytes > 0) {
@@ -87,23 +93,23 @@ class TilePlanner {
     scratch_bytes_ += bytes;
   }
 
-  // `make_schedule(sequences)` lists the tiles that Add has counted, and their launches.
+  // `make_schedule(sequences)` lists at most the tiles that were counted, and their launches.
   template <typename Kernel, typename Batch>
   absl::StatusOr<KernelPlan> Finish(const Kernels& owner, const Kernel& kernel, Batch batch,
                                     auto make_schedule) && {
     // Whole cache lines, for a workspace that starts on one.
     constexpr int64_t kScratchAlignment = 256;
-    const int64_t tiles_at = RoundUp(sequence_count_ * int64_t{sizeof(Sequence)}, kRowAlignment);
-    const int64_t counter_at = tiles_at + tile_count_ * int64_t{sizeof(Tile)};
-    const int64_t table_bytes = counter_at + int64_t{sizeof(uint32_t)};
-    const int64_t scratch_at = RoundUp(table_bytes, kScratchAlignment);
+    const int64_t counter_at = RoundUp(sequence_count_ * int64_t{sizeof(Sequence)}, kRowAlignment);
+    const int64_t tiles_at = counter_at + kRowAlignment;
+    const int64_t scratch_at =
+        RoundUp(tiles_at + tile_count_ * int64_t{sizeof(Tile)}, kScratchAlignment);
     plan_.workspace_bytes = scratch_at + scratch_bytes_;
     if (!full_) return std::move(plan_);
 
     const auto schedule = make_schedule(std::span<const Sequence>(sequences_));
-    if (std::ssize(schedule.tiles) != tile_count_) return absl::InternalError("miscounted tiles");
+    if (std::ssize(schedule.tiles) > tile_count_) return absl::InternalError("miscounted tiles");
     plan_.owner = &owner;
-    plan_.tables.resize(table_bytes);
+    plan_.tables.resize(tiles_at + schedule.tiles.size() * sizeof(Tile));
     std::ranges::copy(std::as_bytes(std::span(sequences_)), plan_.tables.data());
     std::ranges::copy(std::as_bytes(std::span(schedule.tiles)), plan_.tables.data() + tiles_at);
     for (KernelPlan::Pointer& pointer : plan_.pointers) pointer.in_workspace += scratch_at;

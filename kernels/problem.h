@@ -108,6 +108,9 @@ struct AttentionProblem {
   // Where the sequences' pages are, aligned to kPoolUnit. pages.h has their layout.
   std::span<const std::byte> pool;
   Sequences<AttentionSequence> sequences;
+  // Optional: a copy on the host of those sequences' page tables, end to end. Where sequences whose
+  // rows of q follow one another start with the same pages, those are then read once for all.
+  std::span<const int32_t> pages_on_host;
   // By default, that of `sequences`. If they are part of a request, that of the whole one gives
   // them the bits that they would have in it.
   std::optional<AttentionExtent> extent;

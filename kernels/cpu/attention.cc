@@ -53,7 +53,7 @@ void MergeSplits(const AttentionBatch& batch, const AttentionTile& row) {
   const AttentionShape& shape = batch.shape;
   const AttentionSequence& sequence = batch.sequences[row.sequence];
   const int32_t pitch = shape.value_pitch();
-  const float* first = sequence.PartOf(shape, row);
+  const float* first = batch.PartOf(sequence, row);
   const float* end = first + int64_t{sequence.splits()} * shape.part_size();
 
   float max = -INFINITY;

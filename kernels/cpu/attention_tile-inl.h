@@ -245,7 +245,7 @@ class TileWorker {
     for (int32_t r = 0; r < row_count_; ++r) {
       Row& row = rows_[r];
       const float total = FinishSums(r);
-      float* part = sequence_->PartOf(shape, {0, row.query, row.head, split});
+      float* part = batch_->PartOf(*sequence_, {0, row.query, row.head, split});
       std::fill_n(part, shape.part_size(), 0.0F);
       if (total != 0) std::copy_n(Sums(r), shape.value_size, part);
       part[shape.value_pitch()] = total == 0 ? -INFINITY : row.softmax.max();

@@ -16,8 +16,12 @@ add_library(attnd_kernels_cuda STATIC
 target_link_libraries(attnd_kernels_cuda
   PUBLIC attnd_kernels absl::statusor CUDA::cudart_static PRIVATE absl::status_macros absl::strings)
 
-# sm_80 code runs on sm_86 and sm_89 too, and the driver compiles sm_90's PTX for later GPUs.
-set(every_gpu 80-real 90)
+# Code for sm_80 runs on sm_86 and sm_89 too, and likewise within each later generation. For any
+# other GPU the driver compiles the PTX, at every start if it has nowhere to keep the result.
+set(every_gpu 80-real 90-real 100-real 100-virtual 120-real)
+if(ATTND_TESTS)
+  set(every_gpu 80-real 90)
+endif()
 # wgmma and setmaxnreg exist on sm_90a alone.
 set(hopper 90a-real)
 # Division to 2 ulp. The exact form is a subroutine call, which costs registers, and across which

@@ -124,7 +124,7 @@ struct DecodeAttention final : CudaAttention {
   }
 
   cudaError_t Attend(const AttentionBatch& batch, cudaStream_t stream) const override {
-    return LaunchDecodeAttention(batch, stream);
+    return LaunchDecodeAttention(batch, gpu().capability >= 90, stream);
   }
 };
 

@@ -9,7 +9,7 @@ function(attnd_add_kernel_test name operation)
 endfunction()
 
 attnd_add_kernel_test(kernel_test attention attention_schedule_test.cc
-  plan_test.cc random_batch.cc store_kernel_test.cc)
+  plan_test.cc random_batch.cc shared_keys_test.cc store_kernel_test.cc)
 attnd_add_kernel_test(softmax_kernel_test softmax softmax_case.cc)
 attnd_add_kernel_test(gated_delta_kernel_test gated_delta
   delta_launch.cc delta_sequence.cc gated_delta_schedule_test.cc)

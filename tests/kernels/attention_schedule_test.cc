@@ -18,6 +18,11 @@ using ::testing::Field;
 constexpr AttentionShape kShape = {DType::kFloat16, 8, 2, 64, 64};
 constexpr AttentionShape kOneHead = {DType::kFloat16, 1, 1, 64, 64};
 
+int32_t SplitKeys(const Splitter& splitter, AttentionSequence sequence) {
+  splitter.Split(sequence);
+  return sequence.split_keys;
+}
+
 TEST(AttentionSchedule, CoversEveryQueryOfEveryHeadOnce) {
   const AttentionTraits traits = {.tile = {.queries = 16, .heads = 2}};
   const std::vector<AttentionSequence> sequences = {
@@ -56,7 +61,7 @@ TEST(AttentionSchedule, OnlyTheKeysInTheWindowAreSplitAndEachRowIsMergedOnce) {
   const AttentionTraits traits = {.tile = {.queries = 4, .heads = 4}, .split_keys = 128};
   // The query sees keys 249 to 499, which lie in the second to fourth pieces.
   AttentionSequence sequence = {.q_len = 1, .kv_len = 500, .q_offset = 499, .window_left = 250};
-  sequence.split_keys = Splitter(kShape, traits, {}).SplitKeysFor(sequence);
+  Splitter(kShape, traits, {}).Split(sequence);
   EXPECT_EQ(sequence.splits(), 3);
   EXPECT_EQ(sequence.InSplit(sequence.Window(0), 0).size(), 256 - 249);
   EXPECT_EQ(sequence.InSplit(sequence.Window(0), 2).size(), 500 - 384);
@@ -72,9 +77,9 @@ TEST(AttentionSchedule, OnlyTheKeysInTheWindowAreSplitAndEachRowIsMergedOnce) {
 
 TEST(AttentionSchedule, ManyQueriesOrFewKeysAreNotSplit) {
   const AttentionTraits traits = {.split_keys = 128};
-  EXPECT_EQ(Splitter(kShape, traits, {}).SplitKeysFor({.q_len = 128, .kv_len = 129}), 128);
-  EXPECT_EQ(Splitter(kShape, traits, {}).SplitKeysFor({.q_len = 129, .kv_len = 129}), 0);
-  EXPECT_EQ(Splitter(kShape, traits, {}).SplitKeysFor({.q_len = 1, .kv_len = 128}), 0);
+  EXPECT_EQ(SplitKeys(Splitter(kShape, traits, {}), {.q_len = 128, .kv_len = 129}), 128);
+  EXPECT_EQ(SplitKeys(Splitter(kShape, traits, {}), {.q_len = 129, .kv_len = 129}), 0);
+  EXPECT_EQ(SplitKeys(Splitter(kShape, traits, {}), {.q_len = 1, .kv_len = 128}), 0);
 }
 
 // Of `sequences` with one query each, beside those of `more`, for 100 workers of one head each.
@@ -85,7 +90,7 @@ int32_t FittedSplitKeys(int sequences, int32_t keys,
   AttentionExtent extent;
   for (int i = 0; i < sequences; ++i) extent.Add(step);
   for (const AttentionSequence& other : more) extent.Add(other);
-  return Splitter(kOneHead, traits, extent).SplitKeysFor(step);
+  return SplitKeys(Splitter(kOneHead, traits, extent), step);
 }
 
 TEST(Splitter, SplitsFillTheLastWaveAndNoMore) {
@@ -95,6 +100,23 @@ TEST(Splitter, SplitsFillTheLastWaveAndNoMore) {
   // Two waves, one of them half empty, become three of half the length.
   EXPECT_EQ(FittedSplitKeys(150, 640'000), 320'000);
   EXPECT_EQ(FittedSplitKeys(1, 300), 0);
+}
+
+TEST(Splitter, StepsThatCouldShareATileHaveShortSplitsThatForksHaveInCommon) {
+  const AttentionTraits traits = {.tile = {16, 4},
+                                  .concurrent_tiles = 264,
+                                  .split_keys = 64,
+                                  .fits_splits = true,
+                                  .busy_share = 0.4};
+  const auto split_keys = [&](int sequences, int32_t keys) {
+    const AttentionSequence step = {.q_len = 1, .kv_len = keys};
+    AttentionExtent extent;
+    for (int i = 0; i < sequences; ++i) extent.Add(step);
+    return SplitKeys(Splitter({DType::kFloat16, 32, 8, 128, 128}, traits, extent), step);
+  };
+  EXPECT_EQ(split_keys(1, 33'000), 2048);
+  EXPECT_EQ(split_keys(1, 36'000), 2048);
+  EXPECT_EQ(split_keys(64, 33'000), 4096);
 }
 
 TEST(Splitter, ALongStepAmongShortOnesIsSplitIntoAFewTilesForEachWorker) {
@@ -110,7 +132,7 @@ TEST(Splitter, APromptWithFewHeadsIsNotWorthMergingItsRows) {
   const AttentionSequence prompt = {.q_len = 4096, .kv_len = 4096, .window_right = 0};
   AttentionExtent extent;
   extent.Add(prompt);
-  EXPECT_EQ(Splitter({DType::kFloat16, 4, 4, 64, 64}, traits, extent).SplitKeysFor(prompt), 0);
+  EXPECT_EQ(SplitKeys(Splitter({DType::kFloat16, 4, 4, 64, 64}, traits, extent), prompt), 0);
 }
 
 TEST(Splitter, AWindowThatSlidesFarIsNotSplit) {
@@ -118,10 +140,11 @@ TEST(Splitter, AWindowThatSlidesFarIsNotSplit) {
   AttentionExtent extent;
   extent.Add({.q_len = 1, .kv_len = 1 << 22});
   const Splitter splitter(kOneHead, traits, extent);
-  EXPECT_NE(splitter.SplitKeysFor({.q_len = 1, .kv_len = 1 << 22}), 0);
-  EXPECT_EQ(splitter.SplitKeysFor(
+  EXPECT_NE(SplitKeys(splitter, {.q_len = 1, .kv_len = 1 << 22}), 0);
+  EXPECT_EQ(
+      SplitKeys(splitter,
                 {.q_len = 1 << 22, .kv_len = 1 << 22, .window_left = 1000, .window_right = 0}),
-            0);
+      0);
 }
 
 TEST(AttentionSchedule, ALaunchThatIsHalfFullEndsAfterShortTiles) {

@@ -29,6 +29,39 @@ __device__ __forceinline__ void StartCopy(uint32_t to, const void* from, bool wa
 #undef ATTND_COPY
 }
 
+// A cache policy for data that is read once. It then pushes out of L2 neither what other kernels
+// will read again, nor lines that would first have to be written back.
+__device__ __forceinline__ uint64_t EvictFirst() {
+  uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// The same shared variable, at an address that the compiler does not know to be uniform.
+template <typename T>
+__device__ __forceinline__ T& PerLane(T& shared) {
+  return *static_cast<T*>(__cvta_shared_to_generic(
+      __shfl_sync(kAllLanes, SharedAddress(&shared) + Lane(), Lane()) - Lane()));
+}
+
+// StartCopy with a cache policy. `to` must come from PerLane: with a uniform register in it, ptxas
+// makes an illegal instruction of this. So the policy is given only on the GPU where that is
+// tested.
+template <int kBytes>
+  requires(kBytes == 16)
+__device__ __forceinline__ void StartCopy(uint32_t to, const void* from, bool wanted,
+                                          [[maybe_unused]] uint64_t policy) {
+#if __CUDA_ARCH__ == 900
+  asm volatile(
+      "{ .reg .pred skip; setp.eq.u32 skip, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, skip, %3; }" ::"r"(to),
+      "l"(from), "r"(static_cast<uint32_t>(wanted)), "l"(policy)
+      : "memory");
+#else
+  StartCopy<kBytes>(to, from, wanted);
+#endif
+}
+
 // By one thread, with no register for what it copies. Both are aligned to 8 bytes.
 template <typename T>
 __device__ __forceinline__ void StartCopyOf(T& to, const T& from) {

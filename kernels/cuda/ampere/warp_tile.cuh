@@ -39,8 +39,10 @@ struct alignas(128) WarpTile {
 
   // kThreads threads start copying each row from `row_of(row)`, in order, as far as `bytes`. Rows
   // that are not `live(row)`, and what lies past `bytes`, become zeros without being read.
+  // A cache policy may follow.
   template <int kThreads, typename Live, typename RowOf>
-  __device__ __forceinline__ void Load(int thread, int bytes, Live live, RowOf row_of) {
+  __device__ __forceinline__ void Load(int thread, int bytes, Live live, RowOf row_of,
+                                       auto... policy) {
     const int piece = thread & 7;
 #pragma unroll
     for (int first = 0; first < kRows; first += kThreads / 8) {
@@ -50,7 +52,7 @@ struct alignas(128) WarpTile {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         StartCopy<16>(Address(first & ~7, 64 * panel, (first & 7) + (thread >> 3), piece),
-                      from + 128 * panel, wanted && 16 * piece < bytes - 128 * panel);
+                      from + 128 * panel, wanted && 16 * piece < bytes - 128 * panel, policy...);
       }
     }
   }

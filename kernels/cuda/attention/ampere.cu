@@ -15,6 +15,7 @@
 #include "kernels/cuda/attention/store_rows.cuh"
 #include "kernels/cuda/attention/tile_sizes.h"
 #include "kernels/cuda/attention/tile_work.cuh"
+#include "kernels/cuda/dependent_launch.cuh"
 
 namespace attnd::cuda {
 namespace {
@@ -182,10 +183,10 @@ class Block {
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       const int first_row = FirstRow(strip);
-      ScoreOptions<kKeys> options(work_, shared_.row_options + first_row, first_row, step);
-      options.FindVisible();
+      const ScoreOptions<kKeys> options(work_, shared_.row_options + first_row, first_row, step);
+      const Visible visible = options.FindVisible();
       options.template Alter<kDType>(scores[strip]);
-      options.Hide(scores[strip]);
+      if (step.hides()) visible.Hide(scores[strip]);
     }
   }
 
@@ -196,7 +197,7 @@ class Block {
 
 template <DType kDType, typename Entry>
 __global__ void __launch_bounds__(kThreads, Entry::kSizes.blocks)
-    AmpereAttention(const __grid_constant__ AttentionBatch batch, TileShape tile_shape) {
+    AmpereAttention(const __grid_constant__ AttentionBatch batch, TilePacking tile_shape) {
   constexpr TileSizes kSizes = Entry::kSizes;
   extern __shared__ __align__(128) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared<kDType, kSizes>*>(memory);
@@ -221,13 +222,8 @@ cudaError_t Launch(const AttentionBatch& batch, cudaStream_t stream) {
   constexpr TileSizes kSizes = Entry::kSizes;
   constexpr int kBytes = sizeof(Shared<kDType, kSizes>);
   static_assert(kBytes <= kMinSharedBytes);
-  const auto kernel = AmpereAttention<kDType, Entry>;
-  const cudaError_t error =
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
-  if (error != cudaSuccess) return error;
-  kernel<<<batch.tile_count, kThreads, kBytes, stream>>>(batch,
-                                                         PackHeads(batch.shape, kSizes.rows));
-  return cudaGetLastError();
+  return LaunchKernel(AmpereAttention<kDType, Entry>, {dim3(batch.tile_count), kThreads, kBytes},
+                      stream, batch, TilePacking(PackHeads(batch.shape, kSizes.rows), batch.shape));
 }
 
 }  // namespace

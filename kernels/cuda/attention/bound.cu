@@ -64,13 +64,16 @@ __global__ void __launch_bounds__(kThreads)
     highest_faint = UINT32_MAX;
   }
   AllowDependentLaunch();
-  AwaitPreviousKernel();
-  __syncthreads();
+  // The launch before this one writes only the classes and the bounds.
   const AttentionTile share = batch.tiles[blockIdx.x];
-  const AttentionSequence& sequence = batch.sequences[share.sequence];
+  const AttentionSequence sequence = batch.sequences[share.sequence];
+  const MaskGrid grid = MaskGrid::Of(sequence, arguments.tile, arguments.keys);
+  const int64_t tiles = grid.size() / grid.words * CeilDiv(sequence.kv_len, arguments.keys);
+  const float min_faint_tiles = static_cast<float>(tiles) * BoundingCost(shape, sequence);
+  __syncthreads();
+  AwaitPreviousKernel();
 
   // Every block of the sequence comes to the same decision.
-  const MaskGrid grid = MaskGrid::Of(sequence, arguments.tile, arguments.keys);
   for (int64_t word = threadIdx.x; word < grid.size(); word += kThreads) {
     const MaskClasses classes = sequence.mask_classes[word];
     if (classes.faint == 0) continue;
@@ -78,9 +81,7 @@ __global__ void __launch_bounds__(kThreads)
     atomicMin(&highest_faint, classes.highest_faint);
   }
   __syncthreads();
-  const int64_t tiles = grid.size() / grid.words * CeilDiv(sequence.kv_len, arguments.keys);
-  if (static_cast<float>(faint_tiles) <= static_cast<float>(tiles) * BoundingCost(shape, sequence))
-    return;
+  if (static_cast<float>(faint_tiles) <= min_faint_tiles) return;
 
   InputBounds& bounds = *sequence.input_bounds;
   if (share.split == 0 && threadIdx.x == 0) bounds.highest_faint = highest_faint;
@@ -106,11 +107,8 @@ __global__ void __launch_bounds__(kThreads)
 
 cudaError_t LaunchBoundInputs(const AttentionBatch& batch, TileShape tile, int32_t keys,
                               bool dependent, cudaStream_t stream) {
-  const Arguments arguments = {batch, tile, keys};
-  if (dependent)
-    return LaunchDependent(BoundInputs, batch.tile_count, kThreads, 0, stream, arguments);
-  BoundInputs<<<batch.tile_count, kThreads, 0, stream>>>(arguments);
-  return cudaGetLastError();
+  return LaunchKernel(BoundInputs, {dim3(batch.tile_count), kThreads, 0, dependent}, stream,
+                      Arguments{batch, tile, keys});
 }
 
 }  // namespace attnd::cuda

@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/attention/launch.h"
+#include "kernels/cuda/attention/prefetch_tables.cuh"
 #include "kernels/cuda/attention/tile_work.cuh"
 #include "kernels/cuda/dependent_launch.cuh"
 #include "kernels/cuda/elements.cuh"
@@ -99,10 +100,11 @@ __global__ void __launch_bounds__(kThreads, 4)
   __shared__ const uint4* row_starts[TileWork::kMaxRows];
   __shared__ MaskClasses classes;
   AllowDependentLaunch();
+  const int thread = static_cast<int>(threadIdx.x);
+  if (thread < kWarpSize) PrefetchTables(batch);
   const AttentionTile tile = batch.tiles[blockIdx.x];
   const AttentionSequence& sequence = batch.sequences[tile.sequence];
   const Mask& mask = sequence.mask;
-  const int thread = static_cast<int>(threadIdx.x);
 
   const bool one_row = mask.row_stride == 0;
   const int queries =
@@ -110,20 +112,16 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int heads = min(shape.heads, mask.heads);
   const int rows = one_row ? heads : queries * heads;
   const bool bounded = sequence.input_bounds != nullptr;
-  bool loud_rows = bounded;
   for (int row = thread; row < rows; row += kThreads) {
     const int64_t start = mask.RowStart(sequence.mask_batch, tile.first_head + row % heads,
                                         tile.first_query + row / heads);
     row_starts[row] = reinterpret_cast<const uint4*>(static_cast<const std::byte*>(mask.data) +
                                                      ByteCount(mask.dtype, start));
-    const int query = tile.first_query + row / heads;
-    loud_rows =
-        loud_rows && HasLoudValue(sequence, row_starts[row], query, one_row ? queries - 1 : query);
   }
   if (thread == 0) classes = {0, 0, 0, UINT32_MAX};
   if (bounded && thread == 0 && (tile.first_query | tile.first_head | tile.split) == 0)
     *sequence.input_bounds = {};
-  const bool seeks_faint = __syncthreads_and(loud_rows ? 1 : 0) != 0;
+  __syncthreads();
 
   const KeyRange window = sequence.Window(tile.first_query, tile.first_query + queries - 1);
   const int64_t key = (int64_t{tile.split} * MaskClasses::kTiles + thread / kLanesPerTile) * keys;
@@ -138,7 +136,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int down = kLanesPerTile / across;
   const int lane = thread % kLanesPerTile;
 
-  Survey survey(mask.dtype, seeks_faint);
+  Survey survey(mask.dtype, bounded);
   const uint32_t asked = __reduce_or_sync(kAllLanes, wanted ? 1U << Lane() / kLanesPerTile : 0);
   const int max_bits = __reduce_max_sync(kAllLanes, end);
   bool decided = false;
@@ -151,6 +149,7 @@ __global__ void __launch_bounds__(kThreads, 4)
         const uint4* start = row_starts[min(row + i * down + lane / across, rows - 1)];
         if (piece * kPieceBits < end) pieces[i] = __ldg(start + first_piece + piece);
       }
+#pragma unroll
       for (const uint4& bits : pieces) {
         survey.Add(bits, begin - piece * kPieceBits, end - piece * kPieceBits);
       }
@@ -169,7 +168,12 @@ __global__ void __launch_bounds__(kThreads, 4)
     atomicOr(&classes.visible, visible << thread / kLanesPerTile);
     atomicOr(&classes.masked, masked << thread / kLanesPerTile);
   }
-  __syncthreads();
+  bool loud_rows = __syncthreads_or(faint != 0 ? 1 : 0) != 0;
+  for (int row = thread; loud_rows && row < rows; row += kThreads) {
+    const int query = tile.first_query + row / heads;
+    loud_rows = HasLoudValue(sequence, row_starts[row], query, one_row ? queries - 1 : query);
+  }
+  if (__syncthreads_and(loud_rows ? 1 : 0) == 0 && thread == 0) classes.faint = 0;
   if (thread == 0) {
     const MaskGrid grid = MaskGrid::Of(sequence, shape, keys);
     sequence.mask_classes[grid.Start(shape, tile.first_query, tile.first_head) + tile.split] =

@@ -13,6 +13,7 @@
 #include "kernels/cuda/attention/kv_loaders.cuh"
 #include "kernels/cuda/attention/launch.h"
 #include "kernels/cuda/attention/online_softmax.cuh"
+#include "kernels/cuda/attention/prefetch_tables.cuh"
 #include "kernels/cuda/attention/row_writer.cuh"
 #include "kernels/cuda/attention/score_options.cuh"
 #include "kernels/cuda/attention/tile_sizes.h"
@@ -24,6 +25,8 @@ namespace {
 
 constexpr int kRows = kDecodeTileRows;
 constexpr int kStages = 2;
+// More whole blocks than an H100 holds at once.
+constexpr int kCrowdedTiles = 132 * kDecodeBlocks;
 
 // 64 KB of buffers at every size: any of these GPUs holds one block, and an H100 three.
 template <DType kDType, int kSize>
@@ -48,33 +51,37 @@ struct Shared {
     Part part;
   };
 
-  Own warps[kWarps];
-  WarpTileOf<kDType, kRows, kSize> q;
-  RowOptions row_options[kRows];
   TileWork work;
+  RowOptions row_options[kRows];
+  WarpTileOf<kDType, kRows, kSize> q;
+  // A crowded launch leaves out the warps that would have no keys, so that more blocks fit.
+  Own warps[kWarps];
 };
 
 template <DType kDType, int kSize>
 class Warp {
  public:
-  __device__ Warp(const AttentionBatch& batch, Shared<kDType, kSize>& shared)
+  // `work` is the thread's own copy, with which it can start reading before the block has met.
+  __device__ Warp(const AttentionBatch& batch, Shared<kDType, kSize>& shared, const TileWork& work)
       : batch_(batch),
         shared_(shared),
         work_(shared.work),
         index_(FreshWarp()),
-        first_key_(work_.first_key + index_ * kKeys),
-        end_key_(work_.end_key),
-        has_padding_mask_(work_.sequence.mask.DependsOnColumnOnly()) {}
-
-  __device__ __forceinline__ void Run() {
+        first_key_(work.first_key + index_ * kKeys),
+        end_key_(work.end_key),
+        has_padding_mask_(work.sequence.mask.DependsOnColumnOnly()) {
     // Ahead of the keys, or all warps would wait for the last of those with no read under way.
-    if (index_ == kWarps - 1) work_.LoadQueries<kDType, kWarpSize>(batch_, shared_.q, Lane());
+    if (index_ == Warps() - 1) work.LoadQueries<kDType, kWarpSize>(batch_, shared_.q, Lane());
     EndCopyGroup();
 #pragma unroll 1
-    for (int step = 0; step < kStages; ++step) Load(step);
-    if (work_.step_flags != 0 && threadIdx.x < kRows) {
-      shared_.row_options[Lane()] = RowOptions::For(work_, Lane(), batch_.shape.q_heads);
+    for (int step = 0; step < kStages; ++step) Load(work, step);
+    if (Thread() == 0) shared_.work = work;
+    if (work.step_flags != 0 && Thread() < kRows) {
+      shared_.row_options[Lane()] = RowOptions::For(work, Lane(), batch_.shape.q_heads);
     }
+  }
+
+  __device__ __forceinline__ void Run() {
     AwaitCopies<kStages>();
     __syncthreads();
     AwaitCopies<kStages - 1>();
@@ -84,13 +91,17 @@ class Warp {
     for (unsigned step = 0; KeyOf(step) < end_key_; ++step) {
       Attend(own().stages[step % kStages], KeyOf(step), softmax, out);
       __syncwarp();
-      Load(step + kStages);
+      Load(work_, step + kStages);
       AwaitCopies<kStages - 1>();
     }
 
     LeavePart(softmax, out[0]);
     __syncthreads();
-    for (int row = index_; row < work_.rows; row += kWarps) MergeRow(row);
+    const int lanes = work_.rows > Warps() ? kWarpSize / 4 : kWarpSize;
+    const int shift = __ffs(lanes) - 1;
+    for (int row = Thread() >> shift; row < work_.rows; row += Warps() * kWarpSize >> shift) {
+      MergeRow(row, Thread() & (lanes - 1), lanes);
+    }
   }
 
  private:
@@ -98,6 +109,8 @@ class Warp {
   static constexpr int kWarps = Shared<kDType, kSize>::kWarps;
   static constexpr int kStride = kKeys * kWarps;
 
+  __device__ static int Thread() { return static_cast<int>(threadIdx.x); }
+  __device__ static int Warps() { return static_cast<int>(blockDim.x / kWarpSize); }
   __device__ Shared<kDType, kSize>::Own& own() const { return shared_.warps[index_]; }
 
   __device__ int KeyOf(unsigned step) const {
@@ -105,11 +118,11 @@ class Warp {
   }
 
   // Finding a step's keys takes longer than starting their copies, so each lane does it for one.
-  __device__ __forceinline__ void FindSteps(unsigned first_step) {
-    const AttentionSequence& sequence = work_.sequence;
+  __device__ __forceinline__ void FindSteps(const TileWork& work, unsigned first_step) {
+    const AttentionSequence& sequence = work.sequence;
     const int key = KeyOf(first_step + Lane());
-    found_k_ = sequence.RowsOf(batch_.kv.keys, work_.kv_head, key);
-    found_v_ = sequence.RowsOf(batch_.kv.values, work_.kv_head, key);
+    found_k_ = sequence.RowsOf(batch_.kv.keys, work.kv_head, key);
+    found_v_ = sequence.RowsOf(batch_.kv.values, work.kv_head, key);
     const auto before = [&](int end) {
       return static_cast<uint32_t>((uint64_t{1} << min(max(end - key, 0), kKeys)) - 1);
     };
@@ -117,23 +130,25 @@ class Warp {
   }
 
   // Always ends a group of copies, so that a count of groups is a count of steps.
-  __device__ __forceinline__ void Load(unsigned step) {
+  __device__ __forceinline__ void Load(const TileWork& work, unsigned step) {
     if (KeyOf(step) < end_key_) {
       const int lane = static_cast<int>(step % kWarpSize);
-      if (lane == 0) FindSteps(step);
+      if (lane == 0) FindSteps(work, step);
       const uint32_t live =
           has_padding_mask_
-              ? __ballot_sync(kAllLanes, !IsPadding(work_.sequence, KeyOf(step) + Lane() % kKeys))
+              ? __ballot_sync(kAllLanes, !IsPadding(work.sequence, KeyOf(step) + Lane() % kKeys))
               : __shfl_sync(kAllLanes, found_live_, lane);
       const auto load = [&](auto& tile, const KvView& view, const HeadRows& found) {
         // NOLINTNEXTLINE(performance-no-int-to-ptr): lanes can exchange only numbers.
         const auto* first = reinterpret_cast<const std::byte*>(
             __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(found.first), lane));
-        LoadAsync<kDType, kWarpSize>(tile, Lane(), view, {first, found.stride}, 0,
-                                     [&](int row) { return (live >> row & 1) != 0; });
+        LoadAsync<kDType, kWarpSize>(
+            tile, Lane(), view, {first, found.stride}, 0,
+            [&](int row) { return (live >> row & 1) != 0; }, EvictFirst());
       };
-      load(own().stages[step % kStages].k, batch_.kv.keys, found_k_);
-      load(own().stages[step % kStages].v, batch_.kv.values, found_v_);
+      auto& stage = PerLane(own().stages[step % kStages]);
+      load(stage.k, batch_.kv.keys, found_k_);
+      load(stage.v, batch_.kv.values, found_v_);
     }
     EndCopyGroup();
   }
@@ -141,13 +156,13 @@ class Warp {
   __device__ __forceinline__ void Attend(const Shared<kDType, kSize>::Stage& tiles, int key,
                                          OnlineSoftmax& softmax, Fragment<kSize> (&out)[1]) {
     const KeyStep step = work_.StepAt<kKeys>(key);
-    ScoreOptions<kKeys> options(work_, shared_.row_options, 0, step);
-    if (!step.plain()) options.FindVisible();
+    const ScoreOptions<kKeys> options(work_, shared_.row_options, 0, step);
+    const Visible visible = step.plain() ? Visible{} : options.FindVisible();
     Fragment<kKeys> scores[1] = {};
     AddProductTransposed<kDType>(scores, shared_.q, 0, tiles.k);
     if (!step.plain()) {
       options.template Alter<kDType>(scores[0]);
-      options.Hide(scores[0]);
+      if (step.hides()) visible.Hide(scores[0]);
     }
     softmax.FindMax(scores[0]);
     if (__any_sync(kAllLanes, softmax.HasHugeMax())) softmax.SubtractHugeMax(scores[0]);
@@ -183,23 +198,26 @@ class Warp {
     }
   }
 
-  __device__ __forceinline__ void MergeRow(int row) {
+  // By `lanes` threads. A warp that was left out counts as one that saw no key.
+  __device__ __forceinline__ void MergeRow(int row, int lane, int lanes) {
+    const auto part = [&](int i) -> auto& { return shared_.warps[min(i, Warps() - 1)].part; };
     float max = -INFINITY;
-    for (const auto& warp : shared_.warps) max = fmaxf(max, warp.part.max[row]);
+#pragma unroll
+    for (int i = 0; i < kWarps; ++i) max = fmaxf(max, part(i).max[row]);
     float weights[kWarps];
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < kWarps; ++i) {
-      weights[i] = PartWeight(shared_.warps[i].part.max[row], max);
-      sum = fmaf(weights[i], shared_.warps[i].part.sum[row], sum);
+      weights[i] = PartWeight(part(i).max[row], max);
+      if (i < Warps()) sum = fmaf(weights[i], part(i).sum[row], sum);
     }
-    const RowWriter writer(batch_, work_.sequence, work_.RowAsTile(row), max, sum, Lane() == 0);
-    for (int column = 4 * Lane(); column < batch_.shape.value_pitch(); column += 4 * kWarpSize) {
+    const RowWriter writer(batch_, work_.sequence, work_.RowAsTile(row), max, sum, lane == 0);
+    for (int column = 4 * lane; column < batch_.shape.value_pitch(); column += 4 * lanes) {
       float4 sums = {};
 #pragma unroll
       for (int i = 0; i < kWarps; ++i) {
-        const float* values = &shared_.warps[i].part.sums[row][column];
-        sums = MultiplyAdd(weights[i], *reinterpret_cast<const float4*>(values), sums);
+        const auto* values = reinterpret_cast<const float4*>(&part(i).sums[row][column]);
+        if (i < Warps()) sums = MultiplyAdd(weights[i], *values, sums);
       }
       writer.Write(column, sums);
     }
@@ -220,53 +238,51 @@ class Warp {
 
 template <DType kDType, int kSize>
 __global__ void __launch_bounds__(Shared<kDType, kSize>::kWarps* kWarpSize, kDecodeBlocks)
-    DecodeAttention(const __grid_constant__ AttentionBatch batch, TileShape tile_shape) {
+    DecodeAttention(const __grid_constant__ AttentionBatch batch, TilePacking tile_shape) {
   extern __shared__ __align__(128) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared<kDType, kSize>*>(memory);
+  AwaitPreviousKernel();
   AllowDependentLaunch();
-  if (threadIdx.x == 0) {
-    // Tile, sequence and pages each lead to the next, and no key is read until all have come. These
-    // guesses are right for a step on one cache.
-    PrefetchToL2(batch.sequences);
-    PrefetchToL2(static_cast<const void*>(&batch.sequences->pages));
-    const AttentionTile tile = batch.tiles[blockIdx.x];
-    const AttentionSequence& sequence = shared.work.sequence = batch.sequences[tile.sequence];
-    if (sequence.pages != nullptr) {
-      PrefetchToL2(sequence.pages + tile.split * (sequence.split_keys / kPageTokens));
-    }
-    shared.work.template Plan<Shared<kDType, kSize>::kKeys>(tile, tile_shape, batch.shape);
+  const AttentionTile tile = batch.tiles[blockIdx.x];
+  if (threadIdx.x >= blockDim.x - kWarpSize) {
+    PrefetchTables(batch);
+    PrefetchShare(batch.q, int64_t{batch.q_rows} * batch.shape.q_heads *
+                               HeadBytes(kDType, batch.shape.key_size));
   }
-  __syncthreads();
-  Warp<kDType, kSize>(batch, shared).Run();
+  TileWork work;
+  work.sequence = batch.sequences[tile.sequence];
+  work.Plan<Shared<kDType, kSize>::kKeys>(tile, tile_shape, batch.shape);
+  Warp<kDType, kSize>(batch, shared, work).Run();
 }
 
 template <DType kDType, int kSize>
-cudaError_t Launch(const AttentionBatch& batch, cudaStream_t stream) {
-  constexpr int kBytes = sizeof(Shared<kDType, kSize>);
-  const auto kernel = DecodeAttention<kDType, kSize>;
-  const cudaError_t error =
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes);
-  if (error != cudaSuccess) return error;
-  kernel<<<batch.tile_count, Shared<kDType, kSize>::kWarps * kWarpSize, kBytes, stream>>>(
-      batch, DecodeTile(batch.shape));
-  return cudaGetLastError();
+cudaError_t Launch(const AttentionBatch& batch, bool dependent, cudaStream_t stream) {
+  using Memory = Shared<kDType, kSize>;
+  const int needed = std::max(CeilDiv(batch.max_keys, Memory::kKeys), 1);
+  const bool crowded = batch.tile_count > kCrowdedTiles && needed <= Memory::kWarps / 2;
+  const int warps = crowded ? needed : Memory::kWarps;
+  const size_t bytes = sizeof(Memory) - (Memory::kWarps - warps) * sizeof(typename Memory::Own);
+  return LaunchKernel(DecodeAttention<kDType, kSize>,
+                      {dim3(batch.tile_count), dim3(warps * kWarpSize), bytes, dependent}, stream,
+                      batch, TilePacking(DecodeTile(batch.shape), batch.shape));
 }
 
 template <DType kDType>
-cudaError_t LaunchAnySize(const AttentionBatch& batch, cudaStream_t stream) {
+cudaError_t LaunchAnySize(const AttentionBatch& batch, bool dependent, cudaStream_t stream) {
   const int32_t size = std::max(batch.shape.key_size, batch.shape.value_size);
-  if (size <= 64) return Launch<kDType, 64>(batch, stream);
-  if (size <= 128) return Launch<kDType, 128>(batch, stream);
-  return Launch<kDType, MaxDecodeSize(kDType)>(batch, stream);
+  if (size <= 64) return Launch<kDType, 64>(batch, dependent, stream);
+  if (size <= 128) return Launch<kDType, 128>(batch, dependent, stream);
+  return Launch<kDType, MaxDecodeSize(kDType)>(batch, dependent, stream);
 }
 
 }  // namespace
 
-cudaError_t LaunchDecodeAttention(const AttentionBatch& batch, cudaStream_t stream) {
+cudaError_t LaunchDecodeAttention(const AttentionBatch& batch, bool dependent,
+                                  cudaStream_t stream) {
   const DType dtype = batch.shape.dtype;
-  if (dtype == DType::kFloat32) return LaunchAnySize<DType::kFloat32>(batch, stream);
-  return dtype == DType::kFloat16 ? LaunchAnySize<DType::kFloat16>(batch, stream)
-                                  : LaunchAnySize<DType::kBFloat16>(batch, stream);
+  if (dtype == DType::kFloat32) return LaunchAnySize<DType::kFloat32>(batch, dependent, stream);
+  return dtype == DType::kFloat16 ? LaunchAnySize<DType::kFloat16>(batch, dependent, stream)
+                                  : LaunchAnySize<DType::kBFloat16>(batch, dependent, stream);
 }
 
 }  // namespace attnd::cuda

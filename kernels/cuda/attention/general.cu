@@ -209,7 +209,7 @@ class Block {
 // Two blocks fit at 2 slices anyway. Told so, ptxas uses all their registers, which gains 2%.
 template <int kSlices>
 __global__ void __launch_bounds__(kThreads, kSlices == 2 ? 2 : 0)
-    GeneralAttention(const __grid_constant__ AttentionBatch batch, TileShape tile_shape) {
+    GeneralAttention(const __grid_constant__ AttentionBatch batch, TilePacking tile_shape) {
   __shared__ typename Block<kSlices>::Shared shared;
   // Raw bytes, since shared memory cannot run TileWork's constructor.
   alignas(TileWork) __shared__ std::byte work_memory[sizeof(TileWork)];
@@ -226,7 +226,7 @@ __global__ void __launch_bounds__(kThreads, kSlices == 2 ? 2 : 0)
 template <int kSlices>
 cudaError_t Launch(const AttentionBatch& batch, cudaStream_t stream) {
   GeneralAttention<kSlices><<<batch.tile_count, kThreads, 0, stream>>>(
-      batch, PackHeads(batch.shape, Block<kSlices>::kRows));
+      batch, {PackHeads(batch.shape, Block<kSlices>::kRows), batch.shape});
   return cudaGetLastError();
 }
 

@@ -7,7 +7,7 @@
 #include <type_traits>
 
 #include "kernels/cuda/attention/kv_loaders.cuh"
-#include "kernels/cuda/attention/staged_mask.cuh"
+#include "kernels/cuda/attention/staged_bias.cuh"
 #include "kernels/cuda/attention/tile_sizes.h"
 #include "kernels/cuda/attention/tile_work.cuh"
 #include "kernels/cuda/hopper/shared_tile.cuh"
@@ -22,9 +22,12 @@ struct HopperArguments {
   TmaLoader k;
   TmaLoader v;
   AttentionBatch batch;
-  TileShape tile;
+  TilePacking tile;
   // Of a tile, those that one block has.
   int32_t block_queries;
+  int32_t q_bytes;
+  // Whether keys and values are read with EvictFirst.
+  bool reads_keys_once;
   // Whether two blocks share each tile's rows, and the loading of its keys and values.
   bool paired;
   // Whether q, k and v are so small that fetching all of them can start before any tile is planned.
@@ -51,25 +54,62 @@ struct HopperBlock {
   static constexpr int kMinProducerRegisters = kKeys <= 64 && kRegisters >= 256 ? 56 : 24;
   static constexpr int kMathRegisters = (kRegisters - kMinProducerRegisters) / kMathGroups / 8 * 8;
   static constexpr int kProducerRegisters = kRegisters - kMathGroups * kMathRegisters;
+  // Each warpgroup then has all the rows: half of the terms of their scores, and half of their
+  // output. K and V go through one ring, where a tile of K can serve as its own V.
+  static constexpr bool kWide = kSizes.column_groups() == 2;
   // In registers, which saves a fifth of the tensor cores' reads of shared memory.
   static constexpr bool kHoldsQueries = kSizes.key_size <= 128 && kMathGroups <= 2;
   // Larger heads leave no room for these, and their products hide the time that they would save.
   static constexpr bool kStagesOut = kSizes.key_size <= 128;
-  static constexpr bool kStagesMask = kStagesOut && kKeys == 128;
+  static constexpr bool kStagesBias = kStagesOut && kKeys == 128;
   static constexpr int kWorkStages = 3;
   static constexpr int kQueryStages = kSizes.key_size == 64 ? 2 : 1;
-  static constexpr int kKeyStages = 2;
-  using Mask = StagedMask<kDType, kKeys>;
+  static constexpr int kKeyStages = kWide ? 4 : 2;
+  using Bias = StagedBias<kDType, kKeys>;
+
+  using Values = SharedTile<kKeys, kSizes.value_size>;
+
+  // What a copy fills of each line, for heads of some size.
+  ATTND_HOST_DEVICE static constexpr int BoxColumns(int size) {
+    return kSizes.key_size == kPanelColumns ? RoundUp(size, 8) : kPanelColumns;
+  }
+
+  // Each kernel has code for only one of these, which saves it registers.
+  __device__ static bool Paired(const HopperArguments& arguments) {
+    return kSizes.blocks == 1 && arguments.paired;
+  }
+
+  __device__ static bool ReadsKeysOnce(const HopperArguments& arguments) {
+    return kSizes.blocks > 1 && arguments.reads_keys_once;
+  }
+
+  __device__ Values& ValuesAt(uint32_t item) {
+    if constexpr (kWide) {
+      return reinterpret_cast<Values&>(k[k_ring.Stage(item)]);
+    } else {
+      return v[v_ring.Stage(item)];
+    }
+  }
+  __device__ auto& ValueRing() { return kWide ? k_ring : v_ring; }
+  __device__ static bool KeysAreValues(const HopperArguments& arguments) {
+    return kWide && arguments.batch.shape.format.values_alias_keys;
+  }
+  // From one tile of K, or of V, to the next in its ring. The first V is at this less 1.
+  __device__ static uint32_t RingStep(const HopperArguments& arguments) {
+    return kWide && !KeysAreValues(arguments) ? 2 : 1;
+  }
 
   __device__ TileWork& Work(uint32_t item) { return work[item % kWorkStages]; }
 
   SharedTile<kSizes.rows, kSizes.key_size> q[kQueryStages];
   SharedTile<kKeys, kSizes.key_size> k[kKeyStages];
-  SharedTile<kKeys, kSizes.value_size> v[kKeyStages];
+  std::conditional_t<kWide, std::byte, Values> v[kKeyStages];
   std::conditional_t<kStagesOut, SharedTile<kSizes.rows, kSizes.value_size>, std::byte> out;
-  std::conditional_t<kStagesMask, Mask, std::byte> masks[kMathWarps];
+  std::conditional_t<kStagesBias, Bias, std::byte> biases[kMathWarps];
   RowOptions row_options[kMathWarps][16];
   TileWork work[kWorkStages];
+  // The next to be planned.
+  alignas(16) AttentionTile tile;
   // Each comes with its tile of K.
   KeyStep steps[kKeyStages];
   Ring<kWorkStages> work_ring;

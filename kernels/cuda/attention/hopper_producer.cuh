@@ -11,11 +11,13 @@
 namespace attnd::cuda {
 
 // A worker is a block, or a pair of them.
+template <typename Block>
 __device__ __forceinline__ uint32_t Worker(const HopperArguments& arguments) {
-  return arguments.paired ? blockIdx.x / 2 : blockIdx.x;
+  return Block::Paired(arguments) ? blockIdx.x / 2 : blockIdx.x;
 }
+template <typename Block>
 __device__ __forceinline__ uint32_t Workers(const HopperArguments& arguments) {
-  return arguments.paired ? gridDim.x / 2 : gridDim.x;
+  return Block::Paired(arguments) ? gridDim.x / 2 : gridDim.x;
 }
 
 // A tile's rows of q or out.
@@ -40,72 +42,93 @@ __device__ __forceinline__ void PrefetchInputs(const AttentionBatch& batch) {
                  batch.kv.values.head_bytes);
 }
 
-// The tile or strip that is this worker's `number`th.
+// Starts fetching the tile of a claim.
 template <typename Block>
-__device__ __forceinline__ uint32_t Claim(const HopperArguments& arguments, Block& block,
-                                          uint32_t number) {
-  if (number == 0) return Worker(arguments);
-  if (Workers(arguments) == arguments.claims) return arguments.claims;
-  if (arguments.paired && ClusterRank() == 1) {
+__device__ __forceinline__ void FetchTile(const HopperArguments& arguments, Block& block,
+                                          uint32_t claim) {
+  const uint32_t strip = claim - arguments.whole_tiles;
+  const uint32_t index =
+      claim < arguments.whole_tiles ? claim : arguments.whole_tiles + strip / Block::kRowGroups;
+  if (claim < arguments.claims) StartCopyOf(block.tile, arguments.batch.tiles[index]);
+}
+
+// The tile or strip that follows this worker's `number`th.
+template <typename Block>
+__device__ __forceinline__ uint32_t ClaimNext(const HopperArguments& arguments, Block& block,
+                                              uint32_t number) {
+  if (Workers<Block>(arguments) == arguments.claims) return arguments.claims;
+  if (Block::Paired(arguments) && ClusterRank() == 1) {
     block.claim_passed.ArriveExpecting(sizeof(block.claim));
     block.claim_passed.ArriveInPeer();
-    block.claim_passed.Wait((number - 1) % 2);
+    block.claim_passed.Wait(number % 2);
     return block.claim;
   }
   // Every claim is followed by one more, so the last wraps the counter back to 0.
   const uint32_t claim =
-      Workers(arguments) + atomicInc(arguments.batch.tile_counter, arguments.claims - 1);
-  if (arguments.paired) {
-    block.claim_passed.Wait((number - 1) % 2);
+      Workers<Block>(arguments) + atomicInc(arguments.batch.tile_counter, arguments.claims - 1);
+  if (Block::Paired(arguments)) {
+    block.claim_passed.Wait(number % 2);
     block.claim_passed.SendToPeer(block.claim, claim);
   }
   return claim;
 }
 
-// False for a strip that has no rows.
+// Once work.sequence is there. False for a strip that has no rows.
 template <typename Block>
 __device__ __forceinline__ bool PlanClaim(const HopperArguments& arguments, uint32_t claim,
-                                          TileWork& work) {
-  const AttentionBatch& batch = arguments.batch;
+                                          const AttentionTile& tile, TileWork& work) {
   const bool whole = Block::kRowGroups == 1 || claim < arguments.whole_tiles;
   const uint32_t strip = claim - arguments.whole_tiles;
-  const AttentionTile tile =
-      batch.tiles[whole ? claim : arguments.whole_tiles + strip / Block::kRowGroups];
-  StartCopyOf(work.sequence, batch.sequences[tile.sequence]);
-  AwaitOwnCopies();
   if (work.sequence.split_keys != 0) AllowDependentLaunch();
-  work.Plan<Block::kKeys>(tile, arguments.tile, batch.shape);
-  if (!whole || arguments.paired) {
+  work.Plan<Block::kKeys>(tile, arguments.tile, arguments.batch.shape);
+  if (!whole || Block::Paired(arguments)) {
     const int rows = (whole ? Block::kRowGroups : 1) * kWarpgroupRows;
-    const int first = whole ? 0 : strip % Block::kRowGroups * (arguments.paired ? 2 : 1) * rows;
+    const int first =
+        whole ? 0 : strip % Block::kRowGroups * (Block::Paired(arguments) ? 2 : 1) * rows;
     if (first >= work.rows) return false;
     work.RestrictToRows(first + ClusterRank() * rows, rows);
   }
   work.first_key = work.FirstVisible<Block::kKeys>();
-  if constexpr (Block::kStagesMask) Block::Mask::Claim(work);
+  if constexpr (Block::kStagesBias) Block::Bias::Claim(work);
   return true;
 }
 
-// Run by one thread. A tile is claimed only when the keys of the one before are nearly all loaded,
-// as one claimed sooner might have found an idle block.
+// Claiming and planning a tile take about as long as this many steps.
+inline constexpr int kStepsAhead = 3;
+
+// Run by one thread, which has called FetchTile for its first claim. A tile is claimed only when
+// the keys of the one before are nearly all loaded, as one claimed sooner might have found an idle
+// block. But short tiles end too soon for that, so among those it claims one while it plans
+// another.
 template <typename Block>
 __device__ __forceinline__ void PlanTiles(const HopperArguments& arguments, Block& block) {
-  // Tile, sequence and pages each lead to the next. This guess is right for a lone sequence.
-  PrefetchToL2(arguments.batch.sequences);
-  PrefetchToL2(static_cast<const void*>(&arguments.batch.sequences->pages));
+  bool claims_ahead = false;
+  uint32_t claim = Worker<Block>(arguments);
   for (uint32_t item = 0, number = 0;; ++number) {
-    const uint32_t claim = Claim(arguments, block, number);
     Barrier& work_ready = block.work_ring.Reserve(item);
     TileWork& work = block.Work(item);
     if (claim >= arguments.claims) {
       work.rows = kNoWork;
       return work_ready.Arrive();
     }
-    if (!PlanClaim<Block>(arguments, claim, work)) continue;
-    const ClippedBox box = RowsBox(work);
-    work_ready.Arrive();
-    if (item > 0) block.q[0].Prefetch(arguments.q, box);
-    block.next_wanted.Wait(item++ % 2);
+    AwaitOwnCopies();
+    StartCopyOf(work.sequence, arguments.batch.sequences[block.tile.sequence]);
+    uint32_t next = claims_ahead ? ClaimNext(arguments, block, number) : 0;
+    AwaitOwnCopies();
+    const AttentionTile tile = block.tile;
+    if (claims_ahead) FetchTile(arguments, block, next);
+    if (PlanClaim<Block>(arguments, claim, tile, work)) {
+      const ClippedBox box = RowsBox(work);
+      claims_ahead = work.end_key - work.first_key <= kStepsAhead * Block::kKeys;
+      work_ready.Arrive();
+      if (item > 0) block.q[0].Prefetch(arguments.q, box);
+      block.next_wanted.Wait(item++ % 2);
+    }
+    if (next == 0) {
+      next = ClaimNext(arguments, block, number);
+      FetchTile(arguments, block, next);
+    }
+    claim = next;
   }
 }
 
@@ -113,26 +136,24 @@ __device__ __forceinline__ void PlanTiles(const HopperArguments& arguments, Bloc
 template <typename Block>
 __device__ __forceinline__ void LoadKeys(const HopperArguments& arguments, Block& block) {
   constexpr int kKeys = Block::kKeys;
-  // Claiming and planning a tile take about as long as this many keys.
-  constexpr int kKeysAhead = 3 * kKeys;
-  arguments.k.PrefetchMaps(arguments.batch);
   uint32_t number = 0;
   for (uint32_t item = 0;; ++item) {
     block.work_ring.Await(item);
     const TileWork& work = block.Work(item);
     if (work.rows == kNoWork) return;
-    const bool staged = (work.step_flags & KeyStep::kStaged) != 0;
+    const bool staged = (work.step_flags & KeyStep::kStagedValues) != 0;
     bool asked = false;
     bool after_gap = false;
     // `work` may be gone once the last load has started.
-    for (int key = work.first_key, end_key = work.end_key; key < end_key; ++number) {
+    for (int key = work.first_key, end_key = work.end_key; key < end_key;
+         number += Block::RingStep(arguments)) {
       const int next = work.SkipHidden<kKeys>(key + kKeys);
-      if (!asked && (next >= end_key || end_key - key <= kKeysAhead)) {
+      if (!asked && (next >= end_key || end_key - key <= kStepsAhead * kKeys)) {
         block.next_wanted.Arrive();
         asked = true;
       }
       KeyStep step = work.StepAt<kKeys, true>(key);
-      if (after_gap && step.Is(KeyStep::kStaged)) step.flags |= KeyStep::kFetchesOwn;
+      if (after_gap && step.Is(KeyStep::kStagedValues)) step.flags |= KeyStep::kFetchesOwn;
       after_gap = next != key + kKeys;
       if (next >= end_key) {
         step.flags |= KeyStep::kLast;
@@ -142,7 +163,8 @@ __device__ __forceinline__ void LoadKeys(const HopperArguments& arguments, Block
       const TmaLoader::Source source = arguments.k.Find<kKeys>(work.sequence, work.kv_head, key);
       Barrier& arrival = block.k_ring.Reserve(number);
       block.steps[block.k_ring.Stage(number)] = step;
-      arguments.k.Load(block.k[block.k_ring.Stage(number)], source, arguments.paired, arrival);
+      arguments.k.Load(block.k[block.k_ring.Stage(number)], source, Block::Paired(arguments),
+                       Block::ReadsKeysOnce(arguments), arrival);
       key = next;
     }
   }
@@ -153,9 +175,7 @@ template <typename Block>
 __device__ __forceinline__ void LoadQueriesAndValues(const HopperArguments& arguments,
                                                      Block& block) {
   constexpr int kKeys = Block::kKeys;
-  PrefetchTensorMap(arguments.q);
-  arguments.v.PrefetchMaps(arguments.batch);
-  uint32_t number = 0;
+  uint32_t number = Block::RingStep(arguments) - 1;
   for (uint32_t item = 0;; ++item) {
     block.work_ring.Await(item);
     const TileWork& work = block.Work(item);
@@ -163,14 +183,17 @@ __device__ __forceinline__ void LoadQueriesAndValues(const HopperArguments& argu
     auto& q = block.q[block.q_ring.Stage(item)];
     const ClippedBox box = RowsBox(work);
     Barrier& q_arrival = block.q_ring.Reserve(item);
-    q_arrival.ArriveExpecting(arguments.block_queries * arguments.tile.heads * q.kPanels *
-                              kLineBytes);
+    q_arrival.ArriveExpecting(arguments.q_bytes);
     q.LoadRows(0, arguments.q, box, q_arrival);
-    for (int key = work.first_key, end_key = work.end_key; key < end_key; ++number) {
+    if (Block::KeysAreValues(arguments)) continue;
+    if constexpr (Block::kStagesBias) Block::Bias::Prefetch(work);
+    for (int key = work.first_key, end_key = work.end_key; key < end_key;
+         number += Block::RingStep(arguments)) {
       const TmaLoader::Source source = arguments.v.Find<kKeys>(work.sequence, work.kv_head, key);
       key = work.SkipHidden<kKeys>(key + kKeys);
-      arguments.v.Load(block.v[block.v_ring.Stage(number)], source, arguments.paired,
-                       block.v_ring.Reserve(number));
+      Barrier& arrival = block.ValueRing().Reserve(number);
+      arguments.v.Load(block.ValuesAt(number), source, Block::Paired(arguments),
+                       Block::ReadsKeysOnce(arguments), arrival);
     }
   }
 }
@@ -188,6 +211,8 @@ __device__ __forceinline__ void StoreTiles(const HopperArguments& arguments, Blo
     block.work_ring.Release(item);
     block.out_ring.Await(item);
     if (staged && ElectOne()) {
+      // Here, and not in the warps that wrote, as they would have to wait for it.
+      FenceSharedWrites();
       block.out.Store(arguments.out, box);
       AwaitStores();
     }

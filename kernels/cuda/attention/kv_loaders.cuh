@@ -41,15 +41,17 @@ class TmaLoader {
 
   // A tensor map cannot be empty. With no rows, `q` stands in, and all that is loaded is padding.
   cudaError_t Init(const KvView& view, const AttentionBatch& batch, const HeadTensor& q, int keys,
-                   bool paired) {
+                   int columns, bool paired) {
     const HeadTensor rows = {view.rows, batch.kv_rows, view.heads, view.size, view.head_bytes / 2};
     head_units_ = static_cast<int32_t>(view.head_bytes * int64_t{kPageTokens} / kPoolUnit);
+    line_bytes_ = 2 * columns;
     row_box_ = paired ? keys / 2 : keys;
     // No page boundary may cut a box.
     page_box_ = std::gcd(keys, kPageTokens);
-    const cudaError_t error = MakeClippedMap(batch.kv_rows == 0 ? q : rows, row_box_, 1, rows_);
+    const cudaError_t error =
+        MakeClippedMap(batch.kv_rows == 0 ? q : rows, {row_box_, 1, columns}, rows_);
     if (error != cudaSuccess || view.pages == nullptr) return error;
-    return MakePageMap(view, batch.pool_bytes, page_box_, pages_);
+    return MakePageMap(view, batch.pool_bytes, {page_box_, 1, columns}, pages_);
   }
 
   __device__ void PrefetchMaps(const AttentionBatch& batch) const {
@@ -78,8 +80,8 @@ class TmaLoader {
   // not.
   template <int kKeys, int kColumns>
   __device__ __forceinline__ void Load(SharedTile<kKeys, kColumns>& tile, const Source& source,
-                                       bool paired, Barrier& arrival) const {
-    arrival.ArriveExpecting(sizeof(tile));
+                                       bool paired, bool read_once, Barrier& arrival) const {
+    arrival.ArriveExpecting(kKeys * tile.kPanels * line_bytes_);
     const int box = source.paged ? page_box_ : row_box_;
 #pragma unroll 1
     for (int first = paired ? ClusterRank() * box : 0; first < kKeys;
@@ -89,7 +91,7 @@ class TmaLoader {
       tile.LoadRows(first, source.paged ? pages_ : rows_,
                     {next_page ? source.heads[1] : source.heads[0],
                      next_page ? row - kPageTokens : row, min(max(source.keys - first, 0), box)},
-                    arrival, paired);
+                    arrival, read_once, paired);
     }
   }
 
@@ -97,6 +99,7 @@ class TmaLoader {
   CUtensorMap rows_;
   CUtensorMap pages_;
   int32_t head_units_;
+  int32_t line_bytes_;
   int32_t row_box_;
   int32_t page_box_;
 };
@@ -104,16 +107,20 @@ class TmaLoader {
 // cp.async, by kThreads threads, into a WarpTile. Rows that are not `live(row)` become zeros.
 template <DType kDType, int kThreads>
 __device__ __forceinline__ void LoadAsync(auto& tile, unsigned thread, const KvView& view,
-                                          HeadRows rows, int first_column, auto live) {
+                                          HeadRows rows, int first_column, auto live,
+                                          auto... policy) {
   constexpr int kBytes = BitsPerElement(kDType) / 8;
   // A thread shares each of its rows with 7 neighbours.
   const auto stride = static_cast<uint32_t>(rows.stride);
   const std::byte* next = rows.first + kBytes * first_column + uint64_t{thread / 8} * stride;
-  tile.template Load<kThreads>(thread, kBytes * (view.size - first_column), live, [&](int /*row*/) {
-    const std::byte* row = next;
-    next += uint64_t{stride} * (kThreads / 8);
-    return row;
-  });
+  tile.template Load<kThreads>(
+      thread, kBytes * (view.size - first_column), live,
+      [&](int /*row*/) {
+        const std::byte* row = next;
+        next += uint64_t{stride} * (kThreads / 8);
+        return row;
+      },
+      policy...);
 }
 
 // Scalar loads, of any format: four elements of a head, or zeros past its end or if it is null.

@@ -59,7 +59,7 @@ inline TileShape DecodeTile(const AttentionShape& shape) {
   return {.queries = kDecodeTileRows / heads, .heads = heads};
 }
 
-cudaError_t LaunchDecodeAttention(const AttentionBatch& batch, cudaStream_t stream);
+cudaError_t LaunchDecodeAttention(const AttentionBatch& batch, bool dependent, cudaStream_t stream);
 
 // AttentionPhase::kMerge, for any of them.
 cudaError_t LaunchMergeSplits(const AttentionBatch& batch, bool dependent, cudaStream_t stream);

@@ -1,4 +1,4 @@
-// Merges the parts that a row's splits have left. A block takes one row. Its warps each merge a
+// Merges the parts that a row's splits have left. Each of a row's warps merges a
 // group of parts, in one round of reads, and the groups are then merged in order. So the order of
 // the sums depends on the number of splits alone, however many warps there are.
 #include <algorithm>
@@ -21,6 +21,8 @@ constexpr int kRoundParts = kRoundGroups * kGroupParts;
 constexpr int kColumns = 4 * kWarpSize;
 // Rows get fewer warps each when they would not all fit on an H100 at once.
 constexpr int kResidentWarps = 4096;
+// Blocks start at a limited rate, so rows with few warps share one.
+constexpr int kMinBlockWarps = 4;
 
 // A lane's columns of some parts' weighted values, the score that has weight 1, and the sum of the
 // weights.
@@ -46,28 +48,35 @@ struct Partial {
   }
 };
 
+struct Group {
+  float4 values[kWarpSize];
+  float2 totals;
+};
+
+// A block is [its rows, their warps, lanes].
 __global__ void __launch_bounds__(kRoundGroups* kWarpSize, 2)
-    MergeSplits(const __grid_constant__ AttentionBatch batch) {
-  __shared__ float4 group_values[kRoundGroups][kWarpSize];
-  __shared__ float2 group_totals[kRoundGroups];
+    MergeSplits(const __grid_constant__ AttentionBatch batch, int32_t row_groups, bool dry_run) {
+  extern __shared__ Group block_groups[];
+  Group* own_groups = block_groups + Uniform(static_cast<int>(threadIdx.z) * row_groups);
   constexpr float2 kNothing = {-INFINITY, 0};
+  const int index = Uniform(static_cast<int>(blockIdx.x * blockDim.z + threadIdx.z));
   // Of this row, the launch before this one touches nothing but the query and the parts.
-  const AttentionTile row = batch.tiles[blockIdx.x];
-  const AttentionSequence sequence = batch.sequences[row.sequence];
-  const int splits = sequence.splits();
+  const AttentionTile& row = batch.tiles[min(index, batch.tile_count - 1)];
+  const AttentionSequence& sequence = batch.sequences[row.sequence];
+  const int splits = index < batch.tile_count ? sequence.splits() : 0;
   const int pitch = batch.shape.value_pitch();
   const int part_size = batch.shape.part_size();
   const int column = static_cast<int>(blockIdx.y) * kColumns + 4 * Lane();
-  const int warp = FreshWarp();
-  const float* parts = sequence.PartOf(batch.shape, row);
+  const int warp = Uniform(static_cast<int>(threadIdx.y));
+  const float* parts = batch.PartOf(sequence, row);
 
   Partial all;
-  // The first round is a dry run, which warms the instruction cache while the parts are written.
+  // A dry run warms the instruction cache while the parts are written.
 #pragma unroll 1
-  for (int first = -kRoundParts; first < splits; first += kRoundParts) {
+  for (int first = dry_run ? -kRoundParts : 0; first < batch.max_splits; first += kRoundParts) {
     if (first == 0) AwaitPreviousKernel();
     const int groups = first < 0 ? 1 : min(CeilDiv(splits - first, kGroupParts), kRoundGroups);
-    for (int group = warp; group < groups; group += static_cast<int>(blockDim.x / kWarpSize)) {
+    for (int group = warp; group < groups; group += static_cast<int>(blockDim.y)) {
       const int split = first + group * kGroupParts;
       const float* part = parts + int64_t{split} * part_size;
       const int count = first < 0 ? 0 : splits - split;
@@ -84,16 +93,17 @@ __global__ void __launch_bounds__(kRoundGroups* kWarpSize, 2)
       }
       Partial merged;
       merged.Add<kGroupParts>(totals, [&](int i) { return values[i]; });
-      group_values[group][Lane()] = merged.values;
-      if (Lane() == 0) group_totals[group] = {merged.max, merged.sum};
+      own_groups[group].values[Lane()] = merged.values;
+      if (Lane() == 0) own_groups[group].totals = {merged.max, merged.sum};
     }
     __syncthreads();
-    if (warp == 0) {
+    if (warp == 0 && first < splits) {
       const int own = Lane() % kRoundGroups;
-      all.Add<kRoundGroups>(own < groups ? group_totals[own] : kNothing,
-                            [&](int i) { return i < groups ? group_values[i][Lane()] : float4{}; });
+      all.Add<kRoundGroups>(own < groups ? own_groups[own].totals : kNothing, [&](int i) {
+        return i < groups ? own_groups[i].values[Lane()] : float4{};
+      });
       // In every round, so that the dry run covers this code too.
-      if (column < pitch) {
+      if (splits > 0 && column < pitch) {
         RowWriter(batch, sequence, row, all.max, all.sum, column == 0).Write(column, all.values);
       }
     }
@@ -104,11 +114,15 @@ __global__ void __launch_bounds__(kRoundGroups* kWarpSize, 2)
 }  // namespace
 
 cudaError_t LaunchMergeSplits(const AttentionBatch& batch, bool dependent, cudaStream_t stream) {
-  const dim3 blocks(batch.tile_count, CeilDiv(batch.shape.value_pitch(), kColumns));
-  const int threads = kWarpSize * std::clamp(kResidentWarps / batch.tile_count, 1, kRoundGroups);
-  if (dependent) return LaunchDependent(MergeSplits, blocks, threads, 0, stream, batch);
-  MergeSplits<<<blocks, threads, 0, stream>>>(batch);
-  return cudaGetLastError();
+  const int column_blocks = CeilDiv(batch.shape.value_pitch(), kColumns);
+  const int groups = std::min(CeilDiv(batch.max_splits, kGroupParts), kRoundGroups);
+  const int room = kResidentWarps / column_blocks / batch.tile_count;
+  const int warps = std::clamp(room, 1, groups);
+  const int rows = std::max(kMinBlockWarps / warps, 1);
+  return LaunchKernel(MergeSplits,
+                      {dim3(CeilDiv(batch.tile_count, rows), column_blocks),
+                       dim3(kWarpSize, warps, rows), sizeof(Group) * rows * groups, dependent},
+                      stream, batch, groups, dependent && room > 0);
 }
 
 }  // namespace attnd::cuda

@@ -1,6 +1,7 @@
 #ifndef ATTND_KERNELS_CUDA_ATTENTION_ONLINE_SOFTMAX_CUH_
 #define ATTND_KERNELS_CUDA_ATTENTION_ONLINE_SOFTMAX_CUH_
 
+#include <cfloat>
 #include <cmath>
 
 #include "kernels/cuda/fragment.cuh"
@@ -30,7 +31,7 @@ class OnlineSoftmax {
       if (sure) {
         FindMax(scores);
         Rescale(out);
-        settled_ = !__any_sync(kAllLanes, IsHuge(fmaxf(fabsf(max_[0]), fabsf(max_[1]))));
+        settled_ = __all_sync(kAllLanes, CanGuess(0) && CanGuess(1));
         if (!settled_) SubtractHugeMax(scores);
         SetExponents();
       }
@@ -149,8 +150,15 @@ class OnlineSoftmax {
   __device__ float Scaled(float max) const { return __fmul_rn(max, log2_unit_); }
   __device__ __forceinline__ void SetExponents() {
 #pragma unroll
-    for (int half = 0; half < 2; ++half)
+    for (int half = 0; half < 2; ++half) {
       exponent_[half] = IsHuge(max_[half]) ? 0 : -Scaled(max_[half]);
+      if (max_[half] == -INFINITY) exponent_[half] = FLT_MAX;
+    }
+  }
+
+  // In a row that has seen no key, any score that is not hidden then weighs infinitely much.
+  __device__ bool CanGuess(int half) const {
+    return !IsHuge(max_[half]) || (max_[half] == -INFINITY && log2_unit_ < 1);
   }
 
   __device__ float Weight(float score, int half) const {
@@ -167,11 +175,11 @@ class OnlineSoftmax {
 
   float log2_unit_;
   float max_[2] = {-INFINITY, -INFINITY};
-  // Minus the scaled maximum, or 0 if that is huge.
+  // Minus the scaled maximum, or 0 if that is huge, or FLT_MAX if there is none.
   float exponent_[2] = {0, 0};
   float sum_[2] = {0, 0};
   float shrink_[2] = {1, 1};
-  // Whether every row of the warp has a maximum, and none is huge.
+  // Whether every row of the warp CanGuess.
   bool settled_ = false;
 };
 

@@ -7,12 +7,13 @@
 #include "kernels/attention.h"
 #include "kernels/attention_row.h"
 #include "kernels/cuda/elements.cuh"
+#include "kernels/cuda/warp.cuh"
 
 namespace attnd::cuda {
 
 // The weight, in a row whose largest score is `max`, of a part whose own is `part_max`.
 __device__ __forceinline__ float PartWeight(float part_max, float max) {
-  return part_max == -INFINITY ? 0 : expf(part_max - max);
+  return part_max == -INFINITY ? 0 : FastExp2((part_max - max) * kLog2E);
 }
 
 // Asks L2 to keep it for the merge, or the keys that stream through would push it out to memory.
@@ -34,7 +35,7 @@ class RowWriter {
       : batch_(batch), scale_(sum == 0 ? 0 : 1) {
     const AttentionShape& shape = batch.shape;
     if (sequence.split_keys != 0 && batch.phase == AttentionPhase::kAttend) {
-      part_ = sequence.PartOf(shape, row);
+      part_ = batch.PartOf(sequence, row);
       // With its padding, since L2 must fetch a sector that was only partly written.
       if (leads) StorePart(part_ + shape.value_pitch(), {max, sum, 0, 0});
       return;

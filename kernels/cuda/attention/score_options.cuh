@@ -11,8 +11,38 @@
 
 namespace attnd::cuda {
 
+// Which of a thread's scores in its two rows are visible, a bit for each.
+struct Visible {
+  uint32_t rows[2];
+
+  // Hides those that are 0 in the two rows of a bool mask, for up to 128 keys.
+  __device__ __forceinline__ void AddMaskBits(const uint4 (&words)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint4 row = words[half];
+      rows[half] &=
+          OwnBits(row.x) | OwnBits(row.y) << 8 | OwnBits(row.z) << 16 | OwnBits(row.w) << 24;
+    }
+  }
+
+  // A hidden score is replaced, never added to, so a NaN in its key goes no further.
+  template <int kKeys>
+  __device__ __forceinline__ void Hide(Fragment<kKeys>& scores) const {
+    static_assert(Fragment<kKeys>::kPerRow <= 32);
+    scores.ForEach([&](float& score, int half, int i) {
+      if ((rows[half] & 1U << i) == 0) score = -INFINITY;
+    });
+  }
+
+ private:
+  // The thread's 8 elements among 32 keys. The product moves each byte's pair into the top byte.
+  __device__ __forceinline__ static uint32_t OwnBits(uint32_t keys) {
+    return (keys >> Fragment<8>::Column(0) & 0x03030303U) * 0x01041040U >> 24;
+  }
+};
+
 // Applies a sequence's options to a warp's scores for one tile of keys. Each option is tested once
-// for the tile. A hidden score is replaced, never added to, so a NaN in its key goes no further.
+// for the tile.
 template <int kKeys>
 class ScoreOptions {
  public:
@@ -23,28 +53,54 @@ class ScoreOptions {
                                           int first_row, KeyStep step)
       : work_(work), rows_(rows), first_row_(first_row), step_(step) {}
 
-  // Comes before Hide. It needs no scores yet, so its loads can overlap their product.
-  __device__ __forceinline__ void FindVisible() {
+  // It needs no scores yet, so it can overlap their product.
+  __device__ __forceinline__ Visible FindVisible() const {
+    Visible visible = {kAllElements, kAllElements};
     if (step_.Is(KeyStep::kEdge)) {
+      const int row = first_row_ + FreshLane() / 4;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const KeyRange window = work_.Window(first_row_ + Scores::Row(half));
-        visible_[half] = ElementsBefore(window.end) & ~ElementsBefore(window.begin);
+        const KeyRange window = work_.Window(row + 8 * half);
+        visible.rows[half] = ElementsBefore(window.end) & ~ElementsBefore(window.begin);
       }
     }
     if (step_.Is(KeyStep::kMaskBits)) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) visible_[half] &= MaskBits(Options(half).mask_row);
+      uint4 words[2];
+      LoadMaskBits(words);
+      visible.AddMaskBits(words);
     }
+    return visible;
   }
 
-  // After FindVisible, for a row of a bool mask that the caller has read.
-  template <int kWords>
-  __device__ __forceinline__ void AddMaskBits(int half, const uint32_t (&words)[kWords]) {
-    uint32_t bits = 0;
+  // Of the thread's two rows. Past the tile's keys, they may be anything.
+  __device__ __forceinline__ void LoadMaskBits(uint4 (&words)[2]) const {
+    const std::byte* rows[2] = {Options(0).mask_row, Options(1).mask_row};
+    const int keys = sequence().kv_len - step_.key;
+    if (keys <= 0 || sequence().mask.column_stride == 0) [[unlikely]] {
 #pragma unroll
-    for (int word = 0; word < kWords; ++word) bits |= OwnBits(words[word]) << 8 * word;
-    visible_[half] &= bits;
+      for (int half = 0; half < 2; ++half) {
+        const uint32_t all = (LoadIf<uint8_t>(keys > 0, rows[half]) & 1) != 0 ? UINT32_MAX : 0;
+        words[half] = {all, all, all, all};
+      }
+      return;
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const std::byte* row = rows[half] + step_.key / 8;
+      if constexpr (kKeys == 128) {
+        words[half] = __ldg(reinterpret_cast<const uint4*>(row));
+      } else if constexpr (kKeys == 64) {
+        const uint2 both = __ldg(reinterpret_cast<const uint2*>(row));
+        words[half] = {both.x, both.y, 0, 0};
+      } else {
+        uint32_t own[4] = {};
+#pragma unroll
+        for (int key = 0; key < kKeys; key += 16) {
+          own[key / 32] |= uint32_t{LoadIf<uint16_t>(key < keys, row + key / 8)} << key % 32;
+        }
+        words[half] = {own[0], own[1], own[2], own[3]};
+      }
+    }
   }
 
   // Leaves the scores in multiples of work.unit, and accurate enough for a result in kDType.
@@ -64,16 +120,7 @@ class ScoreOptions {
     }
   }
 
-  __device__ __forceinline__ void Hide(Scores& scores) const {
-    if (!step_.Is(KeyStep::kEdge | KeyStep::kMaskBits | KeyStep::kStagedBits)) return;
-    scores.ForEach([&](float& score, int half, int i) {
-      if ((visible_[half] & 1U << i) == 0) score = -INFINITY;
-    });
-  }
-
  private:
-  // Sets of a thread's elements in one row are bits of a word.
-  static_assert(Scores::kPerRow <= 32);
   static constexpr uint32_t kAllElements = 0xffffffffU >> (32 - Scores::kPerRow);
 
   __device__ const AttentionSequence& sequence() const { return work_.sequence; }
@@ -84,35 +131,6 @@ class ScoreOptions {
     const int column = min(max(key - step_.key, 0), kKeys);
     const int count = column / 8 * 2 + min(max(column % 8 - Scores::Column(0), 0), 2);
     return __funnelshift_lc(0xffffffffU, 0, count);
-  }
-
-  // The thread's 8 elements among 32 keys. The product moves each byte's pair into the top byte.
-  __device__ __forceinline__ static uint32_t OwnBits(uint32_t keys) {
-    return (keys >> Scores::Column(0) & 0x03030303U) * 0x01041040U >> 24;
-  }
-
-  __device__ __forceinline__ uint32_t MaskBits(const std::byte* row) const {
-    const int keys = sequence().kv_len - step_.key;
-    if (keys <= 0) return 0;
-    if (sequence().mask.column_stride == 0) {
-      return (static_cast<uint32_t>(*row) & 1) != 0 ? kAllElements : 0;
-    }
-    row += step_.key / 8;
-    if constexpr (kKeys == 128) {
-      const uint4 words = __ldg(reinterpret_cast<const uint4*>(row));
-      return OwnBits(words.x) | OwnBits(words.y) << 8 | OwnBits(words.z) << 16 |
-             OwnBits(words.w) << 24;
-    } else if constexpr (kKeys == 64) {
-      const uint2 words = __ldg(reinterpret_cast<const uint2*>(row));
-      return OwnBits(words.x) | OwnBits(words.y) << 8;
-    } else {
-      uint32_t bits = 0;
-#pragma unroll
-      for (int key = 0; key < kKeys; key += 16) {
-        bits |= OwnBits(LoadIf<uint16_t>(key < keys, row + key / 8)) << key / 4;
-      }
-      return bits;
-    }
   }
 
   __device__ __forceinline__ void SubtractAlibi(Scores& scores) const {
@@ -147,22 +165,25 @@ class ScoreOptions {
 #pragma unroll
         for (int i = 0; i < Scores::kPerRow; i += 2) add(i, {value, value});
       } else if (mask.dtype == DType::kFloat32) {
-        ReadFloats(row.mask_row, add);
-      } else {
+        ReadPairs<float2>(row.mask_row, add);
+      } else if constexpr (kKeys % 32 == 0) {
         ReadHalves(row.mask_row, mask.dtype, add);
+      } else {
+        ReadPairs<uint32_t>(row.mask_row,
+                            [&](int i, uint32_t pair) { add(i, UnpackPair(mask.dtype, pair)); });
       }
     }
   }
 
   // These call `use(i, values)` with the mask's values at the thread's elements i and i + 1.
-  template <typename Use>
-  __device__ __forceinline__ void ReadFloats(const std::byte* row, Use use) const {
+  template <typename Pair, typename Use>
+  __device__ __forceinline__ void ReadPairs(const std::byte* row, Use use) const {
     const int first = step_.key + Scores::Column(0);
-    const auto* values = reinterpret_cast<const float*>(row) + first;
+    const auto* values = reinterpret_cast<const Pair*>(row) + (first >> 1);
     const int keys = sequence().kv_len - first;
 #pragma unroll
     for (int key = 0; key < kKeys; key += 8) {
-      use(key / 4, LoadIf<float2>(key < keys, values + key));
+      use(key / 4, LoadIf<Pair>(key < keys, values + key / 2));
     }
   }
 
@@ -178,9 +199,7 @@ class ScoreOptions {
       uint32_t pairs[4] = {piece.x, piece.y, piece.z, piece.w};
       TransposeInQuads(pairs);
 #pragma unroll
-      for (int pair = 0; pair < 4; ++pair) {
-        if (key + 8 * pair < kKeys) use(key / 4 + 2 * pair, UnpackPair(dtype, pairs[pair]));
-      }
+      for (int pair = 0; pair < 4; ++pair) use(key / 4 + 2 * pair, UnpackPair(dtype, pairs[pair]));
     }
   }
 
@@ -193,7 +212,6 @@ class ScoreOptions {
   const RowOptions* rows_;
   int first_row_;
   KeyStep step_;
-  uint32_t visible_[2] = {kAllElements, kAllElements};
 };
 
 }  // namespace attnd::cuda

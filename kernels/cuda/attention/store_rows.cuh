@@ -17,16 +17,16 @@ namespace attnd::cuda {
 
 // As one split's part of a sequence that is split.
 template <DType kDType, int kColumns>
-__device__ __forceinline__ void StoreParts(const AttentionShape& shape, const TileWork& work,
+__device__ __forceinline__ void StoreParts(const AttentionBatch& batch, const TileWork& work,
                                            int first_row, int first_column,
                                            const OnlineSoftmax& softmax, Fragment<kColumns>& sums) {
-  const int pitch = HeadPitch(kDType, shape.value_size);
+  const int pitch = HeadPitch(kDType, batch.shape.value_size);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + sums.Row(half);
     const float sum = softmax.Sum(half);
     if (row >= work.rows) continue;
-    float* part = work.sequence.PartOf(shape, work.RowAsTile(row));
+    float* part = batch.PartOf(work.sequence, work.RowAsTile(row));
     const int column = first_column + sums.Column(0);
     if (column == 0) {
       *reinterpret_cast<float4*>(part + pitch) = {softmax.max(half) * work.unit, sum, 0, 0};
@@ -97,7 +97,7 @@ __device__ __forceinline__ void StoreRows(const AttentionBatch& batch, const Til
                                           int first_row, int first_column,
                                           const OnlineSoftmax& softmax, Fragment<kColumns>& sums) {
   if (work.sequence.split_keys != 0) {
-    return StoreParts<kDType>(batch.shape, work, first_row, first_column, softmax, sums);
+    return StoreParts<kDType>(batch, work, first_row, first_column, softmax, sums);
   }
   const int pitch = HeadPitch(kDType, batch.shape.value_size);
   float scales[2];

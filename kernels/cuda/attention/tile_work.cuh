@@ -16,13 +16,11 @@ namespace attnd::cuda {
 struct alignas(8) KeyStep {
   // A window or an end of the sequence hides some of its scores.
   static constexpr uint32_t kEdge = 1;
-  // A bool mask must be read, or an additive one: by ScoreOptions, or else by StagedMask.
+  // A bool mask must be read, or an additive one: by ScoreOptions, or else by StagedBias.
   static constexpr uint32_t kMaskBits = 2;
   static constexpr uint32_t kMaskValues = 4;
-  static constexpr uint32_t kStagedBits = 8;
   static constexpr uint32_t kStagedValues = 16;
-  static constexpr uint32_t kStaged = kStagedBits | kStagedValues;
-  // StagedMask must fetch the keys that follow these; or these, which follow hidden ones.
+  // StagedBias must fetch the keys that follow these; or these, which follow hidden ones.
   static constexpr uint32_t kFetchesNext = 32;
   static constexpr uint32_t kFetchesOwn = 64;
   static constexpr uint32_t kCapped = 128;
@@ -40,6 +38,24 @@ struct alignas(8) KeyStep {
 
   __device__ bool Is(uint32_t flag) const { return (flags & flag) != 0; }
   __device__ bool plain() const { return !Is(~kLast); }
+  __device__ bool hides() const { return Is(kEdge | kMaskBits); }
+};
+
+// A TileShape, with what saves a block two divisions before it can start.
+struct TilePacking : TileShape {
+  TilePacking() = default;
+  TilePacking(TileShape tile, const AttentionShape& shape)
+      : TileShape(tile),
+        inverse_heads(CeilDiv(1 << 20, tile.heads)),
+        inverse_group(CeilDiv<uint64_t>(uint64_t{1} << 63, shape.group_size())) {}
+
+  __device__ int32_t KvHead(uint32_t head) const {
+    return static_cast<int32_t>(__umul64hi(uint64_t{2} * head, inverse_group));
+  }
+
+  // 2^20 over the heads, and 2^63 over the size of a group, each rounded up.
+  int32_t inverse_heads = 0;
+  uint64_t inverse_group = 0;
 };
 
 struct TileWork {
@@ -52,7 +68,7 @@ struct TileWork {
   int32_t first_head;
   int32_t kv_head;
   int32_t split;
-  // The heads in a tile, and 2^20 over that, rounded up.
+  // As in TilePacking.
   int32_t heads;
   int32_t inverse_heads;
   // The rows that lie within the sequence.
@@ -75,15 +91,14 @@ struct TileWork {
 
   // Fills in the rest once `sequence` is set.
   template <int kKeys>
-  __device__ void Plan(const AttentionTile& tile, const TileShape& tile_shape,
+  __device__ void Plan(const AttentionTile& tile, const TilePacking& tile_shape,
                        const AttentionShape& shape) {
     const int32_t queries = min(tile_shape.queries, sequence.q_len - tile.first_query);
-    const int32_t last_query = tile.first_query + queries - 1;
     first_query = tile.first_query;
     first_head = tile.first_head;
-    kv_head = tile.first_head / shape.group_size();
+    kv_head = tile_shape.KvHead(tile.first_head);
     heads = tile_shape.heads;
-    inverse_heads = CeilDiv(1 << 20, tile_shape.heads);
+    inverse_heads = tile_shape.inverse_heads;
     rows = queries * tile_shape.heads;
 
     // A scale that is not positive would upset the maximum, so it is applied like a bias.
@@ -91,11 +106,6 @@ struct TileWork {
         sequence.mask.IsAdditive() || sequence.alibi_slopes != nullptr || sequence.scale <= 0;
     unit = biased ? 1 : UnbiasedUnit();
 
-    const KeyRange top = sequence.Window(first_query);
-    const KeyRange bottom = sequence.Window(last_query);
-    first_key = top.begin / kKeys * kKeys;
-    end_key = max(bottom.end, first_key + 1);
-    first_inner_key = bottom.begin;
     const auto bound = [&](int64_t distance) {
       const int64_t key = sequence.Position(first_query) + distance;
       return static_cast<int32_t>(min(max(key, int64_t{-kMaxRows}), int64_t{sequence.kv_len}));
@@ -103,7 +113,14 @@ struct TileWork {
     first_window = {
         sequence.window_left == kUnbounded ? -kMaxRows : bound(-sequence.window_left),
         sequence.window_right == kUnbounded ? sequence.kv_len : bound(sequence.window_right + 1LL)};
-    end_inner_key = top.end - kKeys + 1;
+    const auto kept = [&](int32_t key) {
+      return min(max(key, sequence.first_kept), sequence.kv_len);
+    };
+    first_key =
+        static_cast<int32_t>(static_cast<uint32_t>(kept(first_window.begin)) / kKeys * kKeys);
+    end_key = max(kept(first_window.end + queries - 1), first_key + 1);
+    first_inner_key = kept(first_window.begin + queries - 1);
+    end_inner_key = kept(first_window.end) - kKeys + 1;
 
     const auto flag_if = [](bool holds, uint32_t flag) { return holds ? flag : 0; };
     step_flags = flag_if(biased, KeyStep::kBiased) |
@@ -112,7 +129,7 @@ struct TileWork {
                  flag_if(sequence.mask.IsAdditive(), KeyStep::kMaskValues) |
                  flag_if(sequence.mask.DependsOnColumnOnly(), KeyStep::kPadded);
     classes = sequence.mask_classes;
-    if (classes != nullptr) {
+    if (classes != nullptr) [[unlikely]] {
       classes +=
           MaskGrid::Of(sequence, tile_shape, kKeys).Start(tile_shape, first_query, first_head);
       skips_faint = FaintTilesWeighNothing(shape.key_size) ? ~0U : 0;

@@ -26,11 +26,11 @@ __device__ __forceinline__ void StoreFragment(const PackedFragment<kDType, kColu
 
 template <DType kDType, int kColumns, typename Tile>
 __device__ __forceinline__ void LoadFragment(PackedFragment<kDType, kColumns>& fragment, Tile& tile,
-                                             int first_row, unsigned lane) {
+                                             int first_row, unsigned lane, int first_column = 0) {
 #pragma unroll
   for (int column = 0; column < kColumns; column += 16) {
     uint32_t* pairs = &fragment.pairs[column / 4];
-    const uint4& piece = tile.Piece(first_row + lane % 16, column + lane / 16 * 8);
+    const uint4& piece = tile.Piece(first_row + lane % 16, first_column + column + lane / 16 * 8);
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
                  : "r"(SharedAddress(&piece))

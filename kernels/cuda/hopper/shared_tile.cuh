@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/ampere/async_copy.cuh"
 #include "kernels/cuda/hopper/sync.cuh"
 #include "kernels/cuda/hopper/tensor_map.h"
 #include "kernels/integer_math.h"
@@ -59,17 +60,21 @@ struct alignas(kSwizzleBytes) SharedTile {
   // The same for a box that has some of the rows, from `first_row`, a multiple of 8. `arrival` must
   // already expect its bytes. A `multicast` goes to both blocks of a pair, and both their barriers.
   __device__ void LoadRows(int first_row, const CUtensorMap& map, ClippedBox box, Barrier& arrival,
-                           bool multicast = false) {
-#define ATTND_LOAD(form, blocks)                                                                   \
+                           bool read_once = false, bool multicast = false) {
+#define ATTND_LOAD(form, more, ...)                                                                \
   asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" form  \
-               " [%0], [%1, {%2, %3, %4, %5, %6}], [%7]" blocks                                    \
+               " [%0], [%1, {%2, %3, %4, %5, %6}], [%7]" more                                      \
                ";" ::"r"(SharedAddress(pieces[panel][first_row])),                                 \
                "l"(&map), "r"(panel * kPanelColumns), "r"(box.head), "r"(box.start), "r"(box.end), \
-               "n"(kClipRows), "r"(arrival.address())                                              \
+               "n"(kClipRows), "r"(arrival.address())__VA_OPT__(, ) __VA_ARGS__                    \
                : "memory")
     if (multicast) {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) ATTND_LOAD(".multicast::cluster", ", 3");
+    } else if (read_once) {
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel)
+        ATTND_LOAD(".L2::cache_hint", ", %8", "l"(EvictFirst()));
     } else {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) ATTND_LOAD("", "");
@@ -120,6 +125,18 @@ struct alignas(kSwizzleBytes) SharedTile {
   // The 8 elements from `column`, which is a multiple of 8.
   __device__ uint4& Piece(unsigned row, unsigned column) {
     return pieces[column / kPanelColumns][row][(column / 8 ^ row) % kPiecesPerLine];
+  }
+
+  // By kThreads threads, from a multiple of 8 columns.
+  template <int kThreads>
+  __device__ void ZeroLinesFrom(int column, int thread) {
+    const int piece = thread % kPiecesPerLine;
+    if (8 * piece < column) return;
+#pragma unroll 1
+    for (int line = thread / kPiecesPerLine; line < kPanels * kRows;
+         line += kThreads / kPiecesPerLine) {
+      pieces[line / kRows][line % kRows][piece ^ line % kPiecesPerLine] = uint4{};
+    }
   }
 
   __device__ void ZeroRow(int row) {

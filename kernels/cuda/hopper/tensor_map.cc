@@ -17,7 +17,7 @@ Encode FindEncode() {
 }
 
 cudaError_t MakeMap(const HeadTensor& tensor, cuuint64_t head_bytes, cuuint64_t row_bytes,
-                    cuuint32_t box_rows, cuuint32_t box_heads, bool clipped, CUtensorMap& map) {
+                    Box extent, bool clipped, CUtensorMap& map) {
   static const Encode encode = FindEncode();
   if (encode == nullptr) return cudaErrorSymbolNotFound;
 
@@ -27,7 +27,9 @@ cudaError_t MakeMap(const HeadTensor& tensor, cuuint64_t head_bytes, cuuint64_t 
                                            clipped ? kClipRows : rows, rows + 1, kClipRows + 1};
   constexpr cuuint64_t kWrap = UINT64_MAX / kClipRows + 1;
   const std::array strides = {head_bytes, row_bytes, row_bytes, kWrap - row_bytes};
-  const std::array<cuuint32_t, 5> box = {kPanelColumns, box_heads, box_rows, 1, 1};
+  const std::array<cuuint32_t, 5> box = {static_cast<cuuint32_t>(extent.columns),
+                                         static_cast<cuuint32_t>(extent.heads),
+                                         static_cast<cuuint32_t>(extent.rows), 1, 1};
   const std::array<cuuint32_t, 5> steps = {1, 1, 1, 1, 1};
   const CUresult result =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, clipped ? 5 : 3, const_cast<void*>(tensor.data),
@@ -41,19 +43,18 @@ cudaError_t MakeMap(const HeadTensor& tensor, cuuint64_t head_bytes, cuuint64_t 
 
 cudaError_t MakeTensorMap(const HeadTensor& tensor, int box_rows, int box_heads, CUtensorMap& map) {
   const cuuint64_t head_bytes = tensor.pitch * sizeof(uint16_t);
-  return MakeMap(tensor, head_bytes, head_bytes * tensor.heads, box_rows, box_heads, false, map);
+  return MakeMap(tensor, head_bytes, head_bytes * tensor.heads, {box_rows, box_heads}, false, map);
 }
 
-cudaError_t MakeClippedMap(const HeadTensor& tensor, int box_rows, int box_heads,
-                           CUtensorMap& map) {
+cudaError_t MakeClippedMap(const HeadTensor& tensor, Box box, CUtensorMap& map) {
   const cuuint64_t head_bytes = tensor.pitch * sizeof(uint16_t);
-  return MakeMap(tensor, head_bytes, head_bytes * tensor.heads, box_rows, box_heads, true, map);
+  return MakeMap(tensor, head_bytes, head_bytes * tensor.heads, box, true, map);
 }
 
-cudaError_t MakePageMap(const KvView& view, int64_t pool_bytes, int box_rows, CUtensorMap& map) {
+cudaError_t MakePageMap(const KvView& view, int64_t pool_bytes, Box box, CUtensorMap& map) {
   const auto units = static_cast<int32_t>(pool_bytes / kPoolUnit);
   return MakeMap({view.pages, kPageTokens, units, view.size, view.head_bytes / 2}, kPoolUnit,
-                 view.head_bytes, box_rows, 1, true, map);
+                 view.head_bytes, box, true, map);
 }
 
 }  // namespace attnd::cuda

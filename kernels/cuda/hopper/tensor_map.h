@@ -26,6 +26,14 @@ struct HeadTensor {
 // as zero, which pads a head up to a kernel's size at no cost.
 cudaError_t MakeTensorMap(const HeadTensor& tensor, int box_rows, int box_heads, CUtensorMap& map);
 
+struct Box {
+  int32_t rows = 1;
+  int32_t heads = 1;
+  // A multiple of 8. With fewer, a copy leaves the rest of each line as it is, which takes half the
+  // time that filling it with zeros does.
+  int32_t columns = kPanelColumns;
+};
+
 // The same, but each copy says how many of its rows exist. The others read as zero and are not
 // written, so a sequence can end anywhere.
 //
@@ -34,11 +42,11 @@ cudaError_t MakeTensorMap(const HeadTensor& tensor, int box_rows, int box_heads,
 // The third takes kClipRows off again, with a stride that wraps around 2^64. Moving the tensor's
 // start back instead would fault: TMA touches the start for a box that is wholly clipped.
 inline constexpr int32_t kClipRows = 1 << 30;
-cudaError_t MakeClippedMap(const HeadTensor& tensor, int box_rows, int box_heads, CUtensorMap& map);
+cudaError_t MakeClippedMap(const HeadTensor& tensor, Box box, CUtensorMap& map);
 
 // A clipped map of every page that `view` could have. A "head" is then the unit of the pool at
 // which one starts, and a row is a token of its page.
-cudaError_t MakePageMap(const KvView& view, int64_t pool_bytes, int box_rows, CUtensorMap& map);
+cudaError_t MakePageMap(const KvView& view, int64_t pool_bytes, Box box, CUtensorMap& map);
 
 }  // namespace attnd::cuda
 

@@ -82,7 +82,9 @@ __device__ __forceinline__ void WgmmaTransposed(float (&d)[kCount], uint64_t a, 
 template <DType kDType, int kCount>
 __device__ __forceinline__ void WgmmaTransposed(float (&d)[kCount], const uint32_t* a, uint64_t b,
                                                 bool add) {
-  if constexpr (kCount == 32) {
+  if constexpr (kCount == 16) {
+    ATTND_WGMMA(32, 16, "{%16, %17, %18, %19}, %20, add, 1, 1, 0", ATTND_REGISTERS_OF_A, "l"(b))
+  } else if constexpr (kCount == 32) {
     ATTND_WGMMA(64, 32, "{%32, %33, %34, %35}, %36, add, 1, 1, 0", ATTND_REGISTERS_OF_A, "l"(b))
   } else if constexpr (kCount == 40) {
     ATTND_WGMMA(80, 40, "{%40, %41, %42, %43}, %44, add, 1, 1, 0", ATTND_REGISTERS_OF_A, "l"(b))

@@ -1,0 +1,100 @@
+#ifndef ATTND_KERNELS_CUDA_ATTENTION_STAGED_BIAS_CUH_
+#define ATTND_KERNELS_CUDA_ATTENTION_STAGED_BIAS_CUH_
+
+#include <cmath>
+#include <cstdint>
+
+#include "kernels/cuda/ampere/warp_tile.cuh"
+#include "kernels/cuda/attention/tile_work.cuh"
+#include "kernels/cuda/elements.cuh"
+#include "kernels/cuda/fragment.cuh"
+#include "kernels/cuda/hopper/shared_tile.cuh"
+
+namespace attnd::cuda {
+
+// A warp's rows of an additive mask for one tile of keys, fetched into shared memory a step before
+// they are needed. In the commonest cases, it reads the mask in place of ScoreOptions.
+template <DType kDType, int kKeys>
+class StagedBias {
+ public:
+  // Changes a tile's step flags to say so.
+  __device__ static void Claim(TileWork& work) {
+    const AttentionSequence& sequence = work.sequence;
+    if (sequence.mask.column_stride != 0 && sequence.mask.dtype == kDType &&
+        sequence.max_bias == 0 && sequence.softcap == 0 && sequence.alibi_slopes == nullptr) {
+      work.step_flags ^= KeyStep::kMaskValues | KeyStep::kStagedValues;
+    }
+  }
+
+  // By one thread, before a tile starts: its first steps, which Fetch cannot look ahead to.
+  __device__ static void Prefetch(const TileWork& work) {
+    const AttentionSequence& sequence = work.sequence;
+    const Mask& mask = sequence.mask;
+    const int keys = min(sequence.kv_len - work.first_key, kPrefetchedKeys);
+    const bool row_for_each_query = (work.heads == 1 || mask.heads == 1) && mask.row_stride != 0;
+    if ((work.step_flags & KeyStep::kStagedValues) == 0 || !row_for_each_query || keys <= 0) return;
+    const uint16_t* row = static_cast<const uint16_t*>(mask.data) + work.first_key +
+                          mask.RowStart(sequence.mask_batch, work.first_head, work.first_query);
+    const int64_t stride = mask.row_stride;
+#pragma unroll 1
+    for (int left = work.queries(); left > 0; --left, row += stride) {
+      PrefetchBulk(row, RoundUp(2 * keys, 16));
+    }
+  }
+
+  __device__ __forceinline__ void Fetch(const AttentionSequence& sequence, const RowOptions* rows,
+                                        int first_key) {
+    const int lane = FreshLane();
+    // All at once, as no read of shared memory moves ahead of a copy.
+    const std::byte* own[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) own[i] = rows[4 * i + (lane >> 3)].mask_row;
+    const std::byte* further = rows[lane >> 1].mask_row;
+    const int length = sequence.kv_len;
+    int next = 0;
+    values_.template Load<kWarpSize>(
+        lane, 2 * min(length - first_key, kKeys), [](int /*row*/) { return true; },
+        [&](int /*row*/) { return own[next++] + 2 * int64_t{first_key}; });
+    EndCopyGroup();
+    // A step is too short for a read from device memory.
+    const int ahead = first_key + kPrefetchedKeys + (lane & 1) * 64;
+    if ((lane & 1) * 64 < kKeys && ahead < length) PrefetchToL2(further + 2 * int64_t{ahead});
+  }
+
+  __device__ __forceinline__ void ScaleAndAdd(Fragment<kKeys>& scores, float scale) const {
+    AwaitCopies<0>();
+    const int lane = FreshLane();
+    uint32_t largest = 0;
+    const auto for_each = [&](auto function) {
+#pragma unroll
+      for (int square = 0; square < kKeys / 16; ++square) {
+        uint32_t pairs[4];
+        LoadMatrices<false>(pairs, values_.Address(0, 16 * square, lane & 15, lane >> 4));
+        largest = __vimax3_u16x2(__vimax3_u16x2(largest, pairs[0], pairs[1]), pairs[2], pairs[3]);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          const float2 pair = UnpackPair(kDType, pairs[i / 2]);
+          function(scores.values[8 * square + i], i % 2 == 0 ? pair.x : pair.y);
+        }
+      }
+    };
+    for_each([&](float& score, float bias) { score = fmaf(score, scale, bias); });
+    // A score that -inf hides may have been NaN. As an integer, no finite value is as large as
+    // that.
+    constexpr uint32_t kHidden = kDType == DType::kFloat16 ? 0xfc00 : 0xff80;
+    if (__any_sync(kAllLanes, max(largest >> 16, largest & 0xffffU) >= kHidden)) {
+      for_each([&](float& score, float bias) { score = bias == -INFINITY ? bias : score; });
+    }
+  }
+
+ private:
+  static constexpr int kPrefetchedKeys = 256;
+
+  static_assert(kKeys % 64 == 0);
+
+  WarpTile<16, kKeys> values_;
+};
+
+}  // namespace attnd::cuda
+
+#endif  // ATTND_KERNELS_CUDA_ATTENTION_STAGED_BIAS_CUH_

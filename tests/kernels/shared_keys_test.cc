@@ -1,0 +1,103 @@
+#include "kernels/shared_keys.h"
+
+#include <array>
+#include <deque>
+#include <utility>
+#include <vector>
+
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+#include "kernels/attention_schedule.h"
+
+namespace attnd {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::IsEmpty;
+
+constexpr TileShape kTile = {.queries = 16, .heads = 4};
+
+class SharedKeys : public ::testing::Test {
+ protected:
+  // One query on `pages`, of which each is a split.
+  AttentionSequence& AddStep(std::vector<int32_t> pages) {
+    const auto keys = static_cast<int32_t>(pages.size()) * kPageTokens;
+    const int32_t* table = tables_.emplace_back(std::move(pages)).data();
+    AttentionSequence step = {.q_row = static_cast<int32_t>(sequences_.size()),
+                              .q_len = 1,
+                              .kv_len = keys,
+                              .q_offset = keys - 1,
+                              .window_right = 0,
+                              .pages = table};
+    step.SplitEvery(kPageTokens);
+    return sequences_.emplace_back(step, table).sequence;
+  }
+
+  // Each stand-in's first member, members, first split and end of splits.
+  std::vector<std::array<int32_t, 4>> Share() {
+    ShareKeys(sequences_, kTile);
+    std::vector<std::array<int32_t, 4>> found;
+    for (const auto& [sequence, table] : sequences_) {
+      if (!sequence.stands_in()) continue;
+      found.push_back(
+          {sequence.first_member, sequence.q_len, sequence.first_own_split, sequence.splits()});
+    }
+    return found;
+  }
+
+  std::vector<AttentionSequence> Planned() const {
+    std::vector<AttentionSequence> planned;
+    planned.reserve(sequences_.size());
+    for (const auto& [sequence, table] : sequences_) planned.push_back(sequence);
+    return planned;
+  }
+
+ private:
+  std::deque<std::vector<int32_t>> tables_;
+  std::vector<PlannedSequence> sequences_;
+};
+
+TEST_F(SharedKeys, EachPageOfNestedForksIsReadByOneTile) {
+  AddStep({1, 2, 3, 4});
+  AddStep({1, 2, 3, 5});
+  AddStep({1, 6, 7});
+  AddStep({1, 6, 8, 9});
+  AddStep({10, 11});
+  EXPECT_THAT(Share(), ElementsAre(ElementsAre(0, 2, 1, 3), ElementsAre(2, 2, 1, 2),
+                                   ElementsAre(0, 4, 0, 1)));
+
+  const std::vector<AttentionSequence> planned = Planned();
+  const AttentionSchedule schedule =
+      ScheduleAttention({DType::kFloat16, 4, 1, 64, 64}, {.tile = kTile}, planned);
+  std::vector<int32_t> read;
+  for (int32_t i = 0; i < schedule.launches[0].tile_count; ++i) {
+    read.push_back(planned[schedule.tiles[i].sequence].pages[schedule.tiles[i].split]);
+  }
+  EXPECT_THAT(read, ::testing::UnorderedElementsAre(1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11));
+  // The five steps' heads, and none of a stand-in's.
+  EXPECT_EQ(schedule.launches[1].tile_count, 5 * 4);
+}
+
+TEST_F(SharedKeys, OnlyKeysThatEveryQuerySeesAreShared) {
+  AddStep({1, 2, 3});
+  AddStep({1, 2, 3}).q_offset = 2 * kPageTokens - 2;
+  EXPECT_THAT(Share(), ElementsAre(ElementsAre(0, 2, 0, 1)));
+}
+
+TEST_F(SharedKeys, StepsWhoseScoresDifferInKindKeepTheirOwnTiles) {
+  static constexpr float kAny = 1;
+  const auto between_plain_steps = [&]() -> AttentionSequence& {
+    AddStep({1, 2, 3});
+    return AddStep({1, 2, 3});
+  };
+  between_plain_steps().scale = 2;
+  between_plain_steps().softcap = 30;
+  between_plain_steps().window_left = 150;
+  between_plain_steps().alibi_slopes = &kAny;
+  between_plain_steps().mask.data = &kAny;
+  between_plain_steps().SplitEvery(2 * kPageTokens);
+  EXPECT_THAT(Share(), IsEmpty());
+}
+
+}  // namespace
+}  // namespace attnd
