@@ -28,6 +28,8 @@ class Problem:
     sinks: torch.Tensor | None = None
     # v is a slice of k, and is not stored or read apart from it.
     values_are_keys: bool = False
+    # So many first keys and values are the same in all sequences, which then share their pages.
+    shared_keys: int = 0
 
     @property
     def even(self) -> bool:
@@ -49,13 +51,16 @@ class Packed:
         given = arguments(problem, device)
         q, k, v, mask = given["q"], given["k"], given["v"], given["mask"]
         self.out = aligned_view(q.new_empty(*q.shape[:2], v.shape[2]))
-        given |= {"out": self.out, "pool": None, "pages": []}
+        given |= {"out": self.out, "pool": None, "pages": [], "pages_on_host": []}
         if mask is not None:
             given["mask"] = align_rows(pack_bits(mask)), mask.shape[3]
         if paged:
             stored = [k] if problem.values_are_keys else [k, v]
             given["pool"], given["pages"] = _move_to_pages(stored, problem.kv_lens)
-            given |= {"k": k[:0], "v": v[:0]}
+            shared = problem.shared_keys // native.PAGE_TOKENS
+            for table in given["pages"][1:]:
+                table[:shared] = given["pages"][0][:shared]
+            given |= {"k": k[:0], "v": v[:0], "pages_on_host": torch.cat(given["pages"]).tolist()}
         self.native = native.Attention(given)
 
     def reference(self, sequence: int, query: int, head: int) -> tuple[torch.Tensor, float]:

@@ -41,7 +41,12 @@ class AttentionRow(Row[torch.Tensor]):
             window=(row.get("window_left"), None),
             softcap=row.get("softcap", 0.0),
             values_are_keys=values_are_keys,
+            shared_keys=row.get("shared_keys", 0),
         )
+        shared = self._problem.shared_keys
+        for tensor in self._problem.k, self._problem.v:
+            for start in self._problem.kv_starts[1:-1] if shared else []:
+                tensor[start : start + shared] = tensor[:shared]
         self._check = SampledCheck(self._problem)
 
     def launches(self, kernels: Kernels) -> Launches[torch.Tensor]:
@@ -67,7 +72,9 @@ class AttentionRow(Row[torch.Tensor]):
         """Q, K and V read once, and the output written."""
         q, k, v = self._problem.q, self._problem.k, self._problem.v
         values = 0 if self._problem.values_are_keys else v.nbytes
-        return q.nbytes + k.nbytes + values + q.nbytes // q.shape[2] * v.shape[2]
+        repeated = self._problem.shared_keys * (len(self._problem.kv_lens) - 1)
+        stored = (k.nbytes + values) // len(k) * (len(k) - repeated)
+        return q.nbytes + stored + q.nbytes // q.shape[2] * v.shape[2]
 
     def remarks(self, outs: Mapping[str, torch.Tensor]) -> dict[str, float | str]:
         return self._remarks

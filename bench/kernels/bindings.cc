@@ -146,6 +146,8 @@ struct Attention : Arguments {
                .values_alias_keys = Get<bool>("values_are_keys"),
                .out = View<void>("out")};
     problem.sequences = Sequences(sequences);
+    pages_on_host = Get<std::vector<int32_t>>("pages_on_host");
+    problem.pages_on_host = pages_on_host;
     if (pool) problem.pool = {Address<const std::byte>("pool"), pool->nbytes()};
   }
 
@@ -156,6 +158,7 @@ struct Attention : Arguments {
 
   AttentionProblem problem;
   std::vector<AttentionSequence> sequences;
+  std::vector<int32_t> pages_on_host;
 };
 
 struct Softmax : Arguments {

@@ -259,6 +259,60 @@ TEST_P(CacheContract, StepsOfDifferentCallersShareABatchWithTheSameBitsAsAlone) 
   for (RawClient& caller : callers) caller.CloseAll();
 }
 
+TEST_P(CacheContract, StepsOnNestedForksHaveTheBitsOfStepsThatShareNothing) {
+  const RequestSpec geometry{.dtype = dtype(), .heads = 4, .kv_heads = 1, .key_size = 16};
+  RawClient caller(server().server());
+  // Each stretch of a context is the same wherever it has the same length.
+  const auto with = [&](RawCache& cache, const std::vector<int32_t>& stretches) {
+    for (const int32_t tokens : stretches) {
+      EXPECT_TRUE(caller.Call(On({&cache}, StoreOnly(NormalStep(tokens, tokens, geometry)))).ok());
+    }
+    return &cache;
+  };
+  RawCache* root = with(caller.Open(), {2100});
+  RawCache* branch = with(caller.Fork(*root), {2150});
+  // In an order that has to be changed for the forks to lie side by side.
+  const std::vector<RawCache*> forks = {
+      with(caller.Fork(*branch), {3}), with(caller.Open(), {2500}),
+      with(caller.Fork(*root), {2160}), with(caller.Fork(*branch), {70}),
+      with(caller.Fork(*root), {})};
+  const std::vector<RawCache*> copies = {
+      with(caller.Open(), {2100, 2150, 3}), with(caller.Open(), {2500}),
+      with(caller.Open(), {2100, 2160}), with(caller.Open(), {2100, 2150, 70}),
+      with(caller.Open(), {2100})};
+
+  RequestSpec all = geometry;
+  all.q_lens = all.kv_lens = std::vector<int32_t>(forks.size(), 2);
+  Request step = NormalRequest(all);
+  step.set_causal(true);
+  step.set_return_lse(true);
+  step.set_verify(true);
+  ASSERT_TRUE(SameBits(caller.Call(On(copies, step)), caller.Call(On(forks, step))));
+
+  // And as requests of their own, each with its own options.
+  std::vector<Request> steps;
+  std::vector<Answer> alone;
+  for (size_t i = 0; i < forks.size(); ++i) {
+    step = NormalStep(1, i, geometry);
+    step.set_return_lse(i % 2 == 0);
+    if (i == 2) step.set_softcap(5);
+    for (int head = 0; head < 4 && i == 3; ++head) step.add_sinks(static_cast<float>(head));
+    alone.push_back(caller.Call(On({copies[i]}, step)));
+    steps.push_back(On({forks[i]}, step));
+  }
+  std::vector<RawCall<v1::AttentionReply>> calls;
+  WhileSlotsAreBusy([&] {
+    for (const Request& own : steps) calls.push_back(caller.Start(own));
+    EXPECT_TRUE(server().WaitUntilQueued(std::ssize(steps)));
+  });
+  for (size_t i = 0; i < steps.size(); ++i) {
+    const Answer together = calls[i].answer.get();
+    ASSERT_TRUE(SameBits(alone[i], together)) << "step " << i;
+    EXPECT_EQ(together->stats().batch_size(), steps.size());
+  }
+  caller.CloseAll();
+}
+
 TEST_P(CacheContract, VerifyChecksAStepAgainstTheWholeLayer) {
   Serve(16);
   PoisonAndScatter();

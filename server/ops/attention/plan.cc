@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <iterator>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status_macros.h"
+#include "server/ops/attention/query_order.h"
 #include "server/ops/common/copy_list.h"
 #include "server/ops/common/row_packer.h"
 
@@ -27,10 +29,6 @@ void ForEachKeyRange(const ValidAttention& job, const Device& device, RangeVisit
   if (shared.count > 0) visit(shared);
 }
 
-void ForEachQueryRange(const ValidAttention& job, const Device& device, RangeVisitor visit) {
-  job.ForEachSequenceOn(device, [&](const RequestSequence& sequence) { visit(sequence.queries); });
-}
-
 // Only the store kernel reads the rows of a batch whose caches have codes.
 AttentionProblem AsStored(AttentionProblem tensors, const KvFormat& format) {
   if (format.has_codes()) tensors.k.rows = tensors.v.rows = 0;
@@ -50,23 +48,24 @@ class AttentionLayout {
     if (std::ranges::any_of(jobs_, [](const auto* job) { return job->caches != nullptr; })) {
       tensors.pool = device_->cache_memory();
     }
-    tensors.out = AddRows<OutputView>(&ValidAttention::out, ForEachQueryRange, &Place::q_row);
+    OrderQueries();
+    tensors.out = AddQueryRows<OutputView>(&ValidAttention::out);
     tensors.lse = AddLse(tensors.out);
     for (int32_t job = 0; job < std::ssize(jobs_); ++job) AddSnapshots(job);
 
     builder_->BeginInputs();
-    tensors.q = AddRows<InputView>(&ValidAttention::q, ForEachQueryRange, &Place::q_row);
-    tensors.k = AddRows<InputView>(&ValidAttention::k, ForEachKeyRange, &Place::kv_row);
+    tensors.q = AddQueryRows<InputView>(&ValidAttention::q);
+    tensors.k = AddKeyRows(&ValidAttention::k);
     const AttentionShape& shape = jobs_.front()->shape;
     tensors.values_alias_keys = shape.format.values_alias_keys;
-    tensors.v = tensors.values_alias_keys
-                    ? InputView{tensors.k.data, tensors.k.rows, shape.kv_heads, shape.value_size,
-                                shape.dtype}
-                    : AddRows<InputView>(&ValidAttention::v, ForEachKeyRange, &Place::kv_row);
+    tensors.v = tensors.values_alias_keys ? InputView{tensors.k.data, tensors.k.rows,
+                                                      shape.kv_heads, shape.value_size, shape.dtype}
+                                          : AddKeyRows(&ValidAttention::v);
     std::vector problems(jobs_.size(), AsStored(tensors, shape.format));
     for (int32_t job = 0; job < std::ssize(jobs_); ++job) {
       AddOptions(job);
       if (jobs_[job]->caches != nullptr) AddCaches(job, tensors);
+      problems[job].pages_on_host = places_[job].tables;
       problems[job].extent = jobs_[job]->extent;
       problems[job].sequences =
           Sequences<AttentionSequence>([this, job](Visit visit) { MakeSequences(job, visit); });
@@ -83,22 +82,70 @@ class AttentionLayout {
 
   // Where one request is on the device.
   struct Place {
+    // Its first in `order_`, or else its first row of q.
+    std::optional<size_t> first_step;
     int64_t q_row = 0;
     int64_t kv_row = 0;
     const float* alibi_slopes = nullptr;
     const float* sinks = nullptr;
     std::vector<Mask> masks;
-    // The page tables of its caches on this device, end to end.
+    // The page tables of its caches on this device, end to end: on the host, and there.
+    std::span<const int32_t> tables;
     const int32_t* pages = nullptr;
   };
 
-  template <typename View>
-  View AddRows(TokenTensor ValidAttention::* member, decltype(ForEachKeyRange) ranges,
-               int64_t Place::* first_row) {
-    RowPacker<View> rows(*builder_, jobs_.front()->*member);
+  // A dry run has no page tables, and the order changes no cost.
+  void OrderQueries() {
+    for (int32_t job = 0; job < std::ssize(jobs_) && !builder_->dry_run(); ++job) {
+      if (jobs_[job]->caches == nullptr) continue;
+      std::vector<int32_t> tables;
+      jobs_[job]->ForEachSequenceOn(*device_, [&](const RequestSequence& request) {
+        copies_.AddTable(request.cache->keys(), tables);
+      });
+      const size_t size = tables.size();
+      std::span rest = places_[job].tables = {builder_->Keep(std::move(tables)), size};
+      places_[job].first_step = order_.steps().size();
+      jobs_[job]->ForEachSequenceOn(*device_, [&](const RequestSequence& request) {
+        order_.Add({job, request.queries, rest.first(request.context().pages())});
+        rest = rest.subspan(request.context().pages());
+      });
+    }
+    order_.Arrange();
+  }
+
+  // In the order of their rows on the device.
+  void ForEachQueryRange(absl::FunctionRef<void(int32_t job, const TokenRange&)> visit) {
+    int64_t row = 0;
+    for (const QueryOrder::Step* step : order_.by_row()) {
+      visit(step->job, step->queries);
+      row += step->queries.count;
+    }
     for (int32_t job = 0; job < std::ssize(jobs_); ++job) {
-      places_[job].*first_row = rows.BeginJob(job, jobs_[job]->*member);
-      ranges(*jobs_[job], *device_, [&](const TokenRange& range) { rows.Add(range); });
+      if (places_[job].first_step) continue;
+      places_[job].q_row = row;
+      jobs_[job]->ForEachSequenceOn(*device_, [&](const RequestSequence& request) {
+        visit(job, request.queries);
+        row += request.queries.count;
+      });
+    }
+  }
+
+  template <typename View>
+  View AddQueryRows(TokenTensor ValidAttention::* member) {
+    RowPacker<View> rows(*builder_, jobs_.front()->*member);
+    int32_t begun = -1;
+    ForEachQueryRange([&](int32_t job, const TokenRange& range) {
+      if (std::exchange(begun, job) != job) rows.BeginJob(job, jobs_[job]->*member);
+      rows.Add(range);
+    });
+    return std::move(rows).Finish();
+  }
+
+  InputView AddKeyRows(TokenTensor ValidAttention::* member) {
+    RowPacker<InputView> rows(*builder_, jobs_.front()->*member);
+    for (int32_t job = 0; job < std::ssize(jobs_); ++job) {
+      places_[job].kv_row = rows.BeginJob(job, jobs_[job]->*member);
+      ForEachKeyRange(*jobs_[job], *device_, [&](const TokenRange& range) { rows.Add(range); });
     }
     return std::move(rows).Finish();
   }
@@ -109,16 +156,14 @@ class AttentionLayout {
       return nullptr;
     }
     std::byte* lse = builder_->Align(kDeviceAlignment);
-    for (int32_t job = 0; job < std::ssize(jobs_); ++job) {
-      ForEachQueryRange(*jobs_[job], *device_, [&](const TokenRange& range) {
-        const StridedCopy copy = jobs_[job]->lse.Rows(range, job, sizeof(float));
-        if (jobs_[job]->options.return_lse) {
-          builder_->Download(copy);
-        } else {
-          builder_->Reserve(copy.end());
-        }
-      });
-    }
+    ForEachQueryRange([&](int32_t job, const TokenRange& range) {
+      const StridedCopy copy = jobs_[job]->lse.Rows(range, job, sizeof(float));
+      if (jobs_[job]->options.return_lse) {
+        builder_->Download(copy);
+      } else {
+        builder_->Reserve(copy.end());
+      }
+    });
     return reinterpret_cast<float*>(lse);
   }
 
@@ -150,15 +195,13 @@ class AttentionLayout {
       return static_cast<std::byte*>(const_cast<void*>(view.data)) +
              kv_row * view.heads * HeadBytes(view.dtype, view.size);
     };
-    std::vector<int32_t> tables;
     size_t pages = 0;
     jobs_[job]->ForEachSequenceOn(*device_, [&](const RequestSequence& request) {
-      copies_.AddTable(request.cache->keys(), tables);
       pages += request.context().pages();
       copies_.Append(*request.cache, {row_of(tensors.k), row_of(tensors.v)});
       if (!jobs_[job]->shares_keys()) kv_row += request.keys.count;
     });
-    places_[job].pages = builder_->UploadTable(builder_->Keep(std::move(tables)), pages);
+    places_[job].pages = builder_->UploadTable(places_[job].tables.data(), pages);
   }
 
   void MakeSequences(int32_t index, Visit visit) const {
@@ -167,9 +210,10 @@ class AttentionLayout {
     int64_t q_row = place.q_row;
     int64_t kv_row = place.kv_row;
     const int32_t* pages = place.pages;
+    size_t step = place.first_step.value_or(0);
     job.ForEachSequenceOn(*device_, [&](const RequestSequence& request) {
       AttentionSequence sequence = job.ForKernel(request);
-      sequence.q_row = static_cast<int32_t>(q_row);
+      sequence.q_row = place.first_step ? order_.steps()[step++].row : static_cast<int32_t>(q_row);
       sequence.alibi_slopes = place.alibi_slopes;
       sequence.sinks = place.sinks;
       if (request.mask != kNoMask) sequence.mask = place.masks[request.mask];
@@ -190,6 +234,7 @@ class AttentionLayout {
   engine::PlanBuilder* builder_;
   CopyList copies_;
   std::vector<Place> places_;
+  QueryOrder order_;
 };
 
 }  // namespace
