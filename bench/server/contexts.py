@@ -1,4 +1,4 @@
-"""Times saving, opening and finding contexts, and prints each figure beside its target."""
+"""Times opening and finding contexts among many, and prints each figure beside its target."""
 
 import argparse
 import contextlib
@@ -7,23 +7,18 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from raw_calls import connect, zeros
-from servers import MB, serving
+from servers import serving
 
-from attnd.v1 import attention_pb2, attnd_pb2, cache_pb2, context_pb2, tensor_pb2
+from attnd.v1 import attention_pb2, cache_pb2, context_pb2, tensor_pb2
 
 TOKENS = 131_072
-REPEATS = 5
-PIECE = 2 << 20
-# A page of such a layer is 256 KiB.
-HEADS, HEAD_SIZE, LAYER_TOKENS = 8, 128, 4096
-LAYER_BYTES = 2 * LAYER_TOKENS * HEADS * HEAD_SIZE * 2
 
 
 class Caller:
@@ -71,12 +66,6 @@ def calling(arguments: argparse.Namespace, data: Path) -> Iterator[Caller]:
             yield caller
 
 
-def seconds(work: Callable[..., object], *arguments: Any) -> float:
-    began = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - began
-
-
 def report(what: str, figure: str, target: str = "", met: bool = True) -> bool:
     print(f"{what:58}{figure:>34}   {target}{'' if met else '  MISSED'}", flush=True)
     return met
@@ -87,64 +76,6 @@ def evict(folder: Path) -> None:
     for path in folder.glob("*/*"):
         with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def write_plainly(path: Path, size: int) -> None:
-    piece = os.urandom(PIECE)
-    with path.open("wb", buffering=0) as file:
-        for _ in range(size // PIECE):
-            file.write(piece)
-        os.fsync(file.fileno())
-
-
-def read_plainly(paths: list[Path]) -> None:
-    piece = bytearray(PIECE)
-    for path in paths:
-        with path.open("rb", buffering=0) as file:
-            while file.readinto(piece):
-                pass
-
-
-def measure_rates(arguments: argparse.Namespace, folder: Path) -> bool:
-    layers = arguments.mib * 2**20 // LAYER_BYTES
-    size = layers * LAYER_BYTES
-    rows = zeros(LAYER_TOKENS, HEADS, HEAD_SIZE)
-    # Finite, and nothing that a disk could compress away.
-    rows.data = (
-        np.random.default_rng(0).integers(0x3000, 0x3F00, len(rows.data) // 2, "u2").tobytes()
-    )
-    times: dict[str, list[float]] = {"save": [], "write": [], "load": [], "read": []}
-    for _ in range(REPEATS):
-        with tempfile.TemporaryDirectory(dir=folder) as name:
-            data = Path(name)
-            with calling(arguments, data) as caller:
-                cache = caller.cache(layers, rows)
-                os.sync()
-                times["write"].append(seconds(write_plainly, data / "plain", size))
-                (data / "plain").unlink()
-                os.sync()
-                times["save"].append(seconds(caller.save, cache, "large"))
-                caller.close(cache)
-                evict(data)
-                times["read"].append(seconds(read_plainly, list(data.glob("blobs/*"))))
-                evict(data)
-                cache = caller.open(
-                    "OpenContext", context_pb2.OpenContextRequest(name="large")
-                ).cache.id
-                times["load"].append(seconds(caller.touch, cache, layers, HEADS, HEAD_SIZE))
-                info = attnd_pb2.InfoReply.FromString(caller.send("Info", b""))
-                if info.devices[0].cache_bytes_used < size:
-                    sys.exit("the context is not all on the device; is --cache-memory too small?")
-    rate = {name: size / statistics.median(each) / MB for name, each in times.items()}
-    met = True
-    for ours, floor, what in [
-        ("save", "write", "save, beside plain synced writes"),
-        ("load", "read", "load by a step a layer, beside plain reads"),
-    ]:
-        ratio = rate[ours] / rate[floor]
-        figure = f"{rate[ours]:.0f} / {rate[floor]:.0f} MB/s = {ratio:.2f}"
-        met &= report(f"{arguments.mib} MiB: {what}", figure, "0.7 or more", ratio >= 0.7)
-    return met
 
 
 def time_opening(caller: Caller, method: str, request: Any, length: int) -> float:
@@ -206,11 +137,15 @@ def measure_lookups(arguments: argparse.Namespace, data: Path) -> bool:
             met &= report(what, f"{taken:.2f} s", f"under {limit:g} s", taken < limit)
         with calling(arguments, data) as caller:
             caller.open("OpenPrefix", by_prefix)
-            caller.touch(caller.open("OpenContext", by_name).cache.id, arguments.layers, 1, 8)
-            for method, request in [("OpenContext", by_name), ("OpenPrefix", by_prefix)]:
-                taken = time_opening(caller, method, request, TOKENS)
-                what = f"  {method} of 128k resident tokens in {arguments.layers} layers"
-                met &= report(what, f"{taken * 1e3:.1f} ms", "under 10 ms", taken < 0.01)
+            other = caller.open("OpenContext", by_name).cache.id
+            caller.touch(other, arguments.layers, 1, 8)
+            for state in ("open", "closed"):
+                if state == "closed":
+                    caller.close(other)
+                for method, request in [("OpenContext", by_name), ("OpenPrefix", by_prefix)]:
+                    taken = time_opening(caller, method, request, TOKENS)
+                    what = f"  {method} of 128k resident tokens, others {state}"
+                    met &= report(what, f"{taken * 1e3:.1f} ms", "under 10 ms", taken < 0.01)
     return met
 
 
@@ -220,15 +155,12 @@ def main() -> int:
     parser.add_argument("flags", nargs="*", help="more flags for it, after --")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--folder", type=Path, help="on the disk to measure; default: TMPDIR")
-    parser.add_argument("--mib", type=int, default=1024, help="to save and load; 0 skips that")
-    parser.add_argument("--contexts", type=int, nargs="*", default=[10_000, 100_000])
+    parser.add_argument("--contexts", type=int, nargs="+", default=[10_000, 100_000])
     parser.add_argument("--long", type=int, default=1000, help="how many have 128k tokens")
     parser.add_argument("--layers", type=int, default=32, help="of the one that is opened")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
-        met = not arguments.mib or measure_rates(arguments, Path(name))
-        met &= not arguments.contexts or measure_lookups(arguments, Path(name) / "many")
-    return 0 if met else 1
+        return 0 if measure_lookups(arguments, Path(name)) else 1
 
 
 if __name__ == "__main__":

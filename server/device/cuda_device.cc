@@ -55,6 +55,35 @@ absl::Status CreateStream(int priority, Stream& stream) {
   return absl::OkStatus();
 }
 
+// As one batch, scattered pages fill PCIe. One by one, those of 256 KiB reach half of that, but a
+// driver before CUDA 12.8 has no other way.
+absl::Status QueueCopies(bool in, std::span<const Device::HostCopy> copies, cudaStream_t stream) {
+  std::vector<void*> to;
+  std::vector<void*> from;
+  std::vector<size_t> sizes;
+  for (const auto& [device, host] : copies) {
+    to.push_back(in ? device.data() : host);
+    from.push_back(in ? host : device.data());
+    sizes.push_back(device.size());
+  }
+  int driver = 0;
+  ATTND_RETURN_IF_CUDA_FAILS(cudaDriverGetVersion, &driver);
+  if (driver < 12080) {
+    for (size_t i = 0; i < sizes.size(); ++i) {
+      ATTND_RETURN_IF_CUDA_FAILS(cudaMemcpyAsync, to[i], from[i], sizes[i], cudaMemcpyDefault,
+                                 stream);
+    }
+    return absl::OkStatus();
+  }
+  cudaMemcpyAttributes attributes = {.srcAccessOrder = cudaMemcpySrcAccessOrderStream,
+                                     .flags = cudaMemcpyFlagPreferOverlapWithCompute};
+  size_t first = 0;
+  size_t failed = 0;
+  ATTND_RETURN_IF_CUDA_FAILS(cudaMemcpyBatchAsync, to.data(), from.data(), sizes.data(),
+                             sizes.size(), &attributes, &first, 1, &failed, stream);
+  return absl::OkStatus();
+}
+
 // A stream and two pinned buffers. The host fills or drains one while the other is being copied.
 class CudaSlot final : public Slot {
  public:
@@ -283,15 +312,10 @@ class CudaDevice final : public Device {
     // Other threads share the stream, so this waits for an event of its own, and asleep.
     Event copied;
     ABSL_RETURN_IF_ERROR(CreateEvent(cudaEventBlockingSync | cudaEventDisableTiming, copied));
-    cudaError_t queued = cudaSuccess;
-    for (const auto& [device, host] : copies) {
-      queued = cudaMemcpyAsync(in ? device.data() : host, in ? host : device.data(), device.size(),
-                               in ? cudaMemcpyHostToDevice : cudaMemcpyDeviceToHost, stream);
-      if (queued != cudaSuccess) break;
-    }
+    const absl::Status queued = QueueCopies(in, copies, stream);
     ATTND_RETURN_IF_CUDA_FAILS(cudaEventRecord, copied.get(), stream);
     ATTND_RETURN_IF_CUDA_FAILS(cudaEventSynchronize, copied.get());
-    return cuda::ToStatus(queued, "cudaMemcpyAsync");
+    return queued;
   }
   int slot_count() const override { return static_cast<int>(slots_.size()); }
   Slot& slot(int index) override { return *slots_[index]; }

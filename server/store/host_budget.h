@@ -58,6 +58,7 @@ class HostBudget {
   }
 
   int64_t used() const { return used_; }
+  int64_t limit() const { return limit_; }
 
  private:
   const int64_t limit_;

@@ -3,6 +3,7 @@
 #ifndef ATTND_SERVER_STORE_PAGE_H_
 #define ATTND_SERVER_STORE_PAGE_H_
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -26,11 +27,18 @@ struct PageList;
 // Unchanging bytes of pages, outside the pool.
 class PageSource {
  public:
+  using Name = std::array<uint8_t, 16>;
+
   // It may run under the pool's lock.
   virtual ~PageSource() = default;
   // Whole consecutive pages. It may block, and several threads call it at once. An error goes to
   // the calls that need those pages.
   virtual absl::Status Read(int64_t offset, std::span<std::byte> to) const = 0;
+  // Sources of one name have the same bytes. If it is not all zeros, their pages stay in memory
+  // after their last reference, until the room is needed.
+  virtual Name name() const { return {}; }
+  // If so, it is slower than the spill tiers and may hang, so those keep copies of its pages.
+  virtual bool is_remote() const { return false; }
 };
 
 struct SourcePlace {
@@ -101,6 +109,14 @@ struct Page {
   bool is_spilled() const { return !spilled.extents.empty(); }
   // If so, it keeps all the copies that it has.
   bool is_busy() const { return moving || readers > 0; }
+  // Whether a call may find it missing from the device.
+  bool is_absent() const { return !on_device() && !blank && !idle; }
+  void AssignSource(SourcePlace place) {
+    source_name = place.source->name();
+    is_remote = place.source->is_remote();
+    source = std::move(place);
+    has_source = true;
+  }
   // For each WeakPageRef, and for the pool once it is done with the page.
   void DropKeeper();
 
@@ -121,10 +137,14 @@ struct Page {
   bool blank = false;
   // A copy is taking it to, from or across the device, or to the disk.
   bool moving = false;
+  // As PageSource::is_remote.
+  bool is_remote = false;
   // Its spilled copy is not its only one.
   bool is_spare = false;
   // It has no references, and goes once nothing below needs it.
   bool dead = false;
+  // It is dead, but kept in case its source is opened again. It has let go of that source.
+  bool idle = false;
   // Holds keep it on the device. Pins are holds that also keep it at its offset.
   int32_t holds = 0;
   int32_t pins = 0;
@@ -135,6 +155,8 @@ struct Page {
   int64_t offset = kOffDevice;
   Place spilled;
   SourcePlace source;
+  // All zeros unless it may become idle.
+  PageSource::Name source_name{};
   Link by_use{this};
   Link in_tier{this};
   std::shared_ptr<Quota> quota;

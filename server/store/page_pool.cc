@@ -13,6 +13,8 @@ namespace attnd::store {
 namespace {
 
 static_assert(sizeof(Page) <= kPageRecordBytes);
+// Some microseconds of work.
+constexpr int kPagesForALock = 256;
 
 // The pager holds the lock for a few microseconds at a time, which is less than a sleep would take.
 std::unique_lock<std::mutex> LockForStep(std::mutex& mutex) {
@@ -65,8 +67,9 @@ absl::StatusOr<std::vector<PageRef>> PagePool::Allocate(int64_t count, const Pag
   unsaved_bytes_ += count * size;
   if (count > 0) unsaved_sizes_[size] += count;
   lock.unlock();
-  std::vector<PageRef> pages = MakePages(count, format, std::move(lease));
-  for (const PageRef& page : pages) {
+  std::vector<PageRef> pages(count);
+  for (PageRef& page : pages) {
+    page = MakePage(format, lease);
     page.page_->blank = true;
     page.page_->quota = quota;
   }
@@ -76,25 +79,40 @@ absl::StatusOr<std::vector<PageRef>> PagePool::Allocate(int64_t count, const Pag
 absl::StatusOr<std::vector<PageRef>> PagePool::FromSource(int64_t count, const PageFormat& format,
                                                           const SourcePlace& first) {
   ABSL_ASSIGN_OR_RETURN(HostBudget::Lease lease, budget_->Take(count * kPageRecordBytes));
-  std::vector<PageRef> pages = MakePages(count, format, std::move(lease));
+  std::vector<PageRef> pages(count);
   const int64_t bytes = BytesOf(format);
-  for (int64_t i = 0; i < count; ++i) {
-    pages[i].page_->source = {first.source, first.offset + i * bytes};
-    pages[i].page_->has_source.store(true, std::memory_order_relaxed);
+  const int64_t first_index = first.offset / bytes;
+  const PageSource::Name name = first.source->name();
+  // In parts, between which steps can have the lock.
+  for (int64_t i = 0; i < count;) {
+    const std::scoped_lock lock(mutex_);
+    for (const int64_t end = std::min(count, i + kPagesForALock); i < end; ++i) {
+      Page* idle = placement_->FindIdle(name, first_index + i);
+      if (idle == nullptr || idle->format != format) continue;
+      placement_->Revive(*idle, {first.source, first.offset + i * bytes});
+      pages[i].page_ = idle;
+    }
   }
-  placement_->AddAbsent(count);
+  int64_t made = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    if (pages[i]) continue;
+    pages[i] = MakePage(format, lease);
+    pages[i].page_->AssignSource({first.source, first.offset + i * bytes});
+    ++made;
+  }
+  placement_->AddAbsent(made);
   return pages;
 }
 
-std::vector<PageRef> PagePool::MakePages(int64_t count, const PageFormat& format,
-                                         HostBudget::Lease lease) {
-  std::vector<PageRef> pages;
-  pages.reserve(count);
-  for (uint64_t id = last_id_.fetch_add(count); std::ssize(pages) < count;) {
-    pages.push_back(PageRef(new Page(++id, format, *this)));
-    pages.back().page_->lease = lease.Split(kPageRecordBytes);
-  }
-  return pages;
+bool PagePool::HasIdle(const PageSource& source, int64_t index) const {
+  const std::scoped_lock lock(mutex_);
+  return placement_->FindIdle(source.name(), index) != nullptr;
+}
+
+PageRef PagePool::MakePage(const PageFormat& format, HostBudget::Lease& lease) {
+  PageRef page(new Page(++last_id_, format, *this));
+  page.page_->lease = lease.Split(kPageRecordBytes);
+  return page;
 }
 
 // Pages must be able to change places when all is full. With room for three of the largest, one of
@@ -143,7 +161,7 @@ std::vector<SourcePlace> PagePool::SourcesOf(std::span<const PageRef> pages) con
   // In parts, between which steps can have the lock.
   while (places.size() < pages.size()) {
     const std::scoped_lock lock(mutex_);
-    for (int i = 0; i < Move::kMaxPages && places.size() < pages.size(); ++i) {
+    for (int i = 0; i < kPagesForALock && places.size() < pages.size(); ++i) {
       places.push_back(pages[places.size()].page_->source);
     }
   }
@@ -151,7 +169,7 @@ std::vector<SourcePlace> PagePool::SourcesOf(std::span<const PageRef> pages) con
 }
 
 absl::Status PagePool::CopyToHost(std::span<const PageRef> pages, std::span<std::byte> to) {
-  const int64_t max_bytes = Pager::MoveBytes(std::ssize(device_->cache_memory()));
+  const int64_t max_bytes = Pager::MoveBytes(capacity());
   while (!pages.empty()) {
     Move part;
     std::unique_lock lock(mutex_);
@@ -211,6 +229,8 @@ void PagePool::Free(Page& page) {
   const std::scoped_lock lock(mutex_);
   Discharge(page);
   page.dead = true;
+  // Idle pages' records must leave most of the budget to caches.
+  if (budget_->used() > budget_->limit() / 4) page.source_name = {};
   placement_->Reap(page);
   pager_->NoteRoom();
 }

@@ -25,7 +25,7 @@ class Pager;
 class Placement;
 
 // What the host budget is charged for each page, wherever it lies.
-inline constexpr int64_t kPageRecordBytes = 288;
+inline constexpr int64_t kPageRecordBytes = 320;
 
 // One pool's own spill tiers.
 struct SpillOptions {
@@ -45,9 +45,12 @@ class PagePool {
   // are first pinned, for writing. They then hold what that memory last held.
   absl::StatusOr<std::vector<PageRef>> Allocate(int64_t count, const PageFormat& format,
                                                 const std::shared_ptr<Quota>& quota = nullptr);
-  // Pages that lie end to end in a source, and take no room until a call needs them.
+  // Pages that lie end to end in a source. They take no room until a call needs them, unless they
+  // are still in memory from an earlier source of that name.
   absl::StatusOr<std::vector<PageRef>> FromSource(int64_t count, const PageFormat& format,
                                                   const SourcePlace& first);
+  // Whether it keeps that page of a source, though nothing refers to it.
+  bool HasIdle(const PageSource& source, int64_t index) const;
   // Says that the pages also lie end to end from `first`, in place of any earlier source. From then
   // on they are dropped and not spilled, count against no quota, and are never written. So every
   // byte of them must be final.
@@ -65,6 +68,7 @@ class PagePool {
   // If not, there is nothing to prefetch. It takes no lock.
   bool has_absent_pages() const;
 
+  int64_t capacity() const { return std::ssize(device_->cache_memory()); }
   const Device& device() const { return *device_; }
   // All but `caches`.
   PoolUsage usage() const;
@@ -73,7 +77,7 @@ class PagePool {
   friend class PageRef;
   friend struct PageList;
 
-  std::vector<PageRef> MakePages(int64_t count, const PageFormat& format, HostBudget::Lease lease);
+  PageRef MakePage(const PageFormat& format, HostBudget::Lease& lease);
   void Free(Page& page);
   void Dissolve(const PageList& list);
   // These need the lock.

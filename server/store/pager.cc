@@ -12,12 +12,13 @@ namespace attnd::store {
 namespace {
 
 // Each move blocks a thread. Several at once keep PCIe busy both ways, and overlap a disk's reads
-// with checksums and DMA. The limits leave a thread for a load from the host whatever the disk
-// does.
-constexpr int kPagerThreads = 8;
-constexpr int kMaxEvictions = 2;
-constexpr int kMaxSlowLoads = 5;
+// with checksums and DMA. Each kind has threads of its own, so neither a disk nor a remote source
+// that hangs holds up the loads from elsewhere.
+constexpr int kMaxEvictions = 4;
+constexpr int kMaxDiskLoads = 6;
+constexpr int kMaxRemoteLoads = 12;
 constexpr int kMaxLoadsForOne = 4;
+constexpr int kLocalThreads = kMaxEvictions + kMaxDiskLoads + 2;
 // Evictions run this many moves ahead of loads.
 constexpr int64_t kMovesAhead = 4;
 // Some milliseconds of a busy device.
@@ -26,6 +27,10 @@ constexpr int kMaxPassed = 256;
 // Kept free where pages can spill, so that a step whose old pages are there finds room for new
 // ones.
 int64_t ReserveOf(int64_t capacity) { return std::min(capacity / 32, int64_t{256} << 20); }
+
+bool MustBeFetched(const Page& page) {
+  return page.is_remote && !page.is_ready() && !page.is_spilled();
+}
 
 double SecondsSince(std::chrono::steady_clock::time_point start) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
@@ -59,10 +64,7 @@ bool Pager::TryPin(const PageSet& set) {
   if (starved_ != nullptr || !placement_->TryPin(set)) return false;
   ++counts_.hits;
   const int64_t left = placement_->free_bytes();
-  if (left < free && left + leaving_ < ReserveOf(capacity_) / 2 &&
-      placement_->CanSpill(free - left)) {
-    Wake();
-  }
+  if (left < free && left + leaving_ < ReserveOf(capacity_) / 2 && CanKeepFree(free - left)) Wake();
   return true;
 }
 
@@ -89,7 +91,7 @@ void Pager::Prefetch(const PageSet& set) {
   if (placement_->AreReady(set) || std::ranges::any_of(calls_, waits_for_room)) return;
   Waiter prefetch = {.id = ++last_id_};
   Collect(prefetch, set);
-  if (claimed_ + prefetch.bytes > capacity_) return;
+  if (claimed_ + prefetch.bytes > capacity_ || !MayClaim(prefetch)) return;
   StartGathering(prefetches_.emplace_back(std::move(prefetch)));
   Wake();
 }
@@ -114,7 +116,7 @@ void Pager::EndReading(Page& page) {
 }
 
 void Pager::Wake() {
-  while (!stopping_ && std::ssize(threads_) < kPagerThreads) {
+  while (!stopping_ && std::ssize(threads_) < kLocalThreads + remote_loads_) {
     threads_.emplace_back([this] { Work(); });
   }
   work_.notify_one();
@@ -139,11 +141,17 @@ void Pager::Work() {
 // Oldest first. A younger call passes one that must wait only in room which that one can spare.
 void Pager::Admit() {
   std::optional<int64_t> spare;
+  bool remote_ones_wait = false;
   for (Waiter& call : calls_) {
     if (call.bytes == 0) Collect(call, *call.set);
     if (call.bytes > capacity_) {
       call.error = TooLarge(call.bytes);
       continue;
+    }
+    if (!call.gathering && call.is_remote) {
+      if (!remote_ones_wait && !MayClaim(call)) DropPrefetches();
+      remote_ones_wait = remote_ones_wait || !MayClaim(call);
+      if (remote_ones_wait) continue;
     }
     if (!call.gathering && starved_ == nullptr && call.bytes <= spare.value_or(capacity_)) {
       if (claimed_ + call.bytes > capacity_) DropPrefetches();
@@ -156,12 +164,22 @@ void Pager::Admit() {
 
 void Pager::Collect(Waiter& waiter, const PageSet& set) {
   waiter.pages = placement_->Distinct(set);
-  for (const Page* page : waiter.pages) waiter.bytes += page->size;
+  for (const Page* page : waiter.pages) {
+    waiter.bytes += page->size;
+    waiter.is_remote = waiter.is_remote || MustBeFetched(*page);
+  }
+}
+
+// Calls that a remote source keeps waiting leave half of the pool to the others.
+bool Pager::MayClaim(const Waiter& waiter) const {
+  return !waiter.is_remote || claimed_for_remote_ == 0 ||
+         claimed_for_remote_ + waiter.bytes <= capacity_ / 2;
 }
 
 void Pager::StartGathering(Waiter& waiter) {
   waiter.gathering = true;
   claimed_ += waiter.bytes;
+  if (waiter.is_remote) claimed_for_remote_ += waiter.bytes;
   for (Page* page : waiter.pages) {
     Placement::Hold(*page);
     if (!page->is_ready()) waiter.missing.push_back(page);
@@ -173,6 +191,7 @@ void Pager::StopGathering(Waiter& waiter) {
   if (starved_ == &waiter) starved_ = nullptr;
   if (!std::exchange(waiter.gathering, false)) return;
   claimed_ -= waiter.bytes;
+  if (waiter.is_remote) claimed_for_remote_ -= waiter.bytes;
   waiter.missing.clear();
   waiter.arrived = 0;
   for (Page* page : waiter.pages) placement_->Release(*page);
@@ -229,13 +248,16 @@ int64_t Pager::RoomNeededSoon() const {
   return bytes;
 }
 
+bool Pager::CanKeepFree(int64_t bytes) const {
+  return placement_->idle_bytes() >= bytes || (spill_error_.ok() && placement_->CanSpill(bytes));
+}
+
 bool Pager::Evict(Lock& lock) {
   if (evictions_ == kMaxEvictions) return false;
   const int64_t needed = RoomNeededSoon();
   const int64_t free = placement_->free_bytes();
   const int64_t reserve = ReserveOf(capacity_);
-  const bool keeps_reserve = spill_error_.ok() && placement_->CanSpill(reserve);
-  const int64_t wanted = needed + (keeps_reserve ? reserve : 0) - free - leaving_;
+  const int64_t wanted = needed + (CanKeepFree(reserve) ? reserve : 0) - free - leaving_;
   if (wanted <= (needed > 0 ? 0 : reserve / 2)) return false;
   Move move = placement_->PlanEviction(wanted, move_bytes_, spill_error_.ok(), evictions_ == 0);
   if (move.empty()) {
@@ -256,16 +278,19 @@ bool Pager::Evict(Lock& lock) {
   return true;
 }
 
+bool Pager::CanLoadNow(const Page& page) const {
+  if (MustBeFetched(page)) return remote_loads_ < kMaxRemoteLoads;
+  return Placement::NearestTier(page) == Tier::kHost || disk_loads_ < kMaxDiskLoads;
+}
+
 bool Pager::PlanLoad(Waiter& waiter, Move& move) {
   bool placed = false;
   for (Page* page : waiter.missing | std::views::drop(waiter.arrived)) {
     if (page->on_device() || page->moving) continue;
-    if (!page->blank) {
-      const Tier tier = Placement::NearestTier(*page);
-      if (move.empty() ? tier != Tier::kHost && slow_loads_ == kMaxSlowLoads
-                       : tier != move.origin() || !move.has_room_for(*page, move_bytes_)) {
-        break;
-      }
+    if (!page->blank && (move.empty() ? !CanLoadNow(*page)
+                                      : Placement::NearestTier(*page) != move.origin() ||
+                                            !move.has_room_for(*page, move_bytes_))) {
+      break;
     }
     // While more room is coming, old pages leave some for other calls' new ones.
     const int64_t kept = evictions_ > 0 && !page->blank ? ReserveOf(capacity_) / 2 : 0;
@@ -288,17 +313,19 @@ bool Pager::Load(Lock& lock) {
   cramped_ = nullptr;
   unfit_bytes_ = 0;
   for (Waiters* waiters : {&calls_, &prefetches_}) {
-    for (int loads = 0; loads < kMaxLoadsForOne; ++loads) {
+    for (int loads = 0; loads < kMaxRemoteLoads; ++loads) {
       for (Waiter& waiter : *waiters) {
+        if (waiter.loads != loads || (loads >= kMaxLoadsForOne && !waiter.is_remote)) continue;
         Move move;
-        if (waiter.loads != loads || !PlanLoad(waiter, move)) continue;
+        if (!PlanLoad(waiter, move)) continue;
         if (move.empty()) return true;
         const uint64_t id = waiter.id;
+        int& slow_loads = MustBeFetched(*move.pages.front()) ? remote_loads_ : disk_loads_;
         const int slow = move.origin() == Tier::kHost ? 0 : 1;
         ++waiter.loads;
-        slow_loads_ += slow;
+        slow_loads += slow;
         const absl::Status status = Execute(move, lock);
-        slow_loads_ -= slow;
+        slow_loads -= slow;
         if (status.ok()) counts_.loaded_bytes += move.bytes;
         // Any other waiter for these pages tries for itself, since it may not need the bad one.
         if (const auto same = std::ranges::find(*waiters, id, &Waiter::id);
@@ -370,7 +397,7 @@ bool Pager::GiveWay() {
 absl::Status Pager::Execute(Move& move, Lock& lock) {
   ++moves_;
   // There may be more to do.
-  work_.notify_one();
+  Wake();
   lock.unlock();
   absl::Status status = copier_->Execute(move);
   lock.lock();

@@ -62,6 +62,8 @@ class Pager {
     // Each once, and the room that they take. Empty until a thread has looked.
     std::vector<Page*> pages;
     int64_t bytes = 0;
+    // Whether some of them had to come from a remote source then.
+    bool is_remote = false;
 
     // Whether it holds its pages, and counts in claimed_.
     bool gathering = false;
@@ -87,12 +89,15 @@ class Pager {
 
   void Admit();
   void Collect(Waiter& waiter, const PageSet& set);
+  bool MayClaim(const Waiter& waiter) const;
   void StartGathering(Waiter& waiter);
   void StopGathering(Waiter& waiter);
   void DropPrefetches();
   int64_t RoomNeededSoon() const;
+  bool CanKeepFree(int64_t bytes) const;
   // Returns whether it gave any page room.
   bool PlanLoad(Waiter& waiter, Move& move);
+  bool CanLoadNow(const Page& page) const;
   absl::Status Execute(Move& move, Lock& lock);
 
   std::mutex* mutex_;
@@ -107,11 +112,13 @@ class Pager {
   Waiters prefetches_;
   uint64_t last_id_ = 0;
   int64_t claimed_ = 0;
+  int64_t claimed_for_remote_ = 0;
 
-  // Moves under way: all, those that make room, and loads from a disk or a source.
+  // Moves under way: all, those that make room, and loads from a disk and from a remote source.
   int moves_ = 0;
   int evictions_ = 0;
-  int slow_loads_ = 0;
+  int disk_loads_ = 0;
+  int remote_loads_ = 0;
   bool compacting_ = false;
   int64_t readers_ = 0;
   // The room that those evictions will free, on the device or first on the host.

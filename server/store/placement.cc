@@ -6,7 +6,10 @@
 namespace attnd::store {
 namespace {
 
-bool HasSpareCopy(const Page& page) { return page.is_ready() || page.source.source != nullptr; }
+// Whether it can leave the device with no copy.
+bool IsQuickToLoad(const Page& page) {
+  return page.blank || page.is_spilled() || (page.has_source && !page.is_remote);
+}
 
 void AddToMove(Page& page, PageCopy from, Place to, Move& move) {
   page.moving = true;
@@ -16,6 +19,8 @@ void AddToMove(Page& page, PageCopy from, Place to, Move& move) {
   move.bytes += page.size;
 }
 
+size_t IndexInSource(const Page& page) { return page.source.offset / BytesOf(page.format); }
+
 Place DevicePlace(const Page& page) { return {Tier::kDevice, {{page.offset, page.size}}}; }
 
 }  // namespace
@@ -23,8 +28,20 @@ Place DevicePlace(const Page& page) { return {Tier::kDevice, {{page.offset, page
 Placement::Placement(int64_t device_bytes, int64_t host_bytes, int64_t disk_bytes)
     : device_(device_bytes), spills_{Spill(host_bytes), Spill(disk_bytes)} {}
 
+Placement::~Placement() {
+  for (const auto& [name, pages] : idle_) {
+    for (Page* page : pages.by_index) {
+      if (page == nullptr) continue;
+      page->lease = {};
+      page->DropKeeper();
+    }
+  }
+}
+
 TierUsage Placement::usage(Tier tier) const {
-  if (tier == Tier::kDevice) return {device_.capacity(), device_.capacity() - free_bytes()};
+  if (tier == Tier::kDevice) {
+    return {device_.capacity(), device_.capacity() - free_bytes() - idle_bytes_};
+  }
   const Spill& of = spill(tier);
   return {of.space.capacity(), of.space.capacity() - of.space.free_bytes() - of.spare_bytes};
 }
@@ -49,8 +66,7 @@ PageCopy Placement::CopyOf(const Page& page) {
 
 void Placement::SetSource(Page& page, SourcePlace place) {
   UnlistSpilled(page);
-  page.source = std::move(place);
-  page.has_source = true;
+  page.AssignSource(std::move(place));
   // It may have been stranded.
   if (page.on_device() && page.holds == 0) page.by_use.MoveBefore(by_use_);
   ListSpilled(page);
@@ -58,12 +74,55 @@ void Placement::SetSource(Page& page, SourcePlace place) {
 
 void Placement::Reap(Page& page) {
   if (!page.dead || page.holds > 0 || page.is_busy()) return;
+  const bool is_in_memory = page.on_device() || page.is_spilled();
+  page.source.source = nullptr;
+  if (page.idle) {
+    if (is_in_memory) return;
+    UnlistIdle(page);
+  } else if (is_in_memory && page.source_name != PageSource::Name() && ListIdle(page)) {
+    if (page.is_absent()) --absent_;
+    if (page.on_device()) idle_bytes_ += page.size;
+    page.idle = true;
+    return;
+  }
   DropSpilled(page);
   if (page.on_device()) TakeOffDevice(page);
-  if (!page.blank) --absent_;
-  page.source = {};
+  if (page.is_absent()) --absent_;
   page.lease = {};
   page.DropKeeper();
+}
+
+Page* Placement::FindIdle(const PageSource::Name& source, int64_t index) const {
+  const auto found = idle_.find(source);
+  if (found == idle_.end() || index >= std::ssize(found->second.by_index)) return nullptr;
+  return found->second.by_index[index];
+}
+
+bool Placement::ListIdle(Page& page) {
+  auto& [by_index, count] = idle_[page.source_name];
+  const size_t index = IndexInSource(page);
+  if (index >= by_index.size()) by_index.resize(index + 1);
+  if (by_index[index] != nullptr) return false;
+  by_index[index] = &page;
+  ++count;
+  return true;
+}
+
+void Placement::UnlistIdle(const Page& page) {
+  const auto found = idle_.find(page.source_name);
+  found->second.by_index[IndexInSource(page)] = nullptr;
+  if (--found->second.count == 0) idle_.erase(found);
+}
+
+void Placement::Revive(Page& page, SourcePlace place) {
+  UnlistIdle(page);
+  page.source = std::move(place);
+  page.dead = page.idle = false;
+  page.references = 1;
+  if (page.is_absent()) ++absent_;
+  if (!page.on_device()) return;
+  idle_bytes_ -= page.size;
+  page.by_use.MoveBefore(by_use_);
 }
 
 bool Placement::IsReady(const PageList& list) {
@@ -154,10 +213,10 @@ void Placement::Dissolve(const PageList& list) {
 bool Placement::PutOnDevice(Page& page) {
   const Extent room = device_.AllocateBestFit(page.size);
   if (room.size == 0) return false;
+  if (page.is_absent()) --absent_;
   page.offset = room.offset;
   by_offset_.emplace(page.offset, &page);
   if (page.holds == 0) page.by_use.MoveBefore(by_use_);
-  if (!page.blank) --absent_;
   return true;
 }
 
@@ -166,7 +225,8 @@ void Placement::TakeOffDevice(Page& page) {
   device_.Free({page.offset, page.size});
   by_offset_.erase(std::exchange(page.offset, Page::kOffDevice));
   page.by_use.Unlink();
-  if (!page.blank) ++absent_;
+  if (page.is_absent()) ++absent_;
+  if (page.idle) idle_bytes_ -= page.size;
   ListSpilled(page);
 }
 
@@ -179,8 +239,9 @@ void Placement::UnlistSpilled(Page& page) {
 void Placement::ListSpilled(Page& page) {
   if (!page.is_spilled()) return;
   Spill& tier = spill(page.spilled.tier);
-  page.is_spare = HasSpareCopy(page);
-  page.in_tier.MoveBefore(page.is_spare ? tier.spare : tier.sole);
+  page.is_spare = page.is_ready() || page.has_source;
+  Link& spare = page.is_remote && !page.is_ready() ? tier.cached : tier.spare;
+  page.in_tier.MoveBefore(page.is_spare ? spare : tier.sole);
   if (page.is_spare) tier.spare_bytes += page.size;
 }
 
@@ -192,6 +253,11 @@ void Placement::DropSpilled(Page& page) {
 void Placement::Free(Place& place) {
   for (const Extent& extent : place.extents) spill(place.tier).space.Free(extent);
   place.extents.clear();
+}
+
+void Placement::Drop(Page& page) {
+  TakeOffDevice(page);
+  Reap(page);
 }
 
 bool Placement::PlanLoad(Page& page, Move& move) {
@@ -207,12 +273,18 @@ bool Placement::CanSpill(int64_t bytes) const {
   });
 }
 
-bool Placement::PlanSpill(Page& page, Tier tier, Move& move) {
-  auto& [space, sole, spare, spare_bytes] = spill(tier);
+bool Placement::PlanSpill(Page& page, Tier tier, Move& move, bool insists) {
+  auto& [space, sole, cached, spare, spare_bytes] = spill(tier);
   if (space.free_bytes() + spare_bytes < page.size) return false;
-  for (Link* link = spare.next; link != &spare && space.free_bytes() < page.size;) {
-    Page& other = *std::exchange(link, link->next)->page;
-    if (!other.is_busy()) DropSpilled(other);
+  const bool demotes = tier == Tier::kHost && !insists && spill(Tier::kDisk).space.capacity() > 0;
+  for (Link* queue : {&spare, &cached}) {
+    if (queue == &cached && demotes) break;
+    for (Link* link = queue->next; link != queue && space.free_bytes() < page.size;) {
+      Page& other = *std::exchange(link, link->next)->page;
+      if (other.is_busy()) continue;
+      DropSpilled(other);
+      Reap(other);
+    }
   }
   if (space.free_bytes() < page.size) return false;
   Place to = {tier};
@@ -225,12 +297,13 @@ bool Placement::PlanSpill(Page& page, Tier tier, Move& move) {
 
 Move Placement::PlanDemotion(int64_t max_bytes) {
   Move move;
-  const Link& sole = spill(Tier::kHost).sole;
-  for (const Link* link = sole.next; link != &sole; link = link->next) {
-    Page& page = *link->page;
-    // One that is held is about to be loaded.
-    if (page.is_busy() || page.holds > 0) continue;
-    if (!move.has_room_for(page, max_bytes) || !PlanSpill(page, Tier::kDisk, move)) break;
+  for (const Link* queue : {&spill(Tier::kHost).cached, &spill(Tier::kHost).sole}) {
+    for (const Link* link = queue->next; link != queue; link = link->next) {
+      Page& page = *link->page;
+      // One that is held is about to be loaded.
+      if (page.is_busy() || page.holds > 0) continue;
+      if (!move.has_room_for(page, max_bytes) || !PlanSpill(page, Tier::kDisk, move)) return move;
+    }
   }
   return move;
 }
@@ -247,8 +320,8 @@ Move Placement::PlanEviction(int64_t wanted, int64_t max_bytes, bool may_copy, b
       Page& page = *passed->next->page;
       if (page.is_busy()) {
         passed = passed->next;
-      } else if (page.blank || page.is_spilled() || page.source.source != nullptr) {
-        TakeOffDevice(page);
+      } else if (IsQuickToLoad(page)) {
+        Drop(page);
       } else if (!move.empty()) {
         if (!move.has_room_for(page, max_bytes) || !PlanSpill(page, move.target(), move)) {
           return move;
@@ -259,9 +332,17 @@ Move Placement::PlanEviction(int64_t wanted, int64_t max_bytes, bool may_copy, b
             return demotion;
           }
         }
-        if (may_copy && PlanSpill(page, Tier::kDisk, move)) continue;
-        if (queue == &stranded_) break;
-        page.by_use.MoveBefore(stranded_);
+        if (may_copy && (PlanSpill(page, Tier::kHost, move, /*insists=*/true) ||
+                         PlanSpill(page, Tier::kDisk, move))) {
+          continue;
+        }
+        if (page.has_source) {
+          Drop(page);
+        } else if (queue == &stranded_) {
+          break;
+        } else {
+          page.by_use.MoveBefore(stranded_);
+        }
       }
     }
   }
@@ -311,6 +392,8 @@ void Placement::Finish(Move& move, bool succeeded) {
       if (!succeeded) TakeOffDevice(page);
     } else if (!succeeded) {
       Free(move.to[i]);
+      // Else a disk that fails would keep the host full of copies that can be fetched again.
+      if (page.has_source) DropSpilled(page);
     } else {
       DropSpilled(page);
       page.spilled = std::move(move.to[i]);

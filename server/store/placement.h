@@ -46,9 +46,13 @@ struct Move {
 class Placement {
  public:
   Placement(int64_t device_bytes, int64_t host_bytes, int64_t disk_bytes);
+  // All pages must be dead.
+  ~Placement();
 
   TierUsage usage(Tier tier) const;
   int64_t free_bytes() const { return device_.free_bytes(); }
+  // Of the idle pages on the device.
+  int64_t idle_bytes() const { return idle_bytes_; }
   bool has_pins() const { return !pinned_.empty(); }
   bool has_absent_pages() const { return absent_.load(std::memory_order_relaxed) > 0; }
   // The quickest to read. It has no extents if the page is blank or lost.
@@ -57,8 +61,12 @@ class Placement {
 
   void AddAbsent(int64_t pages) { absent_ += pages; }
   void SetSource(Page& page, SourcePlace place);
-  // Frees the page if it is dead and nothing needs it.
+  // If the page is dead and nothing needs it, makes it idle or else frees it.
   void Reap(Page& page);
+  // The idle page that lies there, or null.
+  Page* FindIdle(const PageSource::Name& source, int64_t index) const;
+  // Gives an idle page one reference, and its source again.
+  void Revive(Page& page, SourcePlace place);
 
   // Whether all of them are on the device and stand still.
   bool AreReady(const PageSet& set);
@@ -76,7 +84,7 @@ class Placement {
   // blank, `move` then brings it there.
   bool PlanLoad(Page& page, Move& move);
   // Frees about `wanted` bytes of the device, least recently used first. Pages that lie elsewhere
-  // too go at once. The move takes others, or else makes room for them on the host. Unless it
+  // on this machine too go at once. The move takes others, or else makes room for them on the host. Unless it
   // `is_alone`, it counts on the other moves to make that possible, and passes no tier.
   Move PlanEviction(int64_t wanted, int64_t max_bytes, bool may_copy, bool is_alone);
   // Whether a move of at least this much could find room.
@@ -98,10 +106,18 @@ class Placement {
     explicit Spill(int64_t bytes) : space(bytes) {}
 
     ExtentAllocator space;
-    // Pages that lie only here, and those that do not, each oldest first.
+    // Pages that lie only here, here and in a remote source, and here and somewhere as quick. Each
+    // is oldest first, and both of the last count as spare.
     Link sole;
+    Link cached;
     Link spare;
     int64_t spare_bytes = 0;
+  };
+
+  // Those of one source, whose pages are all of a size.
+  struct IdlePages {
+    std::vector<Page*> by_index;
+    int64_t count = 0;
   };
 
   Spill& spill(Tier tier) { return spills_[tier == Tier::kHost ? 0 : 1]; }
@@ -116,7 +132,13 @@ class Placement {
   void ListSpilled(Page& page);
   void DropSpilled(Page& page);
   void Free(Place& place);
-  bool PlanSpill(Page& page, Tier tier, Move& move);
+  void Drop(Page& page);
+  // False if another has its place.
+  bool ListIdle(Page& page);
+  void UnlistIdle(const Page& page);
+  // Spare copies give way to it. Cached ones on the host do so only if it `insists`, or if there is
+  // no disk to take them.
+  bool PlanSpill(Page& page, Tier tier, Move& move, bool insists = false);
   Move PlanDemotion(int64_t max_bytes);
 
   ExtentAllocator device_;
@@ -129,7 +151,9 @@ class Placement {
   Link pinned_;
   int64_t compactions_ = 0;
   uint64_t stamp_ = 0;
-  // Pages that are neither blank nor on the device.
+  absl::flat_hash_map<PageSource::Name, IdlePages> idle_;
+  int64_t idle_bytes_ = 0;
+  // As Page::is_absent.
   std::atomic<int64_t> absent_ = 0;
 };
 

@@ -23,7 +23,7 @@ struct PagingCounts {
 };
 
 struct PoolUsage {
-  // On the device.
+  // On the device. What it keeps of contexts that no cache has open does not count as used.
   int64_t bytes = 0;
   int64_t used_bytes = 0;
   int64_t caches = 0;

@@ -54,13 +54,14 @@ class Pages : public ::testing::Test {
   }
 
   void TearDown() override {
-    EXPECT_TRUE(Soon([&] { return budget.used() == 0; }));
-    const PoolUsage usage = pool->usage();
-    EXPECT_EQ(usage.used_bytes, 0);
-    EXPECT_EQ(usage.spill_memory.used_bytes, 0);
-    EXPECT_EQ(usage.spill_disk.used_bytes, 0);
-    EXPECT_EQ(usage.unsaved.used_bytes, 0);
-    EXPECT_FALSE(pool->has_absent_pages());
+    EXPECT_TRUE(Soon([&] {
+      const PoolUsage now = pool->usage();
+      return now.used_bytes + now.spill_memory.used_bytes + now.spill_disk.used_bytes == 0 &&
+             !pool->has_absent_pages();
+    }));
+    EXPECT_EQ(pool->usage().unsaved.used_bytes, 0);
+    pool.reset();
+    EXPECT_EQ(budget.used(), 0);
   }
 
   std::future<absl::Status> Wait(const PageSet& set) {
@@ -132,8 +133,11 @@ class Pages : public ::testing::Test {
     pool->SetSource(pages, {source});
     return source;
   }
-  std::pair<PageRefs, std::shared_ptr<TestSource>> Open(int64_t count) {
+  std::pair<PageRefs, std::shared_ptr<TestSource>> Open(int64_t count, uint8_t name = 0,
+                                                        bool remote = false) {
     const auto source = std::make_shared<TestSource>(std::vector<std::byte>());
+    source->number = name;
+    source->remote = remote;
     PageRefs pages = pool->FromSource(count, kFormat, {source}).value();
     source->bytes = Contents(pages);
     return {std::move(pages), source};
@@ -307,6 +311,71 @@ TEST_F(Pages, AreFoundWeaklyWhileAnythingRefersToThem) {
   EXPECT_EQ(source.use_count(), 1);
 }
 
+TEST_F(Pages, OfANamedSourceStayUntilTheirRoomIsNeeded) {
+  Start(8);
+  auto [pages, source] = Open(6, /*name=*/1);
+  ASSERT_EQ(Check(pages), absl::OkStatus());
+  pages.clear();
+  EXPECT_EQ(pool->usage().used_bytes, 0);
+  EXPECT_EQ(source.use_count(), 1);
+  EXPECT_FALSE(IsOnDevice(Open(6, /*name=*/2).first));
+
+  std::tie(pages, source) = Open(6, /*name=*/1);
+  EXPECT_EQ(pool->usage().used_bytes, 6 * kPage);
+  EXPECT_EQ(Check(pages), absl::OkStatus());
+  EXPECT_EQ(source->reads, 0);
+  pages.clear();
+  EXPECT_EQ(Make(8).status(), absl::OkStatus());
+  EXPECT_TRUE(Soon([&] { return budget.used() == 0; }));
+}
+
+TEST_F(Pages, OfARemoteSourceAreFetchedOnceWhileTheTiersHaveRoom) {
+  Start(4, 4, 16);
+  auto [pages, source] = Open(18, /*name=*/1, /*remote=*/true);
+  const auto check_all = [&] {
+    for (size_t i = 0; i < pages.size(); i += 3) {
+      EXPECT_EQ(Check(std::span(pages).subspan(i, 3)), absl::OkStatus());
+    }
+  };
+  check_all();
+  pages.clear();
+  std::tie(pages, source) = Open(18, /*name=*/1, /*remote=*/true);
+  check_all();
+  EXPECT_EQ(source->reads, 0);
+
+  // Their copies keep no other page out.
+  PageRefs unsaved;
+  for (int i = 0; i < 24 - 3; ++i) unsaved.push_back(Make(1).value().front());
+  unsaved.clear();
+  check_all();
+  EXPECT_GT(source->reads, 0);
+}
+
+TEST_F(Pages, ThatWaitForARemoteSourceDelayNoOthers) {
+  Start(64, 8, 64);
+  const PageRefs spilled = Make(30).value();
+  ASSERT_EQ(Make(64).status(), absl::OkStatus());
+  const auto [remote, source] = Open(200, /*name=*/0, /*remote=*/true);
+  source->shut = true;
+  std::vector<PageSet> sets;
+  for (size_t i = 0; i < remote.size(); i += 2)
+    sets.push_back(SetOf(std::span(remote).subspan(i, 2)));
+  std::atomic<size_t> answered = 0;
+  for (const PageSet& set : sets) {
+    pool->WaitToPin(set, [&](const absl::Status& status) {
+      EXPECT_EQ(status, absl::OkStatus());
+      pool->Unpin(set);
+      ++answered;
+    });
+  }
+  EXPECT_TRUE(Soon([&] { return source->reads == 12; }));
+  EXPECT_EQ(Check(spilled), absl::OkStatus());
+  EXPECT_EQ(Check(Open(30).first), absl::OkStatus());
+  EXPECT_EQ(answered, 0);
+  source->Open();
+  EXPECT_TRUE(Soon([&] { return answered == sets.size(); }));
+}
+
 TEST_F(Pages, AreCopiedToTheHostFromEveryTierAndStayThere) {
   Start(8, 4, 16);
   PageRefs pages = Open(3).first;
@@ -373,6 +442,10 @@ TEST_F(Pages, OfAllSizesKeepTheirBytesAmongGreedyCallers) {
         lists.push_back(std::make_unique<PageList>(*std::move(pages)));
       } else {
         EXPECT_THAT(pages.status().message(), HasSubstr("more bytes"));
+      }
+      if (random() % 4 == 0) {
+        auto pages = Open(6, /*name=*/1 + random() % 3 + 3 * seed, /*remote=*/seed % 2 == 0).first;
+        EXPECT_EQ(Check(pages), absl::OkStatus());
       }
       if (lists.empty()) continue;
       std::ranges::shuffle(lists, random);

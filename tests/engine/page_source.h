@@ -33,12 +33,17 @@ struct TestSource final : PageSource {
     std::ranges::copy(std::span(bytes).subspan(offset, to.size()), to.begin());
     return absl::OkStatus();
   }
+  Name name() const override { return {number}; }
+  bool is_remote() const override { return remote; }
   void Open() {
     shut = false;
     shut.notify_all();
   }
 
   std::vector<std::byte> bytes;
+  // 0 for no name.
+  uint8_t number = 0;
+  bool remote = false;
   // Reads wait while it is.
   std::atomic<bool> shut = false;
   std::atomic<int64_t> damaged_at = -1;
