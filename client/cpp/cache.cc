@@ -3,6 +3,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "client/cpp/cache_call.h"
+#include "client/cpp/resumer.h"
 
 namespace attnd {
 namespace {
@@ -11,11 +12,10 @@ using client_internal::CacheState;
 using client_internal::TargetOf;
 
 template <typename Reply>
-absl::StatusOr<Reply> CallUnaryOn(const CacheState* cache, const char* method,
+absl::StatusOr<Reply> CallUnaryOn(const std::shared_ptr<CacheState>& cache, const char* method,
                                   const CallOptions& options) {
   if (cache == nullptr) return client_internal::MovedFromError();
-  return client_internal::CallUnary<Reply>(*cache->transport, cache->address, method, cache->name,
-                                           options);
+  return client_internal::CallOnCache<Reply>(cache, method, cache->name, options);
 }
 
 }  // namespace
@@ -68,13 +68,13 @@ absl::Status Cache::Select(int32_t start, absl::Span<const int32_t> positions,
 absl::StatusOr<Cache> Cache::Fork(const CallOptions& options) const {
   ABSL_ASSIGN_OR_RETURN(
       const v1::CacheInfo info,
-      CallUnaryOn<v1::CacheInfo>(state_.get(), client_internal::kForkCacheMethod, options));
-  return Cache(std::make_shared<CacheState>(state_->transport, state_->address, info));
+      CallUnaryOn<v1::CacheInfo>(state_, client_internal::kForkCacheMethod, options));
+  return Cache(std::make_shared<CacheState>(*state_, info));
 }
 
 absl::StatusOr<v1::CacheInfo> Cache::Describe(const CallOptions& options) const {
   absl::StatusOr<v1::CacheInfo> info =
-      CallUnaryOn<v1::CacheInfo>(state_.get(), client_internal::kDescribeCacheMethod, options);
+      CallUnaryOn<v1::CacheInfo>(state_, client_internal::kDescribeCacheMethod, options);
   if (info.ok() && info->draining()) state_->draining = true;
   return info;
 }
@@ -95,7 +95,7 @@ absl::StatusOr<int32_t> Cache::Length(int32_t layer, const CallOptions& options)
 absl::Status Cache::Close(const CallOptions& options) {
   if (state_ == nullptr || state_->closed) return absl::OkStatus();
   absl::Status status =
-      CallUnaryOn<v1::CloseCacheReply>(state_.get(), client_internal::kCloseCacheMethod, options)
+      CallUnaryOn<v1::CloseCacheReply>(state_, client_internal::kCloseCacheMethod, options)
           .status();
   if (!status.ok() && !absl::IsNotFound(status)) return status;
   state_->closed = true;

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
+#include "client/cpp/resumer.h"
 
 namespace attnd::client_internal {
 namespace {
@@ -13,6 +14,8 @@ constexpr absl::Duration kCloseTimeout = absl::Seconds(1);
 // Between attempts, while an earlier attempt is still ending on the server.
 constexpr absl::Duration kMinPause = absl::Milliseconds(1);
 constexpr absl::Duration kMaxPause = absl::Milliseconds(50);
+// Of a cache's id, those that name the server that opened it.
+constexpr size_t kServerBytes = 8;
 
 v1::Caches& CachesOf(v1::Call& call) {
   if (call.has_attention()) return *call.mutable_attention()->mutable_caches();
@@ -66,8 +69,6 @@ class CacheCall final : public std::enable_shared_from_this<CacheCall> {
     absl::Status refusal = ticket_.context->Check();
     if (refusal.ok()) refusal = NameCaches();
     if (refusal.ok()) {
-      connection_ = &target_.transport->To(target_.caches.empty() ? target_.transport->address()
-                                                                  : target_.caches[0]->address);
       Send();
     } else {
       Release();
@@ -112,7 +113,9 @@ class CacheCall final : public std::enable_shared_from_this<CacheCall> {
   }
 
   void Send() {
-    if (waiter_ == Waiter::kCaller && SendByMailbox()) return;
+    const CachePlace& place = resumer_.BeginAttempt();
+    connection_ = &target_.transport->To(place.address);
+    if (waiter_ == Waiter::kCaller && SendByMailbox(place.server)) return;
     if (const size_t streams = connection_->StreamsFor(call_); streams > 0) {
       waiter_ = Waiter::kGrpc;
       const auto self = shared_from_this();
@@ -132,14 +135,14 @@ class CacheCall final : public std::enable_shared_from_this<CacheCall> {
   }
 
   // False if the call has yet to be sent.
-  bool SendByMailbox() {
+  bool SendByMailbox(const std::string& server) {
     if (target_.caches.empty()) return false;
-    const std::string server = target_.caches[0]->name.id().substr(0, 8);
     std::optional<absl::Status> status =
         target_.transport->mailboxes().TryCall(call_, server, reply_, *ticket_.context);
     if (!status) return false;
+    const bool answered = status->ok();
     status->Update({static_cast<absl::StatusCode>(reply_.code()), reply_.message()});
-    OnOutcome(*std::move(status));
+    OnOutcome(*std::move(status), answered);
     return true;
   }
 
@@ -156,7 +159,7 @@ class CacheCall final : public std::enable_shared_from_this<CacheCall> {
     if (reusable) connection_->KeepIdleStream(waiter_, std::move(stream_));
     stream_ = nullptr;
     if (status.ok()) {
-      OnOutcome({static_cast<absl::StatusCode>(reply_.code()), reply_.message()});
+      OnOutcome({static_cast<absl::StatusCode>(reply_.code()), reply_.message()}, /*answered=*/true);
       return;
     }
     if (was_idle && ticket_.context->Check().ok()) {
@@ -170,14 +173,15 @@ class CacheCall final : public std::enable_shared_from_this<CacheCall> {
   }
 
   void OnRpcEnded(absl::Status status) {
+    const bool answered = ticket_.context->outcome_is_servers() || IsTransientRefusal(status);
     // gRPC gives RESOURCE_EXHAUSTED for a reply that is too large, and a proxy anything.
     if (!claimed_.empty() && IsRefusal(status) && ticket_.context->outcome_is_foreign()) {
       status = UnknownOutcome(absl::StrCat("gRPC or a proxy gave ", status.ToString()));
     }
-    OnOutcome(std::move(status));
+    OnOutcome(std::move(status), answered);
   }
 
-  void OnOutcome(absl::Status status) {
+  void OnOutcome(absl::Status status, bool answered) {
     if (status.ok() && static_cast<int>(reply_.result().operation_case()) !=
                            static_cast<int>(call_.operation_case())) {
       status = absl::InternalError("reply: it has no result of the operation that was called");
@@ -199,15 +203,18 @@ class CacheCall final : public std::enable_shared_from_this<CacheCall> {
       DescribeNext();
       return;
     }
-    EndOrRetry(std::move(status));
+    status.ok() ? End(std::move(status)) : OnFailure(std::move(status), answered);
+  }
+
+  void OnFailure(absl::Status failure, bool answered) {
+    waiter_ = Waiter::kGrpc;
+    resumer_.Review(std::move(failure), answered, *ticket_.context,
+                    [self = shared_from_this()](bool moved, absl::Status status) {
+                      moved ? self->Send() : self->EndOrRetry(std::move(status));
+                    });
   }
 
   void EndOrRetry(absl::Status status) {
-    if (status.ok()) {
-      End(std::move(status));
-      return;
-    }
-    waiter_ = Waiter::kGrpc;
     const auto resume = [self = shared_from_this()](const absl::Status& ready) {
       ready.ok() ? self->Send() : self->End(ready);
     };
@@ -216,7 +223,7 @@ class CacheCall final : public std::enable_shared_from_this<CacheCall> {
       status = UnknownOutcome(
           absl::StrCat(unanswered_.message(), "; a later one got ", status.ToString()));
     }
-    End(std::move(status));
+    End(resumer_.Explain(std::move(status)));
   }
 
   void DescribeNext() {
@@ -228,7 +235,7 @@ class CacheCall final : public std::enable_shared_from_this<CacheCall> {
 
   void OnDescribed(const absl::Status& status) {
     if (!status.ok()) {
-      EndOrRetry(InDoubt() ? status : conflict_);
+      OnFailure(InDoubt() ? status : conflict_, ticket_.context->outcome_is_servers());
     } else if (infos_.size() < claimed_.size()) {
       DescribeNext();
     } else if (number_taken_ && follows_doubt_) {
@@ -283,6 +290,7 @@ class CacheCall final : public std::enable_shared_from_this<CacheCall> {
   }
 
   Target target_;
+  Resumer resumer_{*target_.transport, target_.caches};
   v1::Call call_;
   // kCaller only while the call is on its caller's thread.
   Waiter waiter_;
@@ -309,10 +317,15 @@ class CacheCall final : public std::enable_shared_from_this<CacheCall> {
 CacheState::CacheState(std::shared_ptr<Transport> owner, const std::string& asked,
                        const v1::CacheInfo& info)
     : transport(std::move(owner)),
-      address(info.address().empty() ? asked : info.address()),
       draining(info.draining()),
-      change(info.change()) {
+      change(info.change()),
+      place_{info.address().empty() ? asked : info.address(), info.id().substr(0, kServerBytes)} {
   name.set_id(info.id());
+}
+
+CacheState::CacheState(const CacheState& parent, const v1::CacheInfo& info)
+    : CacheState(parent.transport, "", info) {
+  place_ = parent.place();
 }
 
 CacheState::~CacheState() {
@@ -325,13 +338,25 @@ CacheState::~CacheState() {
   const auto closing = std::make_shared<Closing>(name);
   transport->CallWithRetries(
       {.timeout = kCloseTimeout},
-      [closing, &connection = transport->To(address)](CallContext& context, Finish finish) {
+      [closing, &connection = transport->To(place_.address)](CallContext& context, Finish finish) {
         connection.Unary(kCloseCacheMethod, closing->request, closing->reply, context,
                          std::move(finish));
       },
       [closing](const absl::Status&) { closing->ended.Notify(); }, Transport::OnClose::kLetRun);
   // The Client's destructor waits for this call. Without that, the process might exit first.
   if (transport->closed()) closing->ended.WaitForNotification();
+}
+
+CachePlace CacheState::place() const {
+  const std::scoped_lock lock(mutex_);
+  return place_;
+}
+
+void CacheState::MoveTo(const CachePlace& place) {
+  const std::scoped_lock lock(mutex_);
+  if (place.server == place_.server) return;
+  place_ = place;
+  draining = false;
 }
 
 absl::Status MovedFromError() { return absl::InvalidArgumentError("the cache was moved from"); }

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
@@ -15,14 +16,25 @@
 
 namespace attnd::client_internal {
 
+struct CachePlace {
+  std::string address;
+  // The bytes that name that server's run.
+  std::string server;
+};
+
 // What a Cache and its calls in flight share. The last of them closes the cache.
-struct CacheState {
-  // `info` came from the server at `asked`.
+class CacheState {
+ public:
+  // `info` came from the server at `asked`, which opened the cache.
   CacheState(std::shared_ptr<Transport> owner, const std::string& asked, const v1::CacheInfo& info);
+  // Of a fork.
+  CacheState(const CacheState& parent, const v1::CacheInfo& info);
   ~CacheState();
 
+  CachePlace place() const;
+  void MoveTo(const CachePlace& place);
+
   const std::shared_ptr<Transport> transport;
-  const std::string address;
   // Holds the id.
   v1::CacheRequest name;
   std::atomic<bool> closed = false;
@@ -34,6 +46,10 @@ struct CacheState {
   std::atomic<uint64_t> change;
   // Whether a call was sent with the next number, and its outcome is unknown.
   std::atomic<bool> in_doubt = false;
+
+ private:
+  mutable std::mutex mutex_;
+  CachePlace place_;
 };
 
 // Where a call goes. A null pointer stands for a Cache that is missing or was moved from.

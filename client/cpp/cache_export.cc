@@ -7,6 +7,7 @@
 #include "absl/strings/str_join.h"
 #include "attnd/client.h"
 #include "client/cpp/cache_call.h"
+#include "client/cpp/resumer.h"
 #include "client/cpp/shared_deadline.h"
 #include "client/cpp/tensor_form.h"
 
@@ -21,9 +22,9 @@ constexpr uint32_t kVersion = 2;
 constexpr uint64_t kMaxPieceBytes = 16 << 20;
 
 // How much to move in one call, within the limits of the cache's server.
-absl::StatusOr<int64_t> PieceBytes(const CacheState& cache, const SharedDeadline& time) {
+absl::StatusOr<int64_t> PieceBytes(const std::shared_ptr<CacheState>& cache, const SharedDeadline& time) {
   ABSL_ASSIGN_OR_RETURN(const v1::InfoReply info,
-                        client_internal::CallUnary<v1::InfoReply>(*cache.transport, cache.address,
+                        client_internal::CallOnCache<v1::InfoReply>(cache,
                                                                   client_internal::kInfoMethod,
                                                                   v1::InfoRequest(), time.left()));
   const v1::Limits& limits = info.limits();
@@ -180,7 +181,7 @@ absl::StatusOr<v1::CacheExport> Cache::Export(const CallOptions& options) const 
   // A fork is a snapshot, while this cache may go on changing.
   ABSL_ASSIGN_OR_RETURN(Cache snapshot, Fork(time.left()));
   ABSL_ASSIGN_OR_RETURN(const v1::CacheInfo info, snapshot.Describe(time.left()));
-  ABSL_ASSIGN_OR_RETURN(const int64_t piece_bytes, PieceBytes(*state_, time));
+  ABSL_ASSIGN_OR_RETURN(const int64_t piece_bytes, PieceBytes(state_, time));
   v1::CacheExport contents;
   contents.set_version(kVersion);
   *contents.mutable_keep_layers() = info.keep_layers();
@@ -206,7 +207,7 @@ absl::StatusOr<Cache> Client::ImportCache(const v1::CacheExport& contents,
   request.set_key_bits(contents.key_bits());
   request.set_value_bits(contents.value_bits());
   ABSL_ASSIGN_OR_RETURN(Cache cache, OpenCache(request, time.left()));
-  ABSL_ASSIGN_OR_RETURN(const int64_t piece_bytes, PieceBytes(*cache.state_, time));
+  ABSL_ASSIGN_OR_RETURN(const int64_t piece_bytes, PieceBytes(cache.state_, time));
   for (const v1::LayerExport& layer : contents.layers()) {
     if (absl::Status status = WriteLayer(cache, layer, piece_bytes, time); !status.ok()) {
       // So that a caller who tries again finds the pages free.

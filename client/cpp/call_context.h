@@ -49,6 +49,7 @@ class CallContext : public std::enable_shared_from_this<CallContext> {
   void NoteSharedMemory() const {
     if (record_ != nullptr) record_->shared_memory = true;
   }
+  std::string request_id() const { return record_ == nullptr ? "" : record_->request_id; }
   // What an RPC's status means for the call. Any transport failure is UNAVAILABLE.
   absl::Status Outcome(const grpc::Status& status);
   // Who gave the last Outcome's status. One of gRPC or a proxy says nothing of what the server has

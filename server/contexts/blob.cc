@@ -7,12 +7,12 @@
 #include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "server/contexts/checksum.h"
+#include "server/store/digest.h"
 
 namespace attnd::contexts {
 
 uint64_t PageChecksum(const Id& blob, int32_t index, std::span<const std::byte> page) {
-  return Checksum(page, Checksum(std::as_bytes(std::span(blob)), index));
+  return store::ChecksumOf(page, store::ChecksumOf(std::as_bytes(std::span(blob)), index));
 }
 
 std::optional<int32_t> BlobContext::DamagedPage(const Key& blob) const {

@@ -54,6 +54,8 @@ class Blob final : public store::PageSource, public std::enable_shared_from_this
   bool held() const { return term_ == context_->store().Term(); }
 
   absl::Status Read(int64_t offset, std::span<std::byte> to) const override;
+  Name name() const override { return key_.id; }
+  bool is_remote() const override { return context_->store().IsRemote(); }
   // Reads no page but one that was found damaged, in case it has been restored.
   absl::Status CheckKnownDamage() const;
   // The same, and that it is there and has its size.
@@ -64,7 +66,7 @@ class Blob final : public store::PageSource, public std::enable_shared_from_this
                            int32_t count, std::vector<store::PageRef>& pages);
   // Says that `page` has the very bytes that lie at `index`.
   void Adopt(int32_t index, const store::PageRef& page);
-  // One that has that page, or null.
+  // One in which something refers to that page, or null.
   store::PagePool* PoolWith(int32_t index);
 
  private:

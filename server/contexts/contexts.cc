@@ -1,12 +1,9 @@
 #include "server/contexts/contexts.h"
 
 #include <algorithm>
-#include <array>
-#include <chrono>
 #include <utility>
 #include <vector>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
@@ -42,20 +39,6 @@ absl::Status About(std::string_view name, const absl::Status& status) {
   return {status.code(), absl::StrCat("context ", Quoted(name), ": ", status.message())};
 }
 
-absl::Status PutManifest(ObjectStore& store, const Key& key, std::span<const std::byte> head,
-                         const SaveRequest& request, const SnapshotWriter& writer) {
-  const std::array parts = {head, std::as_bytes(request.tokens),
-                            std::as_bytes(std::span(request.client_state))};
-  size_t next = 0;
-  const auto produce = [&]() -> absl::StatusOr<std::span<const std::byte>> {
-    ABSL_RETURN_IF_ERROR(writer.CheckHeld());
-    while (next < parts.size() && parts[next].empty()) ++next;
-    return next < parts.size() ? parts[next++] : std::span<const std::byte>();
-  };
-  return request.replace ? store.Put(key.In(kManifestFolder), produce)
-                         : store.PutIfAbsent(key.In(kManifestFolder), produce);
-}
-
 // From the stored tokens themselves, so that no stale index or colliding checksum can mislead.
 int32_t MatchOf(const StoredManifest& manifest, std::string_view model,
                 std::span<const int32_t> tokens) {
@@ -68,29 +51,23 @@ int32_t MatchOf(const StoredManifest& manifest, std::string_view model,
 }  // namespace
 
 Contexts::Contexts(std::shared_ptr<ObjectStore> store, store::CacheStore& caches,
-                   const Quota& quota)
+                   const Quota& quota, const std::string& address)
     : store_(std::move(store)),
       caches_(&caches),
       quota_(quota),
       holds_(store_),
-      catalog_(*store_) {}
+      catalog_(*store_),
+      holders_(*store_, address),
+      hand_over_(*store_, holds_, catalog_, caches, address) {}
 
 absl::StatusOr<Summary> Contexts::Save(const User& user, const SaveRequest& request,
                                        absl::FunctionRef<bool()> abandoned) {
   ABSL_RETURN_IF_ERROR(CheckRequest(request));
   const Key key = KeyOf(user, request.name);
   // So a retry waits for the attempt that is still writing, and does not write it all again.
-  for (std::unique_lock lock(saving_mutex_); !saving_.insert(key).second;) {
-    if (abandoned()) return absl::CancelledError();
-    saved_.wait_for(lock, std::chrono::milliseconds(50));
-  }
-  const absl::Cleanup leaving = [&] {
-    const std::scoped_lock lock(saving_mutex_);
-    saving_.erase(key);
-    saved_.notify_all();
-  };
+  const KeyLocks::Lock lock = saving_.Take(key, abandoned);
   // Else it could undo what its caller did after giving up on it.
-  if (abandoned()) return absl::CancelledError();
+  if (lock == nullptr || abandoned()) return absl::CancelledError();
   return SaveAlone(key, user.caller, request);
 }
 
@@ -143,24 +120,22 @@ absl::Status Contexts::Commit(const Key& key, const SaveRequest& request,
                               bool& reached_store) {
   OwnerIndex& index = catalog_.Of(key.owner);
   SnapshotWriter writer(
-      snapshot, key.owner, [&](const Id& blob) { return index.IsNamed(blob, key.id); }, manifest);
+      *store_, snapshot, key, [&](const Id& blob) { return index.IsNamed(blob, key.id); },
+      manifest);
   manifest.saved_at_micros = absl::ToUnixMicros(absl::Now());
-  const std::vector<std::byte> head = EncodeHead(manifest);
-  if (const absl::Status readable = ParseHead(head).status(); !readable.ok()) {
-    return Invalid("the cache is past what the stored format can hold: ", readable.message());
-  }
+  ABSL_ASSIGN_OR_RETURN(const std::vector<std::byte> head, EncodeReadableHead(manifest));
   const int64_t bytes = std::ssize(head) + manifest.tail_bytes();
   ABSL_RETURN_IF_ERROR(CheckLingering(key, manifest));
   ABSL_ASSIGN_OR_RETURN(const OwnerIndex::Reservation room,
                         index.Reserve(key.id, bytes, manifest.blobs, quota_));
 
   reached_store = true;
-  ABSL_RETURN_IF_ERROR(writer.Write(*store_, holds_));
-  absl::Status status = PutManifest(*store_, key, head, request, writer);
-  if (status.ok()) status = store_->Sync(kManifestFolder);
+  const Pieces pieces({head, std::as_bytes(request.tokens), BytesOf(request.client_state)});
+  const absl::Status status = writer.Write(holds_, pieces, request.replace);
   index.Reload(key.id);
   ABSL_RETURN_IF_ERROR(status);
   writer.Adopt();
+  holders_.BecomeHolderOf(key);
   counters_.written_bytes += writer.written_bytes() + bytes;
   return absl::OkStatus();
 }
@@ -180,29 +155,39 @@ absl::Status Contexts::CheckLingering(const Key& key, const Manifest& manifest) 
       "limit of ", quota_.bytes, " (--max-saved-bytes-per-caller); close some"));
 }
 
-absl::StatusOr<Opened> Contexts::OpenHeld(HeldContext context, std::optional<int32_t> length,
-                                          const Caller& caller) {
+absl::StatusOr<Opened> Contexts::OpenHeld(const Key& key, HeldContext context,
+                                          std::optional<int32_t> length, const Caller& caller,
+                                          Routing routing) {
+  const int32_t whole = SummaryOf(context.manifest.head).length;
+  if (holders_.takes_part() && !IsAtHand(context, length.value_or(whole), *caches_)) {
+    std::string holder = routing == Routing::kPreferHolder ? holders_.OtherHolderOf(key) : "";
+    if (!holder.empty()) return Opened{.holder = std::move(holder)};
+    if (length.value_or(whole) > whole / 2) holders_.BecomeHolderOf(key);
+  }
   ABSL_ASSIGN_OR_RETURN(const store::Snapshot snapshot, SnapshotOf(context, length, *caches_));
   Opened opened;
   opened.context = SummaryOf(context.manifest.head);
   opened.client_state = std::move(context.manifest.client_state);
-  opened.length = length.value_or(opened.context->length);
+  opened.length = length.value_or(whole);
   ABSL_ASSIGN_OR_RETURN(opened.cache, caches_->OpenSnapshot(snapshot, caller));
+  if (store_->IsRemote()) FetchAhead(snapshot);
   return opened;
 }
 
-absl::StatusOr<Opened> Contexts::Open(const User& user, std::string_view name) {
+absl::StatusOr<Opened> Contexts::Open(const User& user, std::string_view name, Routing routing) {
   ABSL_RETURN_IF_ERROR(CheckName(name));
   const Key key = KeyOf(user, name);
   absl::StatusOr<HeldContext> context = HoldContext(*store_, holds_, key);
   if (absl::IsNotFound(context.status())) ++counters_.name_misses;
   if (absl::IsDataLoss(context.status())) catalog_.Of(key.owner).NoteDamage(key.id);
   if (!context.ok()) return About(name, context.status());
-  ++counters_.name_hits;
-  return OpenHeld(*std::move(context), std::nullopt, user.caller);
+  auto opened = OpenHeld(key, *std::move(context), std::nullopt, user.caller, routing);
+  if (opened.ok() && opened->context) ++counters_.name_hits;
+  return opened;
 }
 
-absl::StatusOr<Opened> Contexts::OpenPrefix(const User& user, const PrefixRequest& request) {
+absl::StatusOr<Opened> Contexts::OpenPrefix(const User& user, const PrefixRequest& request,
+                                            Routing routing) {
   ABSL_RETURN_IF_ERROR(CheckRequest(request));
   ABSL_RETURN_IF_ERROR(catalog_.Load());
   const size_t count = request.tokens.size();
@@ -218,10 +203,12 @@ absl::StatusOr<Opened> Contexts::OpenPrefix(const User& user, const PrefixReques
     if (!context.ok() && !is_gone && !absl::IsDataLoss(context.status())) return context.status();
     const int32_t length = context.ok() ? MatchOf(context->manifest, request.model, tokens) : 0;
     if (length >= match->length) {
+      auto opened = OpenHeld({owner, match->id}, *std::move(context), length, user.caller, routing);
+      if (!opened.ok() || !opened->context) return opened;
       ++counters_.prefix_hits;
       counters_.hit_tokens += length;
       counters_.missed_tokens += static_cast<int64_t>(count) - length;
-      return OpenHeld(*std::move(context), length, user.caller);
+      return opened;
     }
     if (is_gone || (context.ok() && context->manifest.head_checksum != match->head_checksum)) {
       index.Reload(match->id);
@@ -294,9 +281,13 @@ absl::Status Contexts::Tidy(bool always_sweep) {
   // In case the last sweep could not take it back.
   if (always_sweep) store_->Unmark(kSweepMark).IgnoreError();
   ABSL_RETURN_IF_ERROR(catalog_.Refresh());
+  absl::Status status = always_sweep ? hand_over_.Tidy() : absl::OkStatus();
   ABSL_RETURN_IF_ERROR(ReleaseHolds());
-  const bool needed = catalog_.chores().sweep.exchange(false);
-  return needed || always_sweep ? Sweep(*store_, catalog_) : absl::OkStatus();
+  if (catalog_.chores().sweep.exchange(false) || always_sweep) {
+    status.Update(Sweep(*store_, catalog_));
+    status.Update(holders_.DeleteStale(catalog_));
+  }
+  return status;
 }
 
 void Contexts::StartTending() {

@@ -2,18 +2,20 @@
 #define ATTND_SERVER_CONTEXTS_CONTEXTS_H_
 
 #include <atomic>
-#include <condition_variable>
 #include <cstdint>
 #include <memory>
 #include <mutex>
-#include <set>
+#include <string>
 #include <string_view>
 #include <thread>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "server/contexts/catalog.h"
+#include "server/contexts/hand_over.h"
+#include "server/contexts/holders.h"
 #include "server/contexts/holds.h"
+#include "server/contexts/key_locks.h"
 #include "server/contexts/requests.h"
 #include "server/contexts/snapshot_reader.h"
 
@@ -34,8 +36,9 @@ struct Counters {
 // how that behaves, and docs/context-format.md how it works. Calls block. Thread-safe.
 class Contexts {
  public:
-  // `caches` must outlive this.
-  Contexts(std::shared_ptr<ObjectStore> store, store::CacheStore& caches, const Quota& quota = {});
+  // `caches` must outlive this. `address` is the server's advertised one, if it has one.
+  Contexts(std::shared_ptr<ObjectStore> store, store::CacheStore& caches, const Quota& quota = {},
+           const std::string& address = "");
 
   // Starts threads that follow other servers' changes and sweep, until this is destroyed.
   void StartTending();
@@ -46,11 +49,14 @@ class Contexts {
   absl::StatusOr<Summary> Save(
       const User& user, const SaveRequest& request,
       absl::FunctionRef<bool()> abandoned = [] { return false; });
-  absl::StatusOr<Opened> Open(const User& user, std::string_view name);
-  absl::StatusOr<Opened> OpenPrefix(const User& user, const PrefixRequest& request);
+  absl::StatusOr<Opened> Open(const User& user, std::string_view name,
+                              Routing routing = Routing::kHere);
+  absl::StatusOr<Opened> OpenPrefix(const User& user, const PrefixRequest& request,
+                                    Routing routing = Routing::kHere);
   absl::StatusOr<Listing> List(const User& user, std::string_view after = "");
   absl::Status Delete(const User& user, std::string_view name);
 
+  HandOver& hand_over() { return hand_over_; }
   const Quota& quota() const { return quota_; }
   Usage usage() { return catalog_.usage(); }
   const Counters& counters() const { return counters_; }
@@ -64,8 +70,9 @@ class Contexts {
   absl::Status Commit(const Key& key, const SaveRequest& request, const store::Snapshot& snapshot,
                       Manifest& manifest, bool& reached_store);
   absl::Status CheckLingering(const Key& key, const Manifest& manifest);
-  absl::StatusOr<Opened> OpenHeld(HeldContext context, std::optional<int32_t> length,
-                                  const Caller& caller);
+  absl::StatusOr<Opened> OpenHeld(const Key& key, HeldContext context,
+                                  std::optional<int32_t> length, const Caller& caller,
+                                  Routing routing);
   absl::Status ReleaseHolds();
 
   const std::shared_ptr<ObjectStore> store_;
@@ -73,11 +80,10 @@ class Contexts {
   const Quota quota_;
   Holds holds_;
   Catalog catalog_;
+  const Holders holders_;
+  HandOver hand_over_;
   Counters counters_;
-
-  std::mutex saving_mutex_;
-  std::condition_variable saved_;
-  std::set<Key> saving_;
+  KeyLocks saving_;
 
   std::mutex sweep_mutex_;
   // Last, so that they stop first.

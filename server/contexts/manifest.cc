@@ -10,8 +10,9 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "server/contexts/checksum.h"
 #include "server/contexts/fields.h"
+#include "server/contexts/token_chain.h"
+#include "server/store/digest.h"
 
 namespace attnd::contexts {
 namespace {
@@ -147,7 +148,7 @@ std::vector<std::byte> EncodeHead(const Manifest& manifest) {
   }
   const auto size = static_cast<int32_t>(out.bytes().size() + sizeof(uint64_t));
   std::memcpy(&out.bytes()[kPreambleBytes - sizeof(size)], &size, sizeof(size));
-  out.Put(Checksum(out.bytes()));
+  out.Put(store::ChecksumOf(out.bytes()));
   return std::move(out.bytes());
 }
 
@@ -165,7 +166,7 @@ absl::StatusOr<Manifest> ParseHead(std::span<const std::byte> head) {
   const std::span<const std::byte> covered = head.first(head.size() - sizeof(uint64_t));
   // Before the version, or damage to that would pass for a later release.
   if (bytes != std::ssize(head) ||
-      Decoder(head.subspan(covered.size())).Take<uint64_t>() != Checksum(covered)) {
+      Decoder(head.subspan(covered.size())).Take<uint64_t>() != store::ChecksumOf(covered)) {
     return absl::DataLossError("its manifest fails its checksum");
   }
   Decoder in(covered.subspan(kMagic.size()));

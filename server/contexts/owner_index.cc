@@ -5,7 +5,8 @@
 #include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "server/contexts/checksum.h"
+#include "server/contexts/token_chain.h"
+#include "server/store/digest.h"
 
 namespace attnd::contexts {
 
@@ -171,7 +172,7 @@ absl::StatusOr<std::vector<int32_t>> OwnerIndex::ReadBlock(const Block& block) c
   const std::span<std::byte> bytes = std::as_writable_bytes(std::span(tokens));
   ABSL_RETURN_IF_ERROR(
       store_->Get(Key{owner_, block.id}.In(kManifestFolder), block.offset, bytes).status());
-  if (Checksum(bytes, block.seed) != block.checksum) return absl::DataLossError("");
+  if (store::ChecksumOf(bytes, block.seed) != block.checksum) return absl::DataLossError("");
   return tokens;
 }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "server/contexts/checksum.h"
+#include "server/contexts/token_chain.h"
 
 namespace attnd::contexts {
 namespace {

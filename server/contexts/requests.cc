@@ -4,7 +4,8 @@
 
 #include "absl/status/status_macros.h"
 #include "server/base/errors.h"
-#include "server/contexts/checksum.h"
+#include "server/contexts/token_chain.h"
+#include "server/store/digest.h"
 
 namespace attnd::contexts {
 namespace {
@@ -76,7 +77,7 @@ Manifest ManifestOf(const SaveRequest& request, uint64_t change) {
       .token_count = static_cast<int32_t>(request.tokens.size()),
       .token_chain = ChainOf(request.tokens),
       .client_state_bytes = std::ssize(request.client_state),
-      .client_state_checksum = Checksum(std::as_bytes(std::span(request.client_state)))};
+      .client_state_checksum = store::ChecksumOf(std::as_bytes(std::span(request.client_state)))};
   const std::vector<std::byte> fields = EncodeHead(manifest);
   manifest.request = IdOf(
       absl::StrCat(std::string_view(reinterpret_cast<const char*>(fields.data()), fields.size()),

@@ -45,6 +45,8 @@ struct PrefixRequest {
   uint32_t value_bits = 0;
 };
 
+enum class Routing : bool { kHere, kPreferHolder };
+
 struct Summary {
   std::string name;
   std::string model;
@@ -60,6 +62,8 @@ struct Opened {
   int32_t length = 0;
   std::optional<Summary> context;
   std::string client_state;
+  // If it is set, nothing was opened, and the caller should ask there.
+  std::string holder;
 };
 
 struct Listing {

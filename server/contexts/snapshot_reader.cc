@@ -5,15 +5,28 @@
 #include <variant>
 
 #include "absl/status/status_macros.h"
+#include "server/contexts/snapshot_writer.h"
 
 namespace attnd::contexts {
 namespace {
 
+// Null if none has that page of the layer.
+store::PagePool* PoolWithPage(const HeldContext& context, const SavedLayer& layer, int32_t page,
+                              store::CacheStore& caches) {
+  for (const Run& run : layer.runs) {
+    if (page < run.count) {
+      Blob& blob = *context.blobs[run.blob];
+      store::PagePool* pool = blob.PoolWith(run.first + page);
+      return pool != nullptr ? pool : caches.PoolWithIdle(blob, run.first + page);
+    }
+    page -= run.count;
+  }
+  return nullptr;
+}
+
 store::PagePool& PoolFor(const HeldContext& context, store::CacheStore& caches) {
   for (const auto& [number, layer] : context.manifest.head.layers) {
-    if (layer.runs.empty()) continue;
-    const Run& run = layer.runs.front();
-    if (store::PagePool* pool = context.blobs[run.blob]->PoolWith(run.first)) return *pool;
+    if (store::PagePool* pool = PoolWithPage(context, layer, 0, caches)) return *pool;
   }
   return caches.ChoosePool();
 }
@@ -33,6 +46,29 @@ absl::StatusOr<HeldContext> HoldContext(ObjectStore& store, Holds& holds, const 
     return context;
   }
   return absl::UnavailableError("it is being replaced faster than it can be read");
+}
+
+// The middle page stands for all, as the first may be of a prompt that every replica has.
+bool IsAtHand(const HeldContext& context, int32_t length, store::CacheStore& caches) {
+  const auto& layers = context.manifest.head.layers;
+  if (layers.empty() || length < kPageTokens) return true;
+  const SavedLayer& largest = std::ranges::max_element(layers, {}, [](const auto& layer) {
+                                return PageCountOf(layer.second.info);
+                              })->second;
+  const int32_t pages = std::min(PageCountOf(largest.info), length / kPageTokens);
+  return PoolWithPage(context, largest, (pages - 1) / 2, caches) != nullptr;
+}
+
+void FetchAhead(const store::Snapshot& snapshot) {
+  int64_t room = std::min(snapshot.pool->capacity() / 4, int64_t{1} << 30);
+  store::PageSet set;
+  for (const auto& [number, layer] : snapshot.layers) {
+    const store::LayerInfo info = store::InfoOf(layer);
+    room -= PageCountOf(info) * store::BytesOf(info.format);
+    if (room < 0) break;
+    for (const store::PageRef& page : PagesOf(layer)) set.Add(page);
+  }
+  snapshot.pool->Prefetch(set);
 }
 
 absl::StatusOr<store::Snapshot> SnapshotOf(const HeldContext& context,

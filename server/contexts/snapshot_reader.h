@@ -23,6 +23,14 @@ struct HeldContext {
 // It reads no page, so it reports only such damage to blobs as has been found before.
 absl::StatusOr<HeldContext> HoldContext(ObjectStore& store, Holds& holds, const Key& key);
 
+// Whether this server has the bulk of a context's first `length` tokens open or in memory, or there
+// is too little of it to matter.
+bool IsAtHand(const HeldContext& context, int32_t length, store::CacheStore& caches);
+
+// Starts to load the first layers. Calls ask only one layer ahead, which would leave most of the
+// network to a remote store idle.
+void FetchAhead(const store::Snapshot& snapshot);
+
 // With a `length`, only so many tokens of a context that can be cut. It lies on the device that has
 // the context's pages, if one does.
 absl::StatusOr<store::Snapshot> SnapshotOf(const HeldContext& context,

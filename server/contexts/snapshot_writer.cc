@@ -1,9 +1,12 @@
 #include "server/contexts/snapshot_writer.h"
 
 #include <algorithm>
+#include <string>
 #include <variant>
 
 #include "absl/status/status_macros.h"
+#include "server/base/errors.h"
+#include "server/contexts/parallel.h"
 
 namespace attnd::contexts {
 namespace {
@@ -43,21 +46,23 @@ std::vector<store::PageRef> PagesOf(const store::Layer& layer) {
   return pages;
 }
 
-SnapshotWriter::SnapshotWriter(const store::Snapshot& snapshot, const Id& owner, IsShared is_shared,
-                               Manifest& manifest)
-    : snapshot_(&snapshot), owner_(owner) {
-  std::map<int32_t, LayerPages> layers;
-  for (const auto& [number, layer] : snapshot.layers) {
-    layers[number].pages = PagesOf(layer);
-    layers[number].places = snapshot.pool->SourcesOf(layers[number].pages);
-  }
-  ChooseBlobsToReuse(layers, is_shared);
+absl::StatusOr<std::vector<std::byte>> EncodeReadableHead(const Manifest& manifest) {
+  std::vector<std::byte> head = EncodeHead(manifest);
+  const absl::Status readable = ParseHead(head).status();
+  if (readable.ok()) return head;
+  return Invalid("the cache is past what the stored format can hold: ", readable.message());
+}
 
+SnapshotWriter::SnapshotWriter(ObjectStore& store, const store::Snapshot& snapshot, const Key& key,
+                               IsShared is_shared, Manifest& manifest)
+    : store_(&store), snapshot_(&snapshot), key_(key) {
+  ChooseBlobsToReuse(is_shared);
   manifest.layers.clear();
   for (const auto& [number, layer] : snapshot.layers) {
     SavedLayer& saved = manifest.layers[number] = {store::InfoOf(layer)};
     const auto* keys = std::get_if<store::KeyLayer>(&layer);
-    const auto& [pages, places] = layers[number];
+    const std::vector<store::PageRef> pages = PagesOf(layer);
+    const std::vector<store::SourcePlace> places = snapshot.pool->SourcesOf(pages);
     for (int32_t i = 0; i < std::ssize(pages); ++i) {
       if (const auto reused = reused_.find(places[i].source.get()); reused != reused_.end()) {
         const auto index = static_cast<int32_t>(places[i].offset / pages[i].bytes());
@@ -73,27 +78,43 @@ SnapshotWriter::SnapshotWriter(const store::Snapshot& snapshot, const Id& owner,
       }
       const bool lasting =
           keys != nullptr && page.partial == nullptr && !snapshot.options.keep.contains(number);
-      AppendRun(PlaceNew(std::move(page), lasting), saved.runs);
+      const auto [run, is_new] =
+          placed_.try_emplace({pages[i].id(), page.rows.begin, page.rows.end});
+      if (is_new) run->second = PlaceNew(std::move(page), lasting);
+      AppendRun(run->second, saved.runs);
     }
   }
   manifest.blobs.clear();
   for (const PlannedBlob& planned : blobs_) manifest.blobs.push_back(planned.info);
 }
 
-void SnapshotWriter::ChooseBlobsToReuse(const std::map<int32_t, LayerPages>& layers,
-                                        IsShared is_shared) {
-  absl::flat_hash_map<std::shared_ptr<const store::PageSource>, int32_t> used_pages;
-  for (const auto& [number, layer] : layers) {
-    for (const store::SourcePlace& place : layer.places) ++used_pages[place.source];
+void SnapshotWriter::AddBlobOf(std::span<const std::byte> bytes, Manifest& manifest) {
+  manifest.blobs.push_back({RandomId(), std::ssize(bytes), 1});
+  blobs_.push_back({.info = manifest.blobs.back(), .bytes = bytes});
+}
+
+void SnapshotWriter::ChooseBlobsToReuse(IsShared is_shared) {
+  absl::flat_hash_map<std::shared_ptr<const store::PageSource>, int64_t> used_pages;
+  for (const auto& [number, layer] : snapshot_->layers) {
+    for (const auto& place : snapshot_->pool->SourcesOf(PagesOf(layer))) ++used_pages[place.source];
   }
+  Holds::Blobs wanted;
   for (const auto& [source, used] : used_pages) {
     const auto blob = std::const_pointer_cast<Blob>(std::dynamic_pointer_cast<const Blob>(source));
-    if (blob == nullptr || !blob->held() || blob->key().owner != owner_) continue;
+    if (blob == nullptr || !blob->held() || blob->key().owner != key_.owner) continue;
     // A few pages must not be all that keeps a blob on the disk.
-    if (2 * used < blob->info().pages && !is_shared(blob->key().id)) continue;
-    if (!blob->Check().ok()) continue;
-    reused_[source.get()] = static_cast<int32_t>(blobs_.size());
-    blobs_.push_back({blob->info(), blob});
+    if (2 * used >= blob->info().pages || is_shared(blob->key().id)) wanted.push_back(blob);
+  }
+  std::vector<absl::Status> checks(wanted.size(), absl::UnknownError(""));
+  // A store that does not answer fails the save when it comes to write.
+  InParallel(*store_, wanted.size(), [&](size_t i) {
+    checks[i] = wanted[i]->Check();
+    return absl::IsUnavailable(checks[i]) ? checks[i] : absl::OkStatus();
+  }).IgnoreError();
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    if (!checks[i].ok()) continue;
+    reused_[wanted[i].get()] = static_cast<int32_t>(blobs_.size());
+    blobs_.push_back({wanted[i]->info(), wanted[i]});
   }
 }
 
@@ -112,8 +133,13 @@ Run SnapshotWriter::PlaceNew(PlannedPage page, bool lasting) {
   return {filling->second, planned.info.pages++, 1};
 }
 
-absl::Status SnapshotWriter::WriteBlob(ObjectStore& store, const PlannedBlob& planned) const {
+absl::Status SnapshotWriter::WriteBlob(const PlannedBlob& planned) const {
   const BlobInfo& info = planned.info;
+  const std::string key = planned.blob->key().In(kBlobFolder);
+  if (!planned.bytes.empty()) {
+    const uint64_t checksum = PageChecksum(info.id, 0, planned.bytes);
+    return store_->Put(key, Pieces({planned.bytes, std::as_bytes(std::span(&checksum, 1))}));
+  }
   const int64_t at_once = std::clamp<int64_t>(kWriteBytes / info.page_bytes, 1, info.pages);
   std::vector<std::byte> buffer(at_once * info.page_bytes);
   std::vector<uint64_t> checksums;
@@ -135,26 +161,35 @@ absl::Status SnapshotWriter::WriteBlob(ObjectStore& store, const PlannedBlob& pl
     }
     return piece;
   };
-  return store.Put(planned.blob->key().In(kBlobFolder), produce);
+  return store_->Put(key, produce);
 }
 
-absl::Status SnapshotWriter::Write(ObjectStore& store, Holds& holds) {
+absl::Status SnapshotWriter::WriteBlobs(Holds& holds) {
   const auto fresh = std::span(blobs_).subspan(reused_.size());
+  if (fresh.empty()) return absl::OkStatus();
   std::vector<BlobInfo> infos;
   for (const PlannedBlob& planned : fresh) infos.push_back(planned.info);
-  ABSL_ASSIGN_OR_RETURN(const Holds::Blobs held, holds.HoldNew(owner_, infos));
-  for (size_t i = 0; i < fresh.size(); ++i) {
+  ABSL_ASSIGN_OR_RETURN(const Holds::Blobs held, holds.HoldNew(key_.owner, infos));
+  // A bucket is only fast on several connections. A disk is kept busy by one blob while another
+  // waits for its sync.
+  const size_t threads = store_->IsRemote() ? 4 : (written_bytes() > kBlobBytes ? 2 : 1);
+  ABSL_RETURN_IF_ERROR(InParallel(fresh.size(), threads, [&](size_t i) {
     fresh[i].blob = held[i];
-    ABSL_RETURN_IF_ERROR(WriteBlob(store, fresh[i]));
-  }
-  return fresh.empty() ? absl::OkStatus() : store.Sync(kBlobFolder);
+    return WriteBlob(fresh[i]);
+  }));
+  return store_->Sync(kBlobFolder);
 }
 
-absl::Status SnapshotWriter::CheckHeld() const {
-  for (const PlannedBlob& planned : blobs_) {
-    if (!planned.blob->held()) return LostTerm();
-  }
-  return absl::OkStatus();
+absl::Status SnapshotWriter::Write(Holds& holds, const Pieces& manifest, bool replace) {
+  ABSL_RETURN_IF_ERROR(WriteBlobs(holds));
+  const auto produce = [&]() -> absl::StatusOr<std::span<const std::byte>> {
+    const auto is_held = [](const PlannedBlob& planned) { return planned.blob->held(); };
+    if (!std::ranges::all_of(blobs_, is_held)) return LostTerm();
+    return manifest();
+  };
+  const std::string key = key_.In(kManifestFolder);
+  ABSL_RETURN_IF_ERROR(replace ? store_->Put(key, produce) : store_->PutIfAbsent(key, produce));
+  return store_->Sync(kManifestFolder);
 }
 
 // A partial page differs from what was written, and a longer fork may see more of its rows.
@@ -168,9 +203,7 @@ void SnapshotWriter::Adopt() {
 
 int64_t SnapshotWriter::written_bytes() const {
   int64_t bytes = 0;
-  for (const PlannedBlob& planned : blobs_) {
-    if (!planned.pages.empty()) bytes += planned.info.bytes();
-  }
+  for (size_t i = reused_.size(); i < blobs_.size(); ++i) bytes += blobs_[i].info.bytes();
   return bytes;
 }
 

@@ -5,7 +5,8 @@
 #include <span>
 
 #include "absl/status/status_macros.h"
-#include "server/contexts/checksum.h"
+#include "server/contexts/token_chain.h"
+#include "server/store/digest.h"
 
 namespace attnd::contexts {
 namespace {
@@ -19,7 +20,7 @@ absl::Status TakeTail(std::span<const std::byte> tail, StoredManifest& stored) {
   std::ranges::copy(tail.first(tokens.size()), tokens.begin());
   const std::span<const std::byte> state = tail.subspan(tokens.size());
   if (ChainOf(stored.tokens) != stored.head.token_chain ||
-      Checksum(state) != stored.head.client_state_checksum) {
+      store::ChecksumOf(state) != stored.head.client_state_checksum) {
     return absl::DataLossError("its tokens or its client state fail their checksum");
   }
   stored.client_state.assign(reinterpret_cast<const char*>(state.data()), state.size());

@@ -75,6 +75,7 @@ class GrpcServer final : public Server {
              rpc::Tokens tokens, const rpc::SocketLimits& sockets,
              std::shared_ptr<contexts::ObjectStore> data, const absl::Status& contexts_refusal)
       : options_(options),
+        saves_(contexts_refusal.ok() && options.data != "none"),
         region_sockets_(sockets.regions),
         backend_(LimitsFor(options, tokens), options.batch, std::move(devices), absl::Now),
         guard_(backend_, std::move(tokens),
@@ -84,12 +85,12 @@ class GrpcServer final : public Server {
         regions_(backend_.engine.devices(),
                  options.shared_memory_socket.empty() ? 0 : options.shared_memory_bytes),
         contexts_(std::move(data), backend_.caches,
-                  {options.contexts_per_caller, options.saved_bytes_per_caller}),
-        context_calls_(contexts_, guard_.tokens(), contexts_refusal, options.advertise) {
-    const bool saves = contexts_refusal.ok() && options.data != "none";
-    if (saves) contexts_.StartTending();
+                  {options.contexts_per_caller, options.saved_bytes_per_caller}, options.advertise),
+        context_calls_(contexts_, guard_.tokens(), contexts_refusal, options.advertise,
+                       hands_over()) {
+    if (saves_) contexts_.StartTending();
     services_.push_back(rpc::MakeAttndService(guard_, options.advertise, context_calls_,
-                                              saves ? contexts_.quota() : contexts::Quota{0, 0}));
+                                              saves_ ? contexts_.quota() : contexts::Quota{0, 0}));
     services_.push_back(rpc::MakeSharedMemoryService(guard_, regions_));
     services_.push_back(rpc::MakeKserveService(guard_));
   }
@@ -142,6 +143,8 @@ class GrpcServer final : public Server {
       backend_.engine.StartDraining();
       StopServing();
       WaitForCaches();
+      const absl::Time handed_over_by = absl::Now() + absl::Seconds(options_.hand_over_seconds);
+      HandCachesOver(handed_over_by);
       backend_.engine.StopAdmitting();
       context_calls_.WaitUntilIdle();
       backend_.engine.Drain(options_.shutdown_grace);
@@ -149,6 +152,12 @@ class GrpcServer final : public Server {
       const absl::Time deadline = absl::Now() + kClosingTime;
       WaitForLull(deadline - kClosingTime / 2);
       main_->Close(deadline);
+      // Those that an unfinished upload kept busy, or that were opened at the last moment.
+      HandCachesOver(handed_over_by);
+      contexts_.hand_over().FinishLeaving();
+      if (const int64_t lost = OpenCaches(); lost > 0) {
+        ABSL_LOG(WARNING) << "caches that are still open (" << lost << ") end with the server";
+      }
       if (health_) health_->Close(deadline);
     });
   }
@@ -171,9 +180,18 @@ class GrpcServer final : public Server {
                    << "most " << options_.drain_seconds << " s (--drain-seconds)";
     const absl::Time end = absl::Now() + absl::Seconds(options_.drain_seconds);
     while (OpenCaches() > 0 && absl::Now() < end && fault().ok()) absl::SleepFor(kTick);
-    if (const int64_t lost = OpenCaches(); lost > 0) {
-      ABSL_LOG(WARNING) << "caches that are still open (" << lost << ") end with the server";
-    }
+  }
+
+  bool hands_over() const { return saves_ && options_.hand_over_seconds > 0; }
+
+  void HandCachesOver(absl::Time deadline) {
+    if (!hands_over() || !fault().ok() || OpenCaches() == 0) return;
+    ABSL_LOG(INFO) << "handing open caches (" << OpenCaches() << ") over to --data";
+    const absl::Time start = absl::Now();
+    const auto owner_name = [this](uint64_t token) { return guard_.tokens().OwnerName(token); };
+    const int64_t sent = contexts_.hand_over().Leave(owner_name, deadline, options_.shutdown_grace);
+    ABSL_LOG(INFO) << "handed " << sent << " over in "
+                   << absl::Trunc(absl::Now() - start, absl::Milliseconds(1));
   }
 
   // gRPC answers CANCELLED, which few clients retry, to a call that arrives as it shuts down. That
@@ -198,6 +216,7 @@ class GrpcServer final : public Server {
   }
 
   const ServerOptions options_;
+  const bool saves_;
   const int region_sockets_;
   ops::Backend backend_;
   rpc::Guard guard_;

@@ -36,8 +36,8 @@ class Server {
   virtual absl::Status fault() const = 0;
 
   // Turns health to NOT_SERVING and refuses new requests with UNAVAILABLE, but for those on open
-  // caches until all are closed or `drain_seconds` have passed. Returns when every accepted request
-  // has been answered. A second call waits for the first.
+  // caches until all are closed or `drain_seconds` have passed, and then until each has been handed
+  // over. Returns when every accepted request has been answered. A second call waits for the first.
   virtual void Shutdown() = 0;
 };
 

@@ -5,5 +5,6 @@ add_library(attnd_store STATIC
   spill_file.cc store.cc transaction.cc)
 target_include_directories(attnd_store SYSTEM PRIVATE ${ATTND_XXHASH_HEADERS})
 target_link_libraries(attnd_store
-  PUBLIC attnd_base attnd_device_memory absl::flat_hash_map absl::inlined_vector Threads::Threads
-  PRIVATE attnd_kernels_cpu absl::absl_check absl::absl_log absl::flat_hash_set)
+  PUBLIC attnd_base attnd_device_memory absl::flat_hash_map absl::flat_hash_set
+         absl::inlined_vector Threads::Threads
+  PRIVATE attnd_kernels_cpu absl::absl_check absl::absl_log)

@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -21,7 +22,13 @@
 
 namespace attnd::store {
 
+// An id starts with the name of the cache's family, which is a cache and all its forks. That starts
+// with the run of the server that opened the first of them. The rest is a secret.
 inline constexpr size_t kCacheIdBytes = 24;
+inline constexpr size_t kFamilyBytes = 12;
+inline constexpr size_t kInstanceBytes = 8;
+inline std::string_view FamilyOf(std::string_view id) { return id.substr(0, kFamilyBytes); }
+
 // What the host budget is charged for a cache, and for each of its layers and `keep` entries.
 inline constexpr int64_t kCacheRecordBytes = 1024;
 inline constexpr int64_t kLayerRecordBytes = 160;

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <iterator>
+#include <ranges>
 #include <utility>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/log/absl_check.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
@@ -14,8 +14,6 @@
 
 namespace attnd::store {
 namespace {
-
-constexpr size_t kInstanceBytes = 8;
 
 std::string RandomBytes(size_t count) {
   std::string bytes(count, 0);
@@ -30,6 +28,10 @@ std::string CacheText(int64_t index) {
 
 std::string_view IdAt(const CacheNames& names, size_t index) {
   return std::string_view(names.ids).substr(index * kCacheIdBytes, kCacheIdBytes);
+}
+
+Snapshot SnapshotOf(const Cache& cache) {
+  return {cache.pool, cache.options, cache.layers, cache.changes.number(), cache.changes.busy()};
 }
 
 CacheInfo Summarize(const Cache& cache) {
@@ -102,19 +104,18 @@ absl::StatusOr<CacheInfo> CacheStore::Open(std::span<const int32_t> keep_layers,
     }
   }
   const Lock lock(*this);
-  return Add(caller, EmptiestPool(), {std::move(keep), key_bits == 8, value_bits == 8}, {});
+  return Add(caller, {&EmptiestPool(), {std::move(keep), key_bits == 8, value_bits == 8}});
 }
 
 absl::StatusOr<CacheInfo> CacheStore::OpenSnapshot(const Snapshot& snapshot, const Caller& caller) {
   const Lock lock(*this);
-  return Add(caller, *snapshot.pool, snapshot.options, snapshot.layers);
+  return Add(caller, snapshot);
 }
 
 absl::StatusOr<Snapshot> CacheStore::TakeSnapshot(std::string_view id, const Caller& caller) {
   const Lock lock(*this);
   ABSL_ASSIGN_OR_RETURN(const auto cache, Find(id, caller.token));
-  return Snapshot{cache->pool, cache->options, cache->layers, cache->changes.number(),
-                  cache->changes.busy()};
+  return SnapshotOf(*cache);
 }
 
 PagePool& CacheStore::ChoosePool() {
@@ -122,10 +123,17 @@ PagePool& CacheStore::ChoosePool() {
   return EmptiestPool();
 }
 
+PagePool* CacheStore::PoolWithIdle(const PageSource& source, int64_t index) {
+  for (PagePool& pool : pools_) {
+    if (pool.HasIdle(source, index)) return &pool;
+  }
+  return nullptr;
+}
+
 absl::StatusOr<CacheInfo> CacheStore::Fork(std::string_view id, const Caller& caller) {
   const Lock lock(*this);
   ABSL_ASSIGN_OR_RETURN(const auto parent, Find(id, caller.token));
-  return Add(caller, *parent->pool, parent->options, parent->layers);
+  return Add(caller, SnapshotOf(*parent), FamilyOf(id));
 }
 
 absl::StatusOr<CacheInfo> CacheStore::Describe(std::string_view id, const Caller& caller) {
@@ -141,6 +149,70 @@ absl::Status CacheStore::Close(std::string_view id, const Caller& caller) {
   return absl::OkStatus();
 }
 
+std::vector<Family> CacheStore::Families() {
+  std::vector<Family> families;
+  absl::flat_hash_set<std::string_view> seen;
+  const Lock lock(*this);
+  for (const Cache* cache : by_use_ | std::views::reverse) {
+    const std::string_view name = FamilyOf(cache->id);
+    if (seen.insert(name).second) families.push_back({std::string(name), cache->owner.token});
+  }
+  return families;
+}
+
+bool CacheStore::HasFamily(std::string_view family) {
+  const Lock lock(*this);
+  return families_.contains(family);
+}
+
+std::optional<std::vector<WholeCache>> CacheStore::Freeze(std::string_view family) {
+  std::vector<WholeCache> whole;
+  const Lock lock(*this);
+  const auto found = families_.find(family);
+  if (found == families_.end()) return whole;
+  frozen_.emplace(family);
+  const auto is_busy = [](const Cache* cache) { return cache->changes.busy(); };
+  if (std::ranges::any_of(found->second, is_busy)) return std::nullopt;
+  for (const Cache* cache : found->second) {
+    whole.push_back(
+        {cache->id, SnapshotOf(*cache), cache->changes.last(), cache->origin, cache->last_used});
+  }
+  return whole;
+}
+
+void CacheStore::CloseFamily(std::string_view family) {
+  Lock lock(*this);
+  const auto found = families_.find(family);
+  if (found == families_.end()) return;
+  for (Cache* cache : std::vector(found->second.begin(), found->second.end())) {
+    lock.Drop(Remove(*cache));
+  }
+}
+
+absl::Status CacheStore::Restore(std::vector<WholeCache> caches, const Caller& caller) {
+  std::ranges::sort(caches, {}, &WholeCache::last_used);
+  Lock lock(*this);
+  const absl::Time now = clock_();
+  std::vector<Cache*> added;
+  for (const WholeCache& whole : caches) {
+    if (whole.last_used < now - absl::Seconds(limits_.cache_idle_seconds)) continue;
+    const absl::StatusOr<Cache*> cache = Insert(whole.id, caller, whole.snapshot);
+    if (!cache.ok()) {
+      for (Cache* other : added) lock.Drop(Remove(*other));
+      return cache.status();
+    }
+    Cache& restored = *added.emplace_back(*cache);
+    restored.changes.End(whole.snapshot.change, whole.last_change);
+    restored.origin = whole.origin;
+    // The other server's clock may be ahead.
+    restored.last_used = std::min(whole.last_used, now);
+  }
+  std::list<Cache*> by_use;
+  for (const Cache* cache : added) by_use.splice(by_use.end(), by_use_, *cache->place);
+  by_use_.merge(by_use, [](const Cache* a, const Cache* b) { return a->last_used < b->last_used; });
+  return absl::OkStatus();
+}
+
 absl::StatusOr<CacheStore::Hold> CacheStore::Acquire(const CacheNames& names, Access access) {
   ABSL_RETURN_IF_ERROR(CheckNames(names, access == Access::kChange));
   const Lock lock(*this);
@@ -150,7 +222,8 @@ absl::StatusOr<CacheStore::Hold> CacheStore::Acquire(const CacheNames& names, Ac
     const ChangeLog& log = hold.uses[i].cache->changes;
     ABSL_ASSIGN_OR_RETURN(auto repeated,
                           log.FindRepeated(names.changes[i], names.header_digest, i));
-    if (i > 0 && repeated != hold.repeated) {
+    // Caches that were handed over apart each have a copy of the change that they shared.
+    if (i > 0 && (repeated == nullptr) != (hold.repeated == nullptr)) {
       return RefuseChange(names.changes[i], i,
                           "and that of caches[0] are not both new or both the last");
     }
@@ -243,14 +316,20 @@ absl::StatusOr<std::shared_ptr<Cache>> CacheStore::Find(std::string_view id, uin
   if (id.size() != kCacheIdBytes) {
     return Invalid("id has ", id.size(), " bytes, but a cache's has ", kCacheIdBytes);
   }
-  if (!id.starts_with(instance_)) {
-    return absl::NotFoundError(absl::StrCat(
-        CacheText(index), " belongs to another server instance, ",
-        absl::BytesToHexString(id.substr(0, kInstanceBytes)), ", and this is ",
-        absl::BytesToHexString(instance_),
-        "; either that one has restarted, or the call must go to its advertised address"));
+  if (!frozen_.empty() && frozen_.contains(FamilyOf(id))) {
+    return absl::UnavailableError(absl::StrCat(
+        CacheText(index), " is being handed over, as its server stops; call ResumeCache"));
   }
   const auto found = caches_.find(id);
+  if (found == caches_.end() && !id.starts_with(instance_) && !families_.contains(FamilyOf(id))) {
+    return absl::NotFoundError(absl::StrCat(CacheText(index),
+                                            " belongs to another server instance, ",
+                                            absl::BytesToHexString(id.substr(0, kInstanceBytes)),
+                                            ", and this is ", absl::BytesToHexString(instance_),
+                                            "; either that one has restarted, and ResumeCache "
+                                            "finds the cache if it was handed over, or "
+                                            "the call must go to its advertised address"));
+  }
   if (found == caches_.end()) {
     return absl::NotFoundError(
         absl::StrCat(CacheText(index), " is unknown: it was closed, or it expired after ",
@@ -280,9 +359,20 @@ absl::StatusOr<std::vector<CacheUse>> CacheStore::FindAll(const CacheNames& name
   return uses;
 }
 
-absl::StatusOr<CacheInfo> CacheStore::Add(const Caller& owner, PagePool& pool,
-                                          const CacheOptions& options,
-                                          const std::map<int32_t, Layer>& layers) {
+absl::StatusOr<CacheInfo> CacheStore::Add(const Caller& owner, const Snapshot& contents,
+                                          std::string_view family) {
+  std::string id;
+  do {
+    id = instance_ + RandomBytes(kCacheIdBytes - kInstanceBytes);
+  } while (family.empty() && families_.contains(FamilyOf(id)));
+  id.replace(0, family.size(), family);
+  ABSL_ASSIGN_OR_RETURN(const Cache* cache, Insert(std::move(id), owner, contents));
+  return Summarize(*cache);
+}
+
+absl::StatusOr<Cache*> CacheStore::Insert(std::string id, const Caller& owner,
+                                          const Snapshot& contents) {
+  const auto& [pool, options, layers, change, busy] = contents;
   const auto account = accounts_.find(owner.account);
   if (account != accounts_.end() && account->second.caches >= limits_.caches_per_caller) {
     return absl::ResourceExhaustedError(absl::StrCat(
@@ -297,24 +387,27 @@ absl::StatusOr<CacheInfo> CacheStore::Add(const Caller& owner, PagePool& pool,
   if (owned.caches++ == 0 && cached_bytes_per_caller_ > 0) {
     owned.quota = std::make_shared<Quota>(cached_bytes_per_caller_);
   }
-  auto cache =
-      std::make_shared<Cache>(Cache{.id = instance_ + RandomBytes(kCacheIdBytes - kInstanceBytes),
-                                    .owner = owner,
-                                    .pool = &pool,
-                                    .quota = owned.quota,
-                                    .options = options,
-                                    .layers = layers,
-                                    .lease = std::move(lease),
-                                    .last_used = clock_()});
+  auto cache = std::make_shared<Cache>(Cache{.id = std::move(id),
+                                             .owner = owner,
+                                             .pool = pool,
+                                             .quota = owned.quota,
+                                             .options = options,
+                                             .layers = layers,
+                                             .lease = std::move(lease),
+                                             .last_used = clock_()});
   cache->place = by_use_.insert(by_use_.end(), cache.get());
   caches_.emplace(cache->id, cache);
-  ++counts_[&pool];
-  return Summarize(*cache);
+  families_[FamilyOf(cache->id)].insert(cache.get());
+  ++counts_[pool];
+  return cache.get();
 }
 
 std::shared_ptr<Cache> CacheStore::Remove(Cache& cache) {
   if (cache.place) by_use_.erase(*cache.place);
   cache.place.reset();
+  const auto family = families_.find(FamilyOf(cache.id));
+  family->second.erase(&cache);
+  if (family->second.empty()) families_.erase(family);
   --counts_[cache.pool];
   if (--accounts_[cache.owner.account].caches == 0) accounts_.erase(cache.owner.account);
   return std::move(caches_.extract(cache.id).mapped());

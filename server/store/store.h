@@ -7,12 +7,14 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/status/statusor.h"
 #include "server/base/clock.h"
 #include "server/base/limits.h"
@@ -42,6 +44,21 @@ struct Snapshot {
   bool busy = false;
 };
 
+// A cache as it moves to another server.
+struct WholeCache {
+  std::string id;
+  Snapshot snapshot;
+  std::shared_ptr<const Change> last_change;
+  std::optional<Origin> origin;
+  absl::Time last_used;
+};
+
+struct Family {
+  std::string name;
+  // Caller::token of its owner.
+  uint64_t token = 0;
+};
+
 // The open caches of all devices. Each method first closes those that have been idle too long, so
 // no thread has to. Transactions must not outlive it. Thread-safe.
 class CacheStore {
@@ -56,9 +73,20 @@ class CacheStore {
   absl::StatusOr<Snapshot> TakeSnapshot(std::string_view id, const Caller& caller = {});
   // The one that a new cache would get.
   PagePool& ChoosePool();
+  // One that keeps that page though nothing refers to it, or null.
+  PagePool* PoolWithIdle(const PageSource& source, int64_t index);
   absl::StatusOr<CacheInfo> Fork(std::string_view id, const Caller& caller = {});
   absl::StatusOr<CacheInfo> Describe(std::string_view id, const Caller& caller = {});
   absl::Status Close(std::string_view id, const Caller& caller = {});
+
+  // Most recently used first.
+  std::vector<Family> Families();
+  bool HasFamily(std::string_view family);
+  // Calls on its caches get UNAVAILABLE from now on. Unset while a change is still under way.
+  std::optional<std::vector<WholeCache>> Freeze(std::string_view family);
+  void CloseFamily(std::string_view family);
+  // Opens all of a family that is not here, but for those that have expired, or else none.
+  absl::Status Restore(std::vector<WholeCache> caches, const Caller& caller);
 
   // A Transaction calls these two. A new change makes its caches busy in between.
   struct Hold {
@@ -94,15 +122,16 @@ class CacheStore {
   absl::StatusOr<std::shared_ptr<Cache>> Find(std::string_view id, uint64_t token,
                                               int64_t index = -1);
   absl::StatusOr<std::vector<CacheUse>> FindAll(const CacheNames& names);
-  absl::StatusOr<CacheInfo> Add(const Caller& owner, PagePool& pool, const CacheOptions& options,
-                                const std::map<int32_t, Layer>& layers);
+  // In a new family, unless one is given.
+  absl::StatusOr<CacheInfo> Add(const Caller& owner, const Snapshot& contents,
+                                std::string_view family = "");
+  absl::StatusOr<Cache*> Insert(std::string id, const Caller& owner, const Snapshot& contents);
   std::shared_ptr<Cache> Remove(Cache& cache);
   void Touch(Cache& cache);
   PagePool& EmptiestPool();
 
   const Limits limits_;
   const Clock clock_;
-  // The start of every id.
   const std::string instance_;
   HostBudget budget_;
   std::deque<PagePool> pools_;
@@ -110,6 +139,8 @@ class CacheStore {
 
   std::mutex mutex_;
   absl::flat_hash_map<std::string, std::shared_ptr<Cache>> caches_;
+  absl::flat_hash_map<std::string, absl::flat_hash_set<Cache*>> families_;
+  absl::flat_hash_set<std::string> frozen_;
   absl::flat_hash_map<const PagePool*, int64_t> counts_;
   // By Caller::account, for those that have any.
   absl::flat_hash_map<uint64_t, Account> accounts_;

@@ -8,9 +8,9 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/time/clock.h"
-#include "server/contexts/checksum.h"
 #include "server/contexts/snapshot_writer.h"
 #include "server/device/fake_device.h"
+#include "server/store/digest.h"
 
 namespace attnd::contexts {
 namespace {
@@ -40,7 +40,7 @@ std::vector<std::unique_ptr<Device>> OneFakeDevice() {
 // Writes what a layer's pages should hold over `bytes`, and leaves the rows without a token alone.
 void Paint(int32_t number, const store::LayerInfo& layer, const Ids& ids, std::string& bytes) {
   if (std::holds_alternative<store::StateFormat>(layer.format)) {
-    const uint64_t all = Checksum(std::as_bytes(std::span(ids)));
+    const uint64_t all = store::ChecksumOf(std::as_bytes(std::span(ids)));
     for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = static_cast<char>(all >> (i % 8 * 8));
     return;
   }

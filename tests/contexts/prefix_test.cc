@@ -3,7 +3,7 @@
 #include <random>
 
 #include "absl/time/clock.h"
-#include "server/contexts/checksum.h"
+#include "server/contexts/token_chain.h"
 #include "tests/contexts/node.h"
 
 namespace attnd::contexts {

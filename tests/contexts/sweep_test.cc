@@ -1,56 +1,11 @@
 // Several servers on one folder. Whole calls of one are put between the store calls of another.
-#include <functional>
 #include <random>
 
-#include "absl/status/status_macros.h"
+#include "tests/contexts/interrupted_store.h"
 #include "tests/contexts/node.h"
 
 namespace attnd::contexts {
 namespace {
-
-class InterruptedStore final : public ObjectStore {
- public:
-  explicit InterruptedStore(const Path& folder)
-      : store_(OpenFolder(folder, std::make_shared<QuickFiles>())) {}
-
-  absl::Status Put(std::string_view key, Producer from) override { return Next().Put(key, from); }
-  absl::Status PutIfAbsent(std::string_view key, Producer from) override {
-    return Next().PutIfAbsent(key, from);
-  }
-  absl::Status Delete(std::string_view key) override { return Next().Delete(key); }
-  absl::Status Sync(std::string_view folder) override { return Next().Sync(folder); }
-  absl::StatusOr<int64_t> Get(std::string_view key, int64_t at, std::span<std::byte> to) override {
-    return Next().Get(key, at, to);
-  }
-  absl::StatusOr<std::vector<Object>> List(std::string_view folder) override {
-    ABSL_ASSIGN_OR_RETURN(std::vector<Object> objects, Next().List(folder));
-    // A folder gives none for two seconds.
-    for (Object& object : objects) object.version = ReadFile(Path(Locate(folder)) / object.name);
-    return objects;
-  }
-  std::string Version(std::string_view folder) override { return store_->Version(folder); }
-  int64_t Term() const override { return term; }
-  absl::StatusOr<int64_t> MarkAll(std::span<const std::string> names) override {
-    ABSL_RETURN_IF_ERROR(Next().MarkAll(names).status());
-    return term;
-  }
-  absl::Status UnmarkAll(std::span<const std::string> names) override {
-    return Next().UnmarkAll(names);
-  }
-  absl::StatusOr<std::vector<std::string>> ListMarks() override { return Next().ListMarks(); }
-  std::string Locate(std::string_view key) const override { return store_->Locate(key); }
-
-  std::function<void()> before_each;
-  int64_t term = 0;
-
- private:
-  ObjectStore& Next() {
-    if (before_each) before_each();
-    return *store_;
-  }
-
-  std::shared_ptr<ObjectStore> store_;
-};
 
 class Sweeping : public ::testing::Test {
  protected:

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/log/absl_check.h"
-#include "server/contexts/checksum.h"
 #include "server/contexts/manifest.h"
+#include "server/store/digest.h"
 
 namespace attnd::contexts {
 namespace {
@@ -51,7 +51,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const auto bytes = static_cast<int32_t>(std::min(*stated, std::ssize(input)));
   std::vector<std::byte> head(input.begin(), input.begin() + bytes);
   std::memcpy(&head[12], &bytes, sizeof(bytes));
-  const uint64_t checksum = Checksum(std::span(head).first(bytes - sizeof(uint64_t)));
+  const uint64_t checksum = store::ChecksumOf(std::span(head).first(bytes - sizeof(uint64_t)));
   std::memcpy(&head[bytes - sizeof(checksum)], &checksum, sizeof(checksum));
   CheckHead(head);
   return 0;

@@ -25,7 +25,8 @@ def reserve(host="127.0.0.1", port=0):
 class Replica:
     """A real server that advertises its own address."""
 
-    def __init__(self, *flags, host="127.0.0.1", port=0):
+    def __init__(self, *flags, host="127.0.0.1", port=0, env=None):
+        self._env = env
         self._holder = reserve(host, port)
         self.port = self._holder.getsockname()[1]
         self.address = f"{host}:{self.port}"
@@ -33,7 +34,7 @@ class Replica:
         self.start()
 
     def start(self):
-        self.server = Server(*self._flags, listen=self.address)
+        self.server = Server(*self._flags, listen=self.address, env=self._env)
 
     def kill(self):
         self.server.process.kill()

@@ -119,9 +119,9 @@ def run_load(address, *flags, **environment):
     return run(program("attnd-load"), "--address", address, *briefly, *flags, **environment)
 
 
-def eventually(condition):
+def eventually(condition, seconds=30):
     """For what another thread or process does in its own time."""
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)

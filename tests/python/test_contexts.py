@@ -15,7 +15,6 @@ from support import (
     Server,
     assert_same,
     delta_inputs,
-    eventually,
     rows,
     server_binary,
     stub_server,
@@ -238,15 +237,15 @@ def test_replicas_with_one_folder_act_as_one_server(tmp_path):
         cache = client.cache()
         expected = cache.attention(*WHOLE)
         cache.save("keys")
-        seen = set()
-
-        def both_have_opened_it():
-            with client.open("keys") as opened:
-                assert_same(opened.attention(Q), expected)
-                seen.add(opened.info().address)
-            return len(seen) == 2
-
-        eventually(both_have_opened_it)
+        holder, other = (a, b) if cache.info().address == a.address else (b, a)
+        cache.close()
+        with attnd.Client(other.address) as reader:
+            for replica in (holder, other):
+                with reader.open("keys") as opened:
+                    assert_same(opened.attention(Q), expected)
+                    assert opened.info().address == replica.address
+                holder.kill()
+        holder.start()
         client.delete("keys")
         with pytest.raises(attnd.NotFound, match="share their --data"):
             client.open("keys")

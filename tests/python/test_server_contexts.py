@@ -191,14 +191,28 @@ def test_deleting_gives_the_disk_back_once_the_caches_are_closed(place):
     assert place.objects() == []
 
 
-def test_damage_is_data_loss_for_that_context_alone_and_can_be_mended(place):
+def test_callers_who_take_turns_load_a_context_once(place):
+    with using(place) as caller:
+        caller.save_new("a", IDS)
     with using(place, *WITH_METRICS) as caller:
+        reads = []
+        for _ in range(2):
+            cache = caller.open("a").cache.id
+            caller.assert_holds(cache, IDS)
+            caller.close(cache)
+            reads.append(metrics(caller.server)["context_read_bytes_total"])
+        assert reads[1] == reads[0] > 0
+
+
+def test_damage_is_data_loss_for_that_context_alone_and_can_be_mended(place):
+    with using(place) as caller:
         caller.save_new("a", IDS)
         blob = max(place.objects("blobs/"), key=lambda key: len(place.read(key)))
         caller.save_new("b", IDS[:30])
         damaged = bytearray(place.read(blob))
         damaged[5000] ^= 1
         place.write(blob, damaged)
+    with using(place, *WITH_METRICS) as caller:
         with refused("DATA_LOSS", "checksum"):
             caller.assert_holds(caller.open("a").cache.id, IDS)
         with refused("DATA_LOSS", '"a"'):
@@ -320,7 +334,8 @@ def test_metrics_count_hits_and_bytes(place):
         "contexts": 1,
         "saved_bytes": on_disk,
         "context_written_bytes_total": on_disk,
-        "context_read_bytes_total": 9 * 4096,
+        # Each layer's unfinished page. The others are still in memory.
+        "context_read_bytes_total": 3 * 4096,
         'context_opens_total{by="name",result="hit"}': 1,
         'context_opens_total{by="name",result="miss"}': 0,
         'context_opens_total{by="prefix",result="hit"}': 1,

@@ -15,7 +15,7 @@
 namespace attnd {
 
 namespace client_internal {
-struct CacheState;
+class CacheState;
 }  // namespace client_internal
 
 // Owns the keys, values and recurrent states of one sequence on a server. Client::OpenCache makes

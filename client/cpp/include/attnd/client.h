@@ -105,8 +105,8 @@ class Client {
   absl::StatusOr<v1::InfoReply> Info(const CallOptions& options = {});
 
  private:
-  absl::StatusOr<OpenedContext> OpenFromContext(const char* method,
-                                                const google::protobuf::Message& request,
+  template <typename Request>
+  absl::StatusOr<OpenedContext> OpenFromContext(const char* method, const Request& request,
                                                 const CallOptions& options);
   static std::vector<std::shared_ptr<client_internal::CacheState>> StatesOf(
       absl::Span<Cache* const> caches);

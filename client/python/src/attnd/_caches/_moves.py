@@ -47,7 +47,7 @@ async def retry(
                 return await attempt()
             except (NotFound, Unavailable) as failure:
                 try:
-                    moved = await _find(waiter, handles, failure)
+                    moved = await _find(waiter, handles, failure, server)
                 except NotFound as absent:
                     if isinstance(failure, NotFound):
                         raise absent if len(handles) == 1 else failure from None
@@ -83,8 +83,8 @@ async def _gather(waiter: Waiter, handles: Sequence[Handle]) -> None:
     )
 
 
-async def _find(waiter: Waiter, handles: Sequence[Handle], failure: Error) -> bool:
-    """Whether any of the caches has moved, after a call on them has met that failure."""
+async def _find(waiter: Waiter, handles: Sequence[Handle], failure: Error, tried: bytes) -> bool:
+    """Whether any of the caches has moved, after a call to that server has met that failure."""
     first, *others = _families(handles)
     connections, answered = first.connections, not failure._foreign
     # A client's caches stay together if they can, so that one call can still step them all.
@@ -104,6 +104,11 @@ async def _find(waiter: Waiter, handles: Sequence[Handle], failure: Error) -> bo
         return False
     if any(other.server != first.server for other in others):
         await _gather(waiter, handles)
+    # Other replicas go on naming the server that took a cache up for a while after it has died.
+    was_taken_up = first.server == tried and not first.id.startswith(tried)
+    if was_taken_up and not (moved or answered) and successor is not first.transport:
+        address = first.transport.address
+        raise NotFound(f"the cache's server, {address}, is gone and did not hand it over")
     return moved
 
 

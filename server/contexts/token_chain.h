@@ -1,15 +1,11 @@
-#ifndef ATTND_SERVER_CONTEXTS_CHECKSUM_H_
-#define ATTND_SERVER_CONTEXTS_CHECKSUM_H_
+#ifndef ATTND_SERVER_CONTEXTS_TOKEN_CHAIN_H_
+#define ATTND_SERVER_CONTEXTS_TOKEN_CHAIN_H_
 
-#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
 
 namespace attnd::contexts {
-
-// XXH3's 64 bits.
-uint64_t Checksum(std::span<const std::byte> bytes, uint64_t seed = 0);
 
 inline constexpr int32_t kBlockTokens = 1024;
 
@@ -19,4 +15,4 @@ std::vector<uint64_t> ChainOf(std::span<const int32_t> tokens);
 
 }  // namespace attnd::contexts
 
-#endif  // ATTND_SERVER_CONTEXTS_CHECKSUM_H_
+#endif  // ATTND_SERVER_CONTEXTS_TOKEN_CHAIN_H_
