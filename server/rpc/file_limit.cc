@@ -32,7 +32,8 @@ absl::StatusOr<SocketLimits> FitFileLimit(SocketLimits wanted) {
   std::error_code ignored;
   const int64_t open = std::distance(std::filesystem::directory_iterator("/proc/self/fd", ignored),
                                      std::filesystem::directory_iterator());
-  const int64_t kept = open + kOtherFiles + int64_t{2} * ConnectionTable::kMaxExcessSockets;
+  const int64_t kept =
+      open + kOtherFiles + wanted.store + int64_t{2} * ConnectionTable::kMaxExcessSockets;
   const int64_t spare = limit - kept;
   if (spare < kMinSockets) {
     return absl::FailedPreconditionError(absl::StrCat("the limit on open files (ulimit -Hn) is ",
@@ -40,7 +41,8 @@ absl::StatusOr<SocketLimits> FitFileLimit(SocketLimits wanted) {
                                                       kept + kMinSockets));
   }
   SocketLimits fitted = {.health = std::min(wanted.health, static_cast<int>(spare / 16)),
-                         .regions = std::min(wanted.regions, static_cast<int>(spare / 4))};
+                         .regions = std::min(wanted.regions, static_cast<int>(spare / 4)),
+                         .store = wanted.store};
   fitted.connections =
       std::min(wanted.connections, static_cast<int>(spare) - fitted.health - fitted.regions);
   if (fitted.connections < wanted.connections) {

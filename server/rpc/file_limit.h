@@ -10,6 +10,8 @@ struct SocketLimits {
   int connections = 0;
   int health = 0;
   int regions = 0;
+  // To a bucket. These are never cut down.
+  int store = 0;
 };
 
 // Raises the process's limit on open files as far as it goes, and cuts `wanted` down to fit, so

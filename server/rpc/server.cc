@@ -12,6 +12,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/time/clock.h"
 #include "server/contexts/open_store.h"
+#include "server/contexts/s3/settings.h"
 #include "server/ops/backend.h"
 #include "server/ops/self_test.h"
 #include "server/rpc/file_limit.h"
@@ -256,7 +257,8 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(
   const rpc::SocketLimits wanted = {
       .connections = options.connections.connections,
       .health = options.health_listen.empty() ? 0 : ConnectionLimits().connections,
-      .regions = options.shared_memory_socket.empty() ? 0 : rpc::RegionSocket::kMaxSockets};
+      .regions = options.shared_memory_socket.empty() ? 0 : rpc::RegionSocket::kMaxSockets,
+      .store = data->IsRemote() ? contexts::s3::kMaxConnections : 0};
   ABSL_ASSIGN_OR_RETURN(const rpc::SocketLimits sockets, rpc::FitFileLimit(wanted));
   auto server =
       std::make_unique<GrpcServer>(options, std::move(devices), std::move(tokens), sockets,

@@ -34,8 +34,6 @@
 namespace attnd::contexts::s3 {
 namespace {
 
-// More than the pager, the saves and the index ask for together.
-constexpr size_t kMaxConnections = 128;
 constexpr size_t kMaxBodyBytes = 64 << 20;
 constexpr uint64_t kMinBytesPerSecond = 16 << 10;
 

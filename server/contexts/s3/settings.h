@@ -12,6 +12,8 @@
 namespace attnd::contexts::s3 {
 
 inline constexpr std::string_view kScheme = "s3://";
+// More than the pager, the saves and the index usually ask for together.
+inline constexpr int kMaxConnections = 128;
 
 struct Endpoint {
   bool tls = false;
