@@ -247,8 +247,9 @@ class Folder final : public ObjectStore {
 
   std::optional<Descriptor> LockIfGone(std::string_view id) const {
     Descriptor lock(open(LockPath(id).c_str(), O_RDWR | O_CLOEXEC));
-    if (lock.ok() ? flock(lock.get(), LOCK_EX | LOCK_NB) != 0 : errno != ENOENT)
+    if (lock.ok() ? flock(lock.get(), LOCK_EX | LOCK_NB) != 0 : errno != ENOENT) {
       return std::nullopt;
+    }
     return lock;
   }
 

@@ -59,8 +59,9 @@ std::string Bucket::PathOf(std::string_view key) const { return absl::StrCat("/"
 absl::StatusOr<Bucket::Version> Bucket::Head(std::string_view key) {
   ABSL_ASSIGN_OR_RETURN(HttpReply reply, client_->Send({"HEAD", PathOf(key)}));
   Version version;
-  if (!absl::SimpleAtoi(reply.headers["content-length"], &version.size))
+  if (!absl::SimpleAtoi(reply.headers["content-length"], &version.size)) {
     return Unlike("gives no size");
+  }
   ABSL_ASSIGN_OR_RETURN(version.etag, EtagOf(reply));
   return version;
 }

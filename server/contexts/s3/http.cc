@@ -209,8 +209,9 @@ struct HttpClient::Events {
   // TLS hides a failed handshake for up to 30 s, against timing attacks. This hears of it at once.
   static void OnHandshake(aws_channel_handler* /*handler*/, aws_channel_slot* /*slot*/, int error,
                           void* self) {
-    if (error == AWS_IO_TLS_ERROR_NEGOTIATION_FAILURE)
+    if (error == AWS_IO_TLS_ERROR_NEGOTIATION_FAILURE) {
       ++static_cast<Events*>(self)->failed_handshakes;
+    }
   }
 
   static void OnClosed(void* self) {

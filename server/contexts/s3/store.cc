@@ -98,8 +98,9 @@ class BucketStore final : public ObjectStore {
     ABSL_ASSIGN_OR_RETURN(std::vector<Bucket::Listed> listed, OfReading(bucket_.List(folder)));
     std::vector<Object> objects;
     objects.reserve(listed.size());
-    for (Bucket::Listed& each : listed)
+    for (Bucket::Listed& each : listed) {
       objects.push_back({std::move(each.name), std::move(each.etag)});
+    }
     return objects;
   }
 

@@ -43,8 +43,9 @@ std::optional<Xml> Xml::Parse(std::string_view document,
       .doc = aws_byte_cursor_from_array(document.data(), document.size()),
       .on_root_encountered = ReadElement,
       .user_data = &place};
-  if (aws_xml_parse(aws_default_allocator(), &options) != 0 || root.name.empty())
+  if (aws_xml_parse(aws_default_allocator(), &options) != 0 || root.name.empty()) {
     return std::nullopt;
+  }
   return root;
 }
 
