@@ -200,8 +200,9 @@ void AddContexts(FlagList& list, ServerOptions& server) {
   list.Text("--data", server.data, "PLACE",
             "Where they lie: a folder, s3://BUCKET/PREFIX or none. Several servers may share it. "
             "Default: attnd in $XDG_DATA_HOME, or else in ~/.local/share.");
-  list.Seconds("--s3-timeout-seconds", server.s3_timeout_seconds,
-               "For how long a request to a bucket is tried before its caller gets UNAVAILABLE.");
+  list.Seconds(
+      "--s3-timeout-seconds", server.s3_timeout_seconds,
+      "For how long a bucket may be silent before the calls that need it get UNAVAILABLE.");
   list.Seconds("--s3-lease-seconds", server.s3_lease_seconds,
                "For how long a server may be out of touch with a bucket before the others take it "
                "for gone. Give all the same.");

@@ -71,13 +71,6 @@ def measure(arguments: argparse.Namespace, place: str) -> bool:
     blobs = f":s3:{place}/blobs"
     peers = {
         "rclone cat --discard": ["cat", "--discard", blobs],
-        "rclone copy, to memory": [
-            "copy",
-            "--transfers=8",
-            "--ignore-checksum",
-            blobs,
-            ":memory:b",
-        ],
         "rclone hashsum, 8 at once": ["hashsum", "crc32", "--download", "--transfers=8", blobs],
     }
     times: dict[str, list[float]] = {name: [] for name in ["attnd", *peers]}

@@ -123,7 +123,7 @@ def test_https_needs_a_certificate_that_is_trusted_for_that_name(bucket, seaweed
     trusting = {"AWS_CA_BUNDLE": str(authority.cert)}
     right = certificates.make(tmp_path, "right", signer=authority, hosts="IP:127.0.0.1")
     wrong = certificates.make(tmp_path, "wrong", signer=authority, hosts="DNS:other.test")
-    briefly = "--s3-timeout-seconds=1"
+    briefly = "--s3-timeout-seconds=2"
     with Proxy(seaweed.address, wrong) as secure:
         assert "TLS handshake" in refusal(
             bucket, briefly, AWS_ENDPOINT_URL_S3=secure.url, **trusting
@@ -258,6 +258,13 @@ def test_each_request_may_fail_once(bucket, proxy, fault):
         caller.assert_holds(caller.open_prefix(IDS).cache.id, IDS)
         caller.delete("a")
         assert caller.names() == []
+
+
+def test_a_busy_store_has_the_whole_time_out_for_its_answer(bucket, proxy):
+    with using(bucket, "--s3-timeout-seconds=7", through=proxy) as caller:
+        proxy.answer = lambda request: time.sleep(3.5 * request.commits) or proxy.forward(request)
+        caller.save_new("a", IDS)
+    assert sum(request.commits for request in proxy.seen) == 1
 
 
 def test_large_objects_go_in_parts_and_come_in_ranges(bucket, proxy):

@@ -1,7 +1,6 @@
 #include "server/contexts/s3/client.h"
 
 #include <algorithm>
-#include <chrono>
 #include <utility>
 
 #include "absl/random/random.h"
@@ -15,14 +14,12 @@ namespace attnd::contexts::s3 {
 
 absl::StatusOr<std::unique_ptr<Client>> Client::Create(const Settings& settings,
                                                        absl::Duration timeout) {
-  // So that a request which stands still is sent again, on another connection.
-  const absl::Duration patience = timeout / 4;
   ABSL_ASSIGN_OR_RETURN(auto store,
-                        HttpClient::Create(settings.endpoint, settings.ca_bundle, patience));
+                        HttpClient::Create(settings.endpoint, settings.ca_bundle, timeout));
   std::unique_ptr<HttpClient> sts;
   if (settings.keys.key_id.empty()) {
     ABSL_ASSIGN_OR_RETURN(
-        sts, HttpClient::Create(settings.web_identity.sts, settings.ca_bundle, patience));
+        sts, HttpClient::Create(settings.web_identity.sts, settings.ca_bundle, timeout));
   }
   return std::make_unique<Client>(settings, timeout, std::move(store), std::move(sts));
 }
@@ -49,8 +46,9 @@ absl::StatusOr<HttpReply> Client::Send(const HttpRequest& request) {
 }
 
 absl::StatusOr<HttpReply> Client::Persist(const HttpRequest& request) {
-  const auto start = std::chrono::steady_clock::now();
-  const int64_t answered = counts_.answered;
+  // A store that answers others is only busy, or this connection was bad.
+  constexpr int kTimeoutsIfBusy = 3;
+  const Clock::time_point start = Clock::now();
   absl::InsecureBitGen random;
   for (absl::Duration pause = absl::Milliseconds(25);; pause = std::min(2 * pause, timeout_ / 5)) {
     absl::StatusOr<HttpReply> reply = Attempt(request);
@@ -58,13 +56,11 @@ absl::StatusOr<HttpReply> Client::Persist(const HttpRequest& request) {
     const bool may_pass = absl::IsUnavailable(reply.status()) ||
                           (absl::IsAborted(reply.status()) && request.method != "POST");
     if (!may_pass) return reply;
+    const Clock::time_point now = Clock::now();
+    if (absl::FromChrono(now - std::max(start, last_answer_.load())) >= timeout_) is_down_ = true;
+    if (is_down_ || absl::FromChrono(now - start) >= kTimeoutsIfBusy * timeout_) return reply;
     // At random, so that servers which were throttled together do not come back together.
-    const absl::Duration wait = pause * absl::Uniform(random, 0.0, 1.0);
-    if (absl::FromChrono(std::chrono::steady_clock::now() - start) + wait >= timeout_) {
-      if (counts_.answered == answered) is_down_ = true;
-      return reply;
-    }
-    absl::SleepFor(wait);
+    absl::SleepFor(pause * absl::Uniform(random, 0.0, 1.0));
   }
 }
 
@@ -86,7 +82,10 @@ absl::StatusOr<HttpReply> Client::Attempt(const HttpRequest& request) {
   const bool is_answer = status.ok() || absl::IsNotFound(status) || absl::IsAlreadyExists(status) ||
                          absl::IsOutOfRange(status) || absl::IsAborted(status);
   ++(is_answer ? counts_.answered : counts_.failed);
-  if (!absl::IsUnavailable(status)) is_down_ = false;
+  if (!absl::IsUnavailable(status)) {
+    last_answer_ = Clock::now();
+    is_down_ = false;
+  }
   return status.ok() ? std::move(reply) : status;
 }
 

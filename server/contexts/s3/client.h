@@ -2,7 +2,7 @@
 #define ATTND_SERVER_CONTEXTS_S3_CLIENT_H_
 
 #include <atomic>
-#include <cstdint>
+#include <chrono>
 #include <memory>
 #include <string>
 
@@ -31,6 +31,8 @@ class Client {
   const RequestCounts& counts() const { return counts_; }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   absl::StatusOr<HttpReply> Attempt(const HttpRequest& request);
   absl::StatusOr<HttpReply> Persist(const HttpRequest& request);
 
@@ -39,8 +41,9 @@ class Client {
   const std::unique_ptr<HttpClient> store_;
   CredentialSource credentials_;
   RequestCounts counts_;
-  // Whether no request got an answer during all the time that one was tried. Calls then take turns
-  // at a single attempt, so that none waits behind a queue of others' time-outs.
+  std::atomic<Clock::time_point> last_answer_;
+  // Whether no request has got an answer for the time-out, though one was tried. Calls then take
+  // turns at a single attempt, so that none waits behind a queue of others' time-outs.
   std::atomic<bool> is_down_ = false;
   std::atomic<bool> is_probing_ = false;
 };

@@ -252,8 +252,9 @@ absl::StatusOr<std::unique_ptr<HttpClient>> HttpClient::Create(const Endpoint& e
   const auto seconds =
       static_cast<uint32_t>(std::clamp<int64_t>(absl::ToInt64Seconds(patience), 1, 3600));
   const aws_http_connection_monitoring_options monitoring = {kMinBytesPerSecond, seconds};
-  const aws_socket_options socket = {
-      .type = AWS_SOCKET_STREAM, .domain = AWS_SOCKET_IPV4, .connect_timeout_ms = 1000 * seconds};
+  const aws_socket_options socket = {.type = AWS_SOCKET_STREAM,
+                                     .domain = AWS_SOCKET_IPV4,
+                                     .connect_timeout_ms = 1000 * ((seconds + 3) / 4)};
   auto client = std::make_unique<HttpClient>(endpoint);
   client->events_ = std::make_shared<Events>();
   Events* events = client->events_.get();
@@ -271,7 +272,7 @@ absl::StatusOr<std::unique_ptr<HttpClient>> HttpClient::Create(const Endpoint& e
       .shutdown_complete_callback = Events::OnClosed,
       // S3 closes one after about 20 s.
       .max_connection_idle_in_milliseconds = 15'000,
-      .connection_acquisition_timeout_ms = 2000 * uint64_t{seconds}};
+      .connection_acquisition_timeout_ms = 1000 * (uint64_t{seconds} + 1)};
   client->manager_ = aws_http_connection_manager_new(aws_default_allocator(), &options);
   if (client->manager_ == nullptr) return absl::InternalError(aws_error_str(aws_last_error()));
   events->until_closed = client->events_;

@@ -37,10 +37,11 @@ absl::StatusOr<T> OfReading(absl::StatusOr<T> result) {
 
 class BucketStore final : public ObjectStore {
  public:
-  BucketStore(const Settings& settings, std::unique_ptr<Client> client, absl::Duration lifetime)
+  BucketStore(const Settings& settings, std::unique_ptr<Client> client, const Timing& timing)
       : url_(absl::StrCat(kScheme, settings.bucket, "/", settings.prefix)),
-        lifetime_(lifetime),
-        bucket_(std::move(client), settings.prefix) {}
+        lifetime_(timing.lease),
+        bucket_(std::move(client), settings.prefix),
+        uploader_(bucket_, lease_, timing.timeout) {}
 
   ~BucketStore() override {
     renewing_ = {};
@@ -148,7 +149,7 @@ class BucketStore final : public ObjectStore {
   Bucket bucket_;
   Lease lease_{bucket_};
   Roster roster_{bucket_};
-  Uploader uploader_{bucket_, lease_};
+  Uploader uploader_;
 
   std::mutex checking_;
   std::atomic<bool> is_checked_ = false;
@@ -171,7 +172,7 @@ absl::StatusOr<std::shared_ptr<ObjectStore>> OpenBucket(std::string_view url,
   if (timing.lease < absl::Seconds(2)) return Invalid("--s3-lease-seconds must be at least 2");
   ABSL_ASSIGN_OR_RETURN(const Settings settings, ReadSettings(url, VariableOf));
   ABSL_ASSIGN_OR_RETURN(auto client, Client::Create(settings, timing.timeout));
-  const auto store = std::make_shared<BucketStore>(settings, std::move(client), timing.lease);
+  const auto store = std::make_shared<BucketStore>(settings, std::move(client), timing);
   const absl::Status checked = store->Check();
   if (absl::IsUnavailable(checked)) {
     ABSL_LOG(WARNING) << checked.message() << "; calls on contexts fail until it answers";

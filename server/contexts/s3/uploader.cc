@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "absl/time/clock.h"
 #include "server/contexts/keys.h"
 
 namespace attnd::contexts::s3 {
@@ -59,15 +60,19 @@ absl::StatusOr<std::vector<std::string>> Uploader::SendParts(const Upload& uploa
     absl::StatusOr<std::string> part = number == 1 ? std::string() : parts.Next();
     if (number > kMaxParts) part = absl::ResourceExhaustedError("an object is too large for S3");
     if (status = part.status(); !status.ok()) break;
-    parts_under_way_.acquire();
-    sent.push_back(std::async(std::launch::async, [&, number, bytes = *std::move(part)]() mutable {
-      absl::StatusOr<std::string> etag =
-          bucket_->PutPart(upload, number, number == 1 ? first : bytes);
-      if (!etag.ok()) has_failed = true;
-      std::string().swap(bytes);
-      parts_under_way_.release();
-      return etag;
-    }));
+    // A commit should not queue behind blobs.
+    const bool is_large = number > 1 || !parts.ended();
+    if (is_large) window_.Enter();
+    sent.push_back(
+        std::async(std::launch::async, [&, number, is_large, bytes = *std::move(part)]() mutable {
+          const absl::Time start = absl::Now();
+          absl::StatusOr<std::string> etag =
+              bucket_->PutPart(upload, number, number == 1 ? first : bytes);
+          if (!etag.ok()) has_failed = true;
+          std::string().swap(bytes);
+          if (is_large) window_.Leave(absl::Now() - start);
+          return etag;
+        }));
   }
   std::vector<std::string> etags;
   for (auto& part : sent) {

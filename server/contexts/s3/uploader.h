@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <mutex>
-#include <semaphore>
 #include <set>
 #include <string>
 #include <string_view>
@@ -13,6 +12,7 @@
 #include "server/contexts/object_store.h"
 #include "server/contexts/s3/bucket.h"
 #include "server/contexts/s3/lease.h"
+#include "server/contexts/s3/window.h"
 
 namespace attnd::contexts::s3 {
 
@@ -21,7 +21,8 @@ namespace attnd::contexts::s3 {
 // Thread-safe.
 class Uploader {
  public:
-  Uploader(Bucket& bucket, Lease& lease) : bucket_(&bucket), lease_(&lease) {}
+  Uploader(Bucket& bucket, Lease& lease, absl::Duration timeout)
+      : bucket_(&bucket), lease_(&lease), window_(timeout / 4) {}
 
   absl::Status Put(std::string_view key, ObjectStore::Producer producer,
                    const Condition& condition);
@@ -42,8 +43,7 @@ class Uploader {
 
   Bucket* bucket_;
   Lease* lease_;
-  // Each is a buffer of 8 MiB, and a thread.
-  std::counting_semaphore<> parts_under_way_{16};
+  Window window_;
   std::mutex mutex_;
   std::set<Upload> given_up_;
   std::set<Upload> listed_;
