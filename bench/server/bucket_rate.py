@@ -73,22 +73,29 @@ def measure(arguments: argparse.Namespace, place: str) -> bool:
         "rclone cat --discard": ["cat", "--discard", blobs],
         "rclone hashsum, 8 at once": ["hashsum", "crc32", "--download", "--transfers=8", blobs],
     }
-    times: dict[str, list[float]] = {name: [] for name in ["attnd", *peers]}
+    ours = {"attnd, just started": False, "attnd, with a pool that has been used": True}
+    times: dict[str, list[float]] = {name: [] for name in [*peers, *ours]}
     for _ in range(arguments.repeats):
         for name, command in peers.items():
             times[name].append(seconds(rclone, arguments.rclone, *command))
-        # A new server has none of the pages.
-        with calling(arguments, place) as caller:
-            times["attnd"].append(seconds(load, caller, layers))
-            info = attnd_pb2.InfoReply.FromString(caller.send("Info", b""))
-            if info.devices[0].cache_bytes_used < size:
-                sys.exit("the context is not all on the device; is --cache-memory too small?")
+        for name, is_used in ours.items():
+            # A new server has none of the pages. On the CPU, its pool is not yet memory either.
+            with calling(arguments, place) as caller:
+                if is_used:
+                    caller.close(caller.cache(layers, rows))
+                times[name].append(seconds(load, caller, layers))
+                info = attnd_pb2.InfoReply.FromString(caller.send("Info", b""))
+                if info.devices[0].cache_bytes_used < size:
+                    sys.exit("the context is not all on the device; is --cache-memory too small?")
     rates = {name: size / statistics.median(each) / MB for name, each in times.items()}
-    for name, rate in rates.items():
-        report(f"  {name}", f"{rate:.0f} MB/s")
-    ratio = rates["attnd"] / max(rates[name] for name in peers)
-    what = "open and a step a layer, beside the fastest"
-    return report(what, f"{ratio:.2f}", "0.7 or more", ratio >= 0.7)
+    for name in peers:
+        report(f"  {name}", f"{rates[name]:.0f} MB/s")
+    met = True
+    for name in ours:
+        ratio = rates[name] / max(rates[peer] for peer in peers)
+        figure = f"{rates[name]:.0f} MB/s = {ratio:.2f}"
+        met &= report(f"  {name}", figure, "0.7 or more", ratio >= 0.7)
+    return met
 
 
 def main() -> int:

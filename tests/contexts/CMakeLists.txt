@@ -1,6 +1,6 @@
 attnd_add_test(contexts_test
-  SOURCES crash_test.cc hand_over_test.cc node.cc prefix_test.cc s3_settings_test.cc saving_test.cc
-          sweep_test.cc
+  SOURCES crash_test.cc hand_over_test.cc node.cc prefix_test.cc s3_settings_test.cc
+          s3_window_test.cc saving_test.cc sweep_test.cc
   LIBRARIES attnd_contexts attnd_fake_device)
 # A sanitized process is slow to fork.
 set(kills 1000)
