@@ -128,7 +128,9 @@ class FakeKernels final : public Kernels {
   absl::Status RunStore(std::span<const StoreTile> tiles, StreamHandle stream) const override {
     const auto run = [tiles]() -> absl::Status {
       for (const StoreTile& tile : std::views::reverse(tiles)) {
-        ABSL_RETURN_IF_ERROR(CheckAligned(tiles.data(), tile.from.data, tile.to.data));
+        const std::byte* from = IsFloat(tile.from_dtype) ? tile.from.data : nullptr;
+        const std::byte* to = IsFloat(tile.to_dtype) ? tile.to.data : nullptr;
+        ABSL_RETURN_IF_ERROR(CheckAligned(tiles.data(), from, to));
         tile.RunOnHost();
       }
       return absl::OkStatus();

@@ -5,6 +5,7 @@
 
 #include "absl/strings/escaping.h"
 #include "tests/support/host_layer.h"
+#include "tests/support/stored_format.h"
 #include "tests/support/test_server.h"
 
 namespace attnd::testing {
@@ -90,6 +91,35 @@ TEST_F(CacheExport, ImportGoesOnAsTheOriginalWould) {
   const std::vector<float> out = Floats(cache.GatedDelta(1, delta).value().out());
   EXPECT_TRUE(IsCloseTo("out", moved.GatedDelta(1, delta).value().out(), {out.begin(), out.end()},
                         v1::DTYPE_FLOAT32));
+}
+
+TEST_F(CacheExport, EveryStoredFormatMovesWithItsBits) {
+  TestServer other(CpuDeviceForTest(), kTight);
+  for (const StoredFormat& format : kStoredFormats) {
+    SCOPED_TRACE(format.name);
+    v1::OpenCacheRequest open = Keeping();
+    open.set_key_bits(format.key_bits);
+    open.set_value_bits(format.value_bits);
+    Cache original = server.client().OpenCache(open).value();
+    HostLayer sent;
+    for (uint32_t seed = 0; seed < 20; ++seed) {
+      const Request step = NormalStep(10, seed, {.value_size = 5});
+      for (const int32_t layer : {0, 6}) {
+        ASSERT_EQ(original.Append(layer, format.AsSent(StoreOnly(step))), absl::OkStatus());
+      }
+      sent.Append(step);
+    }
+    const std::vector positions = {192, 199};
+    ASSERT_EQ(original.Select(190, positions, 0), absl::OkStatus());
+    Select(sent, 190, positions);
+    const v1::CacheExport contents = original.Export().value();
+    Cache moved = other.client().ImportCache(contents).value();
+    EXPECT_TRUE(moved.Export().value().SerializeAsString() == contents.SerializeAsString());
+    const Request step = NormalStep(1, 99, {.value_size = 5});
+    sent.Append(step);
+    const HostLayer seen = format.Values(sent);
+    EXPECT_TRUE(MatchesReference(OneShot(step, {&seen}), moved.Attention(0, format.AsSent(step))));
+  }
 }
 
 TEST_F(CacheExport, EmptyCacheMovesToo) {

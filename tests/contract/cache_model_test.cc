@@ -7,6 +7,7 @@
 #include "absl/time/clock.h"
 #include "tests/contract/cache_contract.h"
 #include "tests/support/oracle.h"
+#include "tests/support/stored_format.h"
 
 namespace attnd::testing {
 namespace {
@@ -31,7 +32,8 @@ struct Model {
 
 class Walk {
  public:
-  Walk(v1::DType dtype, uint32_t seed) : dtype_(dtype), random_(seed) {}
+  Walk(v1::DType dtype, uint32_t seed, const StoredFormat& format = {})
+      : dtype_(dtype), format_(format), random_(seed) {}
 
   // On a new server, which has only the saved contexts of the last.
   void Take(RawClient& raw, int steps) {
@@ -41,7 +43,8 @@ class Walk {
     constexpr std::array kMoves = {&Walk::Attend, &Walk::Attend,    &Walk::Attend,   &Walk::Attend,
                                    &Walk::Recur,  &Walk::Truncate,  &Walk::Truncate, &Walk::Fork,
                                    &Walk::Move,   &Walk::Open,      &Walk::Close,    &Walk::Save,
-                                   &Walk::Save,   &Walk::OpenSaved, &Walk::Delete};
+                                   &Walk::Save,   &Walk::OpenSaved, &Walk::Delete,   &Walk::Select,
+                                   &Walk::Select};
     for (int i = 0; i < steps && !::testing::Test::HasFailure(); ++i) {
       SCOPED_TRACE(::testing::Message() << "step " << i);
       while (models_.size() < 2) Open();
@@ -90,7 +93,8 @@ class Walk {
     return answer;
   }
 
-  void Open() { models_.push_back({.cache = &raw_->Open({{1, kKeep}})}); }
+  RawCache* NewCache() { return &raw_->Open({{1, kKeep}}, format_.key_bits, format_.value_bits); }
+  void Open() { models_.push_back({.cache = NewCache()}); }
 
   void Close() {
     EXPECT_EQ(raw_->Close(*models_[0].cache), absl::OkStatus());
@@ -107,18 +111,17 @@ class Walk {
   // Exports a cache, and imports that as a new one.
   void Move() {
     Model copy = models_[0];
-    copy.cache = &raw_->Open({{1, kKeep}});
+    copy.cache = NewCache();
     const v1::CacheInfo info = raw_->Describe(*models_[0].cache).value();
     for (const v1::LayerInfo& layer : info.layers()) {
-      const v1::ReadCacheReply read = raw_->Read(*models_[0].cache, layer.layer()).value();
+      const v1::ReadCacheReply read =
+          raw_->Read(*models_[0].cache, layer.layer(), /*codes=*/true).value();
       v1::WriteCacheRequest write;
       if (layer.recurrent()) {
         *write.mutable_state() = read.state();
         write.add_lens(layer.length());
       } else {
-        *write.mutable_k() = read.k();
-        *write.mutable_v() = read.v();
-        write.set_first_position(layer.first_kept());
+        write = WriteBack(read, layer);
       }
       EXPECT_EQ(Deliver(On({copy.cache}, write, layer.layer())).status(), absl::OkStatus());
     }
@@ -177,20 +180,23 @@ class Walk {
                                   .kv_lens = lens,
                                   .kv_heads = 1,
                                   .key_size = 24,
+                                  .value_size = format_.latent ? 9 : 24,
                                   .seed = ++seed_});
     step.set_causal(true);
     step.set_window_left(window);
-    const Answer answer = Deliver(On(caches, step, layer));
+    const Answer answer = Deliver(On(caches, format_.AsSent(step), layer));
     if (needs_freed_key) {
       EXPECT_TRUE(FailsWith(answer.status(), StatusCode::kFailedPrecondition));
       return;
     }
+    std::array<HostLayer, 2> seen;
     std::vector<const HostLayer*> layers;
     for (int i = 0; i < std::ssize(caches); ++i) {
       Model& model = models_[i];
       model.layers[layer].Append(step, i);
       model.first_kept[1] = std::max(model.first_kept[1], model.layers[1].length() - kKeep);
-      layers.push_back(&model.layers[layer]);
+      seen[i] = format_.Values(model.layers[layer]);
+      layers.push_back(&seen[i]);
     }
     EXPECT_TRUE(MatchesReference(OneShot(step, layers), answer));
   }
@@ -231,6 +237,41 @@ class Walk {
     }
   }
 
+  // In one layer, or in the first two.
+  void Select() {
+    Model& model = models_[0];
+    const std::vector<int32_t> layers = Below(3) == 0 ? std::vector{0, 1} : std::vector{Below(2)};
+    const int32_t length = model.layers[layers[0]].length();
+    const int32_t start = std::max(0, length - Below(100));
+    std::vector<int32_t> positions;
+    for (int32_t at = start, one_in = 2 + Below(10); at < length; ++at) {
+      if (Below(one_in) != 0) positions.push_back(at);
+    }
+    const auto cannot = [&](int32_t layer) {
+      for (int32_t to = start; const int32_t at : positions) {
+        if (at >= model.layers[layer].length() || (at != to++ && at < model.first_kept[layer])) {
+          return model.Has(layer);
+        }
+      }
+      return false;
+    };
+    v1::SelectCacheRequest request = Selecting(start, positions);
+    Assign(request.mutable_layers(), layers);
+    const absl::Status status = Deliver(On({model.cache}, request, std::nullopt)).status();
+    if (std::ranges::any_of(layers, cannot)) {
+      EXPECT_TRUE(FailsWith(status, StatusCode::kFailedPrecondition));
+      return;
+    }
+    EXPECT_EQ(status, absl::OkStatus());
+    int32_t first_changed = start;
+    for (const int32_t at : positions) first_changed += at == first_changed ? 1 : 0;
+    for (const int32_t layer : layers) {
+      if (!model.Has(layer)) continue;
+      testing::Select(model.layers[layer], start, positions);
+      model.first_kept[layer] = std::min(model.first_kept[layer], first_changed);
+    }
+  }
+
   void Compare(const Model& model) {
     const v1::CacheInfo info = raw_->Describe(*model.cache).value();
     ASSERT_EQ(info.layers_size(), model.Has(0) + model.Has(1) + model.Has(kStateLayer));
@@ -241,17 +282,19 @@ class Walk {
                 layer == kStateLayer ? model.state_length : model.layers[layer].length());
       // Reading every layer after every move would take most of the test's time.
       if (Below(4) != 0) continue;
-      const absl::StatusOr<v1::ReadCacheReply> read = raw_->Read(*model.cache, layer);
+      const absl::StatusOr<v1::ReadCacheReply> read =
+          raw_->Read(*model.cache, layer, /*codes=*/true);
       if (layer == kStateLayer) {
         EXPECT_TRUE(read.value().state().data() == model.state.data());
       } else {
-        EXPECT_TRUE(Holds(read, model.layers[layer], model.first_kept[layer]));
+        EXPECT_TRUE(format_.IsStored(read, model.layers[layer], model.first_kept[layer]));
       }
     }
   }
 
   RawClient* raw_ = nullptr;
   v1::DType dtype_;
+  StoredFormat format_;
   std::mt19937 random_;
   uint32_t seed_ = 0;
   std::vector<Model> models_;
@@ -282,6 +325,22 @@ TEST_P(CacheContract, RandomOperationsAgreeWithAPlainModelWhilePagesSpill) {
   EXPECT_GT(misses, 10);
   EXPECT_GT(spilled_bytes, 2 * Pools().front().spill_memory.bytes);
   walk.ExpectToLeaveNothingIn(data());
+}
+
+// Each format also restarts and spills, with one of the dtypes.
+TEST_P(CacheContract, RandomOperationsAgreeWithAPlainModelInEveryStoredFormat) {
+  for (uint32_t index = 1; index < kStoredFormats.size(); ++index) {
+    SCOPED_TRACE(kStoredFormats[index].name);
+    Walk walk(dtype(), /*seed=*/10 * index + dtype(), kStoredFormats[index]);
+    Serve(120, {.heads = 1, .key_size = 24});
+    PoisonAndScatter();
+    walk.Take(raw(), 40);
+    if ((index + dtype()) % 3 == 0) {
+      Serve(12, {.heads = 1, .key_size = 24}, {.memory = 3, .disk = 200});
+      walk.Take(raw(), 50);
+    }
+    walk.ExpectToLeaveNothingIn(data());
+  }
 }
 
 }  // namespace

@@ -43,6 +43,22 @@ constexpr std::array<AttentionShape, 8> kOtherFormats = {{
     {DType::kBFloat16, 2, 1, 40, 300, {DType::kFloat32, DType::kBFloat16}},
 }};
 
+// Sizes of one block and of several, in one group and in several.
+constexpr std::array<AttentionShape, 12> kCodedShapes = {{
+    {DType::kBFloat16, 8, 2, 128, 128, {DType::kCodes}},
+    {DType::kFloat16, 4, 2, 64, 64, {DType::kCodes}},
+    {DType::kFloat16, 3, 1, 72, 101, {DType::kCodes}},
+    {DType::kBFloat16, 16, 1, 1, 33, {DType::kCodes}},
+    {DType::kFloat16, 2, 1, 256, 136, {DType::kCodes}},
+    {DType::kBFloat16, 2, 2, 96, 80, {DType::kBFloat16, DType::kCodes}},
+    {DType::kFloat16, 7, 1, 192, 128, {DType::kFloat16, DType::kCodes}},
+    {DType::kFloat16, 2, 2, 40, 40, {DType::kCodes, DType::kFloat16}},
+    {DType::kFloat32, 4, 2, 66, 9, {DType::kCodes}},
+    {DType::kFloat32, 2, 2, 20, 140, {DType::kFloat32, DType::kCodes}},
+    {DType::kBFloat16, 4, 1, 576, 512, Aliased(DType::kCodes)},
+    {DType::kFloat16, 4, 2, 200, 35, Aliased(DType::kCodes)},
+}};
+
 void ExpectTheReference(const AttentionBackend& backend, const AttentionShape& shape,
                         const RandomBatch& batch, const RandomBatch::Storage& storage) {
   const RandomBatch::Outputs outputs = batch.Run(backend, 0, batch.size(), storage);
@@ -73,6 +89,16 @@ TEST_P(AttentionKernelTest, OtherStoredFormatsMatchTheReference) {
     if (!backend().kernel->Takes(shape)) continue;
     ExpectTheReference(backend(), shape, RandomBatch(shape, 16, {150, 400}, seed),
                        {.paged_every = 2, .split_keys = 128});
+  }
+}
+
+TEST_P(AttentionKernelTest, CodesMatchTheReferenceOnTheirStoredValues) {
+  uint32_t seed = 400;
+  for (const AttentionShape& shape : kCodedShapes) {
+    ++seed;
+    if (!backend().kernel->Takes(shape)) continue;
+    ExpectTheReference(backend(), shape, RandomBatch(shape, 12, {70, 400}, seed),
+                       {.split_keys = seed % 2 == 0 ? 128 : 0});
   }
 }
 

@@ -17,6 +17,8 @@ namespace {
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr int kGapRows = 2;
 
+DType Decoded(DType dtype) { return dtype == DType::kCodes ? DType::kFloat32 : dtype; }
+
 bool IsHiddenFromAll(const AttentionSequence& sequence, int key) {
   const Mask& mask = sequence.mask;
   if (!mask.DependsOnColumnOnly()) return false;
@@ -154,6 +156,30 @@ void RandomBatch::AppendRow(std::vector<std::byte>& tensor, DType dtype, int hea
   }
 }
 
+// Of the keys or the values.
+void RandomBatch::AppendKeyRow(int half, DType dtype, int size, bool poisoned) {
+  std::vector<std::byte>& rows = half == 0 ? k_ : v_;
+  std::vector<std::byte>& plane = planes_[2 * half];
+  std::vector<std::byte>& scales = planes_[2 * half + 1];
+  const size_t start = rows.size();
+  AppendRow(rows, Decoded(dtype), shape_.kv_heads, size, poisoned);
+  if (dtype != DType::kCodes) {
+    plane.insert(plane.end(), rows.begin() + static_cast<int64_t>(start), rows.end());
+    return;
+  }
+  std::vector<float> decoded(HeadPitch(dtype, size));
+  for (size_t at = start; at < rows.size(); at += HeadBytes(DType::kFloat32, size)) {
+    plane.resize(plane.size() + decoded.size(), kPoison);
+    scales.resize(scales.size() + ScaleBytes(dtype, size), kPoison);
+    if (poisoned) continue;
+    std::byte* head_codes = &plane[plane.size() - decoded.size()];
+    std::byte* head_scales = &scales[scales.size() - ScaleBytes(dtype, size)];
+    EncodeHead(DType::kFloat32, &rows[at], size, head_codes, head_scales);
+    DecodeHead(head_codes, head_scales, decoded);
+    std::ranges::copy(std::as_bytes(std::span(decoded).first(size)), &rows[at]);
+  }
+}
+
 void RandomBatch::AppendTokens(const Sequence& sequence) {
   const AttentionSequence& options = sequence.options;
   const KvFormat& format = shape_.format;
@@ -163,13 +189,14 @@ void RandomBatch::AppendTokens(const Sequence& sequence) {
   for (int key = 0; key < options.kv_len + kGapRows; ++key, ++kv_rows_) {
     const bool poisoned =
         key < options.first_kept || key >= options.kv_len || IsHiddenFromAll(options, key);
-    AppendRow(k_, format.key_dtype, shape_.kv_heads, shape_.key_size, poisoned);
-    AppendRow(v_, format.value_dtype, shape_.kv_heads, shape_.value_size, poisoned);
+    AppendKeyRow(0, format.key_dtype, shape_.key_size, poisoned);
+    AppendKeyRow(1, format.value_dtype, shape_.value_size, poisoned);
+    const DType dtype = Decoded(format.key_dtype);
     // Only the reference reads these, so that it knows nothing of aliasing.
     for (int64_t head = 1; format.values_alias_keys && head <= shape_.kv_heads; ++head) {
-      std::copy_n(k_.end() - head * HeadBytes(format.key_dtype, shape_.key_size),
-                  ByteCount(format.key_dtype, shape_.value_size),
-                  v_.end() - head * HeadBytes(format.key_dtype, shape_.value_size));
+      std::copy_n(k_.end() - head * HeadBytes(dtype, shape_.key_size),
+                  ByteCount(dtype, shape_.value_size),
+                  v_.end() - head * HeadBytes(dtype, shape_.value_size));
     }
   }
 }
@@ -213,11 +240,12 @@ std::vector<std::byte> RandomBatch::MoveToPages(std::span<AttentionSequence> seq
     }
     for (int32_t key = rows.first_kept; key < rows.kv_len; ++key) {
       std::byte* to = &pool[table[key / kPageTokens - rows.first_kept / kPageTokens] * kPoolUnit];
-      for (const auto& [tensor, bytes] :
-           {std::pair(&k_, layout.key_bytes()), {&v_, layout.value_bytes()}}) {
+      for (size_t plane = 0; plane < planes_.size(); ++plane) {
+        const int32_t bytes = layout.planes()[plane];
         for (int64_t head = 0; head < layout.heads; ++head, to += int64_t{kPageTokens} * bytes) {
-          std::copy_n(&(*tensor)[(int64_t{rows.kv_row + key} * layout.heads + head) * bytes], bytes,
-                      to + int64_t{key % kPageTokens} * bytes);
+          std::copy_n(
+              planes_[plane].data() + (int64_t{rows.kv_row + key} * layout.heads + head) * bytes,
+              bytes, to + int64_t{key % kPageTokens} * bytes);
         }
       }
     }
@@ -238,7 +266,9 @@ RandomBatch::Outputs RandomBatch::Run(const AttentionBackend& backend, int first
     moved.sinks = memory.Upload(sequence.sinks);
   }
   std::vector<std::byte> pool;
-  if (storage.paged_every != 0) pool = MoveToPages(sequences, storage.paged_every, memory);
+  const int paged_every = shape_.format.has_codes() ? 1 : storage.paged_every;
+  const int32_t kv_rows = shape_.format.has_codes() ? 0 : kv_rows_;
+  if (paged_every != 0) pool = MoveToPages(sequences, paged_every, memory);
   const int64_t rows = int64_t{q_rows_} * shape_.q_heads;
   Outputs outputs = {
       .out = std::vector(ByteCount(shape_.dtype, rows * shape_.value_pitch()), kPoison),
@@ -246,8 +276,8 @@ RandomBatch::Outputs RandomBatch::Run(const AttentionBackend& backend, int first
   const auto& [dtype, q_heads, kv_heads, key_size, value_size, format] = shape_;
   const AttentionProblem problem = {
       .q = {memory.Upload(q_), q_rows_, q_heads, key_size, dtype},
-      .k = {memory.Upload(k_), kv_rows_, kv_heads, key_size, format.key_dtype},
-      .v = {format.values_alias_keys ? nullptr : memory.Upload(v_), kv_rows_, kv_heads, value_size,
+      .k = {memory.Upload(k_), kv_rows, kv_heads, key_size, format.key_dtype},
+      .v = {format.values_alias_keys ? nullptr : memory.Upload(v_), kv_rows, kv_heads, value_size,
             format.value_dtype},
       .values_alias_keys = format.values_alias_keys,
       .out = {memory.Upload(outputs.out), q_rows_, q_heads, value_size, dtype},
@@ -266,7 +296,7 @@ RandomBatch::Errors RandomBatch::Check(const Outputs& outputs, int index) const 
   constexpr int kSampledRows = 40;
   const AttentionSequence& sequence = sequences_[index].options;
   PageLayout apart = shape_.page();
-  apart.format.values_alias_keys = false;
+  apart.format = {Decoded(apart.format.key_dtype), Decoded(apart.format.value_dtype)};
   const AttentionBatch batch = {
       .shape = shape_, .q = q_.data(), .kv = apart.Views(k_.data(), v_.data(), nullptr)};
   const int rows = sequence.q_len * shape_.q_heads;

@@ -1,6 +1,7 @@
 #ifndef ATTND_TESTS_KERNELS_RANDOM_BATCH_H_
 #define ATTND_TESTS_KERNELS_RANDOM_BATCH_H_
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -32,7 +33,8 @@ class RandomBatch {
 
   // How a run lays the keys out.
   struct Storage {
-    // Every sequence whose index is a multiple of this has shuffled pages. 0 for none.
+    // Every sequence whose index is a multiple of this has shuffled pages. 0 for none. With codes,
+    // all have.
     int paged_every = 0;
     // Stands in for the kernel's own, if it splits, so that short sequences have several splits.
     int32_t split_keys = 0;
@@ -67,6 +69,7 @@ class RandomBatch {
   void DrawOptions(Sequence& sequence);
   void DrawMask(Sequence& sequence);
   void AppendRow(std::vector<std::byte>& tensor, DType dtype, int heads, int size, bool poisoned);
+  void AppendKeyRow(int half, DType dtype, int size, bool poisoned);
   void AppendTokens(const Sequence& sequence);
   // Returns a pool with the pages of every `step`th sequence, and points those at their tables.
   std::vector<std::byte> MoveToPages(std::span<AttentionSequence> sequences, int step,
@@ -76,8 +79,11 @@ class RandomBatch {
   Dice dice_;
   std::vector<Sequence> sequences_;
   std::vector<std::byte> q_;
+  // What is coded is here decoded, in float32.
   std::vector<std::byte> k_;
   std::vector<std::byte> v_;
+  // Likewise as rows, each of the planes of a page.
+  std::array<std::vector<std::byte>, 4> planes_;
   int32_t q_rows_ = 0;
   int32_t kv_rows_ = 0;
 };

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <vector>
 
@@ -208,6 +209,88 @@ TEST_P(StoreKernelTest, AStateKeepsEveryBit) {
   RunInOneLaunch(backend(), {.state_copies = {copy}});
   state.resize(state.size() + 16, kPoison);
   EXPECT_TRUE(Holds(memory, copy.to, state));
+}
+
+// The rotation's matrix, as docs/caches.md defines it.
+double Rotation(uint32_t size, uint32_t code, uint32_t element) {
+  if (code / 128 != element / 128) return 0;
+  const uint32_t group = std::min(RoundUp(size, 8) - code / 128 * 128, 128U);
+  const uint32_t row = code % 128;
+  const uint32_t column = element % 128;
+  const uint32_t block = std::bit_floor(row ^ group);
+  if (row / block != column / block) return 0;
+  const int flips = std::popcount(column & column >> 1) + std::popcount(row & column % block);
+  return (flips % 2 == 0 ? 1 : -1) / std::sqrt(block);
+}
+
+TEST_P(StoreKernelTest, CodesFollowTheirFormulaWithTheHostsBits) {
+  Memory& memory = *backend().memory;
+  for (const int32_t size : {1, 64, 72, 100, 128, 250, 576}) {
+    const DType dtype = std::array{kFloat32, kFloat16, kBFloat16}[size % 3];
+    SCOPED_TRACE(size);
+    // Tokens 0 to 3 are zeros, the largest numbers, tiny ones, and constant. The last has a NaN.
+    constexpr int32_t kTokens = 11;
+    Tensor keys = {1, size, std::vector<float>(size_t{kTokens} * size)};
+    Dice dice(size);
+    for (int32_t i = size; i < kTokens * size; ++i) keys.values[i] = dice.Normal();
+    for (int32_t i = 0; i < size; ++i) {
+      keys.values[size + i] = std::copysign(MaxDecoded(dtype), keys.values[size + i]);
+      keys.values[2 * size + i] *= dtype == kFloat16 ? 1e-3F : 1e-30F;
+      keys.values[3 * size + i] = 1;
+    }
+    keys.values.back() = NAN;
+    keys.RoundTo(dtype);
+    const Bytes sent = keys.Rows(dtype);
+
+    const PageLayout layout = {{kCodes, kCodes, true}, 1, size, size};
+    const std::span pool(memory.Poisoned(2 * layout.bytes()), 2 * layout.bytes());
+    const std::vector pages = {static_cast<int32_t>(layout.bytes() / kPoolUnit), 0};
+    StoreProblem::Tokens tokens = {layout, {59, 59 + kTokens}, pages, dtype, memory.Upload(sent)};
+    RunInOneLaunch(backend(), {.pool = pool, .appends = {{tokens}}});
+    const int32_t pitch = RoundUp(size, 8);
+    const int32_t row_bytes = RoundUp(CodedHeadBytes(size), 8);
+    Bytes codes(size_t{kTokens} * row_bytes, kPoison);
+    std::vector<float> read(size_t{kTokens} * RoundUp(size, 4));
+    StoreProblem::Tokens as_codes = tokens;
+    as_codes.k = memory.Upload(codes);
+    as_codes.as_codes = {true};
+    tokens.dtype = kFloat32;
+    tokens.k = memory.Upload(read);
+    RunInOneLaunch(backend(), {.pool = pool, .reads = {as_codes, tokens}});
+    memory.Download(tokens.k, std::as_writable_bytes(std::span(read)));
+    for (int64_t token = 0; token < kTokens; ++token) {
+      std::byte* row = &codes[token * row_bytes];
+      EncodeHead(dtype, &sent[token * keys.HeadBytes(dtype)], size, row, row + pitch);
+    }
+    ASSERT_TRUE(Holds(memory, as_codes.k, codes));
+
+    EXPECT_TRUE(std::isnan(read[(kTokens - 1) * RoundUp(size, 4) + size - 1]));
+    for (int64_t token = 0; token < kTokens - 1; ++token) {
+      const std::byte* row = &codes[token * row_bytes];
+      double errors = 0;
+      double squares = 0;
+      for (int32_t i = 0; i < size; ++i) {
+        const double scale = LoadFloat(kFloat32, row + pitch, i / 128);
+        double stored = 0;
+        for (int32_t code = 0; code < pitch; ++code) {
+          stored += scale * static_cast<int8_t>(row[code]) * Rotation(size, code, i);
+        }
+        ASSERT_NEAR(read[token * RoundUp(size, 4) + i], stored, 1e-4 * scale) << token << ", " << i;
+        ASSERT_LE(std::abs(stored), MaxDecoded(dtype) * (1 + 1e-6));
+        errors += std::pow(stored - keys.values[token * size + i], 2);
+        squares += std::pow(keys.values[token * size + i], 2);
+      }
+      EXPECT_LE(std::sqrt(errors), (token == 1 ? 0.025 : 0.01) * std::sqrt(squares)) << token;
+    }
+    memory.Clear();
+  }
+}
+
+TEST(PageLayout, CodesTakeLittleOverHalfOfSixteenBitsFromSize64) {
+  for (int32_t size = 64; size <= kMaxHeadSize; ++size) {
+    EXPECT_LE((PageLayout{{kCodes}, 1, size, size}).token_bytes(),
+              0.54 * (PageLayout{{kFloat16}, 1, size, size}).token_bytes());
+  }
 }
 
 TEST(PageLayout, ValuesThatAliasKeysTakeNoMemory) {

@@ -102,7 +102,8 @@ Request OneShot(Request step, const std::vector<const HostLayer*>& layers) {
 
 v1::Tensor Rows(v1::Tensor tensor, int64_t first, int64_t count) {
   const int64_t bytes =
-      ByteCount(KernelDType(tensor.dtype()), ElementCount(Shape(tensor.shape()).subspan(1)));
+      ByteCount(tensor.dtype() == v1::DTYPE_CODES ? DType::kCodes : KernelDType(tensor.dtype()),
+                ElementCount(Shape(tensor.shape()).subspan(1)));
   tensor.set_data(tensor.data().Subcord(first * bytes, count * bytes));
   tensor.set_shape(0, count);
   return tensor;

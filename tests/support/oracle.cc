@@ -107,10 +107,13 @@ Oracle::Oracle(const Request& request) {
                   .q_heads = static_cast<int32_t>(q.heads),
                   .kv_heads = static_cast<int32_t>(v.heads),
                   .key_size = static_cast<int32_t>(q.size),
-                  .value_size = static_cast<int32_t>(v.size)};
+                  .value_size = static_cast<int32_t>(v.size),
+                  .format = {KernelDType(request.k().dtype()), KernelDType(request.v().dtype())}};
   q_ = LayOut(request.q(), request.layout(), batch_.shape.key_pitch());
-  k_ = LayOut(request.k(), request.layout(), batch_.shape.key_pitch());
-  v_ = LayOut(request.v(), request.layout(), batch_.shape.value_pitch());
+  k_ = LayOut(request.k(), request.layout(),
+              HeadPitch(batch_.shape.format.key_dtype, batch_.shape.key_size));
+  v_ = LayOut(request.v(), request.layout(),
+              HeadPitch(batch_.shape.format.value_dtype, batch_.shape.value_size));
   batch_.q = q_.data();
   batch_.kv = batch_.shape.page().Views(k_.data(), v_.data(), nullptr);
   AddSequences(request);

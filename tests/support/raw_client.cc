@@ -68,6 +68,10 @@ RawCall<v1::TruncateCacheReply> RawClient::Start(const v1::TruncateCacheRequest&
   return StartUnary<v1::TruncateCacheReply>(channel_, "TruncateCache", request);
 }
 
+RawCall<v1::SelectCacheReply> RawClient::Start(const v1::SelectCacheRequest& request) {
+  return StartUnary<v1::SelectCacheReply>(channel_, "SelectCache", request);
+}
+
 RawCall<v1::CacheInfo> RawClient::Start(const v1::OpenCacheRequest& request) {
   return StartUnary<v1::CacheInfo>(channel_, "OpenCache", request);
 }
@@ -108,12 +112,17 @@ absl::Status RawClient::Truncate(RawCache& cache, int32_t length, std::optional<
   return Call(On({&cache}, request, layer)).status();
 }
 
-absl::StatusOr<v1::ReadCacheReply> RawClient::Read(RawCache& cache, int32_t layer) {
-  return Call(On({&cache}, v1::ReadCacheRequest(), layer));
+absl::StatusOr<v1::ReadCacheReply> RawClient::Read(RawCache& cache, int32_t layer, bool codes) {
+  v1::ReadCacheRequest request;
+  request.set_codes(codes);
+  return Call(On({&cache}, request, layer));
 }
 
-RawCache& RawClient::Open(const std::map<int32_t, int32_t>& keep) {
+RawCache& RawClient::Open(const std::map<int32_t, int32_t>& keep, uint32_t key_bits,
+                          uint32_t value_bits) {
   v1::OpenCacheRequest request;
+  request.set_key_bits(key_bits);
+  request.set_value_bits(value_bits);
   for (const auto& [layer, tokens] : keep) {
     request.add_keep_layers(layer);
     request.add_keep_tokens(tokens);

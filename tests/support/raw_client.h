@@ -60,6 +60,7 @@ class RawClient {
   RawCall<v1::WriteCacheReply> Start(const v1::WriteCacheRequest& request);
   RawCall<v1::ReadCacheReply> Start(const v1::ReadCacheRequest& request);
   RawCall<v1::TruncateCacheReply> Start(const v1::TruncateCacheRequest& request);
+  RawCall<v1::SelectCacheReply> Start(const v1::SelectCacheRequest& request);
   RawCall<v1::CacheInfo> Start(const v1::OpenCacheRequest& request);
   RawCall<v1::ContextInfo> Start(const v1::SaveContextRequest& request);
   RawCall<v1::DeleteContextReply> Start(const v1::DeleteContextRequest& request);
@@ -74,13 +75,14 @@ class RawClient {
   absl::Status Close(const RawCache& cache);
   absl::Status Truncate(RawCache& cache, int32_t length,
                         std::optional<int32_t> layer = std::nullopt);
-  absl::StatusOr<v1::ReadCacheReply> Read(RawCache& cache, int32_t layer = 0);
+  absl::StatusOr<v1::ReadCacheReply> Read(RawCache& cache, int32_t layer = 0, bool codes = false);
 
   // The cache lives as long as this client.
   absl::StatusOr<RawCache*> OpenContext(const std::string& name);
 
   // These must succeed. The caches that they return live as long as this client.
-  RawCache& Open(const std::map<int32_t, int32_t>& keep = {});
+  RawCache& Open(const std::map<int32_t, int32_t>& keep = {}, uint32_t key_bits = 0,
+                 uint32_t value_bits = 0);
   RawCache& Fork(const RawCache& cache);
   // All zeros if there is no such layer.
   v1::LayerInfo Layer(const RawCache& cache, int32_t layer = 0);
