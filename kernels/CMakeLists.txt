@@ -1,5 +1,5 @@
 add_library(attnd_kernels STATIC attention_plan.cc attention_schedule.cc attention_splits.cc
-  coding.cc dtype.cc gated_delta_plan.cc gated_delta_schedule.cc kernels.cc shared_keys.cc
+  coding.cc dtype.cc expander.cc gated_delta_plan.cc gated_delta_schedule.cc kernels.cc shared_keys.cc
   softmax_plan.cc store_plan.cc)
 target_include_directories(attnd_kernels PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(attnd_kernels

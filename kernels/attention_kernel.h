@@ -6,6 +6,7 @@
 
 #include "absl/status/status.h"
 #include "kernels/attention.h"
+#include "kernels/expansion.h"
 #include "kernels/stream_handle.h"
 
 namespace attnd {
@@ -32,6 +33,8 @@ struct AttentionTraits {
   // The keys in each tile that AttentionPhase::kClassify classifies, or 0 if there is no such
   // phase.
   int32_t classified_keys = 0;
+  // The workspace into which codes are decoded, unless one head of one sequence needs more.
+  int64_t max_expanded_bytes = int64_t{256} << 20;
 
   // `keys` are those in the tile's window.
   double TileSeconds(double rows, double keys) const {
@@ -54,6 +57,10 @@ class AttentionKernel {
   // Computes every row of batch.tiles, which have the shape that Traits gives, and no other. A
   // schedule's launches go in order on one stream.
   virtual absl::Status Run(const AttentionBatch& batch, StreamHandle stream) const = 0;
+  // For a kernel that takes a shape with codes only once it is Expanded.
+  virtual absl::Status Expand(const Expansion& /*expansion*/, StreamHandle /*stream*/) const {
+    return absl::UnimplementedError("this kernel cannot decode codes");
+  }
 };
 
 }  // namespace attnd

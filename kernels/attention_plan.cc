@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <functional>
+#include <optional>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -8,6 +9,7 @@
 #include "absl/status/status_macros.h"
 #include "kernels/attention_schedule.h"
 #include "kernels/attention_splits.h"
+#include "kernels/expander.h"
 #include "kernels/planner.h"
 #include "kernels/shared_keys.h"
 
@@ -113,10 +115,15 @@ absl::StatusOr<KernelPlan> Kernels::Plan(std::span<const AttentionProblem> probl
   if (problems.empty()) return KernelPlan{.owner = this};
   ABSL_RETURN_IF_ERROR(CheckTensors(problems.front()));
   AttentionBatch batch = problems.front().ToBatch();
-  const AttentionShape& shape = batch.shape;
+  const AttentionShape stored = batch.shape;
   const AttentionExtent first_extent = ExtentOf(problems.front());
-  const AttentionKernel& kernel = AttentionKernelFor(shape, first_extent);
+  const AttentionKernel& kernel = AttentionKernelFor(stored, first_extent);
+  const bool expands = stored.format.has_codes() && !kernel.Takes(stored);
+  if (expands) batch.shape = Expanded(stored);
+  const AttentionShape& shape = batch.shape;
   const AttentionTraits traits = kernel.Traits(shape);
+  std::optional<Expander> expander;
+  if (expands) expander.emplace(batch, traits, planning);
 
   TilePlanner<AttentionSequence, AttentionTile> planner(planning);
   planner.plan().kernels.assign(problems.size(), kernel.name());
@@ -135,20 +142,21 @@ absl::StatusOr<KernelPlan> Kernels::Plan(std::span<const AttentionProblem> probl
     const bool first = &problem == problems.data();
     const AttentionExtent extent = first ? first_extent : ExtentOf(problem);
     if (!first && (TensorsOf(problem) != TensorsOf(problems.front()) ||
-                   &AttentionKernelFor(shape, extent) != &kernel)) {
+                   &AttentionKernelFor(stored, extent) != &kernel)) {
       return Refuse("problems that are planned together need the same tensors and kernel");
     }
-    const Splitter splitter(shape, traits, extent);
+    const Splitter splitter(shape, expands ? expander->TraitsFor(extent) : traits, extent);
     std::span<const int32_t> tables = problem.pages_on_host;
     problem.sequences.ForEach([&](AttentionSequence sequence) {
       if (status.ok()) status = CheckSequence(problem, sequence);
       if (!status.ok()) return;
       ClearPlan(sequence);
+      if (expands) expander->Add(sequence);
       splitter.Split(sequence);
       // As if nothing were shared, so that the cost does not depend on the company.
       planner.AllowFor(0, CountTiles(shape, traits, sequence));
       planner.plan().seconds += EstimateSeconds(shape, traits, sequence);
-      sharers += MayShareKeys(sequence, traits.tile) ? 1 : 0;
+      sharers += !expands && MayShareKeys(sequence, traits.tile) ? 1 : 0;
       if (planning == Planning::kCostOnly) return add(sequence);
       listed.push_back({sequence, TakeTable(sequence, tables)});
     });
@@ -163,6 +171,7 @@ absl::StatusOr<KernelPlan> Kernels::Plan(std::span<const AttentionProblem> probl
     hints.Add(planned.sequence);
   }
   hints.AddTo(batch);
+  if (expands) return std::move(*expander).Finish(std::move(planner), *this, kernel, batch);
   return std::move(planner).Finish(*this, kernel, batch, [&](auto sequences) {
     return ScheduleAttention(shape, traits, sequences);
   });

@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -67,6 +69,9 @@ inline absl::Status CheckRows(std::string_view name, int64_t first, int64_t coun
 template <typename Sequence, typename Tile>
 class TilePlanner {
  public:
+  template <typename Batch>
+  using Prepare = std::function<absl::Status(size_t, std::byte* workspace, Batch&, StreamHandle)>;
+
   explicit TilePlanner(Planning planning) : full_(planning == Planning::kFull) {}
 
   KernelPlan& plan() { return plan_; }
@@ -93,10 +98,12 @@ class TilePlanner {
     scratch_bytes_ += bytes;
   }
 
-  // `make_schedule(sequences)` lists at most the tiles that were counted, and their launches.
+  // `make_schedule(sequences)` lists at most the tiles that were counted, and their launches. If
+  // there is a `prepare`, each launch first calls it with its number, and it may change the batch.
   template <typename Kernel, typename Batch>
-  absl::StatusOr<KernelPlan> Finish(const Kernels& owner, const Kernel& kernel, Batch batch,
-                                    auto make_schedule) && {
+  absl::StatusOr<KernelPlan> Finish(
+      const Kernels& owner, const Kernel& kernel, Batch batch, auto make_schedule,
+      const std::type_identity_t<Prepare<Batch>>& prepare = nullptr) && {
     // Whole cache lines, for a workspace that starts on one.
     constexpr int64_t kScratchAlignment = 256;
     const int64_t counter_at = RoundUp(sequence_count_ * int64_t{sizeof(Sequence)}, kRowAlignment);
@@ -119,14 +126,17 @@ class TilePlanner {
       const bool follows_cut = !plan_.launches.empty() && phase == batch.phase;
       batch.phase = phase;
       batch.tile_count = tile_count;
-      const auto run = [=, &kernel](std::byte* workspace, StreamHandle stream) {
+      const auto run = [=, &kernel, index = plan_.launches.size()](std::byte* workspace,
+                                                                   StreamHandle stream) {
         Batch launch = batch;
         launch.sequences = reinterpret_cast<const Sequence*>(workspace);
         launch.tiles = reinterpret_cast<const Tile*>(workspace + next_tile_at);
         if constexpr (requires { launch.tile_counter; }) {
           launch.tile_counter = reinterpret_cast<uint32_t*>(workspace + counter_at);
         }
-        return kernel.Run(launch, stream);
+        const absl::Status status =
+            prepare ? prepare(index, workspace, launch, stream) : absl::OkStatus();
+        return status.ok() ? kernel.Run(launch, stream) : status;
       };
       plan_.launches.push_back({run, follows_cut});
       next_tile_at += tile_count * int64_t{sizeof(Tile)};

@@ -43,9 +43,10 @@ struct StorePlanner {
                bool as_codes, bool appends) {
     const auto [begin, end] = tokens.positions;
     const bool converts_codes = view.coded() && !as_codes;
-    const int32_t tile_rows = converts_codes ? kCodingTileRows : kPageTokens;
+    const int32_t tile_rows = converts_codes && appends ? kCodingTileRows : kPageTokens;
     count += int64_t{(end - 1) / tile_rows - begin / tile_rows + 1} * (as_codes ? 2 : 1);
-    bytes += int64_t{end - begin} * view.heads * view.head_bytes * (kPageTokens / tile_rows);
+    bytes += int64_t{end - begin} * view.heads * view.head_bytes *
+             (converts_codes ? StoreTile::kCodingCost : 1);
     const DType dtype = as_codes ? DType::kCodes : tokens.dtype;
     const int32_t head_bytes = HeadBytes(dtype, as_codes ? CodedHeadBytes(size) : size);
     StoreTile::Side rows = {static_cast<std::byte*>(data), head_bytes, head_bytes * view.heads};

@@ -30,6 +30,8 @@ class Problem:
     values_are_keys: bool = False
     # So many first keys and values are the same in all sequences, which then share their pages.
     shared_keys: int = 0
+    # What pages hold in place of k and v: the int8 codes of k, their scales, and the same of v.
+    codes: list[torch.Tensor] | None = None
 
     @property
     def even(self) -> bool:
@@ -55,7 +57,10 @@ class Packed:
         if mask is not None:
             given["mask"] = align_rows(pack_bits(mask)), mask.shape[3]
         if paged:
-            stored = [k] if problem.values_are_keys else [k, v]
+            stored = [align_rows(each) for each in ([k] if problem.values_are_keys else [k, v])]
+            if problem.codes:
+                stored = [plane.view(torch.float32) for plane in problem.codes]
+                k, v = problem.codes[0][..., : k.shape[2]], problem.codes[2][..., : v.shape[2]]
             given["pool"], given["pages"] = _move_to_pages(stored, problem.kv_lens)
             shared = problem.shared_keys // native.PAGE_TOKENS
             for table in given["pages"][1:]:
@@ -82,7 +87,7 @@ def _move_to_pages(
     def pages_of(tensor: torch.Tensor) -> torch.Tensor:
         padded = [
             pad(rows, (0, 0, 0, 0, 0, -len(rows) % native.PAGE_TOKENS), value=torch.nan)
-            for rows in align_rows(tensor).split_with_sizes(lengths)
+            for rows in tensor.split_with_sizes(lengths)
         ]
         by_page = torch.unflatten(torch.cat(padded), 0, (-1, native.PAGE_TOKENS))
         return by_page.transpose(1, 2).flatten(1)

@@ -44,7 +44,9 @@ DType DTypeOf(const Tensor& tensor) {
   if (is(Float, 16)) return DType::kFloat16;
   if (is(Bfloat, 16)) return DType::kBFloat16;
   if (is(UInt, 8)) return DType::kBool;
-  throw nb::type_error("a tensor must be float32, float16, bfloat16, or bits in uint8");
+  if (is(Int, 8)) return DType::kCodes;
+  throw nb::type_error(
+      "a tensor must be float32, float16, bfloat16, bits in uint8, or codes in int8");
 }
 
 int32_t Extent(const Tensor& tensor, size_t axis) {

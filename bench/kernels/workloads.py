@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from attention_codes import CodedRow
 from attention_rows import AttentionRow
 from gated_delta_rows import GatedDeltaRow
 from library import Kernels
@@ -27,7 +28,8 @@ def load_rows() -> dict[str, dict[str, Any]]:
 
 def make_row(row: dict[str, Any], kernels: Kernels) -> Row[Any]:
     """Random inputs on the kernels' device, and what the output is checked against."""
-    return ROW_TYPES[row["op"]](_with_lists(row), kernels)
+    row_type = CodedRow if row.get("bits") == 8 else ROW_TYPES[row["op"]]
+    return row_type(_with_lists(row), kernels)
 
 
 def device_of(row: dict[str, Any]) -> torch.device:

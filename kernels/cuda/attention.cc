@@ -7,6 +7,7 @@
 
 #include "kernels/cuda/attention/launch.h"
 #include "kernels/cuda/attention/tile_sizes.h"
+#include "kernels/cuda/copy/launch.h"
 
 namespace attnd::cuda {
 namespace {
@@ -59,6 +60,11 @@ class CudaAttention : public AttentionKernel {
     return ToStatus(Attend(batch, queue), "launching an attention kernel");
   }
 
+  absl::Status Expand(const Expansion& expansion, StreamHandle stream) const final {
+    return ToStatus(LaunchExpansion(expansion, static_cast<cudaStream_t>(stream)),
+                    "launching the kernel that decodes codes");
+  }
+
   virtual cudaError_t Attend(const AttentionBatch& batch, cudaStream_t stream) const = 0;
   AttentionKind kind() const { return kind_; }
   const Gpu& gpu() const { return gpu_; }
@@ -109,7 +115,9 @@ struct PrefillAttention final : CudaAttention {
 struct DecodeAttention final : CudaAttention {
   using CudaAttention::CudaAttention;
 
-  bool Takes(const AttentionShape& shape) const override { return DecodeTakes(shape); }
+  bool Takes(const AttentionShape& shape) const override {
+    return DecodeTakes(shape) || DecodeTakesCodes(shape);
+  }
 
   AttentionTraits Traits(const AttentionShape& shape) const override {
     // About 2 TB/s on an H100.
@@ -130,6 +138,8 @@ struct DecodeAttention final : CudaAttention {
 
 struct GeneralAttention final : CudaAttention {
   using CudaAttention::CudaAttention;
+
+  bool Takes(const AttentionShape& shape) const override { return !shape.format.has_codes(); }
 
   AttentionTraits Traits(const AttentionShape& shape) const override {
     // About 10 TFLOP/s on an H100, with the softmax costing as much as 64 more columns.

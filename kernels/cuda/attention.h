@@ -28,7 +28,10 @@ enum class AttentionKind : uint8_t {
 
 std::unique_ptr<const AttentionKernel> MakeAttention(AttentionKind kind, const Gpu& gpu);
 
-// The fastest that takes the shape.
+// Whether kDecode reads a shape's codes itself.
+bool DecodeTakesCodes(const AttentionShape& shape);
+
+// The fastest that takes the shape, or for one with codes, that takes it once it is Expanded.
 AttentionKind ChooseAttention(const Gpu& gpu, const AttentionShape& shape,
                               const AttentionExtent& extent);
 

@@ -20,6 +20,8 @@ constexpr int32_t kMaxSlowTmaSize = 48;
 // TMA reads long contexts a few percent faster than the decode kernel. Steps under this size gain
 // more from sharing a launch with each other, whatever their lengths.
 constexpr double kMinTmaStepBytes = 256 << 20;
+// Each decode tile reads the codes anew. Past so many, it is quicker to decode them once.
+constexpr int64_t kMaxCodedDecodeTiles = 8;
 
 double CountTiles(const AttentionShape& shape, const AttentionExtent& extent, TileShape tile) {
   const int32_t head_tiles = shape.q_heads / tile.heads;
@@ -59,9 +61,17 @@ AttentionKind ChooseHopper(const Gpu& gpu, const AttentionShape& shape,
 
 }  // namespace
 
+bool DecodeTakesCodes(const AttentionShape& shape) {
+  return shape.dtype != DType::kFloat32 && DecodeTakes(Expanded(shape));
+}
+
 AttentionKind ChooseAttention(const Gpu& gpu, const AttentionShape& shape,
                               const AttentionExtent& extent) {
   const int64_t rows = int64_t{extent.queries} * shape.group_size();
+  if (shape.format.has_codes()) {
+    const bool decodes = DecodeTakesCodes(shape) && rows <= kMaxCodedDecodeTiles * kDecodeTileRows;
+    return decodes ? kDecode : ChooseAttention(gpu, Expanded(shape), extent);
+  }
   const bool may_decode =
       DecodeTakes(shape) && (extent.queries <= 1 || extent.keys >= kMinDecodeKeys);
   if (const TileSizes* sizes = gpu.capability == 90 ? FindSizes(kHopperSizes, shape) : nullptr) {

@@ -96,10 +96,88 @@ TEST_P(AttentionKernelTest, CodesMatchTheReferenceOnTheirStoredValues) {
   uint32_t seed = 400;
   for (const AttentionShape& shape : kCodedShapes) {
     ++seed;
-    if (!backend().kernel->Takes(shape)) continue;
+    if (!backend().kernel->Takes(Expanded(shape))) continue;
     ExpectTheReference(backend(), shape, RandomBatch(shape, 12, {70, 400}, seed),
                        {.split_keys = seed % 2 == 0 ? 128 : 0});
   }
+}
+
+void ExpectTheSameBitsInAnyRounds(const AttentionBackend& backend) {
+  for (const KvFormat& format :
+       {KvFormat{DType::kCodes}, {DType::kFloat16, DType::kCodes}, Aliased(DType::kCodes)}) {
+    const AttentionShape shape = {DType::kFloat16, 10, 5, 72, 24, format};
+    const RandomBatch batch(shape, 10, {30, 600}, 7);
+    ExpectTheReference(backend, shape, batch, {.split_keys = 128, .max_expanded_bytes = 1});
+    const RandomBatch::Outputs whole = batch.Run(backend, 0, batch.size(), {.split_keys = 128});
+    for (const int64_t bytes : {1, 300'000, 1'000'000}) {
+      const RandomBatch::Outputs in_rounds =
+          batch.Run(backend, 0, batch.size(), {.split_keys = 128, .max_expanded_bytes = bytes});
+      for (int index = 0; index < batch.size(); ++index) {
+        EXPECT_TRUE(batch.BytesOf(in_rounds, index) == batch.BytesOf(whole, index))
+            << batch.Describe(index);
+      }
+    }
+  }
+}
+
+TEST_P(AttentionKernelTest, CodesGiveTheSameBitsInAnyWorkspace) {
+  ExpectTheSameBitsInAnyRounds(backend());
+}
+
+// The CPU's kernel, made to need its codes decoded as most of a GPU's do.
+class FloatsOnly final : public AttentionKernel {
+ public:
+  explicit FloatsOnly(cpu::ThreadPool& pool) : kernel_(pool) {}
+
+  std::string_view name() const override { return "floats only"; }
+  bool Takes(const AttentionShape& shape) const override { return !shape.format.has_codes(); }
+  AttentionTraits Traits(const AttentionShape& shape) const override {
+    return kernel_.Traits(shape);
+  }
+  absl::Status Run(const AttentionBatch& batch, StreamHandle stream) const override {
+    EXPECT_TRUE(Takes(batch.shape));
+    return kernel_.Run(batch, stream);
+  }
+  absl::Status Expand(const Expansion& expansion, StreamHandle /*stream*/) const override {
+    for (int32_t i = 0; i < expansion.page_count * expansion.heads; ++i) {
+      for (int32_t half = 0; half < expansion.halves; ++half) {
+        expansion.TileOf(i / expansion.heads, i % expansion.heads, half).RunOnHost();
+      }
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  cpu::Attention kernel_;
+};
+
+TEST(Expander, RoundsChangeNoBit) {
+  ExpectTheSameBitsInAnyRounds(OpenCpu<AttentionBackend, FloatsOnly>().value());
+}
+
+TEST(Expander, ItsWorkspaceIsBoundedByTheLongestHead) {
+  const AttentionBackend backend = OpenCpu<AttentionBackend, FloatsOnly>().value();
+  const auto mebibytes_for = [&](int32_t keys, int32_t window) {
+    const std::byte pool{};
+    const int32_t page = 0;
+    const InputView codes = {nullptr, 0, 8, 128, DType::kCodes};
+    const AttentionSequence sequence = {.q_len = 600,
+                                        .kv_len = keys,
+                                        .q_offset = keys - 600,
+                                        .window_left = window,
+                                        .pages = &page};
+    const AttentionProblem problem = {.q = {nullptr, 600, 8, 128, DType::kFloat16},
+                                      .k = codes,
+                                      .v = codes,
+                                      .out = {nullptr, 600, 8, 128, DType::kFloat16},
+                                      .pool = {&pool, 1},
+                                      .sequences = {sequence, sequence}};
+    return OnlyKernel(backend).Plan(problem, Planning::kCostOnly).value().workspace_bytes >> 20;
+  };
+  EXPECT_EQ(mebibytes_for(1 << 10, kUnbounded), 8);
+  EXPECT_EQ(mebibytes_for(1 << 18, kUnbounded), 256);
+  EXPECT_EQ(mebibytes_for(1 << 20, kUnbounded), 512);
+  EXPECT_EQ(mebibytes_for(1 << 20, 424), 8);
 }
 
 TEST_P(AttentionKernelTest, ManyMoreTilesThanWorkersMatchTheReference) {

@@ -15,6 +15,8 @@ namespace attnd::testing {
 namespace {
 
 using ::testing::Each;
+using ::testing::Pair;
+using ::testing::StartsWith;
 
 // With few blocks, each takes many tiles, and only the last are cut into strips.
 constexpr int kFewMultiprocessors = 7;
@@ -90,6 +92,20 @@ TEST(KernelChoice, OnlyTheGeneralKernelTakesAStoredDTypeOtherThanThatOfQ) {
     EXPECT_EQ(kernel_for(90, 1, format), "general");
     EXPECT_EQ(kernel_for(90, 4096, format), "general");
   }
+}
+
+TEST(KernelChoice, CodesGoToTheDecodeKernelUnlessTheyAreWorthDecodingFirst) {
+  const auto kernel_for = [](DType dtype, int32_t queries) {
+    const auto kernels = cuda::MakeKernels({.capability = 90, .multiprocessors = 132});
+    const AttentionShape shape = {dtype, 32, 8, 128, 128, {DType::kCodes}};
+    const AttentionKernel& kernel =
+        kernels->AttentionKernelFor(shape, ExtentOf(64, queries, 32768));
+    return std::pair(kernel.name(), kernel.Takes(shape));
+  };
+  EXPECT_THAT(kernel_for(DType::kBFloat16, 1), Pair("decode", true));
+  EXPECT_THAT(kernel_for(DType::kFloat16, 32), Pair("decode", true));
+  EXPECT_THAT(kernel_for(DType::kFloat16, 512), Pair(StartsWith("hopper"), false));
+  EXPECT_THAT(kernel_for(DType::kFloat32, 1), Pair("decode", false));
 }
 
 INSTANTIATE_TEST_SUITE_P(Cuda, AttentionKernelTest, CudaBackends(),

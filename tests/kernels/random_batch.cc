@@ -30,13 +30,20 @@ bool IsHiddenFromAll(const AttentionSequence& sequence, int key) {
 // depends on the counter that the first leaves.
 class Stressed final : public AttentionKernel {
  public:
-  Stressed(const AttentionKernel& kernel, int32_t split_keys)
-      : kernel_(&kernel), split_keys_(split_keys) {}
+  Stressed(const AttentionKernel& kernel, const RandomBatch::Storage& storage)
+      : kernel_(&kernel),
+        split_keys_(storage.split_keys),
+        max_expanded_bytes_(storage.max_expanded_bytes) {}
 
   std::string_view name() const override { return kernel_->name(); }
+  bool Takes(const AttentionShape& shape) const override { return kernel_->Takes(shape); }
+  absl::Status Expand(const Expansion& expansion, StreamHandle stream) const override {
+    return kernel_->Expand(expansion, stream);
+  }
 
   AttentionTraits Traits(const AttentionShape& shape) const override {
     AttentionTraits traits = kernel_->Traits(shape);
+    traits.max_expanded_bytes = max_expanded_bytes_;
     if (split_keys_ != 0) {
       traits.split_keys = RoundUp(split_keys_, std::max(1, traits.classified_keys));
       traits.fits_splits = false;
@@ -56,6 +63,7 @@ class Stressed final : public AttentionKernel {
  private:
   const AttentionKernel* kernel_;
   int32_t split_keys_;
+  int64_t max_expanded_bytes_;
 };
 
 }  // namespace
@@ -284,7 +292,7 @@ RandomBatch::Outputs RandomBatch::Run(const AttentionBackend& backend, int first
       .lse = memory.Upload(outputs.lse),
       .pool = {memory.Upload(pool), pool.size()},
       .sequences = Sequences(sequences)};
-  const AttentionKernel& kernel = Stressed(*backend.kernel, storage.split_keys);
+  const AttentionKernel& kernel = Stressed(*backend.kernel, storage);
   EXPECT_EQ(OnlyKernel(kernel, memory).PlanAndRun(problem), absl::OkStatus());
   memory.Download(problem.out.data, outputs.out);
   memory.Download(problem.lse, std::as_writable_bytes(std::span(outputs.lse)));

@@ -38,6 +38,8 @@ class RandomBatch {
     int paged_every = 0;
     // Stands in for the kernel's own, if it splits, so that short sequences have several splits.
     int32_t split_keys = 0;
+    // Likewise for a kernel that needs codes decoded, so that it takes several rounds.
+    int64_t max_expanded_bytes = 1 << 30;
   };
 
   RandomBatch(const AttentionShape& shape, int sequences, AttentionExtent longest, uint32_t seed);

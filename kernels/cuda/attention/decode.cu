@@ -7,9 +7,11 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/cuda/ampere/float_products.cuh"
 #include "kernels/cuda/ampere/warp_tile.cuh"
+#include "kernels/cuda/attention/code_tile.cuh"
 #include "kernels/cuda/attention/kv_loaders.cuh"
 #include "kernels/cuda/attention/launch.h"
 #include "kernels/cuda/attention/online_softmax.cuh"
@@ -24,22 +26,31 @@ namespace attnd::cuda {
 namespace {
 
 constexpr int kRows = kDecodeTileRows;
-constexpr int kStages = 2;
 // More whole blocks than an H100 holds at once.
 constexpr int kCrowdedTiles = 132 * kDecodeBlocks;
 
-// 64 KB of buffers at every size: any of these GPUs holds one block, and an H100 three.
-template <DType kDType, int kSize>
+// Which of the two are coded.
+enum class Codes : uint8_t { kNone, kKeys, kValues, kBoth };
+
+// Up to 68 KB of buffers at every size: any of these GPUs holds one block, and an H100 three.
+template <DType kDType, int kSize, Codes kCodes>
 struct Shared {
   static constexpr int kHeadBytes = kSize * BitsPerElement(kDType) / 8;
-  static constexpr int kKeys = kHeadBytes == 128 ? 32 : 16;
+  static constexpr bool kCodedKeys = kCodes == Codes::kKeys || kCodes == Codes::kBoth;
+  static constexpr bool kCodedValues = kCodes == Codes::kValues || kCodes == Codes::kBoth;
+  static constexpr int kTokenBytes =
+      (kCodedKeys ? kSize : kHeadBytes) + (kCodedValues ? kSize : kHeadBytes);
+  static constexpr int kKeys = kTokenBytes <= 256 ? 32 : 16;
   static constexpr int kWarps = kHeadBytes == 512 ? 2 : 4;
   static_assert(kPageTokens % kKeys == 0);
 
+  template <bool kCoded>
+  using Tile = std::conditional_t<kCoded, CodeTile<kKeys, kSize>, WarpTileOf<kDType, kKeys, kSize>>;
   struct Stage {
-    WarpTileOf<kDType, kKeys, kSize> k;
-    WarpTileOf<kDType, kKeys, kSize> v;
+    Tile<kCodedKeys> k;
+    Tile<kCodedValues> v;
   };
+  static constexpr int kStages = std::max<int>((64 << 10) / (kWarps * sizeof(Stage)), 2);
   // A warp's result. Rows start in different banks.
   struct Part {
     float sums[kRows][kSize + 8];
@@ -53,16 +64,18 @@ struct Shared {
 
   TileWork work;
   RowOptions row_options[kRows];
+  QueryUnits<kSize> q_units;
   WarpTileOf<kDType, kRows, kSize> q;
   // A crowded launch leaves out the warps that would have no keys, so that more blocks fit.
   Own warps[kWarps];
 };
 
-template <DType kDType, int kSize>
+template <DType kDType, int kSize, Codes kCodes>
 class Warp {
  public:
   // `work` is the thread's own copy, with which it can start reading before the block has met.
-  __device__ Warp(const AttentionBatch& batch, Shared<kDType, kSize>& shared, const TileWork& work)
+  __device__ Warp(const AttentionBatch& batch, Shared<kDType, kSize, kCodes>& shared,
+                  const TileWork& work)
       : batch_(batch),
         shared_(shared),
         work_(shared.work),
@@ -84,6 +97,10 @@ class Warp {
   __device__ __forceinline__ void Run() {
     AwaitCopies<kStages>();
     __syncthreads();
+    if constexpr (kCodedKeys) {
+      SplitQueries(shared_.q, shared_.q_units, batch_.shape.dtype, batch_.kv.keys.size);
+      __syncthreads();
+    }
     AwaitCopies<kStages - 1>();
 
     OnlineSoftmax softmax(work_.unit);
@@ -96,6 +113,7 @@ class Warp {
     }
 
     LeavePart(softmax, out[0]);
+    if constexpr (kCodedValues) UnrotatePart();
     __syncthreads();
     const int lanes = work_.rows > Warps() ? kWarpSize / 4 : kWarpSize;
     const int shift = __ffs(lanes) - 1;
@@ -105,13 +123,16 @@ class Warp {
   }
 
  private:
-  static constexpr int kKeys = Shared<kDType, kSize>::kKeys;
-  static constexpr int kWarps = Shared<kDType, kSize>::kWarps;
+  static constexpr int kKeys = Shared<kDType, kSize, kCodes>::kKeys;
+  static constexpr int kWarps = Shared<kDType, kSize, kCodes>::kWarps;
+  static constexpr int kStages = Shared<kDType, kSize, kCodes>::kStages;
+  static constexpr bool kCodedKeys = Shared<kDType, kSize, kCodes>::kCodedKeys;
+  static constexpr bool kCodedValues = Shared<kDType, kSize, kCodes>::kCodedValues;
   static constexpr int kStride = kKeys * kWarps;
 
   __device__ static int Thread() { return static_cast<int>(threadIdx.x); }
   __device__ static int Warps() { return static_cast<int>(blockDim.x / kWarpSize); }
-  __device__ Shared<kDType, kSize>::Own& own() const { return shared_.warps[index_]; }
+  __device__ Shared<kDType, kSize, kCodes>::Own& own() const { return shared_.warps[index_]; }
 
   __device__ int KeyOf(unsigned step) const {
     return first_key_ + static_cast<int>(step) * kStride;
@@ -121,8 +142,9 @@ class Warp {
   __device__ __forceinline__ void FindSteps(const TileWork& work, unsigned first_step) {
     const AttentionSequence& sequence = work.sequence;
     const int key = KeyOf(first_step + Lane());
-    found_k_ = sequence.RowsOf(batch_.kv.keys, work.kv_head, key);
-    found_v_ = sequence.RowsOf(batch_.kv.values, work.kv_head, key);
+    if constexpr (kCodes != Codes::kNone) found_page_ = sequence.PlaceOf(key).page;
+    if constexpr (!kCodedKeys) found_k_ = sequence.RowsOf(batch_.kv.keys, work.kv_head, key);
+    if constexpr (!kCodedValues) found_v_ = sequence.RowsOf(batch_.kv.values, work.kv_head, key);
     const auto before = [&](int end) {
       return static_cast<uint32_t>((uint64_t{1} << min(max(end - key, 0), kKeys)) - 1);
     };
@@ -147,19 +169,36 @@ class Warp {
             [&](int row) { return (live >> row & 1) != 0; }, EvictFirst());
       };
       auto& stage = PerLane(own().stages[step % kStages]);
-      load(stage.k, batch_.kv.keys, found_k_);
-      load(stage.v, batch_.kv.values, found_v_);
+      const auto load_codes = [&](auto& tile, const KvView& view) {
+        const KeyPlace place = {__shfl_sync(kAllLanes, found_page_, lane),
+                                KeyOf(step) & (kPageTokens - 1)};
+        tile.Load(view, work.kv_head, place, live);
+      };
+      if constexpr (kCodedKeys) {
+        load_codes(stage.k, batch_.kv.keys);
+      } else {
+        load(stage.k, batch_.kv.keys, found_k_);
+      }
+      if constexpr (kCodedValues) {
+        load_codes(stage.v, batch_.kv.values);
+      } else {
+        load(stage.v, batch_.kv.values, found_v_);
+      }
     }
     EndCopyGroup();
   }
 
-  __device__ __forceinline__ void Attend(const Shared<kDType, kSize>::Stage& tiles, int key,
+  __device__ __forceinline__ void Attend(const Shared<kDType, kSize, kCodes>::Stage& tiles, int key,
                                          OnlineSoftmax& softmax, Fragment<kSize> (&out)[1]) {
     const KeyStep step = work_.StepAt<kKeys>(key);
     const ScoreOptions<kKeys> options(work_, shared_.row_options, 0, step);
     const Visible visible = step.plain() ? Visible{} : options.FindVisible();
     Fragment<kKeys> scores[1] = {};
-    AddProductTransposed<kDType>(scores, shared_.q, 0, tiles.k);
+    if constexpr (kCodedKeys) {
+      AddScores(scores[0], shared_.q, shared_.q_units, tiles.k);
+    } else {
+      AddProductTransposed<kDType>(scores, shared_.q, 0, tiles.k);
+    }
     if (!step.plain()) {
       options.template Alter<kDType>(scores[0]);
       if (step.hides()) visible.Hide(scores[0]);
@@ -168,14 +207,24 @@ class Warp {
     if (__any_sync(kAllLanes, softmax.HasHugeMax())) softmax.SubtractHugeMax(scores[0]);
     softmax.Exponentiate<kDType>(scores[0]);
     softmax.Rescale(out[0]);
+    if constexpr (kCodedValues) {
+      AddCodedValues(out[0], scores[0], tiles.v);
+    } else {
+      AddValues(out, scores, tiles.v);
+    }
+  }
+
+  __device__ __forceinline__ static void AddValues(Fragment<kSize> (&out)[1],
+                                                   Fragment<kKeys> (&scores)[1],
+                                                   const auto& values) {
     PackedFragment<kDType, kKeys> weights[1];
     weights[0].Pack(scores[0]);
-    AddProduct(out, weights, tiles.v);
+    AddProduct(out, weights, values);
     if constexpr (kDType != DType::kFloat32) {
       // The tensor cores have time to spare, so they also take what rounding the weights left over.
       scores[0].ForEach([&](float& weight, int half, int i) { weight -= weights[0](half, i); });
       weights[0].Pack(scores[0]);
-      AddProduct(out, weights, tiles.v);
+      AddProduct(out, weights, values);
     }
   }
 
@@ -191,10 +240,30 @@ class Warp {
         part.sum[row] = sum;
       }
 #pragma unroll
-      for (int i = 0; i < out.kPerRow; i += 2) {
-        *reinterpret_cast<float2*>(&part.sums[row][out.Column(i)]) = {out(half, i),
-                                                                      out(half, i + 1)};
+      for (int i = 0; i < out.kPerRow; i += kCodedValues ? 4 : 2) {
+        if constexpr (kCodedValues) {
+          *reinterpret_cast<float4*>(&part.sums[row][CodedColumn(i)]) = {
+              out(half, i), out(half, i + 2), out(half, i + 1), out(half, i + 3)};
+        } else {
+          *reinterpret_cast<float2*>(&part.sums[row][out.Column(i)]) = {out(half, i),
+                                                                        out(half, i + 1)};
+        }
       }
+    }
+  }
+
+  // The warp's part, two groups at a time. The merges that follow are linear.
+  __device__ __forceinline__ void UnrotatePart() {
+    constexpr int kGroups = CodeGroups(kSize);
+    const GroupLane lane(batch_.kv.values.size, Lane() / kGroupLanes % kGroups);
+    __syncwarp();
+    for (int first = 0; first < work_.rows; first += 2 / kGroups) {
+      const int row = first + Lane() / kGroupLanes / kGroups;
+      const int size = row < work_.rows ? batch_.kv.values.size : 0;
+      Octet sums;
+      lane.Load(DType::kFloat32, own().part.sums[row], size, sums);
+      lane.Unrotate(sums);
+      lane.Store(sums, DType::kFloat32, own().part.sums[row], size);
     }
   }
 
@@ -224,7 +293,7 @@ class Warp {
   }
 
   const AttentionBatch& batch_;
-  Shared<kDType, kSize>& shared_;
+  Shared<kDType, kSize, kCodes>& shared_;
   const TileWork& work_;
   int index_;
   int first_key_;
@@ -233,14 +302,15 @@ class Warp {
   // Of the lane's step.
   HeadRows found_k_ = {};
   HeadRows found_v_ = {};
+  int32_t found_page_ = kNoPage;
   uint32_t found_live_ = 0;
 };
 
-template <DType kDType, int kSize>
-__global__ void __launch_bounds__(Shared<kDType, kSize>::kWarps* kWarpSize, kDecodeBlocks)
+template <DType kDType, int kSize, Codes kCodes>
+__global__ void __launch_bounds__(Shared<kDType, kSize, kCodes>::kWarps* kWarpSize, kDecodeBlocks)
     DecodeAttention(const __grid_constant__ AttentionBatch batch, TilePacking tile_shape) {
   extern __shared__ __align__(128) std::byte memory[];
-  auto& shared = *reinterpret_cast<Shared<kDType, kSize>*>(memory);
+  auto& shared = *reinterpret_cast<Shared<kDType, kSize, kCodes>*>(memory);
   AwaitPreviousKernel();
   AllowDependentLaunch();
   const AttentionTile tile = batch.tiles[blockIdx.x];
@@ -251,28 +321,36 @@ __global__ void __launch_bounds__(Shared<kDType, kSize>::kWarps* kWarpSize, kDec
   }
   TileWork work;
   work.sequence = batch.sequences[tile.sequence];
-  work.Plan<Shared<kDType, kSize>::kKeys>(tile, tile_shape, batch.shape);
-  Warp<kDType, kSize>(batch, shared, work).Run();
+  work.Plan<Shared<kDType, kSize, kCodes>::kKeys>(tile, tile_shape, batch.shape);
+  Warp<kDType, kSize, kCodes>(batch, shared, work).Run();
 }
 
-template <DType kDType, int kSize>
+template <DType kDType, int kSize, Codes kCodes>
 cudaError_t Launch(const AttentionBatch& batch, bool dependent, cudaStream_t stream) {
-  using Memory = Shared<kDType, kSize>;
+  using Memory = Shared<kDType, kSize, kCodes>;
   const int needed = std::max(CeilDiv(batch.max_keys, Memory::kKeys), 1);
   const bool crowded = batch.tile_count > kCrowdedTiles && needed <= Memory::kWarps / 2;
   const int warps = crowded ? needed : Memory::kWarps;
   const size_t bytes = sizeof(Memory) - (Memory::kWarps - warps) * sizeof(typename Memory::Own);
-  return LaunchKernel(DecodeAttention<kDType, kSize>,
+  return LaunchKernel(DecodeAttention<kDType, kSize, kCodes>,
                       {dim3(batch.tile_count), dim3(warps * kWarpSize), bytes, dependent}, stream,
                       batch, TilePacking(DecodeTile(batch.shape), batch.shape));
 }
 
-template <DType kDType>
+template <DType kDType, Codes kCodes = Codes::kNone>
 cudaError_t LaunchAnySize(const AttentionBatch& batch, bool dependent, cudaStream_t stream) {
   const int32_t size = std::max(batch.shape.key_size, batch.shape.value_size);
-  if (size <= 64) return Launch<kDType, 64>(batch, dependent, stream);
-  if (size <= 128) return Launch<kDType, 128>(batch, dependent, stream);
-  return Launch<kDType, MaxDecodeSize(kDType)>(batch, dependent, stream);
+  if (size <= 64) return Launch<kDType, 64, kCodes>(batch, dependent, stream);
+  if (size <= 128) return Launch<kDType, 128, kCodes>(batch, dependent, stream);
+  return Launch<kDType, MaxDecodeSize(kDType), kCodes>(batch, dependent, stream);
+}
+
+template <DType kDType>
+cudaError_t LaunchHalves(const AttentionBatch& batch, bool dependent, cudaStream_t stream) {
+  if (batch.kv.keys.coded()) return LaunchAnySize<kDType, Codes::kKeys>(batch, dependent, stream);
+  if (batch.kv.values.coded())
+    return LaunchAnySize<kDType, Codes::kValues>(batch, dependent, stream);
+  return LaunchAnySize<kDType>(batch, dependent, stream);
 }
 
 }  // namespace
@@ -281,8 +359,12 @@ cudaError_t LaunchDecodeAttention(const AttentionBatch& batch, bool dependent,
                                   cudaStream_t stream) {
   const DType dtype = batch.shape.dtype;
   if (dtype == DType::kFloat32) return LaunchAnySize<DType::kFloat32>(batch, dependent, stream);
-  return dtype == DType::kFloat16 ? LaunchAnySize<DType::kFloat16>(batch, dependent, stream)
-                                  : LaunchAnySize<DType::kBFloat16>(batch, dependent, stream);
+  if (batch.kv.keys.coded() && batch.kv.values.coded()) {
+    // It serves both dtypes, which it tells apart only as it reads q and writes out.
+    return LaunchAnySize<DType::kBFloat16, Codes::kBoth>(batch, dependent, stream);
+  }
+  return dtype == DType::kFloat16 ? LaunchHalves<DType::kFloat16>(batch, dependent, stream)
+                                  : LaunchHalves<DType::kBFloat16>(batch, dependent, stream);
 }
 
 }  // namespace attnd::cuda

@@ -5,11 +5,13 @@
 
 #include <cstddef>
 
+#include "kernels/expansion.h"
 #include "kernels/store.h"
 
 namespace attnd::cuda {
 
 cudaError_t LaunchStore(const StoreTile* tiles, size_t count, cudaStream_t stream);
+cudaError_t LaunchExpansion(const Expansion& expansion, cudaStream_t stream);
 
 // Between device and pinned memory, both aligned to 16 bytes.
 inline constexpr size_t kMaxSmallCopyBytes = size_t{64} << 10;

@@ -1,4 +1,6 @@
-// The store kernel. A block takes a tile, and a thread up to 16 bytes or 8 elements at a time.
+// The store kernel, and the one that expands pages of codes. A block takes a tile, and a thread up
+// to 16 bytes or 8 elements at a time.
+#include <cstddef>
 #include <cstdint>
 
 #include "kernels/cuda/coding.cuh"
@@ -8,11 +10,13 @@
 namespace attnd::cuda {
 namespace {
 
-constexpr int kThreads = 512;
+constexpr int kStoreThreads = 512;
+// An expansion's tile is one head of a page.
+constexpr int kExpansionThreads = 128;
 
 // Calls `move(from, to, piece)` on `pieces` pieces of each head.
 __device__ __forceinline__ void ForEachPiece(const StoreTile& tile, uint32_t pieces, auto move) {
-  for (uint32_t index = threadIdx.x; index < pieces * tile.heads * tile.rows; index += kThreads) {
+  for (uint32_t index = threadIdx.x; index < pieces * tile.heads * tile.rows; index += blockDim.x) {
     const uint32_t row = index / pieces / tile.heads;
     const uint32_t head = index / pieces % tile.heads;
     move(tile.from.Head(row, head), tile.to.Head(row, head), index % pieces);
@@ -22,7 +26,7 @@ __device__ __forceinline__ void ForEachPiece(const StoreTile& tile, uint32_t pie
 template <typename Word>
 __device__ __forceinline__ void Copy(const StoreTile& tile) {
   ForEachPiece(tile, tile.head_bytes() / sizeof(Word),
-               [](const void* from, void* to, int32_t piece) {
+               [](const void* from, void* to, uint32_t piece) {
                  static_cast<Word*>(to)[piece] = static_cast<const Word*>(from)[piece];
                });
 }
@@ -34,53 +38,102 @@ __device__ __forceinline__ bool MovesWholeVectors(const StoreTile& tile) {
   return (low_bits(tile.from) | low_bits(tile.to) | tile.head_bytes()) % sizeof(uint4) == 0;
 }
 
-// Encodes or decodes, a group to half of a warp.
-__device__ __forceinline__ void Code(const StoreTile& tile) {
+__device__ __forceinline__ void Convert(const StoreTile& tile) {
+  ForEachPiece(tile, HeadPitch(tile.to_dtype, tile.size) / 4,
+               [&](const void* from, void* to, int32_t piece) {
+                 const int32_t column = 4 * piece;
+                 StoreFour(tile.to_dtype, to, column,
+                           column < tile.size ? LoadFour(tile.from_dtype, from, column) : float4{});
+               });
+}
+
+__device__ __forceinline__ float& ScaleOf(const StoreTile& tile, int row, int head, int group) {
+  return reinterpret_cast<float*>(tile.scales.Head(row, head))[group];
+}
+
+// Half of a warp takes any group of any head, so that even one token is done in one round.
+__device__ __forceinline__ void Encode(const StoreTile& tile) {
   const int groups = CodeGroups(tile.size);
   const int count = tile.rows * tile.heads * groups;
-  for (int pair = 2 * FreshWarp(); pair < count; pair += kThreads / kGroupLanes) {
-    // With an odd count, the last group is done twice.
+  for (int pair = 2 * FreshWarp(); pair < count; pair += kStoreThreads / kGroupLanes) {
     const int index = min(pair + Lane() / kGroupLanes, count - 1);
     const int row = index / groups / tile.heads;
     const int head = index / groups % tile.heads;
     const GroupLane lane(tile.size, index % groups);
-    const std::byte* from = tile.from.Head(row, head);
-    std::byte* to = tile.to.Head(row, head);
-    float& scale = reinterpret_cast<float*>(tile.scales.Head(row, head))[index % groups];
     Octet x;
     uint2 codes = {};
-    if (tile.to_dtype == DType::kCodes) {
-      lane.Load(tile.from_dtype, from, tile.size, x);
-      scale = lane.Encode(x, tile.from_dtype, codes);
-      if (lane.in_head()) *reinterpret_cast<uint2*>(to + lane.column()) = codes;
-    } else {
-      if (lane.in_head()) codes = *reinterpret_cast<const uint2*>(from + lane.column());
-      lane.Decode(codes, scale, x);
-      lane.Store(x, tile.to_dtype, to, tile.size);
-    }
+    lane.Load(tile.from_dtype, tile.from.Head(row, head), tile.size, x);
+    const float scale = lane.Encode(x, tile.from_dtype, codes);
+    if (!lane.in_head() || pair + Lane() / kGroupLanes == count) continue;
+    *reinterpret_cast<uint2*>(tile.to.Head(row, head) + lane.column()) = codes;
+    if (lane.column() % kCodeGroup == 0) ScaleOf(tile, row, head, index % groups) = scale;
   }
 }
 
-__global__ void __launch_bounds__(kThreads) StoreTiles(const StoreTile* tiles) {
-  const StoreTile tile = tiles[blockIdx.x];
-  const auto convert = [&](const void* from, void* to, int32_t piece) {
-    const int32_t column = 4 * piece;
-    StoreFour(tile.to_dtype, to, column,
-              column < tile.size ? LoadFour(tile.from_dtype, from, column) : float4{});
+// Of at most a page. Half of a warp takes several rows, and reads them all before it needs the
+// first.
+template <int kThreads>
+__device__ __forceinline__ void Decode(const StoreTile& tile, int head, int group) {
+  constexpr int kRowsAtOnce = kThreads / kGroupLanes;
+  constexpr int kOwnRows = kPageTokens / kRowsAtOnce;
+  const GroupLane lane(tile.size, group);
+  const auto row_of = [](int i) {
+    return static_cast<int>(threadIdx.x / kGroupLanes) + i * kRowsAtOnce;
   };
+  uint2 codes[kOwnRows] = {};
+  float scales[kOwnRows] = {};
+#pragma unroll
+  for (int i = 0; i < kOwnRows; ++i) {
+    if (!lane.in_head() || row_of(i) >= tile.rows) continue;
+    codes[i] =
+        __ldcs(reinterpret_cast<const uint2*>(tile.from.Head(row_of(i), head) + lane.column()));
+    scales[i] = __ldg(&ScaleOf(tile, row_of(i), head, group));
+  }
+#pragma unroll
+  for (int i = 0; i < kOwnRows; ++i) {
+    if (i * kRowsAtOnce >= tile.rows) break;
+    Octet x;
+    lane.Decode(codes[i], scales[i], x);
+    if (row_of(i) < tile.rows)
+      lane.Store(x, tile.to_dtype, tile.to.Head(row_of(i), head), tile.size);
+  }
+}
+
+__global__ void __launch_bounds__(kStoreThreads) StoreTiles(const StoreTile* tiles) {
+  const StoreTile tile = tiles[blockIdx.x];
   if (tile.from_dtype == tile.to_dtype) {
     MovesWholeVectors(tile) ? Copy<uint4>(tile) : Copy<uint32_t>(tile);
-  } else if (IsFloat(tile.from_dtype) && IsFloat(tile.to_dtype)) {
-    ForEachPiece(tile, HeadPitch(tile.to_dtype, tile.size) / 4, convert);
+  } else if (tile.to_dtype == DType::kCodes) {
+    Encode(tile);
+  } else if (tile.from_dtype == DType::kCodes) {
+    for (int i = 0; i < tile.heads * CodeGroups(tile.size); ++i) {
+      Decode<kStoreThreads>(tile, i % tile.heads, i / tile.heads);
+    }
   } else {
-    Code(tile);
+    Convert(tile);
   }
+}
+
+__global__ void __launch_bounds__(kExpansionThreads)
+    ExpandPages(const __grid_constant__ Expansion expansion) {
+  const auto block = static_cast<int32_t>(blockIdx.x);
+  const StoreTile tile = expansion.TileOf(block / expansion.heads, block % expansion.heads,
+                                          static_cast<int32_t>(blockIdx.y));
+  if (tile.from_dtype != DType::kCodes) return Copy<uint4>(tile);
+  for (int group = 0; group < CodeGroups(tile.size); ++group)
+    Decode<kExpansionThreads>(tile, 0, group);
 }
 
 }  // namespace
 
 cudaError_t LaunchStore(const StoreTile* tiles, size_t count, cudaStream_t stream) {
-  StoreTiles<<<count, kThreads, 0, stream>>>(tiles);
+  StoreTiles<<<count, kStoreThreads, 0, stream>>>(tiles);
+  return cudaGetLastError();
+}
+
+cudaError_t LaunchExpansion(const Expansion& expansion, cudaStream_t stream) {
+  const dim3 blocks(expansion.page_count * expansion.heads, expansion.halves);
+  ExpandPages<<<blocks, kExpansionThreads, 0, stream>>>(expansion);
   return cudaGetLastError();
 }
 
