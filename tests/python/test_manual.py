@@ -142,6 +142,19 @@ def test_a_window(code, run):
     assert_close(names["out"], CAUSAL)
 
 
+@example("caches.md", "key_bits")
+def test_eight_bits(code, run):
+    with run(code)["cache"] as cache:
+        assert (cache.info().key_bits, cache.info().value_bits) == (8, 8)
+
+
+@example("caches.md", "value_size")
+def test_a_latent_layer(code, run, client):
+    with client.cache() as cache:
+        out = run(code, cache=cache, q=Q, k=K, v=K[..., :3])["out"]
+    assert_close(out, oracle.attention(Q, K, K[..., :3])[0])
+
+
 @example("caches.md", "savez")
 def test_an_export(code, run, client, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
