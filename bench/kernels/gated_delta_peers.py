@@ -24,8 +24,11 @@ def peers(problem: GatedDelta) -> dict[str, Callable[[], Contender[OutAndState]]
     if max(problem.lens) <= LONGEST_RECURRENT:
         found["fla-recurrent"] = partial(_fla, "fused_recurrent", problem)
     sizes = {problem.k.shape[2], problem.v.shape[2]}
-    if sizes == {FLASHINFER_HEAD} and problem.q.dtype.itemsize == 2 and not _per_channel(problem):
-        found["FlashInfer-gdn"] = partial(_flashinfer, problem)
+    if sizes == {FLASHINFER_HEAD} and problem.q.dtype.itemsize == 2:
+        if not _per_channel(problem):
+            found["FlashInfer-gdn"] = partial(_flashinfer, problem)
+        elif len(set(problem.lens)) == 1 and problem.q.dtype == torch.bfloat16:
+            found["FlashInfer-kda"] = partial(_flashinfer_kda, problem)
     return found
 
 
@@ -77,5 +80,28 @@ def _flashinfer(problem: GatedDelta) -> Contender[OutAndState]:
             max_seqlen=max(problem.lens),
         )
         return out, states
+
+    return Contender(run, lambda result: (result[0], result[1].mT))
+
+
+def _flashinfer_kda(problem: GatedDelta) -> Contender[OutAndState]:
+    """It takes gates in bfloat16, and writes its transposed states over `initial_state`."""
+    kernel = import_module("flashinfer.kda").recurrent_kda
+    sequences = len(problem.lens)
+    tensors = {
+        name: getattr(problem, name).unflatten(0, (sequences, -1)).bfloat16()
+        for name in ("q", "k", "v", "g", "beta")
+    }
+    if problem.initial_state is not None:
+        source = problem.initial_state.mT.contiguous()
+        tensors |= {
+            "initial_state": torch.empty_like(source),
+            "initial_state_source": source,
+            "initial_state_indices": torch.arange(sequences, device=source.device).int(),
+        }
+
+    def run() -> OutAndState:
+        out, states = kernel(**tensors, output_final_state=True, use_qk_l2norm_in_kernel=False)
+        return out.flatten(0, 1), states
 
     return Contender(run, lambda result: (result[0], result[1].mT))

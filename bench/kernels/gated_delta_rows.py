@@ -21,6 +21,7 @@ class GatedDeltaRow(Row[OutAndState]):
     def __init__(self, row: dict[str, Any], kernels: Kernels) -> None:
         dtype, lens, size = DTYPES[row["dtype"]], row["lens"], row["head_dim"]
         tokens, heads = sum(lens), row["v_heads"]
+        value_size = row.get("value_dim", size)
         channels = [size] if row.get("per_channel") else []
         self.tolerance = 2 * TOLERANCES[dtype]
         self._scratch_bytes = 0
@@ -31,20 +32,20 @@ class GatedDeltaRow(Row[OutAndState]):
         self._problem = GatedDelta(
             q=normalize(normal(tokens, row["qk_heads"], size), dim=-1).to(dtype),
             k=normalize(normal(tokens, row["qk_heads"], size), dim=-1).to(dtype),
-            v=normal(tokens, heads, size).to(dtype),
+            v=normal(tokens, heads, value_size).to(dtype),
             g=logsigmoid(normal(tokens, heads, *channels)) / 16,
             beta=normal(tokens, heads).sigmoid(),
             lens=lens,
             # About the size that a state reaches under these gates.
-            initial_state=normal(len(lens), heads, size, size) / 8
+            initial_state=normal(len(lens), heads, size, value_size) / 8
             if "initial_state" in row
             else None,
         )
-        width = min(size, CHECKED_COLUMNS)
+        width = min(value_size, CHECKED_COLUMNS)
         # Each is a few columns of one head, through the whole of a sequence.
         self._samples = [
             (random.randrange(len(lens)), random.randrange(heads), range(first, first + width))
-            for first in random.choices(range(size - width + 1), k=CHECKED_SAMPLES)
+            for first in random.choices(range(value_size - width + 1), k=CHECKED_SAMPLES)
         ]
         host = PackedDelta(self._problem, torch.device("cpu"))
         with ThreadPoolExecutor() as pool:
@@ -70,11 +71,12 @@ class GatedDeltaRow(Row[OutAndState]):
         return 7.0 * self._problem.v.numel() * self._problem.k.shape[2]
 
     def bytes(self) -> int:
-        """q, k, v and any initial states read, and the output and final states written."""
+        """Every input read, and the output and final states written."""
         problem = self._problem
         states = torch.Size(problem.state_shape).numel() * torch.float32.itemsize
         passes = 1 if problem.initial_state is None else 2
-        return self._input_bytes() + problem.v.nbytes + passes * states
+        gates = sum(gate.nbytes for gate in (problem.g, problem.beta) if gate is not None)
+        return self._input_bytes() + gates + problem.v.nbytes + passes * states
 
     def remarks(self, outs: Mapping[str, OutAndState]) -> dict[str, float | str]:
         remarks: dict[str, float | str] = {}

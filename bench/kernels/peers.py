@@ -22,6 +22,7 @@ PACKAGES = {
     "FlashInfer-xqa": "flashinfer-python",
     "FlashInfer-mla": "flashinfer-python",
     "FlashInfer-gdn": "flashinfer-python",
+    "FlashInfer-kda": "flashinfer-python",
     "fla-chunk": "fla-core",
     "fla-recurrent": "fla-core",
     "attnd16": "torch",

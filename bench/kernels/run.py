@@ -6,6 +6,7 @@ import random
 import sys
 
 import attention_sweep
+import gated_delta_sweep
 import softmax_sweep
 import table
 import torch
@@ -15,7 +16,11 @@ from row import DTYPES
 from timing import FULL_PACE
 from workloads import device_of, load_rows, with_dtype
 
-SWEEPS = {"attention-sweep": attention_sweep.main, "softmax-sweep": softmax_sweep.main}
+SWEEPS = {
+    "attention-sweep": attention_sweep.main,
+    "softmax-sweep": softmax_sweep.main,
+    "gated-delta-sweep": gated_delta_sweep.main,
+}
 
 
 def main() -> int:
@@ -23,7 +28,7 @@ def main() -> int:
         prog="./run bench",
         description=__doc__,
         epilog=f"The peers are {', '.join(PACKAGES)}. The sweeps, ./run bench"
-        f" {' and '.join(SWEEPS)}, time many more shapes and have their own --help.",
+        f" {' or '.join(SWEEPS)}, time many more shapes and have their own --help.",
     )
     parser.add_argument(
         "rows",

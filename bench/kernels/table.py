@@ -1,4 +1,4 @@
-"""What the benchmark's rows and the attention sweep share: flags, the table and the JSON file."""
+"""What the benchmark's rows and the sweeps share: flags, the table and the JSON file."""
 
 import argparse
 import json
@@ -28,7 +28,7 @@ def add_flags(parser: argparse.ArgumentParser, pace: Pace) -> None:
     parser.add_argument(
         "--sm80",
         action="store_true",
-        help="force the kernels of an sm_80 GPU, by default beside FlashAttention-2 alone",
+        help="force the kernels of an sm_80 GPU, by default beside FlashAttention-2 and fla",
     )
     parser.add_argument(
         "--block",
@@ -53,8 +53,9 @@ def measure_all(
 ) -> list[Result]:
     """Prints and saves each row as it ends, so that a run that is cut short leaves its results."""
     if flags.sm80:
-        # The other peers use the instructions of the GPU that they find.
-        default_peers = ["FA2"]
+        # The other peers use the instructions of the GPU that they find. So does fla, but the gated
+        # delta rule has no other.
+        default_peers = choose_peers("FA2,fla")
     peers = default_peers if flags.peers is None else flags.peers
     kernels = {
         device: Kernels(device, **(SM80 if flags.sm80 else {}))

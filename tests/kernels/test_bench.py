@@ -15,9 +15,10 @@ ROOT = Path(__file__).parents[2]
 sys.path.insert(0, str(ROOT / "bench" / "kernels"))
 
 import attention_peers  # noqa: E402
-import attention_sweep  # noqa: E402
+import gated_delta_sweep  # noqa: E402
 import model_shapes  # noqa: E402
 import run  # noqa: E402
+import sweep  # noqa: E402
 import table  # noqa: E402
 import timing  # noqa: E402
 from attention_check import SampledCheck  # noqa: E402
@@ -258,11 +259,21 @@ def test_the_sweep_is_seeded_and_covers_its_ranges():
         assert not row["causal"] or all(q <= k for q, k in pairs)
 
 
+def test_the_gated_delta_sweep_is_seeded_and_its_rows_are_right(kernels):
+    rows = [gated_delta_sweep.draw_shape(0, index) for index in range(200)]
+    assert rows[7] == gated_delta_sweep.draw_shape(0, 7) != gated_delta_sweep.draw_shape(1, 7)
+    lengths = [max(row["lens"]) for row in rows]
+    assert min(lengths) == 1
+    assert max(lengths) > 16 << 10
+    unequal = next(row for row in rows if row["per_channel"] and row["head_dim"] < row["value_dim"])
+    assert measure(shrink(unequal), kernels, [], ONCE).passed
+
+
 def test_the_summary_and_the_heat_map_show_the_worst_shape(kernels, tmp_path):
     row = SMALL | {"q_lens": [2], "kv_lens": [100]}
     result = measure(row, kernels, PACKAGES, ONCE)
     results = [replace(result, row=f"at-{speed}", speedup=speed) for speed in (2.5, 0.4, None)]
-    lines = attention_sweep.summarize(results).splitlines()
+    lines = sweep.summarize(results, 0.85).splitlines()
     assert lines[0] == "3 shapes: 0 wrong, 1 with no peer"
     assert lines[1].startswith("geometric mean 1.00x, and 1 under 0.85x")
     assert lines[2].startswith("at-0.4")
