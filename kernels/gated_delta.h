@@ -70,7 +70,7 @@ struct Gate {
 };
 
 // Segments start on multiples of this.
-inline constexpr int32_t kChunkTokens = 64;
+inline constexpr int32_t kSegmentUnit = 64;
 
 struct GatedDeltaSequence {
   // The first row in q, k, v and out.
@@ -103,17 +103,17 @@ struct GatedDeltaSequence {
   }
   // The first segment also takes what is too little for another.
   ATTND_HOST_DEVICE int32_t segments() const {
-    const uint32_t whole = segment_length == 0 ? 0 : ChunkedLength() / segment_length;
+    const uint32_t whole = segment_length == 0 ? 0 : RoundedLength() / segment_length;
     return whole == 0 ? 1 : static_cast<int32_t>(whole);
   }
   // For segments() itself, the sequence's end.
   ATTND_HOST_DEVICE int32_t SegmentStart(int32_t segment) const {
     const int32_t from_end = segments() - segment;
     if (from_end == 0) return length;
-    return segment == 0 ? 0 : static_cast<int32_t>(ChunkedLength() - from_end * segment_length);
+    return segment == 0 ? 0 : static_cast<int32_t>(RoundedLength() - from_end * segment_length);
   }
-  ATTND_HOST_DEVICE uint32_t ChunkedLength() const {
-    return RoundUp<uint32_t>(length, kChunkTokens);
+  ATTND_HOST_DEVICE uint32_t RoundedLength() const {
+    return RoundUp<uint32_t>(length, kSegmentUnit);
   }
 };
 

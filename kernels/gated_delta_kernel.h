@@ -15,15 +15,18 @@ namespace attnd {
 struct GatedDeltaTraits {
   // How the request will be computed, such as "chunked". It is a literal.
   std::string_view path;
-  // The tokens in a segment, a multiple of kChunkTokens, or 0 to run each sequence whole.
+  // The tokens in a segment, a multiple of kSegmentUnit, or 0 to run each sequence whole.
   int32_t segment_length = 0;
   // The rest depends on the shape alone: the tiles under way at once when the device is full, and
   // a cautious estimate of one tile's time.
   int32_t concurrent_tiles = 1;
   double seconds_per_tile = 0;
   double seconds_per_token = 0;
-  // The time of a segment's summary over that of its output.
+  // A segment's summary over its output: in time, and in the workers that it takes.
   double summary_share = 1;
+  double summary_width = 1;
+  // Whether summaries run beside the first segments.
+  bool launches_overlap = true;
 };
 
 // One implementation of the gated delta rule. A sequence's bits depend on itself and the shape

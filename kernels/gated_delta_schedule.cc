@@ -103,10 +103,11 @@ double EstimateSeconds(const GatedDeltaShape& shape, const GatedDeltaTraits& tra
   const double first =
       PhaseSeconds(first_seconds * shape.out_heads(), TileSeconds(traits, longest_first), workers);
   const double segment = TileSeconds(traits, traits.segment_length);
-  // Summaries run beside the first segments.
-  const int64_t spare = workers - std::ssize(lengths) * shape.out_heads();
-  const double summary_waves = waves(summaries * shape.state_heads(), spare);
-  return std::max(first, summary_waves * traits.summary_share * segment) +
+  const int64_t busy = traits.launches_overlap ? std::ssize(lengths) * shape.out_heads() : 0;
+  const double summary =
+      waves(summaries * shape.state_heads() * traits.summary_width, workers - busy) *
+      traits.summary_share * segment;
+  return (traits.launches_overlap ? std::max(first, summary) : first + summary) +
          waves(later_segments * shape.out_heads(), workers) * segment;
 }
 

@@ -10,9 +10,21 @@ namespace attnd::cuda {
 namespace {
 
 constexpr int32_t kMaxSegments = 128;
-// The join's time for each segment, and what it and its launch cost in any case.
-constexpr double kJoinSecondsPerSegment = 1.5e-6;
-constexpr double kJoinSeconds = 1e-5;
+
+// A block's time for a token on an H100.
+double SecondsPerToken(const GatedDeltaShape& shape) {
+  const int32_t size = PaddedKeySize(shape);
+  if (shape.gate_per_channel) return std::max(5e-8, 6.3e-10 * size);
+  return size == 64 ? 3e-8 : 5e-8;
+}
+
+// With its launch. A block takes 16 columns of a state, and reads each segment's whole M.
+double JoinSeconds(const GatedDeltaShape& shape, int64_t sequences, int32_t segments,
+                   int32_t multiprocessors) {
+  const int64_t blocks = sequences * shape.state_heads() * CeilDiv(shape.value_size, 16);
+  const double step = shape.key_size <= 128 ? 1.3e-6 : 6e-6;
+  return 5e-6 + step * static_cast<double>((segments - 2) * CeilDiv(blocks, multiprocessors));
+}
 
 // At this length, a segment's summaries take no more memory than its q, k and v.
 int64_t ShortestSegment(const GatedDeltaShape& shape) {
@@ -25,40 +37,47 @@ int64_t ShortestSegment(const GatedDeltaShape& shape) {
 
 }  // namespace
 
-bool ChunkedGatedDelta::Takes(const GatedDeltaShape& shape) const {
-  return is_hopper_ && shape.dtype != DType::kFloat32 && !shape.gate_per_channel &&
-         shape.key_size <= kLargestChunkedHead && shape.value_size <= kLargestChunkedHead;
+bool ChunkedGatedDelta::Takes(const GatedDeltaShape& shape) {
+  return shape.dtype != DType::kFloat32;
 }
 
 GatedDeltaTraits ChunkedGatedDelta::Traits(const GatedDeltaShape& shape,
                                            std::span<const int32_t> lengths) const {
-  GatedDeltaTraits best = {.path = "chunked",
-                           .concurrent_tiles = multiprocessors_,
-                           .seconds_per_tile = 1.2e-5,
-                           .seconds_per_token = 3.5e-6 / kChunkTokens,
-                           .summary_share = 1.03};
-  // Segments cost twice the work, so they pay only where most of the GPU would stand idle.
-  if (std::ssize(lengths) * shape.out_heads() > multiprocessors_ / 2) return best;
-  const int32_t longest = lengths.empty() ? 0 : std::ranges::max(lengths);
+  const int32_t slices = Slices(shape, GatedDeltaPhase::kOutput);
+  GatedDeltaTraits best = {
+      .path = "chunked",
+      .concurrent_tiles = std::max(1, gpu_.multiprocessors / slices),
+      .seconds_per_tile = 8e-6,
+      .seconds_per_token = SecondsPerToken(shape) * (gpu_.capability == 90 ? 1 : 2),
+      .summary_share = 0.8,
+      .summary_width = static_cast<double>(Slices(shape, GatedDeltaPhase::kSummarise)) / slices,
+      .launches_overlap = gpu_.capability >= 90};
+  // Segments cost over twice the work, so they pay only where most of the GPU would stand idle.
+  if (std::ssize(lengths) * shape.out_heads() > best.concurrent_tiles / 2) return best;
+  const int32_t units = lengths.empty() ? 0 : CeilDiv(std::ranges::max(lengths), kSegmentUnit);
   double best_seconds = EstimateSeconds(shape, best, lengths);
   GatedDeltaTraits cut = best;
   cut.path = "context-parallel";
   for (int32_t segments = 3; segments <= kMaxSegments; ++segments) {
-    cut.segment_length = CeilDiv(longest, kChunkTokens) / segments * kChunkTokens;
-    if (cut.segment_length < ShortestSegment(shape)) break;
-    const double seconds =
-        EstimateSeconds(shape, cut, lengths) + kJoinSeconds + kJoinSecondsPerSegment * segments;
-    if (seconds >= best_seconds) continue;
-    best = cut;
-    best_seconds = seconds;
+    const double join = JoinSeconds(shape, std::ssize(lengths), segments, gpu_.multiprocessors);
+    // The first segment may be half as long again, since it runs beside two waves of summaries.
+    for (const int32_t length : {units / segments, CeilDiv(2 * units, 2 * segments + 1)}) {
+      cut.segment_length = length * kSegmentUnit;
+      if (cut.segment_length < ShortestSegment(shape)) return best;
+      const double seconds = EstimateSeconds(shape, cut, lengths) + join;
+      if (units / length != segments || seconds >= best_seconds) continue;
+      best = cut;
+      best_seconds = seconds;
+    }
   }
   return best;
 }
 
 absl::Status ChunkedGatedDelta::Run(const GatedDeltaBatch& batch, StreamHandle stream) const {
-  const auto launch =
-      batch.phase == GatedDeltaPhase::kJoin ? LaunchJoinSegments : LaunchChunkedGatedDelta;
-  return ToStatus(launch(batch, static_cast<cudaStream_t>(stream)),
+  const ChunkedLimits limits = {gpu_.multiprocessors, gpu_.shared_bytes, gpu_.capability >= 90};
+  auto launch = gpu_.capability == 90 ? LaunchHopperGatedDelta : LaunchAmpereGatedDelta;
+  if (batch.phase == GatedDeltaPhase::kJoin) launch = LaunchJoinSegments;
+  return ToStatus(launch(limits, batch, static_cast<cudaStream_t>(stream)),
                   "launching the chunked gated delta kernel");
 }
 

@@ -2,22 +2,22 @@
 #define ATTND_KERNELS_CUDA_GATED_DELTA_H_
 
 #include <span>
+#include <utility>
 
 #include "kernels/cuda/gpu.h"
 #include "kernels/gated_delta_kernel.h"
 
 namespace attnd::cuda {
 
-// Chunks of 64 tokens on Hopper's tensor cores. Its path is "chunked", or "context-parallel" when
+// Chunks of 16 tokens on tensor cores. Its path is "chunked", or "context-parallel" when
 // cutting a request's sequences into segments would fill more of the GPU. It runs any
 // segment_length that is a multiple of 64.
 class ChunkedGatedDelta final : public GatedDeltaKernel {
  public:
-  explicit ChunkedGatedDelta(const Gpu& gpu)
-      : is_hopper_(gpu.capability == 90), multiprocessors_(gpu.multiprocessors) {}
+  explicit ChunkedGatedDelta(Gpu gpu) : gpu_(std::move(gpu)) {}
 
-  // float16 and bfloat16 with gates per head and head sizes up to 128, on sm_90.
-  bool Takes(const GatedDeltaShape& shape) const;
+  // float16 and bfloat16.
+  static bool Takes(const GatedDeltaShape& shape);
 
   std::string_view name() const override { return "chunked"; }
   GatedDeltaTraits Traits(const GatedDeltaShape& shape,
@@ -25,8 +25,7 @@ class ChunkedGatedDelta final : public GatedDeltaKernel {
   absl::Status Run(const GatedDeltaBatch& batch, StreamHandle stream) const override;
 
  private:
-  bool is_hopper_;
-  int multiprocessors_;
+  Gpu gpu_;
 };
 
 // One token at a time in float32, for every shape and GPU.

@@ -36,7 +36,7 @@ class CudaKernels final : public Kernels {
   const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& shape,
                                               std::span<const int32_t> lengths) const override {
     if (lengths.empty() || std::ranges::max(lengths) <= kMaxDecodeTokens) return decode_delta_;
-    if (chunked_delta_.Takes(shape)) return chunked_delta_;
+    if (ChunkedGatedDelta::Takes(shape)) return chunked_delta_;
     return general_delta_;
   }
 

@@ -190,9 +190,7 @@ void Contract::ExpectRightKernel(const v1::SoftmaxRequest& request, const std::s
 void Contract::ExpectRightKernel(const v1::GatedDeltaRequest& request,
                                  const std::string& kernel) const {
   if (!OnGpu()) return;
-  const int64_t size = std::max(*request.k().shape().rbegin(), *request.v().shape().rbegin());
-  const bool per_channel = request.has_g() && Axes(request.g(), request.layout()).size > 1;
-  if (OnHopper() && request.q().dtype() != v1::DTYPE_FLOAT32 && size <= 128 && !per_channel) {
+  if (request.q().dtype() != v1::DTYPE_FLOAT32) {
     EXPECT_THAT(kernel, AnyOf("recurrent", "chunked", "context-parallel"));
   } else {
     EXPECT_THAT(kernel, AnyOf("recurrent", "general"));

@@ -70,16 +70,21 @@ class GatedDeltaContract : public Contract {
   void OnEveryPath(GatedDeltaSpec spec, absl::FunctionRef<void(const GatedDeltaSpec&)> check) {
     spec.dtype = dtype();
     spec.q_heads = spec.k_heads = spec.v_heads = 1;
-    std::array variants = {spec, spec, spec, spec};
-    auto& [decode, many_heads, long_memory, per_channel] = variants;
-    decode.lens = {1};
-    decode.v_heads = 4;
-    while (PathOf(many_heads) == "context-parallel") many_heads.v_heads *= 2;
-    // A segment's state must outlast the next segment for a wrong join to show.
-    long_memory.lens[0] += OnGpu() ? 4096 : 256;
-    long_memory.least_g = -0.002F;
-    long_memory.most_beta = 0.1F;
-    per_channel.g_per_channel = true;
+    std::vector<GatedDeltaSpec> variants;
+    for (const bool per_channel : {false, true}) {
+      spec.g_per_channel = per_channel;
+      GatedDeltaSpec decode = spec;
+      decode.lens = {1};
+      decode.v_heads = 4;
+      GatedDeltaSpec many_heads = spec;
+      while (PathOf(many_heads) == "context-parallel") many_heads.v_heads *= 2;
+      // A segment's state must outlast the next segment for a wrong join to show.
+      GatedDeltaSpec long_memory = spec;
+      long_memory.lens[0] += OnGpu() ? 4096 : 256;
+      long_memory.least_g = -0.002F;
+      long_memory.most_beta = 0.1F;
+      variants.insert(variants.end(), {decode, many_heads, long_memory});
+    }
 
     std::vector<std::string> paths;
     for (const GatedDeltaSpec& variant : variants) {
@@ -87,9 +92,10 @@ class GatedDeltaContract : public Contract {
       check(variant);
     }
     if (!OnGpu()) return;
-    const bool chunks = OnHopper() && dtype() != v1::DTYPE_FLOAT32;
-    EXPECT_THAT(paths, ::testing::ElementsAre("recurrent", chunks ? "chunked" : "general",
-                                              chunks ? "context-parallel" : "general", "general"));
+    const bool chunks = dtype() != v1::DTYPE_FLOAT32;
+    const std::string whole = chunks ? "chunked" : "general";
+    const std::string cut = chunks ? "context-parallel" : "general";
+    EXPECT_THAT(paths, ::testing::ElementsAre("recurrent", whole, cut, "recurrent", whole, cut));
   }
 
   std::string PathOf(const GatedDeltaSpec& spec) const {

@@ -40,17 +40,18 @@ class Segmented final : public GatedDeltaKernel {
   int32_t segment_length_;
 };
 
-template <int32_t SegmentLength>
+template <int32_t SegmentLength, bool AsSm86 = false>
 absl::StatusOr<GatedDeltaBackend> OpenChunked() {
-  const absl::StatusOr<cuda::Gpu> gpu = cuda::SelectGpu(0);
+  absl::StatusOr<cuda::Gpu> gpu = cuda::SelectGpu(0);
   if (!gpu.ok()) return gpu.status();
-  const cuda::ChunkedGatedDelta kernel(*gpu);
-  if (!kernel.Takes({DType::kFloat16, 1, 1, 1, 64, 64})) {
-    return absl::FailedPreconditionError("this kernel does not run on " + gpu->name);
+  if (AsSm86) {
+    gpu->capability = 86;
+    gpu->shared_bytes = 99 << 10;
   }
+  const cuda::ChunkedGatedDelta kernel(*gpu);
   return GatedDeltaBackend{std::make_unique<CudaMemory>(),
                            std::make_unique<Segmented>(kernel, SegmentLength),
-                           std::bind_front(&cuda::ChunkedGatedDelta::Takes, kernel)};
+                           &cuda::ChunkedGatedDelta::Takes};
 }
 
 template <Tuning Tuned>
@@ -81,6 +82,9 @@ INSTANTIATE_TEST_SUITE_P(Cuda, GatedDeltaKernelTest,
                                            Opener{"Segments192", &OpenChunked<192>},
                                            Opener{"SegmentsMixed", &OpenChunked<kMixed>},
                                            Opener{"SegmentsChosen", &OpenChunked<kOwnChoice>},
+                                           Opener{"Sm86Whole", &OpenChunked<0, true>},
+                                           Opener{"Sm86Segments64", &OpenChunked<64, true>},
+                                           Opener{"Sm86SegmentsMixed", &OpenChunked<kMixed, true>},
                                            Opener{"Decode", &OpenRecurrent<Tuning::kDecode>},
                                            Opener{"General", &OpenRecurrent<Tuning::kGeneral>}),
                          ::testing::PrintToStringParamName());

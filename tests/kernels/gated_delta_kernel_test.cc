@@ -17,31 +17,28 @@ namespace {
 using Shape = GatedDeltaShape;
 using Sequences = std::vector<DeltaSequence>;
 
-constexpr std::array<Shape, 4> kUsualShapes = {{
+constexpr std::array<Shape, 6> kUsualShapes = {{
     {DType::kBFloat16, 1, 1, 2, 128, 128},
     {DType::kFloat16, 2, 2, 2, 64, 64},
     {DType::kFloat32, 2, 2, 2, 64, 64},
     {DType::kFloat32, 1, 2, 2, 32, 48, true},
+    {DType::kBFloat16, 1, 1, 1, 96, 40, true},
+    {DType::kFloat16, 1, 1, 1, 136, 72},
 }};
 
 // Each of q, k and v has the most heads somewhere, and sizes reach every amount of padding.
-constexpr std::array<Shape, 16> kAllShapes = {{
-    {DType::kBFloat16, 1, 1, 2, 128, 128},
-    {DType::kFloat16, 2, 2, 2, 128, 128},
-    {DType::kFloat16, 2, 2, 4, 64, 64},
-    {DType::kBFloat16, 4, 2, 1, 64, 128},
-    {DType::kFloat16, 1, 3, 1, 128, 64},
-    {DType::kBFloat16, 3, 3, 3, 60, 100},
-    {DType::kFloat16, 6, 1, 2, 97, 35},
-    {DType::kBFloat16, 2, 4, 4, 7, 13},
-    {DType::kBFloat16, 1, 1, 1, 256, 256},
-    {DType::kFloat16, 2, 2, 2, 128, 128, true},
-    {DType::kBFloat16, 4, 1, 2, 33, 130, true},
-    {DType::kFloat32, 2, 2, 4, 64, 64},
-    {DType::kFloat32, 4, 4, 4, 1, 9},
-    {DType::kFloat32, 4, 4, 2, 70, 1},
-    {DType::kFloat32, 2, 1, 1, 129, 255},
-    {DType::kFloat32, 1, 2, 1, 250, 66, true},
+constexpr std::array<Shape, 22> kAllShapes = {{
+    {DType::kBFloat16, 1, 1, 2, 128, 128},      {DType::kFloat16, 2, 2, 2, 128, 128},
+    {DType::kFloat16, 2, 2, 4, 64, 64},         {DType::kBFloat16, 4, 2, 1, 64, 128},
+    {DType::kFloat16, 1, 3, 1, 128, 64},        {DType::kBFloat16, 3, 3, 3, 60, 100},
+    {DType::kFloat16, 6, 1, 2, 97, 35},         {DType::kBFloat16, 2, 4, 4, 7, 13},
+    {DType::kBFloat16, 1, 1, 1, 256, 256},      {DType::kFloat16, 2, 2, 2, 128, 128, true},
+    {DType::kBFloat16, 4, 1, 2, 33, 130, true}, {DType::kBFloat16, 1, 1, 1, 96, 256},
+    {DType::kFloat16, 1, 1, 1, 177, 43},        {DType::kBFloat16, 1, 1, 2, 101, 30, true},
+    {DType::kFloat16, 1, 2, 2, 64, 64, true},   {DType::kBFloat16, 1, 1, 1, 256, 96, true},
+    {DType::kFloat16, 1, 1, 1, 131, 67, true},  {DType::kFloat32, 2, 2, 4, 64, 64},
+    {DType::kFloat32, 4, 4, 4, 1, 9},           {DType::kFloat32, 4, 4, 2, 70, 1},
+    {DType::kFloat32, 2, 1, 1, 129, 255},       {DType::kFloat32, 1, 2, 1, 250, 66, true},
 }};
 
 // Relative, in the 2-norm; NaN if any value is.
@@ -169,25 +166,43 @@ TEST_P(GatedDeltaKernelTest, AHugeDecayDoesNotSwampTheSmallOnesAfterIt) {
   ExpectTheReference(backend(), specs);
 }
 
+TEST_P(GatedDeltaKernelTest, SteepDecayOnSomeChannelsAndNoneOnOthersMatchesTheReference) {
+  constexpr std::array<Shape, 3> kShapes = {{{DType::kBFloat16, 1, 1, 1, 128, 32, true},
+                                             {DType::kFloat16, 1, 1, 2, 64, 32, true},
+                                             {DType::kBFloat16, 1, 1, 1, 160, 16, true}}};
+  for (const Shape& shape : kShapes) {
+    std::vector<DeltaSpec> specs;
+    for (const float steep : {-20.0F, -INFINITY}) {
+      // Gates are drawn in order, and 4 divides each key size.
+      const GateSpec g = {
+          [steep, drawn = 0](Dice&) mutable { return drawn++ % 4 < 2 ? steep : 0; }};
+      specs.push_back({.length = 300, .l2norm = true, .g = g, .initial_state = true});
+    }
+    ExpectTheReference(backend(), shape, MakeSequences(shape, specs));
+  }
+}
+
 TEST_P(GatedDeltaKernelTest, ASteadySmallDecayDoesNotCompoundItsRounding) {
   // exp(g) lies midway between two floats, so its rounding would grow to 2e-4 by the end.
   const GateSpec g = Always(-50.5F * 0x1p-24F);
-  constexpr std::array<Shape, 2> kShapes = {
-      {{DType::kFloat32, 1, 1, 1, 16, 16}, {DType::kFloat16, 1, 1, 2, 16, 16}}};
+  constexpr std::array<Shape, 3> kShapes = {{{DType::kFloat32, 1, 1, 1, 16, 16},
+                                             {DType::kFloat16, 1, 1, 2, 16, 16},
+                                             {DType::kFloat16, 1, 1, 1, 16, 16, true}}};
   ExpectTheReference(backend(), {{.length = 8192, .delta = false, .g = g}}, kShapes);
 }
 
 TEST_P(GatedDeltaKernelTest, ALongSequenceMatchesTheReference) {
   const GateSpec g = {[](Dice& dice) { return -dice.Uniform() / 1000; }};
   const GateSpec beta = {[](Dice& dice) { return dice.Uniform() / 8; }};
-  ExpectTheReference(backend(), {{.length = 4099, .g = g, .beta = beta, .initial_state = true}},
-                     std::span(kUsualShapes).first(3));
+  ExpectTheReference(backend(), {{.length = 4099, .g = g, .beta = beta, .initial_state = true}});
 }
 
 TEST_P(GatedDeltaKernelTest, OneKeyWrittenAgainAndAgainMatchesTheReference) {
   // Each token undoes the last, and powers of a chunk's triangular matrix grow enormous.
   for (const Shape& shape : Taken(backend(), kUsualShapes)) {
+    const GateSpec faint = {[](Dice& dice) { return -dice.Uniform() / 1000; }};
     Sequences sequences = MakeSequences(shape, {{.length = 300, .beta = Always(1)},
+                                                {.length = 300, .g = faint, .beta = {}},
                                                 {.length = 300, .g = {}, .beta = {}},
                                                 {.length = 300, .l2norm = true, .beta = {}}});
     for (DeltaSequence& sequence : sequences) {

@@ -122,6 +122,11 @@ TEST(GatedDeltaSchedule, TheEstimateIsNoLessThanTheLongestTile) {
   EXPECT_DOUBLE_EQ(EstimateSeconds(kOneHead, traits, std::vector{1000}), 512);
   traits.summary_share = 2;
   EXPECT_DOUBLE_EQ(EstimateSeconds(kOneHead, traits, std::vector{1000}), 768);
+  // Two waves of wide summaries, or one that has all workers but must wait for the first segment.
+  traits.summary_width = 2;
+  EXPECT_DOUBLE_EQ(EstimateSeconds(kOneHead, traits, std::vector{1000}), 1280);
+  traits.launches_overlap = false;
+  EXPECT_DOUBLE_EQ(EstimateSeconds(kOneHead, traits, std::vector{1000}), 1024);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #ifndef ATTND_KERNELS_CUDA_GATED_DELTA_SEGMENT_CUH_
 #define ATTND_KERNELS_CUDA_GATED_DELTA_SEGMENT_CUH_
 
+#include <cstddef>
 #include <cstdint>
 
 #include "kernels/cuda/fragment.cuh"
@@ -8,6 +9,20 @@
 #include "kernels/cuda/gated_delta/transition.cuh"
 
 namespace attnd::cuda {
+
+// One head of q, k or v in device memory, from a sequence's first token.
+struct HeadRows {
+  static constexpr int kElementBytes = 2;
+
+  __device__ const std::byte* Row(int token) const { return start + token * stride; }
+  __device__ HeadRows From(int column) const {
+    return {start + column * kElementBytes, stride, bytes - column * kElementBytes};
+  }
+
+  const std::byte* start;
+  int64_t stride;
+  int bytes;
+};
 
 // The tokens of one tile, and where its state comes from and goes. A segment's N is the state that
 // it reaches from zero, and its M the state that it reaches from the identity if V is zero.
@@ -17,6 +32,9 @@ struct Segment {
   int32_t state_head;
   int32_t first_token;
   int32_t end_token;
+  HeadRows q;
+  HeadRows k;
+  HeadRows v;
   // Null for zeros, and for nowhere.
   const float* from;
   float* to;
@@ -28,6 +46,15 @@ struct Segment {
     state_head = shape.HeadOf(head, shape.state_heads());
     first_token = sequence.SegmentStart(tile.segment);
     end_token = sequence.SegmentStart(tile.segment + 1);
+    const auto rows_of = [&](const void* tensor, int heads, int pitch) {
+      const int bytes = pitch * HeadRows::kElementBytes;
+      const int64_t first = int64_t{sequence.row} * heads + shape.HeadOf(head, heads);
+      return HeadRows{static_cast<const std::byte*>(tensor) + first * bytes, int64_t{heads} * bytes,
+                      bytes};
+    };
+    q = rows_of(batch.q, shape.q_heads, shape.key_pitch());
+    k = rows_of(batch.k, shape.k_heads, shape.key_pitch());
+    v = rows_of(batch.v, shape.v_heads, shape.value_pitch());
 
     float* summary = SummaryOf(shape, sequence, tile.segment, state_head);
     const int64_t own_state = state_head * shape.state_size();
@@ -49,44 +76,8 @@ struct Segment {
     }
   }
 
-  __device__ int chunks() const { return CeilDiv(end_token - first_token, kChunkTokens); }
-
-  // `state` is transposed: its rows are the state's columns from `first_column`.
-  template <int kSize>
-  __device__ __forceinline__ void LoadState(const GatedDeltaShape& shape, int first_column,
-                                            bool transition, Fragment<kSize>& state) const {
-    const float* source = from;
-    const int keys = source == nullptr ? 0 : shape.key_size;
-    const float diagonal = transition ? 1 : 0;
-    state.ForEach([&](float& value, int half, int i) {
-      const int column = first_column + Fragment<kSize>::Row(half);
-      const int key = Fragment<kSize>::Column(i);
-      value = key == column ? diagonal : 0;
-      if (key < keys && column < shape.value_size) value = source[key * shape.value_size + column];
-    });
-  }
-
-  template <int kSize>
-  __device__ __forceinline__ void StoreState(const GatedDeltaShape& shape, int first_column,
-                                             Fragment<kSize>& state) const {
-    float* target = to;
-    if (target == nullptr) return;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int column = first_column + Fragment<kSize>::Row(half);
-      if (column >= shape.value_size) continue;
-      const int first_key = Fragment<kSize>::Column(0);
-      const int keys = shape.key_size - first_key;
-      float* first = target + first_key * shape.value_size + column;
-#pragma unroll
-      for (int i = 0; i < state.kPerRow; ++i) {
-        const int key = i / 2 * 8 + i % 2;
-        if (key < keys) first[key * shape.value_size] = state(half, i);
-      }
-    }
-  }
-
-  // Past the keys' size, M is diagonal.
+  // `state` is transposed: its rows are M's columns from `first_column`. Past the keys' size, M is
+  // diagonal.
   template <int kSize>
   __device__ __forceinline__ void StoreTransition(const GatedDeltaShape& shape, int first_column,
                                                   Fragment<kSize>& state) const {
