@@ -57,12 +57,6 @@ cudaError_t LaunchKernel(void (*kernel)(Arguments...), const LaunchShape& shape,
   return cudaLaunchKernelEx(&config, kernel, arguments...);
 }
 
-template <typename Arguments>
-cudaError_t LaunchDependent(void (*kernel)(Arguments), dim3 blocks, int threads,
-                            size_t shared_bytes, cudaStream_t stream, const Arguments& arguments) {
-  return LaunchKernel(kernel, {blocks, dim3(threads), shared_bytes, true}, stream, arguments);
-}
-
 // Waits until that kernel has ended and its writes can be seen.
 __device__ __forceinline__ void AwaitPreviousKernel() {
 #if __CUDA_ARCH__ >= 900

@@ -38,42 +38,6 @@ __device__ __forceinline__ void LoadFragment(PackedFragment<kDType, kColumns>& f
   }
 }
 
-template <typename Tile>
-__device__ __forceinline__ uint32_t TransposedAddress(Tile& tile, int first_column) {
-  return SharedAddress(&tile.Piece(Lane() % 8 + Lane() / 16 * 8, first_column + (Lane() & 8)));
-}
-
-// The fragment's rows are the tile's columns [first_column, first_column + 16).
-template <DType kDType, int kRows, int kColumns>
-__device__ __forceinline__ void StoreTransposed(const PackedFragment<kDType, kRows>& fragment,
-                                                SharedTile<kRows, kColumns>& tile,
-                                                int first_column) {
-  const uint32_t address = TransposedAddress(tile, first_column);
-#pragma unroll
-  for (int row = 0; row < kRows; row += 16) {
-    const uint32_t* pairs = &fragment.pairs[row / 4];
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                     address + row * kLineBytes),
-                 "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-                 : "memory");
-  }
-}
-
-template <DType kDType, int kRows, int kColumns>
-__device__ __forceinline__ void LoadTransposed(PackedFragment<kDType, kRows>& fragment,
-                                               SharedTile<kRows, kColumns>& tile,
-                                               int first_column) {
-  const uint32_t address = TransposedAddress(tile, first_column);
-#pragma unroll
-  for (int row = 0; row < kRows; row += 16) {
-    uint32_t* pairs = &fragment.pairs[row / 4];
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-                 : "r"(address + row * kLineBytes)
-                 : "memory");
-  }
-}
-
 }  // namespace attnd::cuda
 
 #endif  // ATTND_KERNELS_CUDA_HOPPER_MOVE_FRAGMENT_CUH_

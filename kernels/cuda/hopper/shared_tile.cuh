@@ -43,22 +43,9 @@ struct alignas(kSwizzleBytes) SharedTile {
 
   uint4 pieces[kPanels][kRows][kPiecesPerLine];
 
-  // Starts copying the box of `map` at `row` and `head`; `arrival` ends its phase when that is
-  // done. Called by one thread.
-  __device__ void Load(const CUtensorMap& map, int row, int head, Barrier& arrival) {
-    arrival.ArriveExpecting(sizeof(pieces));
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      asm volatile(
-          "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(SharedAddress(pieces[panel])),
-          "l"(&map), "r"(panel * kPanelColumns), "r"(head), "r"(row), "r"(arrival.address())
-          : "memory");
-    }
-  }
-
-  // The same for a box that has some of the rows, from `first_row`, a multiple of 8. `arrival` must
-  // already expect its bytes. A `multicast` goes to both blocks of a pair, and both their barriers.
+  // One thread starts copying a box that has some of the rows, from `first_row`, a multiple of 8.
+  // `arrival` must already expect its bytes. A `multicast` goes to both blocks of a pair, and both
+  // their barriers.
   __device__ void LoadRows(int first_row, const CUtensorMap& map, ClippedBox box, Barrier& arrival,
                            bool read_once = false, bool multicast = false) {
 #define ATTND_LOAD(form, more, ...)                                                                \
@@ -107,16 +94,6 @@ struct alignas(kSwizzleBytes) SharedTile {
     asm volatile("cp.async.bulk.commit_group;" ::: "memory");
   }
 
-  // Starts copying one panel out to the box of `map` at `row` and `head`. Called by one thread,
-  // which must call AwaitStores before the panel is written again or the block ends.
-  __device__ void Store(const CUtensorMap& map, int panel, int row, int head) const {
-    asm volatile(
-        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
-        "cp.async.bulk.commit_group;" ::"l"(&map),
-        "r"(panel * kPanelColumns), "r"(head), "r"(row), "r"(SharedAddress(pieces[panel]))
-        : "memory");
-  }
-
   // The byte at which a column starts, before the swizzle.
   __device__ static constexpr int OffsetOf(int column) {
     return column / kPanelColumns * kPanelBytes + column % kPanelColumns * 2;
@@ -150,18 +127,6 @@ struct alignas(kSwizzleBytes) SharedTile {
     }
   }
 };
-
-// Starts copying a multiple of 16 bytes to shared memory as they are; `arrival` ends its phase when
-// that is done. Called by one thread.
-__device__ __forceinline__ void StartBulkCopy(void* to, const void* from, int bytes,
-                                              Barrier& arrival) {
-  arrival.ArriveExpecting(bytes);
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(SharedAddress(to)),
-      "l"(from), "r"(bytes), "r"(arrival.address())
-      : "memory");
-}
 
 // A hint. Both the address and the bytes are multiples of 16.
 __device__ __forceinline__ void PrefetchBulk(const void* from, uint32_t bytes) {

@@ -22,10 +22,6 @@ struct HeadTensor {
   int32_t pitch;
 };
 
-// Describes `tensor` for copies of box_rows x box_heads x kPanelColumns. What lies outside it reads
-// as zero, which pads a head up to a kernel's size at no cost.
-cudaError_t MakeTensorMap(const HeadTensor& tensor, int box_rows, int box_heads, CUtensorMap& map);
-
 struct Box {
   int32_t rows = 1;
   int32_t heads = 1;
@@ -34,8 +30,9 @@ struct Box {
   int32_t columns = kPanelColumns;
 };
 
-// The same, but each copy says how many of its rows exist. The others read as zero and are not
-// written, so a sequence can end anywhere.
+// Describes `tensor` for copies of `box`. What lies outside it reads as zero, which pads a head up
+// to a kernel's size at no cost. Each copy also says how many of its rows exist. The others read as
+// zero and are not written, so a sequence can end anywhere.
 //
 // TMA clips only at the end of an axis. So a row is the sum of three axes. A copy starts kClipRows
 // less its rows along the first, which has that length. The second adds the row at which it ends.
