@@ -309,8 +309,12 @@ def test_a_server_that_was_taken_for_gone_cannot_commit(bucket, proxy):
             saving = pool.submit(slow.save, cache, "a", replace=True)
             assert is_cut_off.wait(60)
             assert bucket.objects("blobs/") != blobs
-            with using(bucket, *flags):
-                eventually(lambda: bucket.objects("blobs/") == blobs)
+            with Proxy(proxy.target) as blind:
+                # Or it would also abort the upload for its age, which is too late to rely on.
+                none = Reply(200, b"<ListMultipartUploadsResult></ListMultipartUploadsResult>")
+                blind.answer = lambda r: none if "&uploads" in r.path else blind.forward(r)
+                with using(bucket, *flags, through=blind):
+                    eventually(lambda: bucket.objects("blobs/") == blobs)
         finally:
             released.set()
         with refused("UNAVAILABLE"):
