@@ -159,7 +159,8 @@ class CacheCall final : public std::enable_shared_from_this<CacheCall> {
     if (reusable) connection_->KeepIdleStream(waiter_, std::move(stream_));
     stream_ = nullptr;
     if (status.ok()) {
-      OnOutcome({static_cast<absl::StatusCode>(reply_.code()), reply_.message()}, /*answered=*/true);
+      OnOutcome({static_cast<absl::StatusCode>(reply_.code()), reply_.message()},
+                /*answered=*/true);
       return;
     }
     if (was_idle && ticket_.context->Check().ok()) {

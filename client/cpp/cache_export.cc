@@ -22,11 +22,11 @@ constexpr uint32_t kVersion = 2;
 constexpr uint64_t kMaxPieceBytes = 16 << 20;
 
 // How much to move in one call, within the limits of the cache's server.
-absl::StatusOr<int64_t> PieceBytes(const std::shared_ptr<CacheState>& cache, const SharedDeadline& time) {
+absl::StatusOr<int64_t> PieceBytes(const std::shared_ptr<CacheState>& cache,
+                                   const SharedDeadline& time) {
   ABSL_ASSIGN_OR_RETURN(const v1::InfoReply info,
-                        client_internal::CallOnCache<v1::InfoReply>(cache,
-                                                                  client_internal::kInfoMethod,
-                                                                  v1::InfoRequest(), time.left()));
+                        client_internal::CallOnCache<v1::InfoReply>(
+                            cache, client_internal::kInfoMethod, v1::InfoRequest(), time.left()));
   const v1::Limits& limits = info.limits();
   uint64_t bytes = std::min(
       {kMaxPieceBytes, limits.request_bytes(), limits.reply_bytes(), limits.in_flight_bytes() / 4});

@@ -38,8 +38,8 @@ absl::StatusOr<v1::OpenedContext> OpenAtHolder(client_internal::Transport& trans
   const auto ask = [&](const std::string& address, v1::Routing routing, const CallOptions& within,
                        auto review) {
     request.set_routing(routing);
-    return client_internal::CallUnary<v1::OpenedContext>(transport, asked = address, method, request,
-                                                         within, review);
+    return client_internal::CallUnary<v1::OpenedContext>(transport, asked = address, method,
+                                                         request, within, review);
   };
   auto reply = ask(transport.address(), v1::ROUTING_PREFER_HOLDER, time.left(), std::identity());
   if (!reply.ok() || reply->holder().empty()) return reply;
@@ -73,8 +73,7 @@ absl::StatusOr<v1::ContextInfo> Cache::Save(v1::SaveContextRequest request,
   absl::Status refusal;
   absl::Time last_ended = absl::Now();
   absl::StatusOr<v1::ContextInfo> saved = client_internal::CallOnCache<v1::ContextInfo>(
-      state_, "/attnd.v1.Attnd/SaveContext", request, time.left(),
-      [&](absl::Status status) {
+      state_, "/attnd.v1.Attnd/SaveContext", request, time.left(), [&](absl::Status status) {
         const absl::Time previous = std::exchange(last_ended, absl::Now());
         if (absl::IsResourceExhausted(status) && last_ended - previous > kLongSave) {
           std::swap(status, refusal);

@@ -84,8 +84,8 @@ class Placement {
   // blank, `move` then brings it there.
   bool PlanLoad(Page& page, Move& move);
   // Frees about `wanted` bytes of the device, least recently used first. Pages that lie elsewhere
-  // on this machine too go at once. The move takes others, or else makes room for them on the host. Unless it
-  // `is_alone`, it counts on the other moves to make that possible, and passes no tier.
+  // on this machine too go at once. The move takes others, or else makes room for them on the host.
+  // Unless it `is_alone`, it counts on the other moves to make that possible, and passes no tier.
   Move PlanEviction(int64_t wanted, int64_t max_bytes, bool may_copy, bool is_alone);
   // Whether a move of at least this much could find room.
   bool CanSpill(int64_t bytes) const;
