@@ -181,9 +181,11 @@ def calling(
 
 def measure_memory(arguments: argparse.Namespace, size: int) -> None:
     floor = copy_rate(arguments.device)
-    # The host has room for only one context, so whatever is pushed out must be copied.
-    with calling(arguments, size, memory=size * 9 // 8) as (_, client, other):
+    memory = int(size * arguments.host_room)
+    with calling(arguments, size, memory=memory) as (_, client, other):
         first, second = Context(client, size), Context(client, size)
+        # Users pause, and the server copies pages out meanwhile if the host has room.
+        time.sleep(arguments.pause)
         for context in (first, second):
             other.report("host memory, pushing another out", size, context.come_back(), floor, 0.8)
         second.close()
@@ -222,6 +224,8 @@ def main() -> None:
     parser.add_argument("--server", type=Path, required=True, help="the attnd program")
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--memory-gib", type=float, default=16, help="the context; 0 skips it")
+    parser.add_argument("--host-room", type=float, default=2, help="--spill-memory, in contexts")
+    parser.add_argument("--pause", type=float, default=5, help="seconds before one comes back")
     parser.add_argument("--disk-gib", type=float, default=16, help="likewise, in the spill file")
     parser.add_argument("--saved-gib", type=float, default=16, help="likewise, saved and opened")
     parser.add_argument("--folder", default="/var/tmp", help="on the disk to measure")

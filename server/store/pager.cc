@@ -19,6 +19,7 @@ constexpr int kMaxDiskLoads = 6;
 constexpr int kMaxRemoteLoads = 12;
 constexpr int kMaxLoadsForOne = 4;
 constexpr int kLocalThreads = kMaxEvictions + kMaxDiskLoads + 2;
+constexpr int64_t kMaxMoveBytes = int64_t{8} << 20;
 // Evictions run this many moves ahead of loads.
 constexpr int64_t kMovesAhead = 4;
 // Some milliseconds of a busy device.
@@ -38,7 +39,7 @@ double SecondsSince(std::chrono::steady_clock::time_point start) {
 
 }  // namespace
 
-int64_t Pager::MoveBytes(int64_t capacity) { return std::min(capacity / 8, int64_t{8} << 20); }
+int64_t Pager::MoveBytes(int64_t capacity) { return std::min(capacity / 8, kMaxMoveBytes); }
 
 Pager::Pager(std::mutex& mutex, Placement& placement, PageCopier& copier, std::string device)
     : mutex_(&mutex),
@@ -98,7 +99,7 @@ void Pager::Prefetch(const PageSet& set) {
 
 void Pager::NoteRoom() {
   ++changes_;
-  if (lacks_room_) Wake();
+  if (lacks_room_ || ShouldClean()) Wake();
 }
 
 PageCopy Pager::BeginReading(Page& page, Lock& lock) {
@@ -132,7 +133,8 @@ void Pager::Work() {
   Lock lock(*mutex_);
   while (!stopping_) {
     Admit();
-    if (!Answer(lock) && !Evict(lock) && !Load(lock) && !Compact(lock) && !GiveWay()) {
+    if (!Answer(lock) && !Evict(lock) && !Load(lock) && !Compact(lock) && !GiveWay() &&
+        !Clean(lock)) {
       work_.wait(lock);
     }
   }
@@ -391,6 +393,25 @@ bool Pager::GiveWay() {
                 ", as every tier is full (--cache-memory, --spill-memory, --spill-disk); close or "
                 "truncate a cache"))
           : spill_error_;
+  return true;
+}
+
+// Only a pool that is nearly full will soon push pages out. The newest may be written again.
+bool Pager::ShouldClean() const {
+  return placement_->free_bytes() < capacity_ / 8 && !cleaning_ && calls_.empty() &&
+         prefetches_.empty() && placement_->free_host_bytes() >= move_bytes_ &&
+         placement_->dirty_bytes() > std::max(capacity_ / 32, kMaxMoveBytes);
+}
+
+// Some hosts carry no more both ways at once than one way, so a load that had to wait for its room
+// to be copied out would come at half the rate.
+bool Pager::Clean(Lock& lock) {
+  if (!ShouldClean()) return false;
+  Move move = placement_->PlanCleaning(move_bytes_);
+  if (move.empty()) return false;
+  cleaning_ = true;
+  if (Execute(move, lock).ok()) counts_.spilled_bytes += move.bytes;
+  cleaning_ = false;
   return true;
 }
 

@@ -86,6 +86,7 @@ class Pager {
   bool Load(Lock& lock);
   bool Compact(Lock& lock);
   bool GiveWay();
+  bool Clean(Lock& lock);
 
   void Admit();
   void Collect(Waiter& waiter, const PageSet& set);
@@ -94,6 +95,7 @@ class Pager {
   void StopGathering(Waiter& waiter);
   void DropPrefetches();
   int64_t RoomNeededSoon() const;
+  bool ShouldClean() const;
   bool CanKeepFree(int64_t bytes) const;
   // Returns whether it gave any page room.
   bool PlanLoad(Waiter& waiter, Move& move);
@@ -120,6 +122,7 @@ class Pager {
   int disk_loads_ = 0;
   int remote_loads_ = 0;
   bool compacting_ = false;
+  bool cleaning_ = false;
   int64_t readers_ = 0;
   // The room that those evictions will free, on the device or first on the host.
   int64_t leaving_ = 0;

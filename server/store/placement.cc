@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <utility>
+#include <variant>
 
 namespace attnd::store {
 namespace {
@@ -169,6 +170,10 @@ void Placement::Unpin(const PageSet& set) {
   for (Page* page : set.written) {
     page->blank = false;
     DropSpilled(*page);
+    // The next step replaces a state.
+    if (!std::holds_alternative<KeyFormat>(page->format)) continue;
+    page->in_tier.MoveBefore(dirty_);
+    dirty_bytes_ += page->size;
   }
   for (const PageList* list : set.lists) {
     if (--list->pins == 0) list->by_use.MoveBefore(by_use_);
@@ -233,6 +238,7 @@ void Placement::TakeOffDevice(Page& page) {
 void Placement::UnlistSpilled(Page& page) {
   if (page.in_tier.empty()) return;
   page.in_tier.Unlink();
+  if (!page.is_spilled()) dirty_bytes_ -= page.size;
   if (std::exchange(page.is_spare, false)) spill(page.spilled.tier).spare_bytes -= page.size;
 }
 
@@ -349,6 +355,19 @@ Move Placement::PlanEviction(int64_t wanted, int64_t max_bytes, bool may_copy, b
   return move;
 }
 
+Move Placement::PlanCleaning(int64_t max_bytes) {
+  Move move = {.is_copy = true};
+  while (!dirty_.empty() && move.has_room_for(*dirty_.next->page, max_bytes)) {
+    Page& page = *dirty_.next->page;
+    UnlistSpilled(page);
+    if (page.pins > 0 || page.is_busy() || page.size > free_host_bytes()) continue;
+    PlanSpill(page, Tier::kHost, move);
+    page.moving = false;
+    ++page.readers;
+  }
+  return move;
+}
+
 void Placement::MarkPinned() {
   ++stamp_;
   for (const Link* link = pinned_.next; link != &pinned_; link = link->next) {
@@ -386,6 +405,7 @@ void Placement::Finish(Move& move, bool succeeded) {
   for (size_t i = 0; i < move.pages.size(); ++i) {
     Page& page = *move.pages[i];
     page.moving = false;
+    if (move.is_copy) --page.readers;
     if (move.target() == Tier::kDevice) {
       UnlistSpilled(page);
       ListSpilled(page);
@@ -399,7 +419,7 @@ void Placement::Finish(Move& move, bool succeeded) {
       page.spilled = std::move(move.to[i]);
       ListSpilled(page);
       // A call may have asked for it meanwhile.
-      if (page.on_device() && page.holds == 0) TakeOffDevice(page);
+      if (!move.is_copy && page.on_device() && page.holds == 0) TakeOffDevice(page);
     }
     Reap(page);
   }

@@ -39,6 +39,8 @@ struct Move {
   std::vector<PageCopy> from;
   std::vector<Place> to;
   int64_t bytes = 0;
+  // The pages are only read, so they stay on the device and calls can use them meanwhile.
+  bool is_copy = false;
 };
 
 // Knows where each page of a pool lies and which were used last, and plans moves. It touches no
@@ -87,6 +89,12 @@ class Placement {
   // on this machine too go at once. The move takes others, or else makes room for them on the host.
   // Unless it `is_alone`, it counts on the other moves to make that possible, and passes no tier.
   Move PlanEviction(int64_t wanted, int64_t max_bytes, bool may_copy, bool is_alone);
+  // Of the keys and values that lie only on the device.
+  int64_t dirty_bytes() const { return dirty_bytes_; }
+  // Copies those that were written longest ago to free room on the host, so that they can later
+  // leave at once.
+  Move PlanCleaning(int64_t max_bytes);
+  int64_t free_host_bytes() const { return spill(Tier::kHost).space.free_bytes(); }
   // Whether a move of at least this much could find room.
   bool CanSpill(int64_t bytes) const;
 
@@ -149,6 +157,9 @@ class Placement {
   Link stranded_;
   Link by_use_;
   Link pinned_;
+  // By their link `in_tier`, as they lie in none.
+  Link dirty_;
+  int64_t dirty_bytes_ = 0;
   int64_t compactions_ = 0;
   uint64_t stamp_ = 0;
   absl::flat_hash_map<PageSource::Name, IdlePages> idle_;

@@ -203,6 +203,30 @@ TEST_F(Pages, ThatHaveNotChangedAreWrittenOutOnce) {
   EXPECT_GE(pool->usage().paging.loaded_bytes, 24 * kPage);
 }
 
+TEST_F(Pages, OfANearlyFullPoolAreCopiedOutAheadOfTime) {
+  constexpr KeyFormat kLarge = {.heads = 128, .key_size = 4, .value_size = 4};
+  constexpr int64_t kLargePage = 128 * kPage;
+  Start(128 * 64, 128 * 128);
+  const PageRefs old = Make(28, kLarge).value();
+  EXPECT_EQ(pool->usage().paging.spilled_bytes, 0);
+  const PageRefs recent = Make(32, kLarge).value();
+  ASSERT_TRUE(Soon([&] { return pool->usage().paging.spilled_bytes == 32 * kLargePage; }));
+  EXPECT_EQ(pool->usage().used_bytes, 60 * kLargePage);
+
+  // A page that is written again loses its copy.
+  PageSet rewritten;
+  rewritten.AddWritten(old[0]);
+  ASSERT_EQ(Pin(rewritten), absl::OkStatus());
+  std::ranges::fill(Bytes(old[0].unit(), old[0]), std::byte{7});
+  pool->Unpin(rewritten);
+  ASSERT_EQ(Make(64, kLarge).status(), absl::OkStatus());
+  std::vector<std::byte> copy(kLargePage);
+  ASSERT_EQ(pool->CopyToHost(std::span(old).first(1), copy), absl::OkStatus());
+  EXPECT_EQ(std::ranges::count(copy, std::byte{7}), kLargePage);
+  EXPECT_EQ(Check(std::span(old).subspan(1)), absl::OkStatus());
+  EXPECT_EQ(Check(recent), absl::OkStatus());
+}
+
 TEST_F(Pages, AreRefusedOnlyWhenEveryTierIsFullAndCanThenStillBeRead) {
   Start(8, 8, 8);
   PageRefs pages;

@@ -31,7 +31,9 @@ def two_replicas(folder):
 
 
 def restart(replica):
-    assert replica.server.stop() == 0
+    replica.server.process.terminate()
+    assert replica.server.process.wait(timeout=600) == 0
+    replica.server.stop()
     replica.start()
 
 
@@ -90,10 +92,11 @@ def steps(replicas):
 def test_no_answer_is_wrong_no_step_fails_and_no_conversation_is_lost(
     store, count, tmp_path, request
 ):
-    flags, env = ["--data", tmp_path / "data", *WITH_METRICS], {}
+    data, env = tmp_path / "data", {}
     if store == "bucket":
         bucket = request.getfixturevalue("seaweed").bucket()
-        flags, env = ["--data", bucket.url, "--s3-lease-seconds=10", *WITH_METRICS], bucket.env
+        data, env = bucket.url, bucket.env
+    flags = ["--data", data, "--hand-over-seconds=500", *WITH_METRICS]
     (workload := tmp_path / "chat.json").write_text(json.dumps({"requests": [CHAT]}))
     with contextlib.ExitStack() as stack:
         replicas = [stack.enter_context(Replica(*flags, env=env)) for _ in range(count)]
