@@ -12,7 +12,8 @@
 namespace attnd::cuda {
 namespace {
 
-// Up to here, moving the state takes longer than the recurrent kernel's arithmetic.
+// Up to these, the recurrent kernel is faster than the chunked one, and than its own general form.
+constexpr int32_t kMaxUnchunkedTokens = 2;
 constexpr int32_t kMaxDecodeTokens = 4;
 
 class CudaKernels final : public Kernels {
@@ -35,9 +36,9 @@ class CudaKernels final : public Kernels {
 
   const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& shape,
                                               std::span<const int32_t> lengths) const override {
-    if (lengths.empty() || std::ranges::max(lengths) <= kMaxDecodeTokens) return decode_delta_;
-    if (ChunkedGatedDelta::Takes(shape)) return chunked_delta_;
-    return general_delta_;
+    const int32_t longest = lengths.empty() ? 0 : std::ranges::max(lengths);
+    if (longest > kMaxUnchunkedTokens && ChunkedGatedDelta::Takes(shape)) return chunked_delta_;
+    return longest <= kMaxDecodeTokens ? decode_delta_ : general_delta_;
   }
 
   const SoftmaxKernel& softmax_kernel() const override { return softmax_; }

@@ -13,6 +13,8 @@ struct Ampere {
   static constexpr int kSolvers = 4;
   static constexpr int kMostStages = 6;
 
+  static constexpr bool Takes(bool /*per_channel*/) { return true; }
+
   __device__ static void StartSolving() {}
   __device__ static void StartAdvancing() {}
   __device__ static void PublishWrites() {}

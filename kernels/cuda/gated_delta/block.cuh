@@ -237,18 +237,22 @@ cudaError_t LaunchChunkedAs(const ChunkedLimits& limits, const GatedDeltaBatch& 
 template <template <int> typename Isa>
 cudaError_t LaunchChunked(const ChunkedLimits& limits, const GatedDeltaBatch& batch,
                           cudaStream_t stream) {
-  const GatedDeltaShape& shape = batch.shape;
+  const auto for_gates = [&]<int kKeySize, bool kPerChannel>() {
+    if constexpr (Isa<kKeySize>::Takes(kPerChannel)) {
+      return batch.shape.dtype == DType::kFloat16
+                 ? LaunchChunkedAs<Isa<kKeySize>, DType::kFloat16, kKeySize, kPerChannel>
+                 : LaunchChunkedAs<Isa<kKeySize>, DType::kBFloat16, kKeySize, kPerChannel>;
+    } else {
+      return LaunchAmpereGatedDelta;
+    }
+  };
   const auto for_size = [&]<int kKeySize>() {
-    const auto for_dtype = [&]<DType kDType>() {
-      return shape.gate_per_channel ? LaunchChunkedAs<Isa<kKeySize>, kDType, kKeySize, true>
-                                    : LaunchChunkedAs<Isa<kKeySize>, kDType, kKeySize, false>;
-    };
-    if (shape.dtype == DType::kFloat16) return for_dtype.template operator()<DType::kFloat16>();
-    return for_dtype.template operator()<DType::kBFloat16>();
+    return batch.shape.gate_per_channel ? for_gates.template operator()<kKeySize, true>()
+                                        : for_gates.template operator()<kKeySize, false>();
   };
   auto launch = for_size.template operator()<128>();
-  if (PaddedKeySize(shape) == 64) launch = for_size.template operator()<64>();
-  if (PaddedKeySize(shape) == 256) launch = for_size.template operator()<256>();
+  if (PaddedKeySize(batch.shape) == 64) launch = for_size.template operator()<64>();
+  if (PaddedKeySize(batch.shape) == 256) launch = for_size.template operator()<256>();
   return launch(limits, batch, stream);
 }
 

@@ -30,6 +30,9 @@ struct Hopper {
   static constexpr int kSolvers = 8;
   static constexpr int kMostStages = 12;
 
+  // With so little to do, two of the other kernel's smaller blocks on a multiprocessor are faster.
+  static constexpr bool Takes(bool per_channel) { return per_channel || kKeySize > 64; }
+
   __device__ static void StartSolving() { GiveUpRegisters<kStateWarps == 4 ? 128 : 112>(); }
   __device__ static void StartAdvancing() { ClaimRegisters<kStateWarps == 4 ? 248 : 144>(); }
   __device__ static void PublishWrites() { FenceSharedWrites(); }

@@ -87,17 +87,21 @@ class JoinWarp {
     // The first segment has left a state, and no M.
     Sums state = Load(Summary(0));
     TransitionRun run = Fetch(1, 0);
+    Sums after = Load(Summary(1));
 #pragma unroll 1
     for (int segment = 1; segment < summaries_; ++segment) {
-      Sums after = Load(Summary(segment));
       JoinedState& before = states[segment % 2];
 #pragma unroll
       for (int i = 0; i < Sums::kPerRow; ++i) {
         *before.At(index_, Sums::Row(0), Sums::Column(i)) = SplitPair(state(0, i), state(1, i));
       }
+      // The last step has no next N, and reads its own again.
+      const float* next_summary = Summary(min(segment + 1, summaries_ - 1));
+      Sums offset;
       if constexpr (kRuns == 1) {
         // Fetching an M takes longer than multiplying by it, and here there are registers for two.
         const TransitionRun next = Fetch(segment + 1, 0);
+        offset = Load(next_summary);
         __syncthreads();
         run.AddProductTo(after, before);
         run = next;
@@ -106,9 +110,11 @@ class JoinWarp {
         run.AddProductTo(after, before);
         Fetch(segment, TransitionRun::kSquares).AddProductTo(after, before);
         run = Fetch(segment + 1, 0);
+        offset = Load(next_summary);
       }
       Store(after, Summary(segment));
       state = after;
+      after = offset;
     }
   }
 

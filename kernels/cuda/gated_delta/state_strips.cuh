@@ -147,8 +147,7 @@ class StateStrips {
       }
     } else {
       const float decay = chunk.state_decay.Own().at[0];
-      // The branch also keeps ptxas from putting this off until a product under way has ended.
-      if (decay != 1) strips_[strip].ForEach([&](float& value, int, int) { value *= decay; });
+      strips_[strip].ForEach([&](float& value, int, int) { value *= decay; });
     }
   }
 
