@@ -403,8 +403,8 @@ bool Pager::ShouldClean() const {
          placement_->dirty_bytes() > std::max(capacity_ / 32, kMaxMoveBytes);
 }
 
-// Some hosts carry no more both ways at once than one way, so a load that had to wait for its room
-// to be copied out would come at half the rate.
+// A load whose room must first be copied out is slower: PCIe then carries a sixth less inwards, and
+// the host memory may have yet to be pinned.
 bool Pager::Clean(Lock& lock) {
   if (!ShouldClean()) return false;
   Move move = placement_->PlanCleaning(move_bytes_);

@@ -11,6 +11,7 @@
 #include "absl/strings/strip.h"
 #include "server/contexts/parallel.h"
 #include "server/contexts/s3/xml.h"
+#include "server/contexts/small_objects.h"
 
 namespace attnd::contexts::s3 {
 namespace {
@@ -21,8 +22,6 @@ constexpr size_t kRangeBytes = 4 << 20;
 constexpr size_t kRangesAtOnce = 8;
 // A page has up to 1,000, so this leaves room for what has been added since.
 constexpr size_t kNamesInARange = 900;
-
-std::span<const std::byte> BytesOf(std::string_view text) { return std::as_bytes(std::span(text)); }
 
 // Some stores leave the quotes out in some places.
 std::string Unquoted(std::string_view etag) { return absl::StrReplaceAll(etag, {{"\"", ""}}); }
