@@ -1,6 +1,7 @@
 // Random operations on caches, beside a plain model of what each should hold.
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <random>
 #include <string>
 
@@ -32,8 +33,12 @@ struct Model {
 
 class Walk {
  public:
-  Walk(v1::DType dtype, uint32_t seed, const StoredFormat& format = {})
-      : dtype_(dtype), format_(format), random_(seed) {}
+  // With a format it also selects. That keeps caches shorter, so that they seldom spill.
+  Walk(v1::DType dtype, uint32_t seed, std::optional<StoredFormat> format = std::nullopt)
+      : dtype_(dtype),
+        format_(format.value_or(StoredFormat())),
+        selects_(format.has_value()),
+        random_(seed) {}
 
   // On a new server, which has only the saved contexts of the last.
   void Take(RawClient& raw, int steps) {
@@ -51,9 +56,11 @@ class Walk {
       while (models_.size() > 6) Close();
       // Each move takes the first caches.
       std::ranges::shuffle(models_, random_);
-      (this->*kMoves[Below(kMoves.size())])();
+      (this->*kMoves[Below(kMoves.size() - (selects_ ? 0 : 2))])();
       for (const Model& model : models_) Compare(model);
     }
+    // So that even a short walk saves its format.
+    if (selects_ && saved_.empty()) Save();
   }
 
   void ExpectToLeaveNothingIn(const std::filesystem::path& data) {
@@ -295,6 +302,7 @@ class Walk {
   RawClient* raw_ = nullptr;
   v1::DType dtype_;
   StoredFormat format_;
+  bool selects_;
   std::mt19937 random_;
   uint32_t seed_ = 0;
   std::vector<Model> models_;
@@ -329,7 +337,7 @@ TEST_P(CacheContract, RandomOperationsAgreeWithAPlainModelWhilePagesSpill) {
 
 // Each format also restarts and spills, with one of the dtypes.
 TEST_P(CacheContract, RandomOperationsAgreeWithAPlainModelInEveryStoredFormat) {
-  for (uint32_t index = 1; index < kStoredFormats.size(); ++index) {
+  for (uint32_t index = 0; index < kStoredFormats.size(); ++index) {
     SCOPED_TRACE(kStoredFormats[index].name);
     Walk walk(dtype(), /*seed=*/10 * index + dtype(), kStoredFormats[index]);
     Serve(120, {.heads = 1, .key_size = 24});
