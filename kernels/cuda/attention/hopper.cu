@@ -194,7 +194,7 @@ class MathGroup {
       if constexpr (Block::kWide) FenceSharedWrites();
       block_.q_ring.Release(item_);
     }
-    return step;
+    return {step.key, step.flags & ~KeyStep::kPrefetchesBits};
   }
 
   __device__ __forceinline__ void ReleaseKeys() {
@@ -222,8 +222,9 @@ class MathGroup {
   __device__ __forceinline__ void StartFindingVisible(KeyStep step, Registers& r) {
     r.visible = {UINT32_MAX, UINT32_MAX};
     r.mask_bits[0] = r.mask_bits[1] = {};
-    if (!step.Is(kHides)) return;
+    if (!step.Is(kHides | KeyStep::kPrefetchesBits)) return;
     const ScoreOptions<kKeys> options = Options(block_.Work(item_), {step.key, KeyStep::kEdge});
+    if (step.Is(KeyStep::kPrefetchesBits)) options.PrefetchNextMaskBits();
     if (step.Is(kHides & KeyStep::kMaskBits)) options.LoadMaskBits(r.mask_bits);
     if (step.Is(KeyStep::kEdge)) r.visible = options.FindVisible();
     if (!kHoldsMaskBits && step.Is(kHides & KeyStep::kMaskBits)) r.visible.AddMaskBits(r.mask_bits);

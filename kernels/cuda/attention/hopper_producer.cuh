@@ -141,7 +141,6 @@ __device__ __forceinline__ void LoadKeys(const HopperArguments& arguments, Block
     block.work_ring.Await(item);
     const TileWork& work = block.Work(item);
     if (work.rows == kNoWork) return;
-    const bool staged = (work.step_flags & KeyStep::kStagedValues) != 0;
     bool asked = false;
     bool after_gap = false;
     // `work` may be gone once the last load has started.
@@ -157,8 +156,10 @@ __device__ __forceinline__ void LoadKeys(const HopperArguments& arguments, Block
       after_gap = next != key + kKeys;
       if (next >= end_key) {
         step.flags |= KeyStep::kLast;
-      } else if (staged && !after_gap && work.IsMasked<kKeys>(next)) {
-        step.flags |= KeyStep::kFetchesNext;
+      } else if (work.step_flags != 0 && !after_gap && work.IsMasked<kKeys>(next)) {
+        if ((work.step_flags & KeyStep::kStagedValues) != 0) step.flags |= KeyStep::kFetchesNext;
+        if ((work.step_flags & ~step.flags & KeyStep::kMaskBits) != 0)
+          step.flags |= KeyStep::kPrefetchesBits;
       }
       const TmaLoader::Source source = arguments.k.Find<kKeys>(work.sequence, work.kv_head, key);
       Barrier& arrival = block.k_ring.Reserve(number);
@@ -186,7 +187,6 @@ __device__ __forceinline__ void LoadQueriesAndValues(const HopperArguments& argu
     q_arrival.ArriveExpecting(arguments.q_bytes);
     q.LoadRows(0, arguments.q, box, q_arrival);
     if (Block::KeysAreValues(arguments)) continue;
-    if constexpr (Block::kStagesBias) Block::Bias::Prefetch(work);
     for (int key = work.first_key, end_key = work.end_key; key < end_key;
          number += Block::RingStep(arguments)) {
       const TmaLoader::Source source = arguments.v.Find<kKeys>(work.sequence, work.kv_head, key);

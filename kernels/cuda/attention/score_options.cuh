@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "kernels/cuda/ampere/async_copy.cuh"
 #include "kernels/cuda/attention/tile_work.cuh"
 #include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/fragment.cuh"
@@ -70,6 +71,10 @@ class ScoreOptions {
       visible.AddMaskBits(words);
     }
     return visible;
+  }
+
+  __device__ __forceinline__ void PrefetchNextMaskBits() const {
+    PrefetchToL2(rows_[Lane() % 16].mask_row + (step_.key + kKeys) / 8);
   }
 
   // Of the thread's two rows. Past the tile's keys, they may be anything.

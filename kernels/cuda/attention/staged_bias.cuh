@@ -8,7 +8,6 @@
 #include "kernels/cuda/attention/tile_work.cuh"
 #include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/fragment.cuh"
-#include "kernels/cuda/hopper/shared_tile.cuh"
 
 namespace attnd::cuda {
 
@@ -23,22 +22,6 @@ class StagedBias {
     if (sequence.mask.column_stride != 0 && sequence.mask.dtype == kDType &&
         sequence.max_bias == 0 && sequence.softcap == 0 && sequence.alibi_slopes == nullptr) {
       work.step_flags ^= KeyStep::kMaskValues | KeyStep::kStagedValues;
-    }
-  }
-
-  // By one thread, before a tile starts: its first steps, which Fetch cannot look ahead to.
-  __device__ static void Prefetch(const TileWork& work) {
-    const AttentionSequence& sequence = work.sequence;
-    const Mask& mask = sequence.mask;
-    const int keys = min(sequence.kv_len - work.first_key, kPrefetchedKeys);
-    const bool row_for_each_query = (work.heads == 1 || mask.heads == 1) && mask.row_stride != 0;
-    if ((work.step_flags & KeyStep::kStagedValues) == 0 || !row_for_each_query || keys <= 0) return;
-    const uint16_t* row = static_cast<const uint16_t*>(mask.data) + work.first_key +
-                          mask.RowStart(sequence.mask_batch, work.first_head, work.first_query);
-    const int64_t stride = mask.row_stride;
-#pragma unroll 1
-    for (int left = work.queries(); left > 0; --left, row += stride) {
-      PrefetchBulk(row, RoundUp(2 * keys, 16));
     }
   }
 

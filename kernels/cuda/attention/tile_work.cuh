@@ -20,6 +20,8 @@ struct alignas(8) KeyStep {
   static constexpr uint32_t kMaskBits = 2;
   static constexpr uint32_t kMaskValues = 4;
   static constexpr uint32_t kStagedValues = 16;
+  // The next step reads a bool mask and this one does not, so that may have left L2.
+  static constexpr uint32_t kPrefetchesBits = 8;
   // StagedBias must fetch the keys that follow these; or these, which follow hidden ones.
   static constexpr uint32_t kFetchesNext = 32;
   static constexpr uint32_t kFetchesOwn = 64;
