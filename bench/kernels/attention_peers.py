@@ -64,6 +64,7 @@ def _candidates(problem: Problem) -> list[tuple[str, bool, SetUp]]:
         ("FA4", mask is None, flash_peers.fa4),
         ("FlashInfer-fa2", flashinfer and shared_bits, partial(flash_peers.flashinfer, "fa2")),
         ("FlashInfer-fa3", flashinfer and mask is None, partial(flash_peers.flashinfer, "fa3")),
+        ("FlashInfer-cascade", problem.shared_keys > 0, flash_peers.flashinfer_cascade),
     ]
 
 

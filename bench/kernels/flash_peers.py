@@ -4,7 +4,7 @@ Their packages are imported only here and on use, so that one that is missing co
 """
 
 from importlib import import_module
-from itertools import accumulate
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import torch
@@ -67,6 +67,29 @@ def flashinfer(backend: str, problem: Problem) -> Contender[torch.Tensor]:
         q_data_type=q.dtype,
     )
     return Contender(lambda: wrapper.run(q, k, v))
+
+
+def flashinfer_cascade(problem: Problem) -> Contender[torch.Tensor]:
+    """Told what is shared, it attends to that with all queries, then to the rest, and merges."""
+    q, shared, count = problem.q, problem.shared_keys, len(problem.q_lens)
+    wrapper = import_module("flashinfer").MultiLevelCascadeAttentionWrapper(2, _workspace(problem))
+    # With a token to a page, the pool is k and v as they are.
+    pool = problem.k[:, None], problem.v[:, None]
+    own = [range(start + shared, end) for start, end in pairwise(problem.kv_starts)]
+    levels = [
+        ([0, len(q)], [0, shared], list(range(shared)), [1]),
+        (problem.q_starts, [0, *accumulate(map(len, own))], list(chain(*own)), [1] * count),
+    ]
+    wrapper.plan(
+        *([_ints(values, problem) for values in lists] for lists in zip(*levels, strict=True)),
+        num_qo_heads=q.shape[1],
+        num_kv_heads=problem.k.shape[1],
+        head_dim=q.shape[2],
+        page_size=1,
+        causal=problem.causal,
+        q_data_type=q.dtype,
+    )
+    return Contender(lambda: wrapper.run(q, pool))
 
 
 def fa3_latent(problem: Problem) -> Contender[torch.Tensor]:

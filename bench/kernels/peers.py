@@ -20,6 +20,7 @@ PACKAGES = {
     "FlashInfer-fa3": "flashinfer-python",
     "FlashInfer-fp8": "flashinfer-python",
     "FlashInfer-xqa": "flashinfer-python",
+    "FlashInfer-cascade": "flashinfer-python",
     "FlashInfer-mla": "flashinfer-python",
     "FlashInfer-gdn": "flashinfer-python",
     "FlashInfer-kda": "flashinfer-python",

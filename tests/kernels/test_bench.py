@@ -63,6 +63,8 @@ def shrink(row):
         return row | {"lens": [min(length, 20) for length in row["lens"][:2]]}
     q_lens = [min(length, 9) for length in row["q_lens"][:2]]
     row = row | {"q_lens": q_lens} | ({"kv_lens": [70] * len(q_lens)} if "kv_lens" in row else {})
+    if "shared_keys" in row:
+        row["shared_keys"] = 64
     if "mask" in row:
         row["mask"] = row["mask"] | {"shape": [*row["mask"]["shape"][:2], 9, 9]}
         row["mask"]["documents"] = [4, 5]
