@@ -49,7 +49,7 @@ spec:
           startupProbe:
             grpc: {port: 50052}
             periodSeconds: 2
-            # On a GPU newer than Hopper, the driver first compiles the kernels.
+            # On a GPU that the image has no code for, the driver first compiles the kernels.
             failureThreshold: 150
           readinessProbe:
             grpc: {port: 50052}
