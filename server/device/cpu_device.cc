@@ -111,6 +111,8 @@ absl::StatusOr<std::unique_ptr<Device>> OpenCpuDevice(const CpuDeviceOptions& op
     return absl::ErrnoToStatus(
         errno, absl::StrCat("cannot map ", bytes, " bytes (--device-memory and --cache-memory)"));
   }
+  // A hint. Filling the pool otherwise takes a fault for every 4 KiB.
+  madvise(static_cast<std::byte*>(mapping) + (bytes - cache_bytes), cache_bytes, MADV_HUGEPAGE);
   return std::make_unique<CpuDevice>(
       options.threads > 0 ? options.threads : ThisMachine().processors, options.slots,
       std::span(static_cast<std::byte*>(mapping), bytes), batch_bytes, cache_bytes);
