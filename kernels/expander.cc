@@ -170,7 +170,7 @@ absl::StatusOr<KernelPlan> Expander::Finish(TilePlanner<AttentionSequence, Atten
                         std::move(planner).Finish(owner, kernel, batch, schedule, prepare));
 
   // Two more tables follow the others, ahead of the scratch memory. The pool comes last.
-  const int64_t more_bytes = RoundUp<int64_t>(
+  const auto more_bytes = RoundUp<int64_t>(
       kRowAlignment + page_count_ * int64_t{sizeof(Expansion::Page) + sizeof(int32_t)}, kPoolUnit);
   rounds->pool_at = RoundUp(plan.workspace_bytes + more_bytes, kPoolUnit);
   plan.workspace_bytes = rounds->pool_at + pool_bytes;

@@ -37,8 +37,9 @@ absl::Status CheckView(std::string_view name, const TensorView<Void>& view, int6
   if (view != TensorView<Void>{view.data, rows, heads, size, dtype}) {
     return refuse("be ", DTypeName(dtype), " [", rows, ", ", heads, ", ", size, "]");
   }
-  if (!(IsFloat(dtype) || (dtype == DType::kCodes && rows == 0)) || !std::in_range<int32_t>(rows) ||
-      rows < 0 || heads < 1 || size < 1 || size > max_size) {
+  const bool readable = IsFloat(dtype) || (dtype == DType::kCodes && rows == 0);
+  if (!readable || !std::in_range<int32_t>(rows) || rows < 0 || heads < 1 || size < 1 ||
+      size > max_size) {
     return refuse("have floats, under 2^31 rows, a head, and a size of 1 to ", max_size);
   }
   return IsRowAligned(view.data) ? absl::OkStatus() : refuse("be aligned to ", kRowAlignment);

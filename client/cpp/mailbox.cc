@@ -126,7 +126,8 @@ std::optional<absl::Status> Mailboxes::TryCall(const v1::Call& call, std::string
   shared.set_reply_bytes(1);
   const size_t call_bytes = shared.ByteSizeLong();
   const double reply_bytes = LikelyReplyBytes(call);
-  if (call_bytes > v1::Mailbox::kMaxCallBytes || !(reply_bytes >= 0 && reply_bytes < 0x1p40)) {
+  const bool plausible = reply_bytes >= 0 && reply_bytes < 0x1p40;
+  if (call_bytes > v1::Mailbox::kMaxCallBytes || !plausible) {
     return std::nullopt;
   }
   size_t end = AlignedInRegion(sizeof(v1::Mailbox) + call_bytes);

@@ -77,9 +77,8 @@ absl::StatusOr<Reply> CallUnary(Transport& transport, const std::string& address
         options,
         [&](CallContext& context, Finish finish) {
           transport.To(address).Unary(method, request, reply, context,
-                                      [&review, finish = std::move(finish)](absl::Status status) {
-                                        finish(review(std::move(status)));
-                                      });
+                                      [&review, finish = std::move(finish)](
+                                          const absl::Status& status) { finish(review(status)); });
         },
         [&, done = std::move(done)](const absl::Status& status) mutable {
           if (!status.ok()) return done(status);

@@ -39,7 +39,7 @@ absl::StatusOr<ServerName> Claims::Take(const Key& key) {
     marked_ = true;
   }
   const std::string bytes = self_.instance + self_.address;
-  const absl::Status put = store_->PutIfAbsent(key.In(kClaimFolder), Pieces({BytesOf(bytes)}));
+  absl::Status put = store_->PutIfAbsent(key.In(kClaimFolder), Pieces({BytesOf(bytes)}));
   if (put.ok()) return self_;
   if (!absl::IsAlreadyExists(put)) return put;
   ABSL_ASSIGN_OR_RETURN(const std::optional<ServerName> holder, HolderOf(key));

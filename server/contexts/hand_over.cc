@@ -181,7 +181,7 @@ absl::StatusOr<std::optional<Whereabouts>> HandOver::Look(const Key& key, const 
   }
   if (!claims_.IsSelf(*holder)) return Whereabouts{*std::move(holder)};
   if (ServedFamily(key)) return Whereabouts{*std::move(holder)};
-  const absl::Status taken = TakeUp(key, user.caller, id);
+  absl::Status taken = TakeUp(key, user.caller, id);
   // What fails here is left to Tidy.
   if (taken.ok() || absl::IsDataLoss(taken)) DeleteManifest(key).IgnoreError();
   if (taken.ok()) return Whereabouts{*std::move(holder)};

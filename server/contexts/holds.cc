@@ -80,7 +80,7 @@ absl::StatusOr<std::vector<Key>> Holds::Release() {
     marks.push_back(HoldMark(key.id));
   }
   lock.unlock();
-  const absl::Status unmarked = context_->store().UnmarkAll(marks);
+  absl::Status unmarked = context_->store().UnmarkAll(marks);
   if (!unmarked.ok() && !absl::IsFailedPrecondition(unmarked)) return unmarked;
   lock.lock();
   for (const Key& key : released) entries_.erase(key);

@@ -172,7 +172,8 @@ absl::Status SnapshotWriter::WriteBlobs(Holds& holds) {
   ABSL_ASSIGN_OR_RETURN(const Holds::Blobs held, holds.HoldNew(key_.owner, infos));
   // A bucket is only fast on several connections. A disk is kept busy by one blob while another
   // waits for its sync.
-  const size_t threads = store_->IsRemote() ? 4 : (written_bytes() > kBlobBytes ? 2 : 1);
+  const size_t disk_threads = written_bytes() > kBlobBytes ? 2 : 1;
+  const size_t threads = store_->IsRemote() ? 4 : disk_threads;
   ABSL_RETURN_IF_ERROR(InParallel(fresh.size(), threads, [&](size_t i) {
     fresh[i].blob = held[i];
     return WriteBlob(fresh[i]);

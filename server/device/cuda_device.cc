@@ -312,7 +312,7 @@ class CudaDevice final : public Device {
     // Other threads share the stream, so this waits for an event of its own, and asleep.
     Event copied;
     ABSL_RETURN_IF_ERROR(CreateEvent(cudaEventBlockingSync | cudaEventDisableTiming, copied));
-    const absl::Status queued = QueueCopies(in, copies, stream);
+    absl::Status queued = QueueCopies(in, copies, stream);
     ATTND_RETURN_IF_CUDA_FAILS(cudaEventRecord, copied.get(), stream);
     ATTND_RETURN_IF_CUDA_FAILS(cudaEventSynchronize, copied.get());
     return queued;

@@ -355,7 +355,9 @@ TEST_F(Pages, OfANamedSourceStayUntilTheirRoomIsNeeded) {
 
 TEST_F(Pages, OfARemoteSourceAreFetchedOnceWhileTheTiersHaveRoom) {
   Start(4, 4, 16);
-  auto [pages, source] = Open(18, /*name=*/1, /*remote=*/true);
+  auto opened = Open(18, /*name=*/1, /*remote=*/true);
+  auto& pages = opened.first;
+  const auto& source = opened.second;
   const auto check_all = [&] {
     for (size_t i = 0; i < pages.size(); i += 3) {
       EXPECT_EQ(Check(std::span(pages).subspan(i, 3)), absl::OkStatus());
@@ -392,7 +394,7 @@ TEST_F(Pages, ThatWaitForARemoteSourceDelayNoOthers) {
       ++answered;
     });
   }
-  EXPECT_TRUE(Soon([&] { return source->reads == 12; }));
+  EXPECT_TRUE(Soon([&reads = source->reads] { return reads == 12; }));
   EXPECT_EQ(Check(spilled), absl::OkStatus());
   EXPECT_EQ(Check(Open(30).first), absl::OkStatus());
   EXPECT_EQ(answered, 0);

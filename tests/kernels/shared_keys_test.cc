@@ -70,6 +70,7 @@ TEST_F(SharedKeys, EachPageOfNestedForksIsReadByOneTile) {
   const AttentionSchedule schedule =
       ScheduleAttention({DType::kFloat16, 4, 1, 64, 64}, {.tile = kTile}, planned);
   std::vector<int32_t> read;
+  read.reserve(schedule.tiles.size());
   for (int32_t i = 0; i < schedule.launches[0].tile_count; ++i) {
     read.push_back(planned[schedule.tiles[i].sequence].pages[schedule.tiles[i].split]);
   }

@@ -238,6 +238,7 @@ class MathGroup {
     // The common cases come apart, as each branch in the general one leads to code that is cold.
     const uint32_t flags = step.flags & ~KeyStep::kLast;
     if (IsStagedBias(work, flags)) return ApplyStagedBias(work, step, r.scores);
+    // NOLINTNEXTLINE(readability-inconsistent-ifelse-braces): it stumbles on the attribute.
     if ((flags & ~kHides) != 0) [[unlikely]] {
       const ScoreOptions<kKeys> options = Options(work, step);
       if (IsStagedBias(work, 0)) {
@@ -311,6 +312,7 @@ class MathGroup {
       Barrier& written = block_.out_ring.Reserve(item);
       const int lane = FreshLane();
       AwaitValues(r);
+      // NOLINTNEXTLINE(readability-inconsistent-ifelse-braces): it stumbles on the attribute.
       if (unusual && work.sequence.split_keys != 0) [[unlikely]] {
         StoreParts<kDType>(batch_, work, first_row, 0, r.softmax, r.out);
       } else {

@@ -23,24 +23,26 @@ class WideQueries {
 
   __device__ __forceinline__ void Load(Queries& q, int group, int first_row) {
     LoadFragment(held_, q, first_row, FreshLane(), group * kHeldTerms);
+    // Other lanes will write to these lines.
+    __syncwarp();
   }
 
   __device__ __forceinline__ void StartHalfScores(Fragment<kKeys>& scores, const Queries& q,
                                                   const Keys& k, int group) const {
-    const TileDescriptor left(q.pieces[2 * group], q.kPanelBytes);
-    const TileDescriptor right(k.pieces[2 * group], k.kPanelBytes);
-    const TileDescriptor last_left(&q.pieces[8][0][4 * group], q.kPanelBytes);
-    const TileDescriptor last_right(&k.pieces[8][0][4 * group], k.kPanelBytes);
+    const TileDescriptor left(q.pieces[2 * group], Queries::kPanelBytes);
+    const TileDescriptor right(k.pieces[2 * group], Keys::kPanelBytes);
+    const TileDescriptor last_left(&q.pieces[8][0][4 * group], Queries::kPanelBytes);
+    const TileDescriptor last_right(&k.pieces[8][0][4 * group], Keys::kPanelBytes);
     BeginProduct();
 #pragma unroll
     for (int term = 0; term < kHeldTerms; term += kTermsPerWgmma) {
-      WgmmaTransposed<kDType>(scores.values, &held_.pairs[term / 4], right.At(k.OffsetOf(term)),
+      WgmmaTransposed<kDType>(scores.values, &held_.pairs[term / 4], right.At(Keys::OffsetOf(term)),
                               term > 0);
     }
 #pragma unroll
     for (int term = 2 * kHeldTerms; term < 3 * kHeldTerms; term += kTermsPerWgmma) {
-      WgmmaTransposed<kDType>(scores.values, left.At(q.OffsetOf(term)), right.At(k.OffsetOf(term)),
-                              true);
+      WgmmaTransposed<kDType>(scores.values, left.At(Queries::OffsetOf(term)),
+                              right.At(Keys::OffsetOf(term)), true);
     }
 #pragma unroll
     for (int term = 0; term < kPanelColumns / 2; term += kTermsPerWgmma) {

@@ -187,8 +187,9 @@ template <typename Isa, DType kDType, int kKeySize, bool kPerChannel, bool kOutp
 __global__ void __launch_bounds__(kChunkedThreads<Isa>, 1)
     ChunkedGatedDeltaKernel(const __grid_constant__ ChunkedArguments arguments) {
   using Block = ChunkedBlock<Isa, kDType, kKeySize, kPerChannel, kOutputs>;
+  // NOLINTNEXTLINE(bugprone-dynamic-static-initializers): nothing initialises shared memory.
   extern __shared__ __align__(kSwizzleBytes) std::byte memory[];
-  auto& header = *reinterpret_cast<typename Block::Header*>(memory);
+  auto& header = *reinterpret_cast<Block::Header*>(memory);
   const int warp = FreshWarp();
   if (warp == 1 && Lane() < Isa::kMostStages) {
     header.solved[Lane()].Init(1);

@@ -172,8 +172,8 @@ absl::StatusOr<std::shared_ptr<ObjectStore>> OpenBucket(std::string_view url,
   if (timing.lease < absl::Seconds(2)) return Invalid("--s3-lease-seconds must be at least 2");
   ABSL_ASSIGN_OR_RETURN(const Settings settings, ReadSettings(url, VariableOf));
   ABSL_ASSIGN_OR_RETURN(auto client, Client::Create(settings, timing.timeout));
-  const auto store = std::make_shared<BucketStore>(settings, std::move(client), timing);
-  const absl::Status checked = store->Check();
+  auto store = std::make_shared<BucketStore>(settings, std::move(client), timing);
+  absl::Status checked = store->Check();
   if (absl::IsUnavailable(checked)) {
     ABSL_LOG(WARNING) << checked.message() << "; calls on contexts fail until it answers";
   } else if (absl::IsPermissionDenied(checked)) {
