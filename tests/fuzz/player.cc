@@ -96,7 +96,8 @@ absl::Status Player::Take(Step& step) {
 absl::Status Player::Start(Step& step) {
   bool has_data = step.has_shared();
   std::vector<v1::Caches*> named;
-  for (const Value& value : ValuesOf(step.has_shared() ? *step.mutable_shared()->mutable_call() : *step.mutable_call())) {
+  for (const Value& value : ValuesOf(step.has_shared() ? *step.mutable_shared()->mutable_call()
+                                                       : *step.mutable_call())) {
     has_data = has_data || IsData(value);
     if (value.field->name() == "caches")
       named.push_back(static_cast<v1::Caches*>(&value.message()));
