@@ -49,7 +49,7 @@ function(attnd_install_kernel_headers folder)
   install(FILES ${ARGN} DESTINATION ${kernel_headers}/${folder} COMPONENT development)
 endfunction()
 
-attnd_install_kernel_headers(kernels attention dtype gated_delta host_device
+attnd_install_kernel_headers(kernels attention coding dtype gated_delta host_device
   integer_math kernels mask pages problem softmax store stream_handle)
 attnd_install_kernel_headers(kernels/cpu kernels thread_pool)
 attnd_install_kernel_headers(kernels/reference attention gated_delta score softmax)

@@ -22,6 +22,7 @@ add_library(attnd_rpc STATIC
   net/address.cc
   net/run_next.cc
   net/sockets.cc
+  open_store.cc
   serve.cc
   server.cc
   shared/mailbox.cc

@@ -11,7 +11,6 @@
 #include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
 #include "absl/time/clock.h"
-#include "server/contexts/open_store.h"
 #include "server/contexts/s3/settings.h"
 #include "server/ops/backend.h"
 #include "server/ops/self_test.h"
@@ -21,6 +20,7 @@
 #include "server/rpc/metrics_endpoint.h"
 #include "server/rpc/native/service.h"
 #include "server/rpc/net/address.h"
+#include "server/rpc/open_store.h"
 #include "server/rpc/shared/region_socket.h"
 #include "server/rpc/shared/service.h"
 #include "server/rpc/tls.h"
@@ -244,9 +244,9 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Start(
   }
   ABSL_ASSIGN_OR_RETURN(rpc::Tokens tokens, rpc::Tokens::Load(options.token_file));
   ABSL_ASSIGN_OR_RETURN(auto credentials, rpc::CredentialsFor(options.tls));
-  ABSL_ASSIGN_OR_RETURN(
-      auto data, contexts::OpenStore(options.data, {absl::Seconds(options.s3_timeout_seconds),
-                                                    absl::Seconds(options.s3_lease_seconds)}));
+  ABSL_ASSIGN_OR_RETURN(auto data,
+                        OpenStore(options.data, {absl::Seconds(options.s3_timeout_seconds),
+                                                 absl::Seconds(options.s3_lease_seconds)}));
   if (options.self_test) {
     for (const auto& device : devices) {
       ABSL_ASSIGN_OR_RETURN(const std::string kernels, ops::SelfTest(device));

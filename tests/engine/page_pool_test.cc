@@ -357,7 +357,7 @@ TEST_F(Pages, OfARemoteSourceAreFetchedOnceWhileTheTiersHaveRoom) {
   Start(4, 4, 16);
   auto opened = Open(18, /*name=*/1, /*remote=*/true);
   auto& pages = opened.first;
-  const auto& source = opened.second;
+  auto& source = opened.second;
   const auto check_all = [&] {
     for (size_t i = 0; i < pages.size(); i += 3) {
       EXPECT_EQ(Check(std::span(pages).subspan(i, 3)), absl::OkStatus());

@@ -34,7 +34,8 @@ def test_the_releases_client_works_and_its_export_opens(client, tmp_path):
     assert imported.startswith(installed)
     with client.cache(stored) as cache:
         again = cache.export()
-    for key in stored:
+    assert (stored["version"], again["version"]) == (1, 2)
+    for key in set(stored) - {"version"}:
         np.testing.assert_array_equal(again[key], stored[key], strict=True)
 
 

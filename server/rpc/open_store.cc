@@ -1,12 +1,14 @@
-#include "server/contexts/open_store.h"
+#include "server/rpc/open_store.h"
 
 #include "absl/strings/match.h"
 #include "server/base/errors.h"
 #include "server/contexts/folder.h"
 #include "server/contexts/s3/settings.h"
 
-namespace attnd::contexts {
+namespace attnd {
 namespace {
+
+using contexts::ObjectStore;
 
 class NoStore final : public ObjectStore {
  public:
@@ -39,14 +41,14 @@ class NoStore final : public ObjectStore {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<ObjectStore>> OpenStore(const std::string& data,
-                                                       const s3::Timing& timing) {
+                                                       const contexts::s3::Timing& timing) {
   if (data == "none") return std::make_shared<NoStore>();
-  if (data.starts_with(s3::kScheme)) return s3::OpenBucket(data, timing);
+  if (data.starts_with(contexts::s3::kScheme)) return contexts::s3::OpenBucket(data, timing);
   // It is not quoted, since a URL may hold a password.
   if (data.empty() || absl::StrContains(data, "://")) {
     return Invalid("--data must be a folder, s3://BUCKET/PREFIX or none");
   }
-  return OpenFolder(data);
+  return contexts::OpenFolder(data);
 }
 
-}  // namespace attnd::contexts
+}  // namespace attnd
