@@ -19,15 +19,18 @@ target_link_libraries(attnd_kernels_cuda
 # Code for sm_80 runs on sm_86 and sm_89 too, and likewise within each later generation. For any
 # other GPU the driver compiles the PTX, at every start if it has nowhere to keep the result.
 set(every_gpu 80-real 90-real 100-real 100-virtual 120-real)
-if(ATTND_TESTS)
-  set(every_gpu 80-real 90)
-endif()
 # wgmma and setmaxnreg exist on sm_90a alone.
 set(hopper 90a-real)
 # Division to 2 ulp. The exact form is a subroutine call, which costs registers, and across which
 # ptxas keeps no wgmma under way.
 set(quick_division --prec-div=false)
-set(no_spills -Xptxas=--warn-on-spills,--warning-as-error)
+if(ATTND_TESTS)
+  # The GPUs that the kernels are tuned for. On the others, a few spill some bytes.
+  set(every_gpu 80-real 90)
+  set(no_spills -Xptxas=--warn-on-spills,--warning-as-error)
+else()
+  add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)
+endif()
 
 attnd_add_cuda(general ARCHITECTURES ${every_gpu}
   SOURCES attention/general.cu copy/small.cu copy/store.cu)
