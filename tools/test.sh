@@ -87,6 +87,7 @@ run_sanitized() {
 # environment's libraries are. The contract's float16 cases move the same bytes as its bfloat16 ones.
 stage_asan() {
   GTEST_FILTER='-*Contract.*/float16' UBSAN_OPTIONS=print_stacktrace=1 \
+    LSAN_OPTIONS=suppressions=$root/tools/lsan-suppressions.txt \
     run_sanitized asan address,undefined '_test$' \
     -DCMAKE_C_COMPILER=clang-22 -DCMAKE_CXX_COMPILER=clang++-22 -DCMAKE_BUILD_RPATH="${prefix:?}/lib"
 }
