@@ -169,14 +169,15 @@ def test_calls_past_the_limit_of_streams_wait_for_their_own_connection():
     with (
         Server("--max-streams", "1") as server,
         connect(server.address) as channel,
-        connect(server.address) as other,
         ThreadPoolExecutor(1) as pool,
     ):
         with steps(channel) as step:
             assert step()
             waiting = pool.submit(status, channel, "Info")
             for _ in range(20):
-                assert status(other, "Info") == "OK"
+                # A connection each, as gRPC counts a call against the limit until it is freed.
+                with connect(server.address) as other:
+                    assert status(other, "Info") == "OK"
             assert not waiting.done()
         assert waiting.result() == "OK"
 
