@@ -64,6 +64,7 @@ struct HopperBlock {
   static constexpr bool kStagesBias = kStagesOut && kKeys == 128;
   static constexpr int kWorkStages = 3;
   static constexpr int kQueryStages = kSizes.key_size == 64 ? 2 : 1;
+  // Even, so that in a shared ring each stage has one writer, who cannot be a phase ahead.
   static constexpr int kKeyStages = kWide ? 4 : 2;
   using Bias = StagedBias<kDType, kKeys>;
 
