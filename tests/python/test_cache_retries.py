@@ -60,7 +60,7 @@ def planned(relay, attempt):
 def test_each_row_of_the_shared_table_holds(relay, monkeypatch, row, chunked):
     stream, status, meaning, *attempts = row.split()
     if chunked:
-        monkeypatch.setattr("attnd._transport._rpc._MAX_UNARY_BYTES", 0)
+        monkeypatch.setattr("attnd._transport._exchanges._MAX_UNARY_BYTES", 0)
     made = any(attempt.startswith(("ok", "made")) for attempt in attempts)
     assert meaning == (
         "made" if status == "OK" else "not-made" if status in REFUSALS else "unknown"

@@ -187,7 +187,7 @@ def test_a_variable_names_the_socket_for_the_drop_ins(shared, monkeypatch):
 
 def test_any_client_of_a_private_server_needs_no_setting(monkeypatch):
     monkeypatch.setenv("ATTND_CLIENT_SHARED_MEMORY", "/of/some/other/server")
-    monkeypatch.setattr("attnd._transport._rpc.quickest", None)
+    monkeypatch.setattr("attnd._transport._exchanges.quickest", None)
     with attnd.serve("--device", DEVICE, executable=server_binary()) as own:
         for client in own, attnd.Client(own.address):
             with client.cache() as cache:

@@ -11,7 +11,7 @@ from relay import lose_reply, lose_request, refuse_as_full
 from support import assert_close, hang, normal, qkv, stub_server, tokens
 
 import attnd
-from attnd._transport import _waiting
+from attnd._transport import _blocking
 
 SMALL = STEP = tokens(3)
 CHUNKED = [normal(4096, 4, 64), *qkv(3, 4, 64)[1:]]
@@ -75,7 +75,7 @@ def test_by_default_eleven_pauses_double_up_to_half_a_second(relay, monkeypatch)
     async def pause(self, seconds):
         pauses.append(seconds)
 
-    monkeypatch.setattr(_waiting.Blocking, "pause", pause)
+    monkeypatch.setattr(_blocking.Blocking, "pause", pause)
     monkeypatch.delenv("ATTND_CLIENT_ATTEMPTS")
     relay.fail("Info", *[lose_request] * 12)
     with attnd.Client(relay.address) as client, pytest.raises(attnd.Unavailable):

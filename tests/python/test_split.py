@@ -16,9 +16,9 @@ STEP = Q, K, V = qkv(301, 2, 64)
 
 @pytest.fixture(autouse=True)
 def small_shares(monkeypatch):
-    monkeypatch.setattr("attnd._transport._rpc._MIN_SHARE_BYTES", 50_000)
-    monkeypatch.setattr("attnd._transport._rpc._MAX_UNARY_BYTES", 50_000)
-    monkeypatch.setattr("attnd._transport._rpc._MAX_STEP_REPLY_BYTES", 50_000)
+    monkeypatch.setattr("attnd._transport._exchanges._MIN_SHARE_BYTES", 50_000)
+    monkeypatch.setattr("attnd._transport._exchanges._MAX_UNARY_BYTES", 50_000)
+    monkeypatch.setattr("attnd._transport._exchanges._MAX_STEP_REPLY_BYTES", 50_000)
     monkeypatch.setattr("attnd._tensors._payload.BLOCK_BYTES", 4096)
 
 

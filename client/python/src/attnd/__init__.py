@@ -1,4 +1,9 @@
-"""Client for attnd, a gRPC service that runs attention kernels."""
+"""Client for attnd, a gRPC service that runs attention kernels.
+
+Each private folder imports only those before it: _tensors (callers' tensors and options),
+_transport (channels, streams, shared memory, retries), _operations (requests and replies) and
+_caches (numbered changes, contexts, export, sharding).
+"""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -11,7 +11,7 @@ from attnd._caches._cache import CacheCalls, SequenceCalls
 from attnd._caches._sharded import ShardedCalls
 from attnd._operations._reports import CacheInfo, ContextInfo, ServerInfo
 from attnd._tensors._arrays import Array
-from attnd._transport._waiting import BlockingCalls
+from attnd._transport._blocking import BlockingCalls
 
 
 class _Sequence(BlockingCalls, SequenceCalls[None]):

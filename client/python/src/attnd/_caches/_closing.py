@@ -12,10 +12,12 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
+from attnd._caches._home import Home
 from attnd._errors import DeadlineExceeded, ResourceExhausted, Unavailable
+from attnd._transport._blocking import Blocking
 from attnd._transport._connections import Connections
-from attnd._transport._rpc import Exchange, Home, Rpc, Transport
-from attnd._transport._waiting import Blocking, Waiter
+from attnd._transport._rpc import Exchange, Rpc, Transport
+from attnd._transport._waiting import Waiter
 from attnd._transport._worker import WORKER, Job
 from attnd.v1 import cache_pb2
 

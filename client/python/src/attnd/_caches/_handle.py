@@ -6,9 +6,10 @@ from functools import partial
 
 from attnd import _errors
 from attnd._caches import _closing
+from attnd._caches._home import Home
 from attnd._caches._try_lock import TryLock
 from attnd._transport._connections import Connections
-from attnd._transport._rpc import Home, Transport
+from attnd._transport._rpc import Transport
 from attnd._transport._waiting import Waiter
 from attnd._transport._worker import WORKER
 from attnd.v1 import cache_pb2

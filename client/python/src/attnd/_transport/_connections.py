@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeAlias
 
 from attnd._errors import Unavailable
-from attnd._transport import _rpc
+from attnd._transport import _exchanges
 from attnd._transport._address import Destination
 from attnd._transport._regions import Regions
 from attnd._transport._rpc import Transport
@@ -70,14 +70,14 @@ class Connections:
         if self.regions and (lease := lease or await self.regions.take(waiter, request, server)):
             with contextlib.suppress(Unavailable):
                 return await watch(partial(lease.send, waiter, request))
-        exchange = _rpc.quickest(request, transport, wants_healthy)
+        exchange = _exchanges.quickest(request, transport, wants_healthy)
         try:
             return await watch(partial(waiter.call_once, transport, exchange))
         except Scattered:
             transport.scatters_until = time.monotonic() + _SCATTERED_SECONDS
         except (NotSent, StreamLost):
             pass
-        exchange = _rpc.plain(request, wants_healthy)
+        exchange = _exchanges.plain(request, wants_healthy)
         return await watch(partial(waiter.call_once, transport, exchange))
 
     def close(self) -> None:

@@ -17,30 +17,18 @@ from typing import Any, Generic, TypeVar
 import grpc
 
 from attnd import _errors
-from attnd._tensors import _payload
-from attnd._transport import _replies, _wire
+from attnd._transport import _wire
 from attnd._transport._address import Destination
-from attnd._transport._channels import SERVICE, Channels, PooledChannel
+from attnd._transport._channels import Channels, PooledChannel
 from attnd._transport._settings import Settings
 from attnd._transport._split import SplitCall
 from attnd._transport._streams import NotSent, Stream
 from attnd._transport._worker import WORKER, Job, start_thread
-from attnd.v1 import attnd_pb2
 
 T = TypeVar("T")
 
-_METHOD_BY_REQUEST = {method.input_type: method.name for method in SERVICE.methods}
-
-# A stream costs a thread and a few more messages, which pays once there are chunks to overlap.
-_MAX_UNARY_BYTES = 2 << 20
-# A step's reply is sized by its worst case, which is several times what most turn out to be.
-_MAX_STEP_REPLY_BYTES = 16 << 20
 # Each costs a thread. Further callers make unary calls, so none waits for a stream.
 _MAX_STREAMS = 16
-# A call is split once two streams would each carry this much.
-_MIN_SHARE_BYTES = 4 << 20
-# Four connections carry more than grpcio can copy under the GIL, and more only contend for that.
-_MAX_SHARES = 4
 
 
 @dataclass(slots=True)
@@ -61,56 +49,6 @@ class Exchange(Generic[T]):
     repeated_gets: type[_errors.Error] | None = None
     # For Split, in place of `read`: what makes the call for a job, and its number of streams.
     split: tuple[Callable[[Job], SplitCall], int] | None = None
-
-
-def quickest(
-    request: _wire.Request, transport: "Transport", wants_healthy: bool
-) -> Exchange[_wire.Reply]:
-    """It may raise NotSent or StreamLost, and the `plain` exchange may then still work."""
-    header = request.header
-    if request.caches is not None and _fits_step(header):
-        read = partial(_replies.decode_step, request, transport.address)
-        return Exchange("Steps", _wire.encode_step(request), read)
-    # A step's reply_bytes may be far too many, and an export makes several reads at once anyway.
-    shares = max(header.size, header.reply_bytes * (request.caches is None)) // _MIN_SHARE_BYTES
-    if shares < 2:
-        return plain(request, wants_healthy)
-    if wants_healthy or "," in transport.address or time.monotonic() < transport.scatters_until:
-        shares = 1
-    first, blocks = _chunked_header(request), _payload.blocks(request.parts)
-    make = partial(SplitCall, request, first, blocks, transport.address)
-    split = make, min(shares, transport.settings.connections, _MAX_SHARES)
-    size = header.size + header.reply_bytes
-    return Exchange("Split", b"", lambda reply: reply, size, wants_healthy, split=split)
-
-
-def plain(request: _wire.Request, wants_healthy: bool) -> Exchange[_wire.Reply]:
-    """One RPC, which depends on no other."""
-    header = request.header
-    size = header.size + header.reply_bytes
-    is_small = max(header.size, header.reply_bytes) <= _MAX_UNARY_BYTES
-    if is_small or (request.caches is not None and _fits_step(header)):
-        method, message = _METHOD_BY_REQUEST[header.descriptor], _wire.encode_whole(request)
-        return Exchange(
-            method, message, partial(_replies.decode_whole, request), size, wants_healthy
-        )
-    first, blocks = _chunked_header(request), _payload.blocks(request.parts)
-
-    def messages() -> Iterator[bytes]:
-        yield first
-        yield from _wire.encode_chunks(blocks, 0, header.payload_bytes)
-
-    return Exchange(
-        "Chunked", messages, partial(_replies.decode_chunks, request), size, wants_healthy
-    )
-
-
-def _fits_step(header: _wire.Header) -> bool:
-    return header.size <= _MAX_UNARY_BYTES and header.reply_bytes <= _MAX_STEP_REPLY_BYTES
-
-
-def _chunked_header(request: _wire.Request) -> bytes:
-    return _wire.framed(attnd_pb2.ChunkedRequest.HEADER_FIELD_NUMBER, request.encode_call())
 
 
 def _new_id() -> str:
@@ -255,14 +193,3 @@ class Transport:
         self.scatters_until = 0.0
         # An idle stream's threads would keep the channel of a dropped client open for good.
         weakref.finalize(self, WORKER.submit, self.channels.close).atexit = False
-
-
-@dataclass(eq=False, slots=True)
-class Home:
-    """Where a cache and its forks are now."""
-
-    # Names one run of one server.
-    server: bytes
-    transport: Transport
-    # Whether that has said that it is stopping.
-    draining: bool = False

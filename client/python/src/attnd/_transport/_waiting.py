@@ -1,22 +1,16 @@
-"""The two ways to wait: by blocking a thread, and by suspending a task.
+"""A call's waits, timeout and retries, for both the blocking client and the asyncio one.
 
-What takes several RPCs is written once, as a coroutine that does all its waiting through a Waiter.
-With a Blocking one it runs to its end with no event loop. Nothing here takes a lock or calls gRPC,
-so an exception from a signal handler does no harm, wherever it is raised.
+Each call is written once, as a coroutine that does all its waiting through a Waiter. No Waiter
+takes a lock or calls gRPC, so an exception from a signal handler does no harm, wherever it is
+raised.
 """
 
 import abc
-import asyncio
-import contextlib
-import copy
 import os
-import queue
 import random
-import select
 import socket
 import time
-import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeAlias, TypeVar
@@ -24,7 +18,6 @@ from typing import Any, Self, TypeAlias, TypeVar
 from attnd._errors import (
     DeadlineExceeded,
     Error,
-    FailedPrecondition,
     ResourceExhausted,
     Unavailable,
 )
@@ -136,7 +129,7 @@ class Waiter(abc.ABC):
     async def call_once(self, transport: Transport, exchange: Exchange[T]) -> T:
         self.seconds_left()
         rpc = Rpc(transport, exchange, self._deadline)
-        deliver, wait = self._mailbox()
+        deliver, wait = self._one_shot()
         job = Job(rpc.start, deliver)
         try:
             rpc.launch(job)
@@ -158,7 +151,7 @@ class Waiter(abc.ABC):
 
     async def wait_for(self, task: Callable[[Callable[[Any], object]], None]) -> None:
         """Has the worker run `task`, and waits until that has called its argument."""
-        deliver, wait = self._mailbox()
+        deliver, wait = self._one_shot()
         WORKER.submit(partial(task, deliver))
         await wait()
 
@@ -173,7 +166,7 @@ class Waiter(abc.ABC):
 
     async def in_threads(self, tasks: Sequence[Task], threads: int = 1) -> None:
         """Runs each task once. After an interruption, those that have begun still go on."""
-        deliver, wait = self._mailbox()
+        deliver, wait = self._one_shot()
         job = Job(partial(run_in_threads, tasks, threads), deliver)
         try:
             WORKER.start(job)
@@ -198,7 +191,7 @@ class Waiter(abc.ABC):
     async def _poll(self, sock: socket.socket, seconds: float) -> bool: ...
 
     async def pause(self, seconds: float) -> None:
-        deliver, wait = self._mailbox()
+        deliver, wait = self._one_shot()
         WORKER.later(min(seconds, self.seconds_left() or seconds), partial(deliver, None))
         try:
             await wait()
@@ -207,8 +200,8 @@ class Waiter(abc.ABC):
                 raise
 
     @abc.abstractmethod
-    def _mailbox(self) -> tuple[Callable[[Any], object], Callable[[], Awaitable[Any]]]:
-        """A one-shot channel: a sender for any thread, and a receiver that may time out."""
+    def _one_shot(self) -> tuple[Callable[[Any], object], Callable[[], Awaitable[Any]]]:
+        """For one value: a sender for any thread, and a receiver that may time out."""
 
     async def gather(self, procedures: Sequence[Procedure[T]]) -> list[T]:
         """Runs them at once and to their ends, then raises the first failure, if there is one."""
@@ -234,146 +227,6 @@ class Waiter(abc.ABC):
         return None if self._deadline is None else max(self._deadline - time.monotonic(), 0) + 1e-3
 
 
-def _poll(sock: socket.socket, seconds: float) -> bool:
-    poller = select.poll()
-    poller.register(sock, select.POLLIN)
-    return bool(poller.poll(1000 * seconds))
-
-
-class Blocking(Waiter):
-    may_spin = True
-
-    def run(self, procedure: Procedure[T]) -> T:
-        """Return the result at once, so that no signal can interrupt the call after this."""
-        try:
-            try:
-                procedure(self).send(None)
-            except StopIteration as end:
-                result: T = end.value
-                return result
-        except Error:
-            raise
-        except BaseException:
-            self.interrupted = True
-            raise
-        raise AssertionError("a blocking call was suspended")
-
-    def _mailbox(self) -> tuple[Callable[[Any], object], Callable[[], Awaitable[Any]]]:
-        inbox = _new_inbox()
-
-        async def wait() -> Any:
-            try:
-                return inbox.get(timeout=self._seconds_to_wait())
-            except queue.Empty:
-                raise TimeoutError from None
-
-        return inbox.put, wait
-
-    async def _poll(self, sock: socket.socket, seconds: float) -> bool:
-        return _poll(sock, seconds)
-
-    async def _outcomes(self, procedures: Sequence[Procedure[Any]]) -> list[Any]:
-        """A minimal event loop. Threads would carry on after an interruption."""
-        inbox = _new_inbox()
-        outcomes: list[Any] = [None] * len(procedures)
-        running = {i: each(_Branch(self, inbox, i)) for i, each in enumerate(procedures)}
-        try:
-            for i in running:
-                inbox.put((i, None))
-            while running:
-                try:
-                    i, value = inbox.get(timeout=self._seconds_to_wait())
-                    resume = partial(running[i].send, value) if i in running else None
-                except queue.Empty:
-                    i = next(iter(running))
-                    resume = partial(running[i].throw, TimeoutError())
-                try:
-                    if resume:
-                        resume()
-                except (StopIteration, Error) as end:
-                    outcomes[i] = end if isinstance(end, Error) else end.value
-                    del running[i]
-        finally:
-            for coroutine in running.values():
-                coroutine.close()
-        return outcomes
-
-
-class _Branch(Blocking):
-    """One of several procedures that share a blocked thread."""
-
-    may_spin = False
-
-    def __init__(self, parent: Blocking, inbox: queue.SimpleQueue[Any], number: int) -> None:
-        super().__init__(parent._timeout)
-        self._deadline = parent._deadline
-        self._inbox, self._number = inbox, number
-
-    def _mailbox(self) -> tuple[Callable[[Any], object], Callable[[], Awaitable[Any]]]:
-        return lambda value: self._inbox.put((self._number, value)), _suspend
-
-    async def _poll(self, sock: socket.socket, seconds: float) -> bool:
-        found: list[bool] = []
-        await self.in_threads([lambda: found.append(_poll(sock, seconds))])
-        return found[0]
-
-
-@types.coroutine
-def _suspend() -> Generator[None, Any, Any]:
-    return (yield)
-
-
-def _new_inbox() -> queue.SimpleQueue[Any]:
-    if WORKER.is_current():
-        raise FailedPrecondition(
-            "a finalizer that runs on one of the client's own threads can close, but not wait"
-        )
-    return queue.SimpleQueue()
-
-
-class Async(Waiter):
-    async def run(self, procedure: Procedure[T]) -> T:
-        try:
-            return await procedure(self)
-        except Error:
-            raise
-        except BaseException:
-            self.interrupted = True
-            raise
-
-    def _mailbox(self) -> tuple[Callable[[Any], object], Callable[[], Awaitable[Any]]]:
-        loop = asyncio.get_running_loop()
-        future = loop.create_future()
-
-        def deliver(value: Any) -> None:
-            # The loop may have closed since.
-            with contextlib.suppress(RuntimeError):
-                loop.call_soon_threadsafe(
-                    lambda: None if future.done() else future.set_result(value)
-                )
-
-        async def wait() -> Any:
-            async with asyncio.timeout(self._seconds_to_wait()):
-                return await future
-
-        return deliver, wait
-
-    async def _poll(self, sock: socket.socket, seconds: float) -> bool:
-        loop, ready = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(sock, ready.set)
-        try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await ready.wait()
-            return ready.is_set()
-        finally:
-            loop.remove_reader(sock)
-
-    async def _outcomes(self, procedures: Sequence[Procedure[Any]]) -> list[Any]:
-        branches = (each(copy.copy(self)) for each in procedures)
-        return await asyncio.gather(*branches, return_exceptions=True)
-
-
 class Calls(abc.ABC):
     """A client or a cache. Its subclasses say how its calls wait."""
 
@@ -383,13 +236,3 @@ class Calls(abc.ABC):
     @abc.abstractmethod
     def _run(self, procedure: Procedure[Any], timeout: float | None) -> Any:
         """Arguments are read inside this, so that an awaited call fails only when awaited."""
-
-
-class BlockingCalls(Calls):
-    def _run(self, procedure: Procedure[T], timeout: float | None) -> T:
-        return Blocking(self._timeout if timeout is None else timeout).run(procedure)
-
-
-class AsyncCalls(Calls):
-    async def _run(self, procedure: Procedure[T], timeout: float | None) -> T:
-        return await Async(self._timeout if timeout is None else timeout).run(procedure)

@@ -1,4 +1,9 @@
-"""A forward pass, or another change to a cache, is atomic."""
+"""A forward pass, or another change to a cache, is atomic.
+
+Attention layers roll back by truncating. A state on the server, and a sliding layer in a pass of
+more than SLACK tokens, roll back to a fork that is kept during the pass. A state in the client
+rolls back to a copy.
+"""
 
 import contextlib
 import threading
