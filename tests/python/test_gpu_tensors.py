@@ -97,6 +97,15 @@ def test_a_call_waits_for_the_work_on_the_callers_stream(carrier, length):
 
 
 @pytest.mark.skipif(GPU == "cpu", reason="no GPU")
+def test_it_waits_when_its_last_tensor_is_empty(carrier):
+    x = torch.zeros(1, 4, 64, device=GPU)
+    for value in range(3):
+        torch.cuda._sleep(100_000_000)
+        batch = [x.fill_(value), x[:0]]
+        assert (carrier.attention(batch, batch, batch)[0] == value).all()
+
+
+@pytest.mark.skipif(GPU == "cpu", reason="no GPU")
 def test_a_region_is_pinned_for_the_callers_gpu(shared):  # noqa: F811
     with attnd.Client(shared.address, shared_memory=shared.path) as client:
         client.softmax(torch.ones(3, device=GPU))

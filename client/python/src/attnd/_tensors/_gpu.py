@@ -79,12 +79,13 @@ def common_tensor(arrays: Sequence[Any]) -> Any:
 
 def download(copies: Sequence[tuple[GpuArray, int]], target: Array) -> None:
     """Copies each array to its offset in the bytes `target`, and waits once for all of them."""
-    arrays = [array for array, _ in copies]
+    arrays = [array for array, _ in copies if array.nbytes]
+    # The last copy from each device does the waiting, which an empty one would skip.
     last = {array.tensor.device: array for array in arrays}
     try:
         for array, start in copies:
             place = _arrays.to_torch(np.ndarray(array.shape, array.dtype, target, start))
-            place.copy_(array.tensor, non_blocking=array is not last[array.tensor.device])
+            place.copy_(array.tensor, non_blocking=array is not last.get(array.tensor.device))
     except BaseException:
         # The caller is about to free `target`.
         finish_work(arrays)
