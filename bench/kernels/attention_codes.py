@@ -3,21 +3,19 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from typing import Any
 
+import flashinfer_peers
 import torch
 from attention_check import SampledCheck
-from attention_problem import Problem, launches
+from attention_problem import launches
 from attention_rows import AttentionRow
-from library import Kernels, Launches, native
+from library import Kernels, Launches
 from timing import Contender
 from torch.nn.functional import pad
 
 GROUP = 128
 MAX_CODE = 127
-# For the partial results of split keys.
-WORKSPACE_BYTES = 256 << 20
 
 
 class CodedRow(AttentionRow):
@@ -40,8 +38,8 @@ class CodedRow(AttentionRow):
         found = {"attnd16": lambda: Contender(launches(problem, self._kernels, paged=True))}
         plain = problem.mask is None and problem.window == (None, None) and not problem.softcap
         if problem.q.is_cuda and problem.even and problem.q_lens[0] == 1 and plain:
-            found["FlashInfer-fp8"] = partial(_flashinfer, problem)
-            found["FlashInfer-xqa"] = partial(_xqa, problem)
+            found["FlashInfer-fp8"] = partial(flashinfer_peers.fp8_decode, problem)
+            found["FlashInfer-xqa"] = partial(flashinfer_peers.fp8_xqa, problem)
         return found
 
     def bytes(self) -> int:
@@ -73,49 +71,3 @@ def _rotation(size: int) -> torch.Tensor:
     ]
     matrix: torch.Tensor = torch.block_diag(*blocks)  # type: ignore[no-untyped-call]
     return matrix * torch.tensor([sign(i & i >> 1) for i in range(size)])
-
-
-def _fp8_pages(problem: Problem) -> tuple[torch.Tensor, torch.Tensor]:
-    """[pages, 2, heads, tokens, size] in random order, and a table of [sequences, pages]."""
-    both = torch.stack(
-        [x.to(torch.float8_e4m3fn).view(torch.uint8) for x in (problem.k, problem.v)], 1
-    )
-    both = torch.unflatten(both, 0, (len(problem.kv_lens), -1))
-    both = pad(both, (0, 0, 0, 0, 0, 0, 0, -both.shape[1] % native.PAGE_TOKENS))
-    pages = both.view(-1, native.PAGE_TOKENS, *both.shape[2:]).permute(0, 2, 3, 1, 4)
-    places = torch.randperm(len(pages), device=pages.device)
-    pool = pages.new_empty(pages.shape).index_copy_(0, places, pages)
-    return pool.view(torch.float8_e4m3fn), places.int().view(len(both), -1)
-
-
-def _flashinfer(problem: Problem) -> Contender[torch.Tensor]:
-    q, (pool, table) = problem.q, _fp8_pages(problem)
-    workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=q.device)
-    wrapper = import_module("flashinfer").BatchDecodeWithPagedKVCacheWrapper(
-        workspace, "HND", use_tensor_cores=True, backend="fa2"
-    )
-    wrapper.plan(
-        torch.arange(len(table) + 1, dtype=torch.int32, device=q.device) * table.shape[1],
-        table.flatten(),
-        table.new_full([len(table)], (problem.kv_lens[0] - 1) % native.PAGE_TOKENS + 1),
-        q.shape[1],
-        problem.k.shape[1],
-        q.shape[2],
-        native.PAGE_TOKENS,
-        q_data_type=q.dtype,
-        kv_data_type=pool.dtype,
-    )
-    return Contender(lambda: wrapper.run(q, pool))
-
-
-def _xqa(problem: Problem) -> Contender[torch.Tensor]:
-    """TensorRT-LLM's kernel, which FlashInfer carries."""
-    q, (pool, table) = problem.q, _fp8_pages(problem)
-    workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=q.device)
-    decode = import_module("flashinfer.decode").xqa_batch_decode_with_kv_cache
-    lengths, scale = table.new_tensor(problem.kv_lens), q.shape[2] ** -0.5
-    return Contender(
-        lambda: decode(
-            q, pool, workspace, table, lengths, problem.kv_lens[0], scale, kv_layout="HND"
-        )
-    )

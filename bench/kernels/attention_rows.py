@@ -1,7 +1,7 @@
 """Turns an attention row of workloads.json into inputs, contenders and a check."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,8 +20,6 @@ class AttentionRow(Row[torch.Tensor]):
         q_lens = row["q_lens"]
         self._paged = row.get("paged", False)
         kv_lens = row.get("kv_lens", q_lens)
-        shape = f"up to {max(kv_lens)} keys, {row['q_heads']}/{row['kv_heads']} heads"
-        self._remarks: dict[str, float | str] = {"drawn": shape} if "seed" in row else {}
 
         def normal(lens: list[int], heads: int, size: int = row["head_dim"]) -> torch.Tensor:
             shape = sum(lens), heads, size
@@ -75,9 +73,6 @@ class AttentionRow(Row[torch.Tensor]):
         repeated = self._problem.shared_keys * (len(self._problem.kv_lens) - 1)
         stored = (k.nbytes + values) // len(k) * (len(k) - repeated)
         return q.nbytes + stored + q.nbytes // q.shape[2] * v.shape[2]
-
-    def remarks(self, outs: Mapping[str, torch.Tensor]) -> dict[str, float | str]:
-        return self._remarks
 
     def _pairs_in_window(self, q_len: int, kv_len: int) -> int:
         positions = torch.arange(kv_len - q_len, kv_len)

@@ -11,8 +11,8 @@ from timing import FULL_PACE, Contender, Pace, copy_rate, describe, product_rate
 from workloads import make_row
 
 # A peer that is only less exact than we promise to be still counts. One that is off by this many
-# tolerances has computed something else.
-WRONG_PEER_TOLERANCES = 10
+# tolerances has computed something else. FP8 throughout is off by about 11 of bfloat16's.
+WRONG_PEER_TOLERANCES = 20
 
 
 @dataclass(frozen=True)

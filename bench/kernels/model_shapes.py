@@ -41,7 +41,7 @@ def draw_shape(seed: int, index: int) -> dict[str, Any]:
             break
 
     ragged = sequences > 1 and dice.random() < 0.3
-    shares = [1, *(dice.uniform(0.1, 1) if ragged else 1 for _ in range(sequences - 1))]
+    shares = draw_shares(dice, sequences, ragged=ragged)
     dtype = dice.choice(["f16", "bf16"])
     traits = "c" * causal + "p" * paged + "r" * ragged
     shape = f"{sequences}x{queries}x{keys} {q_heads}/{kv_heads}x{size} {dtype}"
@@ -57,6 +57,11 @@ def draw_shape(seed: int, index: int) -> dict[str, Any]:
         "causal": causal,
         "paged": paged,
     }
+
+
+def draw_shares(dice: random.Random, sequences: int, *, ragged: bool) -> list[float]:
+    """Each sequence's length as a share of the first's, which is the longest."""
+    return [1, *(dice.uniform(0.1, 1) if ragged else 1 for _ in range(sequences - 1))]
 
 
 def _length(dice: random.Random, most: int, place: float) -> int:

@@ -15,7 +15,10 @@ def draw_nearby(row: dict[str, Any], seed: int) -> dict[str, Any]:
     group = row["q_heads"] // row["kv_heads"]
     q_heads = kv_heads * (1 if group == 1 else max(2, group + dice.randint(-1, 1)))
     drawn = row | {key: lengths, "q_heads": q_heads, "kv_heads": kv_heads}
-    drawn |= {"name": f"{row['name']}~{seed}", "seed": seed}
+    drawn["name"] = f"{row['name']}~{seed}"
+    if "shared_keys" in row:
+        # Each sequence keeps at least one key of its own.
+        drawn["shared_keys"] = min(row["shared_keys"], min(lengths) - 1)
     if "mask" in row:
         drawn["mask"] = _fit_mask(row["mask"], q_heads, lengths[0])
     return drawn

@@ -20,7 +20,8 @@ PACKAGES = {
     "FlashInfer-fa3": "flashinfer-python",
     "FlashInfer-fp8": "flashinfer-python",
     "FlashInfer-xqa": "flashinfer-python",
-    "FlashInfer-cascade": "flashinfer-python",
+    "FlashInfer-cascade-fa2": "flashinfer-python",
+    "FlashInfer-cascade-fa3": "flashinfer-python",
     "FlashInfer-mla": "flashinfer-python",
     "FlashInfer-gdn": "flashinfer-python",
     "FlashInfer-kda": "flashinfer-python",
@@ -40,7 +41,7 @@ def choose_peers(names: str) -> list[str]:
     chosen = []
     for name in names.split(","):
         wanted = name.strip().lower()
-        found = [peer for peer in PACKAGES if wanted in (peer.lower(), peer.lower().split("-")[0])]
+        found = [peer for peer in PACKAGES if f"{peer.lower()}-".startswith(f"{wanted}-")]
         if not found:
             raise ValueError(f"{name!r} is not a peer; choose from {', '.join(PACKAGES)}")
         chosen += found

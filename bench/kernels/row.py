@@ -19,9 +19,6 @@ class Row(Protocol[Out]):
 
     def launches(self, kernels: Kernels) -> Launches[Out]: ...
 
-    def ours(self, kernels: Kernels) -> Contender[Out]:
-        return Contender(self.launches(kernels))
-
     def peers(self) -> dict[str, Callable[[], Contender[Out]]]:
         """Each as a function that sets it up."""
 

@@ -102,7 +102,8 @@ def product_rate(device: torch.device) -> float:
 
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
-        hardware = f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}"  # type: ignore[no-untyped-call]
+        major, minor = divmod(torch.backends.cudnn.version() // 100, 100)  # type: ignore[no-untyped-call]
+        hardware = f"{torch.cuda.get_device_name()}, cuDNN {major}.{minor}"
     else:
         hardware = (
             f"{torch.get_num_threads()} CPU threads, {torch.backends.cpu.get_cpu_capability()}"
@@ -113,10 +114,22 @@ def describe(device: torch.device) -> str:
 def _capture(run: Callable[[], Out]) -> tuple[torch.cuda.CUDAGraph, Out]:
     # The first run compiles and plans, which a graph cannot hold.
     run()
+    # Each graph has its own memory, which only this frees. torch.cuda.graph would call it every
+    # time, and all later tensors would then wait for cudaMalloc.
+    if torch.cuda.memory_reserved() > torch.cuda.get_device_properties().total_memory // 2:
+        torch.cuda.empty_cache()
     graph = torch.cuda.CUDAGraph()
-    # A capture that fails would leave its own stream as the current one.
-    with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph):
-        return graph, run()
+    with torch.cuda.stream(_capture_stream()):
+        graph.capture_begin()
+        try:
+            return graph, run()
+        finally:
+            graph.capture_end()
+
+
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
 
 class _GpuTimer:

@@ -26,6 +26,8 @@ from attention_problem import Packed, Problem, launches  # noqa: E402
 from attention_rows import AttentionRow  # noqa: E402
 from library import Kernels  # noqa: E402
 from measure import measure  # noqa: E402
+from nearby import draw_nearby  # noqa: E402
+from peer_inputs import pages  # noqa: E402
 from peers import PACKAGES, choose_peers  # noqa: E402
 from row import DTYPES  # noqa: E402
 from timing import Contender, Pace, race  # noqa: E402
@@ -104,7 +106,7 @@ def test_the_sampled_rows_are_the_references(options):
 def test_the_check_sees_an_error_in_a_long_sequence_beside_short_ones(kernels):
     lengths = {"q_lens": "200 x 1", "kv_lens": "100 x 1 + 1 x 4000 + 99 x 1", "dtype": "bf16"}
     row = make_row(SMALL | lengths, kernels)
-    out = row.ours(kernels).run()
+    out = row.launches(kernels)()
     assert row.error(out) < row.tolerance
     out[100] *= 1.1
     assert row.error(out) > row.tolerance
@@ -146,6 +148,7 @@ def test_each_round_has_its_own_order():
         ("mixed-prefill-decode", "FA2,FA3,FA4,FlashInfer-fa2,FlashInfer-fa3"),
         ("sd-cross-d40", "cuDNN,FA2,FA4"),
         ("oss-window128", "Flex,FA4,FlashInfer-fa2,FlashInfer-fa3"),
+        ("forks-64x32k", "FA2,FA3,FA4,FlashInfer-fa2,FlashInfer-fa3,FlashInfer-cascade"),
         ("mla-128h", "FA3,FlashMLA,FlashInfer-mla"),
         ("f32-causal-2k", "Efficient"),
     ],
@@ -165,8 +168,23 @@ def test_a_row_gets_the_peers_that_can_run_it(name, expected):
         causal=row.get("causal", False),
         window=(row.get("window_left"), None),
         values_are_keys=row.get("values_are_keys", False),
+        shared_keys=row.get("shared_keys", 0),
     )
     assert list(attention_peers.peers(problem)) == choose_peers(expected)
+
+
+def test_a_peers_pages_hold_each_sequence_in_order():
+    tokens = torch.randn(131, 2, 3, 4)
+    pool, table = pages(tokens, [1, 130])
+    assert (pool.shape, table.shape) == ((6, 64, 2, 3, 4), (2, 3))
+    first, second = pool[table].flatten(1, 2)
+    assert torch.equal(torch.cat([first[:1], second[:130]]), tokens)
+
+
+def test_shapes_near_a_row_of_forks_share_only_keys_that_all_have(kernels):
+    forks = SMALL | {"paged": True, "q_lens": [1, 1], "kv_lens": [129, 200], "shared_keys": 128}
+    for seed in range(6):
+        assert measure(draw_nearby(forks, seed), kernels, [], ONCE).passed
 
 
 def test_peers_are_chosen_by_library_or_variant():
@@ -285,3 +303,19 @@ def test_the_summary_and_the_heat_map_show_the_worst_shape(kernels, tmp_path):
     subprocess.run([sys.executable, ROOT / "bench/plots/attention_sweep.py", path, svg], check=True)
     assert ">0.40x<" in svg.read_text()
     assert ">of 2<" in svg.read_text()
+
+
+def test_the_chart_of_rows_shows_right_results_beside_other_libraries(kernels, tmp_path):
+    result = vars(measure(SMALL | {"q_lens": [40]}, kernels, PACKAGES, ONCE))
+    results = [
+        result | {"row": "slower", "speedup": 0.9, "fastest_peer": "cuDNN-bhld"},
+        result | {"row": "beside-ourselves", "fastest_peer": "attnd16"},
+        result | {"row": "wrong", "errors": {"attnd": 1}},
+    ]
+    path, svg = tmp_path / "rows.json", tmp_path / "rows.svg"
+    path.write_text(json.dumps(results))
+    subprocess.run([sys.executable, ROOT / "bench/plots/rows.py", path, svg], check=True)
+    shown = [
+        text in svg.read_text() for text in (">slower<", ">0.90x cuDNN<", "ourselves", "wrong")
+    ]
+    assert shown == [True, True, False, False]
