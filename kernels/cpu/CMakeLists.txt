@@ -5,6 +5,6 @@ target_link_libraries(attnd_kernels_cpu
   PRIVATE hwy::hwy)
 # Each instruction set is compiled separately, and those left out would gain nothing on floats.
 target_compile_definitions(attnd_kernels_cpu PRIVATE
-  "HWY_DISABLED_TARGETS=(~(HWY_AVX3|HWY_AVX2|HWY_SSE2|HWY_NEON_WITHOUT_AES|HWY_EMU128))")
+  "HWY_DISABLED_TARGETS=(~(HWY_AVX3|HWY_AVX2|HWY_SSE2|HWY_EMU128))")
 # For that, Highway has each file include itself.
 set_target_properties(attnd_kernels_cpu PROPERTIES UNITY_BUILD OFF)

@@ -8,7 +8,7 @@
 namespace attnd::cpu {
 
 // While it lives, this thread takes denormal floats as zero. Many x86 processors need over a
-// hundred cycles to multiply one, and a peaked softmax makes them in bulk. Arm pays no such price.
+// hundred cycles to multiply one, and a peaked softmax makes them in bulk.
 class FlushDenormals {
  public:
   FlushDenormals(const FlushDenormals&) = delete;

@@ -19,9 +19,9 @@ HWY_BEFORE_NAMESPACE();
 namespace attnd::cpu::HWY_NAMESPACE {
 
 // A block of the result stays in registers beside one row of the panel and one broadcast value:
-// 24 + 4 + 1 of the 32 that AVX-512 and NEON have, or 12 + 2 + 1 of 16.
+// 24 + 4 + 1 of the 32 that AVX-512 has, or 12 + 2 + 1 of 16.
 inline constexpr int32_t kBlockRows = 6;
-inline constexpr int32_t kPanelVectors = HWY_TARGET == HWY_AVX3 || HWY_TARGET_IS_NEON ? 4 : 2;
+inline constexpr int32_t kPanelVectors = HWY_TARGET == HWY_AVX3 ? 4 : 2;
 inline constexpr int32_t kPanelWidth = kPanelVectors * kLanes;
 
 // result[rows, columns] = left[rows, depth] * panel[depth, columns], or += if `add`.
