@@ -62,7 +62,7 @@ create_toolchain() {
 # which is named for the packages, so that all clones that ask for the same ones share it.
 use_environment() {
   [[ $(uname -sm) == "Linux x86_64" ]] ||
-    die "environment.yml is for x86-64 Linux; on $(uname -sm), see docs/development.md for cmake"
+    die "the server needs x86-64 Linux, but this is $(uname -sm)"
   local extra files=("$root/environment.yml") specs key
   for extra; do files+=("$root/tools/environment-$extra.yml"); done
   mapfile -t specs < <(sed -sn '/^dependencies:/,$ s/^  - \([^ ]*\).*/\1/p' "${files[@]}")

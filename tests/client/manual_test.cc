@@ -16,7 +16,7 @@
 namespace attnd::testing {
 namespace {
 
-static_assert(ATTND_EXAMPLE_COUNT == 10, "a new example needs a test here");
+static_assert(ATTND_EXAMPLE_COUNT == 6, "a new example needs a test here");
 
 class Manual : public ::testing::Test {
  protected:
@@ -57,33 +57,13 @@ TEST_F(Manual, AsynchronousCall) {
   EXPECT_TRUE(held.WaitUntilQueued(0));
 }
 
-TEST_F(Manual, Softmax) {
-  const int64_t rows = 3;
-  const int64_t cols = 5;
-  const std::vector<float> scores = Floats(NormalTensor(v1::DTYPE_FLOAT32, {12, rows, cols}, 1));
-#include "cpp-client-3.inc"
-  EXPECT_TRUE(MatchesReference(softmax, weights));
-}
-
-TEST_F(Manual, GatedDelta) {
-  Run([&] {
-    const v1::GatedDeltaRequest prompt = NormalDeltaStep(5, 1);
-    v1::GatedDeltaRequest next_token = NormalDeltaStep(1, 2);
-#include "cpp-client-4.inc"
-    EXPECT_TRUE(next_token.has_initial_state());
-    EXPECT_TRUE(MatchesReference(next_token, step));
-    return absl::OkStatus();
-  });
-}
-
 TEST_F(Manual, ACacheAndItsExport) {
   TestServer other(CpuDeviceForTest());
   Client& other_client = other.client();
   Run([&] {
     const Request step = NormalStep(4, 1);
-#include "cpp-client-5.inc"
+#include "cpp-client-3.inc"
     EXPECT_TRUE(MatchesReference(step, reply));
-#include "cpp-client-6.inc"
     if (!moved.ok()) return moved.status();
     EXPECT_TRUE(MatchesReference(step, moved->Attention(0, AttendOnly(step))));
     return absl::OkStatus();
@@ -101,14 +81,14 @@ TEST_F(Manual, Merge) {
   };
   const Answer from_prefix = over(0, 3);
   const Answer from_suffix = over(3, 4);
-#include "cpp-client-7.inc"
+#include "cpp-client-5.inc"
   EXPECT_TRUE(MatchesReference(request, whole));
 }
 
 TEST_F(Manual, BorrowedTensor) {
   const int32_t tokens = 3;
   Request request = NormalRequest({.kv_lens = {tokens}, .heads = 12, .key_size = 64});
-#include "cpp-client-8.inc"
+#include "cpp-client-4.inc"
   EXPECT_EQ(Floats(request.k()), *keys);
   EXPECT_TRUE(MatchesReference(request, client.Attention(request)));
 }
@@ -117,11 +97,6 @@ TEST_F(Manual, SharedMemory) {
   const Request request = NormalRequest();
 #include "shared-memory-1.inc"
   EXPECT_TRUE(MatchesReference(request, reply));
-}
-
-// It names other machines, so it is only compiled.
-[[maybe_unused]] void ReachReplicas() {
-#include "replicas-1.inc"
 }
 
 }  // namespace

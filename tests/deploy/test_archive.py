@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+from manual import example
 from programs import BUILD, run
 
 GLIBC = re.compile(r"lib(c|m|dl|rt|pthread|resolv|util)\.so\.\d+|.*/ld-linux.*")
@@ -57,3 +58,8 @@ def test_its_server_answers_its_load_generator_correctly(unpacked, address, tmp_
     link.symlink_to(unpacked / "bin/attnd-load")
     # It exits with an error unless it has checked replies and found them right.
     run(link, "--address", address, "--verify", "1", "--warm-up", "0", "--seconds", "1", env={})
+
+
+def test_the_manuals_commands_unpack_and_run_it(tmp_path):
+    (tmp_path / "build").symlink_to(BUILD)
+    assert run("bash", "-ec", example("install.md", "tar -xzf"), cwd=tmp_path).startswith("attnd ")

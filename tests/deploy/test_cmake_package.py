@@ -5,6 +5,7 @@ import re
 import shutil
 
 import pytest
+from manual import example
 from programs import BUILD, ROOT, run
 
 NO_GRPC = ["-DCMAKE_DISABLE_FIND_PACKAGE_gRPC=ON", "-DCMAKE_DISABLE_FIND_PACKAGE_Protobuf=ON"]
@@ -42,9 +43,17 @@ def configure(prefix, tmp_path):
 
 
 def test_the_client_calls_a_server(configure, tmp_path, address):
-    configure("-DUSE=client", NO_CUDA)
+    project = "cmake_minimum_required(VERSION 3.25)\nproject(mine LANGUAGES CXX)\n"
+    project += "add_executable(my_program client.cc)\n" + example("install.md", "find_package")
+    (tmp_path / "source/CMakeLists.txt").write_text(project)
+    configure(NO_CUDA)
     run("cmake", "--build", tmp_path)
-    assert run(tmp_path / "client", env={"ATTND_ADDRESS": address}).startswith("1 1.5 2 10 15 from")
+    printed = run(tmp_path / "my_program", env={"ATTND_ADDRESS": address})
+    assert printed.startswith("1 1.5 2 10 15 from")
+
+
+def test_the_client_and_the_kernels_are_the_default_components(configure):
+    configure("-DUSE=client;kernels", NO_CUDA)
 
 
 def test_the_kernels_need_neither_grpc_nor_cuda(configure, tmp_path):

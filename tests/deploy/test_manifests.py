@@ -6,6 +6,7 @@ from pathlib import Path
 
 import kubernetes_validate
 import pytest
+import yaml
 from manifests import (
     FINAL_STAGE,
     OVERLAYS,
@@ -18,6 +19,7 @@ from manifests import (
     pod,
     read,
 )
+from manual import example
 from programs import DEPLOY, ROOT, run
 
 SERVICE, HEALTH, METRICS = (
@@ -84,6 +86,28 @@ def test_composes_replicas_have_one_name_for_both_and_one_each():
         assert services["seaweedfs"]["environment"].items() <= variables.items()
         assert f"-name {variables['ATTND_DATA'].split('/')[2]} " in services["bucket"]["command"][0]
     assert not any("ports" in service for service in services.values())
+
+
+def test_compose_accepts_the_files_that_the_manual_names():
+    code = example("deploy.md", "docker compose")
+    # Starting them needs Docker's engine.
+    code = code.replace("docker compose", "docker-compose").replace(
+        "up --build", "config --services"
+    )
+    services = run("bash", "-ec", code, cwd=DEPLOY / "compose").split()
+    assert (services.count("grafana"), services.count("seaweedfs")) == (2, 1)
+
+
+def test_the_manuals_kustomization_gives_the_pods_their_secrets(tmp_path):
+    (tmp_path / "kustomization.yaml").write_text(example("deploy.md", "secretGenerator"))
+    (tmp_path / "attnd").symlink_to(ROOT)
+    for name in ("tls.crt", "tls.key", "tokens", "s3.env"):
+        (tmp_path / name).write_text("ATTND_DATA=s3://bucket/prefix\n")
+    objects = list(yaml.safe_load_all(run("kustomize", "build", tmp_path)))
+    (deployment,) = (json.dumps(item) for item in objects if item["kind"] == "Deployment")
+    secrets = [item["metadata"]["name"] for item in objects if item["kind"] == "Secret"]
+    assert [f'"{name}"' in deployment for name in secrets] == [True] * 3
+    assert "registry.example.com/attnd:" in deployment
 
 
 def test_the_s3_component_takes_its_settings_from_a_secret_and_has_an_account():

@@ -11,6 +11,7 @@ import urllib.request
 
 import pytest
 from manifests import kubernetes, read
+from manual import example
 from programs import DEPLOY, ROOT, run, running, serving
 
 DASHBOARD = json.loads((DEPLOY / "monitoring/dashboard.json").read_text())
@@ -111,6 +112,11 @@ def test_a_panel_has_something_to_draw(prometheus, panel):
     drawn = [labels for labels, value in prometheus.query(expression) if math.isfinite(value)]
     assert drawn
     assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= set(drawn[0])
+
+
+def test_the_manuals_query_gives_the_busy_servers_mean_wait(prometheus):
+    waits = prometheus.query(example("operations.md", "rate("))
+    assert [labels["pod"] for labels, value in waits if value > 0] == ["busy"]
 
 
 def test_the_dashboard_lists_the_servers(prometheus):

@@ -1,35 +1,47 @@
-"""Runs the docs' commands for tritonclient, perf_analyzer and grpcurl as they are written."""
+"""Runs the manual's commands for tritonclient, perf_analyzer and grpcurl as they are written."""
 
 import json
 import re
 import sys
 
 import pytest
-from programs import ROOT, run
+from manual import example
+from programs import run, serving
 
 
-def example(page, word, address):
-    blocks = re.findall(r"^```\w+\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S)
-    (block,) = (block for block in blocks if word in block)
-    return block.replace("127.0.0.1:50051", address)
+def shell(code, address, **options):
+    return run("bash", "-ec", code.replace("127.0.0.1:50051", address), **options)
 
 
 def test_tritonclient(address):
-    assert (
-        run(sys.executable, "-c", example("kserve.md", "tritonclient", address)) == "(128, 8, 64)\n"
-    )
+    code = example("kserve.md", "tritonclient").replace("127.0.0.1:50051", address)
+    assert run(sys.executable, "-c", code) == "(128, 8, 64)\n"
 
 
 @pytest.mark.parametrize("more", ["", "--streaming"])
 def test_perf_analyzer(address, more):
-    printed = run("bash", "-c", f"{example('kserve.md', 'perf_analyzer', address).strip()} {more}")
-    assert "Request count: 200" in printed
+    command = example("kserve.md", "perf_analyzer").strip()
+    assert "Request count: 200" in shell(f"{command} {more}", address)
 
 
-def test_grpcurl(address):
-    reply = json.loads(run("bash", "-c", example("kserve.md", "grpcurl", address)))
-    assert reply["raw_output_contents"] == ["AAAAPwAAAD8="]
-    reply = json.loads(run("bash", "-c", example("api.md", "grpcurl", address)))
-    assert reply["out"]["data"] == "AAAAQA=="
+def test_a_conversation_with_grpcurl(unpacked, tmp_path):
+    code = example("api.md", "SaveContext")
+    with serving(unpacked / "bin/attnd", f"--data={tmp_path}") as addresses:
+        printed = shell(code, addresses["listening"]).split()
+        refusal = shell(
+            example("api.md", "v1.Attnd/OpenContext"), addresses["listening"], succeeds=False
+        )
+    # A comment after a command starts with what that prints. Closing a cache prints {}.
+    assert [line for line in printed if line != "{}"] == re.findall(r"\S +# (\S+)", code)
+    assert re.search(r"NotFound.*nothing", refusal, re.DOTALL)
+
+
+def test_grpcurl_finds_and_calls_kserve(address):
     services = run("grpcurl", "-plaintext", address, "list").split()
     assert {"attnd.v1.Attnd", "inference.GRPCInferenceService"} <= set(services)
+    x = {"name": "x", "datatype": "FP32", "shape": [2], "contents": {"fp32_contents": [7, 7]}}
+    request = json.dumps({"model_name": "softmax", "inputs": [x]})
+    method = "inference.GRPCInferenceService/ModelInfer"
+    reply = json.loads(run("grpcurl", "-plaintext", "-d", request, address, method))
+    # The float32 pair 0.5, 0.5.
+    assert reply["raw_output_contents"] == ["AAAAPwAAAD8="]

@@ -7,6 +7,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from manual import example
 from programs import BUILD, ROOT, run, serving
 
 PIP = [Path(sys.base_prefix) / "bin/python", "-m", "pip"]
@@ -46,9 +47,10 @@ def install(folder, *requirements):
 @pytest.fixture(scope="module")
 def oldest(tmp_path_factory):
     """Both wheels, with the oldest versions that the client claims to work with."""
-    (client,) = BUILD.glob("packages/attnd-*-py3-none-any.whl")
-    (server,) = BUILD.glob("packages/attnd_server-*.whl")
-    return install(tmp_path_factory.mktemp("oldest"), client, server, *OLDEST)
+    patterns = example("install.md", "pip install").removeprefix("pip install").split()
+    wheels = [wheel for each in patterns for wheel in BUILD.glob(each.removeprefix("build/"))]
+    assert len(wheels) == 2
+    return install(tmp_path_factory.mktemp("oldest"), *wheels, *OLDEST)
 
 
 @pytest.fixture(scope="module")

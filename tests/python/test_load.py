@@ -11,6 +11,7 @@ from html.parser import HTMLParser
 
 import grpc
 import pytest
+from manual import example
 from support import DEVICE, ROOT, Server, cache_use, program, run, stub_server
 from wire import WITH_METRICS, metrics
 
@@ -203,9 +204,8 @@ def test_a_server_that_refuses_the_workload_ends_the_run_at_once():
 
 
 def test_the_workload_in_the_manual_runs(server, measure, tmp_path):
-    manual = ROOT / "docs/load-testing.md"
     path = tmp_path / "manual.json"
-    path.write_text(re.search(r"```json\n(.*?)```", manual.read_text(), re.DOTALL)[1])
+    path.write_text(example("load-testing.md", "sentences"))
     report, _ = measure(server.address, "--workload", path, "--length", "8", "--verify")
     assert [kind["name"] for kind in report["runs"][0]["kinds"]] == ["sentences", "decode"]
 

@@ -4,13 +4,15 @@ import os
 import re
 import tempfile
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import certificates
 import numpy as np
 import oracle
 import pytest
 import torch
-from drop_in_support import answered, download, ids, import_transformers, small_models
+from drop_in_support import answered, download, import_transformers
+from manual import example
 from outside import require
 from support import (
     ROOT,
@@ -30,26 +32,11 @@ from wire import WITH_METRICS, metrics
 
 import attnd
 
-EXAMPLES = {
-    (page.name, code)
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    for code in re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-}
-# tests/deploy runs this one, as it has Triton's client.
-COVERED = {(page, code) for page, code in EXAMPLES if "tritonclient" in code}
-
 Q, K, V = WHOLE = tokens(6)
 PROMPT = dict(zip("qkv", rows(WHOLE, 0, 5), strict=True))
 NEXT = dict(zip(["q_next", "k_next", "v_next"], rows(WHOLE, 5, 6), strict=True))
 CAUSAL = oracle.attention(*WHOLE, causal=True)[0]
 SINKS = normal(4)
-
-
-def example(page, word):
-    """Gives a test the one example of that page that has `word`, as `code`."""
-    (found,) = (each for each in EXAMPLES if each[0] == page and word in each[1])
-    COVERED.add(found)
-    return pytest.mark.parametrize("code", [found[1]], ids=[page])
 
 
 @pytest.fixture
@@ -68,31 +55,68 @@ def run(server, client, other_client, monkeypatch, capsys, leaves_no_cache):
     return run
 
 
-def test_every_example_has_a_test():
-    assert COVERED == EXAMPLES
+def test_the_readmes_saved_context(run, leaves_no_context):
+    names = run(example("README.md", "cache.save"), q=Q[5:], k=K, v=V)
+    assert_close(names["out"], CAUSAL[5:])
 
 
-@example("README.md", "client.attention")
-def test_the_first_call(code, run):
-    names = run(code)
-    for out, *inputs in zip(*(names[name] for name in ("out", "q", "k", "v")), strict=True):
-        assert_close(out, oracle.attention(*inputs, causal=True)[0])
+def test_the_tutorial(run, leaves_no_context, monkeypatch):
+    download(import_transformers().AutoConfig, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    monkeypatch.setitem(topics, "execmodel", topics["execmodel"][:300])
+    steps = [
+        example("tutorial.md", "from_pretrained"),
+        example("tutorial.md", "cache.save"),
+        example("tutorial.md", "open_prefix"),
+        example("tutorial.md", "Cache.stack"),
+    ]
+    # It turns gradients off for good.
+    with torch.enable_grad():
+        names = run("".join(steps).replace("max_new_tokens=20", "max_new_tokens=4"))
+        model, batch = names["model"], names["batch"]
+        model.set_attn_implementation("sdpa")
+        expected = model.generate(**batch, max_new_tokens=4)
+    assert torch.equal(names["answers"], expected)
+    assert torch.equal(names["answer"][0, -4:], expected[0, -4:])
 
 
-@example("attention.md", "client.attention")
-def test_attention(code, run):
-    assert_close(run(code, q=Q, k=K, v=V)["out"], CAUSAL)
+def test_batch_forms(run):
+    names = run(example("api.md", "packed ="), q=Q, k=K, v=V)
+    for row, (start, stop) in enumerate([(0, 2), (2, 6)]):
+        expected = oracle.attention(*rows(WHOLE, start, stop))[0]
+        assert_close(names["listed"][row], expected)
+        assert_close(names["packed"][start:stop], expected)
+        assert_close(names["padded"][row, : stop - start], expected)
 
 
-@example("softmax.md", "client.softmax")
-def test_softmax(code, run):
+def test_the_kernels_name(run):
+    (name,) = run(example("kernels.md", "report.kernel"), q=Q, k=K, v=V)["printed"]
+    assert f"`{name}`" in (ROOT / "docs/kernels.md").read_text()
+
+
+def test_a_limit(run, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(server_binary()).parent), prepend=os.pathsep)
+    run(example("server.md", "--max-sequences"))
+
+
+def test_reading_a_manifest(run):
+    manifest = min(ROOT.glob("tests/python/contexts-version-1/contexts/*"))
+    size = run(example("context-format.md", "struct"), manifest=manifest)["size"]
+    assert 16 < size <= manifest.stat().st_size
+
+
+def test_attention(run):
+    assert_close(run(example("attention.md", "client.attention"), q=Q, k=K, v=V)["out"], CAUSAL)
+
+
+def test_softmax(run):
+    code = example("softmax.md", "client.softmax")
     scores, visible = normal(2, 3, 4, 5), np.arange(5) < [[5], [2]]
     expected = oracle.softmax(scores, mask=visible[:, None, None], scale=0.125)
     assert_close(run(code, scores=scores, visible=visible)["weights"], expected)
 
 
-@example("gated-delta.md", "client.gated_delta")
-def test_gated_delta(code, run):
+def test_gated_delta(run):
+    code = example("gated-delta.md", "client.gated_delta")
     inputs, given = delta_inputs(6), {}
     for name, tensor in zip(["q", "k", "v", "g", "beta"], inputs, strict=True):
         given |= {name: tensor[:5], f"{name}1": tensor[5:]}
@@ -101,29 +125,27 @@ def test_gated_delta(code, run):
     assert_delta_close((names["out"], names["state"][0]), (out[5:], state))
 
 
-@example("python.md", "attnd.Client(")
-def test_a_client(code, run):
-    assert_close(run(code, q=Q, k=K, v=V)["out"], CAUSAL)
+def test_a_client(run):
+    assert_close(run(example("python.md", "attnd.Client"), q=Q, k=K, v=V)["out"], CAUSAL)
 
 
-@example("python.md", "attnd.serve(")
-def test_a_private_server(code, run, monkeypatch):
+def test_a_private_server(run, monkeypatch):
+    code = example("python.md", "attnd.serve(")
     monkeypatch.setenv("PATH", str(Path(server_binary()).parent), prepend=os.pathsep)
     assert any(re.fullmatch(r"unix:/\S+ cpu", line) for line in run(code)["printed"])
 
 
-@example("python.md", "return_report")
-def test_a_report(code, run):
+def test_a_report(run):
+    code = example("python.md", "return_report")
     assert float(run(code, q=Q, k=K, v=V)["printed"][-1].split()[-1]) < 1e-5
 
 
-@example("caches.md", "the prompt")
-def test_decoding(code, run):
-    assert_close(run(code, **PROMPT, **NEXT)["out"], CAUSAL[5:])
+def test_decoding(run):
+    assert_close(run(example("caches.md", "the prompt"), **PROMPT, **NEXT)["out"], CAUSAL[5:])
 
 
-@example("caches.md", "tree")
-def test_a_tree_of_speculative_tokens(code, run, client):
+def test_a_tree_of_speculative_tokens(run, client):
+    code = example("caches.md", "tree")
     # The second and third new tokens both follow the first.
     tree = np.array([[1, 0, 0], [1, 1, 0], [1, 0, 1]], bool)
     path = [0, 1, 2, 3, 5]
@@ -135,28 +157,27 @@ def test_a_tree_of_speculative_tokens(code, run, client):
         assert_close(cache.attention(Q[5:]), expected)
 
 
-@example("caches.md", "keep=")
-def test_a_window(code, run):
-    names = run(code, q=Q, k=K, v=V)
+def test_a_window(run):
+    names = run(example("caches.md", "keep="), q=Q, k=K, v=V)
     names["cache"].close()
     assert_close(names["out"], CAUSAL)
 
 
-@example("caches.md", "key_bits")
-def test_eight_bits(code, run):
+def test_eight_bits(run):
+    code = example("caches.md", "key_bits")
     with run(code)["cache"] as cache:
         assert (cache.info().key_bits, cache.info().value_bits) == (8, 8)
 
 
-@example("caches.md", "value_size")
-def test_a_latent_layer(code, run, client):
+def test_a_latent_layer(run, client):
+    q, k = normal(3, 2, 576), normal(3, 1, 576)
     with client.cache() as cache:
-        out = run(code, cache=cache, q=Q, k=K, v=K[..., :3])["out"]
-    assert_close(out, oracle.attention(Q, K, K[..., :3])[0])
+        out = run(example("caches.md", "value_size"), cache=cache, q=q, k=k)["out"]
+    assert_close(out, oracle.attention(q, k, k[..., :512])[0])
 
 
-@example("caches.md", "savez")
-def test_an_export(code, run, client, monkeypatch, tmp_path):
+def test_an_export(run, client, monkeypatch, tmp_path):
+    code = example("caches.md", "savez")
     monkeypatch.chdir(tmp_path)
     with client.cache() as cache:
         cache.append(K, V)
@@ -164,14 +185,13 @@ def test_an_export(code, run, client, monkeypatch, tmp_path):
             assert_close(moved.attention(Q[5:]), CAUSAL[5:])
 
 
-@example("caches.md", "attnd.merge")
-def test_a_merge(code, run):
-    names = run(code, q=Q, k=K, v=V, n=2, sinks=SINKS)
+def test_a_merge(run):
+    names = run(example("caches.md", "attnd.merge"), q=Q, k=K, v=V, n=2, sinks=SINKS)
     assert_matches((names["out"], names["lse"]), oracle.attention(*WHOLE, sinks=SINKS))
 
 
-@example("caches.md", "ShardedCache")
-def test_shards(code, run, client, other_client):
+def test_shards(run, client, other_client):
+    code = example("caches.md", "ShardedCache")
     addresses = [client.address, other_client.address]
     names = run(code, **PROMPT | NEXT | {"q": Q[5:]}, addresses=addresses, sinks=SINKS)
     for each in names["clients"]:
@@ -179,31 +199,13 @@ def test_shards(code, run, client, other_client):
     assert_close(names["out"], oracle.attention(Q[5:], K, V, sinks=SINKS)[0])
 
 
-@example("contexts.md", "client.delete")
-def test_a_saved_context(code, run, client):
-    run(code, k=K, v=V)
+def test_a_saved_context(run, client):
+    run(example("contexts.md", "client.delete"), k=K, v=V)
     assert client.contexts() == []
 
 
-@example("contexts.md", "manual_ids")
-def test_saving_a_prompt(code, run, registered, leaves_no_context, client):
-    run(code, torch=torch, model=small_models("llama")[1], manual_ids=ids(9))
-    assert [(each.name, each.length) for each in client.contexts()] == [("manual", 9)]
-
-
-@example("contexts.md", "Cache.open_prefix")
-def test_going_on_from_a_prompt(code, run, registered, leaves_no_context):
-    (local, model), prompt = small_models("llama"), ids(12)
-    with attnd.transformers.Cache(model.config) as cache:
-        model(prompt[:, :9], cache=cache)
-        cache.save("manual", model="smollm2-135m", tokens=prompt[:, :9])
-    names = run(code, model=model, ids=prompt)
-    assert names["reused"] == 9
-    assert torch.equal(names["out"], local.generate(prompt, max_new_tokens=20, do_sample=False))
-
-
-@example("replicas.md", "attnd.Tls")
-def test_credentials(code, run, monkeypatch, tmp_path):
+def test_credentials(run, monkeypatch, tmp_path):
+    code = example("replicas.md", "attnd.Tls")
     monkeypatch.chdir(tmp_path)
     ca = certificates.make(tmp_path, "ca")
     own = certificates.make(tmp_path, "server", signer=ca, hosts="IP:127.0.0.1")
@@ -215,8 +217,8 @@ def test_credentials(code, run, monkeypatch, tmp_path):
         assert_close(client.attention(*WHOLE, causal=True), CAUSAL)
 
 
-@example("replicas.md", "draining")
-def test_moving_a_cache(code, run):
+def test_moving_a_cache(run):
+    code = example("replicas.md", "draining")
     with Server("--drain-seconds", "600") as leaving, attnd.Client(leaving.address) as client:
         cache = client.cache()
         cache.append(K, V)
@@ -227,8 +229,8 @@ def test_moving_a_cache(code, run):
             assert_close(moved.attention(Q[5:]), CAUSAL[5:])
 
 
-@example("shared-memory.md", "shared_memory=")
-def test_shared_memory(code, run):
+def test_shared_memory(run):
+    code = example("shared-memory.md", "shared_memory=")
     x = normal(200, 200)
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -245,55 +247,45 @@ def assert_lines_agree(code, run, **names):
     assert_close(np.asarray(ours), np.asarray(theirs))
 
 
-@example("migrating.md", "F.scaled_dot_product_attention")
-def test_moving_from_pytorch(code, run):
+def test_moving_from_pytorch(run):
+    code = example("migrating.md", "F.scaled_dot_product_attention")
     q, k, v = map(torch.from_numpy, [normal(2, 4, 3, 8), *qkv(2, 2, 5, 8)[1:]])
     assert_lines_agree(code, run, F=torch.nn.functional, q=q, k=k, v=v)
 
 
-@example("migrating.md", "mx.fast")
-def test_moving_from_mlx(code, run):
+def test_moving_from_mlx(run):
+    code = example("migrating.md", "mx.fast")
     mx = require("mlx.core")
     q, k, v = map(mx.array, [normal(2, 4, 3, 8), *qkv(2, 2, 5, 8)[1:]])
     assert_lines_agree(code, run, mx=mx, q=q, k=k, v=v, scale=0.3)
 
 
-@example("migrating.md", "flash_attn_varlen_func")
-def test_moving_from_flash_attention(code, run):
+def test_moving_from_flash_attention(run):
     """FlashAttention needs a GPU, so only our line runs."""
+    code = example("migrating.md", "flash_attn_varlen_func")
     starts = {"cu_q": torch.tensor([0, 1, 3]), "cu_k": torch.tensor([0, 2, 6])}
     out = run(code.splitlines()[1], q=Q[:3], k=K, v=V, **starts)["out"]
     assert_close(out[:1], oracle.attention(Q[:1], K[:2], V[:2], causal=True)[0])
     assert_close(out[1:], oracle.attention(Q[1:3], K[2:], V[2:], causal=True)[0])
 
 
-@example("drop-ins.md", "attnd.torch")
-def test_pytorch(code, run):
+def test_pytorch(run):
+    code = example("drop-ins.md", "attnd.torch")
     with answered() as calls:
         run(code)
     assert len(calls) == 1
 
 
-@example("drop-ins.md", "gpt2")
-def test_transformers(code, run):
+def test_transformers(run):
+    code = example("drop-ins.md", "gpt2")
     download(import_transformers().AutoConfig, "openai-community/gpt2")
     with answered() as calls:
         run(code)
     assert len(calls) == 3 * 12
 
 
-@example("drop-ins.md", "Cache.stack")
-def test_a_stack(code, run):
-    transformers, name = import_transformers(), "openai-community/gpt2"
-    attnd.transformers.register()
-    padding = {"padding_side": "left", "pad_token": "<|endoftext|>"}
-    tokenizer = download(transformers.AutoTokenizer, name, **padding)
-    model = download(transformers.AutoModelForCausalLM, name, attn_implementation="attnd")
-    run(code, model=model, tokenizer=tokenizer, torch=torch)
-
-
-@example("drop-ins.md", "patch(model)")
-def test_gated_delta_layers(code, run):
+def test_gated_delta_layers(run):
+    code = example("drop-ins.md", "patch(model)")
     import_transformers()
     with answered() as attention, answered("gated_delta") as delta:
         run(code)

@@ -12,8 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import oracle
 import pytest
+from manual import example
 from replicas import Replica, nginx
-from support import ROOT, assert_close, normal, program, qkv, rows, tokens
+from support import assert_close, normal, program, qkv, rows, tokens
 from wire import WITH_METRICS, scrape
 
 import attnd
@@ -98,7 +99,7 @@ class Callers:
 
 def proxy_from_the_manual(replicas, folder):
     def http(address):
-        text = re.search(r"```nginx\n(.*?)```", (ROOT / "docs/replicas.md").read_text(), re.S)[1]
+        text = example("replicas.md", "upstream")
         for number, replica in enumerate(replicas, 1):
             text = text.replace(f"10.0.0.{number}:50051", replica.address)
         text = text.replace("10.0.0.100:50051", address)
