@@ -62,12 +62,13 @@ void ClearPlan(AttentionSequence& sequence) {
   sequence.input_bounds = nullptr;
 }
 
-// The sequence's page table from the start of `tables`, or null.
-const int32_t* TakeTable(const AttentionSequence& sequence, std::span<const int32_t>& tables) {
+// The sequence's page table from the start of `tables`, if it is there.
+std::span<const int32_t> TakeTable(const AttentionSequence& sequence,
+                                   std::span<const int32_t>& tables) {
   const size_t pages = KeyRange{sequence.first_kept, sequence.kv_len}.pages();
-  if (sequence.pages == nullptr) return nullptr;
-  const int32_t* table = pages <= tables.size() ? tables.data() : nullptr;
-  tables = tables.subspan(std::min(pages, tables.size()));
+  if (sequence.pages == nullptr) return {};
+  const std::span table = tables.first(std::min(pages, tables.size()));
+  tables = tables.subspan(table.size());
   return table;
 }
 
@@ -156,7 +157,7 @@ absl::StatusOr<KernelPlan> Kernels::Plan(std::span<const AttentionProblem> probl
       // As if nothing were shared, so that the cost does not depend on the company.
       planner.AllowFor(0, CountTiles(shape, traits, sequence));
       planner.plan().seconds += EstimateSeconds(shape, traits, sequence);
-      sharers += !expands && MayShareKeys(sequence, traits.tile) ? 1 : 0;
+      sharers += !expands && HasRoomToShare(sequence, traits.tile) ? 1 : 0;
       if (planning == Planning::kCostOnly) return add(sequence);
       listed.push_back({sequence, TakeTable(sequence, tables)});
     });

@@ -7,6 +7,7 @@
 
 #include "kernels/launch_cutter.h"
 #include "kernels/mask_grid.h"
+#include "kernels/shared_keys.h"
 
 namespace attnd {
 namespace {
@@ -110,7 +111,9 @@ class Scheduler {
     const AttentionSequence& sequence = sequences_[index];
     if (sequence.q_len == 0) return;
     const int64_t key_bytes = shape_.page().token_bytes();
-    for (int32_t split = sequence.first_own_split; split < sequence.splits(); ++split) {
+    const int32_t leading = LeadingOwnSplits(sequence);
+    for (int32_t split = 0; split < sequence.splits(); ++split) {
+      if (split >= leading && split < sequence.first_own_split) continue;
       const int64_t head_bytes = key_bytes * sequence.InSplit({0, sequence.kv_len}, split).size();
       ListFirstHead({.sequence = index, .split = split});
       for (int32_t head = first_head; head < end_head; head += group_size_) {
@@ -233,7 +236,7 @@ int64_t CountTiles(const AttentionShape& shape, const AttentionTraits& traits,
                    const AttentionSequence& sequence) {
   const TileShape& tile = traits.tile;
   return CeilDiv<int64_t>(sequence.q_len, tile.queries) * (shape.q_heads / tile.heads) *
-             (sequence.splits() - sequence.first_own_split) +
+             (LeadingOwnSplits(sequence) + sequence.splits() - sequence.first_own_split) +
          SplitRows(shape, sequence) + GridOf(traits, sequence).size() +
          BoundShares(shape, traits, sequence);
 }

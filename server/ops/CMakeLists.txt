@@ -1,5 +1,6 @@
 add_library(attnd_ops STATIC
   attention/freed_keys.cc
+  attention/left_padding.cc
   attention/operation.cc
   attention/options.cc
   attention/plan.cc

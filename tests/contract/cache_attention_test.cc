@@ -313,6 +313,45 @@ TEST_P(CacheContract, StepsOnNestedForksHaveTheBitsOfStepsThatShareNothing) {
   caller.CloseAll();
 }
 
+TEST_P(CacheContract, ForksWithWindowsAlibiOrPaddingHaveTheBitsOfStepsThatShareNothing) {
+  const RequestSpec geometry{.dtype = dtype(), .heads = 4, .kv_heads = 1, .key_size = 16};
+  constexpr int32_t kKeys = 4200;
+  RawClient caller(server().server());
+  const auto filled = [&] {
+    RawCache& cache = caller.Open();
+    EXPECT_TRUE(caller.Call(On({&cache}, StoreOnly(NormalStep(kKeys, 1, geometry)))).ok());
+    return &cache;
+  };
+  const std::vector<RawCache*> copies = {filled(), filled(), filled(), filled()};
+  const std::vector<RawCache*> forks = {&caller.Fork(*copies[0]), &caller.Fork(*copies[0]),
+                                        &caller.Fork(*copies[0]), &caller.Fork(*copies[0])};
+  RequestSpec all = geometry;
+  all.layout = v1::LAYOUT_BHLD;
+  all.q_lens = all.kv_lens = {1, 1, 1, 1};
+  const auto padded = [](auto hidden) {
+    return [=](Request& r) {
+      *r.mutable_mask() = MaskWhere(v1::DTYPE_BOOL, {4, 1, 1, kKeys},
+                                    [&](int64_t i) { return hidden(i / kKeys, i % kKeys); });
+    };
+  };
+  const std::vector<std::function<void(Request&)>> options = {
+      [](Request& r) { r.set_window_left(4000); },
+      [](Request& r) { Assign(r.mutable_alibi_slopes(), std::vector{0.0F, 1e-4F, 1e-3F, 0.5F}); },
+      padded([](int64_t row, int64_t key) { return key < (row % 2 == 0 ? 0 : 70 * row + 3); }),
+      padded([](int64_t row, int64_t key) { return key < 9 || (row == 1 && key == 3000); }),
+      padded([](int64_t row, int64_t key) { return row == 2 ? key >= 0 : key >= kKeys - row; })};
+  for (size_t i = 0; i < options.size(); ++i) {
+    Request step = AttendOnly(NormalRequest(all));
+    step.set_return_lse(true);
+    step.set_verify(true);
+    options[i](step);
+    const Answer shared = caller.Call(On(forks, step));
+    ASSERT_TRUE(SameBits(caller.Call(On(copies, step)), shared)) << "option " << i;
+    EXPECT_TRUE(shared->verification().passed()) << "option " << i;
+  }
+  caller.CloseAll();
+}
+
 TEST_P(CacheContract, VerifyChecksAStepAgainstTheWholeLayer) {
   Serve(16);
   PoisonAndScatter();

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "server/ops/attention/query_order.h"
 #include "tests/engine/engine_fixture.h"
 
 namespace attnd::ops {
@@ -62,6 +63,18 @@ TEST_F(Plan, LayoutsMasksAndOptionsShareOneLaunchAndKeepTheirBits) {
     EXPECT_EQ(outcome.verification->rows_checked, 11 * 4) << i;
     EXPECT_TRUE(outcome.payload == Call(headers[i]).value().payload) << i;
   }
+}
+
+TEST(QueryOrder, ForksWithTheSameOptionsLieSideBySide) {
+  const std::vector<std::vector<int32_t>> tables = {{1, 2}, {1, 3}, {1, 4}, {1, 5}, {0, 6}};
+  QueryOrder order;
+  for (int32_t job = 0; job < std::ssize(tables); ++job) {
+    order.Add({job, {.count = 1}, tables[job], {.split_keys = job % 2 == 0 ? 128 : 256}});
+  }
+  order.Arrange();
+  std::vector<int32_t> jobs;
+  for (const QueryOrder::Step* step : order.by_row()) jobs.push_back(step->job);
+  EXPECT_EQ(jobs, (std::vector{4, 0, 2, 1, 3}));
 }
 
 TEST_F(Plan, RowsPastTheLengthsHaveZerosAndAnLseOfMinusInfinity) {

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <deque>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -14,6 +15,7 @@ namespace {
 
 using ::testing::ElementsAre;
 using ::testing::IsEmpty;
+using ::testing::UnorderedElementsAre;
 
 constexpr TileShape kTile = {.queries = 16, .heads = 4};
 
@@ -30,7 +32,7 @@ class SharedKeys : public ::testing::Test {
                               .window_right = 0,
                               .pages = table};
     step.SplitEvery(kPageTokens);
-    return sequences_.emplace_back(step, table).sequence;
+    return sequences_.emplace_back(step, tables_.back()).sequence;
   }
 
   // Each stand-in's first member, members, first split and end of splits.
@@ -52,6 +54,23 @@ class SharedKeys : public ::testing::Test {
     return planned;
   }
 
+  AttentionSchedule Schedule() const {
+    return ScheduleAttention({DType::kFloat16, 4, 1, 64, 64}, {.tile = kTile}, Planned());
+  }
+
+  // A page for each tile.
+  std::vector<int32_t> PagesRead() const {
+    const AttentionSchedule schedule = Schedule();
+    std::vector<int32_t> read;
+    read.reserve(schedule.tiles.size());
+    for (const AttentionTile& tile :
+         std::span(schedule.tiles).first(schedule.launches[0].tile_count)) {
+      const AttentionSequence& sequence = sequences_[tile.sequence].sequence;
+      read.push_back(sequence.PageOf(sequence.first_split_key + tile.split * kPageTokens));
+    }
+    return read;
+  }
+
  private:
   std::deque<std::vector<int32_t>> tables_;
   std::vector<PlannedSequence> sequences_;
@@ -66,17 +85,34 @@ TEST_F(SharedKeys, EachPageOfNestedForksIsReadByOneTile) {
   EXPECT_THAT(Share(), ElementsAre(ElementsAre(0, 2, 1, 3), ElementsAre(2, 2, 1, 2),
                                    ElementsAre(0, 4, 0, 1)));
 
-  const std::vector<AttentionSequence> planned = Planned();
-  const AttentionSchedule schedule =
-      ScheduleAttention({DType::kFloat16, 4, 1, 64, 64}, {.tile = kTile}, planned);
-  std::vector<int32_t> read;
-  read.reserve(schedule.tiles.size());
-  for (int32_t i = 0; i < schedule.launches[0].tile_count; ++i) {
-    read.push_back(planned[schedule.tiles[i].sequence].pages[schedule.tiles[i].split]);
-  }
-  EXPECT_THAT(read, ::testing::UnorderedElementsAre(1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11));
+  EXPECT_THAT(PagesRead(), UnorderedElementsAre(1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11));
   // The five steps' heads, and none of a stand-in's.
-  EXPECT_EQ(schedule.launches[1].tile_count, 5 * 4);
+  EXPECT_EQ(Schedule().launches[1].tile_count, 5 * 4);
+}
+
+TEST_F(SharedKeys, WindowsShareTheSplitsThatLieWhollyInside) {
+  for (const int32_t window : {200, 230, 250}) {
+    AttentionSequence& step = AddStep({1, 2, 3, 4, window});
+    step.window_left = window;
+    step.SplitEvery(kPageTokens);
+  }
+  EXPECT_THAT(Share(), ElementsAre(ElementsAre(0, 3, 1, 3)));
+  EXPECT_THAT(PagesRead(), UnorderedElementsAre(2, 2, 2, 3, 4, 200, 230, 250));
+}
+
+TEST_F(SharedKeys, PagesAreComparedFromTheFirstSplitThatIsKeptWhole) {
+  AddStep({1, 2, 3, 4}).first_kept = 10;
+  AddStep({5, 2, 3, 6}).first_kept = 20;
+  EXPECT_THAT(Share(), ElementsAre(ElementsAre(0, 2, 1, 3)));
+  EXPECT_THAT(PagesRead(), UnorderedElementsAre(1, 2, 3, 4, 5, 6));
+}
+
+TEST_F(SharedKeys, AlibiSharesAmongStepsAtOnePosition) {
+  static constexpr float kSlope = 1;
+  AddStep({1, 2, 3}).alibi_slopes = &kSlope;
+  AddStep({1, 2, 4}).alibi_slopes = &kSlope;
+  AddStep({1, 2, 4, 5}).alibi_slopes = &kSlope;
+  EXPECT_THAT(Share(), ElementsAre(ElementsAre(0, 2, 0, 2)));
 }
 
 TEST_F(SharedKeys, OnlyKeysThatEveryQuerySeesAreShared) {

@@ -48,9 +48,12 @@ absl::StatusOr<engine::Operation> MakeAttention(AttentionHeader header, const Li
           {static_cast<int32_t>(shape.dtype), shape.q_heads, shape.kv_heads, shape.key_size,
            shape.value_size, static_cast<int32_t>(shape.format.key_dtype),
            static_cast<int32_t>(shape.format.value_dtype), shape.format.values_alias_keys}}};
-  const auto* request =
+  ValidAttention* request =
       RequestWork<ValidAttention>::AddTo(operation, std::move(valid), PlanAttention);
-  operation.check_payload = std::bind_front(CheckFreedKeysAreHidden, std::cref(*request));
+  operation.check_payload = [request](const absl::Cord& payload) {
+    FindLeftPadding(*request, payload);
+    return CheckFreedKeysAreHidden(*request, payload);
+  };
   operation.fill_padding = std::bind_front(FillAttentionPadding, std::cref(*request));
   if (request->options.verify) operation.verifier = AttentionVerifier(*request);
   return operation;

@@ -37,6 +37,21 @@ AttentionProblem AsStored(AttentionProblem tensors, const KvFormat& format) {
   return tensors;
 }
 
+// As many keys as the sequence's mask hides, if it hides only the first.
+std::optional<int32_t> LeftPadding(const ValidAttention& job, const RequestSequence& request) {
+  return job.left_padding.empty() ? std::nullopt : job.left_padding[request.index];
+}
+
+bool NeedsMask(const ValidAttention& job, const RequestSequence& request) {
+  return request.mask != kNoMask && !LeftPadding(job, request);
+}
+
+// The keys that the kernels get.
+KeyRange UnpaddedKeys(const ValidAttention& job, const RequestSequence& request) {
+  const auto [begin, end] = request.context();
+  return {std::max(begin, LeftPadding(job, request).value_or(0)), end};
+}
+
 class AttentionLayout {
  public:
   AttentionLayout(std::span<const ValidAttention* const> jobs, const Device& device,
@@ -98,19 +113,48 @@ class AttentionLayout {
   void OrderQueries() {
     for (int32_t job = 0; job < std::ssize(jobs_) && !builder_->dry_run(); ++job) {
       if (jobs_[job]->caches == nullptr) continue;
-      std::vector<int32_t> tables;
-      jobs_[job]->ForEachSequenceOn(*device_, [&](const RequestSequence& request) {
-        copies_.AddTable(request.cache->keys(), tables);
-      });
-      const size_t size = tables.size();
-      std::span rest = places_[job].tables = {builder_->Keep(std::move(tables)), size};
-      places_[job].first_step = order_.steps().size();
-      jobs_[job]->ForEachSequenceOn(*device_, [&](const RequestSequence& request) {
-        order_.Add({job, request.queries, rest.first(request.context().pages())});
-        rest = rest.subspan(request.context().pages());
-      });
+      ListPages(job);
+      AddSteps(job);
     }
     order_.Arrange();
+  }
+
+  void ListPages(int32_t job) {
+    std::vector<int32_t> tables;
+    jobs_[job]->ForEachSequenceOn(*device_, [&](const RequestSequence& request) {
+      const auto start = std::ssize(tables);
+      copies_.AddTable(request.cache->keys(), tables);
+      tables.erase(tables.begin() + start,
+                   tables.end() - UnpaddedKeys(*jobs_[job], request).pages());
+    });
+    const size_t size = tables.size();
+    places_[job].tables = {builder_->Keep(std::move(tables)), size};
+  }
+
+  void AddSteps(int32_t index) {
+    const ValidAttention& job = *jobs_[index];
+    std::optional<SharingGrouper> grouper;
+    if (jobs_.size() > 1 || job.sequence_count > 1) {
+      grouper.emplace(device_->kernels(), job.shape, job.extent);
+    }
+    const std::vector<float>& slopes = jobs_[FirstWithSameSlopes(index)]->options.alibi_slopes;
+    std::span rest = places_[index].tables;
+    places_[index].first_step = order_.steps().size();
+    job.ForEachSequenceOn(*device_, [&](const RequestSequence& request) {
+      const KeyRange keys = UnpaddedKeys(job, request);
+      PlannedSequence planned = {job.ForKernel(request), rest.first(keys.pages())};
+      rest = rest.subspan(keys.pages());
+      planned.sequence.first_kept = keys.begin;
+      if (!slopes.empty()) planned.sequence.alibi_slopes = slopes.data();
+      QueryOrder::Step step = {index, request.queries};
+      if (grouper && !NeedsMask(job, request)) {
+        if (const std::optional group = grouper->GroupOf(planned.sequence)) {
+          step.pages = group->SharedPages(planned);
+          step.group = *group;
+        }
+      }
+      order_.Add(step);
+    });
   }
 
   // In the order of their rows on the device.
@@ -177,11 +221,25 @@ class AttentionLayout {
     });
   }
 
+  // Steps share keys only if their ALiBi slopes have one address.
+  int32_t FirstWithSameSlopes(int32_t job) const {
+    const auto slopes_of = [](const ValidAttention* other) {
+      return std::as_bytes(std::span(other->options.alibi_slopes));
+    };
+    if (slopes_of(jobs_[job]).empty()) return job;
+    const auto same = [&](const ValidAttention* other) {
+      return std::ranges::equal(slopes_of(other), slopes_of(jobs_[job]));
+    };
+    return static_cast<int32_t>(std::ranges::find_if(jobs_, same) - jobs_.begin());
+  }
+
   void AddOptions(int32_t job) {
     const AttentionOptions& options = jobs_[job]->options;
     Place& place = places_[job];
-    place.alibi_slopes =
-        builder_->UploadTable(options.alibi_slopes.data(), options.alibi_slopes.size());
+    const int32_t first = FirstWithSameSlopes(job);
+    place.alibi_slopes = first < job ? places_[first].alibi_slopes
+                                     : builder_->UploadTable(options.alibi_slopes.data(),
+                                                             options.alibi_slopes.size());
     place.sinks = builder_->UploadTable(options.sinks.data(), options.sinks.size());
     for (const MaskTensor& mask : jobs_[job]->masks) {
       place.masks.push_back(mask.OnDevice(builder_->Align(kRowAlignment), mask.aligned_pitch()));
@@ -197,7 +255,7 @@ class AttentionLayout {
     };
     size_t pages = 0;
     jobs_[job]->ForEachSequenceOn(*device_, [&](const RequestSequence& request) {
-      pages += request.context().pages();
+      pages += UnpaddedKeys(*jobs_[job], request).pages();
       copies_.Append(*request.cache, {row_of(tensors.k), row_of(tensors.v)});
       if (!jobs_[job]->shares_keys()) kv_row += request.keys.count;
     });
@@ -216,12 +274,14 @@ class AttentionLayout {
       sequence.q_row = place.first_step ? order_.steps()[step++].row : static_cast<int32_t>(q_row);
       sequence.alibi_slopes = place.alibi_slopes;
       sequence.sinks = place.sinks;
-      if (request.mask != kNoMask) sequence.mask = place.masks[request.mask];
+      if (NeedsMask(job, request)) sequence.mask = place.masks[request.mask];
+      const KeyRange keys = UnpaddedKeys(job, request);
+      sequence.first_kept = keys.begin;
       if (request.cache == nullptr) {
         sequence.kv_row = static_cast<int32_t>(kv_row);
-      } else if (const int32_t count = request.context().pages(); count > 0) {
+      } else if (keys.pages() > 0) {
         sequence.pages = pages;
-        if (!builder_->dry_run()) pages += count;
+        if (!builder_->dry_run()) pages += keys.pages();
       }
       visit(sequence);
       q_row += sequence.q_len;

@@ -7,18 +7,21 @@
 #include <span>
 #include <vector>
 
+#include "kernels/shared_keys.h"
 #include "server/ops/common/token_tensor.h"
 
 namespace attnd::ops {
 
-// The rows of q and out for a batch's steps on caches. Those whose caches start with the same pages
-// lie side by side, whoever sent them, so that the kernels read those pages once.
+// The rows of q and out for a batch's steps on caches. Those that can share pages lie side by side,
+// whoever sent them, so that the kernels read those pages once.
 class QueryOrder {
  public:
   struct Step {
     int32_t job;
     TokenRange queries;
+    // Its SharedPages, or none if it has no group.
     std::span<const int32_t> pages;
+    SharingGroup group;
     // Set by Arrange.
     int32_t row = 0;
   };
@@ -30,7 +33,10 @@ class QueryOrder {
     for (Step& step : steps_) by_row_.push_back(&step);
     // Otherwise they stay as they came, and a job's rows are one copy.
     if (AnySharePages()) {
-      std::ranges::stable_sort(by_row_, std::ranges::lexicographical_compare, &Step::pages);
+      std::ranges::stable_sort(by_row_, [](const Step* a, const Step* b) {
+        if (a->group != b->group) return a->group < b->group;
+        return std::ranges::lexicographical_compare(a->pages, b->pages);
+      });
     }
     int32_t row = 0;
     for (Step* step : by_row_) {

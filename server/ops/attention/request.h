@@ -77,6 +77,9 @@ struct ValidAttention {
   std::vector<MaskTensor> masks;
   // For each sequence. If empty, all read masks[0], or there is no mask.
   std::vector<int32_t> mask_indices;
+  // Set by FindLeftPadding, or empty. For each sequence whose mask hides its first keys and does
+  // nothing else, how many those are.
+  std::vector<std::optional<int32_t>> left_padding;
 
   std::vector<PayloadPart> outputs;
   TokenTensor out;
@@ -136,6 +139,10 @@ absl::StatusOr<ValidAttention> ValidateAttention(AttentionHeader header, const L
 
 // Refuses a query from which neither its window nor its mask hides all the keys that are gone.
 absl::Status CheckFreedKeysAreHidden(const ValidAttention& problem, const absl::Cord& payload);
+
+// Looks at the bool masks of steps on caches. The kernels get such padding as a first key and not
+// as a mask, so that the beams of a padded batch can share pages.
+void FindLeftPadding(ValidAttention& problem, const absl::Cord& payload);
 
 // Checks a reply against the reference. `problem` must outlive it.
 engine::Verifier AttentionVerifier(const ValidAttention& problem);

@@ -28,7 +28,7 @@ class RequestWork final : public engine::Work {
   RequestWork(Request request, Planner planner) : request_(std::move(request)), planner_(planner) {}
 
   // Returns the request, which `operation` now owns.
-  static const Request* AddTo(engine::Operation& operation, Request request, Planner planner) {
+  static Request* AddTo(engine::Operation& operation, Request request, Planner planner) {
     const auto work = std::make_shared<RequestWork>(std::move(request), planner);
     operation.work = work;
     operation.inputs = work->request_.inputs;
