@@ -2,12 +2,14 @@
 
 import argparse
 import contextlib
+import itertools
 import os
+import shutil
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ import numpy as np
 from raw_calls import connect, zeros
 from servers import serving
 
+import attnd
 from attnd.v1 import attention_pb2, cache_pb2, context_pb2, tensor_pb2
 
 TOKENS = 131_072
@@ -23,6 +26,7 @@ TOKENS = 131_072
 
 class Caller:
     def __init__(self, address: str) -> None:
+        self.address = address
         self.channel = connect(address)
 
     def send(self, method: str, request: Any = None) -> bytes:
@@ -73,20 +77,20 @@ def report(what: str, figure: str, target: str = "", met: bool = True) -> bool:
 
 def evict(folder: Path) -> None:
     """From the kernel's cache."""
+    os.sync()
     for path in folder.glob("*/*"):
         with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def time_opening(caller: Caller, method: str, request: Any, length: int) -> float:
-    body, times = request.SerializeToString(), []
+def time_opening(opening: Callable[[], attnd.Cache]) -> float:
+    times = []
     for _ in range(31):
         began = time.perf_counter()
-        opened = caller.open(method, body)
-        times.append(time.perf_counter() - began)
-        caller.close(opened.cache.id)
-        if opened.length != length:
-            sys.exit(f"{method} gave {opened.length} tokens, not {length}")
+        with opening() as cache:
+            times.append(time.perf_counter() - began)
+            if cache.length() != TOKENS:
+                sys.exit(f"the cache has {cache.length()} tokens, not {TOKENS}")
     return statistics.median(times)
 
 
@@ -112,40 +116,56 @@ def populate(caller: Caller, long: int, first: int, end: int, document: list[int
         list(pool.map(save, range(first + 1, end)))
 
 
-def measure_lookups(arguments: argparse.Namespace, data: Path) -> bool:
-    document = np.random.default_rng(0).integers(0, 100_000, TOKENS).tolist()
-    by_name = context_pb2.OpenContextRequest(name="document")
-    by_prefix = context_pb2.OpenPrefixRequest(model="m", tokens=document)
-    with calling(arguments, data) as caller:
-        cache = caller.cache(arguments.layers, zeros(TOKENS, 1, 8))
-        caller.save(cache, "document", model="m", tokens=document)
-    met, saved = True, 0
-    for count in arguments.contexts:
+def prepare(arguments: argparse.Namespace, root: Path, document: list[int]) -> None:
+    """A folder for each count, unless it is there. Each starts as a copy of the one before."""
+    for before, count in itertools.pairwise([0, *arguments.contexts]):
+        data = root / str(count)
+        if data.exists():
+            continue
+        if before:
+            shutil.copytree(root / str(before), data, copy_function=os.link)
         with calling(arguments, data) as caller:
-            populate(caller, arguments.long, saved, count, document)
-        saved = count
-        # The targets are for 10,000. At more, only start-up has cause to take longer.
-        limit = 2 * max(1, count / 10_000)
-        for cache_state in ("cold", "warm"):
-            if cache_state == "cold":
-                evict(data)
-            began = time.perf_counter()
-            with calling(arguments, data) as caller:
-                caller.open("OpenPrefix", by_prefix)
-                taken = time.perf_counter() - began
-            what = f"{count} contexts: start to first match, {cache_state} files"
+            if not before:
+                cache = caller.cache(arguments.layers, zeros(TOKENS, 1, 8))
+                caller.save(cache, "document", model="m", tokens=document)
+            populate(caller, arguments.long, before, count, document)
+
+
+def measure_start(arguments: argparse.Namespace, data: Path, document: list[int]) -> bool:
+    request = context_pb2.OpenPrefixRequest(model="m", tokens=document).SerializeToString()
+    # The targets are for 10,000. At more, only start-up has cause to take longer.
+    met, limit = True, 2 * max(1, int(data.name) / 10_000)
+    evict(data)
+    for files in ("cold", "warm"):
+        began = time.perf_counter()
+        with calling(arguments, data) as caller:
+            if caller.open("OpenPrefix", request).length != TOKENS:
+                sys.exit("the document was not found")
+            taken = time.perf_counter() - began
+            what = f"{data.name} contexts: start to first match, {files} files"
             met &= report(what, f"{taken:.2f} s", f"under {limit:g} s", taken < limit)
-        with calling(arguments, data) as caller:
-            caller.open("OpenPrefix", by_prefix)
-            other = caller.open("OpenContext", by_name).cache.id
-            caller.touch(other, arguments.layers, 1, 8)
-            for state in ("open", "closed"):
-                if state == "closed":
-                    caller.close(other)
-                for method, request in [("OpenContext", by_name), ("OpenPrefix", by_prefix)]:
-                    taken = time_opening(caller, method, request, TOKENS)
-                    what = f"  {method} of 128k resident tokens, others {state}"
-                    met &= report(what, f"{taken * 1e3:.1f} ms", "under 10 ms", taken < 0.01)
+            if files == "warm":
+                met &= measure_opening(arguments, caller, document)
+    return met
+
+
+def measure_opening(arguments: argparse.Namespace, caller: Caller, document: list[int]) -> bool:
+    met, array = True, np.array(document)
+    other = caller.open("OpenContext", context_pb2.OpenContextRequest(name="document")).cache.id
+    caller.touch(other, arguments.layers, 1, 8)
+    with attnd.Client(caller.address) as client:
+        openings = {
+            "open": lambda: client.open("document"),
+            "open_prefix of an array": lambda: client.open_prefix(array, model="m")[0],
+            "open_prefix of a list": lambda: client.open_prefix(document, model="m")[0],
+        }
+        for state in ("open", "closed"):
+            if state == "closed":
+                caller.close(other)
+            for name, opening in openings.items():
+                taken = time_opening(opening)
+                what = f"  {name}, 128k tokens, others {state}"
+                met &= report(what, f"{taken * 1e3:.1f} ms", "under 10 ms", taken < 0.01)
     return met
 
 
@@ -154,13 +174,17 @@ def main() -> int:
     parser.add_argument("server", type=Path, help="the attnd program")
     parser.add_argument("flags", nargs="*", help="more flags for it, after --")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--folder", type=Path, help="on the disk to measure; default: TMPDIR")
+    parser.add_argument("--folder", type=Path, help="keeps the contexts for later runs")
     parser.add_argument("--contexts", type=int, nargs="+", default=[10_000, 100_000])
     parser.add_argument("--long", type=int, default=1000, help="how many have 128k tokens")
     parser.add_argument("--layers", type=int, default=32, help="of the one that is opened")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
-        return 0 if measure_lookups(arguments, Path(name)) else 1
+    document = np.random.default_rng(0).integers(0, 100_000, TOKENS).tolist()
+    with tempfile.TemporaryDirectory() as temporary:
+        root = arguments.folder or Path(temporary)
+        prepare(arguments, root, document)
+        met = [measure_start(arguments, root / str(n), document) for n in arguments.contexts]
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":

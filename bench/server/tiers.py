@@ -68,11 +68,11 @@ class Context:
             cache.close()
 
 
-def decode(address: str, tokens: int, pipe: Connection) -> None:
+def decode(address: str, socket: str, tokens: int, pipe: Connection) -> None:
     """Steps for ever. When asked, it sends when each step since the last time began and ended."""
     q, k = noise(1, 32, HEAD_SIZE), noise(tokens, KV_HEADS, HEAD_SIZE)
     steps = []
-    with attnd.Client(address) as client, client.cache() as cache:
+    with attnd.Client(address, shared_memory=socket) as client, client.cache() as cache:
         cache.append(k, k)
         pipe.send("ready")
         while True:
@@ -86,37 +86,50 @@ def decode(address: str, tokens: int, pipe: Connection) -> None:
                 steps = []
 
 
-class Bystander:
-    """Another caller, whose pages are all on the device."""
+class Bystanders:
+    """Two other callers, whose pages are all on the device. One has shared memory."""
 
-    def __init__(self, server: Server, tokens: int) -> None:
+    def __init__(self, server: Server, socket: str, tokens: int) -> None:
         spawn = multiprocessing.get_context("spawn")
-        self.pipe, theirs = spawn.Pipe()
-        self.process = spawn.Process(target=decode, args=(server.address, tokens, theirs))
-        self.process.daemon = True
-        self.process.start()
-        theirs.close()
-        self.pipe.recv()
+        self.pipes, self.processes = [], []
+        for way in ("", socket):
+            ours, theirs = spawn.Pipe()
+            process = spawn.Process(target=decode, args=(server.address, way, tokens, theirs))
+            process.daemon = True
+            process.start()
+            theirs.close()
+            self.pipes.append(ours)
+            self.processes.append(process)
+        for pipe in self.pipes:
+            pipe.recv()
         time.sleep(0.2)
-        self.idle = self.p99(timed(lambda: time.sleep(1)))
+        self.idle = self.p99s(timed(lambda: time.sleep(0.7)))
 
-    def __enter__(self) -> "Bystander":
+    def __enter__(self) -> "Bystanders":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.process.kill()
+        for process in self.processes:
+            process.kill()
 
-    def p99(self, span: Span) -> float:
-        self.pipe.send("report")
-        began, ended = np.array(self.pipe.recv()).T
-        return float(np.quantile((ended - began)[(ended > span[0]) & (began < span[1])], 0.99))
+    def p99s(self, span: Span) -> list[float]:
+        found = []
+        for pipe in self.pipes:
+            pipe.send("report")
+            began, ended = np.array(pipe.recv()).T
+            during = (ended > span[0]) & (began < span[1])
+            found.append(float(np.quantile((ended - began)[during], 0.99)))
+        return found
 
-    def report(self, name: str, size: int, span: Span, floor: float, target: float) -> None:
-        rate, p99 = rate_of(size, span), self.p99(span)
+    def report(self, name: str, size: int, span: Span, floor: float) -> None:
+        rate = rate_of(size, span)
+        others = [
+            f"{way} {p99 * 1e6:.0f} us = {p99 / idle:.2f}x"
+            for way, p99, idle in zip(("gRPC", "shared"), self.p99s(span), self.idle, strict=True)
+        ]
         print(
-            f"{name:40} {size / GIB:5.2f} GiB  {rate / 1e9:5.2f} GB/s of {floor / 1e9:5.2f}"
-            f" = {rate / floor:.2f}x (target {target}x)  other's p99 {p99 * 1e6:.0f} us of"
-            f" {self.idle * 1e6:.0f} idle = {p99 / self.idle:.2f}x (target 2x)",
+            f"{name:42} {size / GIB:5.2f} GiB  {rate / 1e9:5.2f} GB/s of {floor / 1e9:5.2f}"
+            f" = {rate / floor:.2f}x  others' p99 over idle: {', '.join(others)}",
             flush=True,
         )
 
@@ -165,31 +178,39 @@ def write_rate(folder: str, size: int) -> float:
 @contextlib.contextmanager
 def calling(
     arguments: argparse.Namespace, size: int, memory: int = 0, disk: int = 0, data: str = "none"
-) -> Iterator[tuple[Server, attnd.Client, Bystander]]:
+) -> Iterator[tuple[Server, attnd.Client, Bystanders]]:
     """The server's pool holds one context and a little more."""
     with (
+        tempfile.TemporaryDirectory() as folder,
         serving(
             *(arguments.server, "--listen=127.0.0.1:0", f"--device={arguments.device}"),
             *(f"--cache-memory={size * 17 // 16}", f"--spill-folder={arguments.folder}"),
             *(f"--spill-memory={memory}", f"--spill-disk={disk}", f"--data={data}"),
+            f"--shared-memory-socket={folder}/regions",
         ) as server,
-        attnd.Client(server.address) as client,
-        Bystander(server, 64 if arguments.device == "cpu" else 4096) as other,
+        attnd.Client(server.address, shared_memory=f"{folder}/regions") as client,
+        Bystanders(server, f"{folder}/regions", 64 if arguments.device == "cpu" else 4096) as other,
     ):
         yield server, client, other
 
 
 def measure_memory(arguments: argparse.Namespace, size: int) -> None:
     floor = copy_rate(arguments.device)
-    memory = int(size * arguments.host_room)
-    with calling(arguments, size, memory=memory) as (_, client, other):
+    with calling(arguments, size, memory=2 * size) as (_, client, other):
+
+        def bring_back(context: Context, how: str) -> None:
+            other.report(f"host memory, {how}", size, context.come_back(), floor)
+
         first, second = Context(client, size), Context(client, size)
-        # Users pause, and the server copies pages out meanwhile if the host has room.
+        # Users pause, and the server copies pages out meanwhile.
         time.sleep(arguments.pause)
         for context in (first, second):
-            other.report("host memory, pushing another out", size, context.come_back(), floor, 0.8)
+            bring_back(context, "pushing out a copied one")
         second.close()
-        other.report("host memory, into free room", size, first.come_back(), floor, 0.8)
+        bring_back(first, "into free room")
+        # Three fill both tiers, so the one on the device can have no copy.
+        for context in (first, Context(client, size), Context(client, size)):
+            bring_back(context, "changing places with one")
 
 
 def measure_spill_file(arguments: argparse.Namespace, size: int) -> None:
@@ -198,17 +219,19 @@ def measure_spill_file(arguments: argparse.Namespace, size: int) -> None:
         Context(client, size).close()
         links = Path(f"/proc/{server.pid}/fd").iterdir()
         floor = read_rate([x for x in links if "attnd-spill-" in str(x.resolve())])
-        other.report("spill file, into free room", size, first.come_back(), floor, 0.7)
+        other.report("spill file, into free room", size, first.come_back(), floor)
 
 
 def measure_saving(arguments: argparse.Namespace, size: int) -> None:
     q = noise(1, KV_HEADS, HEAD_SIZE)
-    k = noise(size // (LAYERS * TOKEN_BYTES), KV_HEADS, HEAD_SIZE)
+    k = noise(PIECE_BYTES // TOKEN_BYTES, KV_HEADS, HEAD_SIZE)
     with tempfile.TemporaryDirectory(dir=arguments.folder) as data:
         with calling(arguments, size, data=data) as (_, client, other), client.cache() as cache:
-            outs = [cache.attention(q, k, k, layer=layer).tobytes() for layer in range(LAYERS)]
+            for piece in range(size // PIECE_BYTES):
+                cache.append(k, k, layer=piece % LAYERS)
+            outs = [cache.attention(q, layer=layer).tobytes() for layer in range(LAYERS)]
             floor = write_rate(data, size)
-            other.report("saving", size, timed(lambda: cache.save("large")), floor, 0.7)
+            other.report("saving", size, timed(lambda: cache.save("large")), floor)
         # On another server, which has none of its pages.
         with calling(arguments, size, data=data) as (_, client, other):
             floor = read_rate(list(Path(data).glob("blobs/*")))
@@ -216,7 +239,36 @@ def measure_saving(arguments: argparse.Namespace, size: int) -> None:
             with client.open("large") as cache:
                 if [cache.attention(q, layer=layer).tobytes() for layer in range(LAYERS)] != outs:
                     sys.exit("the context was opened with other bits")
-                other.report("saved context", size, (began, time.monotonic()), floor, 0.7)
+                other.report("saved context", size, (began, time.monotonic()), floor)
+
+
+def compare_steps(arguments: argparse.Namespace) -> None:
+    """Steps on 32k resident tokens over gRPC. Two processes of each program take turns."""
+    tokens = 256 if arguments.device == "cpu" else 32768
+    q, k = noise(1, 32, HEAD_SIZE), noise(tokens, KV_HEADS, HEAD_SIZE)
+    flags = ["--listen=127.0.0.1:0", f"--device={arguments.device}", "--cache-memory=1GiB"]
+    programs = [arguments.server, arguments.baseline] * 2
+    with contextlib.ExitStack() as stack:
+        caches = []
+        for program in programs:
+            server = stack.enter_context(serving(program, *flags, "--device-memory=1GiB"))
+            caches.append(stack.enter_context(attnd.Client(server.address)).cache())
+            caches[-1].append(k, k)
+        times = np.zeros((len(programs), 20, 50))
+        for turn in range(times.shape[1]):
+            for index in np.random.default_rng(turn).permutation(len(programs)):
+                caches[index].truncate(tokens)
+                for step in range(times.shape[2]):
+                    began = time.perf_counter()
+                    caches[index].attention(q, k[:1], k[:1])
+                    times[index, turn, step] = time.perf_counter() - began
+    for program, each in zip(programs, times * 1e6, strict=True):
+        print(f"a step on {program}: {np.median(each):.0f} us, p99 {np.quantile(each, 0.99):.0f}")
+    turns = np.median(times, axis=2)
+    low, middle, high = np.quantile(turns[0::2].sum(0) / turns[1::2].sum(0), [0.25, 0.5, 0.75])
+    print(
+        f"it takes {middle:.3f} of the baseline's time; quartiles {low:.3f}, {high:.3f}", flush=True
+    )
 
 
 def main() -> None:
@@ -224,12 +276,14 @@ def main() -> None:
     parser.add_argument("--server", type=Path, required=True, help="the attnd program")
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--memory-gib", type=float, default=16, help="the context; 0 skips it")
-    parser.add_argument("--host-room", type=float, default=2, help="--spill-memory, in contexts")
     parser.add_argument("--pause", type=float, default=5, help="seconds before one comes back")
     parser.add_argument("--disk-gib", type=float, default=16, help="likewise, in the spill file")
     parser.add_argument("--saved-gib", type=float, default=16, help="likewise, saved and opened")
     parser.add_argument("--folder", default="/var/tmp", help="on the disk to measure")
+    parser.add_argument("--baseline", type=Path, help="an earlier attnd, to time steps beside")
     arguments = parser.parse_args()
+    if arguments.baseline:
+        compare_steps(arguments)
     for measure, gib in [
         (measure_memory, arguments.memory_gib),
         (measure_spill_file, arguments.disk_gib),
