@@ -222,6 +222,7 @@ class FakeDeviceImpl final : public FakeDevice {
   std::span<std::byte> cache_memory() const override { return cache_memory_.bytes; }
   absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte> host) override {
     ABSL_RETURN_IF_ERROR(controls_.TakeFailure(Step::kPin));
+    pinned_bytes_ += std::ssize(host);
     return std::shared_ptr<void>(host.data(), [](void*) {});
   }
   absl::Status Copy(Direction direction, std::span<const HostCopy> copies) override {
@@ -251,6 +252,7 @@ class FakeDeviceImpl final : public FakeDevice {
   int64_t launches() const override { return Sum(&FakeSlot::launches); }
   int64_t pinned_downloads() const override { return Sum(&FakeSlot::pinned_downloads); }
   int64_t uploads_on_slot(int index) const override { return slots_[index].uploads(); }
+  int64_t pinned_bytes() const override { return pinned_bytes_; }
 
  private:
   int64_t Sum(int64_t (FakeSlot::*count)() const) const {
@@ -264,6 +266,7 @@ class FakeDeviceImpl final : public FakeDevice {
   PoisonedMemory cache_memory_;
   Controls controls_;
   std::atomic<int64_t> copies_ = 0;
+  std::atomic<int64_t> pinned_bytes_ = 0;
   std::unique_ptr<const Kernels> kernels_ = MakeFakeKernels();
   std::deque<FakeSlot> slots_;
 };

@@ -54,6 +54,8 @@ class FakeDevice : public Device {
   virtual int64_t launches() const = 0;
   virtual int64_t pinned_downloads() const = 0;
   virtual int64_t uploads_on_slot(int index) const = 0;
+  // All that Pin has had.
+  virtual int64_t pinned_bytes() const = 0;
 };
 
 }  // namespace attnd

@@ -14,6 +14,12 @@ namespace {
 constexpr int64_t kMaxDeviceCopyBytes = int64_t{2} << 20;
 static_assert(HostMemory::kSegmentBytes % kMaxDeviceCopyBytes == 0);
 
+bool AreEndToEnd(std::span<const Place> places) {
+  return std::ranges::adjacent_find(places, [](const Place& place, const Place& next) {
+           return place.extents.front().end() != next.extents.front().offset;
+         }) == places.end();
+}
+
 }  // namespace
 
 PageCopier::PageCopier(Device& device, int64_t host_bytes, std::string folder,
@@ -28,11 +34,16 @@ absl::Status PageCopier::Execute(Move& move) {
                                    : move.target() == Tier::kHost) {
     return CopyDirectly(move);
   }
-  return Read(move.from, [&](const HostMemory& staged) { return Unstage(staged, move); });
+  // The CPU's pool can take a disk's or a source's bytes itself, unless that would split the reads.
+  if (!device_->leaves_cores_idle() && move.origin() != Tier::kDevice &&
+      move.target() == Tier::kDevice && AreEndToEnd(move.to)) {
+    return Stage(move.from, &device_->cache_memory()[move.to.front().extents.front().offset]);
+  }
+  return Read(move.from, [&](std::byte* staged) { return Unstage(staged, move); });
 }
 
 absl::Status PageCopier::Read(std::span<const PageCopy> pages,
-                              absl::FunctionRef<absl::Status(HostMemory&)> use) {
+                              absl::FunctionRef<absl::Status(std::byte*)> use) {
   int64_t bytes = 0;
   for (const PageCopy& page : pages) bytes += page.size;
   std::unique_ptr<HostMemory> staging;
@@ -42,8 +53,8 @@ absl::Status PageCopier::Read(std::span<const PageCopy> pages,
   }
   if (!staging) staging = std::make_unique<HostMemory>(*device_, std::max(bytes, staging_bytes_));
   ABSL_RETURN_IF_ERROR(staging->Prepare({0, bytes}));
-  absl::Status status = Stage(pages, *staging);
-  if (status.ok()) status = use(*staging);
+  absl::Status status = Stage(pages, staging->data());
+  if (status.ok()) status = use(staging->data());
   const std::scoped_lock lock(mutex_);
   if (bytes <= staging_bytes_) idle_staging_.push_back(std::move(staging));
   return status;
@@ -60,15 +71,14 @@ void PageCopier::AddRun(const Run& run, std::vector<Run>& runs) {
 }
 
 absl::Status PageCopier::CopyWithDevice(Device::Direction direction, std::span<const Run> runs,
-                                        const HostMemory& memory) {
+                                        std::byte* memory) {
   std::vector<Device::HostCopy> copies;
   for (const auto& [tier, source, extent, start] : runs) {
     for (int64_t done = 0; tier == Tier::kDevice && done < extent.size;) {
       const int64_t at = start + done;
       const int64_t bytes =
           std::min(extent.size - done, kMaxDeviceCopyBytes - at % kMaxDeviceCopyBytes);
-      copies.push_back(
-          {device_->cache_memory().subspan(extent.offset + done, bytes), memory.data() + at});
+      copies.push_back({device_->cache_memory().subspan(extent.offset + done, bytes), memory + at});
       done += bytes;
     }
   }
@@ -87,10 +97,10 @@ absl::Status PageCopier::CopyDirectly(const Move& move) {
     }
   }
   return CopyWithDevice(loads ? Device::Direction::kToDevice : Device::Direction::kToHost, runs,
-                        host_);
+                        host_.data());
 }
 
-absl::Status PageCopier::Stage(std::span<const PageCopy> pages, HostMemory& staging) {
+absl::Status PageCopier::Stage(std::span<const PageCopy> pages, std::byte* staging) {
   std::vector<Run> runs;
   for (int64_t start = 0; const auto& [place, source, size] : pages) {
     if (place.extents.empty()) {
@@ -102,7 +112,7 @@ absl::Status PageCopier::Stage(std::span<const PageCopy> pages, HostMemory& stag
   }
   ABSL_RETURN_IF_ERROR(CopyWithDevice(Device::Direction::kToHost, runs, staging));
   for (const auto& [tier, source, extent, at] : runs) {
-    const std::span to(staging.data() + at, extent.size);
+    const std::span to(staging + at, extent.size);
     if (tier == Tier::kHost) {
       std::memcpy(to.data(), host_.data() + extent.offset, to.size());
     } else if (tier != Tier::kDevice) {
@@ -110,7 +120,7 @@ absl::Status PageCopier::Stage(std::span<const PageCopy> pages, HostMemory& stag
                                                : source->Read(extent.offset, to));
     }
   }
-  for (const std::byte* data = staging.data(); const auto& [place, source, size] : pages) {
+  for (const std::byte* data = staging; const auto& [place, source, size] : pages) {
     const std::span bytes(std::exchange(data, data + size), size);
     if (place.tier == Tier::kDisk && ChecksumOf(bytes) != place.checksum) {
       return file_.Damage("does not hold what was written to it");
@@ -119,13 +129,13 @@ absl::Status PageCopier::Stage(std::span<const PageCopy> pages, HostMemory& stag
   return absl::OkStatus();
 }
 
-absl::Status PageCopier::Unstage(const HostMemory& staged, Move& move) {
+absl::Status PageCopier::Unstage(std::byte* staged, Move& move) {
   std::vector<Run> runs;
   int64_t at = 0;
   for (size_t i = 0; i < move.to.size(); ++i) {
     Place& place = move.to[i];
     if (place.tier == Tier::kDisk) {
-      place.checksum = ChecksumOf(std::span(staged.data() + at, move.from[i].size));
+      place.checksum = ChecksumOf(std::span(staged + at, move.from[i].size));
     }
     for (const Extent& extent : place.extents) {
       AddRun({place.tier, nullptr, extent, std::exchange(at, at + extent.size)}, runs);
@@ -136,7 +146,7 @@ absl::Status PageCopier::Unstage(const HostMemory& staged, Move& move) {
   }
   for (const Run& run : runs) {
     ABSL_RETURN_IF_ERROR(
-        file_.Write(run.extent.offset, std::span(staged.data() + run.at, run.extent.size)));
+        file_.Write(run.extent.offset, std::span(staged + run.at, run.extent.size)));
   }
   return absl::OkStatus();
 }

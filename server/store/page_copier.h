@@ -29,7 +29,9 @@ class PageCopier {
   absl::Status Execute(Move& move);
   // Calls `use` with the pages end to end, each padded to its size.
   absl::Status Read(std::span<const PageCopy> pages,
-                    absl::FunctionRef<absl::Status(HostMemory& staged)> use);
+                    absl::FunctionRef<absl::Status(std::byte* staged)> use);
+  // Pins that part of the host tier, which its first use would otherwise do.
+  void PrepareHost(Extent extent) { host_.Prepare(extent).IgnoreError(); }
 
  private:
   // Consecutive bytes of a tier, and where they are in some host memory.
@@ -42,10 +44,10 @@ class PageCopier {
 
   static void AddRun(const Run& run, std::vector<Run>& runs);
   absl::Status CopyWithDevice(Device::Direction direction, std::span<const Run> runs,
-                              const HostMemory& memory);
+                              std::byte* memory);
   absl::Status CopyDirectly(const Move& move);
-  absl::Status Stage(std::span<const PageCopy> pages, HostMemory& staging);
-  absl::Status Unstage(const HostMemory& staged, Move& move);
+  absl::Status Stage(std::span<const PageCopy> pages, std::byte* staging);
+  absl::Status Unstage(std::byte* staged, Move& move);
 
   Device* device_;
   HostMemory host_;

@@ -180,8 +180,8 @@ absl::Status PagePool::CopyToHost(std::span<const PageRef> pages, std::span<std:
       part.bytes += page.page_->size;
     }
     lock.unlock();
-    const absl::Status status = copier_->Read(part.from, [&](const HostMemory& staged) {
-      for (const std::byte* from = staged.data(); const Page* page : part.pages) {
+    const absl::Status status = copier_->Read(part.from, [&](const std::byte* from) {
+      for (const Page* page : part.pages) {
         const size_t bytes = BytesOf(page->format);
         if (to.size() < bytes) return absl::InternalError("the pages do not fit their buffer");
         std::memcpy(to.data(), std::exchange(from, from + page->size), bytes);

@@ -18,7 +18,8 @@ constexpr int kMaxEvictions = 4;
 constexpr int kMaxDiskLoads = 6;
 constexpr int kMaxRemoteLoads = 12;
 constexpr int kMaxLoadsForOne = 4;
-constexpr int kLocalThreads = kMaxEvictions + kMaxDiskLoads + 2;
+constexpr int kMaxPinners = 4;
+constexpr int kLocalThreads = kMaxEvictions + kMaxDiskLoads + kMaxPinners + 2;
 constexpr int64_t kMaxMoveBytes = int64_t{8} << 20;
 // Evictions run this many moves ahead of loads.
 constexpr int64_t kMovesAhead = 4;
@@ -59,8 +60,9 @@ Pager::~Pager() {
 }
 
 bool Pager::TryPin(const PageSet& set) {
-  const bool passes = cramped_ != nullptr && evictions_ == 0 && !compacting_;
-  if (passes && starved_ == nullptr && ++cramped_->passed > kMaxPassed) starved_ = cramped_;
+  const bool passes = without_room_ != nullptr && evictions_ == 0 && !compacting_;
+  if (passes && starved_ == nullptr && ++without_room_->passed > kMaxPassed)
+    starved_ = without_room_;
   const int64_t free = placement_->free_bytes();
   if (starved_ != nullptr || !placement_->TryPin(set)) return false;
   ++counts_.hits;
@@ -99,7 +101,7 @@ void Pager::Prefetch(const PageSet& set) {
 
 void Pager::NoteRoom() {
   ++changes_;
-  if (lacks_room_ || ShouldClean()) Wake();
+  if (lacks_room_ || ShouldClean() || ShouldPin()) Wake();
 }
 
 PageCopy Pager::BeginReading(Page& page, Lock& lock) {
@@ -134,7 +136,7 @@ void Pager::Work() {
   while (!stopping_) {
     Admit();
     if (!Answer(lock) && !Evict(lock) && !Load(lock) && !Compact(lock) && !GiveWay() &&
-        !Clean(lock)) {
+        !PinAhead(lock) && !Clean(lock)) {
       work_.wait(lock);
     }
   }
@@ -189,7 +191,7 @@ void Pager::StartGathering(Waiter& waiter) {
 }
 
 void Pager::StopGathering(Waiter& waiter) {
-  if (cramped_ == &waiter) cramped_ = nullptr;
+  if (without_room_ == &waiter) without_room_ = nullptr;
   if (starved_ == &waiter) starved_ = nullptr;
   if (!std::exchange(waiter.gathering, false)) return;
   claimed_ -= waiter.bytes;
@@ -302,7 +304,7 @@ bool Pager::PlanLoad(Waiter& waiter, Move& move) {
       continue;
     }
     lacks_room_ = true;
-    if (cramped_ == nullptr && waiter.set != nullptr) cramped_ = &waiter;
+    if (without_room_ == nullptr && waiter.set != nullptr) without_room_ = &waiter;
     if (is_enough && unfit_bytes_ == 0) unfit_bytes_ = page->size;
     break;
   }
@@ -312,7 +314,7 @@ bool Pager::PlanLoad(Waiter& waiter, Move& move) {
 // Calls come before prefetches, and among each those with the fewest loads under way.
 bool Pager::Load(Lock& lock) {
   lacks_room_ = false;
-  cramped_ = nullptr;
+  without_room_ = nullptr;
   unfit_bytes_ = 0;
   for (Waiters* waiters : {&calls_, &prefetches_}) {
     for (int loads = 0; loads < kMaxRemoteLoads; ++loads) {
@@ -375,18 +377,18 @@ bool Pager::Compact(Lock& lock) {
 bool Pager::GiveWay() {
   if (!lacks_room_ || moves_ > 0) return false;
   const bool is_hopeless = !placement_->has_pins() && readers_ == 0;
-  if (!prefetches_.empty() && (cramped_ != nullptr || is_hopeless)) {
+  if (!prefetches_.empty() && (without_room_ != nullptr || is_hopeless)) {
     DropPrefetches();
     return true;
   }
-  if (cramped_ == nullptr || !is_hopeless) return false;
+  if (without_room_ == nullptr || !is_hopeless) return false;
   if (std::ranges::count(calls_, true, &Waiter::gathering) > 1) {
     Waiter& youngest = *std::ranges::find(calls_ | std::views::reverse, true, &Waiter::gathering);
     StopGathering(youngest);
     youngest.bytes = capacity_;
     return true;
   }
-  cramped_->error =
+  without_room_->error =
       spill_error_.ok()
           ? absl::ResourceExhaustedError(absl::StrCat(
                 "the call's pages find no room on ", device_,
@@ -396,15 +398,39 @@ bool Pager::GiveWay() {
   return true;
 }
 
-// Only a pool that is nearly full will soon push pages out. The newest may be written again.
+// Only such a pool will soon push pages out.
+bool Pager::IsNearlyFull() const { return placement_->free_bytes() < capacity_ / 8; }
+
+// The host tier fills from its start.
+bool Pager::ShouldPin() const {
+  if (!IsNearlyFull() || pinners_ == kMaxPinners) return false;
+  const int64_t host = placement_->usage(Tier::kHost).bytes;
+  const int64_t wanted = host - placement_->free_host_bytes() + placement_->dirty_bytes();
+  return pinned_bytes_ < std::min(host, wanted);
+}
+
+// Pinning is tens of times slower than copying, so no call should have to wait for it.
+bool Pager::PinAhead(Lock& lock) {
+  if (!ShouldPin()) return false;
+  const Extent segment = {pinned_bytes_, 1};
+  pinned_bytes_ += HostMemory::kSegmentBytes;
+  ++pinners_;
+  Wake();
+  lock.unlock();
+  copier_->PrepareHost(segment);
+  lock.lock();
+  --pinners_;
+  return true;
+}
+
+// The newest pages may be written again.
 bool Pager::ShouldClean() const {
-  return placement_->free_bytes() < capacity_ / 8 && !cleaning_ && calls_.empty() &&
-         prefetches_.empty() && placement_->free_host_bytes() >= move_bytes_ &&
+  return IsNearlyFull() && !cleaning_ && calls_.empty() && prefetches_.empty() &&
+         placement_->free_host_bytes() >= move_bytes_ &&
          placement_->dirty_bytes() > std::max(capacity_ / 32, kMaxMoveBytes);
 }
 
-// A load whose room must first be copied out is slower: PCIe then carries a sixth less inwards, and
-// the host memory may have yet to be pinned.
+// A load whose room must first be copied out is slower, as PCIe then carries less inwards.
 bool Pager::Clean(Lock& lock) {
   if (!ShouldClean()) return false;
   Move move = placement_->PlanCleaning(move_bytes_);

@@ -21,6 +21,7 @@ namespace attnd::store {
 // Brings the pages that calls wait for to the device, and makes room for them, on threads that
 // start at the first need. A call gets all its pins at once, and so never waits while it has any.
 // Only as many calls gather their pages as would fit together, so each of those can finish.
+// A new page gets its place only here, so a slow upload holds no device memory.
 //
 // Its methods need the pool's lock, which is free while bytes are copied.
 class Pager {
@@ -86,6 +87,7 @@ class Pager {
   bool Load(Lock& lock);
   bool Compact(Lock& lock);
   bool GiveWay();
+  bool PinAhead(Lock& lock);
   bool Clean(Lock& lock);
 
   void Admit();
@@ -95,6 +97,8 @@ class Pager {
   void StopGathering(Waiter& waiter);
   void DropPrefetches();
   int64_t RoomNeededSoon() const;
+  bool IsNearlyFull() const;
+  bool ShouldPin() const;
   bool ShouldClean() const;
   bool CanKeepFree(int64_t bytes) const;
   // Returns whether it gave any page room.
@@ -124,6 +128,9 @@ class Pager {
   bool compacting_ = false;
   bool cleaning_ = false;
   int64_t readers_ = 0;
+  // Threads that pin host memory ahead of its use, and how far they have been sent.
+  int pinners_ = 0;
+  int64_t pinned_bytes_ = 0;
   // The room that those evictions will free, on the device or first on the host.
   int64_t leaving_ = 0;
   // Of the last eviction. None is tried again until another call waits.
@@ -132,7 +139,7 @@ class Pager {
   // What the last search for a load found: whether any waiter lacked room, the first call that did,
   // and the size of a page for which the room was there, but in pieces.
   bool lacks_room_ = false;
-  Waiter* cramped_ = nullptr;
+  Waiter* without_room_ = nullptr;
   int64_t unfit_bytes_ = 0;
   // A call that others' pins have kept out for long. New calls wait until it has its pages.
   Waiter* starved_ = nullptr;

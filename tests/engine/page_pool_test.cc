@@ -203,6 +203,15 @@ TEST_F(Pages, ThatHaveNotChangedAreWrittenOutOnce) {
   EXPECT_GE(pool->usage().paging.loaded_bytes, 24 * kPage);
 }
 
+TEST_F(Pages, OfANearlyFullPoolHaveHostMemoryPinnedForThemAheadOfTime) {
+  Start(64, 100);
+  const PageRefs old = Make(50).value();
+  EXPECT_EQ(device->pinned_bytes(), 0);
+  const PageRefs recent = Make(10).value();
+  EXPECT_TRUE(Soon([&] { return device->pinned_bytes() == 100 * kPage; }));
+  EXPECT_EQ(pool->usage().paging.spilled_bytes, 0);
+}
+
 TEST_F(Pages, OfANearlyFullPoolAreCopiedOutAheadOfTime) {
   constexpr KeyFormat kLarge = {.heads = 128, .key_size = 4, .value_size = 4};
   constexpr int64_t kLargePage = 128 * kPage;
