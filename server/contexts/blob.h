@@ -19,7 +19,7 @@
 
 namespace attnd::contexts {
 
-// It depends on the page's place, so a page or a file that lies in another's fails it.
+// It is seeded with the blob and the index, so a page or a file in the wrong place fails it.
 uint64_t PageChecksum(const Id& blob, int32_t index, std::span<const std::byte> page);
 
 // What all blobs share. Thread-safe.

@@ -7,7 +7,7 @@ namespace attnd::contexts {
 
 absl::Status Catalog::Refresh() {
   const std::scoped_lock lock(refresh_mutex_);
-  if (chores_.refresh.exchange(false)) version_.clear();
+  if (pending_.refresh.exchange(false)) version_.clear();
   const std::string version = store_->Version(kManifestFolder);
   if (!version.empty() && version == version_) return absl::OkStatus();
   ABSL_ASSIGN_OR_RETURN(std::vector<ObjectStore::Object> objects, store_->List(kManifestFolder));
@@ -36,7 +36,7 @@ absl::Status Catalog::Refresh() {
 
 OwnerIndex& Catalog::Of(const Id& owner) {
   const std::scoped_lock lock(owners_mutex_);
-  return owners_.try_emplace(owner, *store_, owner, chores_).first->second;
+  return owners_.try_emplace(owner, *store_, owner, pending_).first->second;
 }
 
 Usage Catalog::usage() {
@@ -58,8 +58,8 @@ std::vector<Key> Catalog::HandedOverBefore(absl::Time time) {
   return keys;
 }
 
-void Catalog::NoteBlobs(int64_t surprises, std::span<const Key> blobs) {
-  for (const auto& [owner, index] : Owners()) index->NoteBlobs(surprises, blobs);
+void Catalog::NoteBlobs(int64_t read_failures, std::span<const Key> blobs) {
+  for (const auto& [owner, index] : Owners()) index->NoteBlobs(read_failures, blobs);
 }
 
 std::vector<std::pair<Id, OwnerIndex*>> Catalog::Owners() {

@@ -29,14 +29,14 @@ class Catalog {
   // Of all owners.
   Usage usage();
   std::vector<Key> HandedOverBefore(absl::Time time);
-  void NoteBlobs(int64_t surprises, std::span<const Key> blobs);
-  Chores& chores() { return chores_; }
+  void NoteBlobs(int64_t read_failures, std::span<const Key> blobs);
+  PendingWork& pending() { return pending_; }
 
  private:
   std::vector<std::pair<Id, OwnerIndex*>> Owners();
 
   ObjectStore* store_;
-  Chores chores_;
+  PendingWork pending_;
   std::mutex owners_mutex_;
   std::map<Id, OwnerIndex> owners_;
 

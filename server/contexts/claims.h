@@ -42,7 +42,7 @@ class Claims {
 
   // Shows the other servers that this one is handing its caches over.
   absl::Status SetLeaving(bool leaving);
-  // A yes may be a little out of date, and a no is not.
+  // True may be up to half a second old. False is always fresh.
   absl::StatusOr<bool> IsLeaving(std::string_view instance);
 
   struct Claim {
@@ -60,7 +60,7 @@ class Claims {
 
   ObjectStore* store_;
   const ServerName self_;
-  // Whether the mark is shown by which others know that its claims are not abandoned.
+  // Whether it shows the mark that tells other servers that its claims are in use.
   std::atomic<bool> marked_ = false;
   std::mutex leaving_mutex_;
   std::string last_leaving_;

@@ -78,7 +78,7 @@ absl::StatusOr<Summary> Contexts::SaveAlone(const Key& key, const Caller& caller
   if (!fits.ok() && !request.change) return fits;
   Manifest manifest = ManifestOf(request, request.change ? *request.change : snapshot->change);
 
-  const absl::StatusOr<StoredManifest> existing = ReadManifest(*store_, key, Extent::kHead);
+  const absl::StatusOr<StoredManifest> existing = ReadManifest(*store_, key, ManifestPart::kHead);
   if (absl::IsUnavailable(existing.status())) return About(request.name, existing.status());
   // A replacement is written again while it can be, since that is how damage is mended.
   if (existing.ok() && existing->head.request == manifest.request &&
@@ -104,7 +104,7 @@ absl::StatusOr<Summary> Contexts::SaveAlone(const Key& key, const Caller& caller
   }
   if (absl::IsAlreadyExists(status)) {
     // The manifest of an attempt that was given up may have arrived since.
-    const absl::StatusOr<StoredManifest> winner = ReadManifest(*store_, key, Extent::kHead);
+    const absl::StatusOr<StoredManifest> winner = ReadManifest(*store_, key, ManifestPart::kHead);
     if (absl::IsUnavailable(winner.status())) status = winner.status();
     if (winner.ok() && winner->head.request == manifest.request) {
       ABSL_RETURN_IF_ERROR(store_->Sync(kManifestFolder));
@@ -159,7 +159,7 @@ absl::StatusOr<Opened> Contexts::OpenHeld(const Key& key, HeldContext context,
                                           std::optional<int32_t> length, const Caller& caller,
                                           Routing routing) {
   const int32_t whole = SummaryOf(context.manifest.head).length;
-  if (holders_.takes_part() && !IsAtHand(context, length.value_or(whole), *caches_)) {
+  if (holders_.takes_part() && !IsResident(context, length.value_or(whole), *caches_)) {
     std::string holder = routing == Routing::kPreferHolder ? holders_.OtherHolderOf(key) : "";
     if (!holder.empty()) return Opened{.holder = std::move(holder)};
     if (length.value_or(whole) > whole / 2) holders_.BecomeHolderOf(key);
@@ -241,7 +241,7 @@ absl::StatusOr<Listing> Contexts::List(const User& user, std::string_view after)
     }
     std::vector<std::optional<Summary>> summaries(ids.size());
     ABSL_RETURN_IF_ERROR(InParallel(*store_, ids.size(), [&](size_t i) {
-      const auto stored = ReadManifest(*store_, {owner, ids[i]}, Extent::kHead);
+      const auto stored = ReadManifest(*store_, {owner, ids[i]}, ManifestPart::kHead);
       if (stored.ok()) summaries[i] = SummaryOf(stored->head);
       return absl::IsUnavailable(stored.status()) ? stored.status() : absl::OkStatus();
     }));
@@ -262,7 +262,7 @@ absl::Status Contexts::Delete(const User& user, std::string_view name) {
   absl::Status status = store_->Delete(key.In(kManifestFolder));
   if (status.ok()) {
     status = store_->Sync(kManifestFolder);
-    catalog_.chores().sweep = true;
+    catalog_.pending().sweep = true;
   }
   catalog_.Of(key.owner).Reload(key.id);
   return status.ok() ? status : About(name, status);
@@ -271,7 +271,7 @@ absl::Status Contexts::Delete(const User& user, std::string_view name) {
 absl::Status Contexts::ReleaseHolds() {
   ABSL_ASSIGN_OR_RETURN(const std::vector<Key> released, holds_.Release());
   for (const Key& blob : released) {
-    if (!catalog_.Of(blob.owner).IsNamed(blob.id)) catalog_.chores().sweep = true;
+    if (!catalog_.Of(blob.owner).IsNamed(blob.id)) catalog_.pending().sweep = true;
   }
   return absl::OkStatus();
 }
@@ -283,7 +283,7 @@ absl::Status Contexts::Tidy(bool always_sweep) {
   ABSL_RETURN_IF_ERROR(catalog_.Refresh());
   absl::Status status = always_sweep ? hand_over_.Tidy() : absl::OkStatus();
   ABSL_RETURN_IF_ERROR(ReleaseHolds());
-  if (catalog_.chores().sweep.exchange(false) || always_sweep) {
+  if (catalog_.pending().sweep.exchange(false) || always_sweep) {
     status.Update(Sweep(*store_, catalog_));
     status.Update(holders_.DeleteStale(catalog_));
   }

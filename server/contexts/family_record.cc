@@ -1,3 +1,7 @@
+// The record is the one page of a manifest's last blob, which no layer names. It has a version; the
+// last changes, each with its hashes, shapes and kept reply; and the caches, each with its id, last
+// use, change number, options, layers, and the layer as its last change found it. Later releases
+// must read it, so that an upgrade can be a rolling restart.
 #include "server/contexts/family_record.h"
 
 #include <deque>
@@ -98,17 +102,13 @@ absl::StatusOr<std::shared_ptr<const store::Change>> TakeChange(Decoder& in,
 
 void PutOptions(const store::CacheOptions& options, Encoder& out) {
   out.Put(int32_t{options.coded_keys}, int32_t{options.coded_values});
-  out.PutCount(options.keep.size());
-  for (const auto& [layer, tokens] : options.keep) out.Put(layer, tokens);
+  out.PutMap(options.keep);
 }
 
 store::CacheOptions TakeOptions(Decoder& in) {
   store::CacheOptions options = {.coded_keys = in.TakeIn(0, 1, "flag") == 1,
                                  .coded_values = in.TakeIn(0, 1, "flag") == 1};
-  for (int32_t left = in.TakeCount("count of keep entries"); left > 0 && in.ok(); --left) {
-    const int32_t layer = in.TakeKey(options.keep, "keep entry");
-    options.keep[layer] = in.TakeIn(0, INT32_MAX, "keep entry");
-  }
+  options.keep = in.TakeMap("keep entry");
   return options;
 }
 

@@ -1,5 +1,4 @@
-// A cache and its forks as they are stored in a hand-over. docs/context-format.md defines the
-// bytes.
+// A cache and its forks as they are stored in a hand-over.
 #ifndef ATTND_SERVER_CONTEXTS_FAMILY_RECORD_H_
 #define ATTND_SERVER_CONTEXTS_FAMILY_RECORD_H_
 

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <map>
 #include <span>
 #include <string>
 #include <string_view>
@@ -23,6 +24,10 @@ class Encoder {
   void PutText(std::string_view text) {
     PutCount(text.size());
     Append(std::as_bytes(std::span(text)));
+  }
+  void PutMap(const std::map<int32_t, int32_t>& map) {
+    PutCount(map.size());
+    for (const auto& [key, value] : map) Put(key, value);
   }
 
   std::vector<std::byte>& bytes() { return bytes_; }
@@ -77,6 +82,16 @@ class Decoder {
     const int32_t key = TakeIn(0, INT32_MAX, field);
     Require(map.empty() || map.rbegin()->first < key, field);
     return key;
+  }
+
+  // Neither its keys nor its values are negative.
+  std::map<int32_t, int32_t> TakeMap(std::string_view field) {
+    std::map<int32_t, int32_t> map;
+    for (int32_t left = TakeCount(field); left > 0 && ok(); --left) {
+      const int32_t key = TakeKey(map, field);
+      map[key] = TakeIn(0, INT32_MAX, field);
+    }
+    return map;
   }
 
   bool ok() const { return fault_.empty(); }

@@ -1,3 +1,14 @@
+// A stopping server shows the mark leaving-RUN, and then does this for each family:
+//
+// 1. It refuses calls on the family, and waits for the changes that are under way.
+// 2. It takes the family's claim, by a put-if-absent of its run and address.
+// 3. It saves all the caches' layers as one manifest, named by the byte 255 and the family's id.
+// 4. It deletes the claim.
+//
+// A server that is asked to resume a cache takes the claim, opens the manifest and deletes it. It
+// keeps the claim while it has any of the family, so that others send callers to it. With neither a
+// claim nor a manifest, a cache is moving if its server shows that mark, and is otherwise lost.
+// Sweeps delete expired manifests, and the claims of servers that no longer show server-RUN.
 #include "server/contexts/hand_over.h"
 
 #include <algorithm>
@@ -30,7 +41,7 @@ Key KeyOfFamily(std::string_view owner, std::string_view family) {
 }
 
 // For a store that may come back in time.
-absl::Status Insist(absl::Time deadline, absl::FunctionRef<absl::Status()> attempt) {
+absl::Status RetryUntil(absl::Time deadline, absl::FunctionRef<absl::Status()> attempt) {
   for (absl::Duration pause = absl::Milliseconds(4);;
        pause = std::min(2 * pause, absl::Seconds(1))) {
     absl::Status status = attempt();
@@ -60,7 +71,7 @@ int64_t HandOver::Leave(OwnerName owner_name, absl::Time deadline, absl::Duratio
     ABSL_LOG_EVERY_N_SEC(ERROR, 1) << "cannot hand a cache over: " << status.message();
   };
   left_ = true;
-  if (const absl::Status shown = Insist(deadline, [&] { return claims_.SetLeaving(true); });
+  if (const absl::Status shown = RetryUntil(deadline, [&] { return claims_.SetLeaving(true); });
       !shown.ok()) {
     report(shown);
     return 0;
@@ -96,9 +107,9 @@ absl::StatusOr<int64_t> HandOver::Send(const store::Family& family, std::string_
   if (!caches || caches->empty()) return 0;
   SetServedFamily(key, family.name);
   bool is_retry = false;
-  ABSL_RETURN_IF_ERROR(Insist(deadline, [&] {
-    // Else the manifest of an attempt that failed could still appear, after the family was taken
-    // up.
+  ABSL_RETURN_IF_ERROR(RetryUntil(deadline, [&] {
+    // ListMarks aborts a failed attempt's upload, which could else land after the family is
+    // resumed.
     const absl::Status settled =
         std::exchange(is_retry, true) ? store_->ListMarks().status() : absl::OkStatus();
     return settled.ok() ? Write(key, family.name, *caches) : settled;
@@ -106,7 +117,8 @@ absl::StatusOr<int64_t> HandOver::Send(const store::Family& family, std::string_
   // From here on another server may have it, so it must never be written again.
   caches_->CloseFamily(family.name);
   SetServedFamily(key, std::nullopt);
-  ABSL_RETURN_IF_ERROR(Insist(deadline, [&] { return claims_.Release(key, caches_->instance()); }));
+  ABSL_RETURN_IF_ERROR(
+      RetryUntil(deadline, [&] { return claims_.Release(key, caches_->instance()); }));
   return std::ssize(*caches);
 }
 
@@ -244,7 +256,7 @@ absl::Status HandOver::Expire(const Key& key, absl::Time oldest) {
   ABSL_ASSIGN_OR_RETURN(const ServerName holder, claims_.Take(key));
   if (!claims_.IsSelf(holder) || ServedFamily(key)) return absl::OkStatus();
   // It may have been taken up and handed over again since it was listed.
-  const absl::StatusOr<StoredManifest> stored = ReadManifest(*store_, key, Extent::kHead);
+  const absl::StatusOr<StoredManifest> stored = ReadManifest(*store_, key, ManifestPart::kHead);
   if (stored.ok() && absl::FromUnixMicros(stored->head.saved_at_micros) < oldest) {
     ABSL_RETURN_IF_ERROR(DeleteManifest(key));
   }
@@ -261,7 +273,7 @@ absl::Status HandOver::ClearClaims() {
     // A server that has ended may first have let go of it.
     ABSL_ASSIGN_OR_RETURN(const std::optional<ServerName> now, claims_.HolderOf(key));
     if (!now || now->instance != holder) continue;
-    // It lacks whatever steps that server made.
+    // The manifest lacks the steps that the claim's holder has made since.
     if (served || !claims_.IsSelf(*now)) {
       ABSL_RETURN_IF_ERROR(DeleteManifest(key));
     }

@@ -30,7 +30,7 @@ struct Whereabouts {
 
 // Takes open caches from a server that stops to one that goes on, through the store. A family,
 // which is a cache and its forks, moves as one manifest. Only the server that has its claim may
-// write that, or take it up and delete it. docs/context-format.md has the steps. Thread-safe.
+// write that, or take it up and delete it. hand_over.cc has the steps. Thread-safe.
 class HandOver {
  public:
   using OwnerName = absl::FunctionRef<std::string_view(uint64_t token)>;

@@ -57,7 +57,7 @@ absl::StatusOr<Holds::Blobs> Holds::Take(const Id& owner, std::span<const BlobIn
 absl::StatusOr<std::vector<Key>> Holds::Release() {
   std::vector<std::pair<Key, int64_t>> unused;
   {
-    // A blob that is being taken is not yet in use.
+    // With marking_, or a blob that Take is still marking would look unused.
     const std::scoped_lock lock(marking_, mutex_);
     for (const auto& [key, entry] : entries_) {
       if (entry.blob.expired()) unused.emplace_back(key, entry.use);

@@ -137,8 +137,7 @@ std::vector<std::byte> EncodeHead(const Manifest& manifest) {
           manifest.token_count);
   for (const uint64_t checksum : manifest.token_chain) out.Put(checksum);
   out.Put(manifest.client_state_bytes, manifest.client_state_checksum);
-  out.PutCount(manifest.options.keep.size());
-  for (const auto& [layer, tokens] : manifest.options.keep) out.Put(layer, tokens);
+  out.PutMap(manifest.options.keep);
   out.PutCount(manifest.blobs.size());
   for (const BlobInfo& blob : manifest.blobs) out.Put(blob.id, blob.page_bytes, blob.pages);
   out.PutCount(manifest.layers.size());
@@ -192,10 +191,7 @@ absl::StatusOr<Manifest> ParseHead(std::span<const std::byte> head) {
   }
   manifest.client_state_bytes = in.TakeIn<int64_t>(0, kMaxClientStateBytes, "size of client state");
   manifest.client_state_checksum = in.Take<uint64_t>();
-  for (int32_t left = in.TakeCount("count of keep entries"); left > 0 && in.ok(); --left) {
-    const int32_t layer = in.TakeKey(manifest.options.keep, "keep entry");
-    manifest.options.keep[layer] = in.TakeIn(0, INT32_MAX, "keep entry");
-  }
+  manifest.options.keep = in.TakeMap("keep entry");
   manifest.blobs = DecodeBlobs(in);
   for (int32_t left = in.TakeCount("count of layers"); left > 0 && in.ok(); --left) {
     const int32_t number = in.TakeKey(manifest.layers, "layer number");

@@ -71,8 +71,8 @@ class ObjectStore {
   absl::Status Unmark(std::string_view name) { return UnmarkAll({{std::string(name)}}); }
   // Those of all servers. It also clears away the marks and unfinished puts of any that are gone.
   virtual absl::StatusOr<std::vector<std::string>> ListMarks() = 0;
-  // Grows when this server learns that the others took it for gone. It shows its marks again, but
-  // for a while they did not count. Taking back a mark is one way to learn it.
+  // Grows when this server learns that the others took it for dead, which any change to its marks
+  // can reveal. It then shows them again, but they protected nothing in between.
   virtual int64_t Term() const { return 0; }
 
   // Whether each call is a request over a network, which takes time and may cost money.

@@ -52,7 +52,7 @@ void OwnerIndex::Update(const Id& id, const std::string& version) {
   std::unique_lock lock(mutex_);
   read_.wait(lock, [&] { return reading_.insert(id).second; });
   lock.unlock();
-  absl::StatusOr<StoredManifest> stored = ReadManifest(*store_, {owner_, id}, Extent::kHead);
+  absl::StatusOr<StoredManifest> stored = ReadManifest(*store_, {owner_, id}, ManifestPart::kHead);
   lock.lock();
   Apply(id, version, std::move(stored));
   reading_.erase(id);
@@ -106,8 +106,8 @@ void OwnerIndex::Apply(const Id& id, const std::string& version,
   if (may_pass) AskAgain(entries_.at(id));
   if (absl::IsDataLoss(stored.status())) SetDamaged(entries_.at(id));
   unreadable_[id] = stored.status();
-  suspects_.reset();
-  last_surprise_ = ++chores_->surprises;
+  maybe_named_.reset();
+  last_read_failure_ = ++pending_->read_failures;
 }
 
 void OwnerIndex::SetDamaged(Entry& entry) {
@@ -117,7 +117,7 @@ void OwnerIndex::SetDamaged(Entry& entry) {
 
 void OwnerIndex::AskAgain(Entry& entry) {
   entry.version.clear();
-  chores_->refresh = true;
+  pending_->refresh = true;
 }
 
 void OwnerIndex::Add(Entry added) {
@@ -157,7 +157,7 @@ void OwnerIndex::Remove(const Id& id) {
   usage_.damaged -= entry.damaged ? 1 : 0;
   unreadable_.erase(id);
   entries_.erase(found);
-  chores_->sweep = true;
+  pending_->sweep = true;
 }
 
 void OwnerIndex::Unindex(Entry& entry) {
@@ -289,15 +289,15 @@ bool OwnerIndex::IsNamed(const Id& blob, const std::optional<Id>& except) const 
 bool OwnerIndex::IsNeeded(const Id& blob) const {
   const std::scoped_lock lock(mutex_);
   return blobs_.contains(blob) || handed_blobs_.contains(blob) ||
-         (!unreadable_.empty() && (!suspects_ || suspects_->contains(blob)));
+         (!unreadable_.empty() && (!maybe_named_ || maybe_named_->contains(blob)));
 }
 
-void OwnerIndex::NoteBlobs(int64_t surprises, std::span<const Key> blobs) {
+void OwnerIndex::NoteBlobs(int64_t read_failures, std::span<const Key> blobs) {
   const std::scoped_lock lock(mutex_);
-  if (unreadable_.empty() || suspects_ || last_surprise_ > surprises) return;
-  suspects_.emplace();
+  if (unreadable_.empty() || maybe_named_ || last_read_failure_ > read_failures) return;
+  maybe_named_.emplace();
   for (const Key& blob : blobs) {
-    if (blob.owner == owner_) suspects_->insert(blob.id);
+    if (blob.owner == owner_) maybe_named_->insert(blob.id);
   }
 }
 

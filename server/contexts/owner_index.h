@@ -42,13 +42,13 @@ struct Usage {
 };
 
 // What an index asks of the thread that tends the store.
-struct Chores {
+struct PendingWork {
   // A manifest could not be read just now.
   std::atomic<bool> refresh = false;
   // A blob may have lost its last use.
   std::atomic<bool> sweep = false;
-  // How often a manifest has turned out to be unreadable.
-  std::atomic<int64_t> surprises = 0;
+  // How many times a manifest has turned out to be unreadable.
+  std::atomic<int64_t> read_failures = 0;
 };
 
 // What a server remembers of one owner's manifests. It may be out of date, so it only says where to
@@ -63,8 +63,8 @@ class OwnerIndex {
   // Gives the room back when it is dropped.
   using Reservation = std::shared_ptr<void>;
 
-  OwnerIndex(ObjectStore& store, const Id& owner, Chores& chores)
-      : store_(&store), owner_(owner), chores_(&chores) {}
+  OwnerIndex(ObjectStore& store, const Id& owner, PendingWork& pending)
+      : store_(&store), owner_(owner), pending_(&pending) {}
 
   // Reads that manifest again, or forgets it if it is gone. `version` is from an earlier listing.
   void Reload(const Id& id, const std::string& version = "");
@@ -88,9 +88,9 @@ class OwnerIndex {
   bool IsNamed(const Id& blob, const std::optional<Id>& except = std::nullopt) const;
   // Also if one that cannot be read may name it.
   bool IsNeeded(const Id& blob) const;
-  // Gives all the blobs in a listing that began after so many Chores::surprises. A manifest that
-  // was unreadable before then can name no other.
-  void NoteBlobs(int64_t surprises, std::span<const Key> blobs);
+  // Gives all the blobs in a listing that began after so many PendingWork::read_failures. A
+  // manifest that was unreadable before then can name no other.
+  void NoteBlobs(int64_t read_failures, std::span<const Key> blobs);
   // For a manifest of `bytes` that is about to be written as `id`, in the place of any other.
   absl::StatusOr<Reservation> Reserve(const Id& id, int64_t bytes, std::span<const BlobInfo> blobs,
                                       const Quota& quota);
@@ -140,7 +140,7 @@ class OwnerIndex {
 
   ObjectStore* store_;
   const Id owner_;
-  Chores* chores_;
+  PendingWork* pending_;
 
   mutable std::mutex mutex_;
   absl::node_hash_map<Id, Entry> entries_;
@@ -152,8 +152,8 @@ class OwnerIndex {
   absl::flat_hash_map<Id, absl::Time> handed_over_;
   // The manifests whose heads could not be read, and the only blobs that they can name, if known.
   absl::flat_hash_map<Id, absl::Status> unreadable_;
-  std::optional<absl::flat_hash_set<Id>> suspects_;
-  int64_t last_surprise_ = 0;
+  std::optional<absl::flat_hash_set<Id>> maybe_named_;
+  int64_t last_read_failure_ = 0;
   // One thread at a time reads a head, so that an older one never replaces a newer.
   absl::flat_hash_set<Id> reading_;
   std::condition_variable read_;

@@ -11,17 +11,17 @@
 
 namespace attnd::contexts {
 
-std::jthread Repeat(std::string doing, std::function<absl::Status()> chore,
-                    absl::Duration min_pause, absl::Duration max_pause) {
+std::jthread Repeat(std::string doing, std::function<absl::Status()> task, absl::Duration min_pause,
+                    absl::Duration max_pause) {
   return std::jthread(
-      [=, doing = std::move(doing), chore = std::move(chore)](const std::stop_token& stop) {
+      [=, doing = std::move(doing), task = std::move(task)](const std::stop_token& stop) {
         std::mutex mutex;
         std::unique_lock lock(mutex);
         std::condition_variable_any never;
         absl::Status last;
         while (!stop.stop_requested()) {
           const auto start = std::chrono::steady_clock::now();
-          const absl::Status status = chore();
+          const absl::Status status = task();
           if (status != std::exchange(last, status) && !status.ok()) {
             ABSL_LOG(WARNING) << "while " << doing << ": " << status.message();
           }

@@ -10,11 +10,11 @@
 
 namespace attnd::contexts {
 
-// A thread that does `chore` at once, and then again and again until it is destroyed. It pauses for
-// twenty times as long as the chore took, within those bounds, so that a slow one does not take a
+// A thread that does `task` at once, and then again and again until it is destroyed. It pauses for
+// twenty times as long as the task took, within those bounds, so that a slow one does not take a
 // whole core. An error is logged as one of `doing`, once while it lasts.
-std::jthread Repeat(std::string doing, std::function<absl::Status()> chore,
-                    absl::Duration min_pause, absl::Duration max_pause);
+std::jthread Repeat(std::string doing, std::function<absl::Status()> task, absl::Duration min_pause,
+                    absl::Duration max_pause);
 
 }  // namespace attnd::contexts
 

@@ -37,10 +37,11 @@ absl::StatusOr<HeldContext> HoldContext(ObjectStore& store, Holds& holds, const 
   constexpr int kAttempts = 64;
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     HeldContext context;
-    ABSL_ASSIGN_OR_RETURN(context.manifest, ReadManifest(store, key, Extent::kWhole));
+    ABSL_ASSIGN_OR_RETURN(context.manifest, ReadManifest(store, key, ManifestPart::kWhole));
     ABSL_ASSIGN_OR_RETURN(context.blobs, holds.Hold(key.owner, context.manifest.head.blobs));
     // If it is still there, no sweep can have missed both it and the holds.
-    ABSL_ASSIGN_OR_RETURN(const StoredManifest again, ReadManifest(store, key, Extent::kHead));
+    ABSL_ASSIGN_OR_RETURN(const StoredManifest again,
+                          ReadManifest(store, key, ManifestPart::kHead));
     if (again.head_checksum != context.manifest.head_checksum) continue;
     for (const auto& blob : context.blobs) ABSL_RETURN_IF_ERROR(blob->CheckKnownDamage());
     return context;
@@ -49,7 +50,7 @@ absl::StatusOr<HeldContext> HoldContext(ObjectStore& store, Holds& holds, const 
 }
 
 // The middle page stands for all, as the first may be of a prompt that every replica has.
-bool IsAtHand(const HeldContext& context, int32_t length, store::CacheStore& caches) {
+bool IsResident(const HeldContext& context, int32_t length, store::CacheStore& caches) {
   const auto& layers = context.manifest.head.layers;
   if (layers.empty() || length < kPageTokens) return true;
   const SavedLayer& largest = std::ranges::max_element(layers, {}, [](const auto& layer) {

@@ -13,7 +13,7 @@
 
 namespace attnd::contexts {
 
-// A context that nothing can now take away.
+// A context whose blobs no sweep can delete while this lasts.
 struct HeldContext {
   StoredManifest manifest;
   // As in the manifest.
@@ -25,7 +25,7 @@ absl::StatusOr<HeldContext> HoldContext(ObjectStore& store, Holds& holds, const 
 
 // Whether this server has the bulk of a context's first `length` tokens open or in memory, or there
 // is too little of it to matter.
-bool IsAtHand(const HeldContext& context, int32_t length, store::CacheStore& caches);
+bool IsResident(const HeldContext& context, int32_t length, store::CacheStore& caches);
 
 // Starts to load the first layers. Calls ask only one layer ahead, which would leave most of the
 // network to a remote store idle.

@@ -29,7 +29,7 @@ absl::Status TakeTail(std::span<const std::byte> tail, StoredManifest& stored) {
 
 }  // namespace
 
-absl::StatusOr<StoredManifest> ReadManifest(ObjectStore& store, const Key& key, Extent extent) {
+absl::StatusOr<StoredManifest> ReadManifest(ObjectStore& store, const Key& key, ManifestPart part) {
   // It may be replaced between two reads, so each starts from the beginning, until one has enough.
   for (int64_t wanted = kFirstReadBytes;;) {
     std::vector<std::byte> buffer(wanted);
@@ -47,7 +47,7 @@ absl::StatusOr<StoredManifest> ReadManifest(ObjectStore& store, const Key& key, 
     if (IdOf(stored.head.name) != key.id) return absl::DataLossError("its manifest is another's");
     wanted += stored.head.tail_bytes();
     if (wanted != size) return absl::DataLossError("its manifest has a wrong size");
-    if (extent == Extent::kHead) return stored;
+    if (part == ManifestPart::kHead) return stored;
     if (wanted > std::ssize(bytes)) continue;
     ABSL_RETURN_IF_ERROR(TakeTail(bytes.subspan(stored.head_bytes), stored));
     return stored;

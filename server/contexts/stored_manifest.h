@@ -11,20 +11,20 @@
 
 namespace attnd::contexts {
 
-enum class Extent : bool { kHead, kWhole };
+enum class ManifestPart : bool { kHead, kWhole };
 
 struct StoredManifest {
   Manifest head;
   int64_t head_bytes = 0;
   // Tells this manifest from any other of its name.
   uint64_t head_checksum = 0;
-  // Only with Extent::kWhole.
+  // Only with ManifestPart::kWhole.
   std::vector<int32_t> tokens;
   std::string client_state;
 };
 
 // Checks all that it reads, and that it is the manifest of that name.
-absl::StatusOr<StoredManifest> ReadManifest(ObjectStore& store, const Key& key, Extent extent);
+absl::StatusOr<StoredManifest> ReadManifest(ObjectStore& store, const Key& key, ManifestPart part);
 
 }  // namespace attnd::contexts
 

@@ -176,7 +176,8 @@ std::vector<store::PageRef> Node::Pages(std::string_view cache, int32_t layer) {
   std::set<Path> named;
   for (const Path& path : FilesIn(folder / kManifestFolder)) {
     const Key key = Key::Parse(path.filename().string()).value();
-    const StoredManifest manifest = ReadManifest(*OpenFolder(folder), key, Extent::kWhole).value();
+    const StoredManifest manifest =
+        ReadManifest(*OpenFolder(folder), key, ManifestPart::kWhole).value();
     for (const BlobInfo& blob : manifest.head.blobs) {
       named.insert(folder / Key{key.owner, blob.id}.In(kBlobFolder));
     }

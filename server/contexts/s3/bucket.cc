@@ -28,14 +28,14 @@ std::string Unquoted(std::string_view etag) { return absl::StrReplaceAll(etag, {
 
 absl::StatusOr<std::string> EtagOf(HttpReply& reply) {
   std::string etag = Unquoted(reply.headers["etag"]);
-  if (etag.empty()) return Unlike("gives no ETag");
+  if (etag.empty()) return Unsupported("gives no ETag");
   return etag;
 }
 
 absl::StatusOr<Xml> RootOf(const HttpReply& reply, std::string_view name,
                            std::initializer_list<std::string_view> parents = {}) {
   std::optional<Xml> root = Xml::Parse(reply.body, parents);
-  if (!root || root->name != name) return Unlike(absl::StrCat("gives no ", name));
+  if (!root || root->name != name) return Unsupported(absl::StrCat("gives no ", name));
   return *std::move(root);
 }
 
@@ -48,7 +48,7 @@ absl::Status UnlessMissing(const absl::Status& status) {
 Condition IfAbsent() { return {{"If-None-Match", "*"}}; }
 Condition IfMatch(std::string_view etag) { return {{"If-Match", absl::StrCat("\"", etag, "\"")}}; }
 
-absl::Status Unlike(std::string_view what) {
+absl::Status Unsupported(std::string_view what) {
   return absl::FailedPreconditionError(
       absl::StrCat("the server's --data bucket lacks what attnd needs of S3: it ", what));
 }
@@ -59,7 +59,7 @@ absl::StatusOr<Bucket::Version> Bucket::Head(std::string_view key) {
   ABSL_ASSIGN_OR_RETURN(HttpReply reply, client_->Send({"HEAD", PathOf(key)}));
   Version version;
   if (!absl::SimpleAtoi(reply.headers["content-length"], &version.size)) {
-    return Unlike("gives no size");
+    return Unsupported("gives no size");
   }
   ABSL_ASSIGN_OR_RETURN(version.etag, EtagOf(reply));
   return version;
@@ -81,7 +81,7 @@ absl::StatusOr<Bucket::Version> Bucket::GetRange(std::string_view key, int64_t o
                      .into = to});
   if (absl::IsOutOfRange(reply.status())) {
     ABSL_ASSIGN_OR_RETURN(Version version, Head(key));
-    // It has been replaced in between, so this passes for no version.
+    // It was replaced between the two requests. Without an ETag, Get tries again.
     if (version.size > offset) version.etag.clear();
     return version;
   }
@@ -97,7 +97,7 @@ absl::StatusOr<Bucket::Version> Bucket::GetRange(std::string_view key, int64_t o
                            absl::StrCat("bytes ", offset, "-", offset + reply->bytes - 1, "/")) ||
       !absl::SimpleAtoi(range, &version.size) ||
       offset + reply->bytes != std::min(end, version.size)) {
-    return Unlike("does not give the range that is asked for");
+    return Unsupported("does not give the range that is asked for");
   }
   return version;
 }
@@ -162,7 +162,8 @@ absl::Status Bucket::ListRange(std::string_view folder, std::string_view after,
     }
     if (page["IsTruncated"].text == "false") return absl::OkStatus();
     const std::string& token = page["NextContinuationToken"].text;
-    if (token.empty() || token == query.back().second) return Unlike("does not finish a listing");
+    if (token.empty() || token == query.back().second)
+      return Unsupported("does not finish a listing");
     query.resize(2);
     query.emplace_back("continuation-token", token);
   }
@@ -183,7 +184,8 @@ absl::StatusOr<std::vector<Bucket::Listed>> Bucket::List(std::string_view folder
   std::vector<Listed> listed;
   for (std::vector<Listed>& range : ranges) std::ranges::move(range, std::back_inserter(listed));
   // Else a range may have ended early, and a sweep would delete what the rest name.
-  if (!std::ranges::is_sorted(listed, {}, &Listed::name)) return Unlike("does not list in order");
+  if (!std::ranges::is_sorted(listed, {}, &Listed::name))
+    return Unsupported("does not list in order");
   lock.lock();
   remembered.clear();
   for (size_t i = kNamesInARange; i < listed.size(); i += kNamesInARange) {
@@ -196,7 +198,7 @@ absl::StatusOr<Upload> Bucket::Begin(std::string_view key) {
   ABSL_ASSIGN_OR_RETURN(const HttpReply reply,
                         client_->Send({"POST", PathOf(key), {{"uploads", ""}}}));
   ABSL_ASSIGN_OR_RETURN(const Xml root, RootOf(reply, "InitiateMultipartUploadResult"));
-  if (root["UploadId"].text.empty()) return Unlike("gives no UploadId");
+  if (root["UploadId"].text.empty()) return Unsupported("gives no UploadId");
   return Upload{std::string(key), root["UploadId"].text};
 }
 

@@ -91,7 +91,7 @@ class Bucket {
 };
 
 // For a reply that S3 would not give.
-absl::Status Unlike(std::string_view what);
+absl::Status Unsupported(std::string_view what);
 
 }  // namespace attnd::contexts::s3
 

@@ -15,7 +15,7 @@ namespace {
 absl::Status Expect(const absl::Status& status, absl::StatusCode code, std::string_view request) {
   if (status.code() == code) return absl::OkStatus();
   if (absl::IsUnavailable(status)) return status;
-  if (status.ok()) return Unlike(absl::StrCat("allows ", request));
+  if (status.ok()) return Unsupported(absl::StrCat("allows ", request));
   return absl::FailedPreconditionError(absl::StrCat(status.message(), ", to ", request));
 }
 
@@ -26,13 +26,13 @@ absl::Status ExpectOk(const absl::Status& status, std::string_view request) {
 absl::Status CheckReading(Bucket& bucket, const std::string& key, std::string_view bytes) {
   std::array<std::byte, 1> second{};
   ABSL_RETURN_IF_ERROR(ExpectOk(bucket.Get(key, 1, second).status(), "a ranged GET"));
-  if (second[0] != static_cast<std::byte>(bytes[1])) return Unlike("gives wrong bytes");
+  if (second[0] != static_cast<std::byte>(bytes[1])) return Unsupported("gives wrong bytes");
   const absl::StatusOr<std::vector<Bucket::Listed>> listed = bucket.List(kRunFolder);
   ABSL_RETURN_IF_ERROR(ExpectOk(listed.status(), "a listing"));
   const auto found =
       std::ranges::find(*listed, key.substr(kRunFolder.size() + 1), &Bucket::Listed::name);
-  if (found == listed->end()) return Unlike("does not list a new object at once");
-  return found->age ? absl::OkStatus() : Unlike("gives no Date or no LastModified");
+  if (found == listed->end()) return Unsupported("does not list a new object at once");
+  return found->age ? absl::OkStatus() : Unsupported("gives no Date or no LastModified");
 }
 
 absl::Status CheckUploads(Bucket& bucket, const std::string& key, std::string_view bytes) {

@@ -34,7 +34,7 @@ Client::Client(const Settings& settings, absl::Duration timeout, std::unique_ptr
 absl::StatusOr<HttpReply> Client::Send(const HttpRequest& request) {
   absl::StatusOr<HttpReply> reply = absl::UnavailableError("has stopped answering");
   if (!is_down_) {
-    reply = Persist(request);
+    reply = AttemptWithRetries(request);
   } else if (!is_probing_.exchange(true)) {
     reply = Attempt(request);
     is_probing_ = false;
@@ -45,7 +45,7 @@ absl::StatusOr<HttpReply> Client::Send(const HttpRequest& request) {
       absl::StrCat("the server's --data bucket ", reply.status().message()));
 }
 
-absl::StatusOr<HttpReply> Client::Persist(const HttpRequest& request) {
+absl::StatusOr<HttpReply> Client::AttemptWithRetries(const HttpRequest& request) {
   // A store that answers others is only busy, or this connection was bad.
   constexpr int kTimeoutsIfBusy = 3;
   const Clock::time_point start = Clock::now();

@@ -34,7 +34,7 @@ class Client {
   using Clock = std::chrono::steady_clock;
 
   absl::StatusOr<HttpReply> Attempt(const HttpRequest& request);
-  absl::StatusOr<HttpReply> Persist(const HttpRequest& request);
+  absl::StatusOr<HttpReply> AttemptWithRetries(const HttpRequest& request);
 
   const std::string region_;
   const absl::Duration timeout_;

@@ -1,5 +1,6 @@
-// HTTP, TLS and signatures, by the AWS Common Runtime. Its S3 client and its chain of credentials
-// are left out, as both may call an instance's metadata service unasked.
+// HTTP, TLS and signatures, by the AWS Common Runtime. Its chain of credentials is left out, as it
+// may call an instance's metadata service unasked. The C++ SDK's S3 client would add libcurl, ICU
+// and Kerberos to the image, about 45 MB.
 #ifndef ATTND_SERVER_CONTEXTS_S3_HTTP_H_
 #define ATTND_SERVER_CONTEXTS_S3_HTTP_H_
 

@@ -1,3 +1,16 @@
+// A bucket has no locks, so a server keeps its marks in a lease. It rewrites that whenever they
+// change and six times in --s3-lease-seconds, always with If-Match. A server that finds another's
+// lease older than that, by the store's own clock, does this:
+//
+// 1. It writes "revoked" in place of the number, with If-Match, so the owner's next write fails.
+// 2. It aborts the uploads that the lease names. Every manifest is a multipart upload that is named
+//    there before it is completed, so the owner can commit nothing, however late a request arrives.
+// 3. Once no sweep is under way, it deletes the lease.
+//
+// A server whose lease was revoked takes a new one and shows its marks again, but does not trust
+// the earlier ones: its sweep deletes nothing, its saves under way fail, and later saves write
+// those pages anew. So clocks decide only when space comes back, and never whether a context is
+// whole. This assumes that a store never completes an upload after it has answered the abort.
 #include "server/contexts/s3/lease.h"
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// A server's marks in a bucket. docs/context-format.md says why they are safe.
+// A server's marks in a bucket. lease.cc says why they are safe.
 #ifndef ATTND_SERVER_CONTEXTS_S3_LEASE_H_
 #define ATTND_SERVER_CONTEXTS_S3_LEASE_H_
 

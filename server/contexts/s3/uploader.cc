@@ -84,8 +84,8 @@ absl::StatusOr<std::vector<std::string>> Uploader::SendParts(const Upload& uploa
   return etags;
 }
 
-absl::Status Uploader::Recognise(std::string_view key, std::string_view first, int64_t size,
-                                 const absl::Status& failure) {
+absl::Status Uploader::CheckForLostReply(std::string_view key, std::string_view first, int64_t size,
+                                         const absl::Status& failure) {
   if (!absl::IsAlreadyExists(failure) && !absl::IsNotFound(failure)) return failure;
   // A manifest starts with its time and its checksums, and a blob's key is its writer's own.
   std::string start(first.size(), '\0');
@@ -108,7 +108,8 @@ absl::Status Uploader::Put(std::string_view key, ObjectStore::Producer producer,
   Parts parts(producer);
   ABSL_ASSIGN_OR_RETURN(const std::string first, parts.Next());
   if (parts.ended() && !is_manifest) {
-    return Recognise(key, first, parts.size(), bucket_->Put(key, first, condition).status());
+    return CheckForLostReply(key, first, parts.size(),
+                             bucket_->Put(key, first, condition).status());
   }
 
   ABSL_ASSIGN_OR_RETURN(const Upload upload, bucket_->Begin(key));
@@ -127,7 +128,7 @@ absl::Status Uploader::Put(std::string_view key, ObjectStore::Producer producer,
     const std::scoped_lock lock(mutex_);
     given_up_.insert(upload);
   }
-  return Recognise(key, first, parts.size(), status);
+  return CheckForLostReply(key, first, parts.size(), status);
 }
 
 absl::Status Uploader::Settle() {

@@ -38,8 +38,8 @@ class Uploader {
   absl::StatusOr<std::vector<std::string>> SendParts(const Upload& upload, const std::string& first,
                                                      Parts& parts);
   // Whether a put that seems to have failed has only lost its reply.
-  absl::Status Recognise(std::string_view key, std::string_view first, int64_t size,
-                         const absl::Status& failure);
+  absl::Status CheckForLostReply(std::string_view key, std::string_view first, int64_t size,
+                                 const absl::Status& failure);
 
   Bucket* bucket_;
   Lease* lease_;
