@@ -8,15 +8,20 @@ add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-fclang-abi-compat=17>")
 # gRPC brings some ninety libraries, and a program should load only those that it uses.
 add_link_options(LINKER:--as-needed)
 
+# Most of a file's time goes in its headers, so sanitized builds, and the CPU build for which a new
+# user waits, compile several files as one unit.
+if(ATTND_SANITIZE OR NOT (ATTND_TESTS OR ATTND_CUDA))
+  set(CMAKE_UNITY_BUILD ON)
+  # With absolute paths in those units, ccache could not share them between clones.
+  set(CMAKE_UNITY_BUILD_RELOCATABLE ON)
+endif()
+
 if(ATTND_SANITIZE)
   if(ATTND_CUDA)
     message(FATAL_ERROR "ATTND_SANITIZE is for host code; check CUDA code with compute-sanitizer")
   endif()
-  # Most of a file's time goes in its headers, so these builds compile a target's files as one.
-  set(CMAKE_UNITY_BUILD ON)
+  # Whole targets, which also shows that no two files' private names clash in any smaller unit.
   set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
-  # With absolute paths in those units, ccache could not share them between clones.
-  set(CMAKE_UNITY_BUILD_RELOCATABLE ON)
   add_compile_options(-O1 -g1 -fno-omit-frame-pointer -fsanitize=${ATTND_SANITIZE}
     -fno-sanitize-recover=all)
   if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
