@@ -69,11 +69,12 @@ class Seaweed:
             command = [os.environ["ATTND_WEED"], "server"]
             command += [f"-{name}={value}" for name, value in options.items()]
             self.process = subprocess.Popen(command, cwd=folder, env={}, stdout=log, stderr=log)
+
+    def wait_until_ready(self):
         deadline = time.monotonic() + 120
         while not self._is_ready():
             if self.process.poll() is not None or time.monotonic() > deadline:
-                log = (folder / "log").read_text()
-                self.close()
+                log = Path(self._folder.name, "log").read_text()
                 raise AssertionError(f"SeaweedFS did not start:\n{log}")
             time.sleep(0.1)
 
@@ -163,9 +164,23 @@ class Folder:
         (self.url / key).write_bytes(data)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def start_seaweed_early(request):
+    """It takes 15 s to start, in which other tests can run."""
+    needed = any("seaweed" in item.fixturenames for item in request.session.items)
+    if needed and "ATTND_WEED" in os.environ:
+        request.getfixturevalue("starting_seaweed")
+
+
 @pytest.fixture(scope="session")
-def seaweed():
+def starting_seaweed():
     if "ATTND_WEED" not in os.environ and os.environ.get("REQUIRE_ORACLES") != "1":
         pytest.skip("set ATTND_WEED to the path of SeaweedFS's weed")
     with contextlib.closing(Seaweed()) as store:
         yield store
+
+
+@pytest.fixture(scope="session")
+def seaweed(starting_seaweed):
+    starting_seaweed.wait_until_ready()
+    return starting_seaweed

@@ -2,7 +2,7 @@ import os
 
 import grpc
 import pytest
-from bucket import seaweed  # noqa: F401
+from bucket import seaweed, start_seaweed_early, starting_seaweed  # noqa: F401
 from drop_in_support import registered  # noqa: F401
 from relay import Relay
 from support import Server, cache_use, eventually, stub_server
