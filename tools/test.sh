@@ -2,7 +2,7 @@
 # shellcheck shell=bash
 : "${root:?}" "${cache:?}" "${jobs:?}"
 
-stages=(lint cpp python tidy asan tsan)
+stages=(lint demo cpp python tidy asan tsan)
 
 # sources PATTERN: our files whose path matches, committed or not.
 sources() {
@@ -51,6 +51,9 @@ run_pytest() {
   OMP_NUM_THREADS=1 pytest --numprocesses "$jobs" --maxprocesses 4 --dist loadfile \
     --no-loadscope-reorder "$@"
 }
+
+# A new user's first command, and the only build with just the packages of environment.yml.
+stage_demo() { ATTND_CUDA=0 ./run demo; }
 
 stage_cpp() {
   build_with_tests all

@@ -5,8 +5,8 @@ import re
 import pytest
 from manual import PAGES, ROOT, blocks, example
 
-NOT_RUN = [
-    # These set up a toolchain and build. CI is ./run test, and its tests run the demo's program.
+NOT_RUN_HERE = [
+    # CI is ./run test, which has ./run demo as a stage.
     ("README.md", "./run demo"),
     # It needs Docker's engine.
     ("deploy.md", "docker build"),
@@ -26,7 +26,7 @@ def anchors(page):
 @pytest.mark.parametrize("page", sorted(PAGES.keys() - {"performance.md"}))
 def test_every_example_has_a_test(page):
     tests = "".join(path.read_text() for path in ROOT.glob("tests/*/*.py"))
-    named = re.findall(r'\bexample\("([^"]+)", "([^"]+)"\)', tests) + NOT_RUN
+    named = re.findall(r'\bexample\("([^"]+)", "([^"]+)"\)', tests) + NOT_RUN_HERE
     tested = {example(page, word) for name, word in named if name == page}
     # manual_test.cc counts those in C++.
     examples = {code for language, code in blocks(page) if language not in ("cpp", "mermaid")}
