@@ -269,6 +269,13 @@ def test_moving_from_flash_attention(run):
     assert_close(out[1:], oracle.attention(Q[1:3], K[2:], V[2:], causal=True)[0])
 
 
+def test_moving_from_onnx(run):
+    q, k, v = (x.swapaxes(0, 1)[None] for x in (Q[:4], K, V))
+    out = run(example("migrating.md", "window=(2, None)"), q=q, k=k, v=v)["out"]
+    # The fourth query sees the second key to the fourth.
+    assert_close(out[0, :, 3], oracle.attention(Q[3:4], K[1:4], V[1:4])[0][0])
+
+
 def test_pytorch(run):
     code = example("drop-ins.md", "attnd.torch")
     with answered() as calls:
