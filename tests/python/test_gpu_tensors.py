@@ -69,6 +69,13 @@ def test_so_does_a_repeated_step_with_gates_of_another_dtype(carrier, downloads)
     assert downloads[-1] == 5
 
 
+def test_calls_may_leave_inference_mode(carrier, downloads):
+    step = on_gpu(tokens(2))
+    with torch.inference_mode():
+        expected = carrier.attention(*step)
+    assert carrier.attention(*step).equal(expected)
+
+
 @pytest.mark.parametrize("length", [0, 1, 2100, 9001], ids=["empty", "small", "chunked", "split"])
 def test_strided_tensors_of_any_size_keep_their_bits(carrier, downloads, length):
     q = normal(4, length, 128, dtype=np.float16)
@@ -110,4 +117,4 @@ def test_a_region_is_pinned_for_the_callers_gpu(shared):  # noqa: F811
     with attnd.Client(shared.address, shared_memory=shared.path) as client:
         client.softmax(torch.ones(3, device=GPU))
         (region,) = client._connections.regions._idle
-        assert torch.from_numpy(region._bytes).is_pinned()
+        assert torch.from_numpy(region._bytes.array).is_pinned()

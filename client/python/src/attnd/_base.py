@@ -210,12 +210,12 @@ class ClientCalls(Calls):
     async def _compute(
         self, prepare: Callable[..., _wire.Prepared], given: dict[str, Any], waiter: Waiter
     ) -> Any:
-        caches, layer = given["caches"], _values.layer(given["layer"])
-        if caches is None and layer:
+        caches = given["caches"]
+        if caches is not None and (not _values.is_sequence(caches) or caches):
+            return await _cache.step(self._connections, prepare, given, waiter)
+        if (layer := _values.layer(given["layer"])) and caches is None:
             raise _values.refusal("layer", layer, "left out, as the call has no caches")
-        if caches is None or (_values.is_sequence(caches) and not caches):
-            return await self._send(waiter, prepare(given, None if caches is None else 0))
-        return await _cache.step(self._connections, prepare, given, waiter)
+        return await self._send(waiter, prepare(given, None if caches is None else 0))
 
     async def _info(self, waiter: Waiter) -> ServerInfo:
         return await _cache_calls.server_info(waiter, self._connections.own)

@@ -186,11 +186,11 @@ async def step(
 
 def _handles(caches: Any) -> list[Handle]:
     """Reads the `caches` of a call."""
-    if not isinstance(caches, Sequence):
+    if not _values.is_sequence(caches):
         raise InvalidArgument(
             f"caches is a {type(caches).__name__}, but must be a list, with one for each sequence"
         )
-    if wrong := {kind for kind in set(map(type, caches)) if not issubclass(kind, CacheCalls)}:
+    if wrong := {kind for kind in set(map(type, caches)) if CacheCalls not in kind.__mro__}:
         i = next(i for i, cache in enumerate(caches) if type(cache) in wrong)
         raise InvalidArgument(
             f"caches[{i}] is a {type(caches[i]).__name__}, but must be a cache that client.cache() "

@@ -1,5 +1,6 @@
 """PyTorch's CUDA tensors, which stay on their device until a request's bytes have a place to go."""
 
+import functools
 import math
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ _PORTABLE = 1
 # A small copy up has to wait while the GPU switches back from a server that shares it. The caller's
 # next launches can hide that.
 _MAX_UNAWAITED_BYTES = 256 << 10
+_MAX_VIEWS = 64
 
 
 class GpuArray:
@@ -26,7 +28,7 @@ class GpuArray:
     def __init__(self, tensor: Any, dtype: DType) -> None:
         self.tensor, self.dtype = tensor, dtype
         self.shape: tuple[int, ...] = tuple(tensor.shape)
-        self.nbytes = math.prod(self.shape) * dtype.itemsize
+        self.nbytes: int = tensor.nbytes
 
     @property
     def ndim(self) -> int:
@@ -50,15 +52,41 @@ class GpuArray:
         return _arrays.to_numpy("a tensor", self.tensor)
 
 
+class HostBytes:
+    """Memory that tensors are copied to and from.
+
+    It keeps its PyTorch views, since making one takes longer than queueing a step's copy.
+    """
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+        self._views: dict[tuple[int, tuple[int, ...], DType], Any] = {}
+
+    def tensor(self, start: int, shape: tuple[int, ...], dtype: DType) -> Any:
+        if (view := self._views.get((start, shape, dtype))) is None:
+            if len(self._views) >= _MAX_VIEWS:
+                self._views.clear()
+            # An inference tensor could not be written to by a later call outside that mode.
+            with sys.modules["torch"].inference_mode(False):
+                view = _arrays.to_torch(np.ndarray(shape, dtype, self.array, start))
+            self._views[start, shape, dtype] = view
+        return view
+
+
 def wrap(tensor: Any) -> GpuArray | None:
     """None unless it is a plain, dense CUDA tensor, of a dtype that is sent as it is."""
     torch = sys.modules.get("torch")
     if torch is None or type(tensor) is not torch.Tensor or not is_on_gpu(tensor):
         return None
     is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_neg())
-    if not is_dense or (dtype := _DTYPES.get(str(tensor.dtype))) is None:
+    if not is_dense or (dtype := _wire_dtype(tensor.dtype)) is None:
         return None
     return GpuArray(tensor.detach() if tensor.requires_grad else tensor, dtype)
+
+
+@functools.cache
+def _wire_dtype(dtype: Any) -> DType | None:
+    return _DTYPES.get(str(dtype))
 
 
 def is_on_gpu(tensor: Any) -> bool:
@@ -77,18 +105,17 @@ def common_tensor(arrays: Sequence[Any]) -> Any:
     return arrays[0].tensor if len(devices) == 1 and None not in devices else None
 
 
-def download(copies: Sequence[tuple[GpuArray, int]], target: Array) -> None:
-    """Copies each array to its offset in the bytes `target`, and waits once for all of them."""
-    arrays = [array for array, _ in copies if array.nbytes]
+def download(copies: Sequence[tuple[GpuArray, int]], target: HostBytes) -> None:
+    """Copies each array to its offset in `target`, and waits once for all of them."""
     # The last copy from each device does the waiting, which an empty one would skip.
-    last = {array.tensor.device: array for array in arrays}
+    waiting = {array.tensor.device: start for array, start in copies if array.nbytes}.values()
     try:
         for array, start in copies:
-            place = _arrays.to_torch(np.ndarray(array.shape, array.dtype, target, start))
-            place.copy_(array.tensor, non_blocking=array is not last.get(array.tensor.device))
+            place = target.tensor(start, array.shape, array.dtype)
+            place.copy_(array.tensor, non_blocking=start not in waiting)
     except BaseException:
         # The caller is about to free `target`.
-        finish_work(arrays)
+        finish_work([array for array, _ in copies])
         raise
 
 

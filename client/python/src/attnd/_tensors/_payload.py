@@ -10,7 +10,7 @@ import numpy as np
 
 from attnd._tensors import _gpu
 from attnd._tensors._arrays import BFLOAT16, BOOL, CODES, FLOAT16, FLOAT32, Array, DType
-from attnd._tensors._gpu import GpuArray
+from attnd._tensors._gpu import GpuArray, HostBytes
 from attnd._tensors._values import FLOAT32_MAX
 from attnd.v1 import tensor_pb2
 
@@ -71,7 +71,7 @@ def buffers(parts: Sequence[Part]) -> list[memoryview]:
     if not (on_gpu := [array for array, _ in parts if type(array) is GpuArray]):
         return [_encode(array, dtype).data for array, dtype in parts]
     staged = _gpu.pinned(sum(array.nbytes for array in on_gpu), on_gpu[0].tensor.device)
-    pack([(array, array.dtype) for array in on_gpu], staged)
+    pack([(array, array.dtype) for array in on_gpu], HostBytes(staged), 0)
     found, rest = [], staged.data
     for array, dtype in parts:
         if type(array) is GpuArray:
@@ -93,22 +93,22 @@ def blocks(parts: Sequence[Part]) -> list[Block]:
     return found
 
 
-def pack(parts: Sequence[Part], target: Array) -> list[Callable[[], None]]:
-    """Writes the parts end to end into the bytes `target`.
+def pack(parts: Sequence[Part], target: HostBytes, start: int) -> list[Callable[[], None]]:
+    """Writes the parts end to end into `target`, from the offset `start`.
 
     Those on a GPU are there when this returns. The rest are there once the copies that it returns
     have been called, on any threads.
     """
     copies: list[Callable[[], None]] = []
     downloads: list[tuple[GpuArray, int]] = []
-    end = 0
+    end = start
     for array, dtype in parts:
         if type(array) is GpuArray:
             downloads.append((array, end))
             end += array.nbytes
             continue
         for block in cut(array):
-            copies.append(partial(_write, block, dtype, target, end))
+            copies.append(partial(_write, block, dtype, target.array, end))
             end += _wire_bytes(block.shape, dtype)
     if downloads:
         _gpu.download(downloads, target)

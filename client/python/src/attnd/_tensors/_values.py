@@ -36,6 +36,8 @@ def plain(name: str, value: Any) -> Any:
 
 
 def is_sequence(value: object) -> bool:
+    if type(value) in (list, tuple):
+        return True
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 

@@ -10,7 +10,7 @@ import os
 import select
 import socket
 import time
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ from attnd.v1 import shared_memory_pb2, tensor_pb2
 # The mailbox's words, by index.
 _POSTED, _CALL_BYTES, _ASLEEP = 0, 1, 2
 _ANSWERED, _REPLY_BYTES, _POLLING, _HEARD = 16, 17, 18, 19
+_CALL_FIELD = shared_memory_pb2.SharedCall.CALL_FIELD_NUMBER
 _REPLY_OFFSET = 128
 _CALL_OFFSET = 4096
 MAX_CALL_BYTES = 15 << 20
@@ -56,6 +57,17 @@ def _reply_offset(request: _wire.Request, inputs: int) -> int:
     return inputs + -(-request.header.payload_bytes // _ALIGNMENT) * _ALIGNMENT
 
 
+@lru_cache(maxsize=256)
+def _encode_places(inputs: int, sizes: tuple[int, ...], reply: int, end: int) -> bytes:
+    """All of a SharedCall but its Call."""
+    return shared_memory_pb2.SharedCall(
+        input_offsets=list(itertools.accumulate(sizes, initial=inputs))[:-1],
+        input_bytes=sizes,
+        reply_offset=reply,
+        reply_bytes=end - reply,
+    ).SerializeToString()
+
+
 def _disconnect(sock: socket.socket, owner: int) -> None:
     # close() alone would leave it connected while a forked process holds a copy.
     if owner == os.getpid():
@@ -77,7 +89,7 @@ class Region:
     _id: bytes
     _memory: memoryview
     _words: memoryview
-    _bytes: Array
+    _bytes: _gpu.HostBytes
 
     def __init__(self, settings: Settings) -> None:
         self.owner = os.getpid()
@@ -118,7 +130,7 @@ class Region:
             raise refusal if isinstance(refusal, _errors.Unauthenticated) else NotSent
         with open(files[0], "r+b", buffering=0) as file:
             self._memory = memoryview(mmap.mmap(file.fileno(), size))
-        self._bytes = np.frombuffer(self._memory, np.uint8)
+        self._bytes = _gpu.HostBytes(np.frombuffer(self._memory, np.uint8))
         self._words = self._memory[:_REPLY_OFFSET].cast("I")
         self._id, self.server, self.size = reply.id, reply.server, size
 
@@ -152,22 +164,16 @@ class Region:
         """Copies the request's tensors to the offset `inputs`."""
         if request.gpu is not None and not self._tried_pinning:
             await waiter.in_threads([partial(self._pin, request.gpu.device)])
-        copies = _payload.pack(request.parts, self._bytes[inputs:])
-        await waiter.copy(copies, request.header.payload_bytes)
+        if copies := _payload.pack(request.parts, self._bytes, inputs):
+            await waiter.copy(copies, request.header.payload_bytes)
 
     async def call(
         self, waiter: Waiter, request: _wire.Request, inputs: int, call: bytes
     ) -> _wire.Reply:
         """For a request that has been packed. `call` is its encode_call()."""
         words, room = self._words, _reply_offset(request, inputs)
-        sizes = [each.size for each in request.header.fields]
-        places = shared_memory_pb2.SharedCall(
-            input_offsets=list(itertools.accumulate(sizes, initial=inputs))[:-1],
-            input_bytes=sizes,
-            reply_offset=room,
-            reply_bytes=self.size - room,
-        )
-        message = _wire.framed(places.CALL_FIELD_NUMBER, call) + places.SerializeToString()
+        places = _encode_places(inputs, request.header.field_bytes, room, self.size)
+        message = _wire.framed(_CALL_FIELD, call) + places
         self._memory[_CALL_OFFSET : _CALL_OFFSET + len(message)] = message
         words[_CALL_BYTES] = len(message)
         waiter.seconds_left()
@@ -189,13 +195,13 @@ class Region:
         ):
             tensors = {}
             for name, shape, dtype, size in _replies.outputs(request, header):
-                view = np.ndarray(shape, dtype, self._bytes, start)
+                view = np.ndarray(shape, dtype, self._bytes.array, start)
                 gpu = request.gpu
                 tensors[name] = view.copy() if gpu is None else _gpu.upload(view, gpu)
                 start += size
             return _wire.Reply(header, tensors)
         receiver = _replies.Receiver(request, header)
-        payload, step = self._bytes[start : start + receiver.size], _payload.BLOCK_BYTES
+        payload, step = self._bytes.array[start : start + receiver.size], _payload.BLOCK_BYTES
         offsets = range(0, receiver.size, step)
         copies = [partial(receiver.write, i, payload[i : i + step]) for i in offsets]
         await waiter.copy(copies, receiver.size)
@@ -204,8 +210,8 @@ class Region:
     def _pin(self, device: Any) -> None:
         """Copies work without, only more slowly."""
         self._tried_pinning = True
-        if _gpu.pin(self._bytes, device):
-            self._pins.append((self._bytes, device))
+        if _gpu.pin(self._bytes.array, device):
+            self._pins.append((self._bytes.array, device))
 
     def _spin(self) -> bool:
         global _spinning_until

@@ -6,6 +6,7 @@ are framed here, with one copy into the message that grpcio takes.
 
 import bisect
 import ctypes
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -58,10 +59,15 @@ class Header:
         self.encoded: bytes = message.SerializeToString()
         # In the order of their numbers.
         self.fields = fields
-        self.payload_bytes = sum(each.size for each in fields)
+        self.field_bytes = tuple(each.size for each in fields)
+        self.payload_bytes = sum(self.field_bytes)
         self.size = len(self.encoded) + self.payload_bytes
         # The size of the reply's tensors, or the most that it can be.
         self.reply_bytes = reply_bytes
+
+    @functools.cached_property
+    def caches_number(self) -> int:
+        return int(self.descriptor.fields_by_name["caches"].number)
 
 
 @dataclass(slots=True)
@@ -82,8 +88,8 @@ class Request:
         """The operation's request message, with no `data` set."""
         if self.caches is None:
             return self.header.encoded
-        number = self.header.descriptor.fields_by_name["caches"].number
-        return self.header.encoded + framed(number, self.caches.SerializeToString())
+        caches = self.caches.SerializeToString()
+        return self.header.encoded + framed(self.header.caches_number, caches)
 
     def encode_call(self) -> bytes:
         """That, as a Call."""
@@ -188,6 +194,7 @@ def framed(number: int, value: bytes) -> bytes:
     return field_start(number, len(value)) + value
 
 
+@functools.lru_cache(maxsize=256)
 def field_start(number: int, size: int) -> bytes:
     """The tag and length that come before `size` bytes of field `number`."""
     encoded = []
