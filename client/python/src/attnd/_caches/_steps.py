@@ -1,6 +1,8 @@
 """Calls that name caches, and the change numbers that make a change safe to send again."""
 
+import functools
 import os
+import struct
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
@@ -22,6 +24,8 @@ _REFUSALS = (_errors.InvalidArgument, _errors.NotFound, _errors.FailedPreconditi
 _TRANSIENT_REFUSALS = (_errors.ResourceExhausted, _errors.Unauthenticated, _errors.PermissionDenied)
 _MIN_BACKOFF_SECONDS = 0.001
 _MAX_BACKOFF_SECONDS = 0.1
+_IDS_FIELD = cache_pb2.Caches.IDS_FIELD_NUMBER
+_CHANGES_FIELD = cache_pb2.Caches.CHANGES_FIELD_NUMBER
 
 
 async def describe(waiter: Waiter, handle: Handle) -> cache_pb2.CacheInfo:
@@ -39,7 +43,7 @@ async def read(
     connections: Connections | None = None,
 ) -> _wire.Reply:
     """`connections` are those of the client that calls. Default: of the one that opened them."""
-    _name_caches(request, handles, layer)
+    request.caches = _name_caches(handles, layer)
     attempt = partial(_attempt, waiter, connections, handles[0], request, lambda send: send())
     return _note_draining(handles, await _moves.retry(waiter, handles, attempt))
 
@@ -52,7 +56,7 @@ async def change(
     connections: Connections | None = None,
 ) -> _wire.Reply:
     """Makes the change, or finds it made by an earlier attempt that is in doubt."""
-    _name_caches(request, handles, layer)
+    request.caches = _name_caches(handles, layer)
     if len(set(handles)) < len(handles):
         raise _errors.InvalidArgument(
             "caches holds one cache twice, but a call may change each only once; fork() it to "
@@ -82,7 +86,9 @@ class _ChangeCall:
         self._unanswered = ""
 
     async def run(self) -> _wire.Reply:
-        self._request.caches.changes.extend([h.begin(self._change) for h in self._handles])
+        numbers = [handle.begin(self._change) for handle in self._handles]
+        changes = _wire.framed(_CHANGES_FIELD, struct.pack(f"<{len(numbers)}Q", *numbers))
+        self._request.caches += changes
         try:
             return await self._resolve()
         except _TRANSIENT_REFUSALS as refusal:
@@ -159,7 +165,8 @@ def _note_draining(handles: Sequence[Handle], reply: _wire.Reply) -> _wire.Reply
     return reply
 
 
-def _name_caches(request: _wire.Request, handles: Sequence[Handle], layer: int | None) -> None:
+def _name_caches(handles: Sequence[Handle], layer: int | None) -> bytes:
+    """A Caches message, put together by hand because protobuf's takes several times as long."""
     process = os.getpid()
     for handle in handles:
         handle.check_open()
@@ -168,7 +175,12 @@ def _name_caches(request: _wire.Request, handles: Sequence[Handle], layer: int |
                 "the cache belongs to the process that this one was forked from; cache.fork() "
                 "gives this process one of its own"
             )
-    request.caches = cache_pb2.Caches(ids=b"".join([h.id for h in handles]), layer=layer)
+    return _wire.framed(_IDS_FIELD, b"".join([h.id for h in handles])) + _encode_layer(layer)
+
+
+@functools.lru_cache(maxsize=256)
+def _encode_layer(layer: int | None) -> bytes:
+    return cache_pb2.Caches(layer=layer).SerializeToString()
 
 
 def _attempt(

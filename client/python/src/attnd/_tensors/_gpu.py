@@ -59,7 +59,7 @@ class HostBytes:
     """
 
     def __init__(self, array: Array) -> None:
-        self.array = array
+        self.array, self.view = array, array.data
         self._views: dict[tuple[int, tuple[int, ...], DType], Any] = {}
 
     def tensor(self, start: int, shape: tuple[int, ...], dtype: DType) -> Any:

@@ -27,6 +27,8 @@ _LITTLE_ENDIAN = {dtype: dtype.newbyteorder("<") for dtype in WIRE_DTYPES}
 # one is ever held, and none is made before the server has accepted the header. A block is
 # also the most in one message: each costs time under the GIL, and gRPC's default limit is 4 MiB.
 BLOCK_BYTES = (4 << 20) - 4096
+# Copying this much takes less time than arranging to avoid the copy, or to make it later.
+_SMALL_BYTES = 32 << 10
 
 # An ndarray with any dtype, strides and byte order or a GpuArray, and the dtype that it is sent as.
 Part: TypeAlias = tuple[Any, DType]
@@ -66,19 +68,20 @@ class Block(NamedTuple):
     dtype: DType
 
 
-def buffers(parts: Sequence[Part]) -> list[memoryview]:
-    """Each part's wire bytes: views of the caller's memory wherever it holds them already."""
+def buffers(parts: Sequence[Part]) -> list[bytes | memoryview]:
+    """Each part's wire bytes. A large one that holds them already gives a view."""
     if not (on_gpu := [array for array, _ in parts if type(array) is GpuArray]):
-        return [_encode(array, dtype).data for array, dtype in parts]
+        return [_buffer(array, dtype) for array, dtype in parts]
     staged = _gpu.pinned(sum(array.nbytes for array in on_gpu), on_gpu[0].tensor.device)
     pack([(array, array.dtype) for array in on_gpu], HostBytes(staged), 0)
-    found, rest = [], staged.data
+    found: list[bytes | memoryview] = []
+    rest = staged.data
     for array, dtype in parts:
         if type(array) is GpuArray:
             found.append(rest[: array.nbytes])
             rest = rest[array.nbytes :]
         else:
-            found.append(_encode(array, dtype).data)
+            found.append(_buffer(array, dtype))
     return found
 
 
@@ -96,8 +99,8 @@ def blocks(parts: Sequence[Part]) -> list[Block]:
 def pack(parts: Sequence[Part], target: HostBytes, start: int) -> list[Callable[[], None]]:
     """Writes the parts end to end into `target`, from the offset `start`.
 
-    Those on a GPU are there when this returns. The rest are there once the copies that it returns
-    have been called, on any threads.
+    Small ones and those on a GPU are there when this returns. The rest are there once the copies
+    that it returns have been called, on any threads.
     """
     copies: list[Callable[[], None]] = []
     downloads: list[tuple[GpuArray, int]] = []
@@ -106,10 +109,13 @@ def pack(parts: Sequence[Part], target: HostBytes, start: int) -> list[Callable[
         if type(array) is GpuArray:
             downloads.append((array, end))
             end += array.nbytes
-            continue
-        for block in cut(array):
-            copies.append(partial(_write, block, dtype, target.array, end))
-            end += _wire_bytes(block.shape, dtype)
+        elif array.nbytes <= _SMALL_BYTES and _is_as_sent(array, dtype):
+            start, end = end, end + array.nbytes
+            target.view[start:end] = array.tobytes()
+        else:
+            for block in cut(array):
+                copies.append(partial(_write, block, dtype, target.array, end))
+                end += _wire_bytes(block.shape, dtype)
     if downloads:
         _gpu.download(downloads, target)
     return copies
@@ -134,8 +140,19 @@ def _wire_bytes(shape: tuple[int, ...], dtype: DType) -> int:
     return math.prod(shape) * dtype.itemsize
 
 
+def _is_as_sent(block: Array, dtype: DType) -> bool:
+    """Whether its elements need no converting."""
+    return block.dtype == _LITTLE_ENDIAN[dtype] and dtype.kind != "b"
+
+
+def _buffer(block: Array, dtype: DType) -> bytes | memoryview:
+    if block.nbytes <= _SMALL_BYTES and _is_as_sent(block, dtype):
+        return block.tobytes()
+    return _encode(block, dtype).data
+
+
 def _write(block: Array, dtype: DType, target: Array, start: int) -> None:
-    if dtype.kind != "b" and block.dtype == _LITTLE_ENDIAN[dtype]:
+    if _is_as_sent(block, dtype):
         np.ndarray(block.shape, block.dtype, target, start)[...] = block
     else:
         encoded = _encode(block, dtype)

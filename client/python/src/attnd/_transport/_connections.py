@@ -1,6 +1,5 @@
 """All of a client's ways to its servers, and the choice among them for each request."""
 
-import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -68,8 +67,10 @@ class Connections:
         """
         lease, request.staged = request.staged, None
         if self.regions and (lease := lease or await self.regions.take(waiter, request, server)):
-            with contextlib.suppress(Unavailable):
+            try:
                 return await watch(partial(lease.send, waiter, request))
+            except Unavailable:
+                pass
         exchange = _exchanges.quickest(request, transport, wants_healthy)
         try:
             return await watch(partial(waiter.call_once, transport, exchange))

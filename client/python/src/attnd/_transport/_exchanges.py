@@ -28,11 +28,11 @@ def quickest(
 ) -> Exchange[_wire.Reply]:
     """It may raise NotSent or StreamLost, and the `plain` exchange may then still work."""
     header = request.header
-    if request.caches is not None and _fits_step(header):
+    if request.caches and _fits_step(header):
         read = partial(_replies.decode_step, request, transport.address)
         return Exchange("Steps", _wire.encode_step(request), read)
     # A step's reply_bytes may be far too many, and an export makes several reads at once anyway.
-    shares = max(header.size, header.reply_bytes * (request.caches is None)) // _MIN_SHARE_BYTES
+    shares = max(header.size, header.reply_bytes * (not request.caches)) // _MIN_SHARE_BYTES
     if shares < 2:
         return plain(request, wants_healthy)
     if wants_healthy or "," in transport.address or time.monotonic() < transport.scatters_until:
@@ -49,7 +49,7 @@ def plain(request: _wire.Request, wants_healthy: bool) -> Exchange[_wire.Reply]:
     header = request.header
     size = header.size + header.reply_bytes
     is_small = max(header.size, header.reply_bytes) <= _MAX_UNARY_BYTES
-    if is_small or (request.caches is not None and _fits_step(header)):
+    if is_small or (request.caches and _fits_step(header)):
         method, message = _METHOD_BY_REQUEST[header.descriptor], _wire.encode_whole(request)
         return Exchange(
             method, message, partial(_replies.decode_whole, request), size, wants_healthy

@@ -79,17 +79,16 @@ class Request:
     gpu: Any = None
     # Contiguous arrays to receive the reply's tensors in, by name. Default: new ones.
     into: Mapping[str, Array] | None = None
-    # A Caches message.
-    caches: Any = None
+    # An encoded Caches message, or empty if it names no cache.
+    caches: bytes = b""
     # The Lease of a region that holds its parts already.
     staged: Any = None
 
     def encode_header(self) -> bytes:
         """The operation's request message, with no `data` set."""
-        if self.caches is None:
+        if not self.caches:
             return self.header.encoded
-        caches = self.caches.SerializeToString()
-        return self.header.encoded + framed(self.header.caches_number, caches)
+        return self.header.encoded + framed(self.header.caches_number, self.caches)
 
     def encode_call(self) -> bytes:
         """That, as a Call."""
@@ -176,7 +175,7 @@ def encode_chunks(blocks: Sequence[Block], start: int, end: int) -> Iterator[byt
         first, start = last, stop
 
 
-def _join_unlocked(framing: bytes, buffers: Sequence[memoryview]) -> bytes:
+def _join_unlocked(framing: bytes, buffers: Sequence[bytes | memoryview]) -> bytes:
     """bytes.join would hold the GIL, which grpcio needs for its own copy of every message."""
     if len(buffers) > _MAX_UNLOCKED_COPIES:
         return b"".join([framing, *buffers])
