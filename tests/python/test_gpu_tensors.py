@@ -11,6 +11,7 @@ from test_mailboxes import shared  # noqa: F401
 
 import attnd
 from attnd._tensors import _arrays, _gpu
+from attnd._transport import _mailbox
 
 GPU = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -67,6 +68,15 @@ def test_so_does_a_repeated_step_with_gates_of_another_dtype(carrier, downloads)
 
     assert_on_gpu(decode(on_gpu), decode(list))
     assert downloads[-1] == 5
+
+
+def test_a_step_is_announced_unless_its_copies_need_a_kernel(shared, downloads):  # noqa: F811
+    q, k, v = on_gpu(tokens(2))
+    with attnd.Client(shared.address, shared_memory=shared.path) as client, client.cache() as cache:
+        for values, announced in (v, 1), (v[..., ::2], 1), (v, 3):
+            cache.attention(q, k, values, layer=values.shape[-1])
+            (region,) = client._connections.regions._idle
+            assert region._words[_mailbox._ANNOUNCED] == announced
 
 
 def test_calls_may_leave_inference_mode(carrier, downloads):

@@ -27,7 +27,7 @@ from attnd._transport._worker import WORKER
 from attnd.v1 import shared_memory_pb2, tensor_pb2
 
 # The mailbox's words, by index.
-_POSTED, _CALL_BYTES, _ASLEEP = 0, 1, 2
+_POSTED, _CALL_BYTES, _ASLEEP, _ANNOUNCED = 0, 1, 2, 3
 _ANSWERED, _REPLY_BYTES, _POLLING, _HEARD = 16, 17, 18, 19
 _CALL_FIELD = shared_memory_pb2.SharedCall.CALL_FIELD_NUMBER
 _REPLY_OFFSET = 128
@@ -36,6 +36,8 @@ MAX_CALL_BYTES = 15 << 20
 # Room for all of a SharedCall but its Call, and for one cache that the Call does not name yet.
 _PLACES_BYTES = 256
 _ALIGNMENT = 256
+# A larger call is a prefill. The kernels before it are long, and the server's would interrupt them.
+_MAX_ANNOUNCED_BYTES = 1 << 20
 
 # Waking from a sleep takes about as long as a short step, so a caller watches for the answer first.
 _SPIN_SECONDS = 0.002
@@ -66,6 +68,14 @@ def _encode_places(inputs: int, sizes: tuple[int, ...], reply: int, end: int) ->
         reply_offset=reply,
         reply_bytes=end - reply,
     ).SerializeToString()
+
+
+def _is_done_with_kernels(request: _wire.Request) -> bool:
+    """Whether a GPU that the two share can switch to the server while the tensors are copied."""
+    return request.header.payload_bytes <= _MAX_ANNOUNCED_BYTES and all(
+        type(array) is not _gpu.GpuArray or array.tensor.is_contiguous()
+        for array, _ in request.parts
+    )
 
 
 def _disconnect(sock: socket.socket, owner: int) -> None:
@@ -162,8 +172,11 @@ class Region:
 
     async def pack(self, waiter: Waiter, request: _wire.Request, inputs: int) -> None:
         """Copies the request's tensors to the offset `inputs`."""
-        if request.gpu is not None and not self._tried_pinning:
-            await waiter.in_threads([partial(self._pin, request.gpu.device)])
+        if request.gpu is not None:
+            if not self._tried_pinning:
+                await waiter.in_threads([partial(self._pin, request.gpu.device)])
+            if _is_done_with_kernels(request):
+                self._words[_ANNOUNCED] = self._next_number()
         if copies := _payload.pack(request.parts, self._bytes, inputs):
             await waiter.copy(copies, request.header.payload_bytes)
 
@@ -177,7 +190,7 @@ class Region:
         self._memory[_CALL_OFFSET : _CALL_OFFSET + len(message)] = message
         words[_CALL_BYTES] = len(message)
         waiter.seconds_left()
-        words[_POSTED] = (words[_POSTED] + 1) & 0xFFFFFFFF
+        words[_POSTED] = self._next_number()
         if not words[_POLLING]:
             self._ring()
         if not (waiter.may_spin and self._spin()):
@@ -206,6 +219,9 @@ class Region:
         copies = [partial(receiver.write, i, payload[i : i + step]) for i in offsets]
         await waiter.copy(copies, receiver.size)
         return receiver.reply
+
+    def _next_number(self) -> int:
+        return (self._words[_POSTED] + 1) & 0xFFFFFFFF
 
     def _pin(self, device: Any) -> None:
         """Copies work without, only more slowly."""
