@@ -3,10 +3,12 @@
 The weights are random, in bfloat16. The server is a private one, on this host's GPU if it has one.
 --gpu has the weights there too, and times a prefill and the tokens after it. --cpu has them on the
 CPU, and fills the caches with random keys. Each counts only if the logits agree with local ones.
+The contenders take turns, since a host's speed drifts.
 """
 
 import argparse
 import contextlib
+import itertools
 import statistics
 import sys
 import time
@@ -31,39 +33,55 @@ SHAPE: dict[str, Any] = {
 }
 # Rounding to bfloat16 in 16 layers leaves a few percent. Wrong keys leave far more.
 MAX_DIFFERENCE = 0.1
+ROUNDS = 4
+
+# A time in seconds, and logits.
+Result = tuple[float, torch.Tensor]
 
 
 @contextlib.contextmanager
-def contending(name: str, model: Any, room: int) -> Iterator[Any]:
-    """Sets the model's attention, and gives an empty cache."""
-    model.set_attn_implementation("attnd" if name == "attnd" else "sdpa")
+def empty_cache(name: str, model: Any, room: int) -> Iterator[Any]:
     if name == "attnd":
         with attnd.transformers.Cache(model.config) as cache:
             yield cache
     elif name == "StaticCache":
         yield transformers.StaticCache(model.config, max_cache_len=room)
     else:
-        # PyTorch may prefer cuDNN, which plans anew for each length.
-        flash = name.endswith("FlashAttention")
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if flash else contextlib.nullcontext():
-            yield transformers.DynamicCache(config=model.config)
+        yield transformers.DynamicCache(config=model.config)
 
 
-def timed_pass(model: Any, tokens: torch.Tensor, cache: Any) -> tuple[float, torch.Tensor]:
-    """Until the logits are on the CPU."""
-    began = time.perf_counter()
-    logits = model(tokens, cache=cache, logits_to_keep=1).logits.cpu()
-    return time.perf_counter() - began, logits.float()
+def timed_passes(name: str, model: Any, cache: Any, inputs: torch.Tensor) -> list[Result]:
+    """Each lasts until its logits are on the CPU."""
+    model.set_attn_implementation("attnd" if name == "attnd" else "sdpa")
+    # PyTorch may prefer cuDNN, which plans anew for each length.
+    flash = name.endswith("FlashAttention")
+    results = []
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if flash else contextlib.nullcontext():
+        for tokens in inputs:
+            began = time.perf_counter()
+            logits = model(tokens, cache=cache, logits_to_keep=1).logits.cpu()
+            results.append((time.perf_counter() - began, logits))
+    return results
 
 
-def decode(model: Any, cache: Any, steps: int) -> tuple[float, torch.Tensor]:
-    """The median of a token, after one that warms up, and the last logits."""
-    tokens = torch.arange(steps + 1, device=model.device)[:, None, None]
-    passes = [timed_pass(model, token, cache) for token in tokens]
-    return statistics.median(seconds for seconds, _ in passes[1:]), passes[-1][1]
+def medians(passes: dict[str, list[Result]]) -> dict[str, Result]:
+    """With each one's last logits."""
+    return {
+        name: (statistics.median(seconds for seconds, _ in results), results[-1][1].float())
+        for name, results in passes.items()
+    }
 
 
-def compare(work: str, results: dict[str, tuple[float, torch.Tensor]]) -> float:
+def decode(model: Any, caches: dict[str, Any], steps: int) -> dict[str, Result]:
+    """Each of a contender's turns has `steps` tokens, after one that warms up."""
+    passes: dict[str, list[Result]] = {name: [] for name in caches}
+    for tokens in torch.arange(ROUNDS * (steps + 1), device=model.device).view(ROUNDS, -1, 1, 1):
+        for name, cache in caches.items():
+            passes[name] += timed_passes(name, model, cache, tokens)[1:]
+    return medians(passes)
+
+
+def compare(work: str, results: dict[str, Result]) -> float:
     """Prints the times, and gives the relative difference of the logits."""
     seconds, logits = results.pop("attnd")
     best, expected = min(results.values(), key=lambda result: result[0])
@@ -78,19 +96,19 @@ def compare(work: str, results: dict[str, tuple[float, torch.Tensor]]) -> float:
 
 
 def weights_on_the_gpu(model: Any, length: int, steps: int) -> Iterator[float]:
-    prompt = torch.randint(SHAPE["vocab_size"], (1, length), device=model.device)
-    prefills, tokens = {}, {}
-    for name in ("DynamicCache", "DynamicCache with FlashAttention", "attnd"):
-        passes = []
-        # The first warms up, and the last goes on to decode.
-        for last in (False, False, False, True):
-            with contending(name, model, length + steps + 1) as cache:
-                passes.append(timed_pass(model, prompt, cache))
-                if last:
-                    tokens[name] = decode(model, cache, steps)
-        prefills[name] = statistics.median(seconds for seconds, _ in passes[1:]), passes[-1][1]
-    yield compare(f"weights on the GPU, a prefill of {length}", prefills)
-    yield compare(f"weights on the GPU, a token at {length}", tokens)
+    prompt = torch.randint(SHAPE["vocab_size"], (1, 1, length), device=model.device)
+    names = "DynamicCache", "DynamicCache with FlashAttention", "attnd"
+    passes: dict[str, list[Result]] = {name: [] for name in names}
+    with contextlib.ExitStack() as stack:
+        for _ in range(ROUNDS):
+            stack.close()
+            caches = {name: stack.enter_context(empty_cache(name, model, 0)) for name in names}
+            for name, cache in caches.items():
+                passes[name] += timed_passes(name, model, cache, prompt)
+        # The first round warms up.
+        prefills = medians({name: results[1:] for name, results in passes.items()})
+        yield compare(f"weights on the GPU, a prefill of {length}", prefills)
+        yield compare(f"weights on the GPU, a token at {length}", decode(model, caches, steps))
 
 
 def weights_on_the_cpu(model: Any, length: int, steps: int) -> Iterator[float]:
@@ -98,13 +116,13 @@ def weights_on_the_cpu(model: Any, length: int, steps: int) -> Iterator[float]:
     k, v = torch.randn(shape, dtype=model.dtype, device=fastest_device()).cpu()
     # So that their mean is not nearly 0, and the logits depend on it.
     v *= length**0.5 / 2
-    tokens = {}
-    for name in ("StaticCache", "attnd"):
-        with contending(name, model, length + steps + 1) as cache:
-            for layer in range(model.config.num_hidden_layers):
-                cache.update(k, v, layer)
-            tokens[name] = decode(model, cache, steps)
-    yield compare(f"weights on the CPU, a token at {length}", tokens)
+    room = length + ROUNDS * (steps + 1)
+    with contextlib.ExitStack() as stack:
+        names = "StaticCache", "attnd"
+        caches = {name: stack.enter_context(empty_cache(name, model, room)) for name in names}
+        for cache, layer in itertools.product(caches.values(), range(len(model.model.layers))):
+            cache.update(k, v, layer)
+        yield compare(f"weights on the CPU, a token at {length}", decode(model, caches, steps))
 
 
 def fastest_device() -> torch.device:
@@ -118,8 +136,8 @@ def main() -> None:
     parser.add_argument(
         "--cpu", type=int, nargs="*", default=[4096, 32768, 131072], help="likewise"
     )
-    parser.add_argument("--gpu-steps", type=int, default=40)
-    parser.add_argument("--cpu-steps", type=int, default=5)
+    parser.add_argument("--gpu-steps", type=int, default=10, help="in each round")
+    parser.add_argument("--cpu-steps", type=int, default=2, help="likewise")
     parser.add_argument("--layers", type=int, default=16)
     arguments = parser.parse_args()
 
