@@ -112,6 +112,13 @@ def test_tasks_threads_and_shards_each_get_their_own_result(shared, near, client
     assert_same(*sharded)
 
 
+def test_a_step_with_a_scalar_mask_can_be_repeated(near):
+    with near.cache() as cache:
+        cache.append(K, V)
+        for _ in range(2):
+            assert_same(cache.attention(Q, mask=np.array(True)), cache.attention(Q))
+
+
 def test_an_interrupted_step_is_made_once(near, keyboard):  # noqa: F811
     with near.cache() as cache:
         decode(keyboard, lambda v: cache.attention(ZERO, ZERO, v, timeout=30), cache.length, 220)

@@ -47,7 +47,8 @@ class Handle:
         self.process = os.getpid()
         # Held during a change.
         self.lock = TryLock()
-        # The last change's number and whether the next was in doubt, before this latest call.
+        # One value, so that an interruption cannot leave it half updated: the last change's number
+        # before the latest call, whether the next change was in doubt then, and that call's change.
         self.history = info.change, False, Change()
         _closing.OPEN[self.id] = self.home
         WORKER.when_collected(self, partial(_closing.close_soon, self.id))
@@ -70,6 +71,11 @@ class Handle:
         """Whether the change after the last has been sent and its outcome is unknown."""
         _, doubted, latest = self.history
         return (doubted or latest.in_doubt) and not latest.received
+
+    @property
+    def was_in_doubt(self) -> bool:
+        """Whether it was in doubt when the latest call began."""
+        return self.history[1]
 
     @property
     def inherited(self) -> bool:

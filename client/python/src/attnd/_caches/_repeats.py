@@ -94,6 +94,9 @@ def _form_of(header: Header, arguments: Arguments) -> _Form | None:
         items = given if type(given) in (list, tuple) else [given]
         if sum(math.prod(item.shape) for item in items) != math.prod(shape):
             return None
+        # Bits are packed along the last axis, which only the long path gives a scalar mask.
+        if not items[0].shape:
+            return None
         sources.append((name, dtype))
     q = arguments.get("q")
     lengths = list(map(len, q)) if isinstance(q, list | tuple) else None

@@ -120,7 +120,7 @@ class _ChangeCall:
                 # An attempt that ended between the refusal and the description may have been this
                 # very call, so only a refusal after its number was seen to be used is final.
                 if contested or number_was_used or not any(h.in_doubt for h in handles):
-                    follows_doubt = any(handle.history[1] for handle in used)
+                    follows_doubt = any(handle.was_in_doubt for handle in used)
                     for handle in used:
                         handle.history = infos[handle].change, False, Change()
                     if not follows_doubt:

@@ -14,8 +14,8 @@ from attnd._tensors._arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 _DTYPES = {"torch.float32": FLOAT32, "torch.float16": FLOAT16, "torch.bfloat16": BFLOAT16}
 # cudaHostRegisterPortable: pinned for every device.
 _PORTABLE = 1
-# A small copy up has to wait while the GPU switches back from a server that shares it. The caller's
-# next launches can hide that.
+# Results up to this size are uploaded without waiting. A small copy cannot start until the GPU has
+# switched back from a server that shares it, and the caller can queue its next kernels meanwhile.
 _MAX_UNAWAITED_BYTES = 256 << 10
 _MAX_VIEWS = 64
 

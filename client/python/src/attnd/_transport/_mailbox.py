@@ -88,7 +88,8 @@ def _disconnect(sock: socket.socket, owner: int) -> None:
 def _release(sock: socket.socket, owner: int, pins: list[tuple[Array, Any]]) -> None:
     with sock:
         _disconnect(sock, owner)
-    # The pins hold the mapping until now. CUDA would take whatever was mapped there next for it.
+    # `pins` keeps the memory mapped until it is unpinned. Otherwise CUDA would treat the next
+    # mapping at that address as pinned.
     while pins:
         _gpu.unpin(*pins.pop())
 
@@ -254,7 +255,7 @@ class Region:
                 if not self._is_connected() and not self.is_free:
                     raise self._lost("it has closed the region")
             elif words[_HEARD] == heard and not self.is_free:
-                raise self._lost(f"it has not stirred for {_PING_SECONDS} s")
+                raise self._lost(f"it has not read from its socket for {_PING_SECONDS} s")
         words[_ASLEEP] = 0
 
     def _ring(self) -> None:

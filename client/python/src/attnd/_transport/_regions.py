@@ -35,7 +35,7 @@ class Regions:
         """`transport` is the client's own."""
         self._transport = transport
         self._open: set[weakref.ref[Region]] = set()
-        # When each was last needed.
+        # With the time at which a call last needed its size.
         self._idle: dict[Region, float] = {}
         self._closed = False
         # Whether the socket has ever answered. Until then, a failure is likely a wrong path.

@@ -27,7 +27,7 @@ from attnd._transport._worker import WORKER, Job, start_thread
 
 T = TypeVar("T")
 
-# Each costs a thread. Further callers make unary calls, so none waits for a stream.
+# A stream costs a thread. Callers past this many make unary calls, so none waits for a stream.
 _MAX_STREAMS = 16
 
 

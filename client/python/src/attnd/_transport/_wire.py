@@ -22,7 +22,7 @@ from attnd.v1 import attnd_pb2
 # Protobuf's wire type for bytes and messages.
 LENGTH_DELIMITED = 2
 
-# Each has to win the GIL back.
+# Each copy that releases the GIL has to wait for it again, so many small ones keep it.
 _MAX_UNLOCKED_COPIES = 4
 NUMPY_DTYPES = {wire: dtype.newbyteorder("<") for dtype, wire in WIRE_DTYPES.items()}
 

@@ -1,4 +1,4 @@
-"""The part of a saved Cache that the server does not hold. docs/contexts.md defines the format."""
+"""The part of a saved Cache that the client holds, as docs/context-format.md defines it."""
 
 import json
 import re
