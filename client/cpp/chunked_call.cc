@@ -7,6 +7,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "client/cpp/operations.h"
 #include "client/cpp/payload.h"
 #include "grpcpp/channel.h"
 #include "grpcpp/generic/generic_stub_callback.h"

@@ -15,9 +15,6 @@ class Channel;
 
 namespace attnd::client_internal {
 
-// The largest gRPC message, either way.
-inline constexpr int kMaxMessageBytes = 64 << 20;
-
 // Where one stream of a call goes.
 struct Route {
   std::shared_ptr<grpc::Channel> channel;

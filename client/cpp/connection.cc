@@ -71,18 +71,18 @@ size_t Connection::StreamsFor(const v1::Call& call) {
   const size_t bytes = call.ByteSizeLong();
   const double shares =
       std::max(static_cast<double>(bytes), LikelyReplyBytes(call)) / kMinShareBytes;
-  const size_t least = FitsInMessages(call) ? 0 : 1;
-  if (bytes < kMinUploadBytes && shares < 2) return least;
+  const size_t min_streams = FitsInMessages(call) ? 0 : 1;
+  if (bytes < kMinUploadBytes && shares < 2) return min_streams;
   const std::scoped_lock lock(mutex_);
   const absl::Time now = absl::Now();
-  if (now < old_until_) return least;
+  if (now < old_until_) return min_streams;
   // Calls that overlap keep the connections busy as they are.
   const bool is_alone = std::ranges::all_of(
       pool_, [](const PooledChannel& entry) { return entry.bytes_in_flight == 0; });
   if (is_alone && shares >= 2 && pool_.size() > 1 && now >= balanced_until_) {
     return std::min({static_cast<size_t>(std::min(shares, 1e3)), pool_.size(), kMaxStreamsOfACall});
   }
-  return now < crowded_until_ ? 1 : least;
+  return now < crowded_until_ ? 1 : min_streams;
 }
 
 std::unique_ptr<StepStream> Connection::OpenStream(Waiter waiter) {

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <bit>
 #include <cerrno>
-#include <chrono>
 #include <string>
 #include <thread>
 #include <tuple>
@@ -18,6 +17,7 @@
 #include "attnd/v1/shared_memory.pb.h"
 #include "client/cpp/operations.h"
 #include "client/cpp/payload.h"
+#include "client/cpp/polling.h"
 #include "client/cpp/region_state.h"
 #include "grpcpp/alarm.h"
 #include "proto/attnd/v1/mailbox.h"
@@ -31,10 +31,8 @@ constexpr absl::Duration kIdleTime = absl::Seconds(2);
 constexpr size_t kMaxIdleRegions = 64;
 // After a server has given no region.
 constexpr absl::Duration kOpeningPause = absl::Seconds(1);
-// Waking a thread can take as long as a decode step's kernels.
-constexpr std::chrono::microseconds kPollingTime(1000);
 // A sleeping call notices its cancellation this soon.
-constexpr absl::Duration kNap = absl::Milliseconds(20);
+constexpr absl::Duration kSleepTime = absl::Milliseconds(20);
 
 v1::Mailbox& WordsOf(const RegionState& region) {
   return *reinterpret_cast<v1::Mailbox*>(region.memory.data());
@@ -43,7 +41,9 @@ v1::Mailbox& WordsOf(const RegionState& region) {
 absl::Status Gone() { return absl::UnavailableError("the server has closed the mailbox"); }
 
 // A socket that is full or closed needs no byte, and the second shows when it is read.
-void Ring(const RegionState& region) { send(region.socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL); }
+void WakeServer(const RegionState& region) {
+  send(region.socket, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
 
 absl::Status SleepUntilAnswered(const RegionState& region, absl::Duration ping,
                                 CallContext& context) {
@@ -51,23 +51,25 @@ absl::Status SleepUntilAnswered(const RegionState& region, absl::Duration ping,
   words.asleep = 1;
   const absl::Cleanup wake = [&] { words.asleep = 0; };
   uint32_t heard = words.heard;
-  // Counted in naps, so that a caller who was paused does not blame the server.
+  // Counted in sleeps, so that a caller who was paused does not blame the server.
   absl::Duration since_ping;
-  Ring(region);
+  // These accesses are sequentially consistent, so a byte is needed only as a ping.
+  bool has_pinged = false;
   while (words.answered != words.posted) {
     ABSL_RETURN_IF_ERROR(context.Check());
-    const timespec nap =
-        absl::ToTimespec(std::clamp(context.deadline() - absl::Now(), absl::ZeroDuration(), kNap));
+    const timespec sleep_time = absl::ToTimespec(
+        std::clamp(context.deadline() - absl::Now(), absl::ZeroDuration(), kSleepTime));
     pollfd watched = {region.socket, POLLIN};
-    if (ppoll(&watched, 1, &nap, nullptr) > 0) {
+    if (ppoll(&watched, 1, &sleep_time, nullptr) > 0) {
       char byte = 0;
       const ssize_t bytes = recv(region.socket, &byte, 1, MSG_DONTWAIT);
       const bool closed = bytes == 0 || (bytes < 0 && errno != EAGAIN && errno != EINTR);
       if (closed && words.answered != words.posted) return Gone();
-    } else if (since_ping += kNap; since_ping >= ping && words.heard != heard) {
+    } else if (since_ping += kSleepTime;
+               !std::exchange(has_pinged, true) || (since_ping >= ping && words.heard != heard)) {
       heard = words.heard;
       since_ping = absl::ZeroDuration();
-      Ring(region);
+      WakeServer(region);
     } else if (since_ping >= 2 * ping) {
       return absl::UnavailableError("the server does not answer on its mailbox; is it frozen?");
     }
@@ -77,16 +79,11 @@ absl::Status SleepUntilAnswered(const RegionState& region, absl::Duration ping,
 
 absl::Status PostAndWait(RegionState& region, absl::Duration ping, CallContext& context) {
   v1::Mailbox& words = WordsOf(region);
-  const auto start = std::chrono::steady_clock::now();
-  const auto is_early = [&] { return std::chrono::steady_clock::now() - start < kPollingTime; };
+  const Polling polling(region.last_was_quick);
   const uint32_t number = ++words.posted;
-  if (words.polling == 0) Ring(region);
-  while (words.answered != number && region.last_was_quick && is_early()) std::this_thread::yield();
-  if (words.answered != number) {
-    ABSL_RETURN_IF_ERROR(SleepUntilAnswered(region, ping, context));
-  }
-  region.last_was_quick = is_early();
-  return absl::OkStatus();
+  if (words.polling == 0) WakeServer(region);
+  while (words.answered != number && polling.goes_on()) std::this_thread::yield();
+  return words.answered == number ? absl::OkStatus() : SleepUntilAnswered(region, ping, context);
 }
 
 absl::Status ReadReply(const RegionState& region, size_t offset, v1::StepReply& reply) {

@@ -1,18 +1,13 @@
-// Each operation's RPC, and the helpers that send it.
+// Each operation's RPC, and the size of its reply.
 #ifndef ATTND_CLIENT_CPP_OPERATIONS_H_
 #define ATTND_CLIENT_CPP_OPERATIONS_H_
 
-#include <functional>
-#include <memory>
-#include <string>
-#include <utility>
-
-#include "absl/synchronization/notification.h"
-#include "attnd/call.h"
 #include "attnd/v1/attnd.pb.h"
-#include "client/cpp/transport.h"
 
 namespace attnd::client_internal {
+
+// The largest gRPC message, either way.
+inline constexpr int kMaxMessageBytes = 64 << 20;
 
 // Sent by its own RPC, or as a member of Call and Result.
 template <typename Request, typename Reply>
@@ -52,40 +47,6 @@ double LikelyReplyBytes(const v1::Call& call);
 
 // Whether `call` and its reply are each sure to fit in one message. If not, it goes in chunks.
 bool FitsInMessages(const v1::Call& call);
-
-// Gives `start` a callback, and waits for what that receives.
-template <typename Reply, typename Starter>
-absl::StatusOr<Reply> Await(Starter start) {
-  absl::StatusOr<Reply> answer;
-  absl::Notification answered;
-  start(Callback<Reply>([&](absl::StatusOr<Reply> reply) {
-    answer = std::move(reply);
-    answered.Notify();
-  }));
-  answered.WaitForNotification();
-  return answer;
-}
-
-// A call that is one unary RPC. `review` may replace each attempt's status before it is acted on.
-template <typename Reply, typename Review = std::identity>
-absl::StatusOr<Reply> CallUnary(Transport& transport, const std::string& address,
-                                const char* method, const google::protobuf::Message& request,
-                                const CallOptions& options, Review review = {}) {
-  Reply reply;
-  return Await<Reply>([&](Callback<Reply> done) {
-    transport.CallWithRetries(
-        options,
-        [&](CallContext& context, Finish finish) {
-          transport.To(address).Unary(method, request, reply, context,
-                                      [&review, finish = std::move(finish)](
-                                          const absl::Status& status) { finish(review(status)); });
-        },
-        [&, done = std::move(done)](const absl::Status& status) mutable {
-          if (!status.ok()) return done(status);
-          done(std::move(reply));
-        });
-  });
-}
 
 }  // namespace attnd::client_internal
 

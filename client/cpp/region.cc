@@ -8,6 +8,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "attnd/v1/shared_memory.pb.h"
+#include "client/cpp/blocking_call.h"
 #include "client/cpp/operations.h"
 #include "client/cpp/payload.h"
 #include "client/cpp/region_state.h"

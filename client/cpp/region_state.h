@@ -13,9 +13,10 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/cord.h"
 #include "absl/time/time.h"
-#include "client/cpp/transport.h"
 
 namespace attnd::client_internal {
+
+class Transport;
 
 // Of each tensor's copy. A GPU's DMA is quickest from aligned memory.
 inline size_t AlignedInRegion(size_t bytes) { return (bytes + 255) / 256 * 256; }

@@ -50,8 +50,9 @@ void Resumer::Ask(std::string address) {
 }
 
 void Resumer::OnReply(const absl::Status& status) {
-  if (status.ok() && reply_.moving()) patience_ = absl::Now() + kRestartTime;
-  if (status.ok() ? reply_.moving() : absl::IsUnavailable(status) && absl::Now() < patience_) {
+  if (status.ok() && reply_.moving()) starting_until_ = absl::Now() + kRestartTime;
+  if (status.ok() ? reply_.moving()
+                  : absl::IsUnavailable(status) && absl::Now() < starting_until_) {
     return AskAgainLater();
   }
   if (absl::IsUnimplemented(status)) return End(/*moved=*/false, failure_);

@@ -8,7 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "client/cpp/cache_call.h"
+#include "client/cpp/blocking_call.h"
+#include "client/cpp/cache_state.h"
 
 namespace attnd::client_internal {
 
@@ -44,7 +45,7 @@ class Resumer {
   // Why the caches seem to have ended with their server, or else OK.
   absl::Status loss_;
   // Until then, a server that cannot be reached is taken to be starting.
-  absl::Time patience_ = absl::InfinitePast();
+  absl::Time starting_until_ = absl::InfinitePast();
 
   // Of the review that is under way.
   absl::Status failure_;

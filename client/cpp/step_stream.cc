@@ -6,6 +6,7 @@
 #include <thread>
 #include <utility>
 
+#include "client/cpp/polling.h"
 #include "grpcpp/alarm.h"
 #include "grpcpp/channel.h"
 #include "grpcpp/generic/generic_stub.h"
@@ -18,8 +19,6 @@ using Stub = grpc::TemplatedGenericStub<v1::Call, v1::StepReply>;
 using Rpc = std::shared_ptr<grpc::ClientContext>;
 
 constexpr char kMethod[] = "/attnd.v1.Attnd/Steps";
-// Waking a thread can take as long as a decode step's kernels, so the reader spins this long first.
-constexpr std::chrono::microseconds kSpinTime(1000);
 
 // Why a call got no reply from a stream that has ended with `status`.
 absl::Status Failure(CallContext& context, const grpc::Status& status) {
@@ -52,17 +51,26 @@ class BlockingStream final : public StepStream {
 
   void Exchange(const v1::Call& call, v1::StepReply& reply, CallContext& context,
                 Done done) override {
-    const auto start = std::chrono::steady_clock::now();
-    const auto is_early = [&] { return std::chrono::steady_clock::now() - start < kSpinTime; };
     context.Attach(rpc_);
     stream_->Write(call, this);
     stream_->Read(&reply, this);
+    if (!AwaitBoth(context)) {
+      done(Failure(context, AwaitEnd()), /*reusable=*/false);
+    } else {
+      done(absl::OkStatus(), /*reusable=*/context.Detach().ok());
+    }
+  }
+
+ private:
+  // Whether the write and the read have succeeded.
+  bool AwaitBoth(CallContext& context) {
+    const Polling polling(last_was_quick_);
     auto deadline = absl::ToChronoTime(context.deadline());
-    bool broken = false;
+    bool both_ok = true;
     for (int pending = 2; pending > 0;) {
       void* tag = nullptr;
       bool ok = false;
-      if (last_was_quick_ && is_early()) {
+      if (polling.goes_on()) {
         if (queue_.AsyncNext(&tag, &ok, gpr_time_0(GPR_CLOCK_MONOTONIC)) ==
             grpc::CompletionQueue::TIMEOUT) {
           std::this_thread::yield();
@@ -73,18 +81,12 @@ class BlockingStream final : public StepStream {
         deadline = std::chrono::system_clock::time_point::max();
         continue;
       }
-      broken = broken || !ok;
+      both_ok = both_ok && ok;
       --pending;
     }
-    last_was_quick_ = is_early();
-    if (broken) {
-      done(Failure(context, AwaitEnd()), /*reusable=*/false);
-    } else {
-      done(absl::OkStatus(), /*reusable=*/context.Detach().ok());
-    }
+    return both_ok;
   }
 
- private:
   grpc::Status AwaitEnd() {
     grpc::Status status;
     stream_->Finish(&status, this);
