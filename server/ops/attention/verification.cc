@@ -77,19 +77,24 @@ double LseError(double result, double reference, Interval right) {
   return (result - std::min(right.high, std::max(right.low, result))) / (1 + std::abs(reference));
 }
 
-// Codes are decoded to float32, which keeps their stored values.
-KvFormat DecodedFormat(KvFormat format) {
+// What codes are decoded to. float32 keeps the stored values, which a step's kernel works on. The
+// kernels for many queries get them as ReadCache gives them, in q's dtype.
+KvFormat DecodedFormat(KvFormat format, DType decoded) {
   for (DType* dtype : {&format.key_dtype, &format.value_dtype}) {
-    if (*dtype == DType::kCodes) *dtype = DType::kFloat32;
+    if (*dtype == DType::kCodes) *dtype = decoded;
   }
   return format;
 }
 
+bool HasTwoDecodings(const AttentionShape& shape) {
+  return shape.format.key_dtype == DType::kCodes && shape.dtype != DType::kFloat32;
+}
+
 // From heads of codes, or else of floats that are coded here as the device should have coded them.
 std::vector<std::byte> StoredValues(std::span<const std::byte> rows, const TokenTensor& tensor,
-                                    int32_t size) {
+                                    int32_t size, DType dtype) {
   const int32_t pitch = HeadPitch(DType::kCodes, size);
-  const int64_t head_bytes = HeadBytes(DType::kFloat32, size);
+  const int64_t head_bytes = HeadBytes(dtype, size);
   const int64_t count = std::ssize(rows) / tensor.device_pitch();
   std::vector<std::byte> coded(CodedHeadBytes(size));
   std::vector<float> head(pitch);
@@ -101,16 +106,28 @@ std::vector<std::byte> StoredValues(std::span<const std::byte> rows, const Token
       row = coded.data();
     }
     DecodeHead(row, row + pitch, head);
-    std::ranges::copy(std::as_bytes(std::span(head).first(size)), &decoded[i * head_bytes]);
+    for (int32_t d = 0; d < size; ++d) StoreFloat(dtype, &decoded[i * head_bytes], d, head[d]);
   }
   return decoded;
+}
+
+// Integer tensor cores take the rotated query in 16 bits, with its largest element as 127 * 256.
+// This is four standard deviations of what that adds to its product with a key of length 1.
+double QueryRounding(DType dtype, const std::byte* query, int32_t size) {
+  std::vector<float> rotated(HeadPitch(DType::kCodes, size));
+  for (int32_t d = 0; d < size; ++d) rotated[d] = LoadFloat(dtype, query, d) / kCodeHeadroom;
+  Rotate(rotated);
+  const auto [low, high] = std::ranges::minmax(rotated);
+  return 4 / std::sqrt(12.0) * std::max(-low, high) * kCodeHeadroom / (256 * kMaxCode);
 }
 
 // Shows the reference one row at a time: one query, one head of k and v, and one row of the mask.
 class RowChecker {
  public:
-  RowChecker(const ValidAttention& problem, const absl::Cord& payload, const absl::Cord& reply)
+  RowChecker(const ValidAttention& problem, const absl::Cord& payload, const absl::Cord& reply,
+             DType decoded)
       : problem_(&problem),
+        decoded_(decoded),
         payload_(payload),
         reply_(reply),
         snapshots_(problem.ListSnapshots()),
@@ -120,21 +137,22 @@ class RowChecker {
         expected_(shape_.value_size),
         out_meter_(shape_.dtype) {
     shape_.kv_heads = 1;
-    shape_.format = DecodedFormat(shape_.format);
+    shape_.format = DecodedFormat(shape_.format, decoded);
   }
 
   void Check(const Row& row) {
     const ValidAttention& problem = *problem_;
     const TokenRange& queries = row.sequence->queries;
     const int64_t token = queries.first + row.query;
-    payload_.Read(problem.q.Offset(queries.batch, token, row.head),
-                  std::span(q_).subspan(row.head * ByteCount(shape_.dtype, shape_.key_pitch()),
-                                        problem.q.head_bytes()));
+    const std::span query = std::span(q_).subspan(
+        row.head * ByteCount(shape_.dtype, shape_.key_pitch()), problem.q.head_bytes());
+    payload_.Read(problem.q.Offset(queries.batch, token, row.head), query);
     const int32_t kv_head = row.head / problem.shape.group_size();
     if (const std::pair head(row.sequence->index, kv_head); head != loaded_) {
       LoadHead(problem.k, &LayerTensors::k, *row.sequence, kv_head, k_);
       if (!shape_.format.values_alias_keys)
         LoadHead(problem.v, &LayerTensors::v, *row.sequence, kv_head, v_);
+      if (HasTwoDecodings(problem.shape) && decoded_ == DType::kFloat32) MeasureKeys();
       loaded_ = head;
     }
 
@@ -151,10 +169,10 @@ class RowChecker {
     const double lse = reference::WeighValues(batch, sequence, row.head, scores, expected_);
 
     const Score sink = SinkOf(sequence, row);
+    FindAllowances(query.data(), sequence.scale);
     const ScoreRounding rounding(
         static_cast<int32_t>(scores.size()), [&](int32_t key) { return scores[key]; }, sink,
-        shape_.key_size,
-        problem.shape.format.key_dtype == DType::kCodes ? shape_.dtype : DType::kFloat32);
+        shape_.key_size, allowances_);
     reply_.Read(problem.out.Offset(queries.batch, token, row.head), out_);
     const std::vector<Interval> right = RightOutputs(rounding, scores, sink, batch.kv.values);
     for (int32_t d = 0; d < shape_.value_size; ++d) {
@@ -176,6 +194,29 @@ class RowChecker {
   }
 
  private:
+  void MeasureKeys() {
+    const int64_t pitch = HeadPitch(DType::kFloat32, shape_.key_size);
+    key_lengths_.resize(k_.size() / sizeof(float) / pitch);
+    for (int64_t key = 0; key < std::ssize(key_lengths_); ++key) {
+      double squares = 0;
+      for (int32_t d = 0; d < shape_.key_size; ++d) {
+        const double element = LoadFloat(DType::kFloat32, k_.data(), key * pitch + d);
+        squares += element * element;
+      }
+      key_lengths_[key] = std::sqrt(squares);
+    }
+  }
+
+  // What the tolerance covers is left to it, which is all of it until scores reach the tens.
+  void FindAllowances(const std::byte* query, double scale) {
+    allowances_.resize(key_lengths_.size());
+    if (allowances_.empty()) return;
+    const double error = std::abs(scale) * QueryRounding(shape_.dtype, query, shape_.key_size);
+    std::ranges::transform(key_lengths_, allowances_.begin(), [&](double length) {
+      return std::max(0.0, error * length - Tolerance(shape_.dtype));
+    });
+  }
+
   // The weights add up to 1, so a change in one moves the output by that times its value's distance
   // from the output. And no weights can take the output beyond the values.
   std::vector<Interval> RightOutputs(const ScoreRounding& rounding, std::span<const Score> scores,
@@ -186,7 +227,8 @@ class RowChecker {
     std::vector<double> shift(expected_.size());
     for (int64_t key = 0; key <= std::ssize(scores); ++key) {
       const bool is_sink = key == std::ssize(scores);
-      const Interval weight = rounding.Weight(is_sink ? sink : scores[key]);
+      const Interval weight = rounding.Weight(is_sink ? sink : scores[key],
+                                              key < std::ssize(allowances_) ? allowances_[key] : 0);
       if (weight.high == 0) continue;
       for (int32_t d = 0; d < shape_.value_size; ++d) {
         const double value =
@@ -211,8 +253,8 @@ class RowChecker {
     std::vector<std::byte> older_rows;
     older.ReadHead(reply_, {.count = older.tokens}, kv_head, older.device_pitch(), older_rows);
     if (older.dtype == DType::kCodes) {
-      rows = StoredValues(rows, sent, sent.size);
-      older_rows = StoredValues(older_rows, older, sent.size);
+      rows = StoredValues(rows, sent, sent.size, decoded_);
+      older_rows = StoredValues(older_rows, older, sent.size, decoded_);
     }
     rows.insert(rows.begin(), older_rows.begin(), older_rows.end());
   }
@@ -229,6 +271,7 @@ class RowChecker {
   }
 
   const ValidAttention* problem_;
+  DType decoded_;
   ByteSource payload_;
   ByteSource reply_;
   std::vector<LayerTensors> snapshots_;
@@ -238,6 +281,9 @@ class RowChecker {
   std::vector<std::byte> q_;
   std::vector<std::byte> k_;
   std::vector<std::byte> v_;
+  // For each key, if the query may have been rounded.
+  std::vector<double> key_lengths_;
+  std::vector<double> allowances_;
   std::vector<std::byte> mask_row_;
   std::vector<std::byte> out_;
   std::vector<double> expected_;
@@ -245,14 +291,14 @@ class RowChecker {
   ErrorMeter lse_meter_;
 };
 
-absl::StatusOr<Verification> VerifyAttention(const ValidAttention& problem,
-                                             const absl::Cord& payload, const absl::Cord& reply,
-                                             engine::Verifier::StillWanted still_wanted) {
+absl::StatusOr<Verification> VerifyWith(DType decoded, const ValidAttention& problem,
+                                        const absl::Cord& payload, const absl::Cord& reply,
+                                        engine::Verifier::StillWanted still_wanted) {
   const double tolerance = Tolerance(problem.shape.dtype);
   // An empty q may have any number of heads, for which the checker would make room.
   if (problem.q.bytes() == 0) return ErrorMeter().Report(tolerance, 0, 0);
 
-  RowChecker checker(problem, payload, reply);
+  RowChecker checker(problem, payload, reply, decoded);
   absl::Status wanted;
   int64_t rows_checked = 0;
   const int64_t rows_total = ForEachSampledRow(problem, [&](const Row& row) {
@@ -265,19 +311,33 @@ absl::StatusOr<Verification> VerifyAttention(const ValidAttention& problem,
   return checker.Report(tolerance, rows_checked, rows_total);
 }
 
+// With large scores, the two decodings give results that differ by more than the tolerance. A reply
+// must be right for one of them in all its rows.
+absl::StatusOr<Verification> VerifyAttention(const ValidAttention& problem,
+                                             const absl::Cord& payload, const absl::Cord& reply,
+                                             engine::Verifier::StillWanted still_wanted) {
+  ABSL_ASSIGN_OR_RETURN(const Verification exact,
+                        VerifyWith(DType::kFloat32, problem, payload, reply, still_wanted));
+  if (exact.passed || !HasTwoDecodings(problem.shape)) return exact;
+  ABSL_ASSIGN_OR_RETURN(const Verification rounded,
+                        VerifyWith(problem.shape.dtype, problem, payload, reply, still_wanted));
+  return rounded.passed ? rounded : exact;
+}
+
 }  // namespace
 
 engine::Verifier AttentionVerifier(const ValidAttention& problem) {
   engine::Verifier verifier = {.run = std::bind_front(VerifyAttention, std::cref(problem))};
   ForEachSampledRow(problem, [&](const Row& row) { verifier.seconds += row.seconds; });
+  if (HasTwoDecodings(problem.shape)) verifier.seconds *= 2;
 
-  // For each key: one head's rows, which a cache's hold twice while they are joined, a score and
-  // an element of the mask.
+  // For each key: one head's rows, which a cache's hold twice while they are joined, a score, a
+  // length, an allowance and an element of the mask.
   PageLayout layout = problem.shape.page();
-  layout.format = DecodedFormat(layout.format);
+  layout.format = DecodedFormat(layout.format, DType::kFloat32);
   const int64_t rows = layout.token_bytes();
-  const int64_t key_bytes =
-      (problem.caches != nullptr ? 2 : 1) * rows + int64_t{sizeof(Score) + sizeof(float)};
+  const int64_t key_bytes = (problem.caches != nullptr ? 2 : 1) * rows +
+                            int64_t{sizeof(Score) + 2 * sizeof(double) + sizeof(float)};
   problem.ForEachSequence([&](const RequestSequence& sequence) {
     verifier.host_bytes = std::max(verifier.host_bytes, sequence.context().size() * key_bytes);
   });

@@ -16,24 +16,19 @@ constexpr double kRoundings = 4;
 // A score this far below the row's largest weighs under 1e-13.
 constexpr double kWeightless = 30;
 
-// Over twice the root mean square of an element's relative error. That of float32 is counted apart.
-double KeyRoundoff(DType dtype) {
-  if (dtype == DType::kFloat32) return 0;
-  return dtype == DType::kFloat16 ? 0x1p-11 : 0x1p-8;
-}
-
 }  // namespace
 
 // The errors of a sum's additions are independent, so they grow with the root of their number.
 ScoreRounding::ScoreRounding(int32_t count, absl::FunctionRef<Score(int32_t)> score_at,
-                             const Score& sink, int32_t terms, DType key_dtype)
-    : product_roundings_(kRoundings + std::sqrt(terms - 1)),
-      key_roundoff_(KeyRoundoff(key_dtype)),
-      key_tolerance_(Tolerance(key_dtype)) {
+                             const Score& sink, int32_t terms, std::span<const double> allowances)
+    : product_roundings_(kRoundings + std::sqrt(terms - 1)) {
+  const auto rounded_at = [&](int32_t i) {
+    return Rounded(score_at(i), allowances.empty() ? 0 : allowances[i]);
+  };
   Interval top = {kHidden, kHidden};
   double top_in_doubt = kHidden;
   for (int32_t i = 0; i < count; ++i) {
-    const Interval score = Rounded(score_at(i));
+    const Interval score = rounded_at(i);
     top = {std::max(top.low, score.low), std::max(top.high, score.high)};
     if (score.low < score.high) top_in_doubt = std::max(top_in_doubt, score.high);
   }
@@ -44,25 +39,24 @@ ScoreRounding::ScoreRounding(int32_t count, absl::FunctionRef<Score(int32_t)> sc
   top = {std::max(top.low, rounded_sink.low), std::max(top.high, rounded_sink.high)};
   Interval sum;
   for (int64_t i = 0; i <= count; ++i) {
-    const Interval score = i < count ? Rounded(score_at(static_cast<int32_t>(i))) : rounded_sink;
+    const Interval score = i < count ? rounded_at(static_cast<int32_t>(i)) : rounded_sink;
     sum.low += std::exp(score.low - top.low);
     sum.high += std::exp(score.high - top.high);
   }
   lse_ = {top.low + std::log(sum.low), top.high + std::log(sum.high)};
 }
 
-Interval ScoreRounding::Weight(const Score& score) const {
-  const Interval rounded = Rounded(score);
+Interval ScoreRounding::Weight(const Score& score, double allowance) const {
+  const Interval rounded = Rounded(score, allowance);
   return {std::exp(rounded.low - lse_.high), std::exp(std::min(0.0, rounded.high - lse_.low))};
 }
 
-Interval ScoreRounding::Rounded(const Score& score) const {
+Interval ScoreRounding::Rounded(const Score& score, double allowance) const {
   if (score.value == kHidden) return {kHidden, kHidden};
   const double error =
       kUnitRoundoff * (product_roundings_ * score.product_size + kRoundings * score.bias_size);
   // An error in a score is a relative one in its weight. What the tolerance covers is left to it.
-  const double excess = std::max(0.0, error - Tolerance(DType::kFloat32)) +
-                        std::max(0.0, key_roundoff_ * score.terms_size - key_tolerance_);
+  const double excess = std::max(0.0, error - Tolerance(DType::kFloat32)) + allowance;
   return {score.value - excess, score.value + excess};
 }
 

@@ -2,6 +2,7 @@
 #define ATTND_SERVER_OPS_COMMON_SCORE_ROUNDING_H_
 
 #include <cstdint>
+#include <span>
 
 #include "absl/functional/function_ref.h"
 #include "kernels/reference/error_meter.h"
@@ -14,23 +15,22 @@ namespace attnd::ops {
 class ScoreRounding {
  public:
   // The row has `count` scores and the sink. The product in each is a sum of `terms` terms.
-  // A kernel may first round the keys to `key_dtype`, as it does those that it decodes.
+  // Each score may also be off by its entry of `allowances`, unless that is empty.
   ScoreRounding(int32_t count, absl::FunctionRef<reference::Score(int32_t)> score_at,
-                const reference::Score& sink, int32_t terms, DType key_dtype = DType::kFloat32);
+                const reference::Score& sink, int32_t terms,
+                std::span<const double> allowances = {});
 
   // False if every score that has weight is small enough for the tolerance to cover its rounding.
   bool matters() const { return matters_; }
 
   // These two need matters(). They hold whichever way each score is rounded.
   Interval lse() const { return lse_; }
-  Interval Weight(const reference::Score& score) const;
+  Interval Weight(const reference::Score& score, double allowance = 0) const;
 
  private:
-  Interval Rounded(const reference::Score& score) const;
+  Interval Rounded(const reference::Score& score, double allowance = 0) const;
 
   double product_roundings_;
-  double key_roundoff_;
-  double key_tolerance_;
   bool matters_ = false;
   Interval lse_;
 };
