@@ -1,13 +1,9 @@
 // What a decode step on a resident cache costs beyond moving its bytes. Times steps from the C++
 // client over gRPC, beside an echo of the same messages on a plain synchronous stream, and through
 // shared memory, beside the server's own time. Both servers are child processes on loopback.
-#include <fcntl.h>
-#include <sys/prctl.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <chrono>
 #include <csignal>
 #include <filesystem>
@@ -25,6 +21,8 @@
 #include "absl/strings/str_format.h"
 #include "attnd/client.h"
 #include "attnd/v1/attnd.grpc.pb.h"
+#include "bench/server/child.h"
+#include "bench/server/decoding.h"
 #include "client/load/requests.h"
 #include "client/load/workload.h"
 #include "grpcpp/grpcpp.h"
@@ -36,7 +34,6 @@ using Clock = std::chrono::steady_clock;
 
 // Steps between two truncations, and so the most by which the context outgrows --tokens.
 constexpr int kBlockSteps = 100;
-constexpr std::string_view kReady = "listening on ";
 
 struct Flags {
   std::string server;
@@ -47,73 +44,7 @@ struct Flags {
   bool grpc_only = false;
 };
 
-// A server process, which dies with this object or this process. Start it before any thread.
-class Child {
- public:
-  explicit Child(std::vector<std::string> command) : program_(command[0]) {
-    std::vector<char*> arguments(command.size() + 1);
-    std::ranges::transform(command, arguments.begin(), [](std::string& s) { return s.data(); });
-    std::array<int, 2> ends{};
-    if (pipe2(ends.data(), O_CLOEXEC) != 0) return;
-    const pid_t parent = getpid();
-    pid_ = fork();
-    if (pid_ == 0) {
-      prctl(PR_SET_PDEATHSIG, SIGKILL);
-      dup2(ends[1], STDOUT_FILENO);
-      if (getppid() == parent) execv(arguments[0], arguments.data());
-      perror(arguments[0]);
-      _exit(1);
-    }
-    close(ends[1]);
-    output_ = ends[0];
-  }
-  Child(const Child&) = delete;
-  Child& operator=(const Child&) = delete;
-
-  ~Child() {
-    if (pid_ > 0 && kill(pid_, SIGKILL) == 0) waitpid(pid_, nullptr, 0);
-    close(output_);
-  }
-
-  absl::StatusOr<std::string> AwaitAddress() const {
-    std::string line;
-    for (char next = 0; read(output_, &next, 1) == 1;) {
-      if (next != '\n') {
-        line += next;
-      } else if (const std::string whole = std::exchange(line, ""); whole.starts_with(kReady)) {
-        return whole.substr(kReady.size());
-      }
-    }
-    return absl::UnavailableError(absl::StrCat(program_, " ended before it was listening"));
-  }
-
- private:
-  std::string program_;
-  pid_t pid_ = -1;
-  int output_ = -1;
-};
-
 using EchoStream = grpc::ClientReaderWriter<v1::Call, v1::StepReply>;
-
-// Each piece starts elsewhere in the noise. No two pages are alike, so `verify` sees a wrong one.
-absl::Status Fill(Cache& cache, int32_t tokens, load::Kind kind, load::Noise& noise) {
-  constexpr int32_t kPiece = 2048;
-  for (int32_t first = 0; first < tokens; first += kPiece) {
-    kind.set_length(std::min(kPiece, tokens - first));
-    ABSL_RETURN_IF_ERROR(cache.Append(0, load::DrawContext(kind, noise)));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Verify(Cache& cache, v1::AttentionRequest step) {
-  step.set_verify(true);
-  ABSL_ASSIGN_OR_RETURN(const v1::AttentionReply reply, cache.Attention(0, std::move(step)));
-  const v1::Verification& report = reply.verification();
-  absl::PrintF("verify: relative error %.2g, %s %.2g, over %d of %d rows; kernel %s\n",
-               report.relative_error(), report.passed() ? "under" : "NOT UNDER", report.tolerance(),
-               report.rows_checked(), report.rows_total(), reply.stats().kernel());
-  return report.passed() ? absl::OkStatus() : absl::InternalError("the step's result is wrong");
-}
 
 // In seconds.
 struct Samples {
