@@ -32,10 +32,10 @@ class FlagList {
     Add(name, value, help)->type_name(type)->check(RefuseEmpty);
   }
 
-  void Bytes(const char* name, int64_t& value, const char* help, int64_t most = int64_t{1} << 44) {
+  void Bytes(const char* name, int64_t& value, const char* help, int64_t max = int64_t{1} << 44) {
     Add(name, value, help)
         ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
-        ->check(CLI::Range(int64_t{1}, most).description(""))
+        ->check(CLI::Range(int64_t{1}, max).description(""))
         ->type_name("SIZE")
         ->default_str(value > 0 ? std::to_string(value >> 20) + "MiB" : "");
   }
@@ -47,9 +47,9 @@ class FlagList {
         ->type_name("SIZE");
   }
 
-  void Count(const char* name, auto& value, int most, const char* help) {
+  void Count(const char* name, auto& value, int max, const char* help) {
     Add(name, value, help)
-        ->check(CLI::Range(1, most).description(""))
+        ->check(CLI::Range(1, max).description(""))
         ->default_str(value > 0 ? std::to_string(value) : "");
   }
 

@@ -31,7 +31,7 @@ class Fairness : public EngineFixture {
   }
 
   const std::shared_ptr<ConnectionQuota> greedy = std::make_shared<ConnectionQuota>();
-  const std::shared_ptr<ConnectionQuota> modest = std::make_shared<ConnectionQuota>();
+  const std::shared_ptr<ConnectionQuota> light = std::make_shared<ConnectionQuota>();
 };
 
 TEST_F(Fairness, LastQuarterOfTheQueueIsForConnectionsThatHoldLittle) {
@@ -39,10 +39,10 @@ TEST_F(Fairness, LastQuarterOfTheQueueIsForConnectionsThatHoldLittle) {
   Start(1);
   auto jobs = Fill("--max-queued-requests");
   EXPECT_EQ(jobs.size(), 96);
-  const auto first = AdmitFor(modest);
-  const auto second = AdmitFor(modest);
+  const auto first = AdmitFor(light);
+  const auto second = AdmitFor(light);
   EXPECT_TRUE(first.ok() && second.ok());
-  EXPECT_THAT(AdmitFor(modest), FailsWith(kResourceExhausted, "this connection"));
+  EXPECT_THAT(AdmitFor(light), FailsWith(kResourceExhausted, "this connection"));
   jobs.resize(93);
   EXPECT_TRUE(AdmitFor(greedy).ok());
 }
@@ -54,7 +54,7 @@ TEST_F(Fairness, LastQuarterOfTheBytesIsTooButALoneRequestMayTakeAll) {
   EXPECT_TRUE(AdmitFor(greedy, 64).ok());
   const auto jobs = Fill("--max-in-flight-bytes");
   EXPECT_EQ(jobs.size(), 12);
-  EXPECT_TRUE(AdmitFor(modest, 16).ok());
+  EXPECT_TRUE(AdmitFor(light, 16).ok());
 }
 
 TEST_F(Fairness, WaitingArithmeticIsBoundedAndShutsNoNewcomerOut) {
@@ -62,7 +62,7 @@ TEST_F(Fairness, WaitingArithmeticIsBoundedAndShutsNoNewcomerOut) {
   Start(1);
   auto jobs = Fill("--max-queue-seconds", 400);
   EXPECT_EQ(jobs.size(), static_cast<size_t>(1 / jobs.front()->cost.seconds));
-  EXPECT_TRUE(AdmitFor(modest, 400).ok());
+  EXPECT_TRUE(AdmitFor(light, 400).ok());
   jobs.pop_back();
   EXPECT_TRUE(AdmitFor(greedy, 400).ok());
 }
@@ -79,7 +79,7 @@ TEST_F(Fairness, NewcomerWaitsForOneOfAGreedyConnectionsJobsAndNotAll) {
                    [&order, name](const absl::StatusOr<Outcome>&) { order += name; });
   };
   for (const char name : {'a', 'b', 'c', 'd', 'e'}) send(greedy, name);
-  for (const char name : {'X', 'Y'}) send(modest, name);
+  for (const char name : {'X', 'Y'}) send(light, name);
   fake().Release();
   engine->Drain(absl::Seconds(60));
   EXPECT_EQ(order, "aXbYcde");

@@ -59,7 +59,7 @@ TEST(Copies, UnpackDropsPaddingWhereverThePiecesEnd) {
   }
 }
 
-TEST(Copies, AdjacentSequencesBecomeOneParcelAndAGapStartsAnother) {
+TEST(Copies, AdjacentSequencesBecomeOneCopyAndAGapStartsAnother) {
   const TokenTensor tensor{.tokens = 2000, .heads = 3, .size = 4};
   StridedCopyList copies;
   for (int64_t token = 0; token < 1000; ++token) {

@@ -102,10 +102,13 @@ absl::StatusOr<engine::Operation> MakeCut(CutHeader header, store::CacheStore& s
   engine::Operation operation = {.header_bytes =
                                      ListBytes(header.layers, header.starts, header.positions)};
   const size_t caches = valid.caches->uses().size();
-  const size_t most = header.selects ? caches : caches * std::max<size_t>(header.layers.size(), 1);
-  if (const size_t count = header.starts.size(); count != 1 && count != caches && count != most) {
-    return Invalid(name, " has ", count, " entries, but needs 1, or ", caches, " for one a cache",
-                   most == caches ? "" : absl::StrCat(", or ", most, " for one a cache and layer"));
+  const size_t max_count =
+      header.selects ? caches : caches * std::max<size_t>(header.layers.size(), 1);
+  if (const size_t count = header.starts.size();
+      count != 1 && count != caches && count != max_count) {
+    return Invalid(
+        name, " has ", count, " entries, but needs 1, or ", caches, " for one a cache",
+        max_count == caches ? "" : absl::StrCat(", or ", max_count, " for one a cache and layer"));
   }
   store::CutRequest request;
   ABSL_ASSIGN_OR_RETURN(request.layers, LayersOf(header));

@@ -137,8 +137,8 @@ absl::Status AddWrittenKeys(const WriteHeader& header, const Limits& limits, Val
 absl::Status AddState(const WriteHeader& header, const TensorSpec& spec, const Limits& limits,
                       ValidWrite& problem) {
   ABSL_ASSIGN_OR_RETURN(const int64_t bytes, CheckedBytes("state", spec, limits));
-  const auto within = [&](size_t axis, int64_t most) {
-    return spec.shape[axis] >= 1 && spec.shape[axis] <= most;
+  const auto within = [&](size_t axis, int64_t max) {
+    return spec.shape[axis] >= 1 && spec.shape[axis] <= max;
   };
   if (spec.dtype != DType::kFloat32 || spec.shape.size() != 4 || !within(1, kMaxHeads) ||
       !within(2, kMaxGatedDeltaSize) || !within(3, kMaxGatedDeltaSize)) {

@@ -74,8 +74,8 @@ absl::StatusOr<int64_t> CheckedBytes(std::string_view name, const TensorSpec& sp
     return refuse(", which in ", DTypeName(spec.dtype), " is too large for the limit of ",
                   limits.request_bytes, " bytes a request (--max-request-bytes)");
   }
-  if (constexpr int64_t kMost = std::numeric_limits<int32_t>::max(); longest > kMost) {
-    return refuse(", but the limit for an axis is ", kMost);
+  if (constexpr int64_t kMaxAxis = std::numeric_limits<int32_t>::max(); longest > kMaxAxis) {
+    return refuse(", but the limit for an axis is ", kMaxAxis);
   }
   return Bytes(spec);
 }
