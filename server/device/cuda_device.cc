@@ -275,6 +275,7 @@ class CudaDevice final : public Device {
               ->Open(index == 0 ? highest : lowest, staging);
       if (!status.ok()) return status;
     }
+    ABSL_RETURN_IF_ERROR(CreateStream(highest, wakes_));
     ABSL_RETURN_IF_ERROR(CreateStream(lowest, copies_in_));
     return CreateStream(lowest, copies_out_);
   }
@@ -284,6 +285,13 @@ class CudaDevice final : public Device {
     return absl::StrCat(gpu_.name, ", sm_", gpu_.capability);
   }
   bool leaves_cores_idle() const override { return true; }
+  // A GPU that has last run another process's kernels takes about 0.17 ms to switch to ours. An
+  // empty launch starts that.
+  void Wake() override {
+    if (busy_slots_ == 0 && cudaSetDevice(ordinal_) == cudaSuccess) {
+      cuda::LaunchSmallCopy(nullptr, nullptr, 0, wakes_.get());
+    }
+  }
   // An error that has spoiled the context, such as an illegal address, comes back from every call.
   absl::Status CheckUsable() override {
     ATTND_RETURN_IF_CUDA_FAILS(cudaSetDevice, ordinal_);
@@ -363,6 +371,7 @@ class CudaDevice final : public Device {
   // One for each way, so that PCIe carries both at once.
   Stream copies_in_;
   Stream copies_out_;
+  Stream wakes_;
   std::atomic<int> busy_slots_ = 0;
   // Enough to keep up with PCIe, and few beside gRPC's threads.
   cpu::ThreadPool packers_{std::clamp(ThisMachine().processors / 2, 1, 6)};

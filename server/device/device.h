@@ -66,6 +66,8 @@ class Device {
 
   // Whether its kernels run off the host, so that a thread which polls takes nothing from them.
   virtual bool leaves_cores_idle() const { return false; }
+  // Says that a batch is about to come, and returns at once. Thread-safe.
+  virtual void Wake() {}
 
   // Asked after a batch has failed. An error if only a new process can use the device again.
   virtual absl::Status CheckUsable() { return absl::OkStatus(); }

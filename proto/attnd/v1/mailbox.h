@@ -17,6 +17,7 @@ struct Mailbox {
   std::atomic<uint32_t> posted;
   std::atomic<uint32_t> call_bytes;
   std::atomic<uint32_t> asleep;
+  std::atomic<uint32_t> announced;
 
   // The server's, on a cache line of their own.
   alignas(64) std::atomic<uint32_t> answered;

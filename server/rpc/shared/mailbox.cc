@@ -28,6 +28,7 @@ constexpr size_t kUncountedCallBytes = 32 << 10;
 
 // In the whole process, since that is what shares the cores.
 std::atomic<int> polling_mailboxes = 0;
+std::atomic<int> busy_mailboxes = 0;
 
 }  // namespace
 
@@ -100,14 +101,20 @@ bool Mailbox::WaitForCall(uint32_t& number) {
     return std::exchange(number, posted) != posted;
   };
   const auto polling_time = std::max(guard_.engine().spin_time(), kMinPollingTime);
+  bool has_woken = false;
   while (true) {
     {
       const bool may_poll = ++polling_mailboxes <= max_polling;
       const absl::Cleanup leave = [] { --polling_mailboxes; };
-      while (may_poll && std::chrono::steady_clock::now() < active_.load() + polling_time) {
+      // Among many callers, it would save few wake-ups and take cores from them all.
+      while (may_poll && busy_mailboxes <= 2 * max_polling &&
+             std::chrono::steady_clock::now() < active_.load() + polling_time) {
         // Even now, or the bytes of a caller who sleeps would fill the socket.
         if (!ReadSocket()) return false;
         if (is_posted()) return true;
+        if (words_.announced == number + 1 && !std::exchange(has_woken, true)) {
+          for (const auto& device : guard_.engine().devices()) device->Wake();
+        }
         std::this_thread::yield();
       }
     }
@@ -131,6 +138,7 @@ bool Mailbox::Take(uint32_t number) {
     const std::scoped_lock lock(mutex_);
     if (std::exchange(busy_, true)) return false;
   }
+  ++busy_mailboxes;
   words_.polling.store(1, std::memory_order_relaxed);
   active_ = std::chrono::steady_clock::now();
   auto call = std::make_unique<Call>(*this, number);
@@ -150,8 +158,8 @@ bool Mailbox::Take(uint32_t number) {
 absl::StatusOr<WholeCall> Mailbox::Admit(Call& call) const {
   const std::span<const std::byte> room = region_->memory.subspan(sizeof(words_));
   const size_t bytes = words_.call_bytes;
-  if (const size_t most = std::min(room.size(), v1::Mailbox::kMaxCallBytes); bytes > most) {
-    return Invalid("call_bytes is ", bytes, ", but this mailbox takes at most ", most);
+  if (const size_t max = std::min(room.size(), v1::Mailbox::kMaxCallBytes); bytes > max) {
+    return Invalid("call_bytes is ", bytes, ", but this mailbox takes at most ", max);
   }
   std::unique_ptr<engine::Admission::Ticket> parsing;
   if (bytes > kUncountedCallBytes) {
@@ -187,6 +195,7 @@ void Mailbox::Answer(std::unique_ptr<Call> call, const absl::StatusOr<Outcome>& 
   words_.reply_bytes.store(bytes.copy(words_.reply.data(), words_.reply.size()),
                            std::memory_order_relaxed);
   active_ = std::chrono::steady_clock::now();
+  --busy_mailboxes;
   const std::scoped_lock lock(mutex_);
   busy_ = false;
   words_.answered = number;

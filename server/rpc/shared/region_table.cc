@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <iterator>
 #include <utility>
@@ -11,6 +12,7 @@
 #include "absl/log/absl_check.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/cpu/thread_pool.h"
 #include "kernels/integer_math.h"
 #include "server/base/errors.h"
 
@@ -20,6 +22,18 @@ namespace {
 constexpr size_t kIdBytes = 16;
 
 int64_t WholePages(int64_t bytes) { return RoundUp<int64_t>(bytes, sysconf(_SC_PAGESIZE)); }
+
+// The kernel clears each page when it is first used, which takes one thread a second for a GiB.
+void Touch(std::span<std::byte> memory) {
+  constexpr int64_t kPartBytes = 8 << 20;
+  const int64_t parts = CeilDiv<int64_t>(std::ssize(memory), kPartBytes);
+  const int64_t page_bytes = WholePages(1);
+  cpu::ThreadPool threads(static_cast<int>(std::min<int64_t>({parts, 8, cpu::UsableProcessors()})));
+  threads.ParallelFor(parts, [&](int64_t part) {
+    const int64_t end = std::min<int64_t>(std::ssize(memory), (part + 1) * kPartBytes);
+    for (int64_t at = part * kPartBytes; at < end; at += page_bytes) memory[at] = std::byte{0};
+  });
+}
 
 }  // namespace
 
@@ -57,10 +71,11 @@ absl::StatusOr<RegionTable::Opened> RegionTable::Open(uint64_t bytes, uint64_t t
     return absl::ErrnoToStatus(errno, "cannot make a region");
   }
   ABSL_PCHECK(getentropy(opened.id.data(), kIdBytes) == 0);
-  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, file, 0);
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   if (start == MAP_FAILED) return absl::ErrnoToStatus(errno, "cannot map a region");
   auto region =
       std::make_shared<Region>(std::span(static_cast<std::byte*>(start), bytes), token, taken_);
+  Touch(region->memory);
   ABSL_ASSIGN_OR_RETURN(region->pin, PinForAll(devices_, region->memory));
   const std::scoped_lock lock(mutex_);
   regions_.emplace(opened.id, std::move(region));
