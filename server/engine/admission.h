@@ -74,7 +74,7 @@ class Admission {
 
   explicit Admission(Limits limits) : limits_(std::move(limits)) {}
 
-  // Never waits. The ticket must not outlive this. With no `share`, the request is taken for its
+  // Never waits. The ticket must not outlive this. With no `quota`, the request is taken for its
   // connection's only one.
   absl::StatusOr<std::unique_ptr<Ticket>> Admit(const Claim& claim,
                                                 std::shared_ptr<ConnectionQuota> quota);

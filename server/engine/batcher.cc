@@ -4,6 +4,8 @@
 #include <ranges>
 #include <utility>
 
+#include "absl/container/flat_hash_map.h"
+
 namespace attnd::engine {
 namespace {
 
@@ -62,26 +64,39 @@ Batch Batcher::TakeSmallBatch(const Device* device, int64_t free_bytes, int64_t 
   return Gather(device, first, small, free_bytes);
 }
 
+std::vector<Batcher::Candidate> Batcher::Candidates(const Device* device, Queue::iterator first) {
+  std::vector<Candidate> candidates;
+  absl::flat_hash_map<uint64_t, size_t> rank_of_prefix;
+  for (auto it = first; it != waiting_.end(); ++it) {
+    const Operation& operation = (*it)->operation;
+    if (!(*it)->RunsOn(device) || operation.batch_key != (*first)->operation.batch_key) continue;
+    size_t rank = candidates.size();
+    if (operation.prefix) rank = rank_of_prefix.try_emplace(*operation.prefix, rank).first->second;
+    candidates.push_back({it, rank});
+  }
+  if (!std::ranges::is_sorted(candidates, {}, &Candidate::rank)) {
+    std::ranges::stable_sort(candidates, {}, &Candidate::rank);
+  }
+  return candidates;
+}
+
 Batch Batcher::Gather(const Device* device, Queue::iterator first, const BatchLimits& limits,
                       int64_t free_bytes) {
   if (first == waiting_.end() || (*first)->cost.device_bytes > free_bytes) return {};
-  const Job& leader = **first;
-  Batch batch{.jobs = {*first}, .device_bytes = leader.cost.device_bytes};
-  int64_t bytes = leader.cost.device_bytes + leader.cost.batching_bytes;
-  double seconds = leader.cost.seconds;
-  for (auto it = waiting_.erase(first); it != waiting_.end();) {
-    const Job& job = **it;
-    const int64_t joined_bytes = bytes + job.cost.device_bytes + job.cost.batching_bytes;
-    if (!job.RunsOn(device) || joined_bytes > std::min(limits.bytes, free_bytes) ||
-        seconds + job.cost.seconds > limits.seconds ||
-        job.operation.batch_key != leader.operation.batch_key) {
-      ++it;
-      continue;
-    }
-    batch.device_bytes = bytes = joined_bytes;
-    seconds += job.cost.seconds;
-    batch.jobs.push_back(std::move(*it));
-    it = waiting_.erase(it);
+  Batch batch;
+  int64_t bytes = 0;
+  double seconds = 0;
+  for (const Candidate& candidate : Candidates(device, first)) {
+    const Cost& cost = (*candidate.job)->cost;
+    const int64_t joined_bytes = bytes + cost.device_bytes + cost.batching_bytes;
+    const bool fits = joined_bytes <= std::min(limits.bytes, free_bytes) &&
+                      seconds + cost.seconds <= limits.seconds;
+    if (!batch.jobs.empty() && !fits) continue;
+    batch.device_bytes = batch.jobs.empty() ? cost.device_bytes : joined_bytes;
+    bytes = joined_bytes;
+    seconds += cost.seconds;
+    batch.jobs.push_back(std::move(*candidate.job));
+    waiting_.erase(candidate.job);
   }
   return batch;
 }

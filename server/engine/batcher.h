@@ -1,6 +1,7 @@
 #ifndef ATTND_SERVER_ENGINE_BATCHER_H_
 #define ATTND_SERVER_ENGINE_BATCHER_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <list>
 #include <memory>
@@ -32,8 +33,10 @@ class Batcher {
 
   // Both of these see only the jobs that may run on `device`.
   //
-  // The oldest job and every one that can join it within the limits and `free_bytes`. Empty if the
-  // oldest does not fit: younger jobs must not take the memory that it is waiting for.
+  // The oldest job and every one that can join it within the limits and `free_bytes`. Jobs that
+  // share a prefix join straight after the oldest of them, so that a full batch keeps them
+  // together. Empty if the oldest does not fit: younger jobs must not take the memory that it is
+  // waiting for.
   Batch TakeBatch(const Device* device, int64_t free_bytes);
 
   // The same among jobs within an eighth of the limits. These pass an older, larger job only by as
@@ -42,8 +45,14 @@ class Batcher {
 
  private:
   using Queue = std::list<std::shared_ptr<Job>>;
+  struct Candidate {
+    Queue::iterator job;
+    size_t rank;
+  };
 
   Queue::iterator Oldest(const Device* device);
+  // `first` and the later jobs that could share its batch, in the order in which they may join.
+  std::vector<Candidate> Candidates(const Device* device, Queue::iterator first);
   Batch Gather(const Device* device, Queue::iterator first, const BatchLimits& limits,
                int64_t free_bytes);
 

@@ -6,9 +6,13 @@
 #include <string>
 #include <utility>
 
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/inlined_vector.h"
 #include "absl/status/status_macros.h"
+#include "server/base/deferral.h"
 #include "server/base/errors.h"
 #include "server/engine/run_batch.h"
+#include "server/engine/transfer.h"
 
 namespace attnd::engine {
 namespace {
@@ -19,9 +23,9 @@ constexpr int kVerifierThreads = 4;
 constexpr int kBackgroundThreads = 2;
 // A single launch can be long, as can those of other slots before it, and estimates are rough.
 constexpr double kSlowestOverEstimate = 10;
-// Replies spend only a small part of their time in flight on being sent.
-constexpr int64_t kReplyPoolParts = 16;
-constexpr int64_t kMaxReplyPoolBytes = int64_t{512} << 20;
+// Enough to keep the network and the devices busy. What waits beyond that takes one more copy.
+constexpr int64_t kPinnedPoolParts = 16;
+constexpr int64_t kMaxPinnedPoolBytes = int64_t{512} << 20;
 
 // A thread that sleeps between steps wakes late, and on a core whose caches have lost the driver's
 // code. Slot 0 outlasts a model's layer in Python, and the others, after steps, a round trip.
@@ -34,24 +38,25 @@ bool IsDeviceFailure(const absl::StatusOr<Outcome>& outcome) {
          !absl::IsDeadlineExceeded(outcome.status());
 }
 
-// This thread has just received the payload, so it copies it faster than a slot could, and holds
-// none up. A larger one has left the caches, and a slot spreads it over several threads.
-void PinPayload(Job& job, const ReplyPool& pool, const Limits& limits) {
-  // A small pool is kept for replies.
-  const int64_t max_bytes =
-      std::min(int64_t{2} << 20, limits.in_flight_bytes / kReplyPoolParts / 64);
-  const auto bytes = static_cast<int64_t>(job.payload.size());
-  if (bytes == 0 || bytes > max_bytes || job.cost.direct_bytes <= bytes * 3 / 4) return;
-  std::optional<ReplyPool::Buffer> buffer = pool.Take(bytes);
-  if (!buffer) return;
-  size_t chunk = 0;
-  ByteSource(job.payload).Read(0, buffer->bytes, chunk, Reader::kDevice);
-  job.payload = std::move(buffer->cord);
-  job.pinned = buffer->bytes;
-}
-
 bool TryPin(const Job& job) {
   return job.devices.empty() || job.operation.side_effect->TryPin(*job.devices.back());
+}
+
+// Visits the places of a batch's jobs, with those of one connection together and in one Deferral.
+void ForEachByConnection(const Batch& batch, absl::FunctionRef<void(size_t)> visit) {
+  absl::flat_hash_map<const ConnectionQuota*, size_t> group_of;
+  std::vector<absl::InlinedVector<size_t, 4>> groups;
+  for (size_t i = 0; i < batch.jobs.size(); ++i) {
+    const auto [entry, is_new] =
+        group_of.try_emplace(batch.jobs[i]->ticket->quota(), groups.size());
+    if (is_new) groups.emplace_back();
+    groups[entry->second].push_back(i);
+  }
+  for (const auto& group : groups) {
+    std::optional<Deferral> deferral;
+    if (group.size() > 1) deferral.emplace();
+    std::ranges::for_each(group, visit);
+  }
 }
 
 // For a job that has run on several devices in turn.
@@ -74,7 +79,7 @@ Engine::Engine(const Limits& limits, const BatchLimits& batch_limits,
       devices_(devices),
       clock_(std::move(clock)),
       admission_(limits),
-      replies_(std::min(limits.in_flight_bytes / kReplyPoolParts, kMaxReplyPoolBytes), devices_),
+      pinned_(std::min(limits.in_flight_bytes / kPinnedPoolParts, kMaxPinnedPoolBytes), devices_),
       batcher_(batch_limits),
       background_(kBackgroundThreads),
       verifiers_(kVerifierThreads) {
@@ -135,29 +140,29 @@ absl::StatusOr<std::shared_ptr<Job>> Engine::Admit(Operation operation,
 
 // A job may run on any device, so it costs the most that it would on one of them.
 absl::StatusOr<Cost> Engine::CheckedCost(Operation& operation) const {
-  Cost most;
-  if (operation.work == nullptr) return most;
+  Cost largest;
+  if (operation.work == nullptr) return largest;
   for (const auto& device : devices_) {
     ABSL_ASSIGN_OR_RETURN(const Cost cost, operation.work->CostOn(*device));
     operation.batch_key.kernel_families.push_back(cost.kernel_family);
-    most = {.device_bytes = std::max(most.device_bytes, cost.device_bytes),
-            .batching_bytes = std::max(most.batching_bytes, cost.batching_bytes),
-            .direct_bytes = std::max(most.direct_bytes, cost.direct_bytes),
-            .seconds = std::max(most.seconds, cost.seconds)};
+    largest = {.device_bytes = std::max(largest.device_bytes, cost.device_bytes),
+               .batching_bytes = std::max(largest.batching_bytes, cost.batching_bytes),
+               .direct_bytes = std::max(largest.direct_bytes, cost.direct_bytes),
+               .seconds = std::max(largest.seconds, cost.seconds)};
   }
-  const double seconds = most.seconds + (operation.verifier ? operation.verifier->seconds : 0);
+  const double seconds = largest.seconds + (operation.verifier ? operation.verifier->seconds : 0);
   if (seconds > limits_.compute_seconds) {
     return Invalid("the request needs an estimated ", seconds, " s of arithmetic",
                    operation.verifier ? ", verification included" : "", ", past the limit of ",
                    limits_.compute_seconds, " s (--max-compute-seconds)");
   }
   for (size_t i = 0; i < devices_.size(); ++i) {
-    if (most.device_bytes <= arenas_[i].capacity()) continue;
-    return Invalid("the request needs ", most.device_bytes, " bytes of device memory, past the ",
+    if (largest.device_bytes <= arenas_[i].capacity()) continue;
+    return Invalid("the request needs ", largest.device_bytes, " bytes of device memory, past the ",
                    "limit of ", arenas_[i].capacity(), " on ", devices_[i]->name(),
                    " (--device-memory)");
   }
-  return most;
+  return largest;
 }
 
 void Engine::Submit(std::shared_ptr<Job> job, absl::Cord payload, absl::Time deadline,
@@ -166,7 +171,7 @@ void Engine::Submit(std::shared_ptr<Job> job, absl::Cord payload, absl::Time dea
   job->shared.in_place = !job->shared.memory.empty() && !job->reply_may_be_kept &&
                          job->operation.snapshot_bytes() == 0 && job->operation.work != nullptr;
   job->pinned = job->shared.memory;
-  if (job->pinned.empty()) PinPayload(*job, replies_, limits_);
+  if (job->pinned.empty()) PinPayload(*job, pinned_);
   absl::Status status = AcceptPayload(job);
   job->submitted = clock_();
   job->deadline = deadline;
@@ -230,6 +235,8 @@ absl::Status Engine::AcceptPayload(const std::shared_ptr<Job>& job) {
   return absl::OkStatus();
 }
 
+// Whoever takes a job out of the queue completes it, so cancellation, expiry and failure cannot
+// answer twice.
 void Engine::Cancel(Job& job) {
   {
     const std::scoped_lock lock(mutex_);
@@ -243,6 +250,7 @@ void Engine::Cancel(Job& job) {
 
 void Engine::Dispatch() {
   for (Worker& worker : workers_) {
+    if (batcher_.size() == 0) return;
     if (worker.busy) continue;
     Arena& arena = *worker.arena;
     // Small batches keep to the high end, where they do not split the space a large one waits for.
@@ -270,7 +278,7 @@ void Engine::Dispatch() {
 
 void Engine::Run(Worker& worker, const Batch& batch, std::span<std::byte> memory) {
   std::vector<absl::StatusOr<Outcome>> outcomes =
-      RunBatch(batch.jobs, *worker.device, worker.device->slot(worker.slot), memory, replies_,
+      RunBatch(batch.jobs, *worker.device, worker.device->slot(worker.slot), memory, pinned_,
                clock_, &worker.moved);
   if (std::ranges::any_of(outcomes, IsDeviceFailure)) {
     if (const absl::Status usable = worker.device->CheckUsable(); !usable.ok()) {
@@ -284,7 +292,7 @@ void Engine::Run(Worker& worker, const Batch& batch, std::span<std::byte> memory
     Dispatch();
   }
   // Completions may write to sockets, so the slot stays busy and new jobs go to the others.
-  for (size_t i = 0; i < outcomes.size(); ++i) Continue(batch.jobs[i], std::move(outcomes[i]));
+  ForEachByConnection(batch, [&](size_t i) { Continue(batch.jobs[i], std::move(outcomes[i])); });
   const std::scoped_lock lock(mutex_);
   worker.busy = false;
   Dispatch();

@@ -24,7 +24,7 @@
 #include "server/engine/admission.h"
 #include "server/engine/batcher.h"
 #include "server/engine/job.h"
-#include "server/engine/reply_pool.h"
+#include "server/engine/pinned_pool.h"
 #include "server/engine/task_queue.h"
 
 namespace attnd::engine {
@@ -75,6 +75,7 @@ class Engine {
   std::span<const std::unique_ptr<Device>> devices() const { return devices_; }
   // For how long a thread that expects the next step should poll for it. 0 beside CPU kernels.
   std::chrono::microseconds spin_time() const;
+  const PinnedPool& pinned_pool() const { return pinned_; }
   Admission& admission() { return admission_; }
   Load load() const;
 
@@ -117,7 +118,7 @@ class Engine {
   const std::span<const std::unique_ptr<Device>> devices_;
   const Clock clock_;
   Admission admission_;
-  const ReplyPool replies_;
+  const PinnedPool pinned_;
   std::atomic<bool> draining_ = false;
 
   mutable std::mutex mutex_;

@@ -78,6 +78,8 @@ struct Operation {
   // If it is null, no device is needed, and the outcome is `answer`.
   std::shared_ptr<const Work> work;
   BatchKey batch_key;
+  // Jobs with the same one begin by reading the same memory, which a batch then reads once.
+  std::optional<uint64_t> prefix;
   Outcome answer;
 
   // Each of the rest may be unset.

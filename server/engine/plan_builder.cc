@@ -51,10 +51,10 @@ std::byte* PlanBuilder::Upload(StridedCopy copy) {
   return data;
 }
 
-std::byte* PlanBuilder::UploadBytes(const void* data, size_t size) {
+std::byte* PlanBuilder::UploadBytes(const std::byte* data, size_t size) {
   if (size == 0) return nullptr;
   const auto buffer = static_cast<int32_t>(plan_.sources.size());
-  if (!dry_run()) plan_.sources.emplace_back(std::span(static_cast<const std::byte*>(data), size));
+  if (!dry_run()) plan_.sources.emplace_back(std::span(data, size));
   Align(kRowAlignment);
   return Upload(StridedCopy::Contiguous(buffer, 0, static_cast<int64_t>(size)));
 }

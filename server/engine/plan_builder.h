@@ -91,7 +91,8 @@ class PlanBuilder {
   // otherwise must outlive the plan.
   template <typename T>
   const T* UploadTable(const T* table, size_t size) {
-    return reinterpret_cast<const T*>(UploadBytes(table, size * sizeof(T)));
+    return reinterpret_cast<const T*>(
+        UploadBytes(reinterpret_cast<const std::byte*>(table), size * sizeof(T)));
   }
   // Makes a table outlive the plan.
   template <typename T>
@@ -115,7 +116,7 @@ class PlanBuilder {
   absl::StatusOr<BatchPlan> Finish() &&;
 
  private:
-  std::byte* UploadBytes(const void* data, size_t size);
+  std::byte* UploadBytes(const std::byte* data, size_t size);
   bool fits() const { return !dry_run() && used_ <= std::ssize(memory_); }
 
   Planning planning_ = Planning::kCostOnly;

@@ -13,24 +13,25 @@
 namespace attnd::engine {
 namespace {
 
-ReplyPool::Buffer Lend(std::span<std::byte> bytes, std::shared_ptr<const void> owner) {
+PinnedPool::Buffer Lend(std::span<std::byte> bytes, std::shared_ptr<const void> owner) {
   return {absl::MakeCordFromExternal({reinterpret_cast<const char*>(bytes.data()), bytes.size()},
                                      [owner = std::move(owner)] {}),
           bytes};
 }
 
-std::optional<ReplyPool::Buffer> PinnedReply(const Job& job, int64_t size, const ReplyPool& pool) {
+std::optional<PinnedPool::Buffer> PinnedReply(const Job& job, int64_t size,
+                                              const PinnedPool& pool) {
   if (job.shared.in_place) return Lend(job.shared.reply.first(size), job.shared.owner);
   if (size < kMinDirectBytes || job.reply_may_be_kept) return std::nullopt;
   return pool.Take(size);
 }
 
 // Memory that gRPC then sends without a copy, or that the caller reads in place.
-void MakeReply(Job& job, const ReplyPool& pool) {
+void MakeReply(Job& job, const PinnedPool& pool) {
   const int64_t outputs = TotalBytes(job.operation.outputs);
   const int64_t size = outputs + job.operation.snapshot_bytes();
   if (size == 0) return;
-  std::optional<ReplyPool::Buffer> buffer = PinnedReply(job, size, pool);
+  std::optional<PinnedPool::Buffer> buffer = PinnedReply(job, size, pool);
   job.reply_is_pinned = buffer.has_value();
   if (!buffer) {
     const std::shared_ptr memory = std::make_unique_for_overwrite<std::byte[]>(size);
@@ -44,7 +45,7 @@ void MakeReply(Job& job, const ReplyPool& pool) {
 // Makes the replies of several small jobs parts of one pinned copy of the plan's output, which
 // saves copying each out of that. Returns where the copy goes, or null if they do not lie so.
 std::byte* MakeRepliesInOneBlock(const BatchPlan& plan, std::span<Job* const> jobs,
-                                 const ReplyPool& pool) {
+                                 const PinnedPool& pool) {
   if (jobs.size() < 2 || plan.launches.empty() || plan.downloads.size() != jobs.size())
     return nullptr;
   const std::vector<StridedCopy> runs = plan.downloads.ContiguousRuns(1);
@@ -59,7 +60,7 @@ std::byte* MakeRepliesInOneBlock(const BatchPlan& plan, std::span<Job* const> jo
       return nullptr;
     }
   }
-  std::optional<ReplyPool::Buffer> block = pool.Take(std::ssize(plan.output));
+  std::optional<PinnedPool::Buffer> block = pool.Take(std::ssize(plan.output));
   if (!block) return nullptr;
   const auto owner = std::make_shared<absl::Cord>(std::move(block->cord));
   for (size_t i = 0; i < jobs.size(); ++i) {
@@ -71,11 +72,11 @@ std::byte* MakeRepliesInOneBlock(const BatchPlan& plan, std::span<Job* const> jo
 // The jobs of a batch that were still wanted when it started.
 class Run {
  public:
-  Run(const Device& device, Slot& slot, const ReplyPool& replies, const Clock& clock,
+  Run(const Device& device, Slot& slot, const PinnedPool& pool, const Clock& clock,
       std::atomic<bool>* moved)
       : device_(&device),
         slot_(&slot),
-        replies_(&replies),
+        pool_(&pool),
         clock_(&clock),
         moved_(moved),
         start_(clock()) {}
@@ -153,9 +154,9 @@ class Run {
   }
 
   absl::Status Collect(const BatchPlan& plan) {
-    std::byte* block = MakeRepliesInOneBlock(plan, jobs_, *replies_);
+    std::byte* block = MakeRepliesInOneBlock(plan, jobs_, *pool_);
     for (const auto& [job, outcome] : members_) {
-      if (job->reply.empty()) MakeReply(*job, *replies_);
+      if (job->reply.empty()) MakeReply(*job, *pool_);
       if (outcome->ok()) (*outcome)->payload = job->reply;
     }
     if (plan.launches.empty()) return absl::OkStatus();
@@ -181,7 +182,7 @@ class Run {
 
   const Device* device_;
   Slot* slot_;
-  const ReplyPool* replies_;
+  const PinnedPool* pool_;
   const Clock* clock_;
   std::atomic<bool>* moved_;
   absl::Time start_;
@@ -193,10 +194,10 @@ class Run {
 
 std::vector<absl::StatusOr<Outcome>> RunBatch(std::span<const std::shared_ptr<Job>> jobs,
                                               const Device& device, Slot& slot,
-                                              std::span<std::byte> memory, const ReplyPool& replies,
+                                              std::span<std::byte> memory, const PinnedPool& pool,
                                               const Clock& clock, std::atomic<bool>* moved) {
   std::vector<absl::StatusOr<Outcome>> outcomes(jobs.size());
-  Run run(device, slot, replies, clock, moved);
+  Run run(device, slot, pool, clock, moved);
   for (size_t i = 0; i < jobs.size(); ++i) run.Add(*jobs[i], outcomes[i]);
   run.Execute(memory);
   return outcomes;

@@ -10,7 +10,7 @@
 #include "absl/status/statusor.h"
 #include "server/device/device.h"
 #include "server/engine/job.h"
-#include "server/engine/reply_pool.h"
+#include "server/engine/pinned_pool.h"
 
 namespace attnd::engine {
 
@@ -19,7 +19,7 @@ namespace attnd::engine {
 // this returns. Each launch sets `moved`.
 std::vector<absl::StatusOr<Outcome>> RunBatch(std::span<const std::shared_ptr<Job>> jobs,
                                               const Device& device, Slot& slot,
-                                              std::span<std::byte> memory, const ReplyPool& replies,
+                                              std::span<std::byte> memory, const PinnedPool& pool,
                                               const Clock& clock,
                                               std::atomic<bool>* moved = nullptr);
 

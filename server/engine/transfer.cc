@@ -4,6 +4,9 @@
 #include <cstdint>
 #include <functional>
 #include <iterator>
+#include <optional>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status_macros.h"
@@ -17,6 +20,23 @@ struct Direct {
   int64_t offset;
   std::span<Byte> host;
 };
+
+bool LiesIn(std::span<const std::byte> memory, const std::byte* address) {
+  return !std::less<>()(address, memory.data()) &&
+         std::less<>()(address, std::to_address(memory.end()));
+}
+
+// Each piece takes a copy of its own, so a payload in many small ones is sooner packed.
+bool LiesInLargePieces(const absl::Cord& payload, std::span<const std::byte> memory) {
+  // Its tensors begin and end anywhere.
+  int64_t spare_pieces = 8 + static_cast<int64_t>(payload.size()) / kMinDirectBytes;
+  size_t outside = 0;
+  for (const std::string_view piece : payload.Chunks()) {
+    if (!LiesIn(memory, reinterpret_cast<const std::byte*>(piece.data()))) outside += piece.size();
+    if (--spare_pieces < 0 || outside > payload.size() / 4) return false;
+  }
+  return true;
+}
 
 // The long runs of those jobs whose memory `is_pinned`.
 std::vector<StridedCopy> PinnedRuns(const StridedCopyList& copies, std::span<Job* const> jobs,
@@ -39,11 +59,7 @@ std::vector<Direct<const std::byte>> DirectUploads(const BatchPlan& plan,
     for (int64_t done = 0; done < run.pitch;) {
       std::span<const std::byte> host = plan.sources[run.buffer].ChunkFrom(run.host_offset + done);
       host = host.first(std::min(std::ssize(host), run.pitch - done));
-      const bool is_pinned = !std::less()(host.data(), pinned.data()) &&
-                             std::less()(host.data(), std::to_address(pinned.end()));
-      if (is_pinned && std::ssize(host) >= kMinDirectBytes) {
-        copies.push_back({run.offset + done, host});
-      }
+      if (LiesIn(pinned, host.data())) copies.push_back({run.offset + done, host});
       done += std::ssize(host);
     }
   }
@@ -66,6 +82,25 @@ absl::Status StageTheRest(std::span<std::byte> transfer, const std::vector<Direc
 }
 
 }  // namespace
+
+void PinPayload(Job& job, const PinnedPool& pool) {
+  const auto bytes = static_cast<int64_t>(job.payload.size());
+  if (job.cost.direct_bytes == 0) return;
+  if (LiesInLargePieces(job.payload, pool.bytes())) {
+    job.pinned = pool.bytes();
+    return;
+  }
+  // This thread has just received it, so it copies it faster than a slot could, and holds none up.
+  // A larger one has left the caches, and a slot spreads it over several threads.
+  const int64_t max_bytes = std::min(int64_t{2} << 20, std::ssize(pool.bytes()) / 64);
+  if (bytes > max_bytes || job.cost.direct_bytes <= bytes * 3 / 4) return;
+  std::optional<PinnedPool::Buffer> buffer = pool.Take(bytes);
+  if (!buffer) return;
+  size_t chunk = 0;
+  ByteSource(job.payload).Read(0, buffer->bytes, chunk, Reader::kDevice);
+  job.payload = std::move(buffer->cord);
+  job.pinned = buffer->bytes;
+}
 
 absl::Status UploadInputs(const BatchPlan& plan, std::span<Job* const> jobs, Slot& slot,
                           Reader reader) {

@@ -1,4 +1,4 @@
-// A plan's copies in and out. What lies whole in pinned memory, a caller's or the ReplyPool's,
+// A plan's copies in and out. What lies whole in pinned memory, a caller's or the PinnedPool's,
 // goes straight between that and the device, and the rest through the slot's staging buffers.
 #ifndef ATTND_SERVER_ENGINE_TRANSFER_H_
 #define ATTND_SERVER_ENGINE_TRANSFER_H_
@@ -8,8 +8,12 @@
 #include "absl/status/status.h"
 #include "server/device/device.h"
 #include "server/engine/job.h"
+#include "server/engine/pinned_pool.h"
 
 namespace attnd::engine {
+
+// Sets job.pinned if its payload lies in the pool, or is worth moving there.
+void PinPayload(Job& job, const PinnedPool& pool);
 
 // `jobs` are the plan's, in order.
 absl::Status UploadInputs(const BatchPlan& plan, std::span<Job* const> jobs, Slot& slot,

@@ -104,7 +104,7 @@ class Tester {
     job->payload = RandomPayload(job->operation);
     const absl::StatusOr<Outcome> outcome =
         engine::RunBatch({&job, 1}, *device_, device_->slot(0), device_->memory().first(bytes),
-                         engine::ReplyPool(), clock_)[0];
+                         engine::PinnedPool(), clock_)[0];
     ABSL_RETURN_IF_ERROR(outcome.status());
     ABSL_ASSIGN_OR_RETURN(const Verification verification,
                           job->operation.verifier->run(job->payload, outcome->payload,

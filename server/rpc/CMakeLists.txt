@@ -19,7 +19,10 @@ add_library(attnd_rpc STATIC
   native/context_calls.cc
   native/service.cc
   native/step_stream.cc
+  net/acceptor.cc
   net/address.cc
+  net/endpoint.cc
+  net/poller.cc
   net/run_next.cc
   net/sockets.cc
   open_store.cc
@@ -35,5 +38,6 @@ set_source_files_properties(native/service.cc kserve/service.cc metrics_endpoint
   PROPERTIES COMPILE_DEFINITIONS ATTND_VERSION="${PROJECT_VERSION}")
 target_link_libraries(attnd_rpc
   PUBLIC attnd_contexts attnd_ops
-  PRIVATE attnd_kernels_cpu attnd_kserve_proto attnd_proto absl::absl_check absl::absl_log absl::flat_hash_set
+  PRIVATE attnd_kernels_cpu attnd_kserve_proto attnd_proto absl::absl_check absl::absl_log absl::flat_hash_map
+          absl::flat_hash_set
           gRPC::grpc++_reflection OpenSSL::SSL prometheus-cpp::pull)

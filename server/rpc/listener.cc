@@ -12,6 +12,7 @@
 #include "grpcpp/server_builder.h"
 #include "server/rpc/net/address.h"
 #include "server/rpc/net/grpc_support.h"
+#include "server/rpc/net/sockets.h"
 
 namespace attnd::rpc {
 namespace {
@@ -60,15 +61,13 @@ absl::StatusOr<Listener> Listener::Start(const Options& options) {
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
-  // By default a second server would share the port and take half of the connections.
-  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   // Nothing serves what it would count for each call.
   builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
   builder.AddListeningPort(options.address, options.credentials, &listener.port_);
   builder.SetMaxReceiveMessageSize(options.health_only ? kHealthMessageBytes : kMessageBytes);
   builder.SetMaxSendMessageSize(kMessageBytes);
   SetLimits(options.limits, builder);
-  ObserveSockets(builder, options.buffer_bytes, [table = options.connections](Socket socket) {
+  ObserveSockets(builder, options.pool, [table = options.connections](Socket socket) {
     return table->Accept(std::move(socket));
   });
   if (!options.health_only) {

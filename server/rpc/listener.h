@@ -26,7 +26,7 @@ class Listener {
     std::shared_ptr<ConnectionTable> connections;
     ConnectionLimits limits;
     // As ObserveSockets takes it.
-    int64_t buffer_bytes = int64_t{4} << 20;
+    engine::PinnedPool pool;
     // Health answers for all of them, and as a whole.
     std::span<const std::unique_ptr<GuardedService>> services;
     bool health_only = false;

@@ -33,7 +33,7 @@ constexpr absl::Duration kClosingTime = absl::Seconds(1);
 // How often time-outs and devices are looked at.
 constexpr absl::Duration kTick = absl::Milliseconds(50);
 // After a fault, for errors to reach their callers.
-constexpr absl::Duration kPartingTime = absl::Milliseconds(500);
+constexpr absl::Duration kErrorDeliveryTime = absl::Milliseconds(500);
 
 // False if it was stopped.
 bool Sleep(const std::stop_token& stop, absl::Duration time) {
@@ -108,14 +108,13 @@ class GrpcServer final : public Server {
                             rpc::RegionSocket::Start(options_.shared_memory_socket, region_sockets_,
                                                      guard_, regions_));
     }
-    ABSL_ASSIGN_OR_RETURN(main_,
-                          rpc::Listener::Start({.address = options_.listen,
-                                                .flag = "--listen",
-                                                .credentials = std::move(credentials),
-                                                .connections = guard_.connections(),
-                                                .limits = options_.connections,
-                                                .buffer_bytes = options_.limits.in_flight_bytes / 2,
-                                                .services = services_}));
+    ABSL_ASSIGN_OR_RETURN(main_, rpc::Listener::Start({.address = options_.listen,
+                                                       .flag = "--listen",
+                                                       .credentials = std::move(credentials),
+                                                       .connections = guard_.connections(),
+                                                       .limits = options_.connections,
+                                                       .pool = backend_.engine.pinned_pool(),
+                                                       .services = services_}));
     if (!options_.health_listen.empty()) {
       ABSL_ASSIGN_OR_RETURN(health_,
                             rpc::Listener::Start({.address = options_.health_listen,
@@ -152,6 +151,7 @@ class GrpcServer final : public Server {
       watcher_ = {};
       const absl::Time deadline = absl::Now() + kClosingTime;
       WaitForLull(deadline - kClosingTime / 2);
+      guard_.EndIdleStreams(Stopping());
       main_->Close(deadline);
       // Those that an unfinished upload kept busy, or that were opened at the last moment.
       HandCachesOver(handed_over_by);
@@ -201,6 +201,7 @@ class GrpcServer final : public Server {
     while (absl::Now() < end && guard_.quiet_for() < options_.shutdown_lull) absl::SleepFor(kTick);
   }
 
+  // One thread checks what every call waits for, so that a step sets no timer.
   void Watch(const std::stop_token& stop) {
     while (fault().ok()) {
       if (!Sleep(stop, kTick)) return;
@@ -210,9 +211,9 @@ class GrpcServer final : public Server {
     StopServing();
     ABSL_LOG(ERROR) << fault().message() << "; failing all calls";
     // Calls that the engine has failed go first, each with its own error.
-    Sleep(stop, kPartingTime);
+    Sleep(stop, kErrorDeliveryTime);
     guard_.EndAll(fault());
-    Sleep(stop, kPartingTime);
+    Sleep(stop, kErrorDeliveryTime);
     if (options_.on_fault) options_.on_fault(fault());
   }
 

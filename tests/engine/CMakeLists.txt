@@ -5,5 +5,5 @@ attnd_add_test(engine_parts_test
   LIBRARIES attnd_device attnd_fake_device attnd_ops)
 attnd_add_test(engine_test
   SOURCES admission_test.cc cache_race_test.cc fairness_test.cc paging_test.cc plan_test.cc
-          reply_pool_test.cc scheduling_test.cc verification_test.cc
+          pinned_pool_test.cc scheduling_test.cc shared_prefix_test.cc verification_test.cc
   LIBRARIES attnd_ops attnd_fake_device)

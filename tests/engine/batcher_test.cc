@@ -69,6 +69,16 @@ TEST_F(BatcherTest, BatchStaysWithinBytesAndSeconds) {
   EXPECT_THAT(Take(), ElementsAre(1, 2));
 }
 
+TEST_F(BatcherTest, AFullBatchKeepsJobsWithOnePrefixTogether) {
+  for (const int prefix : {7, 0, 9, 7, 5, 9, 7, 5, 0}) {
+    Add({.device_bytes = 1, .seconds = 2});
+    if (prefix != 0) jobs.back()->operation.prefix = prefix;
+  }
+  EXPECT_THAT(Take(), ElementsAre(0, 3, 6, 1));
+  EXPECT_THAT(Take(), ElementsAre(2, 5, 4, 7));
+  EXPECT_THAT(Take(), ElementsAre(8));
+}
+
 TEST_F(BatcherTest, JobPastTheBatchLimitsRunsAlone) {
   Add({5000});
   Add({1});

@@ -17,8 +17,8 @@ namespace attnd::ops {
 
 using engine::ConnectionQuota;
 using engine::Job;
+using engine::PinnedPool;
 using engine::PlanBuilder;
-using engine::ReplyPool;
 
 MATCHER_P2(FailsWith, code, text, "") {
   *result_listener << arg.status();
@@ -55,9 +55,13 @@ class EngineFixture : public ::testing::Test {
 
   // A second completion would throw.
   Pending Submit(std::shared_ptr<Job> job, absl::Time deadline = absl::InfiniteFuture()) {
+    absl::Cord payload = RandomPayload(job->operation, 1);
+    return Submit(std::move(job), std::move(payload), deadline);
+  }
+  Pending Submit(std::shared_ptr<Job> job, absl::Cord payload,
+                 absl::Time deadline = absl::InfiniteFuture()) {
     std::promise<absl::StatusOr<Outcome>> promise;
     Pending pending{job, promise.get_future()};
-    absl::Cord payload = RandomPayload(job->operation, 1);
     engine->Submit(std::move(job), std::move(payload), deadline,
                    [promise = std::move(promise)](absl::StatusOr<Outcome> outcome) mutable {
                      promise.set_value(std::move(outcome));

@@ -5,6 +5,7 @@
 #include <set>
 #include <string>
 
+#include "server/ops/cache/operations.h"
 #include "server/ops/common/row_sample.h"
 #include "tests/engine/engine_fixture.h"
 
@@ -210,6 +211,62 @@ TEST_F(VerifyingLeftPadding, CatchesAWrongLseInAnyRow) {
   EXPECT_TRUE(WithError(kFirstLse, 64).passed);
   for (const float error : {1e6F, NAN, -INFINITY}) EXPECT_FALSE(WithError(kFirstLse, error).passed);
   EXPECT_FALSE(WithError(kFirstLse + kPadding, 1e-3F).passed);
+}
+
+// Queries in bfloat16 on a layer of 8-bit keys, with scores in the tens.
+class VerifyingCodes : public EngineFixture {
+ protected:
+  void SetUp() override {
+    Start(1);
+    id_ = backend->caches.Open({}, {}, {}, /*key_bits=*/8).value().id;
+    const WriteHeader write = {.k = keys_, .v = keys_, .caches = {.ids = id_, .changes = {1}}};
+    ASSERT_TRUE(Send(MakeWrite(write, limits, backend->caches).value()).outcome.get().ok());
+    q = RandomPayload(OnCache(), 2);
+  }
+
+  Operation OnCache(bool verify = false) {
+    AttentionHeader header = {.q = queries_, .options = {.scale = kScale, .verify = verify}};
+    header.caches = {.ids = id_};
+    return MakeAttention(header, limits, &backend->caches).value();
+  }
+  Operation Stateless() const {
+    return OperationOf({.q = queries_, .k = keys_, .v = keys_, .options = {.scale = kScale}});
+  }
+  absl::Cord Read(bool codes) {
+    const ReadHeader read = {.caches = {.ids = id_}, .codes = codes};
+    return Send(MakeRead(read, backend->caches).value()).outcome.get().value().payload;
+  }
+  absl::Cord Run(Operation operation, const absl::Cord& payload) {
+    return Submit(engine->Admit(std::move(operation)).value(), payload)
+        .outcome.get()
+        .value()
+        .payload;
+  }
+  bool Passes(absl::Cord out) {
+    out.Append(Read(/*codes=*/true));
+    return OnCache(/*verify=*/true).verifier.value().run(q, out, absl::OkStatus).value().passed;
+  }
+
+  absl::Cord q;
+
+ private:
+  static constexpr float kScale = 3;
+  TensorSpec queries_{DType::kBFloat16, {64, 1, 64}};
+  TensorSpec keys_{DType::kBFloat16, {100, 1, 64}};
+  std::string id_;
+};
+
+TEST_F(VerifyingCodes, TakesTheStoredKeysExactlyOrAsTheyAreRead) {
+  EXPECT_TRUE(Passes(Run(OnCache(), q)));
+  absl::Cord payload = q;
+  payload.Append(Read(/*codes=*/false));
+  EXPECT_TRUE(Passes(Run(Stateless(), payload)));
+}
+
+TEST_F(VerifyingCodes, CatchesQueriesThatAreOffInTheirLastBit) {
+  std::string off(q);
+  for (size_t i = 0; i < off.size(); i += 2 * 4) off[i] ^= 1;
+  EXPECT_FALSE(Passes(Run(OnCache(), absl::Cord(off))));
 }
 
 TEST_F(Verifying, NanNeverPasses) {

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "gmock/gmock.h"
 #include "grpcpp/generic/generic_stub_callback.h"
 #include "tests/support/channel.h"
@@ -113,6 +114,19 @@ TEST(Server, PortInUseIsAnErrorAtStart) {
   ASSERT_FALSE(second.ok());
   EXPECT_THAT(second.status().message(), HasSubstr(address));
   EXPECT_TRUE(MatchesReference(NormalRequest(), first.Attend(NormalRequest())));
+}
+
+TEST(Server, AnswersAtEveryAddressOfItsHostAndFreesThePortAtItsEnd) {
+  int port = 0;
+  for (const char* host : {"localhost", "0.0.0.0", "[::]", "127.0.0.1"}) {
+    std::vector<std::unique_ptr<Device>> devices;
+    devices.push_back(FakeDevice::Create({.memory_bytes = 1 << 20}));
+    const ServerOptions options = {.listen = absl::StrCat(host, ":", port), .shutdown_lull = {}};
+    const auto server = Server::Start(options, std::move(devices));
+    ASSERT_TRUE(server.ok()) << server.status();
+    port = (*server)->port();
+    EXPECT_TRUE(Client({.address = absl::StrCat("127.0.0.1:", port)}).Info().ok()) << host;
+  }
 }
 
 TEST(Server, ShutdownRefusesNewRequestsAndAnswersAcceptedOnes) {

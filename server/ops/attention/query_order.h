@@ -32,10 +32,11 @@ class QueryOrder {
   void Arrange() {
     for (Step& step : steps_) by_row_.push_back(&step);
     // Otherwise they stay as they came, and a job's rows are one copy.
-    if (AnySharePages()) {
-      std::ranges::stable_sort(by_row_, [](const Step* a, const Step* b) {
+    if (const size_t common = PagesOfAll(); AnyShareAPage(common)) {
+      std::ranges::stable_sort(by_row_, [common](const Step* a, const Step* b) {
         if (a->group != b->group) return a->group < b->group;
-        return std::ranges::lexicographical_compare(a->pages, b->pages);
+        return std::ranges::lexicographical_compare(a->pages.subspan(common),
+                                                    b->pages.subspan(common));
       });
     }
     int32_t row = 0;
@@ -50,14 +51,30 @@ class QueryOrder {
   std::span<const Step* const> by_row() const { return by_row_; }
 
  private:
-  bool AnySharePages() const {
-    if (steps_.size() < 2) return false;
-    std::vector<int32_t> first_pages;
+  // How many they all begin with, if they are one group. No order parts them there.
+  size_t PagesOfAll() const {
+    if (steps_.size() < 2) return 0;
+    std::span<const int32_t> common = steps_.front().pages;
     for (const Step& step : steps_) {
-      if (!step.pages.empty()) first_pages.push_back(step.pages.front());
+      if (step.group != steps_.front().group) return 0;
+      // This is a memcmp, which is several times as fast as the search.
+      if (step.pages.size() >= common.size() &&
+          std::equal(common.begin(), common.end(), step.pages.begin())) {
+        continue;
+      }
+      common = {common.begin(), std::ranges::mismatch(common, step.pages).in1};
     }
-    std::ranges::sort(first_pages);
-    return std::ranges::adjacent_find(first_pages) != first_pages.end();
+    return common.size();
+  }
+
+  bool AnyShareAPage(size_t index) const {
+    if (steps_.size() < 2) return false;
+    std::vector<int32_t> pages;
+    for (const Step& step : steps_) {
+      if (index < step.pages.size()) pages.push_back(step.pages[index]);
+    }
+    std::ranges::sort(pages);
+    return std::ranges::adjacent_find(pages) != pages.end();
   }
 
   std::vector<Step> steps_;

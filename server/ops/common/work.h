@@ -4,8 +4,10 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "server/engine/operation.h"
@@ -16,6 +18,15 @@ namespace attnd::ops {
 template <typename... Lists>
 int64_t ListBytes(const Lists&... lists) {
   return static_cast<int64_t>((std::span(lists).size_bytes() + ...));
+}
+
+// Its id, of the first cache that has one. Forks and caches from one saved context agree in it.
+inline std::optional<uint64_t> FirstFullPage(std::span<const store::CacheUse> uses) {
+  for (const store::CacheUse& use : uses) {
+    const auto* keys = std::get_if<store::KeyLayer>(&use.before);
+    if (keys != nullptr && keys->earlier != nullptr) return keys->earlier->pages.front().id();
+  }
+  return std::nullopt;
 }
 
 // `Request` has `inputs` and `outputs`, and may have `caches`.
@@ -36,7 +47,10 @@ class RequestWork final : public engine::Work {
     if constexpr (requires { work->request_.caches; }) {
       const std::shared_ptr<store::Transaction>& caches = work->request_.caches;
       operation.side_effect = caches;
-      if (caches != nullptr) operation.header_bytes += ListBytes(caches->uses());
+      if (caches != nullptr) {
+        operation.header_bytes += ListBytes(caches->uses());
+        operation.prefix = FirstFullPage(caches->uses());
+      }
     }
     return &work->request_;
   }

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "server/rpc/net/grpc_support.h"
+#include "server/rpc/net/run_next.h"
 
 namespace attnd::rpc {
 namespace {
@@ -157,6 +158,13 @@ void Connection::Interrupt(OpenCall& call, const absl::Status& status) {
 void Connection::EndAll(const absl::Status& status) {
   const std::scoped_lock lock(mutex_);
   for (OpenCall* call : calls_) End(*call, status);
+}
+
+void Connection::EndIdleStreams(const absl::Status& status) {
+  const std::scoped_lock lock(mutex_);
+  for (OpenCall* call : calls_) {
+    if (call->wait() == Wait::kNextStep) End(*call, status);
+  }
 }
 
 void Connection::Detach() {

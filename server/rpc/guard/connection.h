@@ -12,7 +12,7 @@
 #include "server/engine/admission.h"
 #include "server/rpc/guard/metrics.h"
 #include "server/rpc/guard/open_call.h"
-#include "server/rpc/net/sockets.h"
+#include "server/rpc/net/observer.h"
 
 namespace attnd::rpc {
 
@@ -67,6 +67,7 @@ class Connection {
   // Each gives the peer this error soon, whatever the call is doing.
   void Interrupt(OpenCall& call, const absl::Status& status);
   void EndAll(const absl::Status& status);
+  void EndIdleStreams(const absl::Status& status);
   // Releases its bytes and stops counting. The Admission may then be destroyed.
   void Detach();
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "server/rpc/net/run_next.h"
 
 namespace attnd::rpc {
 namespace {

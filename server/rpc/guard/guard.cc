@@ -12,6 +12,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "grpc/grpc.h"
+#include "server/rpc/net/run_next.h"
+#include "server/rpc/net/sockets.h"
 
 namespace attnd::rpc {
 namespace {
@@ -65,6 +67,10 @@ void Guard::Sweep(absl::Duration elapsed) {
 
 void Guard::EndAll(const absl::Status& status) {
   for (const auto& connection : connections_->All()) connection->EndAll(status);
+}
+
+void Guard::EndIdleStreams(const absl::Status& status) {
+  for (const auto& connection : connections_->All()) connection->EndIdleStreams(status);
 }
 
 std::string Guard::NewRequestId() { return absl::StrCat(absl::Hex(next_id_++, absl::kZeroPad14)); }

@@ -46,6 +46,8 @@ class Guard {
   void Sweep(absl::Duration elapsed);
   // Gives every open call's peer this error now, whatever its job is doing.
   void EndAll(const absl::Status& status);
+  // The same for the streams that wait for their next call.
+  void EndIdleStreams(const absl::Status& status);
 
   ops::Backend& backend() { return *backend_; }
   engine::Engine& engine() { return backend_->engine; }

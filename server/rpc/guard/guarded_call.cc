@@ -8,6 +8,7 @@
 #include "server/base/errors.h"
 #include "server/ops/common/tensor.h"
 #include "server/rpc/net/grpc_support.h"
+#include "server/rpc/net/run_next.h"
 
 namespace attnd::rpc {
 
@@ -97,7 +98,11 @@ void GuardedCall::End(const absl::Status& status) {
 
 void GuardedCall::EndWith(const Message& reply) {
   Serialize(reply);
-  StartWriteAndFinish(&outgoing_, {}, ToGrpc(context_.Conclude(absl::OkStatus())));
+  // The callbacks that follow only end the call, which is quicker than waking a thread for them.
+  constexpr int kTasksOfAnEnding = 8;
+  RunWithNext(kTasksOfAnEnding, [&] {
+    StartWriteAndFinish(&outgoing_, {}, ToGrpc(context_.Conclude(absl::OkStatus())));
+  });
 }
 
 void GuardedCall::SetJob(std::shared_ptr<engine::Job> job) {

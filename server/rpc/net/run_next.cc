@@ -1,16 +1,20 @@
 #include "server/rpc/net/run_next.h"
 
 #include <string_view>
+#include <utility>
 
 #include "absl/base/no_destructor.h"
+#include "absl/container/inlined_vector.h"
 
 namespace attnd::rpc {
 namespace {
 
 using grpc_event_engine::experimental::EventEngine;
 
+using Tasks = absl::InlinedVector<absl::AnyInvocable<void()>, 16>;
+
 // Null outside RunWithNext.
-thread_local absl::AnyInvocable<void()>* next_task = nullptr;
+thread_local Tasks* next_tasks = nullptr;
 
 class DefaultEngine final : public RunNextEngine {
  public:
@@ -28,27 +32,33 @@ const std::shared_ptr<EventEngine>& GrpcsEngine() {
   return *engine;
 }
 
-void RunInPool(absl::AnyInvocable<void()> task) {
-  GrpcsEngine()->Run([task = std::move(task)]() mutable { RunWithNext(kTasksOfARequest, task); });
-}
-
 }  // namespace
 
+void RunSoon(absl::AnyInvocable<void()> task) {
+  GrpcsEngine()->Run([task = std::move(task)]() mutable { RunWithNext(kTasksOfARead, task); });
+}
+
+void RunAfter(absl::Duration delay, absl::AnyInvocable<void()> task) {
+  GrpcsEngine()->RunAfter(absl::ToChronoNanoseconds(delay), std::move(task));
+}
+
 void RunWithNext(int tasks, absl::FunctionRef<void()> body) {
-  if (next_task != nullptr) return body();
-  absl::AnyInvocable<void()> next;
-  next_task = &next;
+  if (next_tasks != nullptr) return body();
+  Tasks next;
+  next_tasks = &next;
   body();
-  for (; next && tasks > 0; --tasks) std::exchange(next, nullptr)();
-  next_task = nullptr;
-  if (next) RunInPool(std::move(next));
+  for (size_t i = 0; i < next.size(); ++i) {
+    absl::AnyInvocable<void()> task = std::exchange(next[i], nullptr);
+    std::cmp_less(i, tasks) ? task() : RunSoon(std::move(task));
+  }
+  next_tasks = nullptr;
 }
 
 RunNextEngine::RunNextEngine() : real_(GrpcsEngine()) {}
 
 void RunNextEngine::Run(absl::AnyInvocable<void()> task) {
-  if (next_task == nullptr) return real_->Run(std::move(task));
-  if (auto earlier = std::exchange(*next_task, std::move(task))) RunInPool(std::move(earlier));
+  if (next_tasks == nullptr) return real_->Run(std::move(task));
+  next_tasks->push_back(std::move(task));
 }
 
 }  // namespace attnd::rpc

@@ -9,16 +9,21 @@
 
 #include "absl/functional/any_invocable.h"
 #include "absl/functional/function_ref.h"
+#include "absl/time/time.h"
 #include "grpc/event_engine/event_engine.h"
 
 namespace attnd::rpc {
 
-// Runs `body`, and then the last task that it gave a RunNextEngine, and that task's last, up to
-// `tasks` of them. Others go to the pool as usual. The caller may hold no lock, and none of them
-// may wait for a task of its own.
+// Runs `body`, then the tasks that it gave a RunNextEngine, then theirs, up to `tasks` of them.
+// Others go to the pool as usual. The caller may hold no lock, and none of them may wait for a task
+// of its own.
 void RunWithNext(int tasks, absl::FunctionRef<void()> body);
-// All that one request causes, and few enough that a peer cannot keep the thread.
-inline constexpr int kTasksOfARequest = 8;
+// All that several requests cause, and few enough that a peer cannot keep the thread.
+inline constexpr int kTasksOfARead = 64;
+
+// Each runs `task` on a thread of gRPC's.
+void RunSoon(absl::AnyInvocable<void()> task);
+void RunAfter(absl::Duration delay, absl::AnyInvocable<void()> task);
 
 // gRPC's own engine in all else.
 class RunNextEngine : public grpc_event_engine::experimental::EventEngine {

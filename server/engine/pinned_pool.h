@@ -1,5 +1,5 @@
-#ifndef ATTND_SERVER_ENGINE_REPLY_POOL_H_
-#define ATTND_SERVER_ENGINE_REPLY_POOL_H_
+#ifndef ATTND_SERVER_ENGINE_PINNED_POOL_H_
+#define ATTND_SERVER_ENGINE_PINNED_POOL_H_
 
 #include <cstddef>
 #include <cstdint>
@@ -12,23 +12,25 @@
 
 namespace attnd::engine {
 
-// Pinned memory for replies. A device writes into it and gRPC sends from it, so the host copies
-// nothing in between. It also holds payloads that wait for their upload. Thread-safe.
-class ReplyPool {
+// Pinned memory that sockets are read into and replies are sent from. A device reads and writes it
+// too, so the host copies nothing in between. Copies of a pool share its memory. Thread-safe.
+class PinnedPool {
  public:
   struct Buffer {
     // Owns the bytes, and may outlive the pool.
     absl::Cord cord;
-    // Still hold an earlier reply.
+    // Still hold what they last did.
     std::span<std::byte> bytes;
   };
 
-  ReplyPool() = default;
+  PinnedPool() = default;
   // Stays empty if none of the devices pins memory.
-  ReplyPool(int64_t bytes, std::span<const std::unique_ptr<Device>> devices);
+  PinnedPool(int64_t bytes, std::span<const std::unique_ptr<Device>> devices);
 
   // Nothing if there is no room.
   std::optional<Buffer> Take(int64_t size) const;
+  // All of it.
+  std::span<const std::byte> bytes() const;
 
  private:
   struct Memory;
@@ -38,4 +40,4 @@ class ReplyPool {
 
 }  // namespace attnd::engine
 
-#endif  // ATTND_SERVER_ENGINE_REPLY_POOL_H_
+#endif  // ATTND_SERVER_ENGINE_PINNED_POOL_H_

@@ -1,7 +1,9 @@
-#include "server/engine/reply_pool.h"
+#include "server/engine/pinned_pool.h"
 
+#include <algorithm>
 #include <array>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -13,14 +15,14 @@ namespace {
 
 constexpr int64_t kPoolBytes = 1 << 20;
 
-ReplyPool PoolOnAFake(const absl::Status& pinning = absl::OkStatus()) {
+PinnedPool PoolOnAFake(const absl::Status& pinning = absl::OkStatus()) {
   auto fake = FakeDevice::Create({.memory_bytes = 256, .cache_bytes = 256});
   fake->FailNext(FakeDevice::Step::kPin, pinning);
   return {kPoolBytes, std::array<std::unique_ptr<Device>, 1>{std::move(fake)}};
 }
 
-TEST(ReplyPool, LendsMemoryAgainOnlyOnceEveryPartOfItsCordIsGone) {
-  const ReplyPool pool = PoolOnAFake();
+TEST(PinnedPool, LendsMemoryAgainOnlyOnceEveryPartOfItsCordIsGone) {
+  const PinnedPool pool = PoolOnAFake();
   absl::Cord part = pool.Take(kPoolBytes - 1).value().cord.Subcord(1000, kPoolBytes / 2);
   EXPECT_FALSE(pool.Take(1));
   part.Clear();
@@ -28,17 +30,18 @@ TEST(ReplyPool, LendsMemoryAgainOnlyOnceEveryPartOfItsCordIsGone) {
   EXPECT_FALSE(pool.Take(kPoolBytes + 1));
 }
 
-TEST(ReplyPool, AReplyMayOutliveIt) {
-  const ReplyPool::Buffer buffer = PoolOnAFake().Take(1000).value();
+TEST(PinnedPool, AReplyMayOutliveIt) {
+  const PinnedPool::Buffer buffer = PoolOnAFake().Take(1000).value();
   buffer.bytes.back() = std::byte{'x'};
   EXPECT_EQ(buffer.cord[999], 'x');
 }
 
-TEST(ReplyPool, IsEmptyIfItCannotBePinned) {
+TEST(PinnedPool, IsEmptyIfItCannotBePinned) {
   EXPECT_FALSE(PoolOnAFake(absl::ResourceExhaustedError("no")).Take(1));
 }
 
 using PinnedReplies = EngineFixture;
+using PinnedPayloads = EngineFixture;
 
 TEST_F(PinnedReplies, ALargeOneIsNotStagedUnlessThePoolIsFull) {
   limits.in_flight_bytes = 16 * kPoolBytes;
@@ -97,7 +100,7 @@ TEST_F(PinnedReplies, SmallOnesOfABatchTakeOneCopy) {
   EXPECT_EQ(fake().pinned_downloads(), 1);
 }
 
-TEST_F(PinnedReplies, APayloadIsPinnedOnlyIfThatSavesPackingIt) {
+TEST_F(PinnedPayloads, APayloadIsPinnedOnlyIfThatSavesPackingIt) {
   Start(/*slots=*/1);
   const auto is_pinned = [&](AttentionHeader header) {
     Pending pending = Send(std::move(header));
@@ -108,6 +111,31 @@ TEST_F(PinnedReplies, APayloadIsPinnedOnlyIfThatSavesPackingIt) {
   EXPECT_FALSE(is_pinned(SelfAttention(3, 64, 64)));
   // Its heads are padded on the device.
   EXPECT_FALSE(is_pinned(SelfAttention(5, 64, 63)));
+}
+
+TEST_F(PinnedPayloads, APayloadThatWasReadIntoThePoolIsUploadedFromThere) {
+  Start(/*slots=*/1);
+  const AttentionHeader header = SelfAttention(8, 64, 64);
+  const std::string bytes(RandomPayload(OperationOf(header), 1));
+  const absl::Cord expected = Call(header).value().payload;
+  // Whether it stayed where it lay. Pieces are `size` long, and the third is on the heap.
+  const auto stays = [&](size_t size) {
+    absl::Cord payload;
+    for (size_t at = 0; at < bytes.size(); at += size) {
+      const std::string piece = bytes.substr(at, size);
+      const PinnedPool::Buffer buffer = engine->pinned_pool().Take(std::ssize(piece)).value();
+      std::ranges::copy(std::as_bytes(std::span(piece)), buffer.bytes.begin());
+      payload.Append(at == 2 * size ? Fragmented(piece, size) : buffer.cord);
+    }
+    Pending pending = Submit(Admit(header).value(), payload);
+    EXPECT_TRUE(pending.outcome.get().value().payload == expected) << size;
+    return pending.job->payload.chunk_begin()->data() == payload.chunk_begin()->data();
+  };
+  EXPECT_TRUE(stays(bytes.size()));
+  EXPECT_TRUE(stays(50'001));
+  // Too many pieces, and too much on the heap.
+  EXPECT_FALSE(stays(5'001));
+  EXPECT_FALSE(stays(bytes.size() / 3));
 }
 
 }  // namespace

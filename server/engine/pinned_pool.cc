@@ -1,4 +1,4 @@
-#include "server/engine/reply_pool.h"
+#include "server/engine/pinned_pool.h"
 
 #include <sys/mman.h>
 
@@ -16,7 +16,7 @@ namespace {
 std::span<std::byte> Map(int64_t bytes) {
   void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  ABSL_PCHECK(start != MAP_FAILED) << "cannot map " << bytes << " bytes for replies";
+  ABSL_PCHECK(start != MAP_FAILED) << "cannot map " << bytes << " bytes for requests and replies";
   // They are pinned sooner, and read with fewer misses of the TLB.
   madvise(start, bytes, MADV_HUGEPAGE);
   return {static_cast<std::byte*>(start), static_cast<size_t>(bytes)};
@@ -24,7 +24,7 @@ std::span<std::byte> Map(int64_t bytes) {
 
 }  // namespace
 
-struct ReplyPool::Memory {
+struct PinnedPool::Memory {
   explicit Memory(int64_t bytes) : mapping(Map(bytes)), arena(mapping) {}
   ~Memory() {
     pin.reset();
@@ -37,19 +37,19 @@ struct ReplyPool::Memory {
   Arena arena;
 };
 
-ReplyPool::ReplyPool(int64_t bytes, std::span<const std::unique_ptr<Device>> devices) {
+PinnedPool::PinnedPool(int64_t bytes, std::span<const std::unique_ptr<Device>> devices) {
   if (bytes == 0) return;
   auto memory = std::make_shared<Memory>(bytes);
   absl::StatusOr<std::shared_ptr<void>> pin = PinForAll(devices, memory->mapping);
   if (!pin.ok()) {
-    ABSL_LOG(WARNING) << "replies will take one more copy: " << pin.status().message();
+    ABSL_LOG(WARNING) << "requests and replies will take one more copy: " << pin.status().message();
   } else if (*pin != nullptr) {
     memory->pin = *std::move(pin);
     memory_ = std::move(memory);
   }
 }
 
-std::optional<ReplyPool::Buffer> ReplyPool::Take(int64_t size) const {
+std::optional<PinnedPool::Buffer> PinnedPool::Take(int64_t size) const {
   if (memory_ == nullptr) return std::nullopt;
   std::unique_lock lock(memory_->mutex);
   const std::span<std::byte> block =
@@ -64,6 +64,10 @@ std::optional<ReplyPool::Buffer> ReplyPool::Take(int64_t size) const {
   return Buffer{absl::MakeCordFromExternal(
                     {reinterpret_cast<const char*>(bytes.data()), bytes.size()}, release),
                 bytes};
+}
+
+std::span<const std::byte> PinnedPool::bytes() const {
+  return memory_ != nullptr ? memory_->mapping : std::span<std::byte>();
 }
 
 }  // namespace attnd::engine
