@@ -31,6 +31,18 @@ def test_a_late_rise_in_some_rows_scores_changes_no_bit_of_the_others(client, dt
     assert_close(risen[::7], attend(q[::7], k, v, 0, scale=1 / 8))
 
 
+@pytest.mark.parametrize("scale", [1, 30, 1000])
+@pytest.mark.parametrize("queries", [1, 200])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_verify_passes_large_scores_on_8_bit_keys(client, dtype, queries, scale):
+    q, k, v = qkv(300, 4, 128, dtype=dtype)
+    q[..., 3], k[..., 70] = 20, -20
+    with client.cache(key_bits=8, value_bits=8) as cache:
+        cache.append(k, v)
+        _, report = cache.attention(q[:queries], scale=scale, verify=True, return_report=True)
+    assert report.verification.passed
+
+
 def attend(q, k, v, mask, scale):
     scores = np.einsum("qhd,khd->hqk", q.astype(float), k.astype(float)) * scale + mask
     weights = np.exp(scores - scores.max(-1, keepdims=True))
