@@ -68,6 +68,18 @@ def test_no_call_waits_for_another_and_streams_are_bounded(relay):
     assert (relay.methods.count("Steps"), relay.methods.count("Attention")) == (16, 1)
 
 
+def test_a_caller_spins_only_while_its_steps_are_answered_quickly(server, monkeypatch):
+    spins = []
+    monkeypatch.setattr("attnd._transport._spinning.until", spins.append)
+    monkeypatch.setattr("attnd._transport._worker.WORKER.in_flight", set())
+    with attnd.Client(server.address) as client, client.cache() as cache:
+        for seconds, expected in (1000, 2), (0, 3):
+            monkeypatch.setattr("attnd._transport._spinning.SECONDS", seconds)
+            for _ in range(3):
+                cache.append(K, V)
+            assert len(spins) == expected
+
+
 def test_closing_the_client_cancels_a_step(relay):
     relay.fail("Steps", None, hold := Hold())
     with relay.client.cache() as cache, ThreadPoolExecutor(1) as pool:

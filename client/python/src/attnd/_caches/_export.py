@@ -19,7 +19,10 @@ from attnd._transport._wire import Request
 
 # Enough to hide the cost of a call, where another is under way meanwhile.
 _PIECE_BYTES = 32 << 20
-_READS_AT_ONCE = 8
+# grpcio's copies under the GIL set the rate, and more reads only contend for that.
+_READS_AT_ONCE = 4
+# A read over gRPC is slow to get going, so a large export makes long ones.
+_MAX_DOWNLOAD_BYTES = 128 << 20
 # Writes over gRPC cannot overlap, and each takes about 10 ms to get going and to end.
 _UPLOAD_BYTES = 512 << 20
 _HEAD_ALIGNMENT = 16
@@ -89,9 +92,11 @@ def _empty_layer(number: int, info: LayerInfo, coded: str) -> Layer:
 
 
 async def _fill(waiter: Waiter, handle: Handle, server: ServerInfo, layers: list[Layer]) -> None:
-    # A read through a region has several threads of its own.
-    at_once = _READS_AT_ONCE // (2 if handle.connections.regions else 1)
-    limit = min(_PIECE_BYTES, server.limits.reply_bytes, _our_share(server) // at_once)
+    piece = _PIECE_BYTES
+    if not handle.connections.regions:
+        size = sum(array.nbytes for layer in layers for array in layer.arrays.values())
+        piece = min(max(piece, size // (2 * _READS_AT_ONCE)), _MAX_DOWNLOAD_BYTES)
+    limit = min(piece, server.limits.reply_bytes, _our_share(server) // _READS_AT_ONCE)
     reads: list[Procedure[None]] = []
     for layer in layers:
         read = partial(_cache_calls.read, handle=handle, layer=layer.number)
@@ -103,7 +108,7 @@ async def _fill(waiter: Waiter, handle: Handle, server: ServerInfo, layers: list
             if count := len(into["k"]):
                 span = {"first": layer.first_kept + start, "count": count}
                 reads.append(partial(read, into=into, codes=codes, **span))
-    await _run_some_at_once(waiter, reads, at_once)
+    await _run_some_at_once(waiter, reads, _READS_AT_ONCE)
 
 
 def _writes(limit: int, layer: Layer) -> Iterator[tuple[int, Request]]:

@@ -169,8 +169,8 @@ def _name_caches(handles: Sequence[Handle], layer: int | None) -> bytes:
     """A Caches message, put together by hand because protobuf's takes several times as long."""
     process = os.getpid()
     for handle in handles:
-        handle.check_open()
-        if handle.process != process:
+        if handle.closed or handle.process != process:
+            handle.check_open()
             raise _errors.FailedPrecondition(
                 "the cache belongs to the process that this one was forked from; cache.fork() "
                 "gives this process one of its own"

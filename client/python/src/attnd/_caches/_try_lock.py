@@ -13,24 +13,30 @@ class TryLock:
     """Held by the first coroutine that tried to acquire it, until that ends in any way."""
 
     def __init__(self) -> None:
-        self._claimants: dict[weakref.ref[Any], None] = {}
+        # In the order in which they tried.
+        self.claimants: dict[weakref.ref[Any], None] = {}
 
-    def acquire(self, claimant: weakref.ref[Any]) -> bool:
-        self._claimants[claimant] = None
-        for earlier in self._claimants.copy():
+
+def _acquire_all(locks: Sequence[TryLock], claimant: weakref.ref[Any]) -> bool:
+    # The caches of a batch have usually had the same claimant last.
+    ended = None
+    for lock in locks:
+        claimants = lock.claimants
+        claimants[claimant] = None
+        for earlier in claimants.copy():
             if earlier is claimant:
                 break
-            if getattr(earlier(), "cr_frame", None) is not None:
+            if earlier is not ended and getattr(earlier(), "cr_frame", None) is not None:
                 return False
-            self._claimants.pop(earlier, None)
-        return True
+            claimants.pop(ended := earlier, None)
+    return True
 
 
 def exclusively(
     locks: Sequence[TryLock], refusal: str, work: Callable[[], Coroutine[Any, Any, T]]
 ) -> Coroutine[Any, Any, T]:
     async def run() -> T:
-        if not all(lock.acquire(claimant) for lock in locks):
+        if not _acquire_all(locks, claimant):
             raise Aborted(refusal)
         return await work()
 

@@ -7,9 +7,7 @@ import contextlib
 import itertools
 import mmap
 import os
-import select
 import socket
-import time
 from functools import lru_cache, partial
 from typing import Any
 
@@ -18,7 +16,7 @@ import numpy as np
 from attnd import _errors
 from attnd._tensors import _gpu, _payload
 from attnd._tensors._arrays import Array
-from attnd._transport import _replies, _wire
+from attnd._transport import _replies, _spinning, _wire
 from attnd._transport._rpc import Exchange, Transport
 from attnd._transport._settings import Settings
 from attnd._transport._streams import NotSent
@@ -39,12 +37,8 @@ _ALIGNMENT = 256
 # A larger call is a prefill. The kernels before it are long, and the server's would interrupt them.
 _MAX_ANNOUNCED_BYTES = 1 << 20
 
-# Waking from a sleep takes about as long as a short step, so a caller watches for the answer first.
-_SPIN_SECONDS = 0.002
 # A server that does not read from the socket for this long is frozen.
 _PING_SECONDS = 15
-# Until when some thread is spinning. A second one would only fight it for the GIL.
-_spinning_until = 0.0
 
 
 def input_offset(call: bytes) -> int:
@@ -166,7 +160,6 @@ class Region:
         """Any thread may, and so cancels the call under way."""
         _disconnect(self._socket, self.owner)
 
-    @property
     def is_free(self) -> bool:
         """Whether the server is done with all that was posted."""
         return self._words[_ANSWERED] == self._words[_POSTED]
@@ -194,7 +187,7 @@ class Region:
         words[_POSTED] = self._next_number()
         if not words[_POLLING]:
             self._ring()
-        if not (waiter.may_spin and self._spin()):
+        if not (waiter.may_spin and _spinning.until(self.is_free)):
             await self._sleep(waiter)
 
         answer = bytes(self._memory[_REPLY_OFFSET : _REPLY_OFFSET + words[_REPLY_BYTES]])
@@ -230,31 +223,18 @@ class Region:
         if _gpu.pin(self._bytes.array, device):
             self._pins.append((self._bytes.array, device))
 
-    def _spin(self) -> bool:
-        global _spinning_until
-        words, posted, now = self._words, self._words[_POSTED], time.monotonic()
-        if now < _spinning_until:
-            return False
-        end = _spinning_until = now + _SPIN_SECONDS
-        while words[_ANSWERED] != posted and time.monotonic() < end:
-            # The first lets other threads have the GIL, and the second lets the server have a core.
-            select.select((), (), (), 0)
-            os.sched_yield()
-        _spinning_until = 0.0
-        return self.is_free
-
     async def _sleep(self, waiter: Waiter) -> None:
         words = self._words
         words[_ASLEEP] = 1
-        while not self.is_free:
+        while not self.is_free():
             heard = words[_HEARD]
             self._ring()
-            if self.is_free:
+            if self.is_free():
                 break
             if await waiter.readable(self._socket, _PING_SECONDS):
-                if not self._is_connected() and not self.is_free:
+                if not self._is_connected() and not self.is_free():
                     raise self._lost("it has closed the region")
-            elif words[_HEARD] == heard and not self.is_free:
+            elif words[_HEARD] == heard and not self.is_free():
                 raise self._lost(f"it has not read from its socket for {_PING_SECONDS} s")
         words[_ASLEEP] = 0
 

@@ -68,7 +68,7 @@ class Regions:
     def give_back(self, region: Region, needed: float | None) -> None:
         now = time.monotonic()
         # The server may yet write to a region whose call has not ended.
-        if self._closed or not region.is_free or (needed and now - needed > _IDLE_SECONDS):
+        if self._closed or not region.is_free() or (needed and now - needed > _IDLE_SECONDS):
             self.discard(region)
         else:
             self._idle[region] = needed or now

@@ -191,5 +191,7 @@ class Transport:
         self.channels = Channels(destination, settings)
         # Until then, two streams to the address are not expected to reach the same server.
         self.scatters_until = 0.0
+        # Whether the last step was answered soon enough to be worth spinning for.
+        self.steps_are_quick = False
         # An idle stream's threads would keep the channel of a dropped client open for good.
         weakref.finalize(self, WORKER.submit, self.channels.close).atexit = False

@@ -22,6 +22,7 @@ from attnd._errors import (
     Unavailable,
 )
 from attnd._tensors import _values
+from attnd._transport import _spinning
 from attnd._transport._rpc import Exchange, Rpc, Transport
 from attnd._transport._worker import WORKER, Job, Task, run_in_threads
 
@@ -133,7 +134,16 @@ class Waiter(abc.ABC):
         job = Job(rpc.start, deliver)
         try:
             rpc.launch(job)
-            return rpc.reply(await wait())
+            if exchange.method != "Steps":
+                return rpc.reply(await wait())
+            sent = time.monotonic()
+            # The threads of other calls would need the GIL.
+            if self.may_spin and transport.steps_are_quick and len(WORKER.in_flight) <= 1:
+                _spinning.until(job.is_finished)
+            try:
+                return rpc.reply(await wait())
+            finally:
+                transport.steps_are_quick = time.monotonic() - sent < _spinning.SECONDS
         except Error:
             raise
         except BaseException as failure:

@@ -55,6 +55,9 @@ class Job:
         if deliver and not self.abandoned:
             deliver(outcome)
 
+    def is_finished(self) -> bool:
+        return self._deliver is None
+
     def stop(self) -> None:
         if cancel := self.cancel:
             cancel()
