@@ -198,6 +198,12 @@ def on_each(channels: list[grpc.Channel], method: str, sent: list[list[list[byte
         list(pool.map(work, channels, sent))
 
 
+def raw_reads(cache: bytes, tokens: int, count: int) -> list[bytes]:
+    caches = cache_pb2.Caches(ids=cache)
+    spans = ({"caches": caches, "first": i, "count": count} for i in range(0, tokens, count))
+    return [attnd_pb2.ChunkedRequest(header={"read_cache": x}).SerializeToString() for x in spans]
+
+
 def bulk(near: attnd.Client, far: attnd.Client, echo: str, options: argparse.Namespace) -> None:
     size, tokens = options.bulk_mib << 20, (options.bulk_mib << 20) // TOKEN_BYTES
     k = noise(tokens, KV_HEADS, HEAD_SIZE)
@@ -232,15 +238,11 @@ def bulk(near: attnd.Client, far: attnd.Client, echo: str, options: argparse.Nam
         messages = [raw_step((1,), (MESSAGE_BYTES // 4,))] * (size // MESSAGE_BYTES // CONNECTIONS)
         send = partial(on_each, up, "Steps", [[messages]] * CONNECTIONS)
         print(f"  bare grpcio, up       {timed(send)}")
-        count, caches = tokens // (8 * CONNECTIONS), cache_pb2.Caches(ids=cache._handle.id)
-        reads = [
-            [attnd_pb2.ChunkedRequest(header={"read_cache": span}).SerializeToString()]
-            for span in (
-                {"caches": caches, "first": i, "count": count} for i in range(0, tokens, count)
-            )
-        ]
-        sent = [reads[i::CONNECTIONS] for i in range(CONNECTIONS)]
-        print(f"  bare grpcio, down     {timed(partial(on_each, down, 'Chunked', sent))}")
+        for reads in 2 * CONNECTIONS, 8 * CONNECTIONS:
+            messages = raw_reads(cache._handle.id, tokens, tokens // reads)
+            sent = [[[x] for x in messages[i::CONNECTIONS]] for i in range(CONNECTIONS)]
+            receive = partial(on_each, down, "Chunked", sent)
+            print(f"  bare grpcio, down     {timed(receive)}  in {reads} reads", flush=True)
     print(f"  one thread's copy     {rate(k.nbytes, partial(np.copyto, v, k), options.runs)}")
 
 
