@@ -76,20 +76,18 @@ std::vector<Score> ScoreRow(const AttentionBatch& batch, const AttentionSequence
       squares += term * term;
     }
     score *= sequence.scale;
-    double terms_size = std::abs(sequence.scale) * std::sqrt(squares);
-    double product_size = std::abs(score) + terms_size;
+    double product_size = std::abs(score) + std::abs(sequence.scale) * std::sqrt(squares);
     if (sequence.softcap != 0) {
       const double share = std::tanh(score / sequence.softcap);
       score = sequence.softcap * share;
       // The cap flattens errors as it does scores.
       product_size = std::max(std::abs(score), product_size * (1 - share * share));
-      terms_size *= 1 - share * share;
     }
     score += mask_slope * mask;
     score -= alibi_slope * static_cast<double>(std::abs(position - key));
     const double bias_size =
         std::abs(mask_slope * mask) + std::abs(alibi_slope * (sequence.NearestKey(query) - key));
-    scores[key - sequence.first_kept] = {score, product_size, bias_size, terms_size};
+    scores[key - sequence.first_kept] = {score, product_size, bias_size};
   }
   return scores;
 }

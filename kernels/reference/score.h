@@ -24,8 +24,6 @@ struct Score {
   double product_size = 0;
   // The size of what the mask and ALiBi add.
   double bias_size = 0;
-  // The 2-norm of the terms of the scaled dot product.
-  double terms_size = 0;
 };
 
 }  // namespace attnd::reference
