@@ -8,6 +8,7 @@ import math
 import random
 from typing import Any
 
+from model_shapes import draw_shares
 from sweep import run_sweep
 
 # Key heads, value heads, their sizes, whether gates are per channel, and dtype. They are few
@@ -41,7 +42,7 @@ def draw_shape(seed: int, index: int) -> dict[str, Any]:
         if sequences * (tokens * token + v_heads * key_size * value_size) <= MAX_ELEMENTS:
             break
     ragged = sequences > 1 and tokens > 1 and dice.random() < 0.3
-    shares = [1, *(dice.uniform(0.1, 1) if ragged else 1 for _ in range(sequences - 1))]
+    shares = draw_shares(dice, sequences, ragged=ragged)
     # A few tokens always continue a sequence.
     continues = tokens <= 64 or dice.random() < 0.5
     traits = "c" * per_channel + "r" * ragged + "s" * continues
