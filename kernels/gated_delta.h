@@ -136,6 +136,9 @@ struct GatedDeltaTile {
   int32_t segment = 0;
 };
 
+// The most that GatedDeltaBatch::host_sequences holds, which fit in a CUDA kernel's arguments.
+inline constexpr int32_t kMaxHostSequences = 32;
+
 // One launch. Every pointer, those inside `sequences` too, is to memory of the kernel's device.
 // Tensors are 16-byte aligned, and heads of q, k and v are padded with zeros up to their pitch.
 // Rows that belong to no sequence may hold anything.
@@ -152,6 +155,9 @@ struct GatedDeltaBatch {
   GatedDeltaPhase phase = GatedDeltaPhase::kOutput;
   const GatedDeltaTile* tiles = nullptr;
   int32_t tile_count = 0;
+  // Null, or `sequences` in host memory if they are few and whole, and the tiles are all of their
+  // heads. A kernel can then take them as arguments, and need not wait for either table.
+  const GatedDeltaSequence* host_sequences = nullptr;
 };
 
 }  // namespace attnd

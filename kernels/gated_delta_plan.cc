@@ -44,6 +44,8 @@ absl::StatusOr<KernelPlan> Kernels::Plan(std::span<const GatedDeltaProblem> prob
   const GatedDeltaKernel* kernel = nullptr;
   // What a schedule reads of these is the same for every problem.
   GatedDeltaTraits traits;
+  // One more than that many means that there are too many.
+  std::vector<GatedDeltaSequence> first_sequences;
   absl::Status status;
   for (const GatedDeltaProblem& problem : problems) {
     std::vector<int32_t> own_lengths;
@@ -65,14 +67,25 @@ absl::StatusOr<KernelPlan> Kernels::Plan(std::span<const GatedDeltaProblem> prob
       if (!status.ok()) return;
       sequence.segment_length = traits.segment_length;
       sequence.scratch = nullptr;
+      if (std::ssize(first_sequences) <= kMaxHostSequences) first_sequences.push_back(sequence);
       planner.Add(sequence, CountTiles(shape, sequence));
       planner.AddScratch(offsetof(GatedDeltaSequence, scratch), ScratchBytes(shape, sequence));
     });
   }
   ABSL_RETURN_IF_ERROR(status);
-  return std::move(planner).Finish(*this, *kernel, batch, [&](auto sequences) {
-    return ScheduleGatedDelta(shape, traits, sequences);
-  });
+  if (std::ssize(first_sequences) > kMaxHostSequences ||
+      std::ranges::any_of(first_sequences, &GatedDeltaSequence::segment_length)) {
+    first_sequences.clear();
+  }
+  return std::move(planner).Finish(
+      *this, *kernel, batch,
+      [&](auto sequences) { return ScheduleGatedDelta(shape, traits, sequences); },
+      [sequences = std::move(first_sequences)](size_t /*index*/, std::byte* /*workspace*/,
+                                               GatedDeltaBatch& launch, StreamHandle /*stream*/) {
+        const bool all = launch.tile_count == std::ssize(sequences) * launch.shape.out_heads();
+        launch.host_sequences = all ? sequences.data() : nullptr;
+        return absl::OkStatus();
+      });
 }
 
 }  // namespace attnd
