@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "server/base/errors.h"
+#include "server/base/spin_then_lock.h"
 
 namespace attnd::engine {
 namespace {
@@ -24,14 +25,14 @@ int64_t ThreeQuarters(int64_t limit) { return limit - limit / 4; }
 }  // namespace
 
 Admission::Ticket::~Ticket() {
-  const std::scoped_lock lock(admission_->mutex_);
+  const auto lock = SpinThenLock(admission_->mutex_);
   admission_->Count(claim_, -1, quota());
   if (--admission_->tickets_ == 0) admission_->empty_.notify_all();
 }
 
 void Admission::Ticket::LeaveQueue() {
   if (claim_.places == 0) return;
-  const std::scoped_lock lock(admission_->mutex_);
+  const auto lock = SpinThenLock(admission_->mutex_);
   admission_->Count({.places = std::exchange(claim_.places, 0),
                      .microseconds = std::exchange(claim_.microseconds, 0)},
                     -1, quota());
@@ -52,7 +53,7 @@ absl::Status Admission::Ticket::Resize(int64_t bytes) {
 
 absl::Status Admission::SetArriving(ConnectionQuota& quota, Arriving arriving,
                                     int64_t max_message_bytes) {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = SpinThenLock(mutex_);
   const int64_t limit = limits_.in_flight_bytes;
   const int64_t taken = taken_.bytes + arriving_.doubtful;
   const int64_t more = arriving.bytes - quota.arriving.bytes;
@@ -76,7 +77,7 @@ absl::StatusOr<std::unique_ptr<Admission::Ticket>> Admission::Admit(
     return Invalid("the request and its reply take ", claim.bytes, " bytes, past the limit of ",
                    limits_.in_flight_bytes, " for all requests together (--max-in-flight-bytes)");
   }
-  const std::scoped_lock lock(mutex_);
+  const auto lock = SpinThenLock(mutex_);
   ABSL_RETURN_IF_ERROR(refusal_);
   ABSL_RETURN_IF_ERROR(CheckRoom(claim));
   ABSL_RETURN_IF_ERROR(CheckQuota(claim, quota != nullptr ? quota->held : Claim()));

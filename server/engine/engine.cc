@@ -11,6 +11,7 @@
 #include "absl/status/status_macros.h"
 #include "server/base/deferral.h"
 #include "server/base/errors.h"
+#include "server/base/spin_then_lock.h"
 #include "server/engine/run_batch.h"
 #include "server/engine/transfer.h"
 
@@ -177,7 +178,7 @@ void Engine::Submit(std::shared_ptr<Job> job, absl::Cord payload, absl::Time dea
   job->deadline = deadline;
   job->completion = std::move(completion);
   const bool is_pinned = status.ok() && job->operation.work != nullptr && TryPin(*job);
-  std::unique_lock lock(mutex_);
+  auto lock = SpinThenLock(mutex_);
   ++submitted_;
   status.Update(job->StillWanted(job->submitted));
   status.Update(fault_);
@@ -286,14 +287,14 @@ void Engine::Run(Worker& worker, const Batch& batch, std::span<std::byte> memory
     }
   }
   {
-    const std::scoped_lock lock(mutex_);
+    const auto lock = SpinThenLock(mutex_);
     worker.running_seconds.reset();
     worker.arena->Free(memory);
     Dispatch();
   }
   // Completions may write to sockets, so the slot stays busy and new jobs go to the others.
   ForEachByConnection(batch, [&](size_t i) { Continue(batch.jobs[i], std::move(outcomes[i])); });
-  const std::scoped_lock lock(mutex_);
+  const auto lock = SpinThenLock(mutex_);
   worker.busy = false;
   Dispatch();
   idle_.notify_all();
@@ -357,7 +358,7 @@ void Engine::Complete(Job& job, absl::StatusOr<Outcome> outcome) {
 void Engine::Answer(Job& job) {
   if (--job.unfinished > 0) return;
   std::exchange(job.completion, nullptr)(std::exchange(job.outcome, absl::CancelledError()));
-  const std::scoped_lock lock(mutex_);
+  const auto lock = SpinThenLock(mutex_);
   if (++completed_ == submitted_) idle_.notify_all();
 }
 

@@ -8,6 +8,7 @@
 #include "absl/log/absl_check.h"
 #include "absl/log/absl_log.h"
 #include "kernels/integer_math.h"
+#include "server/base/spin_then_lock.h"
 #include "server/device/arena.h"
 
 namespace attnd::engine {
@@ -51,13 +52,13 @@ PinnedPool::PinnedPool(int64_t bytes, std::span<const std::unique_ptr<Device>> d
 
 std::optional<PinnedPool::Buffer> PinnedPool::Take(int64_t size) const {
   if (memory_ == nullptr) return std::nullopt;
-  std::unique_lock lock(memory_->mutex);
+  auto lock = SpinThenLock(memory_->mutex);
   const std::span<std::byte> block =
       memory_->arena.AllocateBestFit(RoundUp(size, kDeviceAlignment));
   lock.unlock();
   if (block.empty()) return std::nullopt;
   const auto release = [memory = memory_, block] {
-    const std::scoped_lock releasing(memory->mutex);
+    const auto releasing = SpinThenLock(memory->mutex);
     memory->arena.Free(block);
   };
   const std::span<std::byte> bytes = block.first(size);

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "server/base/spin_then_lock.h"
 namespace attnd::engine {
 
 TaskQueue::TaskQueue(int threads) {
@@ -25,7 +26,7 @@ TaskQueue::~TaskQueue() {
 
 void TaskQueue::Push(Task task, std::chrono::microseconds spin_time) {
   spin_time_ = spin_time;
-  std::unique_lock lock(mutex_);
+  auto lock = SpinThenLock(mutex_);
   tasks_.push_back(std::move(task));
   has_tasks_ = true;
   // Or the thread would wake only to sleep on the lock.
@@ -34,7 +35,7 @@ void TaskQueue::Push(Task task, std::chrono::microseconds spin_time) {
 }
 
 TaskQueue::Task TaskQueue::Pop() {
-  std::unique_lock lock(mutex_);
+  auto lock = SpinThenLock(mutex_);
   changed_.wait(lock, [&] { return stopping_ || !tasks_.empty(); });
   if (tasks_.empty()) return nullptr;
   Task task = std::move(tasks_.front());

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "server/base/spin_then_lock.h"
 #include "server/rpc/net/grpc_support.h"
 #include "server/rpc/net/run_next.h"
 
@@ -38,7 +39,7 @@ Connection::Connection(Socket socket, engine::Admission& admission, Metrics& met
     : socket_(std::move(socket)), metrics_(&metrics), timeouts_(timeouts), admission_(&admission) {}
 
 void Connection::Add(OpenCall& call) {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = SpinThenLock(mutex_);
   calls_.insert(&call);
   call.number_ = ++last_number_;
   // Its first bytes are read just before gRPC delivers it.
@@ -46,7 +47,7 @@ void Connection::Add(OpenCall& call) {
 }
 
 void Connection::Remove(OpenCall& call) {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = SpinThenLock(mutex_);
   calls_.erase(&call);
   Assure(call, false);
   if (!calls_.empty()) return;
@@ -60,7 +61,7 @@ int64_t Connection::calls() const {
 }
 
 void Connection::CountRead(int64_t bytes) {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = SpinThenLock(mutex_);
   pending_ += bytes;
   if (discarding()) return;
   if (const absl::Status charged = Charge(); !charged.ok()) Refuse(charged);
@@ -71,7 +72,7 @@ absl::Duration Connection::TakeReadDelay() {
 }
 
 absl::Status Connection::BeginRequest(OpenCall& call, Wait wait) {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = SpinThenLock(mutex_);
   if (wait == Wait::kRequest && crowded_for_ > absl::ZeroDuration()) {
     // What refused calls have sent would else fill the budget.
     const int64_t receivers = std::ranges::count_if(
@@ -93,7 +94,7 @@ absl::Status Connection::BeginRequest(OpenCall& call, Wait wait) {
 }
 
 void Connection::CountMessage(OpenCall& call, int64_t bytes) {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = SpinThenLock(mutex_);
   if (call.wait() != Wait::kPayload) call.Await(Wait::kNothing);
   Assure(call, false);
   SetPending(std::max<int64_t>(0, pending_ - WithFraming(bytes)));
@@ -105,7 +106,7 @@ void Connection::NoteAbort() {
 }
 
 bool Connection::StopWaiting(OpenCall& call) {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = SpinThenLock(mutex_);
   call.Await(Wait::kNothing);
   return !call.ended_;
 }

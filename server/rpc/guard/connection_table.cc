@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "server/base/spin_then_lock.h"
 #include "server/rpc/net/run_next.h"
 
 namespace attnd::rpc {
@@ -34,13 +35,13 @@ std::shared_ptr<SocketObserver> ConnectionTable::Accept(Socket socket) {
 }
 
 std::shared_ptr<Connection> ConnectionTable::Find(uint64_t id) const {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = SpinThenLock(mutex_);
   const auto found = open_.find(id);
   return found == open_.end() ? nullptr : found->second;
 }
 
 absl::Status ConnectionTable::CheckAdmitted(uint64_t id) const {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = SpinThenLock(mutex_);
   if (!excess_.contains(id) && !evicted_.contains(id)) return absl::OkStatus();
   return absl::UnavailableError(absl::StrCat("the server is at its limit of ", limit_,
                                              " connections (--max-connections, or ulimit -Hn)"));

@@ -12,6 +12,7 @@
 #include "absl/base/no_destructor.h"
 #include "absl/container/flat_hash_map.h"
 #include "absl/log/absl_check.h"
+#include "server/base/spin_then_lock.h"
 #include "server/device/machine.h"
 #include "server/rpc/net/run_next.h"
 
@@ -44,7 +45,7 @@ class Poller {
 
   void Add(int socket, Ready ready, Task task) {
     Shard& shard = ShardOf(socket);
-    const std::scoped_lock lock(shard.mutex);
+    const auto lock = SpinThenLock(shard.mutex);
     Tasks& tasks = shard.sockets[socket];
     (ready == Ready::kToRead ? tasks.read : tasks.write) = std::move(task);
     Arm(socket, tasks);
@@ -71,7 +72,7 @@ class Poller {
   // Null if another thread has been quicker.
   Task Take(int socket, uint32_t events) {
     Shard& shard = ShardOf(socket);
-    const std::scoped_lock lock(shard.mutex);
+    const auto lock = SpinThenLock(shard.mutex);
     Tasks& tasks = shard.sockets[socket];
     const bool writes = tasks.write && (!tasks.read || (events & ~uint32_t{EPOLLIN}) != 0);
     Task task = std::exchange(writes ? tasks.write : tasks.read, nullptr);

@@ -15,6 +15,7 @@
 #include "absl/status/status_macros.h"
 #include "kernels/cpu/thread_pool.h"
 #include "proto/attnd/v1/mailbox.h"
+#include "server/base/spin_then_lock.h"
 #include "server/rpc/messages/operations.h"
 #include "server/rpc/shared/shared_call.h"
 
@@ -135,7 +136,7 @@ bool Mailbox::ReadSocket() {
 
 bool Mailbox::Take(uint32_t number) {
   {
-    const std::scoped_lock lock(mutex_);
+    const auto lock = SpinThenLock(mutex_);
     if (std::exchange(busy_, true)) return false;
   }
   ++busy_mailboxes;
@@ -196,7 +197,7 @@ void Mailbox::Answer(std::unique_ptr<Call> call, const absl::StatusOr<Outcome>& 
                            std::memory_order_relaxed);
   active_ = std::chrono::steady_clock::now();
   --busy_mailboxes;
-  const std::scoped_lock lock(mutex_);
+  const auto lock = SpinThenLock(mutex_);
   busy_ = false;
   words_.answered = number;
   // If the socket is full, the caller has enough to wake for.
