@@ -73,16 +73,20 @@ def measure(arguments: argparse.Namespace, place: str) -> bool:
         "rclone cat --discard": ["cat", "--discard", blobs],
         "rclone hashsum, 8 at once": ["hashsum", "crc32", "--download", "--transfers=8", blobs],
     }
-    ours = {"attnd, just started": False, "attnd, with a pool that has been used": True}
+    # A new server has none of the pages. On the CPU its pool is not yet memory either, and a
+    # hypervisor that takes back free memory makes the first touch cost more than the download.
+    ours: dict[str, Callable[[Caller], object]] = {
+        "attnd, just started": lambda _: None,
+        "attnd, just started, on memory that was just freed": lambda _: np.ones(2 * size, "u1"),
+        "attnd, with a pool that has been used": lambda new: new.close(new.cache(layers, rows)),
+    }
     times: dict[str, list[float]] = {name: [] for name in [*peers, *ours]}
     for _ in range(arguments.repeats):
         for name, command in peers.items():
             times[name].append(seconds(rclone, arguments.rclone, *command))
-        for name, is_used in ours.items():
-            # A new server has none of the pages. On the CPU, its pool is not yet memory either.
+        for name, prepare in ours.items():
             with calling(arguments, place) as caller:
-                if is_used:
-                    caller.close(caller.cache(layers, rows))
+                prepare(caller)
                 times[name].append(seconds(load, caller, layers))
                 info = attnd_pb2.InfoReply.FromString(caller.send("Info", b""))
                 if info.devices[0].cache_bytes_used < size:
