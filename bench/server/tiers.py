@@ -25,6 +25,8 @@ TOKEN_BYTES = 2 * KV_HEADS * HEAD_SIZE * 2
 # A context is so many caches that step together. They are sent the same keys, but share no page.
 CACHES = 32
 PIECE_BYTES = 8 << 20
+# Plain reads and writes are timed on at most this much.
+FLOOR_BYTES = 4 * GIB
 
 Span = tuple[float, float]
 
@@ -158,7 +160,7 @@ def read_rate(paths: list[Path]) -> float:
     buffer, done, began = bytearray(PIECE_BYTES), 0, time.monotonic()
     for path in paths:
         with path.open("rb", buffering=0) as file:
-            while count := file.readinto(buffer):
+            while done < FLOOR_BYTES and (count := file.readinto(buffer)):
                 done += count
     rate = done / (time.monotonic() - began)
     uncache(paths)
@@ -230,7 +232,7 @@ def measure_saving(arguments: argparse.Namespace, size: int) -> None:
             for piece in range(size // PIECE_BYTES):
                 cache.append(k, k, layer=piece % LAYERS)
             outs = [cache.attention(q, layer=layer).tobytes() for layer in range(LAYERS)]
-            floor = write_rate(data, size)
+            floor = write_rate(data, min(size, FLOOR_BYTES))
             other.report("saving", size, timed(lambda: cache.save("large")), floor)
         # On another server, which has none of its pages.
         with calling(arguments, size, data=data) as (_, client, other):
