@@ -10,7 +10,7 @@
 namespace attnd::store {
 namespace {
 
-// 40 us of PCIe 5, after which a slot's copy can have its turn at DMA.
+// In a batch, longer copies are no faster, and slower when both directions are in use.
 constexpr int64_t kMaxDeviceCopyBytes = int64_t{2} << 20;
 static_assert(HostMemory::kSegmentBytes % kMaxDeviceCopyBytes == 0);
 

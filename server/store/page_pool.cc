@@ -16,17 +16,6 @@ static_assert(sizeof(Page) <= kPageRecordBytes);
 // Some microseconds of work.
 constexpr int kPagesForALock = 256;
 
-// The pager holds the lock for a few microseconds at a time, which is less than a sleep would take.
-std::unique_lock<std::mutex> LockForStep(std::mutex& mutex) {
-  constexpr int kMaxTries = 1000;
-  std::unique_lock lock(mutex, std::try_to_lock);
-  for (int tries = 0; tries < kMaxTries && !lock.owns_lock(); ++tries) {
-    lock = std::unique_lock(mutex, std::try_to_lock);
-  }
-  if (!lock.owns_lock()) lock.lock();
-  return lock;
-}
-
 }  // namespace
 
 void Page::DropKeeper() {
@@ -198,7 +187,7 @@ absl::Status PagePool::CopyToHost(std::span<const PageRef> pages, std::span<std:
 }
 
 bool PagePool::TryPin(const PageSet& set) {
-  const auto lock = LockForStep(mutex_);
+  const auto lock = pager_->LockForStep();
   return pager_->TryPin(set);
 }
 
@@ -213,13 +202,13 @@ bool PagePool::StopWaiting(const PageSet& set) {
 }
 
 void PagePool::Unpin(const PageSet& set) {
-  const auto lock = LockForStep(mutex_);
+  const auto lock = pager_->LockForStep();
   placement_->Unpin(set);
   pager_->NoteRoom();
 }
 
 void PagePool::Prefetch(const PageSet& set) {
-  const auto lock = LockForStep(mutex_);
+  const auto lock = pager_->LockForStep();
   pager_->Prefetch(set);
 }
 

@@ -15,11 +15,13 @@ namespace {
 // with checksums and DMA. Each kind has threads of its own, so neither a disk nor a remote source
 // that hangs holds up the loads from elsewhere.
 constexpr int kMaxEvictions = 4;
+constexpr int kMaxHostLoads = 6;
 constexpr int kMaxDiskLoads = 6;
 constexpr int kMaxRemoteLoads = 12;
+// Most of the host's, so that a call's layer arrives while the next one still has some way to go.
 constexpr int kMaxLoadsForOne = 4;
-constexpr int kMaxPinners = 4;
-constexpr int kLocalThreads = kMaxEvictions + kMaxDiskLoads + kMaxPinners + 2;
+constexpr int kMaxPinners = 2;
+constexpr int kLocalThreads = kMaxEvictions + kMaxHostLoads + kMaxDiskLoads + kMaxPinners + 1;
 constexpr int64_t kMaxMoveBytes = int64_t{8} << 20;
 // Evictions run this many moves ahead of loads.
 constexpr int64_t kMovesAhead = 4;
@@ -36,6 +38,16 @@ bool MustBeFetched(const Page& page) {
 
 double SecondsSince(std::chrono::steady_clock::time_point start) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+// For waits that are usually shorter than a sleep and a wake-up would be. False if it gave up.
+bool SpinUntil(std::chrono::microseconds limit, auto condition) {
+  const auto end = std::chrono::steady_clock::now() + limit;
+  while (!condition()) {
+    if (std::chrono::steady_clock::now() > end) return false;
+    std::this_thread::yield();
+  }
+  return true;
 }
 
 }  // namespace
@@ -57,6 +69,23 @@ Pager::~Pager() {
   work_.notify_all();
   lock.unlock();
   threads_.clear();
+}
+
+// The pager's longest turn at the lock, a pass over a long layer's pages, takes about 0.1 ms.
+std::unique_lock<std::mutex> Pager::LockForStep() {
+  Lock lock(*mutex_, std::try_to_lock);
+  if (lock.owns_lock()) return lock;
+  ++steps_at_lock_;
+  if (!SpinUntil(std::chrono::microseconds(400), [&] { return lock.try_lock(); })) lock.lock();
+  --steps_at_lock_;
+  return lock;
+}
+
+void Pager::LetStepsIn(Lock& lock) {
+  if (steps_at_lock_ == 0) return;
+  lock.unlock();
+  SpinUntil(std::chrono::microseconds(20), [this] { return steps_at_lock_ == 0; });
+  lock.lock();
 }
 
 bool Pager::TryPin(const PageSet& set) {
@@ -134,16 +163,18 @@ absl::Status Pager::TooLarge(int64_t bytes) const {
 void Pager::Work() {
   Lock lock(*mutex_);
   while (!stopping_) {
-    Admit();
-    if (!Answer(lock) && !Evict(lock) && !Load(lock) && !Compact(lock) && !GiveWay() &&
-        !PinAhead(lock) && !Clean(lock)) {
+    if (Admit() || Answer(lock) || Evict(lock) || Load(lock) || Compact(lock) || GiveWay() ||
+        PinAhead(lock) || Clean(lock)) {
+      LetStepsIn(lock);
+    } else {
       work_.wait(lock);
     }
   }
 }
 
 // Oldest first. A younger call passes one that must wait only in room which that one can spare.
-void Pager::Admit() {
+bool Pager::Admit() {
+  bool admitted = false;
   std::optional<int64_t> spare;
   bool remote_ones_wait = false;
   for (Waiter& call : calls_) {
@@ -160,10 +191,12 @@ void Pager::Admit() {
     if (!call.gathering && starved_ == nullptr && call.bytes <= spare.value_or(capacity_)) {
       if (claimed_ + call.bytes > capacity_) DropPrefetches();
       if (claimed_ + call.bytes <= capacity_) StartGathering(call);
+      admitted = admitted || call.gathering;
     }
     if (call.gathering && spare) *spare -= call.bytes;
     if (!call.gathering && !spare) spare = capacity_ - call.bytes;
   }
+  return admitted;
 }
 
 void Pager::Collect(Waiter& waiter, const PageSet& set) {
@@ -218,6 +251,7 @@ bool Pager::Answer(Lock& lock) {
     if (has_all(prefetch) || !prefetch.error.ok()) StopGathering(prefetch);
     return !prefetch.gathering;
   });
+  if (prefetched > 0) return true;
   for (auto call = calls_.begin(); call != calls_.end(); ++call) {
     if (call->error.ok() && !has_all(*call)) continue;
     if (call->error.ok() && !placement_->TryPin(*call->set)) {
@@ -236,7 +270,7 @@ bool Pager::Answer(Lock& lock) {
     lock.lock();
     return true;
   }
-  return prefetched > 0;
+  return false;
 }
 
 int64_t Pager::RoomNeededSoon() const {
@@ -282,9 +316,15 @@ bool Pager::Evict(Lock& lock) {
   return true;
 }
 
+int& Pager::LoadsLike(const Page& page) {
+  if (MustBeFetched(page)) return remote_loads_;
+  return page.is_spilled() && page.spilled.tier == Tier::kHost ? host_loads_ : disk_loads_;
+}
+
 bool Pager::CanLoadNow(const Page& page) const {
   if (MustBeFetched(page)) return remote_loads_ < kMaxRemoteLoads;
-  return Placement::NearestTier(page) == Tier::kHost || disk_loads_ < kMaxDiskLoads;
+  return Placement::NearestTier(page) == Tier::kHost ? host_loads_ < kMaxHostLoads
+                                                     : disk_loads_ < kMaxDiskLoads;
 }
 
 bool Pager::PlanLoad(Waiter& waiter, Move& move) {
@@ -324,12 +364,11 @@ bool Pager::Load(Lock& lock) {
         if (!PlanLoad(waiter, move)) continue;
         if (move.empty()) return true;
         const uint64_t id = waiter.id;
-        int& slow_loads = MustBeFetched(*move.pages.front()) ? remote_loads_ : disk_loads_;
-        const int slow = move.origin() == Tier::kHost ? 0 : 1;
+        int& under_way = LoadsLike(*move.pages.front());
         ++waiter.loads;
-        slow_loads += slow;
+        ++under_way;
         const absl::Status status = Execute(move, lock);
-        slow_loads -= slow;
+        --under_way;
         if (status.ok()) counts_.loaded_bytes += move.bytes;
         // Any other waiter for these pages tries for itself, since it may not need the bad one.
         if (const auto same = std::ranges::find(*waiters, id, &Waiter::id);

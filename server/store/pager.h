@@ -1,6 +1,7 @@
 #ifndef ATTND_SERVER_STORE_PAGER_H_
 #define ATTND_SERVER_STORE_PAGER_H_
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
@@ -36,6 +37,9 @@ class Pager {
   Pager(std::mutex& mutex, Placement& placement, PageCopier& copier, std::string device);
   // Takes the lock. No call may be waiting.
   ~Pager();
+
+  // Takes the lock, ahead of the pager's threads.
+  std::unique_lock<std::mutex> LockForStep();
 
   bool TryPin(const PageSet& set);
   // The set must stay as it is until `done` is called, or StopWaiting says that it will not be.
@@ -81,7 +85,9 @@ class Pager {
 
   void Wake();
   void Work();
+  void LetStepsIn(Lock& lock);
   // Each says whether all must be looked at again, and frees the lock only if so.
+  bool Admit();
   bool Answer(Lock& lock);
   bool Evict(Lock& lock);
   bool Load(Lock& lock);
@@ -90,7 +96,6 @@ class Pager {
   bool PinAhead(Lock& lock);
   bool Clean(Lock& lock);
 
-  void Admit();
   void Collect(Waiter& waiter, const PageSet& set);
   bool MayClaim(const Waiter& waiter) const;
   void StartGathering(Waiter& waiter);
@@ -104,9 +109,11 @@ class Pager {
   // Returns whether it gave any page room.
   bool PlanLoad(Waiter& waiter, Move& move);
   bool CanLoadNow(const Page& page) const;
+  int& LoadsLike(const Page& page);
   absl::Status Execute(Move& move, Lock& lock);
 
   std::mutex* mutex_;
+  std::atomic<int> steps_at_lock_ = 0;
   Placement* placement_;
   PageCopier* copier_;
   const std::string device_;
@@ -120,9 +127,10 @@ class Pager {
   int64_t claimed_ = 0;
   int64_t claimed_for_remote_ = 0;
 
-  // Moves under way: all, those that make room, and loads from a disk and from a remote source.
+  // Moves under way: all, those that make room, and loads from each kind of place.
   int moves_ = 0;
   int evictions_ = 0;
+  int host_loads_ = 0;
   int disk_loads_ = 0;
   int remote_loads_ = 0;
   bool compacting_ = false;

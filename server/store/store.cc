@@ -11,6 +11,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
 #include "server/base/errors.h"
+#include "server/base/spin_then_lock.h"
 
 namespace attnd::store {
 namespace {
@@ -46,7 +47,7 @@ CacheInfo Summarize(const Cache& cache) {
 // Takes the lock and expires idle caches. What is dropped under it is freed after it.
 class CacheStore::Lock {
  public:
-  explicit Lock(CacheStore& store) : lock_(store.mutex_) {
+  explicit Lock(CacheStore& store) : lock_(SpinThenLock(store.mutex_)) {
     const absl::Time oldest = store.clock_() - absl::Seconds(store.limits_.cache_idle_seconds);
     for (auto it = store.by_use_.begin(); it != store.by_use_.end() && (*it)->last_used < oldest;) {
       if (Cache& cache = **it++; !cache.changes.busy()) Drop(store.Remove(cache));
@@ -57,7 +58,7 @@ class CacheStore::Lock {
 
  private:
   std::vector<std::shared_ptr<Cache>> dropped_;
-  std::scoped_lock<std::mutex> lock_;
+  std::unique_lock<std::mutex> lock_;
 };
 
 CacheStore::CacheStore(const Limits& limits, std::span<const std::unique_ptr<Device>> devices,
@@ -243,7 +244,7 @@ absl::StatusOr<CacheStore::Hold> CacheStore::Acquire(const CacheNames& names, Ac
 
 // The old layers end up in `uses`, and are freed after the lock.
 void CacheStore::Release(std::vector<CacheUse> uses, const std::shared_ptr<const Change>& made) {
-  const std::scoped_lock lock(mutex_);
+  const std::unique_lock lock = SpinThenLock(mutex_);
   for (CacheUse& use : uses) {
     Cache& cache = *use.cache;
     Touch(cache);
