@@ -147,6 +147,24 @@ def copy_rate(device: str) -> float:
     return pinned_copy_rate(torch.device(device))
 
 
+def duplex_rate(device: str) -> float:
+    """Of a plain pinned copy to the GPU while another goes the other way, until both have ended."""
+    import torch
+
+    host = torch.zeros(2, GIB // 2, dtype=torch.uint8, pin_memory=True)
+    there, streams = host.to(device), [torch.Stream(device) for _ in range(2)]
+
+    def exchange() -> None:
+        for stream, target, source in zip(
+            streams, (there[0], host[1]), (host[0], there[1]), strict=True
+        ):
+            with stream:
+                target.copy_(source, non_blocking=True)
+        torch.cuda.synchronize(device)
+
+    return float(np.median([rate_of(GIB // 2, timed(exchange)) for _ in range(7)]))
+
+
 def uncache(paths: list[Path]) -> None:
     for path in paths:
         with path.open("rb") as file:
@@ -198,6 +216,9 @@ def calling(
 
 def measure_memory(arguments: argparse.Namespace, size: int) -> None:
     floor = copy_rate(arguments.device)
+    if arguments.device != "cpu":
+        rate = duplex_rate(arguments.device)
+        print(f"plain copies both ways at once: {rate / 1e9:.2f} GB/s each = {rate / floor:.2f}x")
     with calling(arguments, size, memory=2 * size) as (_, client, other):
 
         def bring_back(context: Context, how: str) -> None:
