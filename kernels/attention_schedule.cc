@@ -130,11 +130,14 @@ class Scheduler {
   void ListFirstHead(AttentionTile tile) {
     const AttentionSequence& sequence = sequences_[tile.sequence];
     first_head_.clear();
-    // Where only a mask tells them apart, later queries mostly see more.
     for (int32_t index = (sequence.q_len - 1) / traits_.tile.queries; index >= 0; --index) {
       tile.first_query = index * traits_.tile.queries;
       const KeyRange window = WindowOfTile(sequence, traits_.tile, tile.first_query);
-      const int32_t keys = sequence.InSplit(window, tile.split).size();
+      int32_t keys = sequence.InSplit(window, tile.split).size();
+      // Where only a mask tells tiles apart, later queries mostly see more.
+      if (sequence.mask.row_stride != 0 && sequence.split_keys == 0) {
+        keys = std::min(keys, sequence.NearestKey(tile.first_query) + traits_.tile.queries);
+      }
       const double seconds = EstimateTileSeconds(traits_, sequence, tile);
       for (int32_t head = 0; head < group_size_; head += traits_.tile.heads) {
         tile.first_head = head;
