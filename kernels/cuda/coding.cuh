@@ -57,9 +57,9 @@ class GroupLane {
     MultiplyAndFlip(x, 1);
     Hadamard(x);
   }
-  __device__ __forceinline__ void Unrotate(Octet& x, float scale = 1) const {
+  __device__ __forceinline__ void Unrotate(Octet& x) const {
     Hadamard(x);
-    MultiplyAndFlip(x, scale);
+    MultiplyAndFlip(x, 1);
   }
 
   // As EncodeHead. It returns the group's scale, and overwrites `x`.
@@ -78,15 +78,36 @@ class GroupLane {
     return isfinite(step) ? fminf(step * kCodeHeadroom, max_scale) : NAN;
   }
 
+  // As DecodeHead. Sums of a group's codes fit in 16 bits, so each word carries two of them through
+  // the transform: elements 0 and 2, 1 and 3, 4 and 6, or 5 and 7.
   __device__ __forceinline__ void Decode(uint2 codes, float scale, Octet& x) const {
-    // A byte becomes the low bits of a float, which is quicker than converting it.
-    constexpr float kBias = 0x1p23F + 128;
-    const uint32_t words[2] = {codes.x ^ 0x80808080U, codes.y ^ 0x80808080U};
+    const auto even_codes = [](uint32_t word) {
+      return ((word ^ 0x00800080U) & 0x00ff00ffU) - 0x00800080U;
+    };
+    const uint32_t a = even_codes(codes.x) + even_codes(codes.x >> 8);
+    const uint32_t b = even_codes(codes.x) - even_codes(codes.x >> 8);
+    const uint32_t c = even_codes(codes.y) + even_codes(codes.y >> 8);
+    const uint32_t d = even_codes(codes.y) - even_codes(codes.y >> 8);
+    uint32_t pairs[4] = {a + c, b + d, a - c, b - d};
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      x[i] = __uint_as_float(__byte_perm(words[i / 4], 0x4b000000U, 0x7440U + i % 4)) - kBias;
+    for (int stride = 1; stride < kGroupLanes; stride *= 2) {
+      // A lane whose block is complete takes its own word, and adds nothing.
+      const int distance = stride < block_lanes_ ? stride : 0;
+      const uint32_t sign = (Index() & distance) != 0 ? -1 : min(distance, 1);
+#pragma unroll
+      for (uint32_t& pair : pairs) pair = sign * pair + __shfl_xor_sync(kAllLanes, pair, distance);
     }
-    Unrotate(x, scale);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      // Each half becomes the low bits of a float, which is quicker than converting it.
+      constexpr float kBias = 0x1p23F + 0x8000;
+      const uint32_t halves = pairs[i] + 0x80008000U;
+      const float low = __uint_as_float(__byte_perm(halves, 0x4b000000U, 0x7410));
+      const float high = __uint_as_float(__byte_perm(halves, 0x4b000000U, 0x7432));
+      x[i / 2 * 4 + i % 2] = __fmul_rn(low - 2 * kBias + high, norm_);
+      x[i / 2 * 4 + i % 2 + 2] = __fmul_rn(low - high, norm_);
+    }
+    MultiplyAndFlip(x, scale);
   }
 
   // The low bytes of `code(0)` to `code(7)`.

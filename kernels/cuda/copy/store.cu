@@ -13,6 +13,8 @@ namespace {
 constexpr int kStoreThreads = 512;
 // An expansion's tile is one head of a page.
 constexpr int kExpansionThreads = 128;
+// Each waits for two tables before it reads, so many share a multiprocessor.
+constexpr int kExpansionBlocks = 8;
 
 // Calls `move(from, to, piece)` on `pieces` pieces of each head.
 __device__ __forceinline__ void ForEachPiece(const StoreTile& tile, uint32_t pieces, auto move) {
@@ -77,25 +79,28 @@ __device__ __forceinline__ void Decode(const StoreTile& tile, int head, int grou
   constexpr int kRowsAtOnce = kThreads / kGroupLanes;
   constexpr int kOwnRows = kPageTokens / kRowsAtOnce;
   const GroupLane lane(tile.size, group);
-  const auto row_of = [](int i) {
-    return static_cast<int>(threadIdx.x / kGroupLanes) + i * kRowsAtOnce;
-  };
+  const auto first_row = static_cast<int>(threadIdx.x / kGroupLanes);
+  const int rows = lane.in_head() ? tile.rows - first_row : 0;
+  const std::byte* from = tile.from.Head(first_row, head) + lane.column();
+  const auto* scale = reinterpret_cast<const std::byte*>(&ScaleOf(tile, first_row, head, group));
   uint2 codes[kOwnRows] = {};
   float scales[kOwnRows] = {};
 #pragma unroll
   for (int i = 0; i < kOwnRows; ++i) {
-    if (!lane.in_head() || row_of(i) >= tile.rows) continue;
-    codes[i] =
-        __ldcs(reinterpret_cast<const uint2*>(tile.from.Head(row_of(i), head) + lane.column()));
-    scales[i] = __ldg(&ScaleOf(tile, row_of(i), head, group));
+    if (i * kRowsAtOnce < rows) {
+      codes[i] = __ldcs(reinterpret_cast<const uint2*>(from));
+      scales[i] = __ldg(reinterpret_cast<const float*>(scale));
+    }
+    from += int64_t{kRowsAtOnce} * tile.from.row_stride;
+    scale += int64_t{kRowsAtOnce} * tile.scales.row_stride;
   }
+  std::byte* to = tile.to.Head(first_row, head);
 #pragma unroll
   for (int i = 0; i < kOwnRows; ++i) {
-    if (i * kRowsAtOnce >= tile.rows) break;
     Octet x;
     lane.Decode(codes[i], scales[i], x);
-    if (row_of(i) < tile.rows)
-      lane.Store(x, tile.to_dtype, tile.to.Head(row_of(i), head), tile.size);
+    if (i * kRowsAtOnce < rows) lane.Store(x, tile.to_dtype, to, tile.size);
+    to += int64_t{kRowsAtOnce} * tile.to.row_stride;
   }
 }
 
@@ -114,7 +119,7 @@ __global__ void __launch_bounds__(kStoreThreads) StoreTiles(const StoreTile* til
   }
 }
 
-__global__ void __launch_bounds__(kExpansionThreads)
+__global__ void __launch_bounds__(kExpansionThreads, kExpansionBlocks)
     ExpandPages(const __grid_constant__ Expansion expansion) {
   const auto block = static_cast<int32_t>(blockIdx.x);
   const StoreTile tile = expansion.TileOf(block / expansion.heads, block % expansion.heads,
