@@ -30,6 +30,8 @@ struct AttentionTraits {
   // For that: the share of concurrent_tiles that already keep the device busy. It is under 1 for a
   // kernel that waits on memory, as fewer tiles then each run faster.
   double busy_share = 1;
+  // And the shortest split that is worth a tile, for a sequence whose queries leave room in it.
+  int32_t min_step_split_keys = 128;
   // The keys in each tile that AttentionPhase::kClassify classifies, or 0 if there is no such
   // phase.
   int32_t classified_keys = 0;

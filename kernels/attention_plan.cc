@@ -86,6 +86,7 @@ class LaunchHints {
     first_ = first_ == nullptr ? sequence.pages : std::min(first_, sequence.pages, std::less());
     end_ = std::max(end_, sequence.pages + pages, std::less());
     pages_ += pages;
+    unseen_pages_ += (sequence.Window(0).begin - sequence.first_kept) / kPageTokens;
   }
 
   void AddTo(AttentionBatch& batch) const {
@@ -93,6 +94,8 @@ class LaunchHints {
     batch.max_keys = max_keys_;
     batch.max_splits = max_splits_;
     batch.sequence_count = sequences_;
+    // A kernel may fetch every page that the tables name.
+    if (unseen_pages_ > pages_ / 4) return;
     // Each table may be aligned to a cache line.
     if (end_ - first_ > std::min<int64_t>(pages_ + int64_t{32} * sequences_, INT32_MAX)) return;
     batch.page_tables = first_;
@@ -105,6 +108,7 @@ class LaunchHints {
   int32_t max_keys_ = 0;
   int32_t max_splits_ = 1;
   int64_t pages_ = 0;
+  int64_t unseen_pages_ = 0;
   const int32_t* first_ = nullptr;
   const int32_t* end_ = nullptr;
 };

@@ -24,9 +24,8 @@ constexpr double kMergeBytes = 12e6;
 constexpr double kMergeRowBytes = 4e3;
 
 // Steps on forks of one context read a split once for all, if it is the same in each and ends
-// within what they have in common. So their splits are powers of two, from kMinStepSplitKeys. Each
+// within what they have in common. So their splits are powers of two. Each
 // step gets kSharedSplits, or as many as cost at most kSharingSlowdown in kMaxSharingWaves.
-constexpr int32_t kMinStepSplitKeys = 128;
 constexpr double kSharedSplits = 16;
 constexpr double kSharingSlowdown = 1.012;
 constexpr int kMaxSharingWaves = 64;
@@ -84,7 +83,7 @@ double FitSplits(const AttentionShape& shape, const AttentionTraits& traits,
   const auto longest_length =
       static_cast<int32_t>(std::bit_floor(static_cast<uint32_t>(extent.keys - 1)));
   int32_t fitted = 0;
-  for (int32_t length = longest_length; length >= kMinStepSplitKeys; length /= 2) {
+  for (int32_t length = longest_length; length >= traits.min_step_split_keys; length /= 2) {
     if (tiles * longest / length > kMaxSharingWaves * workers) break;
     const bool enough = fitted != 0 && longest / fitted >= kSharedSplits;
     if (step_time(length) < std::max(step_time(fitted), enough ? 0 : kSharingSlowdown * best_time))

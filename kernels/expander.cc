@@ -69,6 +69,8 @@ struct Expander::Rounds {
       view->pages -= int64_t{first_head} * kPageTokens * view->head_bytes;
     }
     batch.pool_bytes = pool_bytes + batch.shape.page().bytes();
+    // That hint is to the coded pages.
+    batch.page_count = 0;
     const int32_t first_page = group_starts[round / per_group];
     const int32_t page_count = group_starts[round / per_group + 1] - first_page;
     if (!expands || page_count == 0) return absl::OkStatus();

@@ -14,6 +14,8 @@ namespace {
 
 // Of the decode and short kernels' blocks, about this share can keep an H100's memory busy.
 constexpr double kMemoryBusyShare = 0.4;
+// A block takes longer over a byte of codes.
+constexpr double kCodedBusyShare = 0.65;
 
 // A block does `flops` operations for each key, `keys_per_step` keys at a time, at `rate` a second.
 AttentionTraits TraitsOf(TileShape tile, int blocks, double flops, int keys_per_step, double rate) {
@@ -122,13 +124,17 @@ struct DecodeAttention final : CudaAttention {
   AttentionTraits Traits(const AttentionShape& shape) const override {
     // About 2 TB/s on an H100.
     constexpr double kBytesPerBlock = 5e9;
+    const bool all_coded =
+        shape.format.key_dtype == DType::kCodes && shape.format.value_dtype == DType::kCodes;
+    const int32_t blocks = DecodeBlocks(all_coded, std::max(shape.key_size, shape.value_size));
     return {.tile = DecodeTile(shape),
-            .concurrent_tiles = gpu().multiprocessors * kDecodeBlocks,
+            .concurrent_tiles = gpu().multiprocessors * blocks,
             .seconds_per_tile = 6e-6,
             .seconds_per_key = std::max(shape.page().token_bytes(), 256) / kBytesPerBlock,
             .split_keys = kPageTokens,
             .fits_splits = true,
-            .busy_share = kMemoryBusyShare};
+            .busy_share = all_coded ? kCodedBusyShare : kMemoryBusyShare,
+            .min_step_split_keys = kPageTokens};
   }
 
   cudaError_t Attend(const AttentionBatch& batch, cudaStream_t stream) const override {

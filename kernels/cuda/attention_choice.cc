@@ -40,6 +40,14 @@ double PaddedWork(const AttentionShape& shape, const AttentionExtent& extent,
   return CountTiles(shape, extent, tile) * sizes.rows * (keys + sizes.keys) * (sizes.key_size + 64);
 }
 
+// The decode kernel starts and ends soonest. That outweighs reading the keys for every 16 rows, if
+// it can work on all pages at once.
+bool IsSmallStep(const Gpu& gpu, const AttentionShape& shape, const AttentionExtent& extent) {
+  const double tiles = CountTiles(shape, extent, DecodeTile(shape));
+  return extent.queries <= 1 && tiles * CeilDiv<int64_t>(extent.keys, kPageTokens) <=
+                                    gpu.multiprocessors * DecodeBlocks(false, shape.key_size);
+}
+
 AttentionKind ChooseHopper(const Gpu& gpu, const AttentionShape& shape,
                            const AttentionExtent& extent, const TileSizes& sizes, int64_t rows) {
   const TileShape tile = PackHeads(shape, sizes.rows);
@@ -78,7 +86,8 @@ AttentionKind ChooseAttention(const Gpu& gpu, const AttentionShape& shape,
     const double bytes = extent.total_keys * shape.kv_heads * shape.page().token_bytes();
     const bool gains_from_tma =
         bytes > kMinTmaStepBytes && extent.keys > kMaxShortKeys && shape.key_size > kMaxSlowTmaSize;
-    const bool decodes = may_decode && rows <= kDecodeTileRows && !gains_from_tma;
+    const bool fits_tiles = rows <= kDecodeTileRows || IsSmallStep(gpu, shape, extent);
+    const bool decodes = may_decode && fits_tiles && !gains_from_tma;
     return decodes ? kDecode : ChooseHopper(gpu, shape, extent, *sizes, rows);
   }
   // Each of its tiles reads the keys anew, and L2 keeps up with about four.

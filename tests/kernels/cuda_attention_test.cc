@@ -77,6 +77,13 @@ TEST(KernelChoice, AnH100GetsTheLargestTilesThatARequestFills) {
   EXPECT_EQ(kernel_for(DType::kFloat32, 1, 8192, 8192), "ampere");
 }
 
+TEST(KernelChoice, StepsWithLargeGroupsGoToTheDecodeKernelOnlyIfTheyAreSmall) {
+  const auto kernels = cuda::MakeKernels({.capability = 90, .multiprocessors = 132});
+  const AttentionShape shape = {DType::kBFloat16, 64, 1, 128, 128};
+  EXPECT_EQ(kernels->AttentionKernelFor(shape, ExtentOf(8, 1, 500)).name(), "decode");
+  EXPECT_EQ(kernels->AttentionKernelFor(shape, ExtentOf(32, 1, 8192)).name(), "hopper-short");
+}
+
 TEST(KernelChoice, OnlyTheGeneralKernelTakesAStoredDTypeOtherThanThatOfQ) {
   const auto kernel_for = [](int capability, int32_t queries, const KvFormat& format) {
     const auto kernels = cuda::MakeKernels({.capability = capability, .multiprocessors = 132});

@@ -34,6 +34,11 @@ struct alignas(128) CodeTile {
     const auto rows_of = [&](const KvView& plane) {
       return HeadRows{plane.pages, plane.head_bytes}.From({place.page, first_row});
     };
+    if constexpr (kGroups == 1) {
+      if (view.head_bytes == kSize && live == UINT32_MAX >> (kWarpSize - kKeys)) [[likely]] {
+        return LoadWhole(view, first_row, place.page);
+      }
+    }
     const int key = Lane() % kKeys;
     const int group = Lane() / kKeys;
     if (group < kGroups) {
@@ -62,6 +67,24 @@ struct alignas(128) CodeTile {
   }
 
  private:
+  // The usual case, in a quarter of the instructions: every key counts, and its codes fill a row.
+  __device__ __forceinline__ void LoadWhole(const KvView& view, int first_row, int32_t page) {
+    constexpr int kLanes = kSize / 16;
+    const auto own_piece = [&](const std::byte* plane, int row_bytes) {
+      return plane + (int64_t{first_row} * row_bytes + 16 * Lane()) + page * kPoolUnit;
+    };
+    const std::byte* from = own_piece(view.pages, kSize);
+#pragma unroll
+    for (int first = 0; first < kKeys; first += kWarpSize / kLanes) {
+      StartCopy<16>(Address(first & ~7, 0, (first & 7) + Lane() / kLanes, Lane() % kLanes),
+                    from + first * kSize, true, EvictFirst());
+    }
+    if (Lane() < kKeys / 4) {
+      StartCopy<16>(SharedAddress(&scales[0][4 * Lane()]),
+                    own_piece(view.scales().pages, sizeof(float)), true, EvictFirst());
+    }
+  }
+
   template <int kBytes>
   __device__ __forceinline__ void LoadCodes(HeadRows rows, int size) {
     constexpr int kLanes = kSize / kBytes;

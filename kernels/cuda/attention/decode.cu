@@ -15,6 +15,7 @@
 #include "kernels/cuda/attention/kv_loaders.cuh"
 #include "kernels/cuda/attention/launch.h"
 #include "kernels/cuda/attention/online_softmax.cuh"
+#include "kernels/cuda/attention/prefetch_keys.cuh"
 #include "kernels/cuda/attention/prefetch_tables.cuh"
 #include "kernels/cuda/attention/row_writer.cuh"
 #include "kernels/cuda/attention/score_options.cuh"
@@ -26,13 +27,14 @@ namespace attnd::cuda {
 namespace {
 
 constexpr int kRows = kDecodeTileRows;
-// More whole blocks than an H100 holds at once.
-constexpr int kCrowdedTiles = 132 * kDecodeBlocks;
+// Of an H100, and of each of those.
+constexpr int kMultiprocessors = 132;
+constexpr int kSharedBytes = 228 << 10;
 
 // Which of the two are coded.
 enum class Codes : uint8_t { kNone, kKeys, kValues, kBoth };
 
-// Up to 68 KB of buffers at every size: any of these GPUs holds one block, and an H100 three.
+// Up to 68 KB of buffers at every size: any of these GPUs holds a block.
 template <DType kDType, int kSize, Codes kCodes>
 struct Shared {
   static constexpr int kHeadBytes = kSize * BitsPerElement(kDType) / 8;
@@ -42,6 +44,7 @@ struct Shared {
       (kCodedKeys ? kSize : kHeadBytes) + (kCodedValues ? kSize : kHeadBytes);
   static constexpr int kKeys = kTokenBytes <= 256 ? 32 : 16;
   static constexpr int kWarps = kHeadBytes == 512 ? 2 : 4;
+  static constexpr int kBlocks = DecodeBlocks(kCodes == Codes::kBoth, kSize);
   static_assert(kPageTokens % kKeys == 0);
 
   template <bool kCoded>
@@ -64,9 +67,10 @@ struct Shared {
 
   TileWork work;
   RowOptions row_options[kRows];
+  RowWriter writers[kRows];
   QueryUnits<kSize> q_units;
   WarpTileOf<kDType, kRows, kSize> q;
-  // A crowded launch leaves out the warps that would have no keys, so that more blocks fit.
+  // A launch of many tiles leaves out the warps that would have no keys, so that more blocks fit.
   Own warps[kWarps];
 };
 
@@ -82,15 +86,22 @@ class Warp {
         index_(FreshWarp()),
         first_key_(work.first_key + index_ * kKeys),
         end_key_(work.end_key),
+        kv_head_(work.kv_head),
         has_padding_mask_(work.sequence.mask.DependsOnColumnOnly()) {
     // Ahead of the keys, or all warps would wait for the last of those with no read under way.
     if (index_ == Warps() - 1) work.LoadQueries<kDType, kWarpSize>(batch_, shared_.q, Lane());
     EndCopyGroup();
 #pragma unroll 1
     for (int step = 0; step < kStages; ++step) Load(work, step);
-    if (Thread() == 0) shared_.work = work;
-    if (work.step_flags != 0 && Thread() < kRows) {
-      shared_.row_options[Lane()] = RowOptions::For(work, Lane(), batch_.shape.q_heads);
+    // The rest is shared out, and spares the first warp, which alone has keys if those are few.
+    if (index_ == Warps() / 4 && Lane() < kRows) {
+      if (Lane() == 0) shared_.work = work;
+      if (work.step_flags != 0) {
+        shared_.row_options[Lane()] = RowOptions::For(work, Lane(), batch_.shape.q_heads);
+      }
+    }
+    if (index_ == Warps() / 2 && Lane() < kRows) {
+      shared_.writers[Lane()] = RowWriter(batch_, work.sequence, work.RowAsTile(Lane()));
     }
   }
 
@@ -101,28 +112,26 @@ class Warp {
       SplitQueries(shared_.q, shared_.q_units, batch_.shape.dtype, batch_.kv.keys.size);
       __syncthreads();
     }
-    AwaitCopies<kStages - 1>();
 
     OnlineSoftmax softmax(work_.unit);
     Fragment<kSize> out[1] = {};
     for (unsigned step = 0; KeyOf(step) < end_key_; ++step) {
-      Attend(own().stages[step % kStages], KeyOf(step), softmax, out);
+      Attend(StageOf(step), KeyOf(step), softmax, out);
       __syncwarp();
       Load(work_, step + kStages);
-      AwaitCopies<kStages - 1>();
     }
 
-    LeavePart(softmax, out[0]);
-    if constexpr (kCodedValues) UnrotatePart();
-    __syncthreads();
-    const int lanes = work_.rows > Warps() ? kWarpSize / 4 : kWarpSize;
-    const int shift = __ffs(lanes) - 1;
-    for (int row = Thread() >> shift; row < work_.rows; row += Warps() * kWarpSize >> shift) {
-      MergeRow(row, Thread() & (lanes - 1), lanes);
+    LeavePart(softmax, out[0], shared_.warps[FreshWarp()].part);
+    if constexpr (kCodedValues) {
+      WriteCodedRows();
+    } else {
+      WriteRows();
     }
   }
 
  private:
+  using Stage = Shared<kDType, kSize, kCodes>::Stage;
+  using Part = Shared<kDType, kSize, kCodes>::Part;
   static constexpr int kKeys = Shared<kDType, kSize, kCodes>::kKeys;
   static constexpr int kWarps = Shared<kDType, kSize, kCodes>::kWarps;
   static constexpr int kStages = Shared<kDType, kSize, kCodes>::kStages;
@@ -132,7 +141,9 @@ class Warp {
 
   __device__ static int Thread() { return static_cast<int>(threadIdx.x); }
   __device__ static int Warps() { return static_cast<int>(blockDim.x / kWarpSize); }
-  __device__ Shared<kDType, kSize, kCodes>::Own& own() const { return shared_.warps[index_]; }
+  __device__ Stage& StageOf(unsigned step) const {
+    return shared_.warps[index_].stages[step % kStages];
+  }
 
   __device__ int KeyOf(unsigned step) const {
     return first_key_ + static_cast<int>(step) * kStride;
@@ -142,13 +153,16 @@ class Warp {
   __device__ __forceinline__ void FindSteps(const TileWork& work, unsigned first_step) {
     const AttentionSequence& sequence = work.sequence;
     const int key = KeyOf(first_step + Lane());
-    if constexpr (kCodes != Codes::kNone) found_page_ = sequence.PlaceOf(key).page;
-    if constexpr (!kCodedKeys) found_k_ = sequence.RowsOf(batch_.kv.keys, work.kv_head, key);
-    if constexpr (!kCodedValues) found_v_ = sequence.RowsOf(batch_.kv.values, work.kv_head, key);
+    const KeyPlace place = sequence.PlaceOf(key);
+    const HeadRows k = sequence.HeadOrigin(batch_.kv.keys, work.kv_head);
+    const HeadRows v = sequence.HeadOrigin(batch_.kv.values, work.kv_head);
     const auto before = [&](int end) {
       return static_cast<uint32_t>((uint64_t{1} << min(max(end - key, 0), kKeys)) - 1);
     };
     found_live_ = before(sequence.kv_len) & ~before(sequence.first_kept);
+    if constexpr (kCodes != Codes::kNone) found_page_ = place.page;
+    if constexpr (!kCodedKeys) found_k_ = k.From(place);
+    if constexpr (!kCodedValues) found_v_ = v.From(place);
   }
 
   // Always ends a group of copies, so that a count of groups is a count of steps.
@@ -168,11 +182,11 @@ class Warp {
             tile, Lane(), view, {first, found.stride}, 0,
             [&](int row) { return (live >> row & 1) != 0; }, EvictFirst());
       };
-      auto& stage = PerLane(own().stages[step % kStages]);
+      auto& stage = PerLane(StageOf(step));
       const auto load_codes = [&](auto& tile, const KvView& view) {
-        const KeyPlace place = {__shfl_sync(kAllLanes, found_page_, lane),
-                                KeyOf(step) & (kPageTokens - 1)};
-        tile.Load(view, work.kv_head, place, live);
+        const int key = kStride % kPageTokens == 0 ? first_key_ : KeyOf(step);
+        const KeyPlace place = {__shfl_sync(kAllLanes, found_page_, lane), key & (kPageTokens - 1)};
+        tile.Load(view, kv_head_, place, live);
       };
       if constexpr (kCodedKeys) {
         load_codes(stage.k, batch_.kv.keys);
@@ -188,11 +202,12 @@ class Warp {
     EndCopyGroup();
   }
 
-  __device__ __forceinline__ void Attend(const Shared<kDType, kSize, kCodes>::Stage& tiles, int key,
-                                         OnlineSoftmax& softmax, Fragment<kSize> (&out)[1]) {
+  __device__ __forceinline__ void Attend(const Stage& tiles, int key, OnlineSoftmax& softmax,
+                                         Fragment<kSize> (&out)[1]) {
     const KeyStep step = work_.StepAt<kKeys>(key);
     const ScoreOptions<kKeys> options(work_, shared_.row_options, 0, step);
     const Visible visible = step.plain() ? Visible{} : options.FindVisible();
+    AwaitCopies<kStages - 1>();
     Fragment<kKeys> scores[1] = {};
     if constexpr (kCodedKeys) {
       AddScores(scores[0], shared_.q, shared_.q_units, tiles.k);
@@ -228,8 +243,8 @@ class Warp {
     }
   }
 
-  __device__ __forceinline__ void LeavePart(const OnlineSoftmax& softmax, Fragment<kSize>& out) {
-    auto& part = own().part;
+  __device__ __forceinline__ void LeavePart(const OnlineSoftmax& softmax, Fragment<kSize>& out,
+                                            Part& part) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = out.Row(half);
@@ -252,43 +267,92 @@ class Warp {
     }
   }
 
-  // The warp's part, two groups at a time. The merges that follow are linear.
-  __device__ __forceinline__ void UnrotatePart() {
-    constexpr int kGroups = CodeGroups(kSize);
-    const GroupLane lane(batch_.kv.values.size, Lane() / kGroupLanes % kGroups);
-    __syncwarp();
-    for (int first = 0; first < work_.rows; first += 2 / kGroups) {
-      const int row = first + Lane() / kGroupLanes / kGroups;
-      const int size = row < work_.rows ? batch_.kv.values.size : 0;
-      Octet sums;
-      lane.Load(DType::kFloat32, own().part.sums[row], size, sums);
-      lane.Unrotate(sums);
-      lane.Store(sums, DType::kFloat32, own().part.sums[row], size);
+  // The warps' parts of one row, merged. A warp that was left out counts as one that saw no key.
+  class MergedRow {
+   public:
+    __device__ __forceinline__ MergedRow(const Shared<kDType, kSize, kCodes>& shared, int row)
+        : shared_(shared), row_(row) {
+#pragma unroll
+      for (int i = 0; i < kWarps; ++i) {
+        weights_[i] = PartOf(i).max[row];
+        max_ = fmaxf(max_, weights_[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < kWarps; ++i) {
+        weights_[i] = PartWeight(i < Warps() ? weights_[i] : -INFINITY, max_);
+        sum_ = fmaf(weights_[i], PartOf(i).sum[row], sum_);
+      }
     }
-  }
 
-  // By `lanes` threads. A warp that was left out counts as one that saw no key.
-  __device__ __forceinline__ void MergeRow(int row, int lane, int lanes) {
-    const auto part = [&](int i) -> auto& { return shared_.warps[min(i, Warps() - 1)].part; };
-    float max = -INFINITY;
-#pragma unroll
-    for (int i = 0; i < kWarps; ++i) max = fmaxf(max, part(i).max[row]);
-    float weights[kWarps];
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < kWarps; ++i) {
-      weights[i] = PartWeight(part(i).max[row], max);
-      if (i < Warps()) sum = fmaf(weights[i], part(i).sum[row], sum);
-    }
-    const RowWriter writer(batch_, work_.sequence, work_.RowAsTile(row), max, sum, lane == 0);
-    for (int column = 4 * lane; column < batch_.shape.value_pitch(); column += 4 * lanes) {
+    __device__ float max() const { return max_; }
+    __device__ float sum() const { return sum_; }
+
+    // Four of its weighted values.
+    __device__ __forceinline__ float4 Values(int column) const {
       float4 sums = {};
 #pragma unroll
       for (int i = 0; i < kWarps; ++i) {
-        const auto* values = reinterpret_cast<const float4*>(&part(i).sums[row][column]);
-        if (i < Warps()) sums = MultiplyAdd(weights[i], *values, sums);
+        const float4 values = *reinterpret_cast<const float4*>(&PartOf(i).sums[row_][column]);
+        sums = MultiplyAdd(weights_[i], i < Warps() ? values : float4{}, sums);
       }
-      writer.Write(column, sums);
+      return sums;
+    }
+
+   private:
+    __device__ const Part& PartOf(int warp) const {
+      return shared_.warps[min(warp, Warps() - 1)].part;
+    }
+
+    const Shared<kDType, kSize, kCodes>& shared_;
+    int row_;
+    float max_ = -INFINITY;
+    float sum_ = 0;
+    float weights_[kWarps];
+  };
+
+  // 32, 16 or 8 lanes take a row, so that one round is enough in a block of four warps.
+  __device__ __forceinline__ void WriteRows() {
+    const int rows = work_.rows;
+    const int shift = 5 - (rows > Warps() ? 1 : 0) - (rows > 2 * Warps() ? 1 : 0);
+    const int lane = Thread() & ((1 << shift) - 1);
+    const int pitch = HeadPitch(kDType, batch_.shape.value_size);
+    __syncthreads();
+#pragma unroll 1
+    for (int row = Thread() >> shift; row < rows; row += Warps() * kWarpSize >> shift) {
+      const RowWriter writer = shared_.writers[row];
+      const MergedRow merged(shared_, row);
+      const float scale = writer.Finish(work_.sequence, merged.max(), merged.sum(), lane == 0);
+#pragma unroll 1
+      for (int column = 4 * lane; column < pitch; column += 4 << shift) {
+        writer.Write(kDType, column, merged.Values(column), scale);
+      }
+    }
+  }
+
+  // Half of a warp takes a group of a row, and undoes its rotation.
+  __device__ __forceinline__ void WriteCodedRows() {
+    constexpr int kGroups = CodeGroups(kSize);
+    constexpr int kRowsOfWarp = 2 / kGroups;
+    const GroupLane lane(batch_.kv.values.size, Lane() / kGroupLanes % kGroups);
+    const int rows = work_.rows;
+    const int column = lane.column();
+    const bool in_out = column < HeadPitch(kDType, batch_.shape.value_size);
+    __syncthreads();
+#pragma unroll 1
+    for (int first = FreshWarp() * kRowsOfWarp; first < rows; first += Warps() * kRowsOfWarp) {
+      const int row = first + Lane() / kGroupLanes / kGroups;
+      const MergedRow merged(shared_, min(row, rows - 1));
+      const float4 low = merged.Values(column % kSize);
+      const float4 high = merged.Values(column % kSize + 4);
+      Octet sums = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+      lane.Unrotate(sums);
+      if (row < rows && in_out) {
+        const RowWriter writer = shared_.writers[row];
+        const float scale = writer.Finish(work_.sequence, merged.max(), merged.sum(), column == 0);
+        const DType dtype = batch_.shape.dtype;
+        writer.Write(dtype, column, {sums[0], sums[1], sums[2], sums[3]}, scale);
+        writer.Write(dtype, column + 4, {sums[4], sums[5], sums[6], sums[7]}, scale);
+      }
     }
   }
 
@@ -298,6 +362,7 @@ class Warp {
   int index_;
   int first_key_;
   int end_key_;
+  int kv_head_;
   bool has_padding_mask_;
   // Of the lane's step.
   HeadRows found_k_ = {};
@@ -307,18 +372,22 @@ class Warp {
 };
 
 template <DType kDType, int kSize, Codes kCodes>
-__global__ void __launch_bounds__(Shared<kDType, kSize, kCodes>::kWarps* kWarpSize, kDecodeBlocks)
-    DecodeAttention(const __grid_constant__ AttentionBatch batch, TilePacking tile_shape) {
+__global__ void __launch_bounds__(Shared<kDType, kSize, kCodes>::kWarps* kWarpSize,
+                                  Shared<kDType, kSize, kCodes>::kBlocks)
+    DecodeAttention(const __grid_constant__ AttentionBatch batch, TilePacking tile_shape,
+                    KeyPrefetch prefetch) {
   extern __shared__ __align__(128) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared<kDType, kSize, kCodes>*>(memory);
   AwaitPreviousKernel();
   AllowDependentLaunch();
-  const AttentionTile tile = batch.tiles[blockIdx.x];
+  // None of these waits for the tile.
   if (threadIdx.x >= blockDim.x - kWarpSize) {
     PrefetchTables(batch);
     PrefetchShare(batch.q, int64_t{batch.q_rows} * batch.shape.q_heads *
                                HeadBytes(kDType, batch.shape.key_size));
   }
+  const AttentionTile tile = batch.tiles[blockIdx.x];
+  if (threadIdx.x / kWarpSize == blockDim.x / kWarpSize / 2) prefetch.Start(batch);
   TileWork work;
   work.sequence = batch.sequences[tile.sequence];
   work.Plan<Shared<kDType, kSize, kCodes>::kKeys>(tile, tile_shape, batch.shape);
@@ -329,12 +398,17 @@ template <DType kDType, int kSize, Codes kCodes>
 cudaError_t Launch(const AttentionBatch& batch, bool dependent, cudaStream_t stream) {
   using Memory = Shared<kDType, kSize, kCodes>;
   const int needed = std::max(CeilDiv(batch.max_keys, Memory::kKeys), 1);
-  const bool crowded = batch.tile_count > kCrowdedTiles && needed <= Memory::kWarps / 2;
-  const int warps = crowded ? needed : Memory::kWarps;
-  const size_t bytes = sizeof(Memory) - (Memory::kWarps - warps) * sizeof(typename Memory::Own);
+  const bool one_wave = batch.tile_count <= kMultiprocessors * Memory::kBlocks;
+  const int warps = !one_wave && needed <= Memory::kWarps / 2 ? needed : Memory::kWarps;
+  // Whole blocks take their share of shared memory, so that no more than kBlocks fit.
+  const size_t bytes =
+      warps == Memory::kWarps
+          ? std::max<size_t>(sizeof(Memory), kSharedBytes / (Memory::kBlocks + 1))
+          : sizeof(Memory) - (Memory::kWarps - warps) * sizeof(typename Memory::Own);
   return LaunchKernel(DecodeAttention<kDType, kSize, kCodes>,
                       {dim3(batch.tile_count), dim3(warps * kWarpSize), bytes, dependent}, stream,
-                      batch, TilePacking(DecodeTile(batch.shape), batch.shape));
+                      batch, TilePacking(DecodeTile(batch.shape), batch.shape),
+                      one_wave ? KeyPrefetch(batch) : KeyPrefetch());
 }
 
 template <DType kDType, Codes kCodes = Codes::kNone>

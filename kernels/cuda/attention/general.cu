@@ -186,12 +186,13 @@ class Block {
       const int row = Row(own);
       const float sum = SumOverLanes<kSide>(sum_[own]);
       if (row >= work_.rows) continue;
-      const RowWriter writer(batch_, work_.sequence, work_.RowAsTile(row), max_[own], sum,
-                             Across() == 0);
+      const RowWriter writer(batch_, work_.sequence, work_.RowAsTile(row));
+      const float scale = writer.Finish(work_.sequence, max_[own], sum, Across() == 0);
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
         const int column = slice * kSliceColumns + 4 * Across();
-        if (column < shape_.value_pitch()) writer.Write(column, out_[own][slice]);
+        if (column < shape_.value_pitch())
+          writer.Write(shape_.dtype, column, out_[own][slice], scale);
       }
     }
   }

@@ -51,8 +51,11 @@ cudaError_t LaunchGeneralAttention(const AttentionBatch& batch, cudaStream_t str
 
 // One tensor-core instruction's rows. They take as much of a group as they can, whatever its size.
 inline constexpr int32_t kDecodeTileRows = 16;
-// That share a multiprocessor of an H100.
-inline constexpr int32_t kDecodeBlocks = 3;
+// The blocks that share a multiprocessor of an H100. Three that work on large codes are no faster
+// than two, so those of a last wave would be slow wherever three of them met.
+constexpr int32_t DecodeBlocks(bool all_coded, int32_t head_size) {
+  return all_coded && head_size > 64 && head_size <= 128 ? 2 : 3;
+}
 inline TileShape DecodeTile(const AttentionShape& shape) {
   int32_t heads = std::min(shape.group_size(), kDecodeTileRows);
   while (shape.group_size() % heads != 0) --heads;

@@ -24,88 +24,101 @@ constexpr int kResidentWarps = 4096;
 // Blocks start at a limited rate, so rows with few warps share one.
 constexpr int kMinBlockWarps = 4;
 
-// A lane's columns of some parts' weighted values, the score that has weight 1, and the sum of the
-// weights.
-struct Partial {
-  float4 values = {};
-  float max = -INFINITY;
-  float sum = 0;
-
-  // Adds up to kCount others. `totals` are the max and sum of number Lane() % kCount, or -inf and
-  // 0, and `values_of(i)` the values of number i.
-  template <int kCount, typename ValuesOf>
-  __device__ __forceinline__ void Add(float2 totals, ValuesOf values_of) {
-    const float new_max = fmaxf(max, MaxOverLanes<kCount>(totals.x));
-    const float shrink = PartWeight(max, new_max);
-    const float weight = PartWeight(totals.x, new_max);
-    max = new_max;
-    sum = fmaf(shrink, sum, SumOverLanes<kCount>(weight * totals.y));
-    values = MultiplyAdd(shrink, values, {});
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      values = MultiplyAdd(__shfl_sync(kAllLanes, weight, i), values_of(i), values);
-    }
-  }
+// AttentionShape's value_pitch and part_size, which would each cost a division.
+struct PartSizes {
+  int32_t pitch;
+  int32_t size;
 };
 
 struct Group {
   float4 values[kWarpSize];
+  // The score that has weight 1, and the sum of the weights.
   float2 totals;
+};
+
+// By a warp, of the first `count` parts from `part`, up to kGroupParts.
+__device__ __forceinline__ void MergeParts(const float* part, int count, int column,
+                                           PartSizes sizes, Group& merged) {
+  const auto [pitch, size] = sizes;
+  const int own = Lane() % kGroupParts;
+  const float2 totals = own < count ? *reinterpret_cast<const float2*>(part + own * size + pitch)
+                                    : float2{-INFINITY, 0};
+  float4 values[kGroupParts] = {};
+  part += column;
+#pragma unroll
+  for (int i = 0; i < kGroupParts; ++i, part += size) {
+    // As its last use, which lets it leave L2.
+    if (i < count && column < pitch) values[i] = __ldcs(reinterpret_cast<const float4*>(part));
+  }
+  const float max = MaxOverLanes<kGroupParts>(totals.x);
+  const float weight = PartWeight(totals.x, max);
+  const float sum = SumOverLanes<kGroupParts>(weight * totals.y);
+  float4 sums = {};
+#pragma unroll
+  for (int i = 0; i < kGroupParts; ++i) {
+    sums = MultiplyAdd(__shfl_sync(kAllLanes, weight, i), values[i], sums);
+  }
+  merged.values[Lane()] = sums;
+  if (Lane() == 0) merged.totals = {max, sum};
+}
+
+// A lane's columns of the groups so far.
+struct Merged {
+  float4 values = {};
+  float max = -INFINITY;
+  float sum = 0;
+
+  __device__ __forceinline__ void Add(const Group* groups, int count) {
+    float new_max = max;
+#pragma unroll 2
+    for (int i = 0; i < count; ++i) new_max = fmaxf(new_max, groups[i].totals.x);
+    const float shrink = PartWeight(max, new_max);
+    max = new_max;
+    sum = __fmul_rn(shrink, sum);
+    values = MultiplyAdd(shrink, values, {});
+#pragma unroll 2
+    for (int i = 0; i < count; ++i) {
+      const float weight = PartWeight(groups[i].totals.x, max);
+      sum = fmaf(weight, groups[i].totals.y, sum);
+      values = MultiplyAdd(weight, groups[i].values[Lane()], values);
+    }
+  }
 };
 
 // A block is [its rows, their warps, lanes].
 __global__ void __launch_bounds__(kRoundGroups* kWarpSize, 2)
-    MergeSplits(const __grid_constant__ AttentionBatch batch, int32_t row_groups, bool dry_run) {
+    MergeSplits(const __grid_constant__ AttentionBatch batch, PartSizes sizes, int32_t row_groups,
+                bool dry_run) {
   extern __shared__ Group block_groups[];
   Group* own_groups = block_groups + Uniform(static_cast<int>(threadIdx.z) * row_groups);
-  constexpr float2 kNothing = {-INFINITY, 0};
   const int index = Uniform(static_cast<int>(blockIdx.x * blockDim.z + threadIdx.z));
   // Of this row, the launch before this one touches nothing but the query and the parts.
-  const AttentionTile& row = batch.tiles[min(index, batch.tile_count - 1)];
+  const AttentionTile row = batch.tiles[min(index, batch.tile_count - 1)];
   const AttentionSequence& sequence = batch.sequences[row.sequence];
   const int splits = index < batch.tile_count ? sequence.splits() : 0;
-  const int pitch = batch.shape.value_pitch();
-  const int part_size = batch.shape.part_size();
   const int column = static_cast<int>(blockIdx.y) * kColumns + 4 * Lane();
   const int warp = Uniform(static_cast<int>(threadIdx.y));
   const float* parts = batch.PartOf(sequence, row);
+  const RowWriter writer(batch, sequence, row);
 
-  Partial all;
+  Merged all;
   // A dry run warms the instruction cache while the parts are written.
 #pragma unroll 1
   for (int first = dry_run ? -kRoundParts : 0; first < batch.max_splits; first += kRoundParts) {
     if (first == 0) AwaitPreviousKernel();
-    const int groups = first < 0 ? 1 : min(CeilDiv(splits - first, kGroupParts), kRoundGroups);
+    const int groups = min(CeilDiv(splits - max(first, 0), kGroupParts), kRoundGroups);
+#pragma unroll 1
     for (int group = warp; group < groups; group += static_cast<int>(blockDim.y)) {
       const int split = first + group * kGroupParts;
-      const float* part = parts + int64_t{split} * part_size;
-      const int count = first < 0 ? 0 : splits - split;
-      const int own = Lane() % kGroupParts;
-      const float2 totals =
-          own < count ? *reinterpret_cast<const float2*>(part + own * part_size + pitch) : kNothing;
-      float4 values[kGroupParts] = {};
-#pragma unroll
-      for (int i = 0; i < kGroupParts; ++i) {
-        if (i < count && column < pitch) {
-          // As its last use, which lets it leave L2.
-          values[i] = __ldcs(reinterpret_cast<const float4*>(part + i * part_size + column));
-        }
-      }
-      Partial merged;
-      merged.Add<kGroupParts>(totals, [&](int i) { return values[i]; });
-      own_groups[group].values[Lane()] = merged.values;
-      if (Lane() == 0) own_groups[group].totals = {merged.max, merged.sum};
+      MergeParts(parts + int64_t{split} * sizes.size, first < 0 ? 0 : splits - split, column, sizes,
+                 own_groups[group]);
     }
     __syncthreads();
-    if (warp == 0 && first < splits) {
-      const int own = Lane() % kRoundGroups;
-      all.Add<kRoundGroups>(own < groups ? own_groups[own].totals : kNothing, [&](int i) {
-        return i < groups ? own_groups[i].values[Lane()] : float4{};
-      });
-      // In every round, so that the dry run covers this code too.
-      if (splits > 0 && column < pitch) {
-        RowWriter(batch, sequence, row, all.max, all.sum, column == 0).Write(column, all.values);
-      }
+    // In every round, so that the dry run covers this code too.
+    if (warp == 0 && groups > 0 && column < sizes.pitch) {
+      all.Add(own_groups, groups);
+      writer.Write(batch.shape.dtype, column, all.values,
+                   writer.Finish(sequence, all.max, all.sum, column == 0));
     }
     __syncthreads();
   }
@@ -114,7 +127,8 @@ __global__ void __launch_bounds__(kRoundGroups* kWarpSize, 2)
 }  // namespace
 
 cudaError_t LaunchMergeSplits(const AttentionBatch& batch, bool dependent, cudaStream_t stream) {
-  const int column_blocks = CeilDiv(batch.shape.value_pitch(), kColumns);
+  const PartSizes sizes = {batch.shape.value_pitch(), batch.shape.part_size()};
+  const int column_blocks = CeilDiv(sizes.pitch, kColumns);
   const int groups = std::min(CeilDiv(batch.max_splits, kGroupParts), kRoundGroups);
   const int room = kResidentWarps / column_blocks / batch.tile_count;
   const int warps = std::clamp(room, 1, groups);
@@ -122,7 +136,7 @@ cudaError_t LaunchMergeSplits(const AttentionBatch& batch, bool dependent, cudaS
   return LaunchKernel(MergeSplits,
                       {dim3(CeilDiv(batch.tile_count, rows), column_blocks),
                        dim3(kWarpSize, warps, rows), sizeof(Group) * rows * groups, dependent},
-                      stream, batch, groups, dependent && room > 0);
+                      stream, batch, sizes, groups, dependent && room > 0);
 }
 
 }  // namespace attnd::cuda

@@ -2,6 +2,7 @@
 #define ATTND_KERNELS_CUDA_ATTENTION_ROW_WRITER_CUH_
 
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 
 #include "kernels/attention.h"
@@ -25,45 +26,60 @@ __device__ __forceinline__ void StorePart(float* to, float4 values) {
       "f"(values.x), "f"(values.y), "f"(values.z), "f"(values.w));
 }
 
-// Writes what a tile has found for one row: out and lse, or one split's part of them.
+// Writes what a tile has found for one row: out and lse, or one split's part of them. Finding where
+// they go takes longer than writing them, so a kernel can make this while it waits for memory.
 class RowWriter {
  public:
-  // `row` holds the query, the head and the split. Of the threads that share it, one `leads`.
+  // `row` holds the query, the head and the split.
   __device__ __forceinline__ RowWriter(const AttentionBatch& batch,
-                                       const AttentionSequence& sequence, const AttentionTile& row,
-                                       float max, float sum, bool leads)
-      : batch_(batch), scale_(sum == 0 ? 0 : 1) {
+                                       const AttentionSequence& sequence, const AttentionTile& row)
+      : query_(row.first_query),
+        head_(row.first_head),
+        is_part_(sequence.split_keys != 0 && batch.phase == AttentionPhase::kAttend) {
     const AttentionShape& shape = batch.shape;
-    if (sequence.split_keys != 0 && batch.phase == AttentionPhase::kAttend) {
-      part_ = batch.PartOf(sequence, row);
-      // With its padding, since L2 must fetch a sector that was only partly written.
-      if (leads) StorePart(part_ + shape.value_pitch(), {max, sum, 0, 0});
+    if (is_part_) {
+      float* part = batch.PartOf(sequence, row);
+      values_ = part;
+      totals_ = part + shape.value_pitch();
       return;
     }
-    const RowResult result = FinishRow(sequence, row.first_query, row.first_head, max, sum);
-    const int64_t index =
-        int64_t{sequence.q_row + row.first_query} * shape.q_heads + row.first_head;
-    if (leads && batch.lse != nullptr) batch.lse[index] = result.lse;
-    first_ = index * shape.value_pitch();
-    scale_ = result.out_scale;
+    const int64_t index = int64_t{sequence.q_row + query_} * shape.q_heads + head_;
+    values_ = static_cast<std::byte*>(batch.out) + index * HeadBytes(shape.dtype, shape.value_size);
+    if (batch.lse != nullptr) totals_ = batch.lse + index;
+    needs_max_ = batch.lse != nullptr || sequence.sinks != nullptr;
   }
 
-  // Four of the row's weighted values, from a column within the pitch.
-  __device__ __forceinline__ void Write(int column, float4 sums) const {
+  // Of the threads that share the row, one `leads`. Returns the scale to pass to Write.
+  __device__ __forceinline__ float Finish(const AttentionSequence& sequence, float max, float sum,
+                                          bool leads) const {
+    // With its padding, since L2 must fetch a sector that was only partly written.
+    if (is_part_ && leads) StorePart(totals_, {max, sum, 0, 0});
+    const float scale = is_part_ ? 1 : 1 / sum;
+    if (!needs_max_) return sum == 0 ? 0 : scale;
+    const RowResult result = FinishRow(sequence, query_, head_, max, sum);
+    if (leads && totals_ != nullptr) *totals_ = result.lse;
+    return result.out_scale;
+  }
+
+  // Four of the row's weighted values, from a column within the pitch. `dtype` is that of out.
+  __device__ __forceinline__ void Write(DType dtype, int column, float4 sums, float scale) const {
     // A row that saw no key is zero, whatever the values that it gave no weight.
-    const float4 values = scale_ == 0 ? float4{} : MultiplyAdd(scale_, sums, {});
-    if (part_ != nullptr) {
-      StorePart(part_ + column, values);
+    const float4 values = scale == 0 ? float4{} : MultiplyAdd(scale, sums, {});
+    if (is_part_) {
+      StorePart(static_cast<float*>(values_) + column, values);
     } else {
-      StoreFour(batch_.shape.dtype, batch_.out, first_ + column, values);
+      StoreFour(dtype, values_, column, values);
     }
   }
 
  private:
-  const AttentionBatch& batch_;
-  float* part_ = nullptr;
-  int64_t first_ = 0;
-  float scale_;
+  void* values_;
+  // The part's max and sum, or lse, or null.
+  float* totals_ = nullptr;
+  int32_t query_;
+  int32_t head_;
+  bool is_part_;
+  bool needs_max_ = false;
 };
 
 }  // namespace attnd::cuda
