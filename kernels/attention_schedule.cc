@@ -134,8 +134,9 @@ class Scheduler {
       tile.first_query = index * traits_.tile.queries;
       const KeyRange window = WindowOfTile(sequence, traits_.tile, tile.first_query);
       int32_t keys = sequence.InSplit(window, tile.split).size();
-      // Where only a mask tells tiles apart, later queries mostly see more.
-      if (sequence.mask.row_stride != 0 && sequence.split_keys == 0) {
+      // Where only a mask tells tiles apart, later queries mostly see more. A mask for each head
+      // is mostly a bias that hides nothing, and is better read a head at a time.
+      if (sequence.mask.row_stride != 0 && sequence.mask.heads == 1 && sequence.split_keys == 0) {
         keys = std::min(keys, sequence.NearestKey(tile.first_query) + traits_.tile.queries);
       }
       const double seconds = EstimateTileSeconds(traits_, sequence, tile);

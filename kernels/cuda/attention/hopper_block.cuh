@@ -8,6 +8,7 @@
 
 #include "kernels/cuda/attention/kv_loaders.cuh"
 #include "kernels/cuda/attention/staged_bias.cuh"
+#include "kernels/cuda/attention/staged_bits.cuh"
 #include "kernels/cuda/attention/tile_sizes.h"
 #include "kernels/cuda/attention/tile_work.cuh"
 #include "kernels/cuda/hopper/shared_tile.cuh"
@@ -30,12 +31,16 @@ struct HopperArguments {
   bool reads_keys_once;
   // Whether two blocks share each tile's rows, and the loading of its keys and values.
   bool paired;
-  // Whether q, k and v are so small that fetching all of them can start before any tile is planned.
-  bool prefetches;
+  // Whether q, and k and v too, are so small that fetching all of them can start before any tile
+  // is planned.
+  bool prefetches_queries;
+  bool prefetches_keys;
   // The tiles of a last wave that would leave most blocks idle are cut into strips, one for each
   // warpgroup's rows. Blocks claim the whole tiles and then the strips.
   uint32_t whole_tiles;
   uint32_t claims;
+  // Where blocks share multiprocessors, the number of those.
+  uint32_t multiprocessors;
 };
 
 // TileWork::rows, when no tiles are left.
@@ -51,17 +56,20 @@ struct HopperBlock {
   static constexpr int kThreads = (1 + kMathGroups) * kWarpgroupSize;
   // What the block starts with, redistributed in multiples of 8.
   static constexpr int kRegisters = 65536 / kSizes.blocks / kThreads / 8 * 8 * (1 + kMathGroups);
-  static constexpr int kMinProducerRegisters = kKeys <= 64 && kRegisters >= 256 ? 56 : 24;
+  static constexpr int kMinProducerRegisters =
+      kKeys <= 64 && kRegisters >= 256 ? (kSizes.blocks == 1 ? 40 : 56) : 24;
   static constexpr int kMathRegisters = (kRegisters - kMinProducerRegisters) / kMathGroups / 8 * 8;
   static constexpr int kProducerRegisters = kRegisters - kMathGroups * kMathRegisters;
-  // Each warpgroup then has all the rows: half of the terms of their scores, and half of their
-  // output. K and V go through one ring, where a tile of K can serve as its own V.
+  // Each warpgroup then has all the rows, and half of their output. K and V go through one ring,
+  // where a tile of K can serve as its own V.
   static constexpr bool kWide = kSizes.column_groups() == 2;
+  static constexpr bool kShort = kSizes.blocks > 1;
   // In registers, which saves a fifth of the tensor cores' reads of shared memory.
   static constexpr bool kHoldsQueries = kSizes.key_size <= 128 && kMathGroups <= 2;
   // Larger heads leave no room for these, and their products hide the time that they would save.
   static constexpr bool kStagesOut = kSizes.key_size <= 128;
   static constexpr bool kStagesBias = kStagesOut && kKeys == 128;
+  static constexpr bool kStagesBits = kKeys == StagedBits::kKeys;
   static constexpr int kWorkStages = 3;
   static constexpr int kQueryStages = kSizes.key_size == 64 ? 2 : 1;
   // Even, so that in a shared ring each stage has one writer, who cannot be a phase ahead.
@@ -77,11 +85,11 @@ struct HopperBlock {
 
   // Each kernel has code for only one of these, which saves it registers.
   __device__ static bool Paired(const HopperArguments& arguments) {
-    return kSizes.blocks == 1 && arguments.paired;
+    return !kShort && arguments.paired;
   }
 
   __device__ static bool ReadsKeysOnce(const HopperArguments& arguments) {
-    return kSizes.blocks > 1 && arguments.reads_keys_once;
+    return kShort && arguments.reads_keys_once;
   }
 
   __device__ Values& ValuesAt(uint32_t item) {
@@ -106,7 +114,10 @@ struct HopperBlock {
   SharedTile<kKeys, kSizes.key_size> k[kKeyStages];
   std::conditional_t<kWide, std::byte, Values> v[kKeyStages];
   std::conditional_t<kStagesOut, SharedTile<kSizes.rows, kSizes.value_size>, std::byte> out;
-  std::conditional_t<kStagesBias, Bias, std::byte> biases[kMathWarps];
+  union {
+    std::conditional_t<kStagesBias, Bias, std::byte> bias;
+    std::conditional_t<kStagesBits, StagedBits, std::byte> bits[kKeyStages];
+  } masks[kMathWarps];
   RowOptions row_options[kMathWarps][16];
   TileWork work[kWorkStages];
   // The next to be planned.
@@ -118,6 +129,8 @@ struct HopperBlock {
   Ring<kKeyStages> k_ring;
   Ring<kKeyStages> v_ring;
   Ring<1> out_ring;
+  // Between the two warps of a wide block that have the same rows.
+  Barrier handed_over[kWide ? 4 : 1];
   Barrier next_wanted;
   // In a pair, the first block's says that the second is ready for a claim, and the second's that
   // the claim has come.

@@ -13,6 +13,9 @@ namespace attnd::cuda {
 // A worker is a block, or a pair of them.
 template <typename Block>
 __device__ __forceinline__ uint32_t Worker(const HopperArguments& arguments) {
+  // Tiles come longest first. So the longest gets the shortest for its neighbour.
+  if (Block::kShort && blockIdx.x >= arguments.multiprocessors)
+    return gridDim.x - 1 - (blockIdx.x - arguments.multiprocessors);
   return Block::Paired(arguments) ? blockIdx.x / 2 : blockIdx.x;
 }
 template <typename Block>
@@ -26,7 +29,8 @@ __device__ __forceinline__ ClippedBox RowsBox(const TileWork& work) {
 }
 
 // Run by one thread, while the first tile is planned.
-__device__ __forceinline__ void PrefetchInputs(const AttentionBatch& batch) {
+__device__ __forceinline__ void PrefetchInputs(const HopperArguments& arguments) {
+  const AttentionBatch& batch = arguments.batch;
   const auto prefetch_share = [](const void* data, uint32_t heads, uint32_t head_bytes) {
     const uint32_t share = CeilDiv(heads, gridDim.x);
     const uint32_t first = blockIdx.x * share;
@@ -34,12 +38,11 @@ __device__ __forceinline__ void PrefetchInputs(const AttentionBatch& batch) {
     PrefetchBulk(static_cast<const std::byte*>(data) + size_t{first} * head_bytes,
                  min(share, heads - first) * head_bytes);
   };
-  prefetch_share(batch.kv.keys.rows, batch.kv_rows * batch.shape.kv_heads,
-                 batch.kv.keys.head_bytes);
+  const uint32_t kv_heads = arguments.prefetches_keys ? batch.kv_rows * batch.shape.kv_heads : 0;
+  prefetch_share(batch.kv.keys.rows, kv_heads, batch.kv.keys.head_bytes);
   prefetch_share(batch.q, batch.q_rows * batch.shape.q_heads,
                  HeadBytes(batch.shape.dtype, batch.shape.key_size));
-  prefetch_share(batch.kv.values.rows, batch.kv_rows * batch.shape.kv_heads,
-                 batch.kv.values.head_bytes);
+  prefetch_share(batch.kv.values.rows, kv_heads, batch.kv.values.head_bytes);
 }
 
 // Starts fetching the tile of a claim.
@@ -103,6 +106,8 @@ inline constexpr int kStepsAhead = 3;
 template <typename Block>
 __device__ __forceinline__ void PlanTiles(const HopperArguments& arguments, Block& block) {
   bool claims_ahead = false;
+  // Bits are staged where a bias is, and by a warp that runs ahead of those that read it.
+  bool staged_bias = false;
   uint32_t claim = Worker<Block>(arguments);
   for (uint32_t item = 0, number = 0;; ++number) {
     Barrier& work_ready = block.work_ring.Reserve(item);
@@ -118,6 +123,8 @@ __device__ __forceinline__ void PlanTiles(const HopperArguments& arguments, Bloc
     const AttentionTile tile = block.tile;
     if (claims_ahead) FetchTile(arguments, block, next);
     if (PlanClaim<Block>(arguments, claim, tile, work)) {
+      staged_bias |= (work.step_flags & KeyStep::kStagedValues) != 0;
+      if (Block::kStagesBits && !staged_bias) StagedBits::Claim(work);
       const ClippedBox box = RowsBox(work);
       claims_ahead = work.end_key - work.first_key <= kStepsAhead * Block::kKeys;
       work_ready.Arrive();
@@ -132,7 +139,49 @@ __device__ __forceinline__ void PlanTiles(const HopperArguments& arguments, Bloc
   }
 }
 
-// Run by one thread. Loads the keys that the mask does not hide whole, and says what they need.
+// The flags of the step at `key`, which that at `next` follows.
+template <int kKeys>
+__device__ __forceinline__ uint32_t PlanStep(const TileWork& work, int key, int next) {
+  uint32_t flags = work.StepAt<kKeys, true>(key).flags;
+  if (next >= work.end_key) flags |= KeyStep::kLast;
+  if ((work.step_flags & KeyStep::kStagedValues) == 0) [[likely]]
+    return flags;
+  if (key != work.first_key && (flags & KeyStep::kStagedValues) != 0 &&
+      !work.IsVisible<kKeys>(key - kKeys))
+    flags |= KeyStep::kFetchesOwn;
+  if (next == key + kKeys && next < work.end_key && work.IsMasked<kKeys>(next))
+    flags |= KeyStep::kFetchesNext;
+  return flags;
+}
+
+// Run by a warp, for the `number`th tile of K in the ring. `heads` are as in TmaLoader::Source.
+template <typename Block>
+__device__ __forceinline__ void LoadStep(const HopperArguments& arguments, Block& block,
+                                         const TileWork& work, KeyStep step, int2 heads,
+                                         uint32_t number) {
+  const uint32_t stage = block.k_ring.Stage(number);
+  TmaLoader::Source source = arguments.k.Find<Block::kKeys>(work.sequence, 0, step.key);
+  source.heads[0] = heads.x;
+  source.heads[1] = heads.y;
+  Barrier& arrival = block.k_ring.Reserve(number);
+  if constexpr (Block::kStagesBits) {
+    if (step.Is(KeyStep::kStagedBits)) {
+      StagedBits::Fetch<16 * Block::kMathWarps>(
+          work, step.key, [&](unsigned warp) { return &block.masks[warp].bits[stage]; });
+      AwaitOwnCopies();
+      __syncwarp();
+    }
+  }
+  if (!ElectOne()) return;
+  block.steps[stage] = step;
+  arguments.k.Load(block.k[stage], source, Block::Paired(arguments),
+                   Block::ReadsKeysOnce(arguments), arrival);
+}
+
+// Run by a warp. Loads the keys that the mask does not hide whole, and says what they need.
+//
+// Beside the math warps, one thread can take longer to plan a step than they take to do it. So the
+// lanes plan 32 steps at once.
 template <typename Block>
 __device__ __forceinline__ void LoadKeys(const HopperArguments& arguments, Block& block) {
   constexpr int kKeys = Block::kKeys;
@@ -140,33 +189,33 @@ __device__ __forceinline__ void LoadKeys(const HopperArguments& arguments, Block
   for (uint32_t item = 0;; ++item) {
     block.work_ring.Await(item);
     const TileWork& work = block.Work(item);
-    if (work.rows == kNoWork) return;
+    if (Uniform(work.rows) == kNoWork) return;
     bool asked = false;
-    bool after_gap = false;
     // `work` may be gone once the last load has started.
-    for (int key = work.first_key, end_key = work.end_key; key < end_key;
-         number += Block::RingStep(arguments)) {
-      const int next = work.SkipHidden<kKeys>(key + kKeys);
-      if (!asked && (next >= end_key || end_key - key <= kStepsAhead * kKeys)) {
-        block.next_wanted.Arrive();
-        asked = true;
-      }
-      KeyStep step = work.StepAt<kKeys, true>(key);
-      if (after_gap && step.Is(KeyStep::kStagedValues)) step.flags |= KeyStep::kFetchesOwn;
-      after_gap = next != key + kKeys;
-      if (next >= end_key) {
-        step.flags |= KeyStep::kLast;
-      } else if (work.step_flags != 0 && !after_gap && work.IsMasked<kKeys>(next)) {
-        if ((work.step_flags & KeyStep::kStagedValues) != 0) step.flags |= KeyStep::kFetchesNext;
-        if ((work.step_flags & ~step.flags & KeyStep::kMaskBits) != 0)
-          step.flags |= KeyStep::kPrefetchesBits;
-      }
+    for (int first = Uniform(work.first_key), end_key = Uniform(work.end_key); first < end_key;) {
+      const int own = static_cast<int>(FreshThread() % kWarpSize);
+      const int offset = min(own * kKeys, end_key - first);
+      const bool walked = own == 0 || work.IsVisible<kKeys>(first + offset);
+      const int key = walked ? first + offset : first;
       const TmaLoader::Source source = arguments.k.Find<kKeys>(work.sequence, work.kv_head, key);
-      Barrier& arrival = block.k_ring.Reserve(number);
-      block.steps[block.k_ring.Stage(number)] = step;
-      arguments.k.Load(block.k[block.k_ring.Stage(number)], source, Block::Paired(arguments),
-                       Block::ReadsKeysOnce(arguments), arrival);
-      key = next;
+      const int following =
+          Uniform(work.SkipHidden<kKeys>(first + min(kWarpSize * kKeys, end_key - first)));
+      uint32_t left = __ballot_sync(kAllLanes, walked);
+      const int distance = __ffs(static_cast<int>(left >> own >> 1));
+      const uint32_t flags =
+          PlanStep<kKeys>(work, key, distance != 0 ? key + distance * kKeys : following);
+      for (; left != 0; left &= left - 1, number += Block::RingStep(arguments)) {
+        const int lane = __ffs(static_cast<int>(left)) - 1;
+        const int key_of_lane = first + lane * kKeys;
+        const bool ends_soon = end_key - key_of_lane <= kStepsAhead * kKeys ||
+                               (following >= end_key && __popc(left) <= kStepsAhead);
+        if (ends_soon && !asked) block.next_wanted.ArriveAsWarp();
+        asked |= ends_soon;
+        const auto of_lane = [&](auto value) { return __shfl_sync(kAllLanes, value, lane); };
+        LoadStep(arguments, block, work, {key_of_lane, of_lane(flags)},
+                 {of_lane(source.heads[0]), of_lane(source.heads[1])}, number);
+      }
+      first = following;
     }
   }
 }

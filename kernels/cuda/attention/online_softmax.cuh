@@ -76,21 +76,25 @@ class OnlineSoftmax {
 
   __device__ bool settled() const { return settled_; }
 
-  // The same in parts, in place and with no guess. Rescale may come between them.
+  // In place of Weigh, where a thread that had the same state has weighed the tile.
+  __device__ float4 state() const { return {max_[0], max_[1], sum_[0], sum_[1]}; }
+  template <int kColumns>
+  __device__ __forceinline__ void Adopt(float4 state, Fragment<kColumns>& out) {
+    if (__any_sync(kAllLanes, state.x != max_[0] || state.y != max_[1])) [[unlikely]] {
+      MoveMax(0, state.x);
+      MoveMax(1, state.y);
+      Rescale(out);
+      settled_ = false;
+    }
+    sum_[0] = state.z;
+    sum_[1] = state.w;
+  }
+
+  // Weigh in parts, in place and with no guess. Rescale may come between them.
   template <int kKeys>
   __device__ __forceinline__ void FindMax(Fragment<kKeys>& scores) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float tile_max = RowMax(scores, half);
-      const float old_max = max_[half];
-      const bool moves = (tile_max - old_max) * log2_unit_ > kSlack;
-      if (moves) max_[half] = tile_max;
-      const float drop = IsHuge(fmaxf(fabsf(old_max), fabsf(tile_max)))
-                             ? (old_max - tile_max) * log2_unit_
-                             : Scaled(old_max) - Scaled(tile_max);
-      shrink_[half] = moves && old_max != -INFINITY ? FastExp2(drop) : 1;
-      sum_[half] = __fmul_rn(sum_[half], shrink_[half]);
-    }
+    for (int half = 0; half < 2; ++half) MoveMax(half, RowMax(scores, half));
   }
 
   template <int kKeys>
@@ -144,6 +148,17 @@ class OnlineSoftmax {
       odd = fmaxf(odd, scores(half, i + 1));
     }
     return MaxOverLanes<4>(fmaxf(even, odd));
+  }
+
+  __device__ __forceinline__ void MoveMax(int half, float tile_max) {
+    const float old_max = max_[half];
+    const bool moves = (tile_max - old_max) * log2_unit_ > kSlack;
+    if (moves) max_[half] = tile_max;
+    const float drop = IsHuge(fmaxf(fabsf(old_max), fabsf(tile_max)))
+                           ? (old_max - tile_max) * log2_unit_
+                           : Scaled(old_max) - Scaled(tile_max);
+    shrink_[half] = moves && old_max != -INFINITY ? FastExp2(drop) : 1;
+    sum_[half] = __fmul_rn(sum_[half], shrink_[half]);
   }
 
   // The product is rounded on its own, so that every tile subtracts the very same number.

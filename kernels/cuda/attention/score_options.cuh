@@ -73,10 +73,6 @@ class ScoreOptions {
     return visible;
   }
 
-  __device__ __forceinline__ void PrefetchNextMaskBits() const {
-    PrefetchToL2(rows_[Lane() % 16].mask_row + (step_.key + kKeys) / 8);
-  }
-
   // Of the thread's two rows. Past the tile's keys, they may be anything.
   __device__ __forceinline__ void LoadMaskBits(uint4 (&words)[2]) const {
     const std::byte* rows[2] = {Options(0).mask_row, Options(1).mask_row};
@@ -111,18 +107,22 @@ class ScoreOptions {
   // Leaves the scores in multiples of work.unit, and accurate enough for a result in kDType.
   template <DType kDType>
   __device__ __forceinline__ void Alter(Scores& scores) const {
-    if (step_.Is(KeyStep::kCapped)) {
-      const float factor = sequence().scale / sequence().softcap;
-      scores.ForEach([&](float& score, int, int) {
-        score = kDType == DType::kFloat32 ? tanhf(score * factor) : FastTanh(score * factor);
-      });
-    }
+    if (step_.Is(KeyStep::kCapped)) Cap<kDType>(scores);
     if (step_.Is(KeyStep::kBiased)) {
       const float unit = work_.UnbiasedUnit();
       scores.ForEach([&](float& score, int, int) { score *= unit; });
       if (sequence().alibi_slopes != nullptr) SubtractAlibi(scores);
       if (step_.Is(KeyStep::kMaskValues)) AddMask(scores);
     }
+  }
+
+  // The same where softcap is the only option.
+  template <DType kDType>
+  __device__ __forceinline__ void Cap(Scores& scores) const {
+    const float factor = sequence().scale / sequence().softcap;
+    scores.ForEach([&](float& score, int, int) {
+      score = kDType == DType::kFloat32 ? tanhf(score * factor) : FastTanh(score * factor);
+    });
   }
 
  private:

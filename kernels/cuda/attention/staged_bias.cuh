@@ -32,47 +32,46 @@ class StagedBias {
     const std::byte* own[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) own[i] = rows[4 * i + (lane >> 3)].mask_row;
-    const std::byte* further = rows[lane >> 1].mask_row;
     const int length = sequence.kv_len;
     int next = 0;
     values_.template Load<kWarpSize>(
         lane, 2 * min(length - first_key, kKeys), [](int /*row*/) { return true; },
         [&](int /*row*/) { return own[next++] + 2 * int64_t{first_key}; });
     EndCopyGroup();
-    // A step is too short for a read from device memory.
-    const int ahead = first_key + kPrefetchedKeys + (lane & 1) * 64;
-    if ((lane & 1) * 64 < kKeys && ahead < length) PrefetchToL2(further + 2 * int64_t{ahead});
   }
 
+  // The tile may then be fetched again.
   __device__ __forceinline__ void ScaleAndAdd(Fragment<kKeys>& scores, float scale) const {
+    PackedFragment<kDType, kKeys> bias;
     AwaitCopies<0>();
     const int lane = FreshLane();
     uint32_t largest = 0;
-    const auto for_each = [&](auto function) {
 #pragma unroll
-      for (int square = 0; square < kKeys / 16; ++square) {
-        uint32_t pairs[4];
-        LoadMatrices<false>(pairs, values_.Address(0, 16 * square, lane & 15, lane >> 4));
-        largest = __vimax3_u16x2(__vimax3_u16x2(largest, pairs[0], pairs[1]), pairs[2], pairs[3]);
+    for (int square = 0; square < kKeys / 16; ++square) {
+      uint32_t pairs[4];
+      LoadMatrices<false>(pairs, values_.Address(0, 16 * square, lane & 15, lane >> 4));
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          const float2 pair = UnpackPair(kDType, pairs[i / 2]);
-          function(scores.values[8 * square + i], i % 2 == 0 ? pair.x : pair.y);
-        }
-      }
-    };
-    for_each([&](float& score, float bias) { score = fmaf(score, scale, bias); });
-    // A score that -inf hides may have been NaN. As an integer, no finite value is as large as
-    // that.
+      for (int i = 0; i < 4; ++i) bias.pairs[4 * square + i] = pairs[i];
+      largest = __vimax3_u16x2(__vimax3_u16x2(largest, pairs[0], pairs[1]), pairs[2], pairs[3]);
+    }
+    // Other lanes will fetch over these.
+    __syncwarp();
+    // A score that -inf hides may be NaN. As an integer, no finite value is as large as -inf.
     constexpr uint32_t kHidden = kDType == DType::kFloat16 ? 0xfc00 : 0xff80;
-    if (__any_sync(kAllLanes, max(largest >> 16, largest & 0xffffU) >= kHidden)) {
-      for_each([&](float& score, float bias) { score = bias == -INFINITY ? bias : score; });
+    if (__any_sync(kAllLanes, max(largest >> 16, largest & 0xffffU) >= kHidden)) [[unlikely]] {
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i) {
+        if ((bias.pairs[i / 2] >> i % 2 * 16 & 0xffffU) == kHidden) scores.values[i] = 0;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      const float2 pair = UnpackPair(kDType, bias.pairs[i / 2]);
+      scores.values[i] = fmaf(scores.values[i], scale, i % 2 == 0 ? pair.x : pair.y);
     }
   }
 
  private:
-  static constexpr int kPrefetchedKeys = 256;
-
   static_assert(kKeys % 64 == 0);
 
   WarpTile<16, kKeys> values_;

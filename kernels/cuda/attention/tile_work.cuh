@@ -16,12 +16,11 @@ namespace attnd::cuda {
 struct alignas(8) KeyStep {
   // A window or an end of the sequence hides some of its scores.
   static constexpr uint32_t kEdge = 1;
-  // A bool mask must be read, or an additive one: by ScoreOptions, or else by StagedBias.
+  // ScoreOptions must read a bool mask, or an additive one. Or else StagedBits or StagedBias must.
   static constexpr uint32_t kMaskBits = 2;
   static constexpr uint32_t kMaskValues = 4;
+  static constexpr uint32_t kStagedBits = 8;
   static constexpr uint32_t kStagedValues = 16;
-  // The next step reads a bool mask and this one does not, so that may have left L2.
-  static constexpr uint32_t kPrefetchesBits = 8;
   // StagedBias must fetch the keys that follow these; or these, which follow hidden ones.
   static constexpr uint32_t kFetchesNext = 32;
   static constexpr uint32_t kFetchesOwn = 64;

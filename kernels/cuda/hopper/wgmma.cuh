@@ -34,7 +34,7 @@ class TileDescriptor {
 template <int kColumns>
 __device__ __forceinline__ void Pin(Fragment<kColumns>& sums) {
 #pragma unroll
-  for (float& value : sums.values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kColumns / 2; ++i) asm volatile("" : "+f"(sums.values[i])::"memory");
 }
 
 __device__ __forceinline__ void BeginProduct() {
