@@ -44,13 +44,15 @@ bool ChunkedGatedDelta::Takes(const GatedDeltaShape& shape) {
 GatedDeltaTraits ChunkedGatedDelta::Traits(const GatedDeltaShape& shape,
                                            std::span<const int32_t> lengths) const {
   const int32_t slices = Slices(shape, GatedDeltaPhase::kOutput);
+  const bool paired = gpu_.capability == 90 && HopperPairsSummaries(PaddedKeySize(shape));
   GatedDeltaTraits best = {
       .path = "chunked",
       .concurrent_tiles = std::max(1, gpu_.multiprocessors / slices),
       .seconds_per_tile = 8e-6,
       .seconds_per_token = SecondsPerToken(shape) * (gpu_.capability == 90 ? 1 : 2),
-      .summary_share = 0.8,
-      .summary_width = static_cast<double>(Slices(shape, GatedDeltaPhase::kSummarise)) / slices,
+      .summary_share = paired ? 1.35 : 0.8,
+      .summary_width =
+          static_cast<double>(Slices(shape, GatedDeltaPhase::kSummarise, paired)) / slices,
       .launches_overlap = gpu_.capability >= 90};
   // Segments cost over twice the work, so they pay only where most of the GPU would stand idle.
   if (std::ssize(lengths) * shape.out_heads() > best.concurrent_tiles / 2) return best;
@@ -60,7 +62,7 @@ GatedDeltaTraits ChunkedGatedDelta::Traits(const GatedDeltaShape& shape,
   cut.path = "context-parallel";
   for (int32_t segments = 3; segments <= kMaxSegments; ++segments) {
     const double join = JoinSeconds(shape, std::ssize(lengths), segments, gpu_.multiprocessors);
-    // The first segment may be half as long again, since it runs beside two waves of summaries.
+    // The first segment may be half as long again, since it runs beside the slower summaries.
     for (const int32_t length : {units / segments, CeilDiv(2 * units, 2 * segments + 1)}) {
       cut.segment_length = length * kSegmentUnit;
       if (cut.segment_length < ShortestSegment(shape)) return best;
@@ -81,21 +83,34 @@ absl::Status ChunkedGatedDelta::Run(const GatedDeltaBatch& batch, StreamHandle s
                   "launching the chunked gated delta kernel");
 }
 
+GatedDeltaTraits ShortGatedDelta::Traits(const GatedDeltaShape& shape,
+                                         std::span<const int32_t> /*lengths*/) const {
+  return {
+      .path = "chunked",
+      .concurrent_tiles = std::max(1, multiprocessors_ / Slices(shape, GatedDeltaPhase::kOutput)),
+      .seconds_per_tile = 8e-6};
+}
+
+absl::Status ShortGatedDelta::Run(const GatedDeltaBatch& batch, StreamHandle stream) const {
+  return ToStatus(LaunchShortGatedDelta(batch, static_cast<cudaStream_t>(stream)),
+                  "launching the short gated delta kernel");
+}
+
 GatedDeltaTraits RecurrentGatedDelta::Traits(const GatedDeltaShape& shape,
                                              std::span<const int32_t> /*lengths*/) const {
   // A tile's time when it has a multiprocessor to itself, in shares of a 128 x 128 state.
   const double share = static_cast<double>(RoundUp(shape.key_size, 64)) *
                        RoundUp(shape.value_size, 32) / (128 * 128);
-  return {.path = tuning_ == Tuning::kDecode ? "recurrent" : "general",
+  return {.path = "recurrent",
           .concurrent_tiles = multiprocessors_,
           .seconds_per_tile = 2e-6 + 6e-6 * share,
           .seconds_per_token = 4e-7 + 6e-7 * share};
 }
 
 absl::Status RecurrentGatedDelta::Run(const GatedDeltaBatch& batch, StreamHandle stream) const {
-  const auto launch = tuning_ == Tuning::kDecode ? LaunchDecodeGatedDelta : LaunchGeneralGatedDelta;
-  return ToStatus(launch(batch, static_cast<cudaStream_t>(stream)),
-                  "launching the recurrent gated delta kernel");
+  return ToStatus(
+      LaunchRecurrentGatedDelta(multiprocessors_, batch, static_cast<cudaStream_t>(stream)),
+      "launching the recurrent gated delta kernel");
 }
 
 }  // namespace attnd::cuda

@@ -28,26 +28,33 @@ class ChunkedGatedDelta final : public GatedDeltaKernel {
   Gpu gpu_;
 };
 
-// One token at a time in float32, for every shape and GPU.
-class RecurrentGatedDelta final : public GatedDeltaKernel {
+// The same chunks, for sequences of at most kMaxShortTokens, whose time goes to moving states.
+// Its path is "chunked" too.
+class ShortGatedDelta final : public GatedDeltaKernel {
  public:
-  // Either runs any length. kDecode, whose path is "recurrent", is built to move states at the
-  // speed of memory; kGeneral, "general", to get through tokens.
-  enum class Tuning : uint8_t { kDecode, kGeneral };
+  explicit ShortGatedDelta(const Gpu& gpu) : multiprocessors_(gpu.multiprocessors) {}
 
-  RecurrentGatedDelta(const Gpu& gpu, Tuning tuning)
-      : multiprocessors_(gpu.multiprocessors), tuning_(tuning) {}
-
-  std::string_view name() const override {
-    return tuning_ == Tuning::kDecode ? "recurrent" : "general";
-  }
+  std::string_view name() const override { return "short-chunked"; }
   GatedDeltaTraits Traits(const GatedDeltaShape& shape,
                           std::span<const int32_t> lengths) const override;
   absl::Status Run(const GatedDeltaBatch& batch, StreamHandle stream) const override;
 
  private:
   int multiprocessors_;
-  Tuning tuning_;
+};
+
+// One token at a time in float32, for every shape and GPU.
+class RecurrentGatedDelta final : public GatedDeltaKernel {
+ public:
+  explicit RecurrentGatedDelta(const Gpu& gpu) : multiprocessors_(gpu.multiprocessors) {}
+
+  std::string_view name() const override { return "recurrent"; }
+  GatedDeltaTraits Traits(const GatedDeltaShape& shape,
+                          std::span<const int32_t> lengths) const override;
+  absl::Status Run(const GatedDeltaBatch& batch, StreamHandle stream) const override;
+
+ private:
+  int multiprocessors_;
 };
 
 }  // namespace attnd::cuda

@@ -7,23 +7,23 @@
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/copy/launch.h"
 #include "kernels/cuda/gated_delta.h"
+#include "kernels/cuda/gated_delta/launch.h"
 #include "kernels/cuda/softmax.h"
 
 namespace attnd::cuda {
 namespace {
 
-// Up to these, the recurrent kernel is faster than the chunked one, and than its own general form.
-constexpr int32_t kMaxUnchunkedTokens = 2;
-constexpr int32_t kMaxDecodeTokens = 4;
+// Up to this many tokens, the recurrent kernel is faster than chunks. Those cost more with gates
+// per channel, above all in a launch so small that its time is that of one block.
+int32_t MaxUnchunkedTokens(const GatedDeltaShape& shape, bool small) {
+  if (!shape.gate_per_channel) return 4;
+  return small ? 16 : 8;
+}
 
 class CudaKernels final : public Kernels {
  public:
   explicit CudaKernels(const Gpu& gpu)
-      : gpu_(gpu),
-        softmax_(gpu),
-        chunked_delta_(gpu),
-        decode_delta_(gpu, RecurrentGatedDelta::Tuning::kDecode),
-        general_delta_(gpu, RecurrentGatedDelta::Tuning::kGeneral) {
+      : gpu_(gpu), softmax_(gpu), chunked_delta_(gpu), short_delta_(gpu), recurrent_delta_(gpu) {
     for (size_t kind = 0; kind < attention_.size(); ++kind) {
       attention_[kind] = MakeAttention(static_cast<AttentionKind>(kind), gpu);
     }
@@ -37,8 +37,15 @@ class CudaKernels final : public Kernels {
   const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& shape,
                                               std::span<const int32_t> lengths) const override {
     const int32_t longest = lengths.empty() ? 0 : std::ranges::max(lengths);
-    if (longest > kMaxUnchunkedTokens && ChunkedGatedDelta::Takes(shape)) return chunked_delta_;
-    return longest <= kMaxDecodeTokens ? decode_delta_ : general_delta_;
+    const bool small =
+        std::ssize(lengths) * shape.out_heads() * Slices(shape, GatedDeltaPhase::kOutput) <=
+        gpu_.multiprocessors;
+    if (!ChunkedGatedDelta::Takes(shape) || longest <= MaxUnchunkedTokens(shape, small)) {
+      return recurrent_delta_;
+    }
+    // A block that has a multiprocessor to itself is done sooner with warps that only solve.
+    if (longest <= kMaxShortTokens && !small) return short_delta_;
+    return chunked_delta_;
   }
 
   const SoftmaxKernel& softmax_kernel() const override { return softmax_; }
@@ -64,8 +71,8 @@ class CudaKernels final : public Kernels {
       attention_;
   Softmax softmax_;
   ChunkedGatedDelta chunked_delta_;
-  RecurrentGatedDelta decode_delta_;
-  RecurrentGatedDelta general_delta_;
+  ShortGatedDelta short_delta_;
+  RecurrentGatedDelta recurrent_delta_;
 };
 
 }  // namespace

@@ -192,7 +192,7 @@ void Contract::ExpectRightKernel(const v1::GatedDeltaRequest& request,
   if (request.q().dtype() != v1::DTYPE_FLOAT32) {
     EXPECT_THAT(kernel, AnyOf("recurrent", "chunked", "context-parallel"));
   } else {
-    EXPECT_THAT(kernel, AnyOf("recurrent", "general"));
+    EXPECT_EQ(kernel, "recurrent");
   }
 }
 

@@ -93,8 +93,8 @@ class GatedDeltaContract : public Contract {
     }
     if (!OnGpu()) return;
     const bool chunks = dtype() != v1::DTYPE_FLOAT32;
-    const std::string whole = chunks ? "chunked" : "general";
-    const std::string cut = chunks ? "context-parallel" : "general";
+    const std::string whole = chunks ? "chunked" : "recurrent";
+    const std::string cut = chunks ? "context-parallel" : "recurrent";
     EXPECT_THAT(paths, ::testing::ElementsAre("recurrent", whole, cut, "recurrent", whole, cut));
   }
 

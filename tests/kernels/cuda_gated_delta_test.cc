@@ -6,11 +6,10 @@
 #include "kernels/cuda/gated_delta.h"
 #include "tests/kernels/backend.h"
 #include "tests/kernels/cuda_memory.h"
+#include "tests/kernels/delta_launch.h"
 
 namespace attnd::testing {
 namespace {
-
-using Tuning = cuda::RecurrentGatedDelta::Tuning;
 
 // In place of a segment length: the kernel's own choice, or one that differs within a batch.
 constexpr int32_t kOwnChoice = -1;
@@ -54,12 +53,22 @@ absl::StatusOr<GatedDeltaBackend> OpenChunked() {
                            &cuda::ChunkedGatedDelta::Takes};
 }
 
-template <Tuning Tuned>
-absl::StatusOr<GatedDeltaBackend> OpenRecurrent() {
+absl::StatusOr<GatedDeltaBackend> OpenShort() {
   const absl::StatusOr<cuda::Gpu> gpu = cuda::SelectGpu(0);
   if (!gpu.ok()) return gpu.status();
   return GatedDeltaBackend{std::make_unique<CudaMemory>(),
-                           std::make_unique<cuda::RecurrentGatedDelta>(*gpu, Tuned)};
+                           std::make_unique<cuda::ShortGatedDelta>(*gpu),
+                           &cuda::ChunkedGatedDelta::Takes};
+}
+
+// With one multiprocessor, most batches are large launches, and most lone sequences small ones.
+template <bool OneMultiprocessor>
+absl::StatusOr<GatedDeltaBackend> OpenRecurrent() {
+  absl::StatusOr<cuda::Gpu> gpu = cuda::SelectGpu(0);
+  if (!gpu.ok()) return gpu.status();
+  if (OneMultiprocessor) gpu->multiprocessors = 1;
+  return GatedDeltaBackend{std::make_unique<CudaMemory>(),
+                           std::make_unique<cuda::RecurrentGatedDelta>(*gpu)};
 }
 
 TEST(ChunkedGatedDelta, CutsSoThatBothHalvesOfTheWorkFillAnH100) {
@@ -85,8 +94,14 @@ INSTANTIATE_TEST_SUITE_P(Cuda, GatedDeltaKernelTest,
                                            Opener{"Sm86Whole", &OpenChunked<0, true>},
                                            Opener{"Sm86Segments64", &OpenChunked<64, true>},
                                            Opener{"Sm86SegmentsMixed", &OpenChunked<kMixed, true>},
-                                           Opener{"Decode", &OpenRecurrent<Tuning::kDecode>},
-                                           Opener{"General", &OpenRecurrent<Tuning::kGeneral>}),
+                                           Opener{"Recurrent", &OpenRecurrent<false>},
+                                           Opener{"RecurrentLarge", &OpenRecurrent<true>}),
+                         ::testing::PrintToStringParamName());
+
+INSTANTIATE_TEST_SUITE_P(Cuda, ShortGatedDeltaTest,
+                         ::testing::Values(Opener{"Short", &OpenShort},
+                                           Opener{"Recurrent", &OpenRecurrent<false>},
+                                           Opener{"RecurrentLarge", &OpenRecurrent<true>}),
                          ::testing::PrintToStringParamName());
 
 }  // namespace

@@ -16,11 +16,11 @@ void AppendRows(const DeltaSequence& sequence, Bytes Token::* tensor, int gap, B
   for (int i = 0; i < gap; ++i) append(sequence.padding.*tensor);
 }
 
-// It is aligned to its elements and no further.
+// Kernels read aligned gates by vectors. So half are, and half are aligned only to their elements.
 const void* UploadGate(Memory& memory, const DeltaSequence& sequence, Bytes Token::* tensor,
                        DType dtype, int gap) {
   if ((sequence.padding.*tensor).empty()) return nullptr;
-  const int64_t skip = ByteCount(dtype, 1);
+  const int64_t skip = ByteCount(dtype, (std::ssize(sequence.tokens) + gap) % 2);
   Bytes bytes(skip, kPoison);
   AppendRows(sequence, tensor, gap, bytes);
   return memory.Upload(bytes) + skip;

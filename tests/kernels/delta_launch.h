@@ -10,6 +10,9 @@
 
 namespace attnd::testing {
 
+// Tests whose sequences have at most 32 tokens, for a kernel that takes no more.
+class ShortGatedDeltaTest : public GatedDeltaKernelTest {};
+
 template <typename Real>
 struct DeltaResult {
   // [length, out_heads, value_size] and [state_heads, key_size, value_size]

@@ -41,6 +41,11 @@ constexpr std::array<Shape, 22> kAllShapes = {{
     {DType::kFloat32, 2, 1, 1, 129, 255},       {DType::kFloat32, 1, 2, 1, 250, 66, true},
 }};
 
+// With kUsualShapes, a shape for each size and kind of gate that the GPU's kernels are compiled
+// for.
+constexpr std::array<Shape, 2> kOtherKernelShapes = {
+    {{DType::kFloat16, 1, 1, 1, 64, 24, true}, {DType::kBFloat16, 1, 1, 1, 144, 24, true}}};
+
 // Relative, in the 2-norm; NaN if any value is.
 template <typename Real>
 double Error(std::span<const float> values, const std::vector<Real>& expected) {
@@ -119,6 +124,71 @@ GateSpec Always(float value) {
   return {[value](Dice&) { return value; }};
 }
 
+std::vector<DeltaSpec> SteepAndAbsentDecays(int32_t length) {
+  std::vector<DeltaSpec> specs;
+  for (const float g : {-20.0F, -INFINITY, 0.0F}) {
+    specs.push_back({.length = length, .g = Always(g), .initial_state = true});
+  }
+  return specs;
+}
+
+std::vector<Shape> EveryKernelsShape(const GatedDeltaBackend& backend) {
+  std::vector<Shape> shapes = Taken(backend, kUsualShapes);
+  shapes.insert(shapes.end(), kOtherKernelShapes.begin(), kOtherKernelShapes.end());
+  return shapes;
+}
+
+void ExpectPaddingToChangeNoBit(const GatedDeltaBackend& backend, const Shape& shape,
+                                int32_t length) {
+  for (const bool l2norm : {false, true}) {
+    const DeltaSequence sequence(shape, {.length = length, .l2norm = l2norm}, 1);
+    const DeltaResult<float> exact = RunAlone(backend, shape, sequence, 0);
+    EXPECT_TRUE(std::ranges::all_of(exact.state, [](float x) { return std::isfinite(x); }));
+    for (const int gap : {3, 80}) {
+      EXPECT_TRUE(SameBits(RunAlone(backend, shape, sequence, gap), exact))
+          << sequence.Describe(shape) << ", " << gap << " rows of NaN";
+    }
+  }
+}
+
+void ExpectTheStateWithoutHiddenTokens(const GatedDeltaBackend& backend, const Shape& shape,
+                                       const std::vector<DeltaSpec>& specs) {
+  Sequences sequences = MakeSequences(shape, specs);
+  ExpectTheReference(backend, shape, sequences);
+  const std::vector<DeltaResult<float>> results = RunDelta(backend, shape, sequences);
+  for (DeltaSequence& sequence : sequences) {
+    std::erase_if(sequence.tokens, [](const DeltaSequence::Token& token) { return !token.live; });
+    sequence.masked = false;
+  }
+  const std::vector<DeltaResult<double>> without = ReferenceDelta(shape, sequences);
+  for (size_t i = 0; i < specs.size(); ++i) {
+    EXPECT_LT(Error(results[i].state, without[i].state), DeltaTolerance(shape))
+        << sequences[i].Describe(shape);
+  }
+}
+
+void ExpectHiddenTokensToChangeNoBit(const GatedDeltaBackend& backend, const Shape& shape,
+                                     int32_t length) {
+  DeltaSequence sequence(
+      shape, {.length = length, .l2norm = true, .hides = [](int32_t t) { return t % 9 < 2; }}, 1);
+  const DeltaResult<float> over_nan = RunAlone(backend, shape, sequence);
+  for (DeltaSequence::Token& token : sequence.tokens) {
+    if (token.live) continue;
+    token = sequence.tokens[2];
+    token.live = false;
+  }
+  EXPECT_TRUE(SameBits(RunAlone(backend, shape, sequence), over_nan)) << sequence.Describe(shape);
+}
+
+void ExpectTheSameBitsAlone(const GatedDeltaBackend& backend, const Shape& shape,
+                            const Sequences& sequences) {
+  const std::vector<DeltaResult<float>> together = RunDelta(backend, shape, sequences, 0);
+  for (size_t i = 0; i < sequences.size(); ++i) {
+    ASSERT_TRUE(SameBits(RunAlone(backend, shape, sequences[i]), together[i]))
+        << sequences[i].Describe(shape);
+  }
+}
+
 TEST_P(GatedDeltaKernelTest, LengthsAroundTheEndsOfChunksAndSegmentsMatchTheReference) {
   std::vector<DeltaSpec> specs;
   for (const int32_t length : {0, 1, 2, 63, 64, 65, 127, 128, 129, 191, 192, 193, 257, 384, 385}) {
@@ -150,11 +220,7 @@ TEST_P(GatedDeltaKernelTest, KeysOf60AndValuesOf100MatchTheReference) {
 }
 
 TEST_P(GatedDeltaKernelTest, SteepAndAbsentDecaysMatchTheReference) {
-  std::vector<DeltaSpec> specs;
-  for (const float g : {-20.0F, -INFINITY, 0.0F}) {
-    specs.push_back({.length = 300, .g = Always(g), .initial_state = true});
-  }
-  ExpectTheReference(backend(), specs);
+  ExpectTheReference(backend(), SteepAndAbsentDecays(300));
 }
 
 TEST_P(GatedDeltaKernelTest, AHugeDecayDoesNotSwampTheSmallOnesAfterIt) {
@@ -213,16 +279,8 @@ TEST_P(GatedDeltaKernelTest, OneKeyWrittenAgainAndAgainMatchesTheReference) {
 }
 
 TEST_P(GatedDeltaKernelTest, NaNInTheRowsPastASequenceChangesNoBit) {
-  for (const Shape& shape : Taken(backend(), kUsualShapes)) {
-    for (const bool l2norm : {false, true}) {
-      const DeltaSequence sequence(shape, {.length = 517, .l2norm = l2norm}, 1);
-      const DeltaResult<float> exact = RunAlone(backend(), shape, sequence, 0);
-      EXPECT_TRUE(std::ranges::all_of(exact.state, [](float x) { return std::isfinite(x); }));
-      for (const int gap : {3, 80}) {
-        EXPECT_TRUE(SameBits(RunAlone(backend(), shape, sequence, gap), exact))
-            << sequence.Describe(shape) << ", " << gap << " rows of NaN";
-      }
-    }
+  for (const Shape& shape : EveryKernelsShape(backend())) {
+    ExpectPaddingToChangeNoBit(backend(), shape, 517);
   }
 }
 
@@ -234,34 +292,14 @@ TEST_P(GatedDeltaKernelTest, HiddenTokensLeaveTheStateOfTheSequenceWithoutThem) 
       {.length = 450, .hides = [](int32_t t) { return 60 <= t && t < 390; }},
       {.length = 450, .initial_state = true, .hides = [](int32_t t) { return t >= 64; }},
       {.length = 200, .initial_state = true, .hides = [](int32_t) { return true; }}};
-  for (const Shape& shape : Taken(backend(), kUsualShapes)) {
-    Sequences sequences = MakeSequences(shape, specs);
-    ExpectTheReference(backend(), shape, sequences);
-    const std::vector<DeltaResult<float>> results = RunDelta(backend(), shape, sequences);
-    for (DeltaSequence& sequence : sequences) {
-      std::erase_if(sequence.tokens, [](const DeltaSequence::Token& token) { return !token.live; });
-      sequence.masked = false;
-    }
-    const std::vector<DeltaResult<double>> without = ReferenceDelta(shape, sequences);
-    for (size_t i = 0; i < specs.size(); ++i) {
-      EXPECT_LT(Error(results[i].state, without[i].state), DeltaTolerance(shape))
-          << sequences[i].Describe(shape);
-    }
+  for (const Shape& shape : EveryKernelsShape(backend())) {
+    ExpectTheStateWithoutHiddenTokens(backend(), shape, specs);
   }
 }
 
 TEST_P(GatedDeltaKernelTest, WhatHiddenTokensHoldChangesNoBit) {
-  for (const Shape& shape : Taken(backend(), kUsualShapes)) {
-    DeltaSequence sequence(
-        shape, {.length = 270, .l2norm = true, .hides = [](int32_t t) { return t % 9 < 2; }}, 1);
-    const DeltaResult<float> over_nan = RunAlone(backend(), shape, sequence);
-    for (DeltaSequence::Token& token : sequence.tokens) {
-      if (token.live) continue;
-      token = sequence.tokens[2];
-      token.live = false;
-    }
-    EXPECT_TRUE(SameBits(RunAlone(backend(), shape, sequence), over_nan))
-        << sequence.Describe(shape);
+  for (const Shape& shape : EveryKernelsShape(backend())) {
+    ExpectHiddenTokensToChangeNoBit(backend(), shape, 270);
   }
 }
 
@@ -294,18 +332,43 @@ TEST_P(GatedDeltaKernelTest, AStatePassedOnContinuesTheSequence) {
 TEST_P(GatedDeltaKernelTest, ASequenceHasTheSameBitsAloneAsInABatch) {
   Dice dice(3);
   for (const Shape& shape : Taken(backend(), kAllShapes)) {
-    const Sequences sequences = DrawSequences(dice, shape, 5, 400);
-    const std::vector<DeltaResult<float>> together = RunDelta(backend(), shape, sequences, 0);
-    for (size_t i = 0; i < sequences.size(); ++i) {
-      ASSERT_TRUE(SameBits(RunAlone(backend(), shape, sequences[i]), together[i]))
-          << sequences[i].Describe(shape);
-    }
+    ExpectTheSameBitsAlone(backend(), shape, DrawSequences(dice, shape, 5, 400));
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Cpu, GatedDeltaKernelTest,
-                         ::testing::Values(Opener{"Vectors",
-                                                  &OpenCpu<GatedDeltaBackend, cpu::GatedDelta>}),
+TEST_P(ShortGatedDeltaTest, SequencesWithDifferentOptionsMatchTheReferenceAndThemselvesAlone) {
+  Dice dice(5);
+  for (const Shape& shape : Taken(backend(), kAllShapes)) {
+    std::vector<DeltaSpec> specs;
+    for (const int32_t length : {0, 3, 8, 15, 16, 17, 32}) {
+      specs.emplace_back(DrawDeltaSpec(dice, length)).length = length;
+    }
+    const Sequences sequences = MakeSequences(shape, specs);
+    ExpectTheReference(backend(), shape, sequences);
+    ExpectTheSameBitsAlone(backend(), shape, sequences);
+  }
+}
+
+TEST_P(ShortGatedDeltaTest, SteepAndAbsentDecaysMatchTheReference) {
+  ExpectTheReference(backend(), SteepAndAbsentDecays(30), EveryKernelsShape(backend()));
+}
+
+TEST_P(ShortGatedDeltaTest, PaddingAndHiddenTokensChangeNothing) {
+  const std::vector<DeltaSpec> specs = {
+      {.length = 30, .hides = [](int32_t t) { return t < 7 || (15 <= t && t < 18); }},
+      {.length = 20, .initial_state = true, .hides = [](int32_t) { return true; }}};
+  for (const Shape& shape : EveryKernelsShape(backend())) {
+    for (const int32_t length : {5, 29}) ExpectPaddingToChangeNoBit(backend(), shape, length);
+    ExpectTheStateWithoutHiddenTokens(backend(), shape, specs);
+    ExpectHiddenTokensToChangeNoBit(backend(), shape, 30);
+  }
+}
+
+constexpr Opener<GatedDeltaBackend> kCpu = {"Vectors",
+                                            &OpenCpu<GatedDeltaBackend, cpu::GatedDelta>};
+INSTANTIATE_TEST_SUITE_P(Cpu, GatedDeltaKernelTest, ::testing::Values(kCpu),
+                         ::testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Cpu, ShortGatedDeltaTest, ::testing::Values(kCpu),
                          ::testing::PrintToStringParamName());
 
 TEST(ReferenceGatedDelta, RunWritesWhatItsHeadsCompute) {

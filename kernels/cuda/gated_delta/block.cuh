@@ -1,8 +1,8 @@
 // The gated delta rule on tensor cores, 16 tokens at a time. chunk.cuh has the algebra.
 //
 // A block takes a slice of the columns of one head of one segment, or in a summary a slice of its
-// N or M. Chunks pass through a ring in shared memory, as long as the GPU has room for, and nothing
-// but the outputs and the last state is written to device memory.
+// N, its M or both. Chunks pass through a ring in shared memory, as long as the GPU has room for,
+// and nothing but the outputs and the last state is written to device memory.
 //   state warps  a share of the slice each, in registers from the first chunk to the last
 //   the solvers  a chunk each in turn: they load it, and work out what does not depend on the state
 //
@@ -18,7 +18,6 @@
 #include "kernels/cuda/ampere/async_copy.cuh"
 #include "kernels/cuda/dependent_launch.cuh"
 #include "kernels/cuda/gated_delta/chunk.cuh"
-#include "kernels/cuda/gated_delta/gates.cuh"
 #include "kernels/cuda/gated_delta/launch.h"
 #include "kernels/cuda/gated_delta/segment.cuh"
 #include "kernels/cuda/gated_delta/solve_chunk.cuh"
@@ -36,11 +35,13 @@ struct ChunkedArguments {
 };
 
 // The ring's chunks follow it in shared memory.
-template <int kMostStages>
+template <int kMaxStages>
 struct alignas(kSwizzleBytes) RingHeader {
   Segment segment;
-  Barrier solved[kMostStages];
-  Barrier used[kMostStages];
+  // Of the block's slice.
+  int first_column;
+  Barrier solved[kMaxStages];
+  Barrier used[kMaxStages];
 };
 
 // A chunk's place in the ring.
@@ -59,43 +60,24 @@ struct RingTurn {
 template <typename Isa, DType kDType, int kKeySize, bool kPerChannel, bool kOutputs>
 class ChunkedBlock {
  public:
-  using Header = RingHeader<Isa::kMostStages>;
+  using Header = RingHeader<Isa::kMaxStages>;
   using Stage = Chunk<kDType, kKeySize, kPerChannel>;
 
   __device__ ChunkedBlock(const ChunkedArguments& arguments, Header& header)
       : arguments_(arguments),
         shape_(arguments.batch.shape),
         header_(header),
-        segment_(header.segment),
-        first_column_(static_cast<int>(blockIdx.x % arguments.slices) * kColumns),
-        transition_(!kOutputs && first_column_ >= shape_.value_size) {
-    if (transition_) first_column_ -= RoundUp(shape_.value_size, kColumns);
-  }
+        segment_(header.segment) {}
 
   __device__ __forceinline__ void Solve(int solver) {
     const int solvers = min(Isa::kSolvers, arguments_.stages);
     const int end = segment_.end_token;
     int first = solver < solvers ? segment_.first_token + solver * kSide : end;
-    const GatedDeltaSequence& sequence = segment_.sequence;
+    const HeadRows values = segment_.v.From(header_.first_column);
     for (RingTurn turn = {solver}; first < end; first += solvers * kSide) {
-      Stage& chunk = StageOf(turn);
-      const int head = segment_.state_head;
-      const int token = first + OwnToken();
-      const bool live = sequence.IsLive(token);
-      const uint32_t live_bits = __ballot_sync(kAllLanes, live);
-      Isa::Await(header_.used[turn.stage], turn.parity ^ 1);
-      chunk.keys.Fill(segment_.k, first, live_bits, kK);
-      if constexpr (kOutputs) chunk.keys.Fill(segment_.q, first, live_bits, kQ);
-      chunk.v.Fill(segment_.v.From(first_column_), first, transition_ ? 0 : live_bits);
-      if constexpr (kPerChannel) {
-        FillChannelDecays(sequence.g, sequence.g.Index(first, head), shape_.key_size, live_bits,
-                          chunk);
-      }
-      const float beta = live ? LoadGate(sequence.beta, token, head, 0, 1) : 0;
-      const float g = live && !kPerChannel ? LoadGate(sequence.g, token, head, 0, 0) : 0;
-      AwaitOwnCopies();
-      __syncwarp();
-      SolveChunk<kOutputs>(sequence, g, beta, chunk);
+      LoadAndSolveChunk<kOutputs>(
+          segment_, shape_.key_size, first, values,
+          [&] { Isa::Await(header_.used[turn.stage], turn.parity ^ 1); }, StageOf(turn));
       Isa::PublishWrites();
       Announce(header_.solved[turn.stage]);
       turn.Skip(solvers, arguments_.stages);
@@ -103,12 +85,12 @@ class ChunkedBlock {
     if (kOutputs && solver + 1 == Isa::kSolvers) PrefetchSuccessor();
   }
 
-  __device__ __forceinline__ void Advance(int warp) {
-    StateStrips<kDType, kKeySize, kColumns / Isa::kStateWarps / kSide> state(shape_, first_column_,
-                                                                             warp);
+  __device__ __forceinline__ void Advance() {
+    StateStrips<kDType, kKeySize, kColumns / kSliceWarps / kSide> state(shape_, FirstColumn(),
+                                                                        HasTransition());
     if constexpr (kOutputs) {
       state.Load(segment_.from);
-    } else if (transition_) {
+    } else if (state.of_transition()) {
       state.SetIdentity();
     }
     ChunkOutput output(arguments_.batch, segment_, state.column());
@@ -122,14 +104,27 @@ class ChunkedBlock {
       const ChunkOutput own = output;
       turn.Skip(1, arguments_.stages);
       output.Next();
-      Isa::template Advance<kOutputs>(state, StageOf(current), own, await_chunk,
-                                      [&] { Announce(header_.used[current.stage]); });
+      Isa::Advance(state, StageOf(current), own, await_chunk,
+                   [&] { Announce(header_.used[current.stage]); });
     }
-    transition_ ? state.StoreTransition(segment_) : state.Store(segment_.to);
+    state.of_transition() ? state.StoreTransition(segment_) : state.Store(segment_.to);
   }
 
  private:
   static constexpr int kColumns = SliceColumns(kKeySize);
+  static constexpr int kSliceWarps = Isa::kStateWarps / (Isa::kPaired ? 2 : 1);
+
+  // Whether a state warp's columns are of M, whose blocks or warps come after those of N.
+  __device__ bool HasTransition() const {
+    if constexpr (Isa::kPaired) return FreshWarp() >= kSliceWarps;
+    return !kOutputs && header_.first_column >= shape_.value_size;
+  }
+
+  __device__ int FirstColumn() const {
+    const int before = !Isa::kPaired && HasTransition() ? RoundUp(shape_.value_size, kColumns) : 0;
+    return header_.first_column - before +
+           (FreshWarp() & (kSliceWarps - 1)) * (kColumns / kSliceWarps);
+  }
 
   __device__ Stage& StageOf(RingTurn turn) const {
     return reinterpret_cast<Stage*>(&header_ + 1)[turn.stage];
@@ -175,9 +170,6 @@ class ChunkedBlock {
   const GatedDeltaShape& shape_;
   Header& header_;
   const Segment& segment_;
-  int first_column_;
-  // Whether the slice is of M.
-  bool transition_;
 };
 
 template <typename Isa>
@@ -191,7 +183,7 @@ __global__ void __launch_bounds__(kChunkedThreads<Isa>, 1)
   extern __shared__ __align__(kSwizzleBytes) std::byte memory[];
   auto& header = *reinterpret_cast<Block::Header*>(memory);
   const int warp = FreshWarp();
-  if (warp == 1 && Lane() < Isa::kMostStages) {
+  if (warp == 1 && Lane() < Isa::kMaxStages) {
     header.solved[Lane()].Init(1);
     header.used[Lane()].Init(Isa::kStateWarps);
   }
@@ -200,12 +192,13 @@ __global__ void __launch_bounds__(kChunkedThreads<Isa>, 1)
   AllowDependentLaunch();
   if (threadIdx.x == 0) {
     header.segment.Plan(arguments.batch, arguments.batch.tiles[blockIdx.x / arguments.slices]);
+    header.first_column = static_cast<int>(blockIdx.x % arguments.slices) * SliceColumns(kKeySize);
   }
   __syncthreads();
 
   if (warp < Isa::kStateWarps) {
     Isa::StartAdvancing();
-    Block(arguments, header).Advance(warp);
+    Block(arguments, header).Advance();
   } else {
     Isa::StartSolving();
     Block(arguments, header).Solve(warp - Isa::kStateWarps);
@@ -214,20 +207,18 @@ __global__ void __launch_bounds__(kChunkedThreads<Isa>, 1)
   }
 }
 
-template <typename Isa, DType kDType, int kKeySize, bool kPerChannel>
+template <typename Isa, DType kDType, int kKeySize, bool kPerChannel, bool kOutputs>
 cudaError_t LaunchChunkedAs(const ChunkedLimits& limits, const GatedDeltaBatch& batch,
                             cudaStream_t stream) {
-  constexpr int kHeaderBytes = sizeof(RingHeader<Isa::kMostStages>);
+  constexpr int kHeaderBytes = sizeof(RingHeader<Isa::kMaxStages>);
   constexpr int kStageBytes = sizeof(Chunk<kDType, kKeySize, kPerChannel>);
-  const bool outputs = batch.phase == GatedDeltaPhase::kOutput;
   const ChunkedArguments arguments = {
       .batch = batch,
-      .slices = static_cast<uint32_t>(Slices(batch.shape, batch.phase)),
-      .stages = std::min(Isa::kMostStages, (limits.shared_bytes - kHeaderBytes) / kStageBytes),
+      .slices = static_cast<uint32_t>(Slices(batch.shape, batch.phase, Isa::kPaired)),
+      .stages = std::min(Isa::kMaxStages, (limits.shared_bytes - kHeaderBytes) / kStageBytes),
       .multiprocessors = static_cast<uint32_t>(limits.multiprocessors)};
   return LaunchKernel(
-      outputs ? ChunkedGatedDeltaKernel<Isa, kDType, kKeySize, kPerChannel, true>
-              : ChunkedGatedDeltaKernel<Isa, kDType, kKeySize, kPerChannel, false>,
+      ChunkedGatedDeltaKernel<Isa, kDType, kKeySize, kPerChannel, kOutputs>,
       {.blocks = batch.tile_count * arguments.slices,
        .threads = kChunkedThreads<Isa>,
        .shared_bytes = static_cast<size_t>(kHeaderBytes + arguments.stages * kStageBytes),
@@ -235,26 +226,20 @@ cudaError_t LaunchChunkedAs(const ChunkedLimits& limits, const GatedDeltaBatch& 
       stream, arguments);
 }
 
-template <template <int> typename Isa>
+template <template <int, bool> typename Isa>
 cudaError_t LaunchChunked(const ChunkedLimits& limits, const GatedDeltaBatch& batch,
                           cudaStream_t stream) {
-  const auto for_gates = [&]<int kKeySize, bool kPerChannel>() {
-    if constexpr (Isa<kKeySize>::Takes(kPerChannel)) {
-      return batch.shape.dtype == DType::kFloat16
-                 ? LaunchChunkedAs<Isa<kKeySize>, DType::kFloat16, kKeySize, kPerChannel>
-                 : LaunchChunkedAs<Isa<kKeySize>, DType::kBFloat16, kKeySize, kPerChannel>;
+  return DispatchChunk(batch.shape, [&]<DType kDType, int kKeySize, bool kPerChannel>() {
+    if constexpr (!Isa<kKeySize, true>::Takes(kPerChannel)) {
+      return LaunchAmpereGatedDelta(limits, batch, stream);
     } else {
-      return LaunchAmpereGatedDelta;
+      const auto launch =
+          batch.phase == GatedDeltaPhase::kOutput
+              ? LaunchChunkedAs<Isa<kKeySize, true>, kDType, kKeySize, kPerChannel, true>
+              : LaunchChunkedAs<Isa<kKeySize, false>, kDType, kKeySize, kPerChannel, false>;
+      return launch(limits, batch, stream);
     }
-  };
-  const auto for_size = [&]<int kKeySize>() {
-    return batch.shape.gate_per_channel ? for_gates.template operator()<kKeySize, true>()
-                                        : for_gates.template operator()<kKeySize, false>();
-  };
-  auto launch = for_size.template operator()<128>();
-  if (PaddedKeySize(batch.shape) == 64) launch = for_size.template operator()<64>();
-  if (PaddedKeySize(batch.shape) == 256) launch = for_size.template operator()<256>();
-  return launch(limits, batch, stream);
+  });
 }
 
 }  // namespace attnd::cuda

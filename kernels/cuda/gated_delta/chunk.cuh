@@ -63,6 +63,22 @@ struct Chunk {
   ColumnFactors<kPerChannel ? kKeySize : kSide> state_decay;
 };
 
+// Calls `launch` with the template arguments of the Chunk that holds `shape`.
+cudaError_t DispatchChunk(const GatedDeltaShape& shape, auto launch) {
+  const auto for_gates = [&]<int kKeySize, bool kPerChannel>() {
+    return shape.dtype == DType::kFloat16
+               ? launch.template operator()<DType::kFloat16, kKeySize, kPerChannel>()
+               : launch.template operator()<DType::kBFloat16, kKeySize, kPerChannel>();
+  };
+  const auto for_size = [&]<int kKeySize>() {
+    return shape.gate_per_channel ? for_gates.template operator()<kKeySize, true>()
+                                  : for_gates.template operator()<kKeySize, false>();
+  };
+  if (PaddedKeySize(shape) == 64) return for_size.template operator()<64>();
+  if (PaddedKeySize(shape) == 128) return for_size.template operator()<128>();
+  return for_size.template operator()<kMaxGatedDeltaSize>();
+}
+
 }  // namespace attnd::cuda
 
 #endif  // ATTND_KERNELS_CUDA_GATED_DELTA_CHUNK_CUH_

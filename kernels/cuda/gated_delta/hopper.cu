@@ -22,53 +22,62 @@ __device__ __forceinline__ void NarrowWgmma(float (&d)[kCount], const uint32_t* 
 #undef ATTND_SLOTS_8
 }
 
-template <int kKeySize>
+template <int kKeySize, bool kOutputs>
 struct Hopper {
-  // One strip each. While the tensor cores have one warpgroup's products, the other can go on.
+  static constexpr bool kPaired = !kOutputs && HopperPairsSummaries(kKeySize);
+  // One strip each, or two if paired. While the tensor cores have one warpgroup's products, the
+  // other can go on.
   static constexpr int kStateWarps = SliceColumns(kKeySize) / kSide;
-  // Enough that none need load ahead.
-  static constexpr int kSolvers = 8;
-  static constexpr int kMostStages = 12;
+  // Enough that none need load ahead, unless the state needs their registers.
+  static constexpr int kSolvers = kPaired ? 4 : 8;
+  static constexpr int kMaxStages = 12;
 
   // With so little to do, two of the other kernel's smaller blocks on a multiprocessor are faster.
   static constexpr bool Takes(bool per_channel) { return per_channel || kKeySize > 64; }
 
-  __device__ static void StartSolving() { GiveUpRegisters<kStateWarps == 4 ? 128 : 112>(); }
-  __device__ static void StartAdvancing() { ClaimRegisters<kStateWarps == 4 ? 248 : 144>(); }
+  static constexpr int kSolverRegisters = kStateWarps == 4 ? 128 : 112;
+  static constexpr int kStateRegisters = kStateWarps == 4 ? 248 : 144;
+  __device__ static void StartSolving() { GiveUpRegisters<kPaired ? 104 : kSolverRegisters>(); }
+  __device__ static void StartAdvancing() { ClaimRegisters<kPaired ? 200 : kStateRegisters>(); }
   __device__ static void PublishWrites() { FenceSharedWrites(); }
   __device__ static void Await(Barrier& barrier, uint32_t parity) { barrier.Wait(parity); }
 
-  template <bool kOutputs, DType kDType, bool kPerChannel>
-  __device__ __forceinline__ static void Advance(StateStrips<kDType, kKeySize, 1>& state,
+  template <DType kDType, int kStrips, bool kPerChannel>
+  __device__ __forceinline__ static void Advance(StateStrips<kDType, kKeySize, kStrips>& state,
                                                  Chunk<kDType, kKeySize, kPerChannel>& chunk,
                                                  const ChunkOutput& output, auto await_next,
                                                  auto release) {
-    Fragment<kOutputs ? 2 * kSide : kSide> products[1];
-    PackedFragment<kDType, kKeySize> rounded;
-    rounded.Pack(state[0]);
     const TileDescriptor keys(chunk.keys.pieces, chunk.keys.kPanelBytes);
-    BeginProduct();
-#pragma unroll
-    for (int key = 0; key < kKeySize; key += kSide) {
-      NarrowWgmma<kDType>(products[0].values, &rounded.pairs[key / 4],
-                          keys.At(chunk.keys.OffsetOf(key)), key > 0);
-    }
-    CommitProduct();
-    // This waits for nothing. But unless some wait comes between a product and the next use of the
-    // state, ptxas adds one that waits for everything.
-    asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
-    state.Decay(0, chunk);
-    Pin(state[0]);
-    await_next();
-    AwaitProduct<0>(products[0]);
-
-    const Square<kDType> residuals[1] = {state.ValuesOf(chunk).Residual(0, products[0])};
     const TileDescriptor write(chunk.write.pieces, chunk.write.kPanelBytes);
-    BeginProduct();
-    Wgmma<kDType>(state[0].values, residuals[0].pairs, write.At(0), true);
-    CommitProduct();
+    Fragment<kOutputs ? 2 * kSide : kSide> products[kStrips];
+    Square<kDType> residuals[kStrips];
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) {
+      PackedFragment<kDType, kKeySize> rounded;
+      rounded.Pack(state[strip]);
+      BeginProduct();
+#pragma unroll
+      for (int key = 0; key < kKeySize; key += kSide) {
+        NarrowWgmma<kDType>(products[strip].values, &rounded.pairs[key / 4],
+                            keys.At(chunk.keys.OffsetOf(key)), key > 0);
+      }
+      CommitProduct();
+      // This strip needs no wait. But unless one comes between a product and the next use of the
+      // state, ptxas adds one that waits for everything.
+      asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+      state.Decay(strip, chunk);
+      Pin(state[strip]);
+      if (strip + 1 == kStrips) await_next();
+      AwaitProduct<0>(products[strip]);
+
+      residuals[strip] = state.ValuesOf(chunk).Residual(strip, products[strip]);
+      BeginProduct();
+      Wgmma<kDType>(state[strip].values, residuals[strip].pairs, write.At(0), true);
+      CommitProduct();
+    }
     if constexpr (kOutputs) state.Output(chunk, products, residuals, output);
-    AwaitProduct<0>(state[0]);
+#pragma unroll
+    for (int strip = 0; strip < kStrips; ++strip) AwaitProduct<0>(state[strip]);
     release();
   }
 };

@@ -21,11 +21,15 @@ ATTND_HOST_DEVICE constexpr int32_t SliceColumns(int32_t padded_key_size) {
   return padded_key_size == 128 ? 128 : 64;
 }
 
-// The blocks of one tile. A summary has some for N, and then some for M.
-inline int32_t Slices(const GatedDeltaShape& shape, GatedDeltaPhase phase) {
+// Whether on sm_90 one block takes a slice of a summary's N and one of its M, which share the work
+// on each chunk. At other sizes the registers do not divide that way.
+constexpr bool HopperPairsSummaries(int32_t padded_key_size) { return padded_key_size == 128; }
+
+// The blocks of one tile. Unless `paired`, a summary has some for N, and then some for M.
+inline int32_t Slices(const GatedDeltaShape& shape, GatedDeltaPhase phase, bool paired = false) {
   const int32_t columns = SliceColumns(PaddedKeySize(shape));
-  return CeilDiv(shape.value_size, columns) +
-         (phase == GatedDeltaPhase::kSummarise ? CeilDiv(shape.key_size, columns) : 0);
+  const bool apart = phase == GatedDeltaPhase::kSummarise && !paired;
+  return CeilDiv(shape.value_size, columns) + (apart ? CeilDiv(shape.key_size, columns) : 0);
 }
 
 // What the GPU has. None of it changes a result.
@@ -45,9 +49,13 @@ cudaError_t LaunchAmpereGatedDelta(const ChunkedLimits& limits, const GatedDelta
 cudaError_t LaunchJoinSegments(const ChunkedLimits& limits, const GatedDeltaBatch& batch,
                                cudaStream_t stream);
 
+// For sequences of at most kMaxShortTokens.
+inline constexpr int32_t kMaxShortTokens = 32;
+cudaError_t LaunchShortGatedDelta(const GatedDeltaBatch& batch, cudaStream_t stream);
+
 // Token by token, for sequences that are not cut into segments.
-cudaError_t LaunchDecodeGatedDelta(const GatedDeltaBatch& batch, cudaStream_t stream);
-cudaError_t LaunchGeneralGatedDelta(const GatedDeltaBatch& batch, cudaStream_t stream);
+cudaError_t LaunchRecurrentGatedDelta(int multiprocessors, const GatedDeltaBatch& batch,
+                                      cudaStream_t stream);
 
 // The join replaces a summary's N with the state after its segment. The first has just that state.
 ATTND_HOST_DEVICE inline float* SummaryOf(const GatedDeltaShape& shape,

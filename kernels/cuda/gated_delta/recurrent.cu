@@ -1,272 +1,290 @@
 // The gated delta rule one token at a time, in float32, for any shape and GPU from sm_80.
 //
-// The columns of a state do not depend on one another. So each warp keeps a few of them in its
-// registers from the first token to the last, and a token costs it two sums over its lanes and no
-// barrier. The block only shares the work of bringing tokens into shared memory.
+// The columns of a state do not depend on one another, so a block keeps a slice of them in its
+// registers from the first token to the last. A decode step is over in a few microseconds, and each
+// trip to memory counts: a block asks for its state and its first tokens at once, and a few
+// sequences travel as the kernel's arguments.
+#include <algorithm>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 
+#include "kernels/cuda/ampere/async_copy.cuh"
 #include "kernels/cuda/elements.cuh"
-#include "kernels/cuda/gated_delta/gates.cuh"
 #include "kernels/cuda/gated_delta/launch.h"
-#include "kernels/cuda/warp.cuh"
+#include "kernels/cuda/gated_delta/prefetch_sequence.cuh"
+#include "kernels/cuda/gated_delta/recurrent_state.cuh"
+#include "kernels/cuda/gated_delta/token_round.cuh"
 
 namespace attnd::cuda {
 namespace {
 
-constexpr int kWarps = 4;
-
-// A thread has kOwnColumns adjacent columns, and rows in runs of four. With 4 columns the state
-// moves 16 bytes at a time; with fewer, more warps share the arithmetic of a head.
-template <int kKeySize, int kOwnColumns, int kStagedTokens>
-class Block {
+// Exact division by one multiplication.
+class Divisor {
  public:
-  static constexpr int kLanesDown = kKeySize <= 128 ? 8 : 16;
-  static constexpr int kLanesAcross = kWarpSize / kLanesDown;
-  static constexpr int kOwnRows = kKeySize / kLanesDown;
-  static constexpr int kColumns = kWarps * kLanesAcross * kOwnColumns;
+  explicit Divisor(uint32_t divisor) : inverse_(UINT64_MAX / divisor) {}
 
-  struct Token {
-    float4 q[kKeySize / 4];
-    float4 k[kKeySize / 4];
-    // exp(g) - 1. A decay near 1 would be rounded the same way at every token, and that adds up.
-    float4 fade[kKeySize / 4];
-    float4 v[kColumns / 4];
-    float beta;
-    bool live;
+  __device__ int Divide(uint32_t n) const { return static_cast<int>(__umul64hi(n + 1, inverse_)); }
+
+ private:
+  uint64_t inverse_;
+};
+
+// Where the heads of q, k, v or out lie, in bytes.
+struct HeadLayout {
+  __device__ int64_t Offset(int row, int out_head) const {
+    return row * row_stride + int64_t{sharing.Divide(out_head)} * head_stride;
+  }
+
+  int64_t row_stride;
+  int32_t head_stride;
+  // The output heads to each of its own.
+  Divisor sharing;
+};
+
+struct RecurrentArguments {
+  GatedDeltaBatch batch;
+  // Blocks for each tile, and tiles for each sequence.
+  int32_t slices;
+  int32_t out_heads;
+  Divisor by_slices;
+  Divisor by_out_heads;
+  Divisor state_sharing;
+  HeadLayout q;
+  HeadLayout k;
+  HeadLayout v;
+  HeadLayout out;
+  // How many tiles later comes the one that will take a tile's place on the GPU.
+  int32_t successor;
+};
+
+struct TileWork {
+  const GatedDeltaSequence& sequence;
+  int head;
+};
+
+// For a small launch, whose time is that of one block. Its threads have fewer rows where they can.
+struct FromArguments {
+  static constexpr bool kSmall = true;
+
+  GatedDeltaSequence sequences[kMaxHostSequences];
+};
+
+struct FromTables {
+  static constexpr bool kSmall = false;
+};
+
+__device__ TileWork FindWork(const FromArguments& source, const RecurrentArguments& arguments,
+                             int tile) {
+  const int index = arguments.by_out_heads.Divide(tile);
+  return {source.sequences[index], tile - index * arguments.out_heads};
+}
+
+__device__ TileWork FindWork(const FromTables& /*source*/, const RecurrentArguments& arguments,
+                             int tile) {
+  const GatedDeltaBatch& batch = arguments.batch;
+  PrefetchSequence(batch, arguments.by_out_heads.Divide(tile));
+  return {batch.sequences[batch.tiles[tile].sequence], batch.tiles[tile].head};
+}
+
+template <int kKeySize, typename Source>
+constexpr int kOwnRows = kKeySize == 64 || (kKeySize == 128 && Source::kSmall) ? 8 : 16;
+
+template <DType kDType, int kKeySize, typename Source>
+class RecurrentBlock {
+ public:
+  using State = RecurrentState<kKeySize, kOwnRows<kKeySize, Source>>;
+
+  struct Memory {
+    // Rounds take turns, so that one may be staged while the last one's outputs are written.
+    State::Token tokens[2][kRoundTokens];
+    State::Parts recalled[kRoundTokens];
+    State::Parts out[kRoundTokens];
   };
 
-  __device__ Block(const GatedDeltaBatch& batch, const GatedDeltaTile& tile, int first_column)
-      : batch_(batch),
-        shape_(batch.shape),
-        sequence_(batch.sequences[tile.sequence]),
-        head_(tile.head),
-        state_head_(shape_.HeadOf(head_, shape_.state_heads())),
-        first_column_(first_column) {}
+  __device__ RecurrentBlock(const RecurrentArguments& arguments, TileWork work, int tile)
+      : arguments_(arguments),
+        shape_(arguments.batch.shape),
+        sequence_(work.sequence),
+        head_(work.head),
+        tile_(tile),
+        slice_(static_cast<int>(blockIdx.x) - tile * arguments.slices) {}
 
-  __device__ __forceinline__ void Run(Token (&tokens)[kStagedTokens]) {
-    if (sequence_.initial_state != nullptr) LoadState();
-    const int length = sequence_.length;
-    for (int first = 0; first < length; first += kStagedTokens) {
-      const int count = min(kStagedTokens, length - first);
-      if (first > 0) __syncthreads();
-      for (int i = 0; i < count; ++i) Stage(first + i, tokens[i]);
-      __syncthreads();
-      for (int i = 0; i < count; ++i) Step(first + i, tokens[i]);
+  __device__ __forceinline__ void Run(Memory& memory) {
+    const int state_head = arguments_.state_sharing.Divide(head_);
+    State state;
+    if (sequence_.initial_state != nullptr) {
+      state.template Load<Source::kSmall>(shape_, sequence_.initial_state + StateStart(state_head),
+                                          first_column());
     }
-    if (shape_.OwnsState(head_)) StoreState();
+    RoundCursors cursors = FirstCursors(state_head);
+#pragma unroll 1
+    for (int first = 0; first < sequence_.length; first += kRoundTokens) {
+      auto& tokens = memory.tokens[first / kRoundTokens % 2];
+      const Round round(shape_, sequence_, first, shape_.value_size - first_column(), cursors);
+      if (!Source::kSmall && first == 0) PrefetchSuccessor();
+      round.Stage(tokens);
+      const int count = min(kRoundTokens, sequence_.length - first);
+      const bool l2norm = sequence_.l2norm;
+      const bool delta = sequence_.delta;
+      __syncthreads();
+#pragma unroll 1
+      for (int i = 0; i < count; ++i) {
+        if (!tokens[i].live) continue;
+        state.Step(tokens[i], l2norm ? InverseNorm(tokens[i].k_squares) : 1, delta,
+                   memory.recalled[i], memory.out[i]);
+      }
+      __syncthreads();
+      if (Warp() < count) WriteOutput(first + Warp(), tokens[Warp()], memory.out[Warp()]);
+    }
+    // The first of the output heads that share a state stores it.
+    if (head_ == 0 || arguments_.state_sharing.Divide(head_ - 1) != state_head) {
+      state.Store(shape_, sequence_.final_state + StateStart(state_head), first_column());
+    }
   }
 
  private:
-  __device__ static int Warp() { return static_cast<int>(threadIdx.x / kWarpSize); }
-  __device__ static int Down() { return Lane() / kLanesAcross; }
-  __device__ static int Row(int own) { return (own / 4 * kLanesDown + Down()) * 4 + own % 4; }
-  __device__ static int ColumnInBlock() {
-    return (Warp() * kLanesAcross + Lane() % kLanesAcross) * kOwnColumns;
-  }
-  __device__ int Column() const { return first_column_ + ColumnInBlock(); }
+  using Round = TokenRound<kDType, kKeySize, State::kColumns>;
 
-  __device__ static float OwnElement(const float4* head, int own) {
-    const float4 run = head[Row(own) / 4];
-    if (own % 4 < 2) return own % 4 == 0 ? run.x : run.y;
-    return own % 4 == 2 ? run.z : run.w;
+  __device__ int first_column() const { return slice_ * State::kColumns; }
+  __device__ int64_t StateStart(int state_head) const { return state_head * shape_.state_size(); }
+
+  __device__ static float InverseNorm(const float (&squares)[kRoundTokens]) {
+    return rsqrtf(squares[0] + squares[1] + squares[2] + squares[3] + kL2NormEpsilon);
   }
 
-  __device__ static float SumDown(float value) {
+  __device__ __forceinline__ RoundCursors FirstCursors(int state_head) const {
+    const auto cursor = [&](const void* data, const HeadLayout& layout, uint32_t element) {
+      return Cursor(static_cast<const std::byte*>(data) + layout.Offset(sequence_.row, head_) +
+                        element * Round::kBytes,
+                    layout.row_stride);
+    };
+    const GatedDeltaBatch& batch = arguments_.batch;
+    const int channel = static_cast<int>(threadIdx.x);
+    return {.q = cursor(batch.q, arguments_.q, channel),
+            .k = cursor(batch.k, arguments_.k, channel),
+            .g = GateBits::CursorAt(sequence_.g, state_head, shape_.gate_per_channel ? channel : 0),
+            .v = cursor(batch.v, arguments_.v, first_column() + Lane()).Skip(Warp()),
+            .beta = GateBits::CursorAt(sequence_.beta, state_head, 0).Skip(Warp())};
+  }
+
+  // By one warp.
+  __device__ __forceinline__ void WriteOutput(int index, const State::Token& token,
+                                              const State::Parts& parts) const {
+    const float factor = sequence_.scale * (sequence_.l2norm ? InverseNorm(token.q_squares) : 1);
+    std::byte* out = static_cast<std::byte*>(arguments_.batch.out) +
+                     arguments_.out.Offset(sequence_.row + index, head_);
 #pragma unroll
-    for (int step = kLanesAcross; step < kWarpSize; step *= 2) {
-      value += __shfl_xor_sync(kAllLanes, value, step);
-    }
-    return value;
-  }
-
-  // Calls `vector(offset, row)` on each of the thread's rows if they are aligned, and otherwise
-  // `element(offset, value)` on each of its elements.
-  template <typename Vector, typename Element>
-  __device__ __forceinline__ void VisitState(Vector vector, Element element) {
-    const int64_t start = state_head_ * shape_.state_size() + Column();
-    const int columns = shape_.value_size - Column();
-    const int rows = columns > 0 ? shape_.key_size : 0;
-    if constexpr (kOwnColumns == 4) {
-      if (shape_.value_size % 4 == 0) {
-#pragma unroll
-        for (int own = 0; own < kOwnRows; ++own) {
-          if (Row(own) < rows) vector(start + Row(own) * shape_.value_size, state_[own]);
-        }
-        return;
-      }
-    }
-    ForEachElement([&](float& value, int own, int c) {
-      if (Row(own) < rows && c < columns) element(start + Row(own) * shape_.value_size + c, value);
-    });
-  }
-
-  __device__ __forceinline__ void LoadState() {
-    const float* state = sequence_.initial_state;
-    VisitState(
-        [&](int64_t offset, float* row) {
-          UnpackVector<DType::kFloat32>(*reinterpret_cast<const uint4*>(state + offset), row);
-        },
-        [&](int64_t offset, float& value) { value = state[offset]; });
-  }
-
-  __device__ __forceinline__ void StoreState() {
-    float* state = sequence_.final_state;
-    VisitState(
-        [&](int64_t offset, const float* row) {
-          *reinterpret_cast<uint4*>(state + offset) = PackVector<DType::kFloat32>(row);
-        },
-        [&](int64_t offset, float value) { state[offset] = value; });
-  }
-
-  // The index of this block's head of a token, in a tensor of `heads` heads.
-  __device__ int64_t HeadAt(int token, int32_t heads) const {
-    return int64_t{sequence_.row + token} * heads + shape_.HeadOf(head_, heads);
-  }
-
-  __device__ __forceinline__ void StageHead(const void* tensor, int64_t head, float factor,
-                                            float4* target) const {
-    constexpr int kRuns = CeilDiv(kKeySize / 4, kWarpSize);
-    float4 runs[kRuns];
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < kRuns; ++i) {
-      const int row = (i * kWarpSize + Lane()) * 4;
-      const float4 run = runs[i] =
-          row < shape_.key_size ? LoadFour(shape_.dtype, tensor, head * shape_.key_pitch() + row)
-                                : float4{};
-      squares += run.x * run.x + run.y * run.y + run.z * run.z + run.w * run.w;
-    }
-    if (sequence_.l2norm) factor /= sqrtf(SumOverLanes<kWarpSize>(squares) + kL2NormEpsilon);
-#pragma unroll
-    for (int i = 0; i < kRuns; ++i) {
-      const float4 run = runs[i];
-      if (i * kWarpSize + Lane() >= kKeySize / 4) break;
-      target[i * kWarpSize + Lane()] = {run.x * factor, run.y * factor, run.z * factor,
-                                        run.w * factor};
+    for (int first = 0; first < State::kColumns; first += kWarpSize) {
+      const int column = first_column() + first + Lane();
+      const float value = token.live ? factor * parts.Total(first + Lane()) : 0;
+      if (column < shape_.value_size) StoreOne(kDType, out, column, value);
     }
   }
 
-  __device__ __forceinline__ void StageValues(int index, Token& token) const {
-    const int column = first_column_ + 4 * Lane();
-    if (Lane() >= kColumns / 4 || column >= shape_.value_size) return;
-    const int64_t head = HeadAt(index, shape_.v_heads);
-    token.v[Lane()] = LoadFour(shape_.dtype, batch_.v, head * shape_.value_pitch() + column);
-  }
-
-  __device__ __forceinline__ void StageGates(int index, Token& token) const {
-    constexpr int kOwn = kKeySize / kWarpSize;
-    const float beta = LoadGate(sequence_.beta, index, state_head_, 0, 1);
-    const int last_channel = shape_.gate_per_channel ? shape_.key_size - 1 : 0;
-    float g[kOwn];
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
-      g[i] =
-          LoadGate(sequence_.g, index, state_head_, min(i * kWarpSize + Lane(), last_channel), 0);
-    }
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i)
-      reinterpret_cast<float*>(token.fade)[i * kWarpSize + Lane()] = expm1f(g[i]);
-    if (Lane() == 0) token.beta = beta;
-  }
-
-  // Each warp fetches one part of the token, so that their waits for memory overlap.
-  __device__ __forceinline__ void Stage(int index, Token& token) const {
-    const bool live = sequence_.IsLive(index);
-    if (threadIdx.x == 0) token.live = live;
-    if (!live) return;
-    switch (Warp()) {
-      case 0:
-        return StageHead(batch_.q, HeadAt(index, shape_.q_heads), sequence_.scale, token.q);
-      case 1:
-        return StageHead(batch_.k, HeadAt(index, shape_.k_heads), 1, token.k);
-      case 2:
-        return StageValues(index, token);
-      default:
-        return StageGates(index, token);
+  // Blocks that start together also compute together, and memory would then be idle. So a tile's
+  // blocks bring to L2 the state of the tile that will take its place.
+  __device__ __forceinline__ void PrefetchSuccessor() const {
+    const GatedDeltaBatch& batch = arguments_.batch;
+    if (arguments_.successor >= batch.tile_count - tile_) return;
+    const GatedDeltaTile next = batch.tiles[tile_ + arguments_.successor];
+    const float* state = batch.sequences[next.sequence].initial_state;
+    if (state == nullptr) return;
+    state += StateStart(arguments_.state_sharing.Divide(next.head));
+    // A cache line has a warp's worth of floats.
+    const int share = shape_.key_size * State::kColumns;
+    const int end = min((slice_ + 1) * share, shape_.key_size * shape_.value_size);
+#pragma unroll 1
+    for (int at = slice_ * share + static_cast<int>(threadIdx.x) * kWarpSize; at < end;
+         at += kRecurrentThreads * kWarpSize) {
+      PrefetchToL2(state + at);
     }
   }
 
-  __device__ __forceinline__ void Step(int index, const Token& token) {
-    float out[kOwnColumns] = {};
-    if (token.live) {
-      float update[kOwnColumns] = {};
-      ForEachElement([&](float& state, int own, int c) {
-        state = fmaf(OwnElement(token.fade, own), state, state);
-        update[c] = fmaf(OwnElement(token.k, own), state, update[c]);
-      });
-#pragma unroll
-      for (int c = 0; c < kOwnColumns; ++c) {
-        const float recalled = SumDown(update[c]);
-        update[c] = token.beta * (reinterpret_cast<const float*>(token.v)[ColumnInBlock() + c] -
-                                  (sequence_.delta ? recalled : 0));
-      }
-      ForEachElement([&](float& state, int own, int c) {
-        state = fmaf(OwnElement(token.k, own), update[c], state);
-        out[c] = fmaf(OwnElement(token.q, own), state, out[c]);
-      });
-    }
-    const int64_t row = int64_t{sequence_.row + index} * shape_.out_heads() + head_;
-#pragma unroll
-    for (int c = 0; c < kOwnColumns; ++c) {
-      const float sum = SumDown(out[c]);
-      if (Down() == 0 && Column() + c < shape_.value_size) {
-        StoreOne(shape_.dtype, batch_.out, row * shape_.value_pitch() + Column() + c, sum);
-      }
-    }
-  }
-
-  template <typename Function>
-  __device__ __forceinline__ void ForEachElement(Function function) {
-#pragma unroll
-    for (int own = 0; own < kOwnRows; ++own) {
-#pragma unroll
-      for (int c = 0; c < kOwnColumns; ++c) function(state_[own][c], own, c);
-    }
-  }
-
-  const GatedDeltaBatch& batch_;
+  const RecurrentArguments& arguments_;
   const GatedDeltaShape& shape_;
   const GatedDeltaSequence& sequence_;
   int head_;
-  int state_head_;
-  int first_column_;
-  float state_[kOwnRows][kOwnColumns] = {};
+  int tile_;
+  int slice_;
 };
 
-template <int kKeySize, int kOwnColumns, int kStagedTokens>
-__global__ void __launch_bounds__(kWarps* kWarpSize, 4)
-    RecurrentGatedDelta(const __grid_constant__ GatedDeltaBatch batch, uint32_t slices) {
-  using Work = Block<kKeySize, kOwnColumns, kStagedTokens>;
-  __shared__ typename Work::Token tokens[kStagedTokens];
-  const auto first_column = static_cast<int>(blockIdx.x % slices * Work::kColumns);
-  Work(batch, batch.tiles[blockIdx.x / slices], first_column).Run(tokens);
+// As many as their registers allow.
+template <int kKeySize, typename Source>
+constexpr int ResidentBlocks() {
+  if (kOwnRows<kKeySize, Source> == 16) return 4;
+  return Source::kSmall ? 5 : 6;
 }
 
-template <int kKeySize, int kOwnColumns, int kStagedTokens>
-cudaError_t Launch(const GatedDeltaBatch& batch, cudaStream_t stream) {
-  const uint32_t slices =
-      CeilDiv(batch.shape.value_size, Block<kKeySize, kOwnColumns, kStagedTokens>::kColumns);
-  RecurrentGatedDelta<kKeySize, kOwnColumns, kStagedTokens>
-      <<<batch.tile_count * slices, kWarps * kWarpSize, 0, stream>>>(batch, slices);
+template <DType kDType, int kKeySize, typename Source>
+__global__ void __launch_bounds__(kRecurrentThreads, ResidentBlocks<kKeySize, Source>())
+    RecurrentGatedDeltaKernel(const __grid_constant__ RecurrentArguments arguments,
+                              const __grid_constant__ Source source) {
+  using Block = RecurrentBlock<kDType, kKeySize, Source>;
+  __shared__ typename Block::Memory memory;
+  const int tile = arguments.by_slices.Divide(blockIdx.x);
+  Block(arguments, FindWork(source, arguments, tile), tile).Run(memory);
+}
+
+template <DType kDType, int kKeySize, typename Source>
+cudaError_t Launch(int multiprocessors, const GatedDeltaBatch& batch, const Source& source,
+                   cudaStream_t stream) {
+  const GatedDeltaShape& shape = batch.shape;
+  const int32_t slices =
+      CeilDiv(shape.value_size, RecurrentBlock<kDType, kKeySize, Source>::State::kColumns);
+  const int32_t out_heads = shape.out_heads();
+  const auto layout = [&](int32_t heads, int32_t size) {
+    const int32_t bytes = HeadBytes(kDType, size);
+    return HeadLayout{int64_t{heads} * bytes, bytes, Divisor(out_heads / heads)};
+  };
+  const RecurrentArguments arguments = {
+      .batch = batch,
+      .slices = slices,
+      .out_heads = out_heads,
+      .by_slices = Divisor(slices),
+      .by_out_heads = Divisor(out_heads),
+      .state_sharing = Divisor(out_heads / shape.state_heads()),
+      .q = layout(shape.q_heads, shape.key_size),
+      .k = layout(shape.k_heads, shape.key_size),
+      .v = layout(shape.v_heads, shape.value_size),
+      .out = layout(out_heads, shape.value_size),
+      .successor = CeilDiv(multiprocessors * ResidentBlocks<kKeySize, Source>(), slices)};
+  RecurrentGatedDeltaKernel<kDType, kKeySize, Source>
+      <<<static_cast<uint32_t>(batch.tile_count) * slices, kRecurrentThreads, 0, stream>>>(
+          arguments, source);
   return cudaGetLastError();
 }
 
-template <int kOwnColumns, int kStagedTokens>
-cudaError_t LaunchForSize(const GatedDeltaBatch& batch, cudaStream_t stream) {
-  if (batch.shape.key_size <= 64) return Launch<64, kOwnColumns, kStagedTokens>(batch, stream);
-  if (batch.shape.key_size <= 128) return Launch<128, kOwnColumns, kStagedTokens>(batch, stream);
-  return Launch<kMaxGatedDeltaSize, kOwnColumns, kStagedTokens>(batch, stream);
+template <DType kDType>
+cudaError_t LaunchForDType(int multiprocessors, const GatedDeltaBatch& batch, const auto& source,
+                           cudaStream_t stream) {
+  if (batch.shape.key_size <= 64) return Launch<kDType, 64>(multiprocessors, batch, source, stream);
+  if (batch.shape.key_size <= 128)
+    return Launch<kDType, 128>(multiprocessors, batch, source, stream);
+  return Launch<kDType, kMaxGatedDeltaSize>(multiprocessors, batch, source, stream);
 }
 
 }  // namespace
 
-cudaError_t LaunchDecodeGatedDelta(const GatedDeltaBatch& batch, cudaStream_t stream) {
-  return LaunchForSize<4, 4>(batch, stream);
-}
-
-cudaError_t LaunchGeneralGatedDelta(const GatedDeltaBatch& batch, cudaStream_t stream) {
-  return LaunchForSize<2, 12>(batch, stream);
+cudaError_t LaunchRecurrentGatedDelta(int multiprocessors, const GatedDeltaBatch& batch,
+                                      cudaStream_t stream) {
+  // For each multiprocessor: about as much of the states as its registers can hold.
+  constexpr int64_t kSmallElements = 48 << 10;
+  const auto launch = [&](const auto& source) {
+    const DType dtype = batch.shape.dtype;
+    if (dtype == DType::kFloat32)
+      return LaunchForDType<DType::kFloat32>(multiprocessors, batch, source, stream);
+    if (dtype == DType::kFloat16)
+      return LaunchForDType<DType::kFloat16>(multiprocessors, batch, source, stream);
+    return LaunchForDType<DType::kBFloat16>(multiprocessors, batch, source, stream);
+  };
+  if (batch.host_sequences == nullptr ||
+      batch.tile_count * batch.shape.state_size() > multiprocessors * kSmallElements) {
+    return launch(FromTables{});
+  }
+  FromArguments source;
+  std::copy_n(batch.host_sequences, batch.tile_count / batch.shape.out_heads(), source.sequences);
+  return launch(source);
 }
 
 }  // namespace attnd::cuda

@@ -3,9 +3,12 @@
 #define ATTND_KERNELS_CUDA_GATED_DELTA_SOLVE_CHUNK_CUH_
 
 #include <cmath>
+#include <cstdint>
 
+#include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/gated_delta/channel_gates.cuh"
 #include "kernels/cuda/gated_delta/chunk.cuh"
+#include "kernels/cuda/gated_delta/segment.cuh"
 #include "kernels/cuda/gated_delta/triangular_inverse.cuh"
 #include "kernels/cuda/warp.cuh"
 
@@ -154,6 +157,37 @@ __device__ __forceinline__ void SolveChunk(const GatedDeltaSequence& sequence, f
   }
   ToColumns(k_factor * decay_after).Scale(solve.values);
   FindWrite(SplitSquare<kDType>::Of(solve), chunk);
+}
+
+// `absent` stands in for a gate that the caller left out.
+__device__ __forceinline__ float LoadGate(const Gate& gate, int32_t token, int32_t state_head,
+                                          int32_t channel, float absent) {
+  if (gate.data == nullptr) return absent;
+  return LoadOne(gate.dtype, gate.data, gate.Index(token, state_head) + channel);
+}
+
+// Fills `chunk` with the tokens from `first`, and their `values`, once `await_room` has returned.
+template <bool kOutputs, DType kDType, int kKeySize, bool kPerChannel>
+__device__ __forceinline__ void LoadAndSolveChunk(const Segment& segment, int key_size, int first,
+                                                  HeadRows values, auto await_room,
+                                                  Chunk<kDType, kKeySize, kPerChannel>& chunk) {
+  const GatedDeltaSequence& sequence = segment.sequence;
+  const int head = segment.state_head;
+  const int token = first + OwnToken();
+  const bool live = sequence.IsLive(token);
+  const uint32_t live_bits = __ballot_sync(kAllLanes, live);
+  await_room();
+  chunk.keys.Fill(segment.k, first, live_bits, kK);
+  if constexpr (kOutputs) chunk.keys.Fill(segment.q, first, live_bits, kQ);
+  if (kOutputs || values.bytes > 0) chunk.v.Fill(values, first, live_bits);
+  if constexpr (kPerChannel) {
+    FillChannelDecays(sequence.g, sequence.g.Index(first, head), key_size, live_bits, chunk);
+  }
+  const float beta = live ? LoadGate(sequence.beta, token, head, 0, 1) : 0;
+  const float g = live && !kPerChannel ? LoadGate(sequence.g, token, head, 0, 0) : 0;
+  AwaitOwnCopies();
+  __syncwarp();
+  SolveChunk<kOutputs>(sequence, g, beta, chunk);
 }
 
 }  // namespace attnd::cuda

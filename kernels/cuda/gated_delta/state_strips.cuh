@@ -76,10 +76,11 @@ class StateStrips {
     Elements v[4];
   };
 
-  // The block's slice of the state starts at `first_column`.
-  __device__ StateStrips(const GatedDeltaShape& shape, int first_column, int warp)
-      : shape_(shape), first_column_(first_column + warp * kStrips * kSide) {}
+  // The warp's columns start at `first_column`, in a state or in a segment's M.
+  __device__ StateStrips(const GatedDeltaShape& shape, int first_column, bool of_transition = false)
+      : shape_(shape), first_column_(first_column), of_transition_(of_transition) {}
 
+  __device__ bool of_transition() const { return of_transition_; }
   __device__ Fragment<kKeySize>& operator[](int strip) { return strips_[strip]; }
   // The first of the lane's.
   __device__ int column() const { return first_column_ + Lane() / 4 * kOwnColumns; }
@@ -129,6 +130,7 @@ class StateStrips {
   template <bool kPerChannel>
   __device__ __forceinline__ Values ValuesOf(Chunk<kDType, kKeySize, kPerChannel>& chunk) const {
     Values values = {chunk.beta.Own(), chunk.recall.Own()};
+    if (of_transition_) return values;
     const int in_slice = column() & (SliceColumns(kKeySize) - 1);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -209,6 +211,7 @@ class StateStrips {
 
   const GatedDeltaShape& shape_;
   int first_column_;
+  bool of_transition_;
   Fragment<kKeySize> strips_[kStrips] = {};
 };
 
