@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/copy/launch.h"
@@ -13,11 +14,15 @@
 namespace attnd::cuda {
 namespace {
 
-// Up to this many tokens, the recurrent kernel is faster than chunks. Those cost more with gates
-// per channel, above all in a launch so small that its time is that of one block.
-int32_t MaxUnchunkedTokens(const GatedDeltaShape& shape, bool small) {
-  if (!shape.gate_per_channel) return 4;
-  return small ? 16 : 8;
+// Whether going token by token is faster than chunks, which cost more with gates per channel. A
+// `small` launch takes the time of its longest sequence, and any other that of all its tokens.
+bool PrefersRecurrent(const GatedDeltaShape& shape, std::span<const int32_t> lengths,
+                      int32_t longest, bool small) {
+  if (!shape.gate_per_channel) return longest <= 4;
+  if (small) return longest <= 16;
+  const int64_t tokens = std::accumulate(lengths.begin(), lengths.end(), int64_t{0});
+  return longest <= kMaxShortTokens &&
+         tokens <= std::ssize(lengths) * (shape.key_size <= 128 ? 8 : 12);
 }
 
 class CudaKernels final : public Kernels {
@@ -40,7 +45,7 @@ class CudaKernels final : public Kernels {
     const bool small =
         std::ssize(lengths) * shape.out_heads() * Slices(shape, GatedDeltaPhase::kOutput) <=
         gpu_.multiprocessors;
-    if (!ChunkedGatedDelta::Takes(shape) || longest <= MaxUnchunkedTokens(shape, small)) {
+    if (!ChunkedGatedDelta::Takes(shape) || PrefersRecurrent(shape, lengths, longest, small)) {
       return recurrent_delta_;
     }
     // A block that has a multiprocessor to itself is done sooner with warps that only solve.

@@ -54,7 +54,7 @@ struct RecurrentArguments {
   HeadLayout k;
   HeadLayout v;
   HeadLayout out;
-  // How many tiles later comes the one that will take a tile's place on the GPU.
+  // How many tiles ahead to prefetch: half of those under way at once, as more would crowd L2.
   int32_t successor;
 };
 
@@ -63,7 +63,7 @@ struct TileWork {
   int head;
 };
 
-// For a small launch, whose time is that of one block. Its threads have fewer rows where they can.
+// For a small launch, whose time is that of a block or two.
 struct FromArguments {
   static constexpr bool kSmall = true;
 
@@ -87,13 +87,10 @@ __device__ TileWork FindWork(const FromTables& /*source*/, const RecurrentArgume
   return {batch.sequences[batch.tiles[tile].sequence], batch.tiles[tile].head};
 }
 
-template <int kKeySize, typename Source>
-constexpr int kOwnRows = kKeySize == 64 || (kKeySize == 128 && Source::kSmall) ? 8 : 16;
-
-template <DType kDType, int kKeySize, typename Source>
+template <DType kDType, int kKeySize, int kOwnRows, typename Source>
 class RecurrentBlock {
  public:
-  using State = RecurrentState<kKeySize, kOwnRows<kKeySize, Source>>;
+  using State = RecurrentState<kKeySize, kOwnRows>;
 
   struct Memory {
     // Rounds take turns, so that one may be staged while the last one's outputs are written.
@@ -183,7 +180,7 @@ class RecurrentBlock {
   }
 
   // Blocks that start together also compute together, and memory would then be idle. So a tile's
-  // blocks bring to L2 the state of the tile that will take its place.
+  // blocks bring to L2 the state of one that will start soon.
   __device__ __forceinline__ void PrefetchSuccessor() const {
     const GatedDeltaBatch& batch = arguments_.batch;
     if (arguments_.successor >= batch.tile_count - tile_) return;
@@ -210,28 +207,27 @@ class RecurrentBlock {
 };
 
 // As many as their registers allow.
-template <int kKeySize, typename Source>
-constexpr int ResidentBlocks() {
-  if (kOwnRows<kKeySize, Source> == 16) return 4;
-  return Source::kSmall ? 5 : 6;
+constexpr int ResidentBlocks(int own_rows, bool small) {
+  if (own_rows == 16) return 4;
+  return small ? 5 : 6;
 }
 
-template <DType kDType, int kKeySize, typename Source>
-__global__ void __launch_bounds__(kRecurrentThreads, ResidentBlocks<kKeySize, Source>())
+template <DType kDType, int kKeySize, int kOwnRows, typename Source>
+__global__ void __launch_bounds__(kRecurrentThreads, ResidentBlocks(kOwnRows, Source::kSmall))
     RecurrentGatedDeltaKernel(const __grid_constant__ RecurrentArguments arguments,
                               const __grid_constant__ Source source) {
-  using Block = RecurrentBlock<kDType, kKeySize, Source>;
+  using Block = RecurrentBlock<kDType, kKeySize, kOwnRows, Source>;
   __shared__ typename Block::Memory memory;
   const int tile = arguments.by_slices.Divide(blockIdx.x);
   Block(arguments, FindWork(source, arguments, tile), tile).Run(memory);
 }
 
-template <DType kDType, int kKeySize, typename Source>
+template <DType kDType, int kKeySize, int kOwnRows, typename Source>
 cudaError_t Launch(int multiprocessors, const GatedDeltaBatch& batch, const Source& source,
                    cudaStream_t stream) {
   const GatedDeltaShape& shape = batch.shape;
-  const int32_t slices =
-      CeilDiv(shape.value_size, RecurrentBlock<kDType, kKeySize, Source>::State::kColumns);
+  const int32_t slices = CeilDiv(
+      shape.value_size, RecurrentBlock<kDType, kKeySize, kOwnRows, Source>::State::kColumns);
   const int32_t out_heads = shape.out_heads();
   const auto layout = [&](int32_t heads, int32_t size) {
     const int32_t bytes = HeadBytes(kDType, size);
@@ -248,28 +244,37 @@ cudaError_t Launch(int multiprocessors, const GatedDeltaBatch& batch, const Sour
       .k = layout(shape.k_heads, shape.key_size),
       .v = layout(shape.v_heads, shape.value_size),
       .out = layout(out_heads, shape.value_size),
-      .successor = CeilDiv(multiprocessors * ResidentBlocks<kKeySize, Source>(), slices)};
-  RecurrentGatedDeltaKernel<kDType, kKeySize, Source>
+      .successor = CeilDiv(multiprocessors * ResidentBlocks(kOwnRows, Source::kSmall) / 2, slices)};
+  RecurrentGatedDeltaKernel<kDType, kKeySize, kOwnRows, Source>
       <<<static_cast<uint32_t>(batch.tile_count) * slices, kRecurrentThreads, 0, stream>>>(
           arguments, source);
   return cudaGetLastError();
 }
 
-template <DType kDType>
-cudaError_t LaunchForDType(int multiprocessors, const GatedDeltaBatch& batch, const auto& source,
+template <DType kDType, typename Source>
+cudaError_t LaunchForDType(int multiprocessors, const GatedDeltaBatch& batch, const Source& source,
                            cudaStream_t stream) {
-  if (batch.shape.key_size <= 64) return Launch<kDType, 64>(multiprocessors, batch, source, stream);
-  if (batch.shape.key_size <= 128)
-    return Launch<kDType, 128>(multiprocessors, batch, source, stream);
-  return Launch<kDType, kMaxGatedDeltaSize>(multiprocessors, batch, source, stream);
+  const GatedDeltaShape& shape = batch.shape;
+  if (shape.key_size <= 64) return Launch<kDType, 64, 8>(multiprocessors, batch, source, stream);
+  if (shape.key_size > 128) {
+    return Launch<kDType, kMaxGatedDeltaSize, 16>(multiprocessors, batch, source, stream);
+  }
+  if constexpr (Source::kSmall) {
+    // Threads with fewer rows are done sooner, if all their blocks fit on the GPU at once.
+    const int32_t slices = CeilDiv(shape.value_size, RecurrentState<128, 8>::kColumns);
+    if (int64_t{batch.tile_count} * slices <= multiprocessors * ResidentBlocks(8, true)) {
+      return Launch<kDType, 128, 8>(multiprocessors, batch, source, stream);
+    }
+  }
+  return Launch<kDType, 128, 16>(multiprocessors, batch, source, stream);
 }
 
 }  // namespace
 
 cudaError_t LaunchRecurrentGatedDelta(int multiprocessors, const GatedDeltaBatch& batch,
                                       cudaStream_t stream) {
-  // For each multiprocessor: about as much of the states as its registers can hold.
-  constexpr int64_t kSmallElements = 48 << 10;
+  // For each multiprocessor: as much of the states as two waves of its blocks hold.
+  constexpr int64_t kSmallElements = 64 << 10;
   const auto launch = [&](const auto& source) {
     const DType dtype = batch.shape.dtype;
     if (dtype == DType::kFloat32)
