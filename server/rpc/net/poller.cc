@@ -1,5 +1,6 @@
 #include "server/rpc/net/poller.h"
 
+#include <poll.h>
 #include <pthread.h>
 #include <sys/epoll.h>
 
@@ -18,6 +19,21 @@
 
 namespace attnd::rpc {
 namespace {
+
+// Then other sockets get their turn.
+constexpr int kMaxReadsInARow = 4;
+
+// The socket whose event this thread is handling, and the read that it will look after.
+struct Turn {
+  int socket;
+  absl::AnyInvocable<void()> next_read;
+};
+thread_local Turn* current_turn = nullptr;
+
+bool IsReadable(int socket) {
+  pollfd watched = {socket, POLLIN};
+  return poll(&watched, 1, 0) > 0;
+}
 
 // All threads wait on one epoll set and take one event at a time. An event disarms its socket, so
 // bytes that come while a thread is busy with it wake no other.
@@ -85,8 +101,22 @@ class Poller {
     for (;;) {
       epoll_event event = {};
       if (epoll_wait(epoll_, &event, 1, -1) != 1) continue;
-      if (Task task = Take(event.data.fd, event.events)) RunWithNext(kTasksOfARead, task);
+      Handle(event.data.fd, Take(event.data.fd, event.events));
     }
+  }
+
+  // The socket stays disarmed until the calls that it has brought are queued. What comes meanwhile
+  // is then read by this thread, with no wake-up and in fewer pieces.
+  void Handle(int socket, Task task) {
+    Turn turn = {socket};
+    current_turn = &turn;
+    for (int reads = 1; task; ++reads) {
+      RunWithNext(kTasksOfARead, task);
+      const bool goes_on = turn.next_read && reads < kMaxReadsInARow && IsReadable(socket);
+      task = goes_on ? std::exchange(turn.next_read, nullptr) : nullptr;
+    }
+    current_turn = nullptr;
+    if (turn.next_read) Add(socket, Ready::kToRead, std::move(turn.next_read));
   }
 
   const int epoll_;
@@ -98,7 +128,11 @@ class Poller {
 bool StartPolling(int socket) { return Poller::Get().Control(EPOLL_CTL_ADD, socket, 0); }
 
 void When(int socket, Ready ready, absl::AnyInvocable<void()> task) {
-  Poller::Get().Add(socket, ready, std::move(task));
+  if (ready == Ready::kToRead && current_turn != nullptr && current_turn->socket == socket) {
+    current_turn->next_read = std::move(task);
+  } else {
+    Poller::Get().Add(socket, ready, std::move(task));
+  }
 }
 
 }  // namespace attnd::rpc
