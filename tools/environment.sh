@@ -143,4 +143,8 @@ create_torch_venv() {
 use_gpu_torch() {
   ensure "$prefix-torch" "$prefix ${gpu_packages[*]}" create_torch_venv "$prefix-torch"
   export PATH=$prefix-torch/bin:$PATH
+  # FlashInfer compiles with our toolkit, which keeps the driver's stub elsewhere and lacks cuRAND.
+  local wheel_headers=("$prefix-torch"/lib/python3.*/site-packages/nvidia/cu13/include)
+  export FLASHINFER_EXTRA_CUDAFLAGS=-Xcompiler=-idirafter,${wheel_headers[0]}
+  export FLASHINFER_EXTRA_LDFLAGS=-L$prefix/targets/x86_64-linux/lib/stubs
 }
