@@ -33,7 +33,7 @@ else()
 endif()
 
 attnd_add_cuda(general ARCHITECTURES ${every_gpu}
-  SOURCES attention/general.cu copy/small.cu copy/store.cu)
+  SOURCES attention/general.cu copy/mapped.cu copy/small.cu copy/store.cu)
 attnd_add_cuda(ampere ARCHITECTURES ${every_gpu} OPTIONS ${quick_division} ${no_spills}
   SOURCES attention/ampere.cu attention/bound.cu attention/classify.cu attention/decode.cu
     attention/merge.cu)

@@ -13,7 +13,7 @@ target_link_libraries(attnd_device
   PRIVATE attnd_kernels_cpu absl::absl_log absl::status_macros absl::strings)
 if(ATTND_CUDA)
   target_sources(attnd_device PRIVATE cuda_device.cc)
-  target_link_libraries(attnd_device PRIVATE attnd_kernels_cuda CUDA::cudart_static)
+  target_link_libraries(attnd_device PRIVATE attnd_kernels_cuda absl::cleanup CUDA::cudart_static)
 else()
   target_sources(attnd_device PRIVATE no_cuda_device.cc)
 endif()

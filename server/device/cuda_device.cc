@@ -5,10 +5,12 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <type_traits>
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/copy/launch.h"
@@ -84,11 +86,33 @@ absl::Status QueueCopies(bool in, std::span<const Device::HostCopy> copies, cuda
   return absl::OkStatus();
 }
 
+// What all of a GPU's copies have to share.
+class Traffic {
+ public:
+  std::atomic<int> busy_slots = 0;
+
+  void BeginPageCopy() {
+    if (++page_copies_ > 2) backlog_at_ = Clock::now();
+  }
+  void EndPageCopy() { --page_copies_; }
+  // A DMA engine serves one stream for as long as that has copies queued, whatever the priorities.
+  // So while pages stream, a slot's DMA would wait until they end.
+  bool pages_fill_dma() const { return Clock::now() < backlog_at_.load() + kBacklogLasts; }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  // Longer than any pause between a context's layers.
+  static constexpr std::chrono::milliseconds kBacklogLasts{10};
+
+  std::atomic<int> page_copies_ = 0;
+  std::atomic<Clock::time_point> backlog_at_;
+};
+
 // A stream and two pinned buffers. The host fills or drains one while the other is being copied.
 class CudaSlot final : public Slot {
  public:
-  CudaSlot(int ordinal, std::atomic<int>& busy_slots, cpu::ThreadPool& packers)
-      : ordinal_(ordinal), busy_slots_(&busy_slots), packers_(&packers) {}
+  CudaSlot(int ordinal, Traffic& traffic, cpu::ThreadPool& packers)
+      : ordinal_(ordinal), traffic_(&traffic), packers_(&packers) {}
 
   absl::Status Open(int priority, std::span<std::byte> staging) {
     ABSL_RETURN_IF_ERROR(CreateStream(priority, stream_));
@@ -113,7 +137,7 @@ class CudaSlot final : public Slot {
         ATTND_RETURN_IF_CUDA_FAILS(cudaEventSynchronize, buffer.copied.get());
       }
       Spread(*packers_, offset, std::span(buffer.data, size), fill);
-      ABSL_RETURN_IF_ERROR(QueueCopy(&target[offset], buffer.data, size));
+      ABSL_RETURN_IF_ERROR(QueueCopy(kToDevice, &target[offset], buffer.data, size));
       if (offset + 2 * piece_bytes_ < target.size()) {
         ATTND_RETURN_IF_CUDA_FAILS(cudaEventRecord, buffer.copied.get(), stream_.get());
       }
@@ -144,7 +168,7 @@ class CudaSlot final : public Slot {
     for (size_t offset = 0; offset < source.size() + piece_bytes_; offset += piece_bytes_) {
       if (offset < source.size()) {
         const Buffer& buffer = BufferAt(offset);
-        ABSL_RETURN_IF_ERROR(QueueCopy(buffer.data, &source[offset], size_at(offset)));
+        ABSL_RETURN_IF_ERROR(QueueCopy(kToHost, buffer.data, &source[offset], size_at(offset)));
         if (!is_last(offset)) {
           ATTND_RETURN_IF_CUDA_FAILS(cudaEventRecord, buffer.copied.get(), stream_.get());
         }
@@ -165,10 +189,10 @@ class CudaSlot final : public Slot {
   }
 
   absl::Status UploadPinned(std::span<std::byte> target, const std::byte* from) override {
-    return QueuePinned(target.data(), from, target.size());
+    return QueuePinned(kToDevice, target.data(), from, target.size());
   }
   absl::Status DownloadPinned(std::span<const std::byte> source, std::byte* to) override {
-    return QueuePinned(to, source.data(), source.size());
+    return QueuePinned(kToHost, to, source.data(), source.size());
   }
 
   absl::StatusOr<double> Finish() override {
@@ -182,6 +206,8 @@ class CudaSlot final : public Slot {
   }
 
  private:
+  using enum Device::Direction;
+
   struct Buffer {
     std::byte* data = nullptr;
     // Follows a copy from or to it that the host must wait for while later ones run.
@@ -190,7 +216,7 @@ class CudaSlot final : public Slot {
 
   absl::Status BeginQueueing() {
     ATTND_RETURN_IF_CUDA_FAILS(cudaSetDevice, ordinal_);
-    if (std::exchange(idle_, false)) ++*busy_slots_;
+    if (std::exchange(idle_, false)) ++traffic_->busy_slots;
     return absl::OkStatus();
   }
 
@@ -203,33 +229,48 @@ class CudaSlot final : public Slot {
       ATTND_RETURN_IF_CUDA_FAILS(cudaStreamSynchronize, stream_.get());
     }
     idle_ = true;
-    --*busy_slots_;
+    --traffic_->busy_slots;
     return absl::OkStatus();
   }
 
-  // A kernel follows another sooner than DMA does, unless other slots' kernels fill the
-  // GPU.
-  absl::Status QueueCopy(std::byte* to, const std::byte* from, size_t bytes) {
+  // A kernel follows another sooner than DMA does, unless other slots' kernels fill the GPU.
+  absl::Status QueueCopy(Device::Direction direction, std::byte* to, const std::byte* from,
+                         size_t bytes) {
     const bool aligned =
         (reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % 16 == 0;
-    if (aligned && bytes <= cuda::kMaxSmallCopyBytes && *busy_slots_ == 1) {
-      ATTND_RETURN_IF_CUDA_FAILS(cuda::LaunchSmallCopy, to, from, bytes, stream_.get());
-    } else {
-      ATTND_RETURN_IF_CUDA_FAILS(cudaMemcpyAsync, to, from, bytes, cudaMemcpyDefault,
-                                 stream_.get());
+    if (!aligned || bytes > cuda::kMaxSmallCopyBytes || traffic_->busy_slots > 1) {
+      return QueuePiece(direction, to, from, bytes);
     }
+    ATTND_RETURN_IF_CUDA_FAILS(cuda::LaunchSmallCopy, to, from, bytes, stream_.get());
     return absl::OkStatus();
   }
 
   // In pieces, between which other slots' small copies get their turn at DMA.
-  absl::Status QueuePinned(std::byte* to, const std::byte* from, size_t bytes) {
+  absl::Status QueuePinned(Device::Direction direction, std::byte* to, const std::byte* from,
+                           size_t bytes) {
     ABSL_RETURN_IF_ERROR(BeginQueueing());
     pinned_bytes_ += bytes;
     for (size_t offset = 0; offset < bytes; offset += piece_bytes_) {
-      ATTND_RETURN_IF_CUDA_FAILS(cudaMemcpyAsync, to + offset, from + offset,
-                                 std::min(piece_bytes_, bytes - offset), cudaMemcpyDefault,
-                                 stream_.get());
+      ABSL_RETURN_IF_ERROR(QueuePiece(direction, to + offset, from + offset,
+                                      std::min(piece_bytes_, bytes - offset)));
     }
+    return absl::OkStatus();
+  }
+
+  absl::Status QueuePiece(Device::Direction direction, std::byte* to, const std::byte* from,
+                          size_t bytes) {
+    if (!traffic_->pages_fill_dma()) {
+      ATTND_RETURN_IF_CUDA_FAILS(cudaMemcpyAsync, to, from, bytes, cudaMemcpyDefault,
+                                 stream_.get());
+      return absl::OkStatus();
+    }
+    const bool in = direction == kToDevice;
+    void* mapped = nullptr;
+    ATTND_RETURN_IF_CUDA_FAILS(cudaHostGetDevicePointer, &mapped,
+                               in ? const_cast<std::byte*>(from) : to, 0);
+    auto* host = static_cast<std::byte*>(mapped);
+    ATTND_RETURN_IF_CUDA_FAILS(cuda::LaunchMappedCopy, in ? to : host, in ? host : from, bytes, in,
+                               stream_.get());
     return absl::OkStatus();
   }
 
@@ -237,7 +278,7 @@ class CudaSlot final : public Slot {
   cudaEvent_t LaunchEnded(int64_t launch) const { return launch_ended_[launch % 2].get(); }
 
   int ordinal_;
-  std::atomic<int>* busy_slots_;
+  Traffic* traffic_;
   cpu::ThreadPool* packers_;
   Stream stream_;
   size_t piece_bytes_ = 0;
@@ -271,7 +312,7 @@ class CudaDevice final : public Device {
       const std::span staging(static_cast<std::byte*>(pinned) + index * staging_bytes,
                               staging_bytes);
       absl::Status status =
-          slots_.emplace_back(std::make_unique<CudaSlot>(ordinal_, busy_slots_, packers_))
+          slots_.emplace_back(std::make_unique<CudaSlot>(ordinal_, traffic_, packers_))
               ->Open(index == 0 ? highest : lowest, staging);
       if (!status.ok()) return status;
     }
@@ -288,7 +329,7 @@ class CudaDevice final : public Device {
   // A GPU that has last run another process's kernels takes about 0.17 ms to switch to ours. An
   // empty launch starts that.
   void Wake() override {
-    if (busy_slots_ == 0 && cudaSetDevice(ordinal_) == cudaSuccess) {
+    if (traffic_.busy_slots == 0 && cudaSetDevice(ordinal_) == cudaSuccess) {
       cuda::LaunchSmallCopy(nullptr, nullptr, 0, wakes_.get());
     }
   }
@@ -303,7 +344,8 @@ class CudaDevice final : public Device {
   std::span<std::byte> cache_memory() const override { return cache_memory_.bytes; }
   absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte> host) override {
     ATTND_RETURN_IF_CUDA_FAILS(cudaSetDevice, ordinal_);
-    if (cudaHostRegister(host.data(), host.size(), cudaHostRegisterPortable) != cudaSuccess) {
+    if (cudaHostRegister(host.data(), host.size(),
+                         cudaHostRegisterPortable | cudaHostRegisterMapped) != cudaSuccess) {
       return absl::ResourceExhaustedError(absl::StrCat(
           "cannot pin ", host.size(), " bytes: ", cudaGetErrorString(cudaGetLastError())));
     }
@@ -320,6 +362,8 @@ class CudaDevice final : public Device {
     // Other threads share the stream, so this waits for an event of its own, and asleep.
     Event copied;
     ABSL_RETURN_IF_ERROR(CreateEvent(cudaEventBlockingSync | cudaEventDisableTiming, copied));
+    traffic_.BeginPageCopy();
+    const absl::Cleanup ending = [this] { traffic_.EndPageCopy(); };
     absl::Status queued = QueueCopies(in, copies, stream);
     ATTND_RETURN_IF_CUDA_FAILS(cudaEventRecord, copied.get(), stream);
     ATTND_RETURN_IF_CUDA_FAILS(cudaEventSynchronize, copied.get());
@@ -372,7 +416,7 @@ class CudaDevice final : public Device {
   Stream copies_in_;
   Stream copies_out_;
   Stream wakes_;
-  std::atomic<int> busy_slots_ = 0;
+  Traffic traffic_;
   // Enough to keep up with PCIe, and few beside gRPC's threads.
   cpu::ThreadPool packers_{std::clamp(ThisMachine().processors / 2, 1, 6)};
   std::vector<std::unique_ptr<CudaSlot>> slots_;

@@ -10,6 +10,9 @@ endfunction()
 
 attnd_add_kernel_test(kernel_test attention attention_schedule_test.cc
   plan_test.cc random_batch.cc shared_keys_test.cc store_kernel_test.cc)
+if(ATTND_CUDA)
+  target_sources(kernel_test PRIVATE cuda_copy_test.cc)
+endif()
 attnd_add_kernel_test(softmax_kernel_test softmax softmax_case.cc)
 attnd_add_kernel_test(gated_delta_kernel_test gated_delta
   delta_launch.cc delta_sequence.cc gated_delta_schedule_test.cc)

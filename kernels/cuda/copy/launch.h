@@ -17,6 +17,9 @@ cudaError_t LaunchExpansion(const Expansion& expansion, cudaStream_t stream);
 inline constexpr size_t kMaxSmallCopyBytes = size_t{64} << 10;
 cudaError_t LaunchSmallCopy(std::byte* to, const std::byte* from, size_t bytes,
                             cudaStream_t stream);
+// The same for any size and alignment, a few microseconds slower.
+cudaError_t LaunchMappedCopy(std::byte* to, const std::byte* from, size_t bytes, bool to_device,
+                             cudaStream_t stream);
 
 }  // namespace attnd::cuda
 
