@@ -65,7 +65,8 @@ struct HopperBlock {
   static constexpr bool kWide = kSizes.column_groups() == 2;
   static constexpr bool kShort = kSizes.blocks > 1;
   // In registers, which saves a fifth of the tensor cores' reads of shared memory.
-  static constexpr bool kHoldsQueries = kSizes.key_size <= 128 && kMathGroups <= 2;
+  static constexpr bool kHoldsQueries =
+      kSizes.key_size + kSizes.value_size <= 320 && kMathGroups <= 2;
   // Larger heads leave no room for these, and their products hide the time that they would save.
   static constexpr bool kStagesOut = kSizes.key_size <= 128;
   static constexpr bool kStagesBias = kStagesOut && kKeys == 128;

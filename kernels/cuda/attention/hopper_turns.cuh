@@ -51,7 +51,7 @@ class AttendInTurns {
   using Block = Group::Block;
   static constexpr int kKeys = Block::kKeys;
   // The weights that are worked out beside the warpgroup's own PV: as many as it has registers for.
-  static constexpr int kEarly = Block::kHoldsQueries ? kKeys * 5 / 32 : 0;
+  static constexpr int kEarly = Block::kHoldsQueries && kSizes.key_size <= 128 ? kKeys * 5 / 32 : 0;
   // The flags of steps that only hide keys, and of those with a staged bias.
   static constexpr uint32_t kHides =
       KeyStep::kEdge | (Block::kStagesBits ? KeyStep::kStagedBits : 0);
