@@ -5,8 +5,8 @@
 
 namespace attnd {
 
-// For a lock that every request takes, and that is held for a few microseconds. A sleep takes longer
-// than that, and costs the holder a system call too.
+// For a lock that every request takes, and that is held for a few microseconds. A sleep takes
+// longer than that, and costs the holder a system call too.
 inline std::unique_lock<std::mutex> SpinThenLock(std::mutex& mutex) {
   constexpr int kMaxTries = 100;
   // Each try takes the lock's cache line from its holder.

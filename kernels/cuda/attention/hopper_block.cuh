@@ -56,8 +56,10 @@ struct HopperBlock {
   static constexpr int kThreads = (1 + kMathGroups) * kWarpgroupSize;
   // What the block starts with, redistributed in multiples of 8.
   static constexpr int kRegisters = 65536 / kSizes.blocks / kThreads / 8 * 8 * (1 + kMathGroups);
+  // More than the least where the math warps can spare them.
+  static constexpr int kSpareRegisters = kSizes.blocks == 1 ? 16 : 32;
   static constexpr int kMinProducerRegisters =
-      kKeys <= 64 && kRegisters >= 256 ? (kSizes.blocks == 1 ? 40 : 56) : 24;
+      24 + (kKeys <= 64 && kRegisters >= 256 ? kSpareRegisters : 0);
   static constexpr int kMathRegisters = (kRegisters - kMinProducerRegisters) / kMathGroups / 8 * 8;
   static constexpr int kProducerRegisters = kRegisters - kMathGroups * kMathRegisters;
   // Each warpgroup then has all the rows, and half of their output. K and V go through one ring,

@@ -26,7 +26,7 @@ int64_t WholePages(int64_t bytes) { return RoundUp<int64_t>(bytes, sysconf(_SC_P
 // The kernel clears each page when it is first used, which takes one thread a second for a GiB.
 void Touch(std::span<std::byte> memory) {
   constexpr int64_t kPartBytes = 8 << 20;
-  const int64_t parts = CeilDiv<int64_t>(std::ssize(memory), kPartBytes);
+  const auto parts = CeilDiv<int64_t>(std::ssize(memory), kPartBytes);
   const int64_t page_bytes = WholePages(1);
   cpu::ThreadPool threads(static_cast<int>(std::min<int64_t>({parts, 8, cpu::UsableProcessors()})));
   threads.ParallelFor(parts, [&](int64_t part) {
