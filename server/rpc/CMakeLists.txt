@@ -38,6 +38,6 @@ set_source_files_properties(native/service.cc kserve/service.cc metrics_endpoint
   PROPERTIES COMPILE_DEFINITIONS ATTND_VERSION="${PROJECT_VERSION}")
 target_link_libraries(attnd_rpc
   PUBLIC attnd_contexts attnd_ops
-  PRIVATE attnd_kernels_cpu attnd_kserve_proto attnd_proto absl::absl_check absl::absl_log absl::flat_hash_map
-          absl::flat_hash_set
+  PRIVATE attnd_device attnd_kernels_cpu attnd_kserve_proto attnd_proto absl::absl_check absl::absl_log
+          absl::flat_hash_map absl::flat_hash_set
           gRPC::grpc++_reflection OpenSSL::SSL prometheus-cpp::pull)
