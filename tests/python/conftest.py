@@ -8,6 +8,7 @@ from relay import Relay
 from support import Server, cache_use, eventually, stub_server
 
 import attnd
+from attnd import _drop_in
 
 # Most tests are about what a server answers, so their clients send each call once, and take no
 # settings from whoever runs them. Nor does a server take their bucket or their keys.
@@ -66,6 +67,8 @@ def leaves_no_context(client, leaves_no_cache):
 
 @pytest.fixture
 def relay(server):
+    # A drop-in's client of an earlier relay on the same port would be waiting to reconnect.
+    _drop_in._client_of.cache_clear()
     with Relay(server.address) as relay:
         yield relay
 
