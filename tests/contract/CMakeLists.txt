@@ -5,5 +5,5 @@ attnd_add_test(contract_test
           isolation_test.cc random_request.cc shapes_test.cc shared_memory_test.cc softmax_test.cc
           traffic_test.cc
   LIBRARIES attnd_test_support)
-# The longest by far, so it starts first.
-set_tests_properties(contract_test PROPERTIES COST 1)
+# The longest by far, so it starts first. The others cost the seconds that they last took.
+set_tests_properties(contract_test PROPERTIES COST 10000)
