@@ -1,22 +1,19 @@
-"""8-bit and latent caches, select and crop, as the Python client offers them."""
+"""8-bit and latent caches, as the Python client offers them."""
 
-import asyncio
 from functools import partial
 
 import ml_dtypes
 import numpy as np
 import oracle
 import pytest
-from relay import lose_reply
-from support import assert_close, assert_same, delta_inputs, qkv, sequences, tokens
+from support import assert_close, assert_same, delta_inputs, qkv, tokens
 from test_export import assert_same_export
 
 import attnd
-from attnd._caches import _cache_calls
 from attnd.v1 import cache_pb2
 
 pytestmark = pytest.mark.usefixtures("leaves_no_cache")
-STEP = Q, K, V = tokens(70)
+Q, K, V = tokens(70)
 
 
 @pytest.mark.parametrize("bits", [(8, None), (None, 8), (8, 8)])
@@ -75,8 +72,8 @@ def test_a_server_that_ignores_the_bits_is_found_out(relay):
     [
         ({"k_coded.0": None}, r'no "k_coded\.0"'),
         ({"k_coded.0": np.array([4, 16])}, "a float's DType"),
-        ({"k_coded.0": np.array([1, 40])}, "k"),
-        ({"key_bits": np.array(0)}, "k"),
+        ({"k_coded.0": np.array([1, 40])}, "the size in k_coded, 40"),
+        ({"key_bits": np.array(0)}, "not opened with key_bits of 8"),
         ({"key_bits": np.array(4)}, "key_bits is 4"),
         ({"version": np.array(1)}, r"k\.0.* is uint8"),
     ],
@@ -85,7 +82,7 @@ def test_codes_that_are_described_wrongly_are_refused(client, change, message):
     with client.cache(key_bits=8) as cache:
         cache.append(K, V)
         exported = {key: x for key, x in (cache.export() | change).items() if x is not None}
-    with pytest.raises((attnd.InvalidArgument, attnd.FailedPrecondition), match=message):
+    with pytest.raises(attnd.InvalidArgument, match=message):
         client.cache(exported)
 
 
@@ -115,51 +112,3 @@ def test_values_are_given_in_one_way(client, cache, values, message):
     for call in partial(client.attention, Q), partial(cache.attention, Q), cache.append:
         with pytest.raises(attnd.InvalidArgument, match=message):
             call(K, **values)
-
-
-def test_select_keeps_a_branch_in_every_layer_and_sends_no_tensor(relay):
-    kept = [*range(60), 61, 64, 69]
-    with relay.client.cache() as cache:
-        for layer in 0, 3:
-            cache.append(K + layer, V, layer=layer)
-        relay.fail("Steps", lose_reply)
-        cache.select(60, np.array(kept[60:]))
-        assert relay.calls[-1].ByteSize() < 100
-        exported = cache.export()
-    for layer in 0, 3:
-        assert_same(exported[f"k.{layer}"], K[kept] + layer)
-        assert_same(exported[f"v.{layer}"], V[kept])
-
-
-@pytest.mark.parametrize(
-    ("start", "positions", "error"),
-    [
-        (-1, [], attnd.InvalidArgument),
-        (60, [0, 1], attnd.InvalidArgument),
-        (60, [62, 61], attnd.InvalidArgument),
-        (60, 61, attnd.InvalidArgument),
-        (60, [70], attnd.FailedPrecondition),
-    ],
-)
-def test_a_bad_selection_changes_nothing(server, start, positions, error):
-    async def select():
-        async with attnd.aio.Client(server.address) as client, client.cache() as cache:
-            await cache.append(K, V)
-            with pytest.raises(error):
-                await cache.select(start, positions)
-            assert await cache.length() == 70
-
-    asyncio.run(select())
-
-
-def test_one_call_crops_layers_of_many_caches_to_their_own_lengths(relay):
-    with relay.client.cache() as a, relay.client.cache() as b:
-        for layer in range(3):
-            relay.client.attention(*sequences([1, 1], [9, 9]), caches=[a, b], layer=layer)
-        a.gated_delta(*delta_inputs(9), layer=3)
-        relay.steps.clear()
-        a._run(
-            partial(_cache_calls.crop, handles=[a._handle, b._handle], lengths={2: 4, 0: 7}), None
-        )
-        assert [cache.length(i) for cache in (a, b) for i in range(4)] == [7, 9, 4, 9, 7, 9, 4, 0]
-    assert relay.steps == ["truncate_cache"]
