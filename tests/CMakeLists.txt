@@ -21,3 +21,9 @@ add_subdirectory(load)
 add_subdirectory(contract)
 add_subdirectory(service)
 add_subdirectory(fuzz)
+
+# Most of a sanitized test's time goes to the reference. Its checked indexing is past Clang's usual
+# limit for inlining.
+if(ATTND_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+  target_compile_options(attnd_kernels_reference PRIVATE -O2 -mllvm=-inline-threshold=1000)
+endif()

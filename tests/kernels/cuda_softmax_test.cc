@@ -8,7 +8,7 @@
 #include "kernels/reference/softmax.h"
 #include "tests/kernels/backend.h"
 #include "tests/kernels/cuda_memory.h"
-#include "tests/kernels/dice.h"
+#include "tests/support/dice.h"
 
 namespace attnd::testing {
 namespace {

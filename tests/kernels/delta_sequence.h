@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "kernels/gated_delta.h"
-#include "tests/kernels/dice.h"
+#include "tests/support/dice.h"
 
 namespace attnd::testing {
 

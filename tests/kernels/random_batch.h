@@ -10,7 +10,7 @@
 
 #include "kernels/attention.h"
 #include "tests/kernels/backend.h"
-#include "tests/kernels/dice.h"
+#include "tests/support/dice.h"
 
 namespace attnd::testing {
 

@@ -11,7 +11,7 @@
 
 #include "kernels/softmax.h"
 #include "tests/kernels/backend.h"
-#include "tests/kernels/dice.h"
+#include "tests/support/dice.h"
 
 namespace attnd::testing {
 

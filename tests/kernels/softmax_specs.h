@@ -6,8 +6,8 @@
 #include <cmath>
 #include <cstdint>
 
-#include "tests/kernels/dice.h"
 #include "tests/kernels/softmax_case.h"
+#include "tests/support/dice.h"
 
 namespace attnd::testing {
 

@@ -8,7 +8,7 @@
 #include "gtest/gtest.h"
 #include "kernels/cpu/kernels.h"
 #include "tests/kernels/backend.h"
-#include "tests/kernels/dice.h"
+#include "tests/support/dice.h"
 
 namespace attnd::testing {
 namespace {

@@ -4,19 +4,18 @@
 #include <cmath>
 #include <functional>
 #include <numeric>
-#include <random>
 #include <utility>
 
 #include "attnd/tensor.h"
+#include "tests/support/dice.h"
 
 namespace attnd::testing {
 namespace {
 
 std::vector<float> NormalValues(Shape shape, uint32_t seed) {
-  std::mt19937 random(seed);
-  std::normal_distribution<float> normal;
+  Dice dice(seed);
   std::vector<float> values(ElementCount(shape));
-  for (float& value : values) value = normal(random);
+  for (float& value : values) value = dice.Normal();
   return values;
 }
 
@@ -33,10 +32,9 @@ std::vector<int64_t> ShapeOf(const Spec& spec, const std::vector<int32_t>& lens,
 }
 
 v1::Tensor UniformTensor(v1::DType dtype, Shape shape, float low, float high, uint32_t seed) {
-  std::mt19937 random(seed);
-  std::uniform_real_distribution<float> uniform(low, high);
+  Dice dice(seed);
   std::vector<float> values(ElementCount(shape));
-  for (float& value : values) value = uniform(random);
+  for (float& value : values) value = low + (high - low) * dice.Uniform();
   return TensorFromFloats(dtype, shape, values);
 }
 
@@ -141,8 +139,8 @@ v1::Tensor MaskWhere(v1::DType dtype, Shape shape, absl::FunctionRef<bool(int64_
 }
 
 v1::Tensor RandomMask(v1::DType dtype, Shape shape, uint32_t seed) {
-  std::mt19937 random(seed);
-  return MaskWhere(dtype, shape, [&](int64_t) { return random() % 4 == 0; }, seed);
+  Dice dice(seed);
+  return MaskWhere(dtype, shape, [&](int64_t) { return dice.OneIn(4); }, seed);
 }
 
 std::vector<float> Floats(const v1::Tensor& tensor) { return TensorToFloats(tensor).value(); }

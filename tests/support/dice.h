@@ -1,10 +1,13 @@
-#ifndef ATTND_TESTS_KERNELS_DICE_H_
-#define ATTND_TESTS_KERNELS_DICE_H_
+#ifndef ATTND_TESTS_SUPPORT_DICE_H_
+#define ATTND_TESTS_SUPPORT_DICE_H_
 
 #include <array>
+#include <cmath>
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <random>
+#include <utility>
 
 #include "kernels/dtype.h"
 
@@ -12,7 +15,8 @@ namespace attnd::testing {
 
 inline constexpr std::array kFloatDTypes = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
 
-// Seeded draws.
+// Seeded draws. The standard distributions of floats take two logarithms in long double for each
+// draw under Clang, which would be much of a sanitized run's time.
 class Dice {
  public:
   explicit Dice(uint32_t seed) : random_(seed) {}
@@ -22,8 +26,21 @@ class Dice {
   bool OneIn(int odds) { return Between(1, odds) == 1; }
   // From 0 to 1.
   float Uniform() { return static_cast<float>(Seed() >> 8) / (1 << 24); }
-  float Normal() { return normal_(random_); }
   DType FloatDType() { return kFloatDTypes[Between(0, 2)]; }
+
+  // Marsaglia's polar method, which gives two at a time.
+  float Normal() {
+    if (spare_normal_) return *std::exchange(spare_normal_, std::nullopt);
+    while (true) {
+      const float x = 2 * Uniform() - 1;
+      const float y = 2 * Uniform() - 1;
+      const float square = x * x + y * y;
+      if (square > 1 || square == 0) continue;
+      const float factor = std::sqrt(-2 * std::log(square) / square);
+      spare_normal_ = x * factor;
+      return y * factor;
+    }
+  }
 
   template <typename T>
   T OneOf(std::initializer_list<T> choices) {
@@ -32,9 +49,9 @@ class Dice {
 
  private:
   std::mt19937 random_;
-  std::normal_distribution<float> normal_;
+  std::optional<float> spare_normal_;
 };
 
 }  // namespace attnd::testing
 
-#endif  // ATTND_TESTS_KERNELS_DICE_H_
+#endif  // ATTND_TESTS_SUPPORT_DICE_H_
