@@ -4,7 +4,8 @@
 
 # With paths made relative to the clone, one clone's objects serve all others.
 export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
-jobs=${ATTND_JOBS:-$(nproc)}
+# nproc would heed these, which are set for a model's threads.
+jobs=${ATTND_JOBS:-$(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc)}
 
 # Whether there is a GPU whose driver can run what the toolkit builds. Warns if it is too old.
 has_usable_gpu() {
