@@ -67,8 +67,8 @@ stage_deploy() {
   use_deploy_tools
   use_perf_analyzer
   use_prometheus
-  use_package buf=1 jq=1
-  export PATH=$PATH:${package:?}/bin
+  use_package buf=1 docker-cli=29 jq=1
+  export PATH=${package:?}/bin:$PATH
   use_release
   ATTND_BUILD=$build run_pytest tests/deploy
 }

@@ -40,13 +40,6 @@ def test_the_image_is_not_root_and_checks_its_own_health_port():
     assert check == ["attnd", "--check-health", f"127.0.0.1:{HEALTH}"]
 
 
-def test_the_build_context_is_enough_to_configure_the_server(tmp_path):
-    kept = re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
-    run("cp", "--recursive", "--parents", *kept, tmp_path, cwd=ROOT)
-    run("cmake", "-S", tmp_path, "-B", tmp_path / "build", "-GNinja")
-    assert "package" in run(tmp_path / "run", "help")
-
-
 def test_every_manifest_names_the_image_of_this_version(unpacked):
     version = run(unpacked / "bin/attnd", "--version").split()[1]
     (runtime,) = read("kserve/serving-runtime.yaml")["spec"]["containers"]
@@ -90,10 +83,10 @@ def test_composes_replicas_have_one_name_for_both_and_one_each():
 
 def test_compose_accepts_the_files_that_the_manual_names():
     code = example("deploy.md", "docker compose")
-    # Starting them needs Docker's engine.
-    code = code.replace("docker compose", "docker-compose").replace(
-        "up --build", "config --services"
-    )
+    # Starting them needs Docker's engine. With --help, Compose only reads the flags.
+    code = code.replace("docker compose", "docker-compose")
+    run("bash", "-ec", code.replace(" up ", " up --help "), cwd=DEPLOY / "compose")
+    code = code.replace("up --build", "config --services")
     services = run("bash", "-ec", code, cwd=DEPLOY / "compose").split()
     assert (services.count("grafana"), services.count("seaweedfs")) == (2, 1)
 

@@ -6,32 +6,29 @@ import random
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
+import attention_peers
+import gated_delta_sweep
+import model_shapes
 import pytest
+import run
+import sweep
+import table
+import timing
 import torch
-
-ROOT = Path(__file__).parents[2]
-sys.path.insert(0, str(ROOT / "bench" / "kernels"))
-
-import attention_peers  # noqa: E402
-import gated_delta_sweep  # noqa: E402
-import model_shapes  # noqa: E402
-import run  # noqa: E402
-import sweep  # noqa: E402
-import table  # noqa: E402
-import timing  # noqa: E402
-from attention_check import SampledCheck  # noqa: E402
-from attention_problem import Packed, Problem, launches  # noqa: E402
-from attention_rows import AttentionRow  # noqa: E402
-from library import Kernels  # noqa: E402
-from measure import measure  # noqa: E402
-from nearby import draw_nearby  # noqa: E402
-from peer_inputs import pages  # noqa: E402
-from peers import PACKAGES, choose_peers  # noqa: E402
-from row import DTYPES  # noqa: E402
-from timing import Contender, Pace, race  # noqa: E402
-from workloads import load_rows, make_row  # noqa: E402
+from attention_check import SampledCheck
+from attention_problem import Packed, Problem, launches
+from attention_rows import AttentionRow
+from library import Kernels
+from manual import ROOT
+from measure import measure
+from nearby import draw_nearby
+from peer_inputs import pages
+from peers import PACKAGES, choose_peers
+from row import DTYPES
+from small_rows import shrink
+from timing import Contender, Pace, race
+from workloads import load_rows, make_row
 
 CPU = torch.device("cpu")
 ONCE = Pace(rounds=1)
@@ -59,20 +56,6 @@ def kernels():
     return Kernels(CPU)
 
 
-def shrink(row):
-    """The same kind of row, with two short sequences."""
-    if row["op"] == "gated_delta":
-        return row | {"lens": [min(length, 20) for length in row["lens"][:2]]}
-    q_lens = [min(length, 9) for length in row["q_lens"][:2]]
-    row = row | {"q_lens": q_lens} | ({"kv_lens": [70] * len(q_lens)} if "kv_lens" in row else {})
-    if "shared_keys" in row:
-        row["shared_keys"] = 64
-    if "mask" in row:
-        row["mask"] = row["mask"] | {"shape": [*row["mask"]["shape"][:2], 9, 9]}
-        row["mask"]["documents"] = [4, 5]
-    return row | ({"window_left": 3} if "window_left" in row else {})
-
-
 def test_lengths_can_be_written_as_counts():
     row = load_rows()["mixed-prefill-decode"]
     assert row["q_lens"] == [512] + [1] * 31
@@ -81,8 +64,7 @@ def test_lengths_can_be_written_as_counts():
 
 def test_every_kind_of_row_passes_its_check(kernels):
     for name, row in load_rows().items():
-        if row["op"] != "softmax":
-            assert measure(shrink(row), kernels, [], ONCE).passed, name
+        assert measure(shrink(row), kernels, [], ONCE).passed, name
 
 
 @pytest.mark.parametrize(

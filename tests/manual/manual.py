@@ -4,13 +4,17 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = {page.name: page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {
+    str(page.relative_to(ROOT)).removeprefix("docs/"): page
+    for pattern in ("*.md", "docs/*.md", "demo/*.md")
+    for page in ROOT.glob(pattern)
+}
+BLOCK = re.compile(r"^ *(```|~~~)(.*)\n(?s:(.*?))^ *\1", re.MULTILINE)
 
 
 def blocks(page):
-    """The language and the code of each block that names a language."""
-    found = re.findall(r"^```(\w*)\n(.*?)^```", PAGES[page].read_text(), re.DOTALL | re.MULTILINE)
-    return [(language, code) for language, code in found if language]
+    """The language and the text of each fenced block."""
+    return [(language, code) for _, language, code in BLOCK.findall(PAGES[page].read_text())]
 
 
 def example(page, word):

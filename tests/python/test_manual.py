@@ -261,10 +261,9 @@ def test_moving_from_mlx(run):
 
 
 def test_moving_from_flash_attention(run):
-    """FlashAttention needs a GPU, so only our line runs."""
-    code = example("migrating.md", "flash_attn_varlen_func")
+    code = example("migrating.md", "cu_q.diff()")
     starts = {"cu_q": torch.tensor([0, 1, 3]), "cu_k": torch.tensor([0, 2, 6])}
-    out = run(code.splitlines()[1], q=Q[:3], k=K, v=V, **starts)["out"]
+    out = run(code, q=Q[:3], k=K, v=V, **starts)["out"]
     assert_close(out[:1], oracle.attention(Q[:1], K[:2], V[:2], causal=True)[0])
     assert_close(out[1:], oracle.attention(Q[1:3], K[2:], V[2:], causal=True)[0])
 

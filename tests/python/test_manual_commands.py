@@ -12,7 +12,7 @@ import certificates
 import oracle
 import pytest
 from manual import example
-from support import DEVICE, ROOT, assert_close, normal, run, server_binary, tokens
+from support import DEVICE, ROOT, Server, assert_close, normal, run, server_binary, tokens
 
 import attnd
 
@@ -65,6 +65,21 @@ def test_tokens():
         assert_it_answers(address, token=Path("tokens").read_text().split()[1])
         with pytest.raises(attnd.Unauthenticated):
             assert_it_answers(address)
+
+
+def test_a_failures_line_in_the_log(capsys):
+    def without_numbers(line):
+        return re.sub(r"request \w+|[\d.]+:\d+", "", line)
+
+    Path("tokens").write_text("search: 0123456789abcdef\n")
+    with (
+        Server("--token-file", "tokens") as server,
+        attnd.Client(server.address, token="another") as client,
+        pytest.raises(attnd.Unauthenticated),
+    ):
+        client.attention(*tokens(1))
+    line = example("operations.md", "UNAUTHENTICATED")
+    assert without_numbers(line) in without_numbers(capsys.readouterr().out)
 
 
 def test_mutual_tls(tmp_path):

@@ -5,6 +5,7 @@ import sys
 from pydoc_data.topics import topics
 
 from drop_in_support import download, import_transformers
+from manual import example
 from support import ROOT, run, server_binary
 
 QUESTIONS = ["What is a block?", "What is a name?"]
@@ -27,6 +28,8 @@ def test_workers_answer_from_a_document_that_is_read_once(tmp_path):
     assert len(set(answers)) == 2
     shared, local = map(int, re.findall(r"(\d+) MB of cache", first))
     assert 0 < shared < local
+    for line in example("tutorial.md", "first tokens within").splitlines():
+        assert re.search(re.sub(r"[\d.]+", r"[\\d.]+", line), first)
 
     second, again = chat("--no-local")
     assert "already saved" in second
