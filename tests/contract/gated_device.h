@@ -33,6 +33,8 @@ class GatedDevice final : public Device {
   std::string name() const override { return device_->name(); }
   std::string description() const override { return device_->description(); }
   bool leaves_cores_idle() const override { return device_->leaves_cores_idle(); }
+  void Wake() override { device_->Wake(); }
+  absl::Status CheckUsable() override { return device_->CheckUsable(); }
   std::span<std::byte> memory() override { return device_->memory(); }
   std::span<std::byte> cache_memory() const override { return device_->cache_memory(); }
   absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte> host) override {
@@ -63,6 +65,10 @@ class GatedDevice final : public Device {
     double StoreSecondsPerByte() const override { return real->StoreSecondsPerByte(); }
     absl::Status RunStore(std::span<const StoreTile> tiles, StreamHandle stream) const override {
       return real->RunStore(tiles, stream);
+    }
+    absl::Status Upload(std::span<const std::byte> from, std::byte* to,
+                        StreamHandle stream) const override {
+      return real->Upload(from, to, stream);
     }
 
     const Kernels* real;

@@ -1,5 +1,4 @@
 #include <atomic>
-#include <future>
 #include <random>
 #include <string>
 #include <thread>
@@ -18,12 +17,7 @@ class CacheRace : public EngineFixture {
                               bool cancel = false) {
     ABSL_RETURN_IF_ERROR(operation.status());
     ABSL_ASSIGN_OR_RETURN(const auto job, engine->Admit(*std::move(operation)));
-    std::promise<absl::StatusOr<Outcome>> promise;
-    std::future<absl::StatusOr<Outcome>> outcome = promise.get_future();
-    engine->Submit(job, RandomPayload(job->operation, seed), absl::InfiniteFuture(),
-                   [promise = std::move(promise)](absl::StatusOr<Outcome> result) mutable {
-                     promise.set_value(std::move(result));
-                   });
+    auto outcome = Submit(job, RandomPayload(job->operation, seed)).outcome;
     if (cancel) engine->Cancel(*job);
     return outcome.get();
   }

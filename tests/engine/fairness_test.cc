@@ -11,9 +11,9 @@ using enum absl::StatusCode;
 
 class Fairness : public EngineFixture {
  protected:
-  absl::StatusOr<std::shared_ptr<Job>> AdmitFor(const std::shared_ptr<ConnectionQuota>& share,
+  absl::StatusOr<std::shared_ptr<Job>> AdmitFor(const std::shared_ptr<ConnectionQuota>& quota,
                                                 int64_t tokens = 4) {
-    return engine->Admit(OperationOf(SelfAttention(tokens)), share);
+    return engine->Admit(OperationOf(SelfAttention(tokens)), quota);
   }
 
   // Until the greedy connection is refused, which must be in these words.
@@ -73,8 +73,8 @@ TEST_F(Fairness, NewcomerWaitsForOneOfAGreedyConnectionsJobsAndNotAll) {
   OccupySlot();
   // The one slot's thread runs every completion.
   std::string order;
-  const auto send = [&](const std::shared_ptr<ConnectionQuota>& share, char name) {
-    const std::shared_ptr<Job> job = AdmitFor(share).value();
+  const auto send = [&](const std::shared_ptr<ConnectionQuota>& quota, char name) {
+    const std::shared_ptr<Job> job = AdmitFor(quota).value();
     engine->Submit(job, RandomPayload(job->operation, 1), absl::InfiniteFuture(),
                    [&order, name](const absl::StatusOr<Outcome>&) { order += name; });
   };

@@ -1,13 +1,12 @@
 #include "server/device/machine.h"
 
-#include <unistd.h>
-
 #include <filesystem>
 #include <fstream>
 #include <string>
 
 #include "absl/strings/str_cat.h"
 #include "gtest/gtest.h"
+#include "tests/support/temporary_folder.h"
 
 namespace attnd {
 namespace {
@@ -17,22 +16,20 @@ constexpr int64_t kGiB = int64_t{1} << 30;
 // Stands in for /proc/self and the mounted hierarchies.
 class Cgroups : public ::testing::Test {
  protected:
-  ~Cgroups() override { std::filesystem::remove_all(folder_); }
-
   void Write(const std::string& name, const std::string& text) const {
-    std::filesystem::create_directories((folder_ / name).parent_path());
-    std::ofstream(folder_ / name, std::ios::app) << text << '\n';
+    std::filesystem::create_directories((folder_.path() / name).parent_path());
+    std::ofstream(folder_.path() / name, std::ios::app) << text << '\n';
   }
   void Mount(const std::string& root, const std::string& point, const std::string& kind) const {
-    Write("mountinfo", absl::StrCat("40 36 0:36 ", root, " ", folder_.string(), "/", point,
+    Write("mountinfo", absl::StrCat("40 36 0:36 ", root, " ", folder_.path().string(), "/", point,
                                     " rw shared:4 - ", kind));
   }
   Machine Limited() const {
-    return WithinCgroups({.memory_bytes = 64 * kGiB, .processors = 16}, folder_);
+    return WithinCgroups({.memory_bytes = 64 * kGiB, .processors = 16}, folder_.path());
   }
 
  private:
-  std::filesystem::path folder_ = absl::StrCat(::testing::TempDir(), "cgroups-", getpid());
+  testing::TemporaryFolder folder_;
 };
 
 TEST_F(Cgroups, VersionTwoTakesTheTightestLimitOfAnyAncestor) {

@@ -40,7 +40,28 @@ TEST(PinnedPool, IsEmptyIfItCannotBePinned) {
   EXPECT_FALSE(PoolOnAFake(absl::ResourceExhaustedError("no")).Take(1));
 }
 
-using PinnedReplies = EngineFixture;
+class PinnedReplies : public EngineFixture {
+ protected:
+  // Sends what `make` gives for each count: alone, and then all in one batch.
+  void ExpectTheSameRepliesInABatch(const std::vector<int64_t>& counts, auto make) {
+    std::vector<std::string> alone;
+    alone.reserve(counts.size());
+    for (const int64_t count : counts) {
+      alone.emplace_back(Send(make(count)).outcome.get().value().payload);
+    }
+    OccupySlot();
+    std::vector<Pending> together;
+    together.reserve(counts.size());
+    for (const int64_t count : counts) together.push_back(Send(make(count)));
+    fake().Release();
+    for (size_t i = 0; i < counts.size(); ++i) {
+      const Outcome outcome = together[i].outcome.get().value();
+      EXPECT_EQ(outcome.stats.batch_size, counts.size());
+      EXPECT_TRUE(outcome.payload == alone[i]) << i;
+    }
+  }
+};
+
 using PinnedPayloads = EngineFixture;
 
 TEST_F(PinnedReplies, ALargeOneIsNotStagedUnlessThePoolIsFull) {
@@ -64,39 +85,14 @@ TEST_F(PinnedReplies, ALargeOneIsNotStagedUnlessThePoolIsFull) {
 
 TEST_F(PinnedReplies, ShareABatchWithStagedOnes) {
   Start(/*slots=*/1);
-  const std::vector<int64_t> rows = {3, 200, 1, 70, 65, 2};
-  std::vector<std::string> alone;
-  alone.reserve(rows.size());
-  for (const int64_t count : rows) {
-    alone.emplace_back(Send(SoftmaxOf({count, 257})).outcome.get().value().payload);
-  }
-  OccupySlot();
-  std::vector<Pending> together;
-  together.reserve(rows.size());
-  for (const int64_t count : rows) together.push_back(Send(SoftmaxOf({count, 257})));
-  fake().Release();
-  for (size_t i = 0; i < rows.size(); ++i) {
-    const Outcome outcome = together[i].outcome.get().value();
-    EXPECT_EQ(outcome.stats.batch_size, rows.size());
-    EXPECT_TRUE(outcome.payload == alone[i]) << i;
-  }
+  ExpectTheSameRepliesInABatch({3, 200, 1, 70, 65, 2},
+                               [](int64_t rows) { return SoftmaxOf({rows, 257}); });
   EXPECT_EQ(fake().pinned_downloads(), 2 * 3);
 }
 
 TEST_F(PinnedReplies, SmallOnesOfABatchTakeOneCopy) {
   Start(/*slots=*/1);
-  const std::vector<int64_t> rows = {3, 20, 1};
-  std::vector<std::string> alone;
-  alone.reserve(rows.size());
-  for (const int64_t count : rows) alone.emplace_back(Call(SelfAttention(count)).value().payload);
-  OccupySlot();
-  std::vector<Pending> together;
-  together.reserve(rows.size());
-  for (const int64_t count : rows) together.push_back(Send(SelfAttention(count)));
-  fake().Release();
-  for (size_t i = 0; i < rows.size(); ++i) {
-    EXPECT_TRUE(together[i].outcome.get().value().payload == alone[i]) << i;
-  }
+  ExpectTheSameRepliesInABatch({3, 20, 1}, [](int64_t tokens) { return SelfAttention(tokens); });
   EXPECT_EQ(fake().pinned_downloads(), 1);
 }
 

@@ -36,7 +36,7 @@ StridedCopyList HeadsFirst() {
   return copies;
 }
 
-TEST(Copies, PackTransposesAndPadsWhereverThePiecesEnd) {
+TEST(StridedCopyList, PackTransposesAndPadsWhereverThePiecesEnd) {
   const absl::Cord payload("-abcd??ABCD??");
   for (size_t size = 1; size <= 15; ++size) {
     std::array sources = {ByteSource(payload)};
@@ -48,7 +48,7 @@ TEST(Copies, PackTransposesAndPadsWhereverThePiecesEnd) {
   }
 }
 
-TEST(Copies, UnpackDropsPaddingWhereverThePiecesEnd) {
+TEST(StridedCopyList, UnpackDropsPaddingWhereverThePiecesEnd) {
   std::string transfer = "??ab?AB?cd?CD??";
   for (size_t size = 1; size <= 15; ++size) {
     std::string reply(13, '.');
@@ -59,7 +59,7 @@ TEST(Copies, UnpackDropsPaddingWhereverThePiecesEnd) {
   }
 }
 
-TEST(Copies, AdjacentSequencesBecomeOneCopyAndAGapStartsAnother) {
+TEST(StridedCopyList, AdjacentSequencesBecomeOneCopyAndAGapStartsAnother) {
   const TokenTensor tensor{.tokens = 2000, .heads = 3, .size = 4};
   StridedCopyList copies;
   for (int64_t token = 0; token < 1000; ++token) {
