@@ -159,7 +159,7 @@ void AddEngine(FlagList& list, Flags& flags) {
               "Makes that default a quarter, to leave room for other programs on the GPU.");
   list.BytesOrNone("--spill-memory", flags.spill_memory_bytes,
                    "Pinned host memory for pages that do not fit in --cache-memory. 0 is none. "
-                   "Default: with a GPU a quarter of the memory, up to 32GiB; on the CPU 0.");
+                   "Default: with a GPU 7/16 of the memory, up to 64GiB; on the CPU 0.");
   list.BytesOrNone(
       "--spill-disk", flags.spill_disk_bytes,
       "Disk space for pages that fit in neither. 0 is none. Default: a quarter of "

@@ -20,7 +20,7 @@ namespace {
 constexpr int64_t kMiB = int64_t{1} << 20;
 // The program, its threads and the self-test.
 constexpr int64_t kBaseBytes = 64 * kMiB;
-constexpr int64_t kMaxSpillMemoryBytes = int64_t{32} << 30;
+constexpr int64_t kMaxSpillMemoryBytes = int64_t{64} << 30;
 constexpr int64_t kMaxSpillDiskBytes = int64_t{64} << 30;
 
 int64_t DefaultSpillDisk(const std::string& folder) {
@@ -70,8 +70,8 @@ absl::Status FitToMachine(const Machine& machine, Flags& flags) {
   CpuDeviceOptions& cpu = flags.devices.cpu;
   cpu.memory_bytes = share(3, CpuDeviceOptions().memory_bytes);
   cpu.cache_bytes = share(4, CpuDeviceOptions().cache_bytes);
-  // With a GPU it has the share of the CPU's pool.
-  limits.spill_memory_bytes = flags.spill_memory_bytes.value_or(share(4, kMaxSpillMemoryBytes));
+  // With a GPU it has both of the CPU's shares.
+  limits.spill_memory_bytes = flags.spill_memory_bytes.value_or(share(7, kMaxSpillMemoryBytes));
   limits.cpu_spills_to_memory = flags.spill_memory_bytes.has_value();
   if (flags.spill_disk_bytes.value_or(0) > 0) {
     ABSL_RETURN_IF_ERROR(store::SpillFile(limits.spill_folder).Open());

@@ -4,9 +4,13 @@ Each rate is printed beside its floor: a pinned copy, or one thread's plain read
 """
 
 import argparse
+import collections
 import contextlib
+import http.client
 import multiprocessing
 import os
+import re
+import socket
 import sys
 import tempfile
 import time
@@ -19,7 +23,7 @@ from servers import Server, serving
 
 import attnd
 
-GIB = 1 << 30
+MIB, GIB = 1 << 20, 1 << 30
 LAYERS, KV_HEADS, HEAD_SIZE = 32, 8, 128
 TOKEN_BYTES = 2 * KV_HEADS * HEAD_SIZE * 2
 # A context is so many caches that step together. They are sent the same keys, but share no page.
@@ -27,6 +31,9 @@ CACHES = 32
 PIECE_BYTES = 8 << 20
 # Plain reads and writes are timed on at most this much.
 FLOOR_BYTES = 4 * GIB
+IDLE_SECONDS = 1.5
+# Between two users' turns.
+PAUSE_SECONDS = 1.0
 
 Span = tuple[float, float]
 
@@ -43,6 +50,10 @@ def timed(work: Callable[[], object]) -> Span:
 
 def rate_of(size: int, span: Span) -> float:
     return size / (span[1] - span[0])
+
+
+def p99(steps: np.ndarray) -> float:
+    return float(np.quantile(steps[:, 1] - steps[:, 0], 0.99))
 
 
 class Context:
@@ -70,11 +81,11 @@ class Context:
             cache.close()
 
 
-def decode(address: str, socket: str, tokens: int, pipe: Connection) -> None:
+def decode(address: str, regions: str, tokens: int, pipe: Connection) -> None:
     """Steps for ever. When asked, it sends when each step since the last time began and ended."""
     q, k = noise(1, 32, HEAD_SIZE), noise(tokens, KV_HEADS, HEAD_SIZE)
     steps = []
-    with attnd.Client(address, shared_memory=socket) as client, client.cache() as cache:
+    with attnd.Client(address, shared_memory=regions) as client, client.cache() as cache:
         cache.append(k, k)
         pipe.send("ready")
         while True:
@@ -91,10 +102,10 @@ def decode(address: str, socket: str, tokens: int, pipe: Connection) -> None:
 class Bystanders:
     """Two other callers, whose pages are all on the device. One has shared memory."""
 
-    def __init__(self, server: Server, socket: str, tokens: int) -> None:
+    def __init__(self, server: Server, regions: str, tokens: int) -> None:
         spawn = multiprocessing.get_context("spawn")
         self.pipes, self.processes = [], []
-        for way in ("", socket):
+        for way in ("", regions):
             ours, theirs = spawn.Pipe()
             process = spawn.Process(target=decode, args=(server.address, way, tokens, theirs))
             process.daemon = True
@@ -105,7 +116,8 @@ class Bystanders:
         for pipe in self.pipes:
             pipe.recv()
         time.sleep(0.2)
-        self.idle = self.p99s(timed(lambda: time.sleep(0.7)))
+        idle = self.steps([timed(lambda: time.sleep(IDLE_SECONDS))])
+        self.idle = [p99(steps) for steps in idle]
 
     def __enter__(self) -> "Bystanders":
         return self
@@ -114,26 +126,55 @@ class Bystanders:
         for process in self.processes:
             process.kill()
 
-    def p99s(self, span: Span) -> list[float]:
+    def steps(self, spans: list[Span]) -> list[np.ndarray]:
+        """Those of each caller that overlap any of the spans, which came after the last call."""
         found = []
         for pipe in self.pipes:
             pipe.send("report")
-            began, ended = np.array(pipe.recv()).T
-            during = (ended > span[0]) & (began < span[1])
-            found.append(float(np.quantile((ended - began)[during], 0.99)))
+            steps = np.array(pipe.recv())
+            during = [(steps[:, 1] > began) & (steps[:, 0] < ended) for began, ended in spans]
+            found.append(steps[np.any(during, axis=0)])
         return found
 
-    def report(self, name: str, size: int, span: Span, floor: float) -> None:
-        rate = rate_of(size, span)
-        others = [
-            f"{way} {p99 * 1e6:.0f} us = {p99 / idle:.2f}x"
-            for way, p99, idle in zip(("gRPC", "shared"), self.p99s(span), self.idle, strict=True)
-        ]
+    def describe(self, spans: list[Span]) -> str:
+        each = zip(("gRPC", "shared"), self.steps(spans), self.idle, strict=True)
+        return "others' p99 over idle: " + ", ".join(
+            f"{way} {p99(steps) * 1e6:.0f} us = {p99(steps) / idle:.2f}x in {len(steps)} steps"
+            for way, steps, idle in each
+        )
+
+    def report(self, name: str, size: int, spans: list[Span], floor: float) -> None:
+        rates = [rate_of(size, span) for span in spans]
         print(
-            f"{name:42} {size / GIB:5.2f} GiB  {rate / 1e9:5.2f} GB/s of {floor / 1e9:5.2f}"
-            f" = {rate / floor:.2f}x  others' p99 over idle: {', '.join(others)}",
+            f"{name}, {size / GIB:g} GiB: {np.median(rates) / 1e9:.2f} GB/s of {floor / 1e9:.2f}"
+            f" = {' '.join(f'{rate / floor:.2f}' for rate in rates)}\n  {self.describe(spans)}",
             flush=True,
         )
+
+
+class Traffic:
+    """What a server's metrics say of its pages' moves."""
+
+    def __init__(self) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            self.port = unused.getsockname()[1]
+
+    def read(self, series: str) -> float:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as server:
+            server.request("GET", "/metrics")
+            text = server.getresponse().read().decode()
+        return float(re.findall(rf"^attnd_{series}\S* (\S+)", text, re.MULTILINE)[0])
+
+    def moved(self) -> np.ndarray:
+        """Bytes that have come to the device, and that have been copied from it."""
+        series = r'page_moved_bytes_total\S+direction="{}"'
+        return np.array([self.read(series.format(way)) for way in ("in", "out")])
+
+    def wait_until_still(self) -> None:
+        before = None
+        while before != (now := (*self.moved(), self.read(r'spill_used_bytes\S+tier="disk"'))):
+            before = now
+            time.sleep(PAUSE_SECONDS)
 
 
 def copy_rate(device: str) -> float:
@@ -197,15 +238,15 @@ def write_rate(folder: str, size: int) -> float:
 
 @contextlib.contextmanager
 def calling(
-    arguments: argparse.Namespace, size: int, memory: int = 0, disk: int = 0, data: str = "none"
+    arguments: argparse.Namespace, pool: int, *flags: str
 ) -> Iterator[tuple[Server, attnd.Client, Bystanders]]:
-    """The server's pool holds one context and a little more."""
+    """The server's pool holds `pool` bytes, beside what it keeps free and the others' pages."""
+    pool += min(pool // 31, 256 * MIB) + (40 * MIB if arguments.device != "cpu" else 2 * MIB)
     with (
         tempfile.TemporaryDirectory() as folder,
         serving(
             *(arguments.server, "--listen=127.0.0.1:0", f"--device={arguments.device}"),
-            *(f"--cache-memory={size * 17 // 16}", f"--spill-folder={arguments.folder}"),
-            *(f"--spill-memory={memory}", f"--spill-disk={disk}", f"--data={data}"),
+            *(f"--cache-memory={pool}", f"--spill-folder={arguments.folder}", *flags),
             f"--shared-memory-socket={folder}/regions",
         ) as server,
         attnd.Client(server.address, shared_memory=f"{folder}/regions") as client,
@@ -215,54 +256,71 @@ def calling(
 
 
 def measure_memory(arguments: argparse.Namespace, size: int) -> None:
+    """The pool holds four contexts and the host two. They take turns, so each has been evicted."""
     floor = copy_rate(arguments.device)
-    if arguments.device != "cpu":
-        rate = duplex_rate(arguments.device)
-        print(f"plain copies both ways at once: {rate / 1e9:.2f} GB/s each = {rate / floor:.2f}x")
-    with calling(arguments, size, memory=2 * size) as (_, client, other):
+    both_ways = floor / 2 if arguments.device == "cpu" else duplex_rate(arguments.device)
+    print(f"plain copies both ways at once: {both_ways / floor:.2f} of one way's rate")
+    traffic = Traffic()
+    flags = [f"--spill-memory={size * 65 // 32}", f"--spill-disk={2 * size}", "--data=none"]
+    flags.append(f"--metrics-listen=127.0.0.1:{traffic.port}")
+    with calling(arguments, 4 * size, *flags) as (_, client, other):
+        made = [Context(client, size) for _ in range(arguments.contexts)]
+        turns = collections.deque(made[-5:])
+        span = timed(traffic.wait_until_still)
+        print(f"copying ahead, for {span[1] - span[0]:.1f} s\n  {other.describe([span])}")
 
-        def bring_back(context: Context, how: str) -> None:
-            other.report(f"host memory, {how}", size, context.come_back(), floor)
+        def bring_back(how: str, pause: float, rounds: int = arguments.rounds) -> None:
+            spans, moved = [], np.zeros(2)
+            for _ in range(rounds):
+                time.sleep(pause)
+                moved -= traffic.moved()
+                spans.append(turns[0].come_back())
+                moved += traffic.moved()
+                turns.rotate(-1)
+            came, went = moved / rounds
+            if came < 0.99 * size:
+                sys.exit(f"only {came:.0f} bytes of a context had left the device")
+            other.report(f"host memory, {how}", size, spans, floor)
+            print(f"  {went / GIB:.2f} GiB went out during each")
 
-        first, second = Context(client, size), Context(client, size)
-        # Users pause, and the server copies pages out meanwhile.
-        time.sleep(arguments.pause)
-        for context in (first, second):
-            bring_back(context, "pushing out a copied one")
-        second.close()
-        bring_back(first, "into free room")
-        # Three fill both tiers, so the one on the device can have no copy.
-        for context in (first, Context(client, size), Context(client, size)):
-            bring_back(context, "changing places with one")
+        bring_back("after a pause", PAUSE_SECONDS)
+        # This one uses up the copies that were made ahead of time.
+        turns[0].come_back()
+        turns.rotate(-1)
+        bring_back("straight after another", 0)
+        turns.pop().close()
+        bring_back("into free room", 0, rounds=1)
 
 
 def measure_spill_file(arguments: argparse.Namespace, size: int) -> None:
-    with calling(arguments, size, disk=2 * size) as (server, client, other):
+    flags = ["--spill-memory=0", f"--spill-disk={2 * size}", "--data=none"]
+    with calling(arguments, size, *flags) as (server, client, other):
         first = Context(client, size)
         Context(client, size).close()
         links = Path(f"/proc/{server.pid}/fd").iterdir()
         floor = read_rate([x for x in links if "attnd-spill-" in str(x.resolve())])
-        other.report("spill file, into free room", size, first.come_back(), floor)
+        other.report("spill file, into free room", size, [first.come_back()], floor)
 
 
 def measure_saving(arguments: argparse.Namespace, size: int) -> None:
     q = noise(1, KV_HEADS, HEAD_SIZE)
     k = noise(PIECE_BYTES // TOKEN_BYTES, KV_HEADS, HEAD_SIZE)
     with tempfile.TemporaryDirectory(dir=arguments.folder) as data:
-        with calling(arguments, size, data=data) as (_, client, other), client.cache() as cache:
+        flags = ["--spill-memory=0", "--spill-disk=0", f"--data={data}"]
+        with calling(arguments, size, *flags) as (_, client, other), client.cache() as cache:
             for piece in range(size // PIECE_BYTES):
                 cache.append(k, k, layer=piece % LAYERS)
             outs = [cache.attention(q, layer=layer).tobytes() for layer in range(LAYERS)]
             floor = write_rate(data, min(size, FLOOR_BYTES))
-            other.report("saving", size, timed(lambda: cache.save("large")), floor)
+            other.report("saving", size, [timed(lambda: cache.save("large"))], floor)
         # On another server, which has none of its pages.
-        with calling(arguments, size, data=data) as (_, client, other):
+        with calling(arguments, size, *flags) as (_, client, other):
             floor = read_rate(list(Path(data).glob("blobs/*")))
             began = time.monotonic()
             with client.open("large") as cache:
                 if [cache.attention(q, layer=layer).tobytes() for layer in range(LAYERS)] != outs:
                     sys.exit("the context was opened with other bits")
-                other.report("saved context", size, (began, time.monotonic()), floor)
+                other.report("saved context", size, [(began, time.monotonic())], floor)
 
 
 def compare_steps(arguments: argparse.Namespace) -> None:
@@ -299,9 +357,12 @@ def main() -> None:
     parser.add_argument("--server", type=Path, required=True, help="the attnd program")
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--memory-gib", type=float, default=16, help="the context; 0 skips it")
-    parser.add_argument("--pause", type=float, default=5, help="seconds before one comes back")
-    parser.add_argument("--disk-gib", type=float, default=16, help="likewise, in the spill file")
-    parser.add_argument("--saved-gib", type=float, default=16, help="likewise, saved and opened")
+    parser.add_argument(
+        "--contexts", type=int, choices=(5, 6), default=6, help="six fill the host tier too"
+    )
+    parser.add_argument("--rounds", type=int, default=5, help="returns from host memory")
+    parser.add_argument("--disk-gib", type=float, default=16, help="the one in the spill file")
+    parser.add_argument("--saved-gib", type=float, default=16, help="the one saved and opened")
     parser.add_argument("--folder", default="/var/tmp", help="on the disk to measure")
     parser.add_argument("--baseline", type=Path, help="an earlier attnd, to time steps beside")
     arguments = parser.parse_args()

@@ -145,6 +145,8 @@ struct Page {
   bool dead = false;
   // It is dead, but kept in case its source is opened again. It has let go of that source.
   bool idle = false;
+  // It is among the next to leave the device, and has been copied for that.
+  bool is_cold = false;
   // Holds keep it on the device. Pins are holds that also keep it at its offset.
   int32_t holds = 0;
   int32_t pins = 0;

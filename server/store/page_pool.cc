@@ -37,13 +37,14 @@ PagePool::PagePool(Device& device, HostBudget& budget, const SpillOptions& spill
                                              spill.disk_bytes)),
       copier_(std::make_unique<PageCopier>(device, spill.memory_bytes, spill.folder,
                                            Pager::MoveBytes(std::ssize(device.cache_memory())))),
-      pager_(std::make_unique<Pager>(mutex_, *placement_, *copier_, device.name())) {}
+      pager_(std::make_unique<Pager>(mutex_, *placement_, *copier_, device.name(),
+                                     spill.cold_after)) {}
 
 PagePool::~PagePool() = default;
 
 absl::StatusOr<std::vector<PageRef>> PagePool::Allocate(int64_t count, const PageFormat& format,
                                                         const std::shared_ptr<Quota>& quota) {
-  std::unique_lock lock(mutex_);
+  auto lock = pager_->LockForCall();
   const int64_t size = RoundUp(BytesOf(format), kPoolUnit);
   ABSL_RETURN_IF_ERROR(CheckRoom(count, size));
   ABSL_ASSIGN_OR_RETURN(HostBudget::Lease lease, budget_->Take(count * kPageRecordBytes));
@@ -74,7 +75,7 @@ absl::StatusOr<std::vector<PageRef>> PagePool::FromSource(int64_t count, const P
   const PageSource::Name name = first.source->name();
   // In parts, between which steps can have the lock.
   for (int64_t i = 0; i < count;) {
-    const std::scoped_lock lock(mutex_);
+    const auto lock = pager_->LockForCall();
     for (const int64_t end = std::min(count, i + kPagesForALock); i < end; ++i) {
       Page* idle = placement_->FindIdle(name, first_index + i);
       if (idle == nullptr || idle->format != format) continue;
@@ -94,7 +95,7 @@ absl::StatusOr<std::vector<PageRef>> PagePool::FromSource(int64_t count, const P
 }
 
 bool PagePool::HasIdle(const PageSource& source, int64_t index) const {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = pager_->LockForCall();
   return placement_->FindIdle(source.name(), index) != nullptr;
 }
 
@@ -135,7 +136,7 @@ void PagePool::Discharge(Page& page) {
 }
 
 void PagePool::SetSource(std::span<const PageRef> pages, const SourcePlace& first) {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = pager_->LockForCall();
   for (int64_t offset = first.offset; const PageRef& page : pages) {
     Discharge(*page.page_);
     placement_->SetSource(*page.page_,
@@ -149,7 +150,7 @@ std::vector<SourcePlace> PagePool::SourcesOf(std::span<const PageRef> pages) con
   places.reserve(pages.size());
   // In parts, between which steps can have the lock.
   while (places.size() < pages.size()) {
-    const std::scoped_lock lock(mutex_);
+    const auto lock = pager_->LockForCall();
     for (int i = 0; i < kPagesForALock && places.size() < pages.size(); ++i) {
       places.push_back(pages[places.size()].page_->source);
     }
@@ -187,35 +188,35 @@ absl::Status PagePool::CopyToHost(std::span<const PageRef> pages, std::span<std:
 }
 
 bool PagePool::TryPin(const PageSet& set) {
-  const auto lock = pager_->LockForStep();
+  const auto lock = pager_->LockForCall();
   return pager_->TryPin(set);
 }
 
 void PagePool::WaitToPin(const PageSet& set, Pager::Done done) {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = pager_->LockForCall();
   pager_->Wait(set, std::move(done));
 }
 
 bool PagePool::StopWaiting(const PageSet& set) {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = pager_->LockForCall();
   return pager_->StopWaiting(set);
 }
 
 void PagePool::Unpin(const PageSet& set) {
-  const auto lock = pager_->LockForStep();
+  const auto lock = pager_->LockForCall();
   placement_->Unpin(set);
   pager_->NoteRoom();
 }
 
 void PagePool::Prefetch(const PageSet& set) {
-  const auto lock = pager_->LockForStep();
+  const auto lock = pager_->LockForCall();
   pager_->Prefetch(set);
 }
 
 bool PagePool::has_absent_pages() const { return placement_->has_absent_pages(); }
 
 void PagePool::Free(Page& page) {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = pager_->LockForCall();
   Discharge(page);
   page.dead = true;
   // Idle pages' records must leave most of the budget to caches.
@@ -225,12 +226,12 @@ void PagePool::Free(Page& page) {
 }
 
 void PagePool::Dissolve(const PageList& list) {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = pager_->LockForCall();
   placement_->Dissolve(list);
 }
 
 PoolUsage PagePool::usage() const {
-  const std::scoped_lock lock(mutex_);
+  const auto lock = pager_->LockForCall();
   const TierUsage device = placement_->usage(Tier::kDevice);
   return {.bytes = device.bytes,
           .used_bytes = device.used_bytes,

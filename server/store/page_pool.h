@@ -2,6 +2,7 @@
 #define ATTND_SERVER_STORE_PAGE_POOL_H_
 
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -32,6 +33,9 @@ struct SpillOptions {
   int64_t memory_bytes = 0;
   int64_t disk_bytes = 0;
   std::string folder;
+  // A page that no call has used for so long may be copied out ahead of its eviction. It is longer
+  // than a model takes for a token.
+  std::chrono::microseconds cold_after = std::chrono::milliseconds(500);
 };
 
 // The pages of one device's caches, in all their tiers. All pages that a call is given are its own,

@@ -32,6 +32,12 @@ constexpr int kMaxPassed = 256;
 // ones.
 int64_t ReserveOf(int64_t capacity) { return std::min(capacity / 32, int64_t{256} << 20); }
 
+// So much can come to the device with no copy going the other way. The host's half of it is lost to
+// pages that have left the device, which go to disk that much sooner.
+int64_t HeadroomOf(const Placement& placement) {
+  return std::min(placement.usage(Tier::kDevice).bytes / 4, placement.usage(Tier::kHost).bytes / 2);
+}
+
 bool MustBeFetched(const Page& page) {
   return page.is_remote && !page.is_ready() && !page.is_spilled();
 }
@@ -54,13 +60,16 @@ bool SpinUntil(std::chrono::microseconds limit, auto condition) {
 
 int64_t Pager::MoveBytes(int64_t capacity) { return std::min(capacity / 8, kMaxMoveBytes); }
 
-Pager::Pager(std::mutex& mutex, Placement& placement, PageCopier& copier, std::string device)
+Pager::Pager(std::mutex& mutex, Placement& placement, PageCopier& copier, std::string device,
+             std::chrono::microseconds cold_after)
     : mutex_(&mutex),
       placement_(&placement),
       copier_(&copier),
       device_(std::move(device)),
       capacity_(placement.usage(Tier::kDevice).bytes),
-      move_bytes_(MoveBytes(capacity_)) {}
+      move_bytes_(MoveBytes(capacity_)),
+      headroom_(HeadroomOf(placement)),
+      cold_after_(cold_after) {}
 
 Pager::~Pager() {
   Lock lock(*mutex_);
@@ -72,19 +81,19 @@ Pager::~Pager() {
 }
 
 // The pager's longest turn at the lock, a pass over a long layer's pages, takes about 0.1 ms.
-std::unique_lock<std::mutex> Pager::LockForStep() {
+std::unique_lock<std::mutex> Pager::LockForCall() {
   Lock lock(*mutex_, std::try_to_lock);
   if (lock.owns_lock()) return lock;
-  ++steps_at_lock_;
+  ++calls_at_lock_;
   if (!SpinUntil(std::chrono::microseconds(400), [&] { return lock.try_lock(); })) lock.lock();
-  --steps_at_lock_;
+  --calls_at_lock_;
   return lock;
 }
 
-void Pager::LetStepsIn(Lock& lock) {
-  if (steps_at_lock_ == 0) return;
+void Pager::LetCallsIn(Lock& lock) {
+  if (calls_at_lock_ == 0) return;
   lock.unlock();
-  SpinUntil(std::chrono::microseconds(20), [this] { return steps_at_lock_ == 0; });
+  SpinUntil(std::chrono::microseconds(20), [this] { return calls_at_lock_ == 0; });
   lock.lock();
 }
 
@@ -130,7 +139,8 @@ void Pager::Prefetch(const PageSet& set) {
 
 void Pager::NoteRoom() {
   ++changes_;
-  if (lacks_room_ || ShouldClean() || ShouldPin()) Wake();
+  const bool should_cool = !has_timer_ && MayCopyAhead() && MissingHeadroom() > 0;
+  if (lacks_room_ || should_cool || ShouldClean() || ShouldPin()) Wake();
 }
 
 PageCopy Pager::BeginReading(Page& page, Lock& lock) {
@@ -164,12 +174,19 @@ void Pager::Work() {
   Lock lock(*mutex_);
   while (!stopping_) {
     if (Admit() || Answer(lock) || Evict(lock) || Load(lock) || Compact(lock) || GiveWay() ||
-        PinAhead(lock) || Clean(lock)) {
-      LetStepsIn(lock);
+        PinAhead(lock) || Cool(lock) || Clean(lock)) {
+      LetCallsIn(lock);
     } else {
-      work_.wait(lock);
+      Sleep(lock);
     }
   }
+}
+
+void Pager::Sleep(Lock& lock) {
+  if (has_timer_ || MissingHeadroom() == 0) return work_.wait(lock);
+  has_timer_ = true;
+  work_.wait_until(lock, next_aging_);
+  has_timer_ = false;
 }
 
 // Oldest first. A younger call passes one that must wait only in room which that one can spare.
@@ -218,7 +235,7 @@ void Pager::StartGathering(Waiter& waiter) {
   claimed_ += waiter.bytes;
   if (waiter.is_remote) claimed_for_remote_ += waiter.bytes;
   for (Page* page : waiter.pages) {
-    Placement::Hold(*page);
+    placement_->Hold(*page);
     if (!page->is_ready()) waiter.missing.push_back(page);
   }
 }
@@ -453,8 +470,7 @@ bool Pager::PinAhead(Lock& lock) {
   if (!ShouldPin()) return false;
   const Extent segment = {pinned_bytes_, 1};
   pinned_bytes_ += HostMemory::kSegmentBytes;
-  ++pinners_;
-  Wake();
+  if (++pinners_ < kMaxPinners) Wake();
   lock.unlock();
   copier_->PrepareHost(segment);
   lock.lock();
@@ -462,28 +478,57 @@ bool Pager::PinAhead(Lock& lock) {
   return true;
 }
 
+// A load whose room must first be copied out is slower, as PCIe then carries less inwards. So pages
+// are copied while no call waits, one move at a time.
+bool Pager::MayCopyAhead() const {
+  return !copying_ahead_ && calls_.empty() && prefetches_.empty();
+}
+
+int64_t Pager::MissingHeadroom() const {
+  const int64_t missing = headroom_ - placement_->free_bytes() - placement_->cold_bytes();
+  return missing >= move_bytes_ ? missing : 0;
+}
+
+// Only pages that have rested for a while, or a pool that is all in use would be copied for ever.
+bool Pager::Cool(Lock& lock) {
+  if (const auto now = std::chrono::steady_clock::now(); now >= next_aging_) {
+    placement_->Age();
+    next_aging_ = now + cold_after_;
+    cooling_failed_ = false;
+  }
+  if (cooling_failed_ || !MayCopyAhead() || MissingHeadroom() == 0) return false;
+  std::optional<Move> move = placement_->PlanCooling(MissingHeadroom(), move_bytes_);
+  if (move && !move->empty()) cooling_failed_ = !CopyAhead(*move, lock);
+  return move.has_value();
+}
+
 // The newest pages may be written again.
 bool Pager::ShouldClean() const {
-  return IsNearlyFull() && !cleaning_ && calls_.empty() && prefetches_.empty() &&
-         placement_->free_host_bytes() >= move_bytes_ &&
+  return IsNearlyFull() && MayCopyAhead() && placement_->free_host_bytes() >= move_bytes_ &&
          placement_->dirty_bytes() > std::max(capacity_ / 32, kMaxMoveBytes);
 }
 
-// A load whose room must first be copied out is slower, as PCIe then carries less inwards.
+// Free room on the host takes copies of warm pages too.
 bool Pager::Clean(Lock& lock) {
   if (!ShouldClean()) return false;
   Move move = placement_->PlanCleaning(move_bytes_);
   if (move.empty()) return false;
-  cleaning_ = true;
-  if (Execute(move, lock).ok()) counts_.spilled_bytes += move.bytes;
-  cleaning_ = false;
+  CopyAhead(move, lock);
   return true;
+}
+
+bool Pager::CopyAhead(Move& move, Lock& lock) {
+  copying_ahead_ = true;
+  const bool succeeded = Execute(move, lock).ok();
+  copying_ahead_ = false;
+  if (succeeded && move.origin() == Tier::kDevice) counts_.spilled_bytes += move.bytes;
+  return succeeded;
 }
 
 absl::Status Pager::Execute(Move& move, Lock& lock) {
   ++moves_;
   // There may be more to do.
-  Wake();
+  if (!copying_ahead_ || !calls_.empty()) Wake();
   lock.unlock();
   absl::Status status = copier_->Execute(move);
   lock.lock();

@@ -34,12 +34,13 @@ class Pager {
   // milliseconds of a disk.
   static int64_t MoveBytes(int64_t capacity);
 
-  Pager(std::mutex& mutex, Placement& placement, PageCopier& copier, std::string device);
+  Pager(std::mutex& mutex, Placement& placement, PageCopier& copier, std::string device,
+        std::chrono::microseconds cold_after);
   // Takes the lock. No call may be waiting.
   ~Pager();
 
   // Takes the lock, ahead of the pager's threads.
-  std::unique_lock<std::mutex> LockForStep();
+  std::unique_lock<std::mutex> LockForCall();
 
   bool TryPin(const PageSet& set);
   // The set must stay as it is until `done` is called, or StopWaiting says that it will not be.
@@ -85,7 +86,8 @@ class Pager {
 
   void Wake();
   void Work();
-  void LetStepsIn(Lock& lock);
+  void Sleep(Lock& lock);
+  void LetCallsIn(Lock& lock);
   // Each says whether all must be looked at again, and frees the lock only if so.
   bool Admit();
   bool Answer(Lock& lock);
@@ -94,6 +96,7 @@ class Pager {
   bool Compact(Lock& lock);
   bool GiveWay();
   bool PinAhead(Lock& lock);
+  bool Cool(Lock& lock);
   bool Clean(Lock& lock);
 
   void Collect(Waiter& waiter, const PageSet& set);
@@ -104,7 +107,11 @@ class Pager {
   int64_t RoomNeededSoon() const;
   bool IsNearlyFull() const;
   bool ShouldPin() const;
+  bool MayCopyAhead() const;
   bool ShouldClean() const;
+  // By how much the free room and the cold pages fall short, or 0 if by less than a move.
+  int64_t MissingHeadroom() const;
+  bool CopyAhead(Move& move, Lock& lock);
   bool CanKeepFree(int64_t bytes) const;
   // Returns whether it gave any page room.
   bool PlanLoad(Waiter& waiter, Move& move);
@@ -113,12 +120,14 @@ class Pager {
   absl::Status Execute(Move& move, Lock& lock);
 
   std::mutex* mutex_;
-  std::atomic<int> steps_at_lock_ = 0;
+  std::atomic<int> calls_at_lock_ = 0;
   Placement* placement_;
   PageCopier* copier_;
   const std::string device_;
   const int64_t capacity_;
   const int64_t move_bytes_;
+  const int64_t headroom_;
+  const std::chrono::microseconds cold_after_;
 
   // Each oldest first.
   Waiters calls_;
@@ -134,7 +143,12 @@ class Pager {
   int disk_loads_ = 0;
   int remote_loads_ = 0;
   bool compacting_ = false;
-  bool cleaning_ = false;
+  bool copying_ahead_ = false;
+  std::chrono::steady_clock::time_point next_aging_;
+  // If so, no page is made cold until then.
+  bool cooling_failed_ = false;
+  // One thread sleeps with a timeout while headroom is missing.
+  bool has_timer_ = false;
   int64_t readers_ = 0;
   // Threads that pin host memory ahead of its use, and how far they have been sent.
   int pinners_ = 0;

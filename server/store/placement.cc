@@ -20,6 +20,13 @@ void AddToMove(Page& page, PageCopy from, Place to, Move& move) {
   move.bytes += page.size;
 }
 
+// The two rings become one, which the head of the first then leaves.
+void AppendAll(Link& from, Link& to) {
+  std::swap(to.previous->next, from.previous->next);
+  std::swap(to.previous, from.previous);
+  from.Unlink();
+}
+
 size_t IndexInSource(const Page& page) { return page.source.offset / BytesOf(page.format); }
 
 Place DevicePlace(const Page& page) { return {Tier::kDevice, {{page.offset, page.size}}}; }
@@ -69,7 +76,7 @@ void Placement::SetSource(Page& page, SourcePlace place) {
   UnlistSpilled(page);
   page.AssignSource(std::move(place));
   // It may have been stranded.
-  if (page.on_device() && page.holds == 0) page.by_use.MoveBefore(by_use_);
+  if (page.on_device() && page.holds == 0 && !page.is_cold) page.by_use.MoveBefore(by_use_);
   ListSpilled(page);
 }
 
@@ -123,6 +130,7 @@ void Placement::Revive(Page& page, SourcePlace place) {
   if (page.is_absent()) ++absent_;
   if (!page.on_device()) return;
   idle_bytes_ -= page.size;
+  Unqueue(page);
   page.by_use.MoveBefore(by_use_);
 }
 
@@ -158,7 +166,7 @@ bool Placement::TryPin(const PageSet& set) {
   }
   for (const auto* pages : {&set.pages, &set.written}) {
     for (Page* page : *pages) {
-      ++page->holds;
+      Hold(*page);
       ++page->pins;
       page->by_use.MoveBefore(pinned_);
     }
@@ -200,7 +208,15 @@ std::vector<Page*> Placement::Distinct(const PageSet& set) {
 }
 
 void Placement::Hold(Page& page) {
-  if (page.holds++ == 0) page.by_use.Unlink();
+  if (page.holds++ == 0) Unqueue(page);
+}
+
+void Placement::Unqueue(Page& page) {
+  page.by_use.Unlink();
+  if (!std::exchange(page.is_cold, false)) return;
+  cold_bytes_ -= page.size;
+  UnlistSpilled(page);
+  ListSpilled(page);
 }
 
 void Placement::Release(Page& page, Link& next_used) {
@@ -226,10 +242,10 @@ bool Placement::PutOnDevice(Page& page) {
 }
 
 void Placement::TakeOffDevice(Page& page) {
+  Unqueue(page);
   UnlistSpilled(page);
   device_.Free({page.offset, page.size});
   by_offset_.erase(std::exchange(page.offset, Page::kOffDevice));
-  page.by_use.Unlink();
   if (page.is_absent()) ++absent_;
   if (page.idle) idle_bytes_ -= page.size;
   ListSpilled(page);
@@ -246,7 +262,8 @@ void Placement::ListSpilled(Page& page) {
   if (!page.is_spilled()) return;
   Spill& tier = spill(page.spilled.tier);
   page.is_spare = page.is_ready() || page.has_source;
-  Link& spare = page.is_remote && !page.is_ready() ? tier.cached : tier.spare;
+  Link& local = page.is_cold ? tier.cold : tier.spare;
+  Link& spare = page.is_remote && !page.is_ready() ? tier.cached : local;
   page.in_tier.MoveBefore(page.is_spare ? spare : tier.sole);
   if (page.is_spare) tier.spare_bytes += page.size;
 }
@@ -279,12 +296,13 @@ bool Placement::CanSpill(int64_t bytes) const {
   });
 }
 
-bool Placement::PlanSpill(Page& page, Tier tier, Move& move, bool insists) {
-  auto& [space, sole, cached, spare, spare_bytes] = spill(tier);
+bool Placement::PlanSpill(Page& page, Tier tier, Move& move, Need need) {
+  auto& [space, sole, cached, spare, cold, spare_bytes] = spill(tier);
   if (space.free_bytes() + spare_bytes < page.size) return false;
-  const bool demotes = tier == Tier::kHost && !insists && spill(Tier::kDisk).space.capacity() > 0;
-  for (Link* queue : {&spare, &cached}) {
-    if (queue == &cached && demotes) break;
+  const bool demotes =
+      tier == Tier::kHost && need != Need::kLastResort && spill(Tier::kDisk).space.capacity() > 0;
+  for (Link* queue : {&spare, &cold, &cached}) {
+    if ((queue == &cold && need == Need::kAheadOfTime) || (queue == &cached && demotes)) continue;
     for (Link* link = queue->next; link != queue && space.free_bytes() < page.size;) {
       Page& other = *std::exchange(link, link->next)->page;
       if (other.is_busy()) continue;
@@ -298,6 +316,13 @@ bool Placement::PlanSpill(Page& page, Tier tier, Move& move, bool insists) {
     to.extents.push_back(space.AllocateBestFit(std::min(left, space.largest_free())));
   }
   AddToMove(page, CopyOf(page), std::move(to), move);
+  return true;
+}
+
+bool Placement::PlanCopy(Page& page, Move& move) {
+  if (!PlanSpill(page, Tier::kHost, move, Need::kAheadOfTime)) return false;
+  page.moving = false;
+  ++page.readers;
   return true;
 }
 
@@ -317,7 +342,7 @@ Move Placement::PlanDemotion(int64_t max_bytes) {
 Move Placement::PlanEviction(int64_t wanted, int64_t max_bytes, bool may_copy, bool is_alone) {
   Move move;
   const int64_t goal = free_bytes() + wanted;
-  for (Link* queue : {&stranded_, &by_use_}) {
+  for (Link* queue : {&stranded_, &cold_, &old_, &aging_, &by_use_}) {
     for (Link* passed = queue; passed->next != queue && free_bytes() + move.bytes < goal;) {
       if (const PageList* list = passed->next->list) {
         Dissolve(*list);
@@ -338,7 +363,7 @@ Move Placement::PlanEviction(int64_t wanted, int64_t max_bytes, bool may_copy, b
             return demotion;
           }
         }
-        if (may_copy && (PlanSpill(page, Tier::kHost, move, /*insists=*/true) ||
+        if (may_copy && (PlanSpill(page, Tier::kHost, move, Need::kLastResort) ||
                          PlanSpill(page, Tier::kDisk, move))) {
           continue;
         }
@@ -347,6 +372,7 @@ Move Placement::PlanEviction(int64_t wanted, int64_t max_bytes, bool may_copy, b
         } else if (queue == &stranded_) {
           break;
         } else {
+          Unqueue(page);
           page.by_use.MoveBefore(stranded_);
         }
       }
@@ -360,10 +386,39 @@ Move Placement::PlanCleaning(int64_t max_bytes) {
   while (!dirty_.empty() && move.has_room_for(*dirty_.next->page, max_bytes)) {
     Page& page = *dirty_.next->page;
     UnlistSpilled(page);
-    if (page.pins > 0 || page.is_busy() || page.size > free_host_bytes()) continue;
-    PlanSpill(page, Tier::kHost, move);
-    page.moving = false;
-    ++page.readers;
+    if (page.pins == 0 && !page.is_busy() && page.size <= free_host_bytes()) PlanCopy(page, move);
+  }
+  return move;
+}
+
+void Placement::Age() {
+  AppendAll(aging_, old_);
+  AppendAll(by_use_, aging_);
+}
+
+std::optional<Move> Placement::PlanCooling(int64_t wanted, int64_t max_bytes) {
+  if (old_.empty()) return std::nullopt;
+  Move move = {.is_copy = true};
+  const int64_t goal = cold_bytes_ + wanted;
+  for (int i = 0; i < Move::kMaxPages && !old_.empty() && cold_bytes_ < goal; ++i) {
+    if (const PageList* list = old_.next->list) {
+      Dissolve(*list);
+      continue;
+    }
+    Page& page = *old_.next->page;
+    const bool needs_copy = !IsQuickToLoad(page);
+    if (page.is_busy() || (needs_copy && !move.has_room_for(page, max_bytes))) {
+      return i > 0 ? std::optional(std::move(move)) : std::nullopt;
+    }
+    if (needs_copy && !PlanCopy(page, move)) {
+      if (move.empty() && page.size <= wanted) move = PlanDemotion(max_bytes);
+      return move.empty() ? std::nullopt : std::optional(std::move(move));
+    }
+    UnlistSpilled(page);
+    page.is_cold = true;
+    cold_bytes_ += page.size;
+    page.by_use.MoveBefore(cold_);
+    ListSpilled(page);
   }
   return move;
 }

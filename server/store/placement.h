@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdint>
 #include <iterator>
+#include <optional>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -77,7 +78,7 @@ class Placement {
   void Unpin(const PageSet& set);
   // Each once.
   std::vector<Page*> Distinct(const PageSet& set);
-  static void Hold(Page& page);
+  void Hold(Page& page);
   void Release(Page& page) { Release(page, by_use_); }
   // Ends its holds. Its pages are then as old as it was.
   void Dissolve(const PageList& list);
@@ -94,6 +95,14 @@ class Placement {
   // Copies those that were written longest ago to free room on the host, so that they can later
   // leave at once.
   Move PlanCleaning(int64_t max_bytes);
+  // Of the pages that PlanCooling has made ready to leave, and that no call has used since.
+  int64_t cold_bytes() const { return cold_bytes_; }
+  // A page is old once it has gone unused from one of these calls to the next.
+  void Age();
+  // Makes up to about `wanted` bytes of the old pages cold, least recently used first. The move
+  // copies them to the host, in place of the copies of warmer pages, or else makes room there. It
+  // may be empty. None if nothing can be done now.
+  std::optional<Move> PlanCooling(int64_t wanted, int64_t max_bytes);
   int64_t free_host_bytes() const { return spill(Tier::kHost).space.free_bytes(); }
   // Whether a move of at least this much could find room.
   bool CanSpill(int64_t bytes) const;
@@ -114,13 +123,17 @@ class Placement {
     explicit Spill(int64_t bytes) : space(bytes) {}
 
     ExtentAllocator space;
-    // Pages that lie only here, here and in a remote source, and here and somewhere as quick. Each
-    // is oldest first, and both of the last count as spare.
+    // Pages that lie only here, here and in a remote source, here and somewhere as quick, and here
+    // and cold on the device. Each is oldest first, and all but the first count as spare.
     Link sole;
     Link cached;
     Link spare;
+    Link cold;
     int64_t spare_bytes = 0;
   };
+
+  // How much a page needs room in a spill tier. Each takes it from more of the spare copies.
+  enum class Need : uint8_t { kAheadOfTime, kNow, kLastResort };
 
   // Those of one source, whose pages are all of a size.
   struct IdlePages {
@@ -133,6 +146,8 @@ class Placement {
 
   bool IsReady(const PageList& list);
   void Release(Page& page, Link& next_used);
+  // Takes it out of the order of use.
+  void Unqueue(Page& page);
   bool PutOnDevice(Page& page);
   void TakeOffDevice(Page& page);
   // A change to whether a page's spilled copy is spare goes between these two.
@@ -144,18 +159,24 @@ class Placement {
   // False if another has its place.
   bool ListIdle(Page& page);
   void UnlistIdle(const Page& page);
-  // Spare copies give way to it. Cached ones on the host do so only if it `insists`, or if there is
-  // no disk to take them.
-  bool PlanSpill(Page& page, Tier tier, Move& move, bool insists = false);
+  // Spare copies give way to it. Cached ones on the host do so only as a last resort, or if there
+  // is no disk to take them.
+  bool PlanSpill(Page& page, Tier tier, Move& move, Need need = Need::kNow);
+  // To the host, while calls go on reading the page.
+  bool PlanCopy(Page& page, Move& move);
   Move PlanDemotion(int64_t max_bytes);
 
   ExtentAllocator device_;
   absl::flat_hash_map<int64_t, Page*> by_offset_;
   std::array<Spill, 2> spills_;
-  // What is on the device and has no hold, least recently used first. The stranded pages are older
-  // still, but found no room to spill, and are kept apart so that no search passes them again.
+  // These five together have what is on the device and has no hold, least recently used first. The
+  // stranded pages found no room to spill, and are kept apart so that no search passes them again.
   Link stranded_;
+  Link cold_;
+  Link old_;
+  Link aging_;
   Link by_use_;
+  int64_t cold_bytes_ = 0;
   Link pinned_;
   // By their link `in_tier`, as they lie in none.
   Link dirty_;

@@ -50,7 +50,7 @@ class Pages : public ::testing::Test {
   void Start(int64_t on_device, int64_t memory = 0, int64_t disk = 0,
              const std::string& folder = ::testing::TempDir()) {
     device = FakeDevice::Create({.memory_bytes = 256, .cache_bytes = on_device * kPage});
-    pool.emplace(*device, budget, SpillOptions{memory * kPage, disk * kPage, folder});
+    pool.emplace(*device, budget, SpillOptions{memory * kPage, disk * kPage, folder, cold_after});
   }
 
   void TearDown() override {
@@ -143,6 +143,27 @@ class Pages : public ::testing::Test {
     return {std::move(pages), source};
   }
 
+  // Pages that were copied from the device and are still there, if none was copied twice.
+  int64_t CopiedAhead() const {
+    const PoolUsage now = pool->usage();
+    const int64_t left = now.unsaved.used_bytes + now.paging.loaded_bytes - now.used_bytes;
+    return (now.paging.spilled_bytes - left) / kPage;
+  }
+  void Overwrite(const PageRef& page, std::byte value) {
+    PageSet set;
+    set.AddWritten(page);
+    ASSERT_EQ(Pin(set), absl::OkStatus());
+    std::ranges::fill(Bytes(page.unit(), page), value);
+    pool->Unpin(set);
+  }
+  bool IsFilledWith(const PageRef& page, std::byte value) {
+    std::vector<std::byte> copy(page.bytes());
+    return pool->CopyToHost({&page, 1}, copy).ok() &&
+           std::ranges::count(copy, value) == page.bytes();
+  }
+
+  // So long that no page becomes cold.
+  std::chrono::microseconds cold_after = std::chrono::hours(1);
   HostBudget budget{1 << 24};
   std::unique_ptr<FakeDevice> device;
   std::optional<PagePool> pool;
@@ -223,17 +244,45 @@ TEST_F(Pages, OfANearlyFullPoolAreCopiedOutAheadOfTime) {
   EXPECT_EQ(pool->usage().used_bytes, 60 * kLargePage);
 
   // A page that is written again loses its copy.
-  PageSet rewritten;
-  rewritten.AddWritten(old[0]);
-  ASSERT_EQ(Pin(rewritten), absl::OkStatus());
-  std::ranges::fill(Bytes(old[0].unit(), old[0]), std::byte{7});
-  pool->Unpin(rewritten);
+  Overwrite(old[0], std::byte{7});
   ASSERT_EQ(Make(64, kLarge).status(), absl::OkStatus());
-  std::vector<std::byte> copy(kLargePage);
-  ASSERT_EQ(pool->CopyToHost(std::span(old).first(1), copy), absl::OkStatus());
-  EXPECT_EQ(std::ranges::count(copy, std::byte{7}), kLargePage);
+  EXPECT_TRUE(IsFilledWith(old[0], std::byte{7}));
   EXPECT_EQ(Check(std::span(old).subspan(1)), absl::OkStatus());
   EXPECT_EQ(Check(recent), absl::OkStatus());
+}
+
+// The copies of the pages that came back fill the host, and must give way.
+TEST_F(Pages, ThatAreNextToLeaveAreCopiedBeforeOthersComeBack) {
+  cold_after = std::chrono::milliseconds(1);
+  Start(64, 32);
+  PageRefs pages;
+  while (pages.size() < 80) pages.push_back(Make(1).value().front());
+  for (int turn = 0; turn < 20; ++turn) {
+    ASSERT_EQ(Check(std::span(pages).subspan(turn % 10 * 8, 8)), absl::OkStatus());
+    ASSERT_TRUE(Soon([&] { return CopiedAhead() >= 7; })) << turn;
+  }
+  device->FailNext(FakeDevice::Step::kCopyToHost, absl::InternalError("no copy was due"));
+  EXPECT_EQ(Check(std::span(pages).first(6)), absl::OkStatus());
+}
+
+TEST_F(Pages, GoFromAFullHostToDiskAheadOfTime) {
+  cold_after = std::chrono::milliseconds(1);
+  Start(64, 32, 64);
+  PageRefs pages;
+  while (pages.size() < 96) pages.push_back(Make(1).value().front());
+  ASSERT_TRUE(Soon([&] { return CopiedAhead() >= 7; }));
+  EXPECT_GE(pool->usage().spill_disk.used_bytes, 7 * kPage);
+  EXPECT_GE(pool->usage().spill_memory.used_bytes, 8 * kPage);
+
+  // It is among those that were copied.
+  Overwrite(pages[35], std::byte{7});
+  const PageRef rewritten = pages[35];
+  pages.erase(pages.begin() + 35);
+  for (size_t i = 0; i < pages.size(); i += 5) {
+    EXPECT_EQ(Check(std::span(pages).subspan(i, 5)), absl::OkStatus());
+  }
+  EXPECT_FALSE(IsOnDevice({rewritten}));
+  EXPECT_TRUE(IsFilledWith(rewritten, std::byte{7}));
 }
 
 TEST_F(Pages, AreRefusedOnlyWhenEveryTierIsFullAndCanThenStillBeRead) {
@@ -467,6 +516,7 @@ TEST_F(Pages, SurviveACopyThatFails) {
 
 // Each caller needs up to three quarters of the pool at once, and together they fill every tier.
 TEST_F(Pages, OfAllSizesKeepTheirBytesAmongGreedyCallers) {
+  cold_after = std::chrono::microseconds(200);
   Start(48, 20, 100);
   const auto call = [&](uint32_t seed) {
     std::mt19937 random(seed);
