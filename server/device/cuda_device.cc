@@ -6,6 +6,8 @@
 #include <array>
 #include <atomic>
 #include <chrono>
+#include <mutex>
+#include <thread>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -99,13 +101,24 @@ class Traffic {
   // So while pages stream, a slot's DMA would wait until they end.
   bool pages_fill_dma() const { return Clock::now() < backlog_at_.load() + kBacklogLasts; }
 
+  // Pinning holds up every other call to the driver, and a step makes several. So pins go one at a
+  // time, and each first lets the steps that are under way end.
+  std::unique_lock<std::mutex> TakeTurnToPin() {
+    std::unique_lock lock(pinning_);
+    const Clock::time_point end = Clock::now() + kMaxWaitToPin;
+    while (busy_slots > 0 && Clock::now() < end) std::this_thread::yield();
+    return lock;
+  }
+
  private:
   using Clock = std::chrono::steady_clock;
   // Longer than any pause between a context's layers.
   static constexpr std::chrono::milliseconds kBacklogLasts{10};
+  static constexpr std::chrono::microseconds kMaxWaitToPin{300};
 
   std::atomic<int> page_copies_ = 0;
   std::atomic<Clock::time_point> backlog_at_;
+  std::mutex pinning_;
 };
 
 // A stream and two pinned buffers. The host fills or drains one while the other is being copied.
@@ -215,8 +228,8 @@ class CudaSlot final : public Slot {
   };
 
   absl::Status BeginQueueing() {
-    ATTND_RETURN_IF_CUDA_FAILS(cudaSetDevice, ordinal_);
     if (std::exchange(idle_, false)) ++traffic_->busy_slots;
+    ATTND_RETURN_IF_CUDA_FAILS(cudaSetDevice, ordinal_);
     return absl::OkStatus();
   }
 
@@ -344,6 +357,7 @@ class CudaDevice final : public Device {
   std::span<std::byte> cache_memory() const override { return cache_memory_.bytes; }
   absl::StatusOr<std::shared_ptr<void>> Pin(std::span<std::byte> host) override {
     ATTND_RETURN_IF_CUDA_FAILS(cudaSetDevice, ordinal_);
+    const auto turn = traffic_.TakeTurnToPin();
     if (cudaHostRegister(host.data(), host.size(),
                          cudaHostRegisterPortable | cudaHostRegisterMapped) != cudaSuccess) {
       return absl::ResourceExhaustedError(absl::StrCat(

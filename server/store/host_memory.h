@@ -17,8 +17,9 @@ namespace attnd::store {
 // would take seconds at start-up, and memory that may never be needed. Thread-safe.
 class HostMemory {
  public:
-  // No copy to or from a device may cross a multiple of this.
-  static constexpr int64_t kSegmentBytes = int64_t{32} << 20;
+  // No copy to or from a device may cross a multiple of this. In a batch, longer ones are no
+  // faster. Pinning it holds up all other calls to the driver for about 0.14 ms.
+  static constexpr int64_t kSegmentBytes = int64_t{2} << 20;
 
   HostMemory(Device& device, int64_t bytes);
   HostMemory(const HostMemory&) = delete;

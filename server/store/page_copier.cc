@@ -10,10 +10,6 @@
 namespace attnd::store {
 namespace {
 
-// In a batch, longer copies are no faster, and slower when both directions are in use.
-constexpr int64_t kMaxDeviceCopyBytes = int64_t{2} << 20;
-static_assert(HostMemory::kSegmentBytes % kMaxDeviceCopyBytes == 0);
-
 bool AreEndToEnd(std::span<const Place> places) {
   return std::ranges::adjacent_find(places, [](const Place& place, const Place& next) {
            return place.extents.front().end() != next.extents.front().offset;
@@ -77,7 +73,7 @@ absl::Status PageCopier::CopyWithDevice(Device::Direction direction, std::span<c
     for (int64_t done = 0; tier == Tier::kDevice && done < extent.size;) {
       const int64_t at = start + done;
       const int64_t bytes =
-          std::min(extent.size - done, kMaxDeviceCopyBytes - at % kMaxDeviceCopyBytes);
+          std::min(extent.size - done, HostMemory::kSegmentBytes - at % HostMemory::kSegmentBytes);
       copies.push_back({device_->cache_memory().subspan(extent.offset + done, bytes), memory + at});
       done += bytes;
     }
