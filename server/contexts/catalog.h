@@ -23,6 +23,7 @@ class Catalog {
   absl::Status Refresh();
   // Only if that has never been done.
   absl::Status Load() { return loaded_ ? absl::OkStatus() : Refresh(); }
+  bool is_loaded() const { return loaded_; }
 
   // It lasts as long as this does.
   OwnerIndex& Of(const Id& owner);

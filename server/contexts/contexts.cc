@@ -20,6 +20,8 @@ namespace {
 constexpr size_t kMaxListed = 1000;
 constexpr size_t kListedAtOnce = 64;
 constexpr int64_t kMaxListedBytes = 2 << 20;
+constexpr absl::Duration kMaxCatalogWait = absl::Seconds(1);
+constexpr absl::Duration kMaxPopulateTime = absl::Seconds(5);
 
 Key KeyOf(const User& user, std::string_view name) { return {IdOf(user.owner), IdOf(name)}; }
 
@@ -299,6 +301,20 @@ void Contexts::StartTending() {
       Repeat("following saved contexts", follow, absl::Milliseconds(250), absl::Seconds(4));
   const absl::Duration period = store_->SweepPeriod();
   sweeping_ = Repeat("sweeping saved contexts", [this] { return Tidy(); }, period, period);
+  if (store_->IsRemote()) PopulatePool();
+}
+
+// The first touch of memory can cost more than its download, above all where a hypervisor must
+// supply it. A new replica pays that before it takes calls, while the others still serve them.
+void Contexts::PopulatePool() {
+  store::PagePool& pool = caches_->ChoosePool();
+  if (!pool.is_in_host_memory()) return;
+  // What a slow or a large store has shown by then must do.
+  const absl::Time start = absl::Now();
+  while (!catalog_.is_loaded() && absl::Now() < start + kMaxCatalogWait) {
+    absl::SleepFor(absl::Milliseconds(2));
+  }
+  pool.Populate(catalog_.usage().bytes, start + kMaxPopulateTime);
 }
 
 }  // namespace attnd::contexts

@@ -40,7 +40,8 @@ class Contexts {
   Contexts(std::shared_ptr<ObjectStore> store, store::CacheStore& caches, const Quota& quota = {},
            const std::string& address = "");
 
-  // Starts threads that follow other servers' changes and sweep, until this is destroyed.
+  // Starts threads that follow other servers' changes and sweep, until this is destroyed. With a
+  // remote store it then takes up to a few seconds to prepare memory for the contexts there.
   void StartTending();
   // Does that now. Without `always_sweep`, it sweeps only if a blob is known to have lost a use.
   absl::Status Tidy(bool always_sweep = true);
@@ -74,6 +75,7 @@ class Contexts {
                                   std::optional<int32_t> length, const Caller& caller,
                                   Routing routing);
   absl::Status ReleaseHolds();
+  void PopulatePool();
 
   const std::shared_ptr<ObjectStore> store_;
   store::CacheStore* caches_;

@@ -1,5 +1,7 @@
 #include "server/store/page_pool.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstring>
 #include <iterator>
@@ -7,6 +9,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "server/store/pager.h"
 
 namespace attnd::store {
@@ -214,6 +217,16 @@ void PagePool::Prefetch(const PageSet& set) {
 }
 
 bool PagePool::has_absent_pages() const { return placement_->has_absent_pages(); }
+
+void PagePool::Populate(int64_t bytes, absl::Time deadline) {
+  constexpr int64_t kPieceBytes = int64_t{16} << 20;
+  // Linux 5.14's MADV_POPULATE_WRITE, which older headers lack and older kernels refuse.
+  constexpr int kPopulateWrite = 23;
+  const int64_t end = std::min(bytes, capacity());
+  for (int64_t at = 0; at < end && absl::Now() < deadline; at += kPieceBytes) {
+    madvise(&device_->cache_memory()[at], std::min(kPieceBytes, end - at), kPopulateWrite);
+  }
+}
 
 void PagePool::Free(Page& page) {
   const auto lock = pager_->LockForCall();

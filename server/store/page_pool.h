@@ -14,6 +14,7 @@
 
 #include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "server/device/device.h"
 #include "server/store/host_budget.h"
 #include "server/store/page.h"
@@ -71,6 +72,11 @@ class PagePool {
   void Prefetch(const PageSet& set);
   // If not, there is nothing to prefetch. It takes no lock.
   bool has_absent_pages() const;
+
+  // If so, the system supplies its memory only as that is first written.
+  bool is_in_host_memory() const { return !device_->leaves_cores_idle(); }
+  // Has it supply the `bytes` that will be used first, or what it can by then. No byte changes.
+  void Populate(int64_t bytes, absl::Time deadline);
 
   int64_t capacity() const { return std::ssize(device_->cache_memory()); }
   const Device& device() const { return *device_; }

@@ -4,6 +4,7 @@ import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from urllib.parse import parse_qs
 
 import certificates
@@ -13,7 +14,7 @@ import pytest
 from bucket import KEYS, READ_ONLY_KEYS
 from faulty_proxy import Proxy, Reply, error
 from raw_contexts import Caller, allowing, calling, refused, rows
-from support import eventually, run, server_binary
+from support import Server, eventually, run, server_binary
 from wire import WITH_METRICS, metrics
 
 import attnd
@@ -286,6 +287,22 @@ def test_large_objects_go_in_parts_and_come_in_ranges(bucket, proxy):
     assert sorted(len(part.body) >> 20 for part in parts) == [2, 8, 8]
     ranges = [r.headers["range"][6:].split("-") for r in proxy.seen if "range" in r.headers]
     assert max(int(last) - int(first) + 1 for first, last in ranges) == 4 << 20
+
+
+def test_a_new_replica_prepares_as_much_of_its_pool_as_the_contexts_need(bucket):
+    def resident_mib(server):
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+        return int(re.search(r"RssAnon:\s*(\d+) kB", status)[1]) >> 10
+
+    k = np.ones((2048, 8, 128), np.float32)
+    with Server("--data", bucket.url, env=bucket.env, device="cpu") as first:
+        empty = resident_mib(first)
+        with attnd.Client(first.address) as client, client.cache() as cache:
+            for layer in range(2):
+                cache.append(k, k, layer=layer)
+            cache.save("a")
+    with Server("--data", bucket.url, env=bucket.env, device="cpu") as second:
+        assert 24 < resident_mib(second) - empty < 64
 
 
 def test_a_server_that_was_taken_for_gone_cannot_commit(bucket, proxy):
