@@ -10,6 +10,8 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "kernels/cpu/thread_pool.h"
+#include "kernels/integer_math.h"
 #include "server/store/pager.h"
 
 namespace attnd::store {
@@ -223,9 +225,12 @@ void PagePool::Populate(int64_t bytes, absl::Time deadline) {
   // Linux 5.14's MADV_POPULATE_WRITE, which older headers lack and older kernels refuse.
   constexpr int kPopulateWrite = 23;
   const int64_t end = std::min(bytes, capacity());
-  for (int64_t at = 0; at < end && absl::Now() < deadline; at += kPieceBytes) {
+  cpu::ThreadPool threads(std::min(cpu::UsableProcessors(), 8));
+  threads.ParallelFor(CeilDiv(end, kPieceBytes), [&](int64_t piece) {
+    if (absl::Now() > deadline) return;
+    const int64_t at = piece * kPieceBytes;
     madvise(&device_->cache_memory()[at], std::min(kPieceBytes, end - at), kPopulateWrite);
-  }
+  });
 }
 
 void PagePool::Free(Page& page) {
