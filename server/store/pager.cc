@@ -13,12 +13,13 @@ namespace {
 
 // Each move blocks a thread. Several at once keep PCIe busy both ways, and overlap a disk's reads
 // with checksums and DMA. Each kind has threads of its own, so neither a disk nor a remote source
-// that hangs holds up the loads from elsewhere.
-constexpr int kMaxEvictions = 4;
-constexpr int kMaxHostLoads = 6;
+// that hangs holds up the loads from elsewhere. More moves on PCIe gain nothing, and their threads
+// keep steps from the lock and the driver.
+constexpr int kMaxEvictions = 2;
+constexpr int kMaxHostLoads = 3;
 constexpr int kMaxDiskLoads = 6;
 constexpr int kMaxRemoteLoads = 12;
-// Most of the host's, so that a call's layer arrives while the next one still has some way to go.
+// Most of the disk's, so that a call's layer arrives while the next one still has some way to go.
 constexpr int kMaxLoadsForOne = 4;
 constexpr int kMaxPinners = 2;
 constexpr int kLocalThreads = kMaxEvictions + kMaxHostLoads + kMaxDiskLoads + kMaxPinners + 1;
@@ -527,8 +528,10 @@ bool Pager::CopyAhead(Move& move, Lock& lock) {
 
 absl::Status Pager::Execute(Move& move, Lock& lock) {
   ++moves_;
-  // There may be more to do.
-  if (!copying_ahead_ || !calls_.empty()) Wake();
+  // Another thread looks for more to do, unless PCIe is full and its moves will soon end.
+  const bool is_full =
+      host_loads_ == kMaxHostLoads && (evictions_ == 0 || evictions_ == kMaxEvictions);
+  if (!is_full && (!copying_ahead_ || !calls_.empty())) Wake();
   lock.unlock();
   absl::Status status = copier_->Execute(move);
   lock.lock();
