@@ -264,7 +264,9 @@ def measure_memory(arguments: argparse.Namespace, size: int) -> None:
     flags = [f"--spill-memory={size * 65 // 32}", f"--spill-disk={2 * size}", "--data=none"]
     flags.append(f"--metrics-listen=127.0.0.1:{traffic.port}")
     with calling(arguments, 4 * size, *flags) as (_, client, other):
+        began = time.monotonic()
         made = [Context(client, size) for _ in range(arguments.contexts)]
+        print(f"filling the tiers\n  {other.describe([(began, time.monotonic())])}")
         turns = collections.deque(made[-5:])
         span = timed(traffic.wait_until_still)
         print(f"copying ahead, for {span[1] - span[0]:.1f} s\n  {other.describe([span])}")

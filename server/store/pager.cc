@@ -26,6 +26,8 @@ constexpr int kLocalThreads = kMaxEvictions + kMaxHostLoads + kMaxDiskLoads + kM
 constexpr int64_t kMaxMoveBytes = int64_t{8} << 20;
 // Evictions run this many moves ahead of loads.
 constexpr int64_t kMovesAhead = 4;
+// A call that adds more than this to its layers counts as a prefill.
+constexpr int64_t kMaxStepBytes = int64_t{16} << 20;
 // Some milliseconds of a busy device.
 constexpr int kMaxPassed = 256;
 
@@ -41,6 +43,12 @@ int64_t HeadroomOf(const Placement& placement) {
 
 bool MustBeFetched(const Page& page) {
   return page.is_remote && !page.is_ready() && !page.is_spilled();
+}
+
+int64_t UnplacedBytes(const PageSet& set) {
+  int64_t bytes = 0;
+  for (const Page* page : set.written) bytes += page->blank && !page->on_device() ? page->size : 0;
+  return bytes;
 }
 
 double SecondsSince(std::chrono::steady_clock::time_point start) {
@@ -103,6 +111,10 @@ bool Pager::TryPin(const PageSet& set) {
   if (passes && starved_ == nullptr && ++without_room_->passed > kMaxPassed)
     starved_ = without_room_;
   const int64_t free = placement_->free_bytes();
+  // A prefill waits for an eviction sooner than take the room that is kept for steps.
+  if (const int64_t added = UnplacedBytes(set); added > kMaxStepBytes) {
+    if (free - added < ReserveOf(capacity_) / 2 && CanKeepFree(added)) return false;
+  }
   if (starved_ != nullptr || !placement_->TryPin(set)) return false;
   ++counts_.hits;
   const int64_t left = placement_->free_bytes();
@@ -354,8 +366,10 @@ bool Pager::PlanLoad(Waiter& waiter, Move& move) {
                                             !move.has_room_for(*page, move_bytes_))) {
       break;
     }
-    // While more room is coming, old pages leave some for other calls' new ones.
-    const int64_t kept = evictions_ > 0 && !page->blank ? ReserveOf(capacity_) / 2 : 0;
+    // While more room is coming, old pages and prefills leave some for steps' new pages.
+    const bool is_for_step =
+        page->blank && std::ssize(waiter.missing) * page->size <= kMaxStepBytes;
+    const int64_t kept = evictions_ > 0 && !is_for_step ? ReserveOf(capacity_) / 2 : 0;
     const bool is_enough = placement_->free_bytes() >= page->size + kept;
     if (is_enough && placement_->PlanLoad(*page, move)) {
       placed = true;

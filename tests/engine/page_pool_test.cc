@@ -251,6 +251,25 @@ TEST_F(Pages, OfANearlyFullPoolAreCopiedOutAheadOfTime) {
   EXPECT_EQ(Check(recent), absl::OkStatus());
 }
 
+TEST_F(Pages, OfAPrefillLeaveRoomForSteps) {
+  constexpr KeyFormat kLarge = {.heads = 128, .key_size = 4, .value_size = 4};
+  Start(128 * 128, 128 * 128);
+  const auto add = [&](int64_t count, PageRefs& pages) {
+    PageSet set;
+    for (const PageRef& page : pages = pool->Allocate(count, kLarge).value()) set.AddWritten(page);
+    const bool fits = pool->TryPin(set);
+    if (fits) pool->Unpin(set);
+    return fits;
+  };
+  PageRefs old;
+  PageRefs prefill;
+  PageRefs step;
+  ASSERT_TRUE(add(58, old));
+  EXPECT_FALSE(add(70, prefill));
+  EXPECT_EQ(pool->usage().used_bytes, 58 * kLarge.bytes());
+  EXPECT_TRUE(add(1, step));
+}
+
 // The copies of the pages that came back fill the host, and must give way.
 TEST_F(Pages, ThatAreNextToLeaveAreCopiedBeforeOthersComeBack) {
   cold_after = std::chrono::milliseconds(1);
