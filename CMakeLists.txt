@@ -31,6 +31,7 @@ find_package(OpenSSL 3 REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
 
 add_subdirectory(kernels)
+add_subdirectory(net)
 add_subdirectory(proto)
 add_subdirectory(server)
 add_subdirectory(client/cpp)

@@ -29,7 +29,7 @@ function(attnd_export name include_folder)
     COMPONENT development)
 endfunction()
 
-attnd_export(client include attnd_client attnd_proto)
+attnd_export(client include attnd_client attnd_net attnd_proto)
 install(DIRECTORY client/cpp/include/attnd ${PROJECT_BINARY_DIR}/proto/attnd
   DESTINATION include COMPONENT development FILES_MATCHING PATTERN *.h)
 install(DIRECTORY proto/attnd DESTINATION include COMPONENT development

@@ -14,6 +14,7 @@ endfunction()
 
 add_subdirectory(support)
 add_subdirectory(kernels)
+add_subdirectory(net)
 add_subdirectory(engine)
 add_subdirectory(contexts)
 add_subdirectory(client)

@@ -6,4 +6,5 @@ add_library(attnd_client STATIC
 target_include_directories(attnd_client PUBLIC include PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(attnd_client
   PUBLIC attnd_proto absl::any_invocable absl::cord absl::span absl::statusor absl::time
-  PRIVATE absl::status_macros absl::strings absl::synchronization OpenSSL::Crypto Threads::Threads)
+  PRIVATE attnd_net absl::status_macros absl::strings absl::synchronization OpenSSL::Crypto
+          Threads::Threads)

@@ -4,6 +4,7 @@
 
 #include "absl/synchronization/notification.h"
 #include "client/cpp/operations.h"
+#include "net/run_next.h"
 
 namespace attnd::client_internal {
 namespace {
@@ -45,7 +46,7 @@ CacheState::~CacheState() {
       },
       [closing](const absl::Status&) { closing->ended.Notify(); }, Transport::OnClose::kLetRun);
   // The Client's destructor waits for this call. Without that, the process might exit first.
-  if (transport->closed()) closing->ended.WaitForNotification();
+  if (transport->closed()) net::RunBlocking([&] { closing->ended.WaitForNotification(); });
 }
 
 CachePlace CacheState::place() const {

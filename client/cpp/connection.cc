@@ -9,6 +9,7 @@
 #include "grpcpp/create_channel.h"
 #include "grpcpp/generic/generic_stub_callback.h"
 #include "grpcpp/impl/proto_utils.h"
+#include "net/connector.h"
 
 namespace attnd::client_internal {
 namespace {
@@ -139,6 +140,12 @@ std::shared_ptr<grpc::Channel> Connection::Connect(PooledChannel& entry) const {
   if (entry.channel != nullptr) return entry.channel;
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  // gRPC's own engine wakes three threads in turn for a reply, and this only one.
+  std::shared_ptr engine = net::ConnectingEngine();
+  arguments.SetPointerWithVtable(GRPC_ARG_EVENT_ENGINE, &engine,
+                                 grpc_event_engine::experimental::grpc_event_engine_arg_vtable());
+  // Nothing reads what it would count for each call.
+  arguments.SetInt(GRPC_ARG_ENABLE_CHANNELZ, 0);
   // gRPC would otherwise fold all channels to an address into one connection.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   // gRPC would send even loopback traffic to the proxy that http_proxy names.

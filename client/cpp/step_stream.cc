@@ -1,12 +1,17 @@
 #include "client/cpp/step_stream.h"
 
-#include <atomic>
+#include <array>
 #include <chrono>
+#include <functional>
 #include <optional>
 #include <thread>
 #include <utility>
+#include <vector>
 
+#include "absl/log/absl_check.h"
 #include "client/cpp/polling.h"
+#include "grpc/byte_buffer.h"
+#include "grpc/grpc.h"
 #include "grpcpp/alarm.h"
 #include "grpcpp/channel.h"
 #include "grpcpp/generic/generic_stub.h"
@@ -103,6 +108,65 @@ class BlockingStream final : public StepStream {
   bool last_was_quick_ = false;
 };
 
+// A write and a read that end together, in one callback. gRPC's C++ classes give each its own, and
+// wake a thread for the write's.
+class WriteAndRead final : grpc_completion_queue_functor {
+ public:
+  using Codec = grpc::SerializationTraits<google::protobuf::MessageLite>;
+
+  // `done` learns whether a reply came. It may destroy this.
+  explicit WriteAndRead(std::function<void(bool)> done)
+      : grpc_completion_queue_functor{.functor_run = OnEnded}, done_(std::move(done)) {}
+
+  void Start(grpc_call* rpc, const v1::Call& call, v1::StepReply& reply) {
+    grpc::ByteBuffer bytes;
+    bool owned = false;
+    // It fails only past 2 GiB, and such a call is chunked.
+    ABSL_CHECK(Codec::Serialize(call, &bytes, &owned).ok());
+    sent_ = ToCore(bytes);
+    reply_ = &reply;
+    const std::array<grpc_op, 2> ops = {
+        {{.op = GRPC_OP_SEND_MESSAGE, .data = {.send_message = {sent_}}},
+         {.op = GRPC_OP_RECV_MESSAGE, .data = {.recv_message = {&received_}}}}};
+    grpc_completion_queue_functor* const tag = this;
+    ABSL_CHECK(grpc_call_start_batch(rpc, ops.data(), ops.size(), tag, nullptr) == GRPC_CALL_OK);
+  }
+
+ private:
+  static grpc_byte_buffer* ToCore(const grpc::ByteBuffer& bytes) {
+    std::vector<grpc::Slice> slices;
+    bytes.Dump(&slices);
+    grpc_byte_buffer* core = grpc_raw_byte_buffer_create(nullptr, 0);
+    for (const grpc::Slice& slice : slices) {
+      grpc_slice_buffer_add(&core->data.raw.slice_buffer, slice.c_slice());
+    }
+    return core;
+  }
+
+  static bool Parse(const grpc_byte_buffer& core, v1::StepReply& reply) {
+    const grpc_slice_buffer& raw = core.data.raw.slice_buffer;
+    std::vector<grpc::Slice> slices;
+    slices.reserve(raw.count);
+    for (size_t i = 0; i < raw.count; ++i) slices.emplace_back(raw.slices[i], grpc::Slice::ADD_REF);
+    grpc::ByteBuffer bytes(slices.data(), slices.size());
+    return Codec::Deserialize(&bytes, &reply).ok();
+  }
+
+  static void OnEnded(grpc_completion_queue_functor* tag, int ok) {
+    WriteAndRead& self = *static_cast<WriteAndRead*>(tag);
+    const bool answered =
+        ok != 0 && self.received_ != nullptr && Parse(*self.received_, *self.reply_);
+    grpc_byte_buffer_destroy(std::exchange(self.sent_, nullptr));
+    grpc_byte_buffer_destroy(std::exchange(self.received_, nullptr));
+    std::function(self.done_)(answered);
+  }
+
+  const std::function<void(bool)> done_;
+  grpc_byte_buffer* sent_ = nullptr;
+  grpc_byte_buffer* received_ = nullptr;
+  v1::StepReply* reply_ = nullptr;
+};
+
 // A hold keeps gRPC from ending it between calls. It owns itself until gRPC has.
 class Reactor final : public grpc::ClientBidiReactor<v1::Call, v1::StepReply> {
  public:
@@ -121,7 +185,6 @@ class Reactor final : public grpc::ClientBidiReactor<v1::Call, v1::StepReply> {
                 StepStream::Done done) {
     context_ = &context;
     done_ = std::move(done);
-    pending_ = 2;
     context.Attach(rpc_);
     if (context.deadline() != absl::InfiniteFuture()) {
       alarm_.emplace().Set(absl::ToChronoTime(context.deadline()),
@@ -129,8 +192,7 @@ class Reactor final : public grpc::ClientBidiReactor<v1::Call, v1::StepReply> {
                              if (const auto late = weak.lock(); late && fired) late->Expire();
                            });
     }
-    StartWrite(&call);
-    StartRead(&reply);
+    exchange_.Start(rpc_->c_call(), call, reply);
   }
 
   void Abandon() {
@@ -139,18 +201,14 @@ class Reactor final : public grpc::ClientBidiReactor<v1::Call, v1::StepReply> {
     RemoveHold();
   }
 
-  void OnWriteDone(bool ok) override { Arrive(ok); }
-  void OnReadDone(bool ok) override { Arrive(ok); }
-
   void OnDone(const grpc::Status& status) override {
     const std::shared_ptr<Reactor> self = std::move(self_);
     if (broken_) End(Failure(*context_, status), /*reusable=*/false);
   }
 
  private:
-  void Arrive(bool ok) {
-    if (!ok) broken_ = true;
-    if (--pending_ > 0) return;
+  void OnExchanged(bool answered) {
+    broken_ = !answered;
     if (broken_) {
       // Only OnDone learns why.
       RemoveHold();
@@ -166,11 +224,11 @@ class Reactor final : public grpc::ClientBidiReactor<v1::Call, v1::StepReply> {
 
   std::shared_ptr<Reactor> self_;
   const Rpc rpc_;
-  std::atomic<bool> broken_ = false;
+  WriteAndRead exchange_{[this](bool answered) { OnExchanged(answered); }};
+  bool broken_ = false;
   // Of the call under way.
   CallContext* context_ = nullptr;
   StepStream::Done done_;
-  std::atomic<int> pending_ = 0;
   std::optional<grpc::Alarm> alarm_;
 };
 

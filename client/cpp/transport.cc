@@ -4,6 +4,8 @@
 #include <utility>
 #include <vector>
 
+#include "net/run_next.h"
+
 namespace attnd::client_internal {
 namespace {
 
@@ -61,7 +63,7 @@ CallHandle Transport::CallWithRetries(const CallOptions& options, Attempt attemp
 }
 
 void Transport::End(int64_t id, absl::Status status) {
-  {
+  net::RunBlocking([&] {
     OpenCall call;
     {
       const std::scoped_lock lock(mutex_);
@@ -69,7 +71,7 @@ void Transport::End(int64_t id, absl::Status status) {
     }
     call.done(std::move(status));
     // What the callback captured is destroyed here, while Close still waits.
-  }
+  });
   const std::scoped_lock lock(mutex_);
   calls_.erase(id);
   finished_.notify_all();

@@ -21,7 +21,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
-#include "server/base/descriptor.h"
+#include "net/descriptor.h"
 #include "server/contexts/keys.h"
 
 namespace attnd::contexts {

@@ -98,7 +98,12 @@ Engine::Engine(const Limits& limits, const BatchLimits& batch_limits,
   }
 }
 
-Engine::~Engine() { WaitUntilIdle(); }
+Engine::~Engine() {
+  WaitUntilIdle();
+  // A transport's thread may still hold a job that it has just completed.
+  while (!admission_.WaitUntilEmpty(absl::Seconds(1))) {
+  }
+}
 
 void Engine::StartDraining() { draining_ = true; }
 
@@ -271,13 +276,13 @@ void Engine::Dispatch() {
         arena.Allocate(batch.device_bytes, small ? Arena::End::kHigh : Arena::End::kLow);
     worker.busy = true;
     const bool spins = worker.slot == 0 || batch.jobs.front()->operation.side_effect != nullptr;
-    worker.thread.Push(
-        [this, &worker, batch = std::move(batch), memory] { Run(worker, batch, memory); },
-        SpinTime(*worker.device, worker.slot) * int{spins});
+    worker.thread.Push([this, &worker, batch = std::move(batch),
+                        memory]() mutable { Run(worker, std::move(batch), memory); },
+                       SpinTime(*worker.device, worker.slot) * int{spins});
   }
 }
 
-void Engine::Run(Worker& worker, const Batch& batch, std::span<std::byte> memory) {
+void Engine::Run(Worker& worker, Batch batch, std::span<std::byte> memory) {
   std::vector<absl::StatusOr<Outcome>> outcomes =
       RunBatch(batch.jobs, *worker.device, worker.device->slot(worker.slot), memory, pinned_,
                clock_, &worker.moved);
@@ -293,7 +298,14 @@ void Engine::Run(Worker& worker, const Batch& batch, std::span<std::byte> memory
     Dispatch();
   }
   // Completions may write to sockets, so the slot stays busy and new jobs go to the others.
-  ForEachByConnection(batch, [&](size_t i) { Continue(batch.jobs[i], std::move(outcomes[i])); });
+  ForEachByConnection(batch, [&](size_t i) {
+    std::shared_ptr<Job> job = std::move(batch.jobs[i]);
+    auto finish_with = std::exchange(job->finish_with, nullptr);
+    if (!finish_with) return Continue(job, std::move(outcomes[i]));
+    finish_with([this, job = std::move(job), outcome = std::move(outcomes[i])]() mutable {
+      Continue(job, std::move(outcome));
+    });
+  });
   const auto lock = SpinThenLock(mutex_);
   worker.busy = false;
   Dispatch();

@@ -36,7 +36,7 @@ class Engine {
   // There must be a device, and each must have a slot. They must outlive it.
   Engine(const Limits& limits, const BatchLimits& batch_limits,
          std::span<const std::unique_ptr<Device>> devices, Clock clock);
-  // Completes what has been submitted. No Job may outlive the Engine.
+  // Completes what has been submitted, and waits until no Job is left.
   ~Engine();
 
   // Checks the limits and reserves the job's share of them and its side effect's memory, before its
@@ -103,7 +103,7 @@ class Engine {
   bool StopWaitingToPin(Job& job);
   // Hands batches to idle workers. Needs mutex_.
   void Dispatch();
-  void Run(Worker& worker, const Batch& batch, std::span<std::byte> memory);
+  void Run(Worker& worker, Batch batch, std::span<std::byte> memory);
   // Takes a job on to its next device, to verification, or to its end.
   void Continue(const std::shared_ptr<Job>& job, absl::StatusOr<Outcome> outcome);
   void VerifyAndComplete(Job& job, const Verifier& verifier, Outcome outcome);

@@ -50,6 +50,8 @@ struct Job {
 
   // Set by its transport.
   SharedPlace shared;
+  // If set, a slot hands it what is left to do after the job's batch, and is free sooner.
+  absl::AnyInvocable<void(absl::AnyInvocable<void() &&>)> finish_with;
 
   // Set by Engine::Submit.
   absl::Cord payload;

@@ -13,6 +13,9 @@
 namespace attnd::engine {
 namespace {
 
+// A smaller batch's staging stays in this core's cache, and a plain copy into that is quicker.
+constexpr size_t kMinStreamedInputBytes = 256 << 10;
+
 PinnedPool::Buffer Lend(std::span<std::byte> bytes, std::shared_ptr<const void> owner) {
   return {absl::MakeCordFromExternal({reinterpret_cast<const char*>(bytes.data()), bytes.size()},
                                      [owner = std::move(owner)] {}),
@@ -140,7 +143,9 @@ class Run {
 
   absl::Status Compute(const BatchPlan& plan) {
     if (plan.launches.empty()) return absl::OkStatus();
-    const Reader reader = device_->leaves_cores_idle() ? Reader::kDevice : Reader::kHost;
+    const bool streams =
+        device_->leaves_cores_idle() && plan.input.size() >= kMinStreamedInputBytes;
+    const Reader reader = streams ? Reader::kDevice : Reader::kHost;
     ABSL_RETURN_IF_ERROR(UploadInputs(plan, jobs_, *slot_, reader));
     for (const auto& launch : plan.launches) {
       if (!AnyWanted()) break;

@@ -22,8 +22,6 @@ add_library(attnd_rpc STATIC
   net/acceptor.cc
   net/address.cc
   net/endpoint.cc
-  net/poller.cc
-  net/run_next.cc
   net/sockets.cc
   open_store.cc
   serve.cc
@@ -37,7 +35,7 @@ add_library(attnd_rpc STATIC
 set_source_files_properties(native/service.cc kserve/service.cc metrics_endpoint.cc
   PROPERTIES COMPILE_DEFINITIONS ATTND_VERSION="${PROJECT_VERSION}")
 target_link_libraries(attnd_rpc
-  PUBLIC attnd_contexts attnd_ops
+  PUBLIC attnd_contexts attnd_net attnd_ops
   PRIVATE attnd_device attnd_kernels_cpu attnd_kserve_proto attnd_proto absl::absl_check absl::absl_log
           absl::flat_hash_map absl::flat_hash_set
           gRPC::grpc++_reflection OpenSSL::SSL prometheus-cpp::pull)

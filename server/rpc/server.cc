@@ -11,7 +11,9 @@
 #include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
 #include "absl/time/clock.h"
+#include "net/poller.h"
 #include "server/contexts/s3/settings.h"
+#include "server/device/machine.h"
 #include "server/ops/backend.h"
 #include "server/ops/self_test.h"
 #include "server/rpc/file_limit.h"
@@ -99,6 +101,7 @@ class GrpcServer final : public Server {
 
   // Health comes last, so that no probe passes on a server that then fails to start.
   absl::Status Listen(std::shared_ptr<grpc::ServerCredentials> credentials) {
+    net::ConfigurePoller(ThisMachine().processors, backend_.engine.spin_time());
     if (!options_.metrics_listen.empty()) {
       ABSL_ASSIGN_OR_RETURN(metrics_, rpc::MetricsEndpoint::Start(options_.metrics_listen, guard_,
                                                                   regions_, contexts_));

@@ -204,6 +204,17 @@ TEST_P(CacheTest, StoppedServerIsUnavailable) {
   EXPECT_TRUE(FailsWith(cache.Close(), StatusCode::kUnavailable));
 }
 
+TEST_P(CacheTest, ACallbackMayWaitForAnotherCallOnItsConnection) {
+  Client narrow({.address = server.server().address(), .connections = 1});
+  Cache own = narrow.OpenCache().value();
+  std::packaged_task<bool(const Answer&)> then([&](const Answer& first) {
+    return Follows(NormalStep(2, 1), first) && StepIsRight(own, NormalStep(1, 2));
+  });
+  std::future<bool> both_right = then.get_future();
+  own.AttentionAsync(0, NormalStep(2, 1), std::move(then));
+  EXPECT_TRUE(both_right.get());
+}
+
 TEST(LargeCacheCall, GoesInChunksWhetherItsRequestOrItsReplyIsLarge) {
   TestServer server(CpuDeviceForTest());
   Cache cache = server.client().OpenCache().value();

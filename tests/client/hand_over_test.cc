@@ -11,7 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "attnd/v1/attnd.grpc.pb.h"
-#include "server/base/descriptor.h"
+#include "net/descriptor.h"
 #include "tests/client/cache_fixture.h"
 #include "tests/support/channel.h"
 #include "tests/support/raw_client.h"

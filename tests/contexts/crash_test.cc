@@ -7,7 +7,7 @@
 #include <map>
 #include <random>
 
-#include "server/base/descriptor.h"
+#include "net/descriptor.h"
 #include "tests/contexts/node.h"
 
 namespace attnd::contexts {

@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "net/run_next.h"
 #include "server/base/spin_then_lock.h"
 #include "server/rpc/net/grpc_support.h"
-#include "server/rpc/net/run_next.h"
 
 namespace attnd::rpc {
 namespace {
@@ -217,7 +217,7 @@ void Connection::Refuse(const absl::Status& status) {
   if (calls_.empty()) {
     // Bytes that no call claims in time are for health checks or reflection, which are gRPC's own.
     if (unclaimed_ < kClaimTime) return;
-    RunSoon(socket_.close);
+    net::RunSoon(socket_.close);
   }
   AssureOldest();
   for (OpenCall* call : calls_) {
@@ -314,7 +314,7 @@ void Connection::CheckPending(absl::Duration elapsed) {
 }
 
 void Connection::EndStalledMessages() {
-  if (calls_.empty()) RunSoon(socket_.close);
+  if (calls_.empty()) net::RunSoon(socket_.close);
   for (OpenCall* call : calls_) {
     if (call->old_wait_ != call->waits() || call->wait() != Wait::kNextStep || call->ended_)
       continue;

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "net/run_next.h"
 #include "server/base/spin_then_lock.h"
-#include "server/rpc/net/run_next.h"
 
 namespace attnd::rpc {
 namespace {
@@ -85,7 +85,7 @@ int64_t ConnectionTable::admitted() const {
 void ConnectionTable::EvictOldest() {
   const uint64_t id = excess_.extract(excess_.begin()).key();
   evicted_.insert(id);
-  RunSoon(open_.at(id)->socket().close);
+  net::RunSoon(open_.at(id)->socket().close);
 }
 
 }  // namespace attnd::rpc

@@ -12,7 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "grpc/grpc.h"
-#include "server/rpc/net/run_next.h"
+#include "net/run_next.h"
 #include "server/rpc/net/sockets.h"
 
 namespace attnd::rpc {
@@ -141,7 +141,7 @@ void CallContext::Interrupt(const absl::Status& status) {
   Log(status, id_);
   if (context_ == nullptr) return connection_->socket().close();
   grpc_call_ref(context_->c_call());
-  RunSoon([call = context_->c_call(), status = WithId(status, id_)] {
+  net::RunSoon([call = context_->c_call(), status = WithId(status, id_)] {
     grpc_call_cancel_with_status(call, static_cast<grpc_status_code>(status.code()),
                                  std::string(status.message()).c_str(), nullptr);
     grpc_call_unref(call);

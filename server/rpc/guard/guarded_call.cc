@@ -5,10 +5,10 @@
 #include "absl/log/absl_check.h"
 #include "absl/time/time.h"
 #include "grpcpp/impl/proto_utils.h"
+#include "net/run_next.h"
 #include "server/base/errors.h"
 #include "server/ops/common/tensor.h"
 #include "server/rpc/net/grpc_support.h"
-#include "server/rpc/net/run_next.h"
 
 namespace attnd::rpc {
 
@@ -100,7 +100,7 @@ void GuardedCall::EndWith(const Message& reply) {
   Serialize(reply);
   // The callbacks that follow only end the call, which is quicker than waking a thread for them.
   constexpr int kTasksOfAnEnding = 8;
-  RunWithNext(kTasksOfAnEnding, [&] {
+  net::RunWithNext(kTasksOfAnEnding, [&] {
     StartWriteAndFinish(&outgoing_, {}, ToGrpc(context_.Conclude(absl::OkStatus())));
   });
 }

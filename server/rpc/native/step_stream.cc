@@ -1,7 +1,8 @@
 #include "server/rpc/native/step_stream.h"
 
+#include "net/poller.h"
+#include "net/run_next.h"
 #include "server/rpc/messages/operations.h"
-#include "server/rpc/net/run_next.h"
 
 namespace attnd::rpc {
 namespace {
@@ -25,7 +26,11 @@ class StepStream final : public GuardedCall {
     AdmitAndSubmit(Decode(call_, backend(), *reply_.mutable_result(), caller().token));
   }
 
-  void OnAdmitted() override { call_.Clear(); }
+  void OnAdmitted() override {
+    call_.Clear();
+    // The stream, its socket and the step's caches are warm on the thread that has read it.
+    job()->finish_with = net::BackToThisThread();
+  }
 
   void OnOutcome(const absl::StatusOr<Outcome>& outcome) override {
     const absl::Status status = context().Conclude(outcome.status());
@@ -39,7 +44,7 @@ class StepStream final : public GuardedCall {
       reply_.set_message(status.message());
     }
     // The write's callback only starts the next read, which is quicker than waking a thread for it.
-    RunWithNext(1, [&] { Write(reply_); });
+    net::RunWithNext(1, [&] { Write(reply_); });
   }
 
   void OnWritten() override {

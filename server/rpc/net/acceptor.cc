@@ -1,7 +1,6 @@
 #include "server/rpc/net/acceptor.h"
 
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -16,8 +15,9 @@
 
 #include "absl/log/absl_log.h"
 #include "absl/status/status_macros.h"
-#include "server/rpc/net/poller.h"
-#include "server/rpc/net/run_next.h"
+#include "net/poller.h"
+#include "net/run_next.h"
+#include "net/socket_endpoint.h"
 
 namespace attnd::rpc {
 namespace {
@@ -55,14 +55,14 @@ struct Ports {
 };
 
 void AcceptNext(const std::shared_ptr<Ports>& ports, int listening) {
-  When(listening, Ready::kToRead, [ports, listening] {
+  net::When(listening, net::Ready::kToRead, [ports, listening] {
     if (ports->closed) return;
     Descriptor socket(accept4(listening, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
     if (socket.ok()) {
       ports->accept(std::move(socket));
     } else if (errno != EAGAIN && errno != ECONNABORTED && !ports->closed) {
       ABSL_PLOG_EVERY_N_SEC(ERROR, 1) << "cannot accept a connection";
-      return RunAfter(kAcceptPause, [ports, listening] { AcceptNext(ports, listening); });
+      return net::RunAfter(kAcceptPause, [ports, listening] { AcceptNext(ports, listening); });
     }
     AcceptNext(ports, listening);
   });
@@ -121,12 +121,11 @@ class Acceptor final : public EventEngine::Listener {
     };
     set(SOL_SOCKET, SO_REUSEADDR, 1);
     set(IPPROTO_IPV6, IPV6_V6ONLY, 0);
-    set(IPPROTO_TCP, TCP_NODELAY, 1);
-    set(IPPROTO_TCP, TCP_USER_TIMEOUT, timeout_ms_);
+    net::SetTcpOptions(socket.get(), timeout_ms_);
     const socklen_t size = family == AF_UNIX ? sizeof(address.local) : sizeof(address.v6);
     // The kernel cuts the backlog down to its own limit.
     if (bind(socket.get(), &address.any, size) != 0 || listen(socket.get(), INT_MAX) != 0 ||
-        !StartPolling(socket.get())) {
+        !net::StartPolling(socket.get())) {
       return absl::ErrnoToStatus(errno, "listen");
     }
     ports_->sockets.push_back(std::move(socket));

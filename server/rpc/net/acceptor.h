@@ -6,7 +6,7 @@
 #include "absl/functional/any_invocable.h"
 #include "absl/status/status.h"
 #include "grpc/event_engine/event_engine.h"
-#include "server/base/descriptor.h"
+#include "net/descriptor.h"
 
 namespace attnd::rpc {
 

@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "grpc/event_engine/event_engine.h"
-#include "server/base/descriptor.h"
+#include "net/descriptor.h"
 #include "server/engine/pinned_pool.h"
 #include "server/rpc/net/observer.h"
 

@@ -9,9 +9,9 @@
 #include "absl/strings/strip.h"
 #include "grpc/event_engine/event_engine.h"
 #include "grpcpp/impl/server_builder_option.h"
+#include "net/run_next.h"
 #include "server/rpc/net/acceptor.h"
 #include "server/rpc/net/endpoint.h"
-#include "server/rpc/net/run_next.h"
 
 namespace attnd::rpc {
 namespace {
@@ -19,7 +19,7 @@ namespace {
 namespace io = grpc_event_engine::experimental;
 using io::EventEngine;
 
-class ObservingEngine final : public RunNextEngine {
+class ObservingEngine final : public net::RunNextEngine {
  public:
   ObservingEngine(engine::PinnedPool pool, OnAccept on_accept)
       : pool_(std::move(pool)), on_accept_(std::move(on_accept)) {}

@@ -10,7 +10,7 @@
 #include <thread>
 
 #include "absl/status/statusor.h"
-#include "server/base/descriptor.h"
+#include "net/descriptor.h"
 #include "server/rpc/guard/guard.h"
 #include "server/rpc/guard/guarded_call.h"
 #include "server/rpc/shared/region_table.h"

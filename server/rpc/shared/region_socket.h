@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "server/base/descriptor.h"
+#include "net/descriptor.h"
 #include "server/rpc/guard/guard.h"
 #include "server/rpc/shared/mailbox.h"
 #include "server/rpc/shared/region_table.h"

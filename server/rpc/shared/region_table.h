@@ -12,7 +12,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
-#include "server/base/descriptor.h"
+#include "net/descriptor.h"
 #include "server/device/device.h"
 
 namespace attnd::rpc {

@@ -1,4 +1,4 @@
-#include "server/rpc/net/run_next.h"
+#include "net/run_next.h"
 
 #include <string_view>
 #include <utility>
@@ -6,7 +6,7 @@
 #include "absl/base/no_destructor.h"
 #include "absl/container/inlined_vector.h"
 
-namespace attnd::rpc {
+namespace attnd::net {
 namespace {
 
 using grpc_event_engine::experimental::EventEngine;
@@ -34,8 +34,10 @@ const std::shared_ptr<EventEngine>& GrpcsEngine() {
 
 }  // namespace
 
-void RunSoon(absl::AnyInvocable<void()> task) {
-  GrpcsEngine()->Run([task = std::move(task)]() mutable { RunWithNext(kTasksOfARead, task); });
+void RunSoon(Task task) {
+  GrpcsEngine()->Run([task = std::move(task)]() mutable {
+    RunWithNext(kTasksOfARead, [&] { std::exchange(task, nullptr)(); });
+  });
 }
 
 void RunAfter(absl::Duration delay, absl::AnyInvocable<void()> task) {
@@ -49,9 +51,19 @@ void RunWithNext(int tasks, absl::FunctionRef<void()> body) {
   body();
   for (size_t i = 0; i < next.size(); ++i) {
     absl::AnyInvocable<void()> task = std::exchange(next[i], nullptr);
-    std::cmp_less(i, tasks) ? task() : RunSoon(std::move(task));
+    if (task) std::cmp_less(i, tasks) ? task() : RunSoon(std::move(task));
   }
   next_tasks = nullptr;
+}
+
+void RunBlocking(absl::FunctionRef<void()> body) {
+  if (next_tasks == nullptr) return body();
+  Tasks* const next = std::exchange(next_tasks, nullptr);
+  for (absl::AnyInvocable<void()>& task : *next) {
+    if (task) RunSoon(std::exchange(task, nullptr));
+  }
+  body();
+  next_tasks = next;
 }
 
 RunNextEngine::RunNextEngine() : real_(GrpcsEngine()) {}
@@ -61,4 +73,4 @@ void RunNextEngine::Run(absl::AnyInvocable<void()> task) {
   next_tasks->push_back(std::move(task));
 }
 
-}  // namespace attnd::rpc
+}  // namespace attnd::net

@@ -1,8 +1,8 @@
 // gRPC hands each callback of a call to its thread pool, which wakes a thread for it: five times in
 // a unary call. A wake-up costs more than most of these callbacks do, above all in a virtual
 // machine. So the thread that causes a callback runs it next, as Go's and Tokio's schedulers do.
-#ifndef ATTND_SERVER_RPC_NET_RUN_NEXT_H_
-#define ATTND_SERVER_RPC_NET_RUN_NEXT_H_
+#ifndef ATTND_NET_RUN_NEXT_H_
+#define ATTND_NET_RUN_NEXT_H_
 
 #include <memory>
 #include <utility>
@@ -12,7 +12,9 @@
 #include "absl/time/time.h"
 #include "grpc/event_engine/event_engine.h"
 
-namespace attnd::rpc {
+namespace attnd::net {
+
+using Task = absl::AnyInvocable<void() &&>;
 
 // Runs `body`, then the tasks that it gave a RunNextEngine, then theirs, up to `tasks` of them.
 // Others go to the pool as usual. The caller may hold no lock, and none of them may wait for a task
@@ -21,8 +23,12 @@ void RunWithNext(int tasks, absl::FunctionRef<void()> body);
 // All that several requests cause, and few enough that a peer cannot keep the thread.
 inline constexpr int kTasksOfARead = 64;
 
+// Runs `body` as if outside RunWithNext, so that it may block, as a user's callback may. Tasks that
+// were to run next go to the pool.
+void RunBlocking(absl::FunctionRef<void()> body);
+
 // Each runs `task` on a thread of gRPC's.
-void RunSoon(absl::AnyInvocable<void()> task);
+void RunSoon(Task task);
 void RunAfter(absl::Duration delay, absl::AnyInvocable<void()> task);
 
 // gRPC's own engine in all else.
@@ -72,6 +78,6 @@ class RunNextEngine : public grpc_event_engine::experimental::EventEngine {
   const std::shared_ptr<EventEngine> real_;
 };
 
-}  // namespace attnd::rpc
+}  // namespace attnd::net
 
-#endif  // ATTND_SERVER_RPC_NET_RUN_NEXT_H_
+#endif  // ATTND_NET_RUN_NEXT_H_

@@ -1,5 +1,5 @@
-#ifndef ATTND_SERVER_BASE_DESCRIPTOR_H_
-#define ATTND_SERVER_BASE_DESCRIPTOR_H_
+#ifndef ATTND_NET_DESCRIPTOR_H_
+#define ATTND_NET_DESCRIPTOR_H_
 
 #include <unistd.h>
 
@@ -29,4 +29,4 @@ class Descriptor {
 
 }  // namespace attnd
 
-#endif  // ATTND_SERVER_BASE_DESCRIPTOR_H_
+#endif  // ATTND_NET_DESCRIPTOR_H_
