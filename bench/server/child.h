@@ -48,6 +48,8 @@ class Child {
     close(output_);
   }
 
+  pid_t pid() const { return pid_; }
+
   absl::StatusOr<std::string> AwaitAddress() const {
     constexpr std::string_view kReady = "listening on ";
     std::string line;

@@ -2,6 +2,7 @@
 // each with its q, which has the size of a real result. It has attnd's allocator.
 #include <iostream>
 #include <memory>
+#include <string>
 
 #include "attnd/v1/attnd.grpc.pb.h"
 #include "grpcpp/security/server_credentials.h"
@@ -9,6 +10,8 @@
 
 namespace attnd {
 namespace {
+
+constexpr size_t kCacheIdBytes = 24;
 
 void Echo(const v1::AttentionRequest& request, v1::AttentionReply& reply) {
   *reply.mutable_out() = request.q();
@@ -49,6 +52,16 @@ class EchoService final : public v1::Attnd::CallbackService {
                                       const v1::AttentionRequest* request,
                                       v1::AttentionReply* reply) override {
     Echo(*request, *reply);
+    grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
+    reactor->Finish(grpc::Status::OK);
+    return reactor;
+  }
+
+  // So that a client will take steps.
+  grpc::ServerUnaryReactor* OpenCache(grpc::CallbackServerContext* context,
+                                      const v1::OpenCacheRequest* /*request*/,
+                                      v1::CacheInfo* reply) override {
+    reply->set_id(std::string(kCacheIdBytes, 'e'));
     grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
     reactor->Finish(grpc::Status::OK);
     return reactor;

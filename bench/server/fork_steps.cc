@@ -1,6 +1,7 @@
 // How many more steps a second a server makes when its callers share a context. Each caller has a
 // client and a connection of its own, and takes one step at a time: on a cache opened from one
 // saved context, or on a cache that shares nothing. The server is a child process on loopback.
+// Over gRPC, the same callers also step against an echo, which shows what carrying the bytes costs.
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,9 +9,12 @@
 #include <chrono>
 #include <deque>
 #include <filesystem>
+#include <fstream>
 #include <future>
 #include <iostream>
 #include <latch>
+#include <limits>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
@@ -41,11 +45,32 @@ struct Flags {
 };
 
 struct Caller {
-  explicit Caller(const ClientOptions& options) : client(options) {}
+  Caller(const ClientOptions& options, const std::string& echo_address)
+      : client(options), echo_client({.address = echo_address, .connections = 1}) {}
 
   Client client;
+  Client echo_client;
   std::optional<Cache> fork;
   std::optional<Cache> unshared;
+  std::optional<Cache> echoed;
+  v1::AttentionRequest step;
+};
+
+// Of a process so far, in seconds.
+struct ProcessorTime {
+  explicit ProcessorTime(pid_t process) {
+    std::ifstream stat(absl::StrCat("/proc/", process, "/stat"));
+    // The two are the 12th and 13th fields after the name.
+    stat.ignore(std::numeric_limits<int>::max(), ')');
+    std::string skipped;
+    for (int i = 0; i < 11; ++i) stat >> skipped;
+    stat >> user >> kernel;
+    user /= static_cast<double>(sysconf(_SC_CLK_TCK));
+    kernel /= static_cast<double>(sysconf(_SC_CLK_TCK));
+  }
+
+  double user = 0;
+  double kernel = 0;
 };
 
 // Calls `task(caller, index)` for all at once.
@@ -60,82 +85,116 @@ absl::Status ForAll(std::deque<Caller>& callers, auto task) {
   return status;
 }
 
+// Over the steps of a round.
+struct Sums {
+  void Add(const Sums& more) {
+    steps += more.steps;
+    batch_size += more.batch_size;
+    queue += more.queue;
+    copy += more.copy;
+    compute += more.compute;
+  }
+
+  double steps = 0;
+  double batch_size = 0;
+  double queue = 0;
+  double copy = 0;
+  double compute = 0;
+};
+
 // Counts the steps that end while all callers are still stepping.
 class Round {
  public:
-  Round(v1::AttentionRequest step, const Flags& flags)
-      : step_(std::move(step)), shared_memory_(flags.shared_memory), ready_(flags.callers) {}
+  Round(const Flags& flags, pid_t server)
+      : shared_memory_(flags.shared_memory), server_(server), ready_(flags.callers) {}
 
-  absl::Status Join(Cache& cache) {
+  absl::Status Join(Cache& cache, const v1::AttentionRequest& step) {
     ready_.arrive_and_wait();
     if (!begun_.exchange(true)) start_ = Clock::now();
-    if (!shared_memory_) {
-      std::promise<absl::Status> ended;
-      std::future<absl::Status> status = ended.get_future();
-      StepFrom(1, cache, std::move(ended));
-      return status.get();
-    }
-    // Only a call that waits takes a mailbox.
-    for (int number = 1;; ++number) {
+    Sums own;
+    const absl::Status status =
+        shared_memory_ ? StepInMailbox(cache, step, own) : StepOverGrpc(cache, step, own);
+    const std::scoped_lock lock(mutex_);
+    sums_.Add(own);
+    return status;
+  }
+
+  double rate() const { return sums_.steps / std::chrono::duration<double>(end_ - start_).count(); }
+  void Print(const char* name) const {
+    const double steps = sums_.steps;
+    absl::PrintF(
+        "%-9s %8.0f steps/s; for the mean step, a batch of %.1f, and in ms: queue %.3f, "
+        "copies %.3f, kernels %.3f\n",
+        name, rate(), sums_.batch_size / steps, 1e3 * sums_.queue / steps, 1e3 * sums_.copy / steps,
+        1e3 * sums_.compute / steps);
+    const auto used = [&](const ProcessorTime& before, const ProcessorTime& after) {
+      const double kernel = 1e6 * (after.kernel - before.kernel) / steps;
+      return absl::StrFormat("%.0f (%.0f in Linux)",
+                             1e6 * (after.user - before.user) / steps + kernel, kernel);
+    };
+    absl::PrintF("%9s processor time for a step, in us: callers %s, server %s\n", "",
+                 used(callers_before_, ProcessorTime(getpid())),
+                 used(server_before_, ProcessorTime(server_)));
+  }
+
+ private:
+  // Only a call that waits takes a mailbox.
+  absl::Status StepInMailbox(Cache& cache, const v1::AttentionRequest& step, Sums& own) {
+    for (;;) {
       CallRecord record;
-      const auto reply = cache.Attention(0, step_, {.record = &record});
-      if (!Count(number, reply)) return reply.status();
+      const auto reply = cache.Attention(0, step, {.record = &record});
+      if (!Count(reply, own)) return reply.status();
       if (!record.shared_memory) return absl::UnavailableError("a step found no mailbox");
     }
   }
 
-  double rate() const { return steps_ / std::chrono::duration<double>(end_ - start_).count(); }
-  void Print(const char* name) const {
-    absl::PrintF(
-        "%-9s %8.0f steps/s; for the mean step, a batch of %.1f, and in ms: queue %.3f, "
-        "copies %.3f, kernels %.3f\n",
-        name, rate(), batch_sizes_ / steps_, 1e3 * queue_ / steps_, 1e3 * copy_ / steps_,
-        1e3 * compute_ / steps_);
+  absl::Status StepOverGrpc(Cache& cache, const v1::AttentionRequest& step, Sums& own) {
+    std::promise<absl::Status> ended;
+    std::future<absl::Status> status = ended.get_future();
+    StepOn(cache, step, own, std::move(ended));
+    return status.get();
   }
 
- private:
-  void StepFrom(int number, Cache& cache, std::promise<absl::Status> ended) {
-    cache.AttentionAsync(0, step_,
-                         [this, number, &cache, ended = std::move(ended)](
+  void StepOn(Cache& cache, const v1::AttentionRequest& step, Sums& own,
+              std::promise<absl::Status> ended) {
+    cache.AttentionAsync(0, step,
+                         [this, &cache, &step, &own, ended = std::move(ended)](
                              const absl::StatusOr<v1::AttentionReply>& reply) mutable {
-                           if (!Count(number, reply)) return ended.set_value(reply.status());
-                           StepFrom(number + 1, cache, std::move(ended));
+                           if (!Count(reply, own)) return ended.set_value(reply.status());
+                           StepOn(cache, step, own, std::move(ended));
                          });
   }
 
   // Whether to go on.
-  bool Count(int number, const absl::StatusOr<v1::AttentionReply>& reply) {
+  bool Count(const absl::StatusOr<v1::AttentionReply>& reply, Sums& own) {
     if (over_) return false;
     if (reply.ok()) {
-      ++steps_;
-      batch_sizes_ += reply->stats().batch_size();
-      queue_ += reply->stats().queue_seconds();
-      copy_ += reply->stats().copy_seconds();
-      compute_ += reply->stats().compute_seconds();
+      const v1::Stats& stats = reply->stats();
+      own.Add({1, static_cast<double>(stats.batch_size()), stats.queue_seconds(),
+               stats.copy_seconds(), stats.compute_seconds()});
     }
-    if (reply.ok() && number < kMaxSteps) return true;
+    if (reply.ok() && own.steps < kMaxSteps) return true;
     if (!over_.exchange(true)) end_ = Clock::now();
     return false;
   }
 
-  const v1::AttentionRequest step_;
   const bool shared_memory_;
+  const pid_t server_;
+  const ProcessorTime callers_before_{getpid()};
+  const ProcessorTime server_before_{server_};
   std::latch ready_;
   std::atomic<bool> begun_ = false;
   std::atomic<bool> over_ = false;
   Clock::time_point start_;
   Clock::time_point end_;
-  std::atomic<int> steps_ = 0;
-  // Sums over the steps.
-  std::atomic<double> batch_sizes_ = 0;
-  std::atomic<double> queue_ = 0;
-  std::atomic<double> copy_ = 0;
-  std::atomic<double> compute_ = 0;
+  std::mutex mutex_;
+  Sums sums_;
 };
 
 absl::Status OpenCaches(std::deque<Caller>& callers, int32_t tokens, const load::Kind& kind) {
   ABSL_RETURN_IF_ERROR(ForAll(callers, [&](Caller& caller, size_t index) -> absl::Status {
     load::Noise noise(index);
+    caller.step = load::DrawStep(kind, noise).request;
     ABSL_ASSIGN_OR_RETURN(caller.unshared, caller.client.OpenCache());
     return Fill(*caller.unshared, tokens, kind, noise);
   }));
@@ -145,11 +204,12 @@ absl::Status OpenCaches(std::deque<Caller>& callers, int32_t tokens, const load:
   for (Caller& caller : callers) {
     ABSL_ASSIGN_OR_RETURN(OpenedContext opened, caller.client.OpenContext(save.name()));
     caller.fork = std::move(opened.cache);
+    ABSL_ASSIGN_OR_RETURN(caller.echoed, caller.echo_client.OpenCache());
   }
   return absl::OkStatus();
 }
 
-absl::Status Run(const Flags& flags) {
+absl::Status Run(const Flags& flags, const std::filesystem::path& programs) {
   ABSL_ASSIGN_OR_RETURN(const load::Workload decode, load::FindPreset("decode"));
   const load::Kind& kind = decode.requests(0);
   const int64_t token_bytes = 2 * kind.kv_heads() * kind.head_size() * 2;
@@ -162,22 +222,25 @@ absl::Status Run(const Flags& flags) {
   const Child server({flags.server, "--listen", "127.0.0.1:0", "--device", flags.device,
                       "--device-memory", "1GiB", "--cache-memory", absl::StrCat(cache_bytes),
                       "--data", folder / "data", "--shared-memory-socket", socket});
+  const Child echo({programs / "echo_server"});
+  ABSL_ASSIGN_OR_RETURN(const std::string echo_address, echo.AwaitAddress());
   ABSL_ASSIGN_OR_RETURN(const std::string address, server.AwaitAddress());
   std::deque<Caller> callers;
   for (int i = 0; i < flags.callers; ++i) {
-    callers.emplace_back(ClientOptions{
-        .address = address, .connections = 1, .shared_memory = flags.shared_memory ? socket : ""});
+    callers.emplace_back(ClientOptions{.address = address,
+                                       .connections = 1,
+                                       .shared_memory = flags.shared_memory ? socket : ""},
+                         echo_address);
   }
   ABSL_RETURN_IF_ERROR(OpenCaches(callers, flags.tokens, kind));
 
-  load::Noise noise(1);
-  const v1::AttentionRequest step = load::DrawStep(kind, noise).request;
   const auto measure = [&](const char* name, auto which) -> absl::StatusOr<double> {
-    Round round(step, flags);
+    const bool is_echo = which == &Caller::echoed;
+    Round round(flags, is_echo ? echo.pid() : server.pid());
     ABSL_RETURN_IF_ERROR(ForAll(callers, [&](Caller& caller, size_t /*index*/) {
       Cache& cache = *(caller.*which);
-      const absl::Status status = round.Join(cache);
-      return status.ok() ? cache.Truncate(flags.tokens) : status;
+      const absl::Status status = round.Join(cache, caller.step);
+      return status.ok() && !is_echo ? cache.Truncate(flags.tokens) : status;
     }));
     round.Print(name);
     return round.rate();
@@ -188,19 +251,21 @@ absl::Status Run(const Flags& flags) {
     ABSL_ASSIGN_OR_RETURN(const double unshared, measure("unshared", &Caller::unshared));
     ABSL_ASSIGN_OR_RETURN(const double forks, measure("forks", &Caller::fork));
     ratios.push_back(forks / unshared);
+    if (flags.shared_memory) continue;
+    ABSL_RETURN_IF_ERROR(measure("echo", &Caller::echoed).status());
   }
   std::ranges::sort(ratios);
   absl::PrintF("%d forks of %d tokens make %.2fx the steps, in the median round\n", flags.callers,
                flags.tokens, ratios[(ratios.size() - 1) / 2]);
-  return Verify(*callers.back().fork, step);
+  return Verify(*callers.back().fork, callers.back().step);
 }
 
 }  // namespace
 }  // namespace attnd
 
 int main(int argc, char** argv) {
-  attnd::Flags flags{.server =
-                         std::filesystem::read_symlink("/proc/self/exe").parent_path() / "attnd"};
+  const auto programs = std::filesystem::read_symlink("/proc/self/exe").parent_path();
+  attnd::Flags flags{.server = programs / "attnd"};
   CLI::App app("Times many callers' steps on one shared context, and on their own.", "fork_steps");
   app.option_defaults()->always_capture_default();
   app.add_option("--server", flags.server, "The attnd to start.")->check(CLI::ExistingFile);
@@ -212,7 +277,7 @@ int main(int argc, char** argv) {
   CLI11_PARSE(app, argc, argv);
 
   setlinebuf(stdout);
-  const absl::Status status = attnd::Run(flags);
+  const absl::Status status = attnd::Run(flags, programs);
   if (!status.ok()) std::cerr << "fork_steps: " << status << '\n';
   return status.ok() ? 0 : 1;
 }
