@@ -23,7 +23,7 @@ struct Limits {
 
   double cache_idle_seconds = 3600;  // --cache-idle-seconds
   // A larger reply to a change is not kept for a retry, but computed again.
-  int64_t kept_reply_bytes = int64_t{4} << 20;  // --max-kept-reply-bytes
+  int64_t kept_reply_bytes = int64_t{64} << 10;  // --max-kept-reply-bytes
 
   // Past this much waiting arithmetic for each device, only connections that have little of it may
   // add more.
