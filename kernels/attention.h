@@ -131,8 +131,8 @@ struct AttentionSequence {
   int32_t split_keys = 0;
   int32_t first_split_key = 0;
   int32_t split_count = 1;
-  // Set by Plan. The splits before this one have keys that other sequences share, and are computed
-  // by a stand-in for all of them.
+  // Set by Plan. A stand-in computes the splits before this one for all that share their keys,
+  // except for the LeadingOwnSplits, which a window or first_kept cuts into.
   int32_t first_own_split = 0;
   // In such a stand-in, the index of the first of those sequences. Its queries are theirs in order,
   // and it leaves its parts among theirs.
