@@ -20,8 +20,8 @@ int32_t EndOfCommonKeys(const SharingGroup& group, const PlannedSequence& first,
   int32_t end = std::min(a.Window(0).end, b.Window(0).end);
   if (a.alibi_slopes != nullptr) end = std::min(end, group.alibi_key + 1);
   if (a.pages == nullptr && b.pages == nullptr) return a.kv_row == b.kv_row ? end : 0;
-  const std::span pages = group.SharedPages(first);
-  const auto common = std::ranges::mismatch(pages, group.SharedPages(second)).in1 - pages.begin();
+  const auto common =
+      static_cast<int64_t>(CommonPages(group.SharedPages(first), group.SharedPages(second)));
   return static_cast<int32_t>(
       std::min<int64_t>(end, group.first_shared_key() + common * kPageTokens));
 }
@@ -103,6 +103,19 @@ std::optional<SharingGroup> SharingGrouper::GroupOf(AttentionSequence sequence) 
   if (!splitter_) return std::nullopt;
   splitter_->Split(sequence);
   return SharingGroup::Of(sequence, tile_);
+}
+
+size_t CommonPages(std::span<const int32_t> a, std::span<const int32_t> b) {
+  // Comparing blocks is a memcmp, which is several times as fast as the search.
+  constexpr size_t kBlock = 64;
+  const size_t size = std::min(a.size(), b.size());
+  for (size_t common = 0; common < size; common += kBlock) {
+    const size_t count = std::min(kBlock, size - common);
+    const std::span block = a.subspan(common, count);
+    if (std::ranges::equal(block, b.subspan(common, count))) continue;
+    return common + (std::ranges::mismatch(block, b.subspan(common)).in1 - block.begin());
+  }
+  return size;
 }
 
 bool HasRoomToShare(const AttentionSequence& sequence, TileShape tile) {

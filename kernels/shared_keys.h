@@ -3,6 +3,7 @@
 #define ATTND_KERNELS_SHARED_KEYS_H_
 
 #include <compare>
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -58,6 +59,9 @@ class SharingGrouper {
   std::optional<Splitter> splitter_;
   TileShape tile_;
 };
+
+// How many pages two tables both start with.
+size_t CommonPages(std::span<const int32_t> a, std::span<const int32_t> b);
 
 // Whether a sequence is split, and leaves room in a tile for another. Only those have a group.
 bool HasRoomToShare(const AttentionSequence& sequence, TileShape tile);

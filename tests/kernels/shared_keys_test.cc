@@ -136,5 +136,15 @@ TEST_F(SharedKeys, StepsWhoseScoresDifferInKindKeepTheirOwnTiles) {
   EXPECT_THAT(Share(), IsEmpty());
 }
 
+TEST(CommonPages, EndAtTheFirstDifferenceOrWithTheShorterTable) {
+  const std::vector<int32_t> table(200, 7);
+  for (size_t common = 0; common < table.size(); ++common) {
+    std::vector<int32_t> other = table;
+    other[common] = 8;
+    ASSERT_EQ(CommonPages(table, other), common);
+    ASSERT_EQ(CommonPages(table, std::span(table).first(common)), common);
+  }
+}
+
 }  // namespace
 }  // namespace attnd
