@@ -22,6 +22,10 @@ constexpr int kMaxWaves = 8;
 constexpr double kWaveBytes = 4e6;
 constexpr double kMergeBytes = 12e6;
 constexpr double kMergeRowBytes = 4e3;
+// Two fits to the times of ragged requests. A tile that is left alone takes this share of its time
+// on a full device, and parts cost this many times their bytes.
+constexpr double kLoneTileTime = 0.8;
+constexpr double kRaggedPartCost = 2;
 
 // Steps on forks of one context read a split once for all, if it is the same in each and ends
 // within what they have in common. So their splits are powers of two. Each
@@ -51,10 +55,12 @@ double FitSplits(const AttentionShape& shape, const AttentionTraits& traits,
     const double share = head_tiles *
                          std::max(extent.total_keys, extent.total_scores / traits.tile.queries) /
                          workers;
+    const double overhead = start + kRaggedPartCost * parts;
     const double length =
-        std::max({std::sqrt(2 * share * (start + parts)), share / kMaxWaves, kMinSplitKeys});
-    const double split = share * (1 + (start + parts) / length) + length / 2 + merge;
-    return length < longest && split < std::max(longest, share + longest / 4) ? length : 0;
+        std::max({std::sqrt(2 * share * overhead), share / kMaxWaves, kMinSplitKeys});
+    const double split = share * (1 + overhead / length) + length / 2 + merge;
+    const double unsplit = std::max(kLoneTileTime * longest, share + longest / 4);
+    return length < longest && split < unsplit ? length : 0;
   }
 
   // Tiles that are alike run in waves, and the last should be full.

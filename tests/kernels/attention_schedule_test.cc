@@ -126,6 +126,22 @@ TEST(Splitter, ALongStepAmongShortOnesIsSplitIntoAFewTilesForEachWorker) {
   EXPECT_GE(length, 640'000 / 100 / 8);
 }
 
+TEST(Splitter, RaggedSequencesWithLargePartsAreSplitOnlyIfOneIsFarLonger) {
+  const AttentionTraits traits = {
+      .tile = {18, 7}, .concurrent_tiles = 132, .split_keys = 64, .fits_splits = true};
+  const auto split_keys = [&](int32_t keys) {
+    const AttentionSequence longest = {.q_len = 17, .kv_len = keys};
+    AttentionExtent extent;
+    for (const AttentionSequence& each :
+         {longest, {.q_len = 16, .kv_len = 1850}, {.q_len = 13, .kv_len = 1500}}) {
+      extent.Add(each);
+    }
+    return SplitKeys(Splitter({DType::kFloat16, 112, 16, 256, 256}, traits, extent), longest);
+  };
+  EXPECT_EQ(split_keys(2048), 0);
+  EXPECT_NE(split_keys(20'000), 0);
+}
+
 TEST(Splitter, APromptWithFewHeadsIsNotWorthMergingItsRows) {
   const AttentionTraits traits = {
       .tile = {.queries = 192}, .concurrent_tiles = 132, .split_keys = 128, .fits_splits = true};
