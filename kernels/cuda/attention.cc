@@ -124,16 +124,13 @@ struct DecodeAttention final : CudaAttention {
   AttentionTraits Traits(const AttentionShape& shape) const override {
     // About 2 TB/s on an H100.
     constexpr double kBytesPerBlock = 5e9;
-    const bool all_coded =
-        shape.format.key_dtype == DType::kCodes && shape.format.value_dtype == DType::kCodes;
-    const int32_t blocks = DecodeBlocks(all_coded, std::max(shape.key_size, shape.value_size));
     return {.tile = DecodeTile(shape),
-            .concurrent_tiles = gpu().multiprocessors * blocks,
+            .concurrent_tiles = gpu().multiprocessors * DecodeBlocksOnLongTiles(shape),
             .seconds_per_tile = 6e-6,
             .seconds_per_key = std::max(shape.page().token_bytes(), 256) / kBytesPerBlock,
             .split_keys = kPageTokens,
             .fits_splits = true,
-            .busy_share = all_coded ? kCodedBusyShare : kMemoryBusyShare,
+            .busy_share = AllCoded(shape.format) ? kCodedBusyShare : kMemoryBusyShare,
             .min_step_split_keys = kPageTokens};
   }
 

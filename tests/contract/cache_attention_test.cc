@@ -185,12 +185,12 @@ TEST_P(CacheContract, LongContextsAndPrefillsAtEveryHeadSize) {
   for (const RequestSpec& geometry : geometries) {
     Serve(56, geometry);
     PoisonAndScatter();
-    // Short queries split their keys in lengths of 1,024.
+    // The steps end a page, and start the next.
     Mirrored cache = Open(1023);
     EXPECT_TRUE(StepIsRight({&cache}, Draw(1)));
     EXPECT_TRUE(StepIsRight({&cache}, Draw(1)));
     Store(cache, 1022);
-    // The first of these queries sees nothing of the last split.
+    // The first of these queries sees nothing of the last split, which starts at key 2,048.
     EXPECT_TRUE(StepIsRight({&cache}, Draw(3)));
 
     Mirrored other = Open(5);

@@ -1,6 +1,8 @@
 // 8-bit and latent caches.
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -11,6 +13,7 @@ namespace attnd::testing {
 namespace {
 
 constexpr StoredFormat kEightBits = kStoredFormats[1];
+constexpr StoredFormat kLatent = kStoredFormats[4];
 
 // A cache in some format, and the tokens that its layer 0 was sent.
 struct FormattedCache {
@@ -159,12 +162,33 @@ TEST_P(CacheContract, ANanStaysInItsOwnCodedToken) {
 TEST_P(CacheContract, LargeScoresOnCodesAreVerified) {
   Serve(8, {.heads = 2, .kv_heads = 1, .key_size = 64});
   FormattedCache cache(raw(), kEightBits);
-  for (const int32_t tokens : {100, 1}) {
+  // Enough keys for the maximum of a row to move after it has weighed some.
+  cache.Store(Draw(130));
+  for (const int32_t tokens : {70, 8, 1}) {
     Request step = Draw(tokens);
     step.set_scale(3);
     step.set_verify(true);
     const v1::Verification report = cache.Step(step).value().verification();
     EXPECT_TRUE(report.passed()) << report.ShortDebugString();
+  }
+}
+
+TEST_P(CacheContract, StepsThatShareCodesOrLatentsHaveTheBitsOfStepsThatShareNothing) {
+  Serve(100, {.heads = 4, .kv_heads = 1, .key_size = 16});
+  // It has a whole split on every device.
+  const Request context = Draw(v1::LAYOUT_PACKED, {0}, {2100});
+  const Request step = AttendOnly(Draw(v1::LAYOUT_PACKED, {1, 1, 1}, {}));
+  for (const StoredFormat& format : {kEightBits, kLatent}) {
+    const auto filled = [&] {
+      RawCache* cache = &raw().Open({}, format.key_bits, format.value_bits);
+      EXPECT_EQ(raw().Call(On({cache}, format.AsSent(StoreOnly(context)))).status(),
+                absl::OkStatus());
+      return cache;
+    };
+    RawCache* root = filled();
+    const Answer shared = raw().Call(On({root, &raw().Fork(*root), &raw().Fork(*root)}, step));
+    EXPECT_TRUE(SameBits(raw().Call(On({root, filled(), filled()}, step)), shared)) << format.name;
+    raw().CloseAll();
   }
 }
 
@@ -175,7 +199,7 @@ TEST_P(CacheContract, FormatsThatDoNotGoTogetherAreRefusedByName) {
   EXPECT_TRUE(IsInvalid(raw().Call(open), {"value_bits is 4"}));
   FormattedCache plain(raw(), {});
   FormattedCache coded(raw(), kEightBits);
-  FormattedCache latent(raw(), kStoredFormats[4]);
+  FormattedCache latent(raw(), kLatent);
   const Request both = Draw(v1::LAYOUT_PACKED, {1, 1}, {1, 1});
   EXPECT_TRUE(IsInvalid(raw().Call(On({plain.cache, coded.cache}, both)), {"key_bits"}));
   for (FormattedCache* cache : {&plain, &coded, &latent}) cache->Store(Draw(2));
@@ -204,7 +228,6 @@ TEST_P(CacheContract, FormatsThatDoNotGoTogetherAreRefusedByName) {
 
 TEST_P(CacheContract, LatentAttentionNeedsNoCache) {
   Serve(1, {.heads = 4, .kv_heads = 2, .key_size = 40, .value_size = 33});
-  const StoredFormat& latent = kStoredFormats[4];
   for (const v1::Layout layout : kLayouts) {
     Request step = Draw(layout, {3, 1}, {20, 70});
     *step.mutable_mask() = RandomMask(v1::DTYPE_BOOL, {2, 1, 3, 70});
@@ -212,10 +235,10 @@ TEST_P(CacheContract, LatentAttentionNeedsNoCache) {
     std::array<HostLayer, 2> seen;
     for (int i = 0; i < 2; ++i) {
       seen[i].Append(step, i);
-      seen[i] = latent.Values(seen[i]);
+      seen[i] = kLatent.Values(seen[i]);
     }
     step.set_verify(true);
-    const Answer answer = raw().Call(latent.AsSent(step));
+    const Answer answer = raw().Call(kLatent.AsSent(step));
     ASSERT_TRUE(MatchesReference(OneShot(step, {seen.data(), &seen[1]}), answer));
     EXPECT_TRUE(answer->verification().passed());
   }

@@ -51,10 +51,21 @@ cudaError_t LaunchGeneralAttention(const AttentionBatch& batch, cudaStream_t str
 
 // One tensor-core instruction's rows. They take as much of a group as they can, whatever its size.
 inline constexpr int32_t kDecodeTileRows = 16;
-// The blocks that share a multiprocessor of an H100. Three that work on large codes are no faster
-// than two, so those of a last wave would be slow wherever three of them met.
-constexpr int32_t DecodeBlocks(bool all_coded, int32_t head_size) {
-  return all_coded && head_size > 64 && head_size <= 128 ? 2 : 3;
+inline bool AllCoded(const KvFormat& format) {
+  return format.key_dtype == DType::kCodes && format.value_dtype == DType::kCodes;
+}
+// The head size that it pads a shape up to.
+inline int32_t DecodeSize(const AttentionShape& shape) {
+  const int32_t size = RoundUp(std::max(shape.key_size, shape.value_size), 64);
+  return size == 192 && shape.format.has_codes() ? 256 : size;
+}
+// The blocks that fit in a multiprocessor of an H100.
+constexpr int32_t DecodeBlocks(int32_t size) { return size == 192 ? 4 : 3; }
+// Those that long tiles should have. On large codes, three are no faster than two, so a last wave
+// would be slow wherever three of its blocks met.
+inline int32_t DecodeBlocksOnLongTiles(const AttentionShape& shape) {
+  const int32_t size = DecodeSize(shape);
+  return AllCoded(shape.format) && size == 128 ? 2 : DecodeBlocks(size);
 }
 inline TileShape DecodeTile(const AttentionShape& shape) {
   int32_t heads = std::min(shape.group_size(), kDecodeTileRows);

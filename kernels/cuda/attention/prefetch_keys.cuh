@@ -52,6 +52,19 @@ class KeyPrefetch {
     Fetch(values.pages + page * kPoolUnit, values.head_bytes, first, page_rows_);
   }
 
+  // In a launch that is too large for that, a warp asks for the first page of its own tile's codes,
+  // with their scales, before it works the tile out.
+  __device__ __forceinline__ void StartFirstPage(const AttentionBatch& batch,
+                                                 const AttentionSequence& sequence, int split,
+                                                 int kv_head) const {
+    if (count_ != 0 || Lane() >= 4 || sequence.pages == nullptr) return;
+    const int32_t page = sequence.PageOf(sequence.first_split_key + split * sequence.split_keys);
+    if (page == kNoPage) return;
+    const KvView& codes = Lane() % 2 == 0 ? batch.kv.keys : batch.kv.values;
+    const KvView plane = Lane() < 2 ? codes : codes.scales();
+    Fetch(plane.pages + page * kPoolUnit, plane.head_bytes, kv_head * kPageTokens, kPageTokens);
+  }
+
  private:
   // More would leave L2 before it was used.
   static constexpr int64_t kMaxBytes = 16 << 20;
