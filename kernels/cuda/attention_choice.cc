@@ -1,4 +1,6 @@
-// Chooses a request's attention kernel. The constants fit an H100's times on 170 shapes.
+// Chooses a request's attention kernel. The constants fit an H100's times on 170 shapes,
+// and an H100's or H200's on 750 more that are small.
+#include <array>
 #include <cmath>
 #include <cstdint>
 
@@ -11,10 +13,12 @@ namespace {
 
 using enum AttentionKind;
 
-// With fewer keys and several queries, most of a decode block's warps would have nothing to do.
+// With fewer keys, a decode tile of several queries is not split, and takes too long alone.
 constexpr int32_t kMinDecodeKeys = 512;
 // Up to here a kernel's start matters more than its speed, and smaller blocks start sooner.
 constexpr int32_t kMaxShortKeys = 1024;
+// Likewise if all the smaller blocks run at once.
+constexpr int32_t kMaxOneWaveKeys = 4096;
 // TMA is slow for heads up to this size.
 constexpr int32_t kMaxSlowTmaSize = 48;
 // TMA reads long contexts a few percent faster than the decode kernel. Steps under this size gain
@@ -40,12 +44,43 @@ double PaddedWork(const AttentionShape& shape, const AttentionExtent& extent,
   return CountTiles(shape, extent, tile) * sizes.rows * (keys + sizes.keys) * (sizes.key_size + 64);
 }
 
-// The decode kernel starts and ends soonest. That outweighs reading the keys for every 16 rows, if
-// it can work on all pages at once.
-bool IsSmallStep(const Gpu& gpu, const AttentionShape& shape, const AttentionExtent& extent) {
-  const double tiles = CountTiles(shape, extent, DecodeTile(shape));
-  return extent.queries <= 1 && tiles * CeilDiv<int64_t>(extent.keys, kPageTokens) <=
-                                    gpu.multiprocessors * DecodeBlocks(false, shape.key_size);
+// The decode kernel starts and ends about 1.5 microseconds sooner than the others. That outweighs
+// reading the keys for every 16 rows, while tiles are few and short.
+bool IsSmall(const Gpu& gpu, const AttentionShape& shape, const AttentionExtent& extent) {
+  struct Limits {
+    // For several queries, or for blocks of two warps.
+    int32_t keys;
+    // The tiles of a multiprocessor may take as long as starting so many, where a start takes as
+    // long as `start_keys`.
+    double tiles;
+    double start_keys;
+  };
+  // By DecodeSize.
+  constexpr std::array<Limits, 4> kLimits = {
+      {{kMaxShortKeys, 4.5, 256}, {kMaxShortKeys, 3.2, 256}, {128, 4.5, 64}, {128, 3.4, 64}}};
+  const int32_t size = DecodeSize(shape);
+  const Limits& limits = kLimits[size / 64 - 1];
+  if ((extent.queries > 1 || size > 128) && extent.keys > limits.keys) return false;
+  return CountTiles(shape, extent, DecodeTile(shape)) * (1 + extent.keys / limits.start_keys) <=
+         limits.tiles * gpu.multiprocessors;
+}
+
+bool PrefersDecode(const Gpu& gpu, const AttentionShape& shape, const AttentionExtent& extent,
+                   int64_t rows) {
+  const double bytes = extent.total_keys * shape.kv_heads * shape.page().token_bytes();
+  if (bytes > kMinTmaStepBytes && extent.keys > kMaxShortKeys && shape.key_size > kMaxSlowTmaSize) {
+    return false;
+  }
+  if (IsSmall(gpu, shape, extent)) return true;
+  // The other kernels would take these in several waves of nearly empty tiles.
+  const bool many_heads = extent.sequences * shape.kv_heads > gpu.multiprocessors;
+  if (rows <= kDecodeTileRows) {
+    return extent.queries <= 1 || extent.keys >= kMinDecodeKeys || many_heads;
+  }
+  // For large heads they have no smaller tiles, so that holds for a few more rows, on one step of
+  // keys.
+  return many_heads && DecodeSize(shape) > 128 && rows <= int64_t{3} * kDecodeTileRows &&
+         extent.keys <= 16;
 }
 
 AttentionKind ChooseHopper(const Gpu& gpu, const AttentionShape& shape,
@@ -53,13 +88,19 @@ AttentionKind ChooseHopper(const Gpu& gpu, const AttentionShape& shape,
   const TileShape tile = PackHeads(shape, sizes.rows);
   const double work = PaddedWork(shape, extent, sizes, tile);
   if (const TileSizes* small = FindSizes(kShortHopperSizes, shape)) {
-    const bool two_waves = CountTiles(shape, extent, tile) <= 2 * gpu.multiprocessors &&
-                           extent.keys <= kMaxShortKeys && rows >= 256 &&
-                           small->key_size == sizes.key_size;
+    const TileShape small_tile = PackHeads(shape, small->rows);
+    const bool padded = small->key_size != sizes.key_size;
+    const bool one_wave =
+        CountTiles(shape, extent, small_tile) <= small->blocks * gpu.multiprocessors;
+    const bool two_waves =
+        CountTiles(shape, extent, tile) <= 2 * gpu.multiprocessors && rows >= 256 && !padded;
+    const bool brief =
+        (one_wave && extent.keys <= (padded ? kMaxOneWaveKeys / 2 : kMaxOneWaveKeys)) ||
+        (two_waves && extent.keys <= kMaxShortKeys);
     // Small tiles load the keys more often.
     const double factor = shape.key_size <= kMaxSlowTmaSize ? 1.8 : 1.45;
-    const double small_work = PaddedWork(shape, extent, *small, PackHeads(shape, small->rows));
-    if (rows <= small->rows || two_waves || factor * small_work < work) {
+    const double small_work = PaddedWork(shape, extent, *small, small_tile);
+    if (rows <= small->rows || brief || factor * small_work < work) {
       return kShortHopper;
     }
   }
@@ -80,18 +121,13 @@ AttentionKind ChooseAttention(const Gpu& gpu, const AttentionShape& shape,
     const bool decodes = DecodeTakesCodes(shape) && rows <= kMaxCodedDecodeTiles * kDecodeTileRows;
     return decodes ? kDecode : ChooseAttention(gpu, Expanded(shape), extent);
   }
-  const bool may_decode =
-      DecodeTakes(shape) && (extent.queries <= 1 || extent.keys >= kMinDecodeKeys);
   if (const TileSizes* sizes = gpu.capability == 90 ? FindSizes(kHopperSizes, shape) : nullptr) {
-    const double bytes = extent.total_keys * shape.kv_heads * shape.page().token_bytes();
-    const bool gains_from_tma =
-        bytes > kMinTmaStepBytes && extent.keys > kMaxShortKeys && shape.key_size > kMaxSlowTmaSize;
-    const bool fits_tiles = rows <= kDecodeTileRows || IsSmallStep(gpu, shape, extent);
-    const bool decodes = may_decode && fits_tiles && !gains_from_tma;
+    const bool decodes = DecodeTakes(shape) && PrefersDecode(gpu, shape, extent, rows);
     return decodes ? kDecode : ChooseHopper(gpu, shape, extent, *sizes, rows);
   }
   // Each of its tiles reads the keys anew, and L2 keeps up with about four.
-  if (may_decode && (extent.queries <= 1 || rows <= int64_t{4} * kDecodeTileRows)) return kDecode;
+  const bool few_rows = extent.keys >= kMinDecodeKeys && rows <= int64_t{4} * kDecodeTileRows;
+  if (DecodeTakes(shape) && (extent.queries <= 1 || few_rows)) return kDecode;
   return FindAmpereSizes(shape) != nullptr ? kAmpere : kGeneral;
 }
 

@@ -53,6 +53,8 @@ constexpr Backend kCudaPrefill = [] {
   backend.as_prefill = true;
   return backend;
 }();
+// The same, as the prefill of many short sequences.
+constexpr Backend kCudaShort = kCudaPrefill;
 constexpr Backend kCudaSm80 = [] {
   Backend backend = kCuda;
   backend.open = [](int64_t bytes, int64_t pool) {
@@ -72,6 +74,16 @@ constexpr Backend kCudaOddStaging = {
     .random_cases = 40,
     .random_work = 1e7};
 
+AttentionExtent PrefillOf(const Backend& backend) {
+  AttentionExtent extent;
+  if (&backend == &kCudaShort) {
+    for (int i = 0; i < 1000; ++i) extent.Add({.q_len = 17, .kv_len = 600});
+  } else {
+    extent.Add({.q_len = 4096, .kv_len = 4096});
+  }
+  return extent;
+}
+
 // One server for each back end, started at first use and stopped before the CUDA runtime is.
 class Servers final : public ::testing::Environment {
  public:
@@ -89,7 +101,7 @@ class Servers final : public ::testing::Environment {
     OpenedDevice device = backend.open(backend.memory_bytes, /*cache_bytes=*/8 << 20);
     entry.status = device.status();
     if (!device.ok()) return entry;
-    auto gated = std::make_unique<GatedDevice>(*std::move(device));
+    auto gated = std::make_unique<GatedDevice>(*std::move(device), PrefillOf(backend));
     entry.device = gated.get();
     gated->TreatAsPrefill(backend.as_prefill);
     entry.socket = absl::StrCat(::testing::TempDir(), "attnd-", getpid(), "-", entries_.size());
@@ -110,6 +122,7 @@ Servers& servers = *static_cast<Servers*>(::testing::AddGlobalTestEnvironment(ne
 
 ATTND_INSTANTIATE_CONTRACT(AttentionContract);
 ATTND_INSTANTIATE_ON(CudaPrefill, AttentionContract);
+ATTND_INSTANTIATE_ON(CudaShort, AttentionContract);
 
 }  // namespace
 
@@ -130,14 +143,14 @@ void ExpectNear(const char* name, const v1::Tensor& tensor, const std::vector<do
 
 std::vector<Contract::ParamType> OnBackend(std::string_view name) {
   if (name == "CudaOddStaging") return {{&kCudaOddStaging, v1::DTYPE_BFLOAT16}};
-  const Backend* backend = std::map<std::string_view, const Backend*>{
-      {"Fake", &kFake},
-      {"Cpu", &kCpu},
-      {"Cuda", &kCuda},
-      {"CudaPrefill", &kCudaPrefill},
-      {"CudaSm80", &kCudaSm80}}.at(name);
+  const Backend* backend =
+      std::map<std::string_view, const Backend*>{
+          {"Fake", &kFake},           {"Cpu", &kCpu},
+          {"Cuda", &kCuda},           {"CudaPrefill", &kCudaPrefill},
+          {"CudaShort", &kCudaShort}, {"CudaSm80", &kCudaSm80}}
+          .at(name);
   // These change nothing in float32.
-  if (backend == &kCudaPrefill || backend == &kCudaSm80) {
+  if (backend->as_prefill || backend == &kCudaSm80) {
     return {{backend, v1::DTYPE_FLOAT16}, {backend, v1::DTYPE_BFLOAT16}};
   }
   return {

@@ -15,7 +15,9 @@ namespace attnd::testing {
 // then queue, so a test decides which of them share a batch.
 class GatedDevice final : public Device {
  public:
-  explicit GatedDevice(std::unique_ptr<Device> device) : device_(std::move(device)) {
+  GatedDevice(std::unique_ptr<Device> device, const AttentionExtent& prefill)
+      : device_(std::move(device)) {
+    kernels_.prefill = prefill;
     for (int i = 0; i < device_->slot_count(); ++i) slots_.emplace_back(*this, device_->slot(i));
   }
 
@@ -27,7 +29,7 @@ class GatedDevice final : public Device {
   // Slots that stand at the gate.
   int waiting() const { return waiting_; }
 
-  // Gives even a single query the kernel of a long prefill.
+  // Gives even a single query the kernel of the constructor's `prefill`.
   void TreatAsPrefill(bool on) { kernels_.as_prefill = on; }
 
   std::string name() const override { return device_->name(); }
@@ -53,8 +55,6 @@ class GatedDevice final : public Device {
 
     const AttentionKernel& AttentionKernelFor(const AttentionShape& shape,
                                               const AttentionExtent& extent) const override {
-      AttentionExtent prefill;
-      prefill.Add({.q_len = 4096, .kv_len = 4096});
       return real->AttentionKernelFor(shape, as_prefill ? prefill : extent);
     }
     const SoftmaxKernel& softmax_kernel() const override { return real->softmax_kernel(); }
@@ -72,6 +72,7 @@ class GatedDevice final : public Device {
     }
 
     const Kernels* real;
+    AttentionExtent prefill;
     std::atomic<bool> as_prefill = false;
   };
 

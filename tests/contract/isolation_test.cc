@@ -169,7 +169,6 @@ TEST_P(AttentionContract, PoisonInAKeyReachesOnlyTheRowsThatSeeIt) {
 }
 
 TEST_P(AttentionContract, PoisonInAnotherRequestOfTheBatchChangesNoBit) {
-  // Single queries have a kernel of their own.
   for (const int32_t queries : {1, 3}) {
     for (const int head_size : kHeadSizes) {
       const Request request = Normal(
@@ -177,7 +176,7 @@ TEST_P(AttentionContract, PoisonInAnotherRequestOfTheBatchChangesNoBit) {
       const Answer alone = Attend(request);
       for (const float poison : {kNan, kInf}) {
         const Request neighbour = Poisoned(
-            Normal({.q_lens = {queries}, .kv_lens = {130}, .kv_heads = 1, .key_size = head_size}),
+            Normal({.q_lens = {queries}, .kv_lens = {120}, .kv_heads = 1, .key_size = head_size}),
             poison);
         EXPECT_TRUE(SameBits(alone, CallTogether<Request>({neighbour, request, neighbour})[1]))
             << queries << " queries, head size " << head_size << ", " << poison;
@@ -187,9 +186,8 @@ TEST_P(AttentionContract, PoisonInAnotherRequestOfTheBatchChangesNoBit) {
 }
 
 TEST_P(AttentionContract, PoisonLeftByAnEarlierRequestChangesNoBit) {
-  // On a GPU, these get the kernels for prefill and for decode.
-  for (const int32_t queries : {3, 1}) {
-    if (queries == 1 && backend().as_prefill) continue;
+  // On a GPU, these get a kernel for prefill and the one for decode.
+  for (const int32_t queries : {OnGpu() ? 6000 : 3, 1}) {
     // An odd head size, so that stale bytes could lie in the padding of each head as well.
     const Request request = Normal({.q_lens = {queries, 1}, .kv_lens = {5, 2}, .key_size = 21});
     TestServer fresh(backend().open(16 << 20, 1 << 20).value());
@@ -201,6 +199,8 @@ TEST_P(AttentionContract, PoisonLeftByAnEarlierRequestChangesNoBit) {
       ASSERT_EQ(fresh.Attend(earlier).status(), absl::OkStatus());
       EXPECT_TRUE(SameBits(first, fresh.Attend(request))) << poison;
     }
+    // The fresh server chooses kernels freely.
+    if (backend().as_prefill) continue;
     EXPECT_TRUE(SameBits(first, Attend(request)));
   }
 }

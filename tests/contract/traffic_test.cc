@@ -1,5 +1,8 @@
 // Random requests, alone and in company: accuracy, repeatability, one answer each, clear refusals.
 #include <algorithm>
+#include <map>
+#include <string>
+#include <vector>
 
 #include "tests/contract/contract.h"
 #include "tests/contract/random_request.h"
@@ -24,25 +27,24 @@ TEST_P(AttentionContract, FewQueriesGetTheDecodeKernelOnAGpu) {
   const bool has_decode = OnGpu() && !backend().as_prefill;
   EXPECT_EQ(decodes(1, 3), has_decode);
   EXPECT_EQ(decodes(4, 512), has_decode);
-  EXPECT_FALSE(decodes(17, 512));
-  EXPECT_FALSE(decodes(2, 511));
-  EXPECT_FALSE(decodes(4, 4));
+  EXPECT_EQ(decodes(4, 4), has_decode && OnHopper());
+  EXPECT_FALSE(decodes(OnGpu() ? 800 : 17, 512));
 }
 
 TEST_P(AttentionContract, RequestsWithDifferentOptionsShareABatchAndKeepTheirBits) {
   uint32_t seed = 0;
   for (const int head_size : {20, 128, 200}) {
-    // On a GPU, single queries get another kernel, and so another batch.
-    for (const bool single_queries : {false, true}) {
-      std::vector<Request> requests;
-      while (requests.size() < 6) {
-        const Request request = RandomRequestLike(
-            {.dtype = dtype(), .heads = 3, .kv_heads = 1, .key_size = head_size}, 1e5, ++seed);
-        const int32_t queries = std::ranges::max(request.q_lens());
-        if (queries > 0 && (queries == 1) == single_queries) requests.push_back(request);
-      }
-      ExpectOneBatchAndTheSameBitsAsAlone(requests);
+    // Only requests that get one kernel can share a batch.
+    std::map<std::string, std::vector<Request>> by_kernel;
+    for (int drawn = 0; drawn < 12;) {
+      const Request request = RandomRequestLike(
+          {.dtype = dtype(), .heads = 3, .kv_heads = 1, .key_size = head_size}, 1e5, ++seed);
+      const int32_t queries = std::ranges::max(request.q_lens());
+      if (queries == 0 || (queries == 1) != (drawn % 2 == 0)) continue;
+      by_kernel[Attend(request).value().stats().kernel()].push_back(request);
+      ++drawn;
     }
+    for (const auto& [kernel, requests] : by_kernel) ExpectOneBatchAndTheSameBitsAsAlone(requests);
   }
 }
 

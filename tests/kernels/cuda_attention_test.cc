@@ -68,7 +68,7 @@ TEST(KernelChoice, AnH100GetsTheLargestTilesThatARequestFills) {
   EXPECT_EQ(kernel_for(DType::kBFloat16, 64, 1, 256), "decode");
   EXPECT_EQ(kernel_for(DType::kBFloat16, 1, 1, 32768), "decode");
   EXPECT_EQ(kernel_for(DType::kBFloat16, 64, 1, 32768), "hopper-short");
-  EXPECT_EQ(kernel_for(DType::kBFloat16, 64, 4, 4), "hopper-short");
+  EXPECT_EQ(kernel_for(DType::kBFloat16, 64, 16, 16), "hopper-short");
   EXPECT_EQ(kernel_for(DType::kBFloat16, 64, 8, 8192), "hopper-short");
   EXPECT_EQ(kernel_for(DType::kBFloat16, 1, 32, 8192), "hopper");
   EXPECT_EQ(kernel_for(DType::kBFloat16, 1, 8192, 8192), "hopper-pair");
@@ -77,11 +77,17 @@ TEST(KernelChoice, AnH100GetsTheLargestTilesThatARequestFills) {
   EXPECT_EQ(kernel_for(DType::kFloat32, 1, 8192, 8192), "ampere");
 }
 
-TEST(KernelChoice, StepsWithLargeGroupsGoToTheDecodeKernelOnlyIfTheyAreSmall) {
+TEST(KernelChoice, RowsThatFillSeveralDecodeTilesGoThereOnlyIfThoseAreFewOrShort) {
   const auto kernels = cuda::MakeKernels({.capability = 90, .multiprocessors = 132});
-  const AttentionShape shape = {DType::kBFloat16, 64, 1, 128, 128};
-  EXPECT_EQ(kernels->AttentionKernelFor(shape, ExtentOf(8, 1, 500)).name(), "decode");
-  EXPECT_EQ(kernels->AttentionKernelFor(shape, ExtentOf(32, 1, 8192)).name(), "hopper-short");
+  const auto kernel_for = [&](int32_t kv_heads, int32_t size, const AttentionExtent& extent) {
+    return kernels->AttentionKernelFor({DType::kBFloat16, 64, kv_heads, size, size}, extent).name();
+  };
+  EXPECT_EQ(kernel_for(1, 128, ExtentOf(8, 1, 500)), "decode");
+  EXPECT_EQ(kernel_for(1, 128, ExtentOf(32, 1, 8192)), "hopper-short");
+  EXPECT_EQ(kernel_for(8, 160, ExtentOf(2, 16, 16)), "decode");
+  EXPECT_EQ(kernel_for(8, 160, ExtentOf(2, 16, 400)), "hopper");
+  EXPECT_EQ(kernel_for(8, 256, ExtentOf(100, 4, 16)), "decode");
+  EXPECT_EQ(kernel_for(8, 256, ExtentOf(100, 16, 16)), "hopper");
 }
 
 TEST(KernelChoice, OnlyTheGeneralKernelTakesAStoredDTypeOtherThanThatOfQ) {
