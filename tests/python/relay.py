@@ -95,6 +95,10 @@ def _relayed(replies, context):
         context.abort(failure.code(), failure.details())
 
 
+def refuse(code):
+    return lambda forward, context: context.abort(code, "refused")
+
+
 def lose_request(forward, context):
     context.abort(grpc.StatusCode.UNAVAILABLE, "the request was lost")
 

@@ -1,5 +1,6 @@
 """Servers and inputs for the tests."""
 
+import asyncio
 import contextlib
 import os
 import subprocess
@@ -125,6 +126,11 @@ def eventually(condition, seconds=30):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def done(result):
+    """Of a call of either client."""
+    return asyncio.run(result) if asyncio.iscoroutine(result) else result
 
 
 def cache_use(client):

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 from relay import Hold, lose_request
-from support import Server, cache_use, eventually, run, tokens
+from support import Server, cache_use, done, eventually, run, tokens
 
 import attnd
 
@@ -66,9 +66,6 @@ def test_one_that_opens_after_its_caller_gave_up_is_freed(relay):
 
 @pytest.mark.parametrize("kind", [attnd.Client, attnd.aio.Client])
 def test_closing_a_client_frees_its_caches_and_no_others(server, client, cache, kind):
-    def done(result):
-        return asyncio.run(result) if asyncio.iscoroutine(result) else result
-
     before = open_caches(client)
     own = kind(server.address)
     caches = [done(own.cache()) for _ in range(3)]

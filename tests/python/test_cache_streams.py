@@ -135,10 +135,9 @@ def test_calls_go_to_the_advertised_address():
         client = balancer.client
         with client.cache() as cache, client.cache() as other, cache.fork() as fork:
             cache.append(K, V)
-            before = set(threading.enumerate())
             outs = client.attention([Q, Q], [K, K], [V, V], caches=[other, fork])
             # The stream that the first cache opened has served the others.
-            assert not [t for t in set(threading.enumerate()) - before if t.name == "attnd-steps"]
+            assert len(client._connections.to(address).channels.streams) == 1
             assert_close(outs[1], EXPECTED)
             assert fork.info().address == address
             assert cache.export()["lengths"].tolist() == [3]

@@ -7,7 +7,7 @@ import numpy as np
 import oracle
 import pytest
 from relay import Hold, lose_request
-from support import Server, assert_close, assert_same, delta_inputs, qkv, rows, tokens
+from support import DTYPES, Server, assert_close, assert_same, delta_inputs, qkv, rows, tokens
 
 import attnd
 
@@ -23,7 +23,7 @@ def assert_same_export(exported, expected):
         np.testing.assert_array_equal(exported[key], array, strict=True)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_a_cache_moves_between_servers_through_a_file(client, other_client, tmp_path, dtype):
     inputs, recurrent = tokens(101, dtype), delta_inputs(6, dtype=dtype)
     with client.cache(keep={4: 10, 5: 10, 9: 3}) as cache:

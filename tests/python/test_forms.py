@@ -1,10 +1,9 @@
 """The three batch forms, and every option in each."""
 
-import ml_dtypes
 import numpy as np
 import oracle
 import pytest
-from support import assert_close, assert_matches, assert_same, normal, pad, qkv, sequences
+from support import DTYPES, assert_close, assert_matches, assert_same, normal, pad, qkv, sequences
 
 Q_LENS, KV_LENS = [3, 0, 17, 2], [9, 4, 17, 0]
 OPTIONS = [
@@ -67,7 +66,7 @@ def test_options_match_the_oracle(attend, options):
         assert_matches(results, oracle.attention(*sequence, **options))
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_out_has_the_dtype_of_q_and_lse_is_float32(attend, dtype):
     q, k, v = sequences(Q_LENS, KV_LENS, dtype)
     for (out, lse), *sequence in zip(attend(q, k, v), q, k, v, strict=True):

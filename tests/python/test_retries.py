@@ -1,28 +1,18 @@
 """What a client sends again, and for how long."""
 
-import asyncio
-
 import grpc
 import numpy as np
 import oracle
 import pytest
 import torch
-from relay import lose_reply, lose_request, refuse_as_full
-from support import assert_close, hang, normal, qkv, stub_server, tokens
+from relay import lose_reply, lose_request, refuse, refuse_as_full
+from support import assert_close, done, hang, normal, qkv, stub_server, tokens
 
 import attnd
 from attnd._transport import _blocking
 
 SMALL = STEP = tokens(3)
 CHUNKED = [normal(4096, 4, 64), *qkv(3, 4, 64)[1:]]
-
-
-def refuse(code):
-    return lambda forward, context: context.abort(code, "refused")
-
-
-def done(result):
-    return asyncio.run(result) if asyncio.iscoroutine(result) else result
 
 
 @pytest.fixture(params=[attnd.Client, attnd.aio.Client], ids=["blocking", "awaited"])

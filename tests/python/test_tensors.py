@@ -8,9 +8,8 @@ import numpy as np
 import oracle
 import pytest
 import torch
-from support import assert_close, assert_delta_close, assert_same, delta_inputs, normal, qkv
+from support import DTYPES, assert_close, assert_delta_close, assert_same, delta_inputs, normal, qkv
 
-NUMPY_DTYPES = [np.float32, np.float16, ml_dtypes.bfloat16]
 TORCH_DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 TORCH_DEVICES = [
     "cpu",
@@ -75,7 +74,7 @@ def strided_torch(dtype, device="cpu"):
     return [torch.from_numpy(x).to(device, dtype).transpose(0, 1) for x in qkv(2, 7, 16)]
 
 
-@pytest.mark.parametrize("dtype", NUMPY_DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("disguise", DISGUISES.values(), ids=DISGUISES)
 def test_numpy_storage_does_not_change_the_result(client, dtype, disguise):
     clean = qkv(7, 2, 16, dtype=dtype)
