@@ -3,6 +3,9 @@
 Without a GPU, tensors on the CPU stand in for them, which tests all but the calls into CUDA.
 """
 
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +13,7 @@ from support import delta_inputs, normal, qkv, tokens
 from test_mailboxes import shared  # noqa: F401
 
 import attnd
-from attnd._tensors import _arrays, _gpu
+from attnd._tensors import _arrays, _cuda, _gpu
 from attnd._transport import _mailbox
 
 GPU = "cuda" if torch.cuda.is_available() else "cpu"
@@ -24,6 +27,8 @@ def downloads(monkeypatch):
     monkeypatch.setattr("attnd._caches._repeats._FORMS", {})
     if GPU == "cpu":
         monkeypatch.setattr(_gpu, "is_on_gpu", lambda tensor: True)
+        monkeypatch.setattr(_cuda, "upload", lambda _, copy: ctypes.memmove(*copy))
+        monkeypatch.setattr(_cuda, "download", lambda _, some: [ctypes.memmove(*x) for x in some])
         monkeypatch.setattr(_gpu, "pinned", lambda size, device: np.empty(size, np.uint8))
         monkeypatch.setattr(_gpu, "finish_work", lambda arrays: None)
         monkeypatch.setattr(_gpu, "pin", lambda memory, device: False)
@@ -77,6 +82,19 @@ def test_a_step_is_announced_unless_its_copies_need_a_kernel(shared, downloads):
             cache.attention(q, k, values, layer=values.shape[-1])
             (region,) = client._connections.regions._idle
             assert region._words[_mailbox._ANNOUNCED] == announced
+
+
+def test_threads_that_have_never_used_the_gpu_get_their_own_results(carrier, downloads):
+    """Of 2 bytes and up, and on both sides of the sizes at which the copies change."""
+
+    def repeat(v):
+        with carrier.cache() as cache:
+            return [cache.attention(v, v, v, window=(0, 0)) for _ in range(5)]
+
+    shapes = (1, 1, 1), (3, 1, 3), (64, 4, 128), (65, 4, 128), (129, 4, 128)
+    inputs = [on_gpu(normal(*shape, dtype=np.float16)) for shape in shapes]
+    with ThreadPoolExecutor(len(inputs)) as pool:
+        assert_on_gpu(list(pool.map(repeat, inputs)), [[v] * 5 for v in inputs])
 
 
 def test_calls_may_leave_inference_mode(carrier, downloads):

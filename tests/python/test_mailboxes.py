@@ -78,7 +78,9 @@ def use(client):
         cache.append(k[::-1], v, layer=2)
         with client.cache(cache.export()) as copy:
             found += copy.export().values()
-            found += client.attention([Q, Q[:1]], caches=[cache, copy])
+            # The second time, the lists are joined in the region.
+            for q in [Q, torch.from_numpy(Q)] * 2:
+                found += client.attention([q, q[1:]], [K, K[1:]], [V, -V[1:]], caches=[cache, copy])
     return found
 
 

@@ -68,6 +68,39 @@ def test_both_paths_send_and_return_the_same(relay, checks, name, kind):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+def negated(x):
+    """A view whose memory holds the opposite of its elements."""
+    return torch._neg_view(-x)
+
+
+def strided(x):
+    return x.repeat_interleave(2, -1)[..., ::2]
+
+
+@pytest.mark.parametrize("disguise", [negated, strided, lambda x: x.clone().requires_grad_()])
+@pytest.mark.parametrize("as_list", [False, True])
+def test_a_tensor_may_lie_otherwise_than_the_last_one(client, cache, checks, disguise, as_list):
+    q, k, v = (x.bfloat16() for x in as_torch(STEP))
+    cache.append(k, v)
+    outs = [
+        client.attention([q, x], caches=[cache, cache]) if as_list else cache.attention(x)
+        for x in (q, disguise(q))
+    ]
+    assert len(checks) == 1
+    torch.testing.assert_close(*outs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("bad", [torch.tensor(Q).to_sparse(), torch.tensor(Q).to("meta")])
+def test_a_bad_item_of_a_list_is_named_and_changes_nothing(client, cache, bad):
+    q, k, v = as_torch(STEP)
+    with client.cache() as other:
+        client.attention([q, q], [k, k], [v, v], caches=[cache, other])
+        with pytest.raises(attnd.InvalidArgument, match=r"q\[1\] cannot be read"):
+            client.attention([q, bad], [k, k], [v, v], caches=[cache, other])
+        client.attention([q, q], [k, k], [-v, -v], caches=[cache, other])
+        assert other.length() == 4
+
+
 def test_the_layer_and_the_elements_may_differ(client, cache, checks):
     outs = [cache.attention(Q, K, V + layer, layer=layer) for layer in range(3)]
     assert len(checks) == 1

@@ -4,6 +4,7 @@ Every check on a call, and all of its header, follow from its options and from t
 shapes of its tensors. So a step that has the same of those can take the same header.
 """
 
+import ctypes
 import math
 import sys
 from collections.abc import Callable
@@ -15,7 +16,7 @@ import numpy as np
 
 from attnd._errors import InvalidArgument
 from attnd._operations import _reports
-from attnd._tensors import _arrays, _batch, _gpu, _values
+from attnd._tensors import _arrays, _batch, _gpu, _payload, _values
 from attnd._tensors._arrays import DType
 from attnd._transport._wire import Header, Prepared, Reply, Request
 
@@ -34,8 +35,9 @@ _DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
 
 class _Form(NamedTuple):
     header: Header
-    # For each of the header's fields, the argument that it comes from and its dtype on the wire.
-    sources: list[tuple[str, DType]]
+    # For each of the header's fields: its argument, what makes a Part's array of that, and its
+    # dtype on the wire.
+    sources: list[tuple[str, Callable[[Any], Any], DType]]
     # Of q's items, if it is a list.
     lengths: list[int] | None
 
@@ -61,7 +63,7 @@ def prepare(in_full: Prepare, arguments: Arguments, caches: int) -> Prepared:
             _FORMS[key] = form
         return prepared
     try:
-        parts = [(_array(name, arguments[name], dtype), dtype) for name, dtype in form.sources]
+        parts = [(read(arguments[name]), dtype) for name, read, dtype in form.sources]
     except RuntimeError:
         # torch.cat refuses tensors on several devices, and some under the CPU's autocast.
         return in_full(arguments, caches)
@@ -75,18 +77,43 @@ def _finish(arguments: Arguments, lengths: list[int] | None, reply: Reply) -> An
     return _reports.outcome(results, reply, return_report)
 
 
-def _array(name: str, given: Any, dtype: DType) -> Any:
+def _reader(name: str, given: Any, dtype: DType) -> Callable[[Any], Any]:
+    """The quickest for arguments that are described as `given` is."""
+    is_list = type(given) in (list, tuple)
+    first = given[0] if is_list else given
+    is_numpy = type(first) is np.ndarray
+    if is_numpy and not is_list:
+        return np.asarray
+    if not is_numpy and _gpu.wrap(first) is not None:
+        return partial(_read, name, dtype)
+    if (is_numpy or first.is_cpu) and _payload.is_as_sent(_arrays.to_numpy(name, first), dtype):
+        if is_list:
+            shape = (sum(map(len, given)), *first.shape[1:])
+            return lambda items: _payload.Items(name, tuple(items), shape, dtype)
+        if first.nbytes <= _payload.SMALL_BYTES:
+            return partial(_read_small, name, tuple(first.shape), dtype)
+    return partial(_read, name, dtype)
+
+
+def _read(name: str, dtype: DType, given: Any) -> Any:
     if type(given) in (list, tuple):
         join = np.concatenate if type(given[0]) is np.ndarray else sys.modules["torch"].cat
         given = join(given)
-    if type(given) is np.ndarray:
-        return given
     array = _gpu.wrap(given)
     return array if array is not None and array.dtype == dtype else _arrays.to_numpy(name, given)
 
 
+def _read_small(name: str, shape: tuple[int, ...], dtype: DType, tensor: Any) -> Any:
+    """PyTorch's way to NumPy gives the GIL away several times, and each time wakes a thread."""
+    if tensor.is_contiguous() and not tensor.is_neg() and (address := tensor.data_ptr()):
+        return np.ndarray(shape, dtype, ctypes.string_at(address, tensor.nbytes))
+    return _arrays.to_numpy(name, tensor)
+
+
 def _form_of(header: Header, arguments: Arguments) -> _Form | None:
     """None unless each field is just the elements of one argument, none left out or repeated."""
+    if header.size > _MAX_BYTES:
+        return None
     sources = []
     for field in header.fields:
         name = "mask" if field.name == "masks" else field.name
@@ -94,13 +121,16 @@ def _form_of(header: Header, arguments: Arguments) -> _Form | None:
         items = given if type(given) in (list, tuple) else [given]
         if sum(math.prod(item.shape) for item in items) != math.prod(shape):
             return None
-        # Bits are packed along the last axis, which only the long path gives a scalar mask.
-        if not items[0].shape:
+        # Only such can be joined.
+        if any(item.shape[1:] != items[0].shape[1:] for item in items):
             return None
-        sources.append((name, dtype))
+        # Bits are packed along the last axis, which only the long path gives a scalar mask.
+        if not all(item.shape for item in items):
+            return None
+        sources.append((name, _reader(name, given, dtype), dtype))
     q = arguments.get("q")
     lengths = list(map(len, q)) if isinstance(q, list | tuple) else None
-    return _Form(header, sources, lengths) if header.size <= _MAX_BYTES else None
+    return _Form(header, sources, lengths)
 
 
 def _describe(arguments: Arguments) -> list[object]:
@@ -147,7 +177,8 @@ def _describe_list(items: Any, torch: Any) -> object:
     if type(items[0]) is not np.ndarray and not (torch and type(items[0]) is torch.Tensor):
         raise _Unusual
     dtypes, shapes = set(map(_DTYPE, items)), tuple(map(_SHAPE, items))
-    # Only such can be joined.
-    if len(dtypes) > 1 or len({shape[1:] for shape in set(shapes)}) > 1:
+    if len(dtypes) > 1:
         raise _Unusual
-    return list, dtypes.pop(), shapes
+    # Equal shapes are usual, and quicker to compare than to hash.
+    sizes = (len(shapes), shapes[0]) if shapes.count(shapes[0]) == len(shapes) else shapes
+    return list, dtypes.pop(), sizes, getattr(items[0], "device", None)

@@ -14,7 +14,7 @@ class TryLock:
 
     def __init__(self) -> None:
         # In the order in which they tried.
-        self.claimants: dict[weakref.ref[Any], None] = {}
+        self.claimants: list[weakref.ref[Any]] = []
 
 
 def _acquire_all(locks: Sequence[TryLock], claimant: weakref.ref[Any]) -> bool:
@@ -22,13 +22,15 @@ def _acquire_all(locks: Sequence[TryLock], claimant: weakref.ref[Any]) -> bool:
     ended = None
     for lock in locks:
         claimants = lock.claimants
-        claimants[claimant] = None
-        for earlier in claimants.copy():
-            if earlier is claimant:
-                break
-            if earlier is not ended and getattr(earlier(), "cr_frame", None) is not None:
+        claimants.append(claimant)
+        while (first := claimants[0]) is not claimant:
+            if first is not ended and getattr(first(), "cr_frame", None) is not None:
                 return False
-            claimants.pop(ended := earlier, None)
+            try:  # noqa: SIM105
+                claimants.remove(ended := first)
+            except ValueError:
+                # Another thread has just done so.
+                pass
     return True
 
 

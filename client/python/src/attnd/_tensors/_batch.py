@@ -91,10 +91,13 @@ def restore(result: Any, given: Any, lengths: list[int] | None) -> Any:
     """
     if lengths is None:
         return _arrays.from_numpy(result, given)
-    is_torch = len(set(map(type, given))) == 1 and _arrays.is_torch(given[0])
+    kinds = set(map(type, given))
+    is_torch = len(kinds) == 1 and _arrays.is_torch(given[0])
     if not isinstance(result, np.ndarray) or (is_torch and len({x.device for x in given}) == 1):
-        return list(_arrays.from_numpy(result, given[0]).split_with_sizes(lengths))
+        return list(_arrays.from_numpy(result, given[0]).unsafe_split_with_sizes(lengths))
     bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    if kinds == {np.ndarray} and {x.dtype for x in given} == {result.dtype}:
+        return [result[start:end] for start, end in bounds]
     return [
         _arrays.from_numpy(result[start:end], like)
         for (start, end), like in zip(bounds, given, strict=True)

@@ -1,6 +1,7 @@
 """PyTorch's CUDA tensors, which stay on their device until a request's bytes have a place to go."""
 
 import functools
+import itertools
 import math
 import sys
 from collections.abc import Sequence
@@ -8,16 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from attnd._tensors import _arrays
+from attnd._tensors import _arrays, _cuda
 from attnd._tensors._arrays import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 
 _DTYPES = {"torch.float32": FLOAT32, "torch.float16": FLOAT16, "torch.bfloat16": BFLOAT16}
 # cudaHostRegisterPortable: pinned for every device.
 _PORTABLE = 1
-# Results up to this size are uploaded without waiting. A small copy cannot start until the GPU has
-# switched back from a server that shares it, and the caller can queue its next kernels meanwhile.
-_MAX_UNAWAITED_BYTES = 256 << 10
-_MAX_VIEWS = 64
+# A step's tensors pass through pinned memory of this size, which is kept for the next step.
+STAGING_BYTES = 128 << 10
 
 
 class GpuArray:
@@ -53,24 +52,14 @@ class GpuArray:
 
 
 class HostBytes:
-    """Memory that tensors are copied to and from.
-
-    It keeps its PyTorch views, since making one takes longer than queueing a step's copy.
-    """
+    """Memory that tensors are copied to and from."""
 
     def __init__(self, array: Array) -> None:
-        self.array, self.view = array, array.data
-        self._views: dict[tuple[int, tuple[int, ...], DType], Any] = {}
+        self.array, self.view, self.address = array, array.data, array.ctypes.data
 
-    def tensor(self, start: int, shape: tuple[int, ...], dtype: DType) -> Any:
-        if (view := self._views.get((start, shape, dtype))) is None:
-            if len(self._views) >= _MAX_VIEWS:
-                self._views.clear()
-            # An inference tensor could not be written to by a later call outside that mode.
-            with sys.modules["torch"].inference_mode(False):
-                view = _arrays.to_torch(np.ndarray(shape, dtype, self.array, start))
-            self._views[start, shape, dtype] = view
-        return view
+
+# Whoever pops one owns it.
+_STAGING: list[HostBytes] = []
 
 
 def wrap(tensor: Any) -> GpuArray | None:
@@ -89,8 +78,14 @@ def _wire_dtype(dtype: Any) -> DType | None:
     return _DTYPES.get(str(dtype))
 
 
+@functools.cache
+def _torch_dtype(dtype: DType) -> Any:
+    return getattr(sys.modules["torch"], dtype.name)
+
+
 def is_on_gpu(tensor: Any) -> bool:
-    return bool(tensor.is_cuda)
+    # PyTorch for ROCm calls AMD's GPUs cuda too.
+    return bool(tensor.is_cuda) and not sys.modules["torch"].version.hip
 
 
 def kernel_input(name: str, tensor: Any) -> Any:
@@ -106,25 +101,52 @@ def common_tensor(arrays: Sequence[Any]) -> Any:
 
 
 def download(copies: Sequence[tuple[GpuArray, int]], target: HostBytes) -> None:
-    """Copies each array to its offset in `target`, and waits once for all of them."""
-    # The last copy from each device does the waiting, which an empty one would skip.
-    waiting = {array.tensor.device: start for array, start in copies if array.nbytes}.values()
+    """Copies each array to its offset in `target`, and waits once for those of each GPU."""
+    by_device: dict[int, list[_cuda.Copy]] = {}
+    tensors = [array.tensor.contiguous() for array, _ in copies]
+    for tensor, (array, start) in zip(tensors, copies, strict=True):
+        if array.nbytes:
+            copy = target.address + start, tensor.data_ptr(), array.nbytes
+            by_device.setdefault(tensor.get_device(), []).append(copy)
+    for index, queued in by_device.items():
+        _cuda.download(index, queued)
+
+
+def to_bytes(arrays: Sequence[GpuArray]) -> list[bytes | memoryview]:
+    """Each one's elements."""
+    bounds = list(itertools.accumulate([array.nbytes for array in arrays], initial=0))
+    device, is_small = arrays[0].tensor.device, bounds[-1] <= STAGING_BYTES
+    target = _take_staging(device) if is_small else HostBytes(pinned(bounds[-1], device))
+    download(list(zip(arrays, bounds, strict=False)), target)
+    if not is_small:
+        return [target.view[start:end] for start, end in itertools.pairwise(bounds)]
+    found = [target.view[start:end].tobytes() for start, end in itertools.pairwise(bounds)]
+    _STAGING.append(target)
+    return [*found]
+
+
+def upload(source: int, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
+    """A tensor on that one's GPU, from memory at the address `source`, which may then be reused."""
+    tensor = like.new_empty(shape, dtype=_torch_dtype(dtype))
+    if size := tensor.nbytes:
+        _cuda.upload(tensor.get_device(), (tensor.data_ptr(), source, size))
+    return tensor
+
+
+def from_bytes(data: bytes, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
+    """As `upload`, for at most STAGING_BYTES."""
+    source = _take_staging(like.device)
+    source.view[: len(data)] = data
+    tensor = upload(source.address, shape, dtype, like)
+    _STAGING.append(source)
+    return tensor
+
+
+def _take_staging(device: Any) -> HostBytes:
     try:
-        for array, start in copies:
-            place = target.tensor(start, array.shape, array.dtype)
-            place.copy_(array.tensor, non_blocking=start not in waiting)
-    except BaseException:
-        # The caller is about to free `target`.
-        finish_work([array for array, _ in copies])
-        raise
-
-
-def upload(array: Array, like: Any) -> Any:
-    """To that tensor's device, on the current stream. The array may be reused at once."""
-    if array.nbytes > _MAX_UNAWAITED_BYTES:
-        return _arrays.from_numpy(array, like)
-    # CUDA takes its own copy of pageable memory before it returns.
-    return _arrays.to_torch(array.copy()).to(like.device, non_blocking=True)
+        return _STAGING.pop()
+    except IndexError:
+        return HostBytes(pinned(STAGING_BYTES, device))
 
 
 def finish_work(arrays: Sequence[GpuArray]) -> None:

@@ -1,6 +1,7 @@
 """Arrays as the bytes of a request."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from attnd._tensors import _gpu
+from attnd._tensors import _arrays, _gpu
 from attnd._tensors._arrays import BFLOAT16, BOOL, CODES, FLOAT16, FLOAT32, Array, DType
 from attnd._tensors._gpu import GpuArray, HostBytes
 from attnd._tensors._values import FLOAT32_MAX
@@ -28,9 +29,9 @@ _LITTLE_ENDIAN = {dtype: dtype.newbyteorder("<") for dtype in WIRE_DTYPES}
 # also the most in one message: each costs time under the GIL, and gRPC's default limit is 4 MiB.
 BLOCK_BYTES = (4 << 20) - 4096
 # Copying this much takes less time than arranging to avoid the copy, or to make it later.
-_SMALL_BYTES = 32 << 10
+SMALL_BYTES = 32 << 10
 
-# An ndarray with any dtype, strides and byte order or a GpuArray, and the dtype that it is sent as.
+# An ndarray with any dtype, strides and byte order, a GpuArray or Items; and its dtype on the wire.
 Part: TypeAlias = tuple[Any, DType]
 
 
@@ -59,6 +60,29 @@ class WireTensor:
         return [(array, self.dtype) for array in self.arrays]
 
 
+class Items(NamedTuple):
+    """A list of ndarrays or of PyTorch's tensors, to be joined where their bytes are needed."""
+
+    name: str
+    items: Sequence[Any]
+    # Of the whole. Each item has that dtype, and that shape but for its first axis.
+    shape: tuple[int, ...]
+    dtype: DType
+
+    def join(self, memory: Array | None = None, start: int = 0) -> Array:
+        """At that offset in `memory`. Default: in new memory."""
+        whole: Array = np.ndarray(self.shape, self.dtype, memory, start)
+        items = self.items
+        if type(items[0]) is not np.ndarray:
+            try:
+                sys.modules["torch"].cat(items, out=_arrays.to_torch(whole))
+                return whole
+            except RuntimeError:
+                # Some are on another device, need gradients, or are not dense.
+                items = [_arrays.to_numpy(f"{self.name}[{i}]", x) for i, x in enumerate(items)]
+        return np.concatenate(items, out=whole)
+
+
 class Block(NamedTuple):
     """A small piece of a Part, and where its bytes lie in the payload."""
 
@@ -70,19 +94,12 @@ class Block(NamedTuple):
 
 def buffers(parts: Sequence[Part]) -> list[bytes | memoryview]:
     """Each part's wire bytes. A large one that holds them already gives a view."""
-    if not (on_gpu := [array for array, _ in parts if type(array) is GpuArray]):
-        return [_buffer(array, dtype) for array, dtype in parts]
-    staged = _gpu.pinned(sum(array.nbytes for array in on_gpu), on_gpu[0].tensor.device)
-    pack([(array, array.dtype) for array in on_gpu], HostBytes(staged), 0)
-    found: list[bytes | memoryview] = []
-    rest = staged.data
-    for array, dtype in parts:
-        if type(array) is GpuArray:
-            found.append(rest[: array.nbytes])
-            rest = rest[array.nbytes :]
-        else:
-            found.append(_buffer(array, dtype))
-    return found
+    on_gpu = [array for array, _ in parts if type(array) is GpuArray]
+    downloaded = iter(_gpu.to_bytes(on_gpu) if on_gpu else ())
+    return [
+        next(downloaded) if type(array) is GpuArray else _buffer(_whole(array), dtype)
+        for array, dtype in parts
+    ]
 
 
 def blocks(parts: Sequence[Part]) -> list[Block]:
@@ -90,7 +107,7 @@ def blocks(parts: Sequence[Part]) -> list[Block]:
     _gpu.finish_work([array for array, _ in parts if type(array) is GpuArray])
     found, end = [], 0
     for array, dtype in parts:
-        for block in cut(array):
+        for block in cut(_whole(array)):
             start, end = end, end + _wire_bytes(block.shape, dtype)
             found.append(Block(start, end, block, dtype))
     return found
@@ -109,7 +126,9 @@ def pack(parts: Sequence[Part], target: HostBytes, start: int) -> list[Callable[
         if type(array) is GpuArray:
             downloads.append((array, end))
             end += array.nbytes
-        elif array.nbytes <= _SMALL_BYTES and _is_as_sent(array, dtype):
+        elif type(array) is Items:
+            start, end = end, end + array.join(target.array, end).nbytes
+        elif array.nbytes <= SMALL_BYTES and is_as_sent(array, dtype):
             start, end = end, end + array.nbytes
             target.view[start:end] = array.tobytes()
         else:
@@ -134,25 +153,29 @@ def cut(array: Any) -> Iterator[Any]:
             yield array[start : start + step]
 
 
+def _whole(array: Any) -> Any:
+    return array.join() if type(array) is Items else array
+
+
 def _wire_bytes(shape: tuple[int, ...], dtype: DType) -> int:
     if dtype.kind == "b":
         return math.prod(shape[:-1]) * ((shape[-1] + 7) // 8)
     return math.prod(shape) * dtype.itemsize
 
 
-def _is_as_sent(block: Array, dtype: DType) -> bool:
+def is_as_sent(block: Array, dtype: DType) -> bool:
     """Whether its elements need no converting."""
     return block.dtype == _LITTLE_ENDIAN[dtype] and dtype.kind != "b"
 
 
 def _buffer(block: Array, dtype: DType) -> bytes | memoryview:
-    if block.nbytes <= _SMALL_BYTES and _is_as_sent(block, dtype):
+    if block.nbytes <= SMALL_BYTES and is_as_sent(block, dtype):
         return block.tobytes()
     return _encode(block, dtype).data
 
 
 def _write(block: Array, dtype: DType, target: Array, start: int) -> None:
-    if _is_as_sent(block, dtype):
+    if is_as_sent(block, dtype):
         np.ndarray(block.shape, block.dtype, target, start)[...] = block
     else:
         encoded = _encode(block, dtype)

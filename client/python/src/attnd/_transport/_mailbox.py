@@ -202,9 +202,11 @@ class Region:
         ):
             tensors = {}
             for name, shape, dtype, size in _replies.outputs(request, header):
-                view = np.ndarray(shape, dtype, self._bytes.array, start)
-                gpu = request.gpu
-                tensors[name] = view.copy() if gpu is None else _gpu.upload(view, gpu)
+                if request.gpu is None:
+                    tensors[name] = np.ndarray(shape, dtype, self._bytes.array, start).copy()
+                else:
+                    source = self._bytes.address + start
+                    tensors[name] = _gpu.upload(source, shape, dtype, request.gpu)
                 start += size
             return _wire.Reply(header, tensors)
         receiver = _replies.Receiver(request, header)

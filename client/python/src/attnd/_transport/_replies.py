@@ -20,7 +20,7 @@ _FIXED_BYTES = {1: 8, 5: 4}
 
 _MALFORMED = "the reply is not a protobuf message"
 # Protobuf copies this much twice in less time than Python takes to find the fields.
-_MAX_PARSED_BYTES = 128 << 10
+_MAX_PARSED_BYTES = _gpu.STAGING_BYTES
 
 
 def _tensor_fields(message: Any) -> list[str]:
@@ -147,10 +147,12 @@ def _copy_tensors(request: Request, header: Any) -> dict[str, Any]:
     """NumPy's copy would give the GIL away, and getting it back takes longer than the copy."""
     tensors = {}
     for name, shape, dtype, size in outputs(request, header):
-        data = bytearray(getattr(header, name).data)
+        data = getattr(header, name).data
         _check_size(len(data), size)
-        array = np.ndarray(shape, dtype, data)
-        tensors[name] = array if request.gpu is None else _gpu.upload(array, request.gpu)
+        if request.gpu is None:
+            tensors[name] = np.ndarray(shape, dtype, bytearray(data))
+        else:
+            tensors[name] = _gpu.from_bytes(data, shape, dtype, request.gpu)
     return tensors
 
 
