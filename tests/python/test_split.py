@@ -5,7 +5,7 @@ import asyncio
 import grpc
 import numpy as np
 import pytest
-from relay import Hold, lose_reply
+from relay import Hold, lose_reply, lose_request, refuse
 from support import assert_same, eventually, normal, qkv, random_mask, sequences
 
 import attnd
@@ -20,10 +20,6 @@ def small_shares(monkeypatch):
     monkeypatch.setattr("attnd._transport._exchanges._MAX_UNARY_BYTES", 50_000)
     monkeypatch.setattr("attnd._transport._exchanges._MAX_STEP_REPLY_BYTES", 50_000)
     monkeypatch.setattr("attnd._tensors._payload.BLOCK_BYTES", 4096)
-
-
-def refuse(code):
-    return lambda forward, context: context.abort(code, "refused")
 
 
 def calls(client):
@@ -67,6 +63,16 @@ def test_an_import_and_an_export_keep_their_bits(relay, monkeypatch):
     assert_same(exported["v.0"], V)
     # The append, and two of the import's three pieces.
     assert relay.methods.count("Split") == 4 + 2 * 2
+
+
+def test_an_export_outlasts_a_lost_read_and_ends_with_its_timeout(relay):
+    with attnd.Client(relay.address, attempts=3) as client, client.cache() as cache:
+        cache.append(K, V)
+        relay.fail("Chunked", lose_request, lose_reply, None, hold := Hold())
+        assert_same(cache.export()["v.0"], V)
+        with pytest.raises(attnd.DeadlineExceeded):
+            cache.export(timeout=0.3)
+        eventually(lambda: hold.ended.is_set() or not hold.reached.is_set())
 
 
 @pytest.mark.parametrize("stream", [0, 3])

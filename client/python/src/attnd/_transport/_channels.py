@@ -34,6 +34,11 @@ _OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.http2.ping_timeout_ms", 20_000),
     # gRPC would stop after two pings in a call that sends nothing more, as a long one does.
     ("grpc.http2.max_pings_without_data", 0),
+    # gRPC's optional filters add a tenth to a step. Older releases enforce deadlines in one.
+    ("grpc.minimal_stack", 1),
+    ("grpc.enable_deadline_checking", 1),
+    # A download is read by the thread that unpacks it, with no hand-off for each message.
+    ("SingleThreadedUnaryStream", 1),
 ]
 _HEALTH_CHECKS = ("grpc.service_config", '{"healthCheckConfig": {"serviceName": ""}}')
 
@@ -62,6 +67,8 @@ class PooledChannel:
             streamed = method.name in ("Chunked", "Split")
             bind = channel.stream_stream if streamed else channel.unary_unary
             self.methods[method.name] = bind(f"/{SERVICE.full_name}/{method.name}")
+        # Chunked, for a request that is only a header.
+        self.methods["Download"] = channel.unary_stream(f"/{SERVICE.full_name}/Chunked")
         self.methods["Shared"] = channel.unary_unary("/attnd.v1.SharedMemory/Shared")
         self.bind_steps = partial(channel.stream_stream, f"/{SERVICE.full_name}/Steps")
 

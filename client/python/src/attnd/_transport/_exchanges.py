@@ -55,14 +55,15 @@ def plain(request: _wire.Request, wants_healthy: bool) -> Exchange[_wire.Reply]:
             method, message, partial(_replies.decode_whole, request), size, wants_healthy
         )
     first, blocks = _chunked_header(request), _payload.blocks(request.parts)
+    read = partial(_replies.decode_chunks, request)
+    if not blocks:
+        return Exchange("Download", first, read, size, wants_healthy)
 
     def messages() -> Iterator[bytes]:
         yield first
         yield from _wire.encode_chunks(blocks, 0, header.payload_bytes)
 
-    return Exchange(
-        "Chunked", messages, partial(_replies.decode_chunks, request), size, wants_healthy
-    )
+    return Exchange("Chunked", messages, read, size, wants_healthy)
 
 
 def _fits_step(header: _wire.Header) -> bool:

@@ -66,8 +66,9 @@ class Rpc(Generic[T]):
         self._transport = transport
         self._exchange = exchange
         self._deadline = None if exchange.opens else deadline
+        self._is_streamed = exchange.method in ("Chunked", "Download")
         # A reply is otherwise read on the caller's thread, where it blocks no other call.
-        self._read_early = exchange.opens or not isinstance(exchange.send, bytes)
+        self._read_early = exchange.opens or self._is_streamed
         # Whether gRPC ends it at the deadline, which also tells the server why.
         self.expires = not exchange.opens and exchange.method != "Steps"
 
@@ -90,17 +91,20 @@ class Rpc(Generic[T]):
         entry = channels.for_call(exchange.wants_healthy)
         method, end = entry.methods[exchange.method], partial(self._end, job, entry)
         if isinstance(exchange.send, bytes):
-            call = method.future(exchange.send, **options)
+            call = (method if self._is_streamed else method.future)(exchange.send, **options)
         else:
             # Once the caller has returned, it may be changing the arrays that the chunks come from.
             chunks = itertools.takewhile(lambda _: not job.abandoned, exchange.send())
             call = method(chunks, **options)
-        entry.calls[self], job.cancel = exchange.size, call.cancel
-        if isinstance(exchange.send, bytes):
-            call.add_done_callback(end)
-        else:
+        entry.calls[self] = exchange.size
+        # grpcio never frees a download that is not read to its end. Each is one piece of an export.
+        if exchange.method != "Download":
+            job.cancel = call.cancel
+        if self._is_streamed:
             # Not a pool's thread: a reply that waited for one would hold the server's memory.
             start_thread(partial(end, call), "attnd-chunks")
+        else:
+            call.add_done_callback(end)
 
     def reply(self, outcome: Any) -> T:
         """Turns the job's outcome into a reply or an exception, on the caller's thread."""
@@ -170,7 +174,7 @@ class Rpc(Generic[T]):
 
     def _end(self, job: Job, entry: PooledChannel, call: Any) -> None:
         try:
-            outcome = call.result() if isinstance(self._exchange.send, bytes) else call
+            outcome = call if self._is_streamed else call.result()
             if self._read_early:
                 outcome = self._exchange.read(outcome)
         except grpc.RpcError as failure:
