@@ -34,7 +34,7 @@ TOKEN_BYTES = 2 * KV_HEADS * HEAD_SIZE * 2
 CACHES = 64
 CONNECTIONS = 4
 MESSAGE_BYTES = 4 << 20
-ROUNDS = 5
+ROUNDS = 20
 
 Call = Callable[[], object]
 
@@ -142,8 +142,8 @@ def steps(near: attnd.Client, far: attnd.Client, echo: str, options: argparse.Na
     kernels, own = server_times(calls["same host, NumPy"])
     if on_gpu := inputs.get("GPU"):
         # The driver then switches between the two processes, as it does for any model on that GPU.
-        numpy_step = calls["same host, NumPy"]
-        calls["NumPy, after a kernel"] = lambda: (on_gpu[0].sum().item(), numpy_step())
+        busy, gpu_step = on_gpu[0].clone(), calls["same host, GPU"]
+        calls["GPU, after a kernel"] = lambda: (busy.neg_(), gpu_step())
     q, k = (x.shape for x in inputs["NumPy"][:2])
     with (
         context.fork() as fork,
@@ -159,7 +159,11 @@ def steps(near: attnd.Client, far: attnd.Client, echo: str, options: argparse.Na
         print(f"  {name:21} {times[name]:7.3f}{ratio * name.startswith('gRPC')}")
 
     forms = kinds(CACHES, options.device)
-    forms |= {f"{kind} lists": [list(x) for x in tensors] for kind, tensors in forms.items()}
+    # Each item has memory of its own.
+    forms |= {
+        f"{kind} lists": [[item + item for item in x] for x in tensors]
+        for kind, tensors in forms.items()
+    }
     forks = [context.fork() for _ in range(CACHES)]
     calls = {f"same host, {form}": partial(step, near, forks, x) for form, x in forms.items()}
     calls["gRPC, NumPy"] = partial(step, far, forks, forms["NumPy"])
@@ -167,8 +171,12 @@ def steps(near: attnd.Client, far: attnd.Client, echo: str, options: argparse.Na
     print(
         f"A step of {CACHES} forks of that. Kernels {kernels:.3f}, the server's own time {own:.3f}"
     )
-    for name, taken in medians(calls, options.seconds / 2).items():
-        print(f"  {name:26} {taken:7.3f}  {taken - kernels:.3f} more than its kernels")
+    q, k = (x.shape for x in forms["NumPy"][:2])
+    with bare_stream(echo, itertools.repeat(raw_step(q, k))) as bare:
+        times = medians({**calls, "bare stream to the echo": bare}, options.seconds / 2)
+    for name, taken in times.items():
+        more = f"  {taken - kernels:.3f} more than its kernels"
+        print(f"  {name:26} {taken:7.3f}{more * (name in calls)}")
     for cache in context, *forks:
         cache.close()
 
