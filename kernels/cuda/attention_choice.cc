@@ -15,9 +15,11 @@ using enum AttentionKind;
 
 // With fewer keys, a decode tile of several queries is not split, and takes too long alone.
 constexpr int32_t kMinDecodeKeys = 512;
+// Up to here, it costs little that each of a few decode tiles reads the keys.
+constexpr int32_t kMaxRereadKeys = 32;
 // Up to here a kernel's start matters more than its speed, and smaller blocks start sooner.
 constexpr int32_t kMaxShortKeys = 1024;
-// Likewise if all the smaller blocks run at once.
+// Likewise if all the smaller blocks run at once, and their heads need no padding.
 constexpr int32_t kMaxOneWaveKeys = 4096;
 // TMA is slow for heads up to this size.
 constexpr int32_t kMaxSlowTmaSize = 48;
@@ -77,10 +79,9 @@ bool PrefersDecode(const Gpu& gpu, const AttentionShape& shape, const AttentionE
   if (rows <= kDecodeTileRows) {
     return extent.queries <= 1 || extent.keys >= kMinDecodeKeys || many_heads;
   }
-  // For large heads they have no smaller tiles, so that holds for a few more rows, on one step of
-  // keys.
+  // They have no smaller tiles for large heads, where that holds for a few more rows.
   return many_heads && DecodeSize(shape) > 128 && rows <= int64_t{3} * kDecodeTileRows &&
-         extent.keys <= 16;
+         extent.keys <= kMaxRereadKeys;
 }
 
 AttentionKind ChooseHopper(const Gpu& gpu, const AttentionShape& shape,
@@ -89,14 +90,13 @@ AttentionKind ChooseHopper(const Gpu& gpu, const AttentionShape& shape,
   const double work = PaddedWork(shape, extent, sizes, tile);
   if (const TileSizes* small = FindSizes(kShortHopperSizes, shape)) {
     const TileShape small_tile = PackHeads(shape, small->rows);
-    const bool padded = small->key_size != sizes.key_size;
     const bool one_wave =
         CountTiles(shape, extent, small_tile) <= small->blocks * gpu.multiprocessors;
-    const bool two_waves =
-        CountTiles(shape, extent, tile) <= 2 * gpu.multiprocessors && rows >= 256 && !padded;
+    const bool two_waves = CountTiles(shape, extent, tile) <= 2 * gpu.multiprocessors &&
+                           rows >= 256 && small->key_size == sizes.key_size;
+    const bool unpadded_wave = one_wave && shape.key_size == small->key_size;
     const bool brief =
-        (one_wave && extent.keys <= (padded ? kMaxOneWaveKeys / 2 : kMaxOneWaveKeys)) ||
-        (two_waves && extent.keys <= kMaxShortKeys);
+        (one_wave || two_waves) && extent.keys <= (unpadded_wave ? kMaxOneWaveKeys : kMaxShortKeys);
     // Small tiles load the keys more often.
     const double factor = shape.key_size <= kMaxSlowTmaSize ? 1.8 : 1.45;
     const double small_work = PaddedWork(shape, extent, *small, small_tile);

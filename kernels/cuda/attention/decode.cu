@@ -218,9 +218,6 @@ __global__ void __launch_bounds__(DecodeBlock<kDType, kSize, kCodes>::kWarps* kW
   if (threadIdx.x / kWarpSize == blockDim.x / kWarpSize / 2) prefetch.Start(batch);
   TileWork work;
   work.sequence = batch.sequences[tile.sequence];
-  if (kCodes == Codes::kBoth && threadIdx.x < kWarpSize) {
-    prefetch.StartFirstPage(batch, work.sequence, tile.split, tile_shape.KvHead(tile.first_head));
-  }
   work.Plan<DecodeBlock<kDType, kSize, kCodes>::kKeys>(tile, tile_shape, batch.shape);
   Warp<kDType, kSize, kCodes>(batch, block, work, FreshWarp(), evict_first).Run();
 }

@@ -1,9 +1,11 @@
 // A block needs over a microsecond to learn where its keys are. In a small launch, the blocks first
-// ask L2 for all keys and values between them, whoever will read them.
+// ask L2 for all keys and values between them, whoever will read them. For one long sequence, they
+// ask for the first page of each split.
 #ifndef ATTND_KERNELS_CUDA_ATTENTION_PREFETCH_KEYS_CUH_
 #define ATTND_KERNELS_CUDA_ATTENTION_PREFETCH_KEYS_CUH_
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -23,8 +25,15 @@ class KeyPrefetch {
     const PageLayout layout = batch.shape.page();
     const bool paged = batch.pool_bytes != 0;
     const int32_t rows = paged ? std::min(batch.max_keys, kPageTokens) : 1;
-    const int64_t count = int64_t{paged ? batch.page_count : batch.kv_rows} * layout.heads;
-    if (rows == 0 || count * rows > kMaxBytes / layout.token_bytes()) return;
+    int64_t count = int64_t{paged ? batch.page_count : batch.kv_rows} * layout.heads;
+    const int64_t max_heads = kMaxBytes / layout.token_bytes();
+    if (paged && count * rows > max_heads && batch.sequence_count == 1) {
+      // The splits of a step are a power of two long.
+      page_step_ = std::bit_ceil<uint32_t>(CeilDiv(batch.page_count, batch.max_splits));
+      if (CeilDiv<int64_t>(batch.page_count, page_step_) != batch.max_splits) return;
+      count = int64_t{batch.max_splits} * layout.heads;
+    }
+    if (rows == 0 || count * rows > max_heads) return;
     count_ = static_cast<uint32_t>(count);
     // Whole multiples of 16 bytes.
     page_rows_ = RoundUp(rows, 2);
@@ -45,24 +54,11 @@ class KeyPrefetch {
       return;
     }
     // What lies between two tables may be anything.
-    const int32_t page = batch.page_tables[piece / keys.heads];
+    const int32_t page = batch.page_tables[piece / keys.heads * page_step_];
     if (page < 0 || page > last_page_) return;
     const uint32_t first = piece % keys.heads * kPageTokens;
     Fetch(keys.pages + page * kPoolUnit, keys.head_bytes, first, page_rows_);
     Fetch(values.pages + page * kPoolUnit, values.head_bytes, first, page_rows_);
-  }
-
-  // In a launch that is too large for that, a warp asks for the first page of its own tile's codes,
-  // with their scales, before it works the tile out.
-  __device__ __forceinline__ void StartFirstPage(const AttentionBatch& batch,
-                                                 const AttentionSequence& sequence, int split,
-                                                 int kv_head) const {
-    if (count_ != 0 || Lane() >= 4 || sequence.pages == nullptr) return;
-    const int32_t page = sequence.PageOf(sequence.first_split_key + split * sequence.split_keys);
-    if (page == kNoPage) return;
-    const KvView& codes = Lane() % 2 == 0 ? batch.kv.keys : batch.kv.values;
-    const KvView plane = Lane() < 2 ? codes : codes.scales();
-    Fetch(plane.pages + page * kPoolUnit, plane.head_bytes, kv_head * kPageTokens, kPageTokens);
   }
 
  private:
@@ -81,8 +77,9 @@ class KeyPrefetch {
 #endif
   }
 
-  // The heads of all pages, or of all rows. 0 in a launch that is too large.
+  // The heads of those pages, or of all rows. 0 in a launch that is too large.
   uint32_t count_ = 0;
+  uint32_t page_step_ = 1;
   int32_t page_rows_ = 0;
   int32_t last_page_ = 0;
 };
