@@ -158,6 +158,8 @@ struct GatedDeltaBatch {
   // Null, or `sequences` in host memory if they are few and whole, and the tiles are all of their
   // heads. A kernel can then take them as arguments, and need not wait for either table.
   const GatedDeltaSequence* host_sequences = nullptr;
+  // For blocks that take tiles as they come free. It is 0, and a launch must leave it so.
+  uint32_t* tile_counter = nullptr;
 };
 
 }  // namespace attnd
