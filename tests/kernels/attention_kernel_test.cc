@@ -208,6 +208,16 @@ TEST_P(AttentionKernelTest, LongContextsMatchTheReferenceWithAnyGroupSize) {
   }
 }
 
+TEST_P(AttentionKernelTest, LatentStepsMatchTheReferenceWithAnyGroupSize) {
+  for (const int32_t group : {16, 128}) {
+    const AttentionShape shape = {DType::kBFloat16, group, 1, 576, 512, Aliased(DType::kBFloat16)};
+    if (!backend().kernel->Takes(shape)) continue;
+    const RandomBatch batch(shape, 12, {3, 300}, group);
+    ExpectTheReference(backend(), shape, batch, {.paged_every = 1});
+    ExpectTheReference(backend(), shape, batch, {.split_keys = 128});
+  }
+}
+
 TEST_P(AttentionKernelTest, MasksOfThousandsOfKeysMatchTheReference) {
   for (const int32_t size : {16, 104, 200}) {
     const AttentionShape shape = {DType::kBFloat16, 2, size == 104 ? 1 : 2, size, 8};

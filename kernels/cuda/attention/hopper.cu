@@ -4,7 +4,7 @@
 //   warpgroup 0   its warps claim and plan the tiles, load Q, K and V into rings in shared memory,
 //                 and store the output (hopper_producer.cuh)
 //   the others    multiply and weigh: each its own 64 rows (hopper_turns.cuh), or at the largest
-//                 head size half of the columns of the same rows (hopper_wide.cuh)
+//                 head size its part of the work on the same rows (hopper_wide.cuh)
 //
 // The card is bound by its power here, so an instruction or a byte saved is time saved. That is why
 // two blocks may work as a pair: they share a tile of twice the rows, and each K and V leaves L2
@@ -26,16 +26,18 @@ namespace {
 
 template <DType kDType, TileSizes kSizes>
 __device__ __forceinline__ void DoMath(MathGroup<kDType, kSizes> group) {
-  uint32_t hand_overs = 0;
+  HandOver hand_over(group);
   while (true) {
     const int rows = group.AwaitWork();
     if (rows == kNoWork) return;
     if (!group.HasRows(rows)) {
       group.SkipTile();
-    } else if constexpr (HopperBlock<kDType, kSizes>::kWide) {
-      AttendWide<kDType, kSizes>(group, hand_overs).Run();
-    } else {
+    } else if constexpr (!HopperBlock<kDType, kSizes>::kWide) {
       AttendInTurns<kDType, kSizes>(group).Run();
+    } else if (group.index() == 0) {
+      WeighWide<kDType, kSizes>(group, hand_over).Run();
+    } else {
+      AddWideValues(group, hand_over);
     }
   }
 }
@@ -72,9 +74,6 @@ __global__ void __launch_bounds__((HopperBlock<kDType, Entry::kSizes>::kThreads)
     block.k_ring.Init(Block::Paired(arguments) ? 2 * kMathWarps : kMathWarps);
     block.v_ring.Init(Block::Paired(arguments) ? 2 * kMathWarps : kMathWarps);
     block.out_ring.Init(1, kMathWarps);
-    if (Block::kWide) {
-      for (Barrier& barrier : block.handed_over) barrier.Init(kWarpSize);
-    }
     block.next_wanted.Init(1);
     block.claim_passed.Init(1);
     FenceBarrierInit();
@@ -160,6 +159,7 @@ cudaError_t Launch(const AttentionBatch& batch, TileShape tile, int workers, boo
   const bool cuts = tail * Block::kRowGroups <= workers && kWarpgroupRows % tile.heads == 0;
   arguments.whole_tiles = batch.tile_count - (cuts ? tail : 0);
   arguments.claims = arguments.whole_tiles + (cuts ? tail * Block::kRowGroups : 0);
+  arguments.workers = std::min<uint32_t>(workers, arguments.claims);
   const int64_t q_bytes =
       ByteCount(kDType, int64_t{batch.q_rows} * shape.q_heads * shape.key_pitch());
   const int64_t kv_bytes = int64_t{batch.kv_rows} * shape.kv_heads * shape.page().token_bytes();
@@ -167,8 +167,7 @@ cudaError_t Launch(const AttentionBatch& batch, TileShape tile, int workers, boo
   // In a single wave, all of q is wanted at once.
   arguments.prefetches_queries = arguments.prefetches_keys || batch.tile_count <= workers;
   return LaunchKernel(HopperAttention<kDType, Entry>,
-                      {blocks * std::min<uint32_t>(workers, arguments.claims), Block::kThreads,
-                       sizeof(Block), true, blocks},
+                      {blocks * arguments.workers, Block::kThreads, sizeof(Block), true, blocks},
                       stream, arguments);
 }
 

@@ -39,6 +39,8 @@ struct HopperArguments {
   // warpgroup's rows. Blocks claim the whole tiles and then the strips.
   uint32_t whole_tiles;
   uint32_t claims;
+  // The blocks, or pairs, that were launched.
+  uint32_t workers;
   // Where blocks share multiprocessors, the number of those.
   uint32_t multiprocessors;
 };
@@ -51,7 +53,10 @@ template <DType kDType, TileSizes kSizes>
 struct HopperBlock {
   static constexpr int kKeys = kSizes.keys;
   static constexpr int kRowGroups = kSizes.rows / kWarpgroupRows;
-  static constexpr int kMathGroups = kRowGroups * kSizes.column_groups();
+  // One warpgroup then finds the weights, and two more have half of the output each. K and V go
+  // through one ring, where a tile of K can serve as its own V.
+  static constexpr bool kWide = kSizes.column_groups() == 2;
+  static constexpr int kMathGroups = kWide ? 3 : kRowGroups;
   static constexpr int kMathWarps = kMathGroups * kWarpgroupSize / kWarpSize;
   static constexpr int kThreads = (1 + kMathGroups) * kWarpgroupSize;
   // What the block starts with, redistributed in multiples of 8.
@@ -59,12 +64,9 @@ struct HopperBlock {
   // More than the least where the math warps can spare them.
   static constexpr int kSpareRegisters = kSizes.blocks == 1 ? 16 : 32;
   static constexpr int kMinProducerRegisters =
-      24 + (kKeys <= 64 && kRegisters >= 256 ? kSpareRegisters : 0);
+      24 + (kKeys <= 64 && kRegisters >= 256 && !kWide ? kSpareRegisters : 0);
   static constexpr int kMathRegisters = (kRegisters - kMinProducerRegisters) / kMathGroups / 8 * 8;
   static constexpr int kProducerRegisters = kRegisters - kMathGroups * kMathRegisters;
-  // Each warpgroup then has all the rows, and half of their output. K and V go through one ring,
-  // where a tile of K can serve as its own V.
-  static constexpr bool kWide = kSizes.column_groups() == 2;
   static constexpr bool kShort = kSizes.blocks > 1;
   // In registers, which saves a fifth of the tensor cores' reads of shared memory.
   static constexpr bool kHoldsQueries =
@@ -86,13 +88,13 @@ struct HopperBlock {
     return kSizes.key_size == kPanelColumns ? RoundUp(size, 8) : kPanelColumns;
   }
 
-  // Each kernel has code for only one of these, which saves it registers.
+  // Most kernels have code for only one of these, which saves them registers.
   __device__ static bool Paired(const HopperArguments& arguments) {
     return !kShort && arguments.paired;
   }
 
   __device__ static bool ReadsKeysOnce(const HopperArguments& arguments) {
-    return kShort && arguments.reads_keys_once;
+    return (kShort || kWide) && arguments.reads_keys_once;
   }
 
   __device__ Values& ValuesAt(uint32_t item) {
@@ -115,13 +117,18 @@ struct HopperBlock {
 
   SharedTile<kSizes.rows, kSizes.key_size> q[kQueryStages];
   SharedTile<kKeys, kSizes.key_size> k[kKeyStages];
-  std::conditional_t<kWide, std::byte, Values> v[kKeyStages];
+  union {
+    std::conditional_t<kWide, std::byte, Values> v[kKeyStages];
+    // The two slots of a HandOver, side by side. Each has a `shrink` for every four threads.
+    std::conditional_t<kWide, SharedTile<kSizes.rows, 2 * kKeys>, std::byte> weights;
+  };
   std::conditional_t<kStagesOut, SharedTile<kSizes.rows, kSizes.value_size>, std::byte> out;
   union {
     std::conditional_t<kStagesBias, Bias, std::byte> bias;
     std::conditional_t<kStagesBits, StagedBits, std::byte> bits[kKeyStages];
   } masks[kMathWarps];
-  RowOptions row_options[kMathWarps][16];
+  RowOptions row_options[4 * kRowGroups][16];
+  std::conditional_t<kWide, float2[2][kWarpgroupSize / 4], std::byte> shrink;
   TileWork work[kWorkStages];
   // The next to be planned.
   alignas(16) AttentionTile tile;
@@ -132,8 +139,6 @@ struct HopperBlock {
   Ring<kKeyStages> k_ring;
   Ring<kKeyStages> v_ring;
   Ring<1> out_ring;
-  // Between the two warps of a wide block that have the same rows.
-  Barrier handed_over[kWide ? 4 : 1];
   Barrier next_wanted;
   // In a pair, the first block's says that the second is ready for a claim, and the second's that
   // the claim has come.

@@ -49,6 +49,7 @@ class MathGroup {
   __device__ const TileWork& work() const { return block_.Work(item_); }
   // Goes on to the next work, and returns what Store needs for this one.
   __device__ uint32_t EndTile() { return item_++; }
+  __device__ __forceinline__ void ReleaseWork(uint32_t item) { block_.work_ring.Release(item); }
 
   __device__ __forceinline__ void AwaitQueries() { block_.q_ring.Await(item_); }
   __device__ auto& queries() const { return block_.q[block_.q_ring.Stage(item_)]; }
@@ -68,9 +69,11 @@ class MathGroup {
     key_tile_ += Block::RingStep(arguments_);
   }
 
-  __device__ __forceinline__ void StartValues(const Weights& weights, Out& out) {
+  // `weights` are Weights, or else a TileDescriptor.
+  __device__ __forceinline__ void StartValues(const auto& weights, Out& out) {
     block_.ValueRing().Await(value_tile_);
-    StartAddingProduct(out, weights, block_.ValuesAt(value_tile_), FirstColumn() / kPanelColumns);
+    StartAddingProduct<kDType>(out, weights, block_.ValuesAt(value_tile_),
+                               FirstColumn() / kPanelColumns);
   }
   __device__ __forceinline__ void AwaitValues(Out& out) {
     AwaitProduct<0>(out);
@@ -79,6 +82,21 @@ class MathGroup {
   __device__ __forceinline__ void ReleaseValues() {
     block_.ValueRing().Release(value_tile_, Block::Paired(arguments_));
     value_tile_ += Block::RingStep(arguments_);
+  }
+
+  // In place of ReleaseKeys and ReleaseValues, for a warpgroup that reads only keys. Every warp
+  // releases every stage once, so where keys are values, the first of these has done it.
+  __device__ __forceinline__ void ReleaseKeysAlone() {
+    block_.k_ring.Release(key_tile_, Block::Paired(arguments_));
+    key_tile_ += Block::RingStep(arguments_);
+  }
+  __device__ __forceinline__ void SkipValues() {
+    if (Block::KeysAreValues(arguments_)) {
+      ++value_tile_;
+      return;
+    }
+    block_.ValueRing().Await(value_tile_);
+    ReleaseValues();
   }
 
   // In the values that come next. Each warpgroup writes the same zeros, so none waits for another.
@@ -113,7 +131,7 @@ class MathGroup {
     return {work, row_options(), FirstRow(), step};
   }
 
-  // Once the tile's last PV has started.
+  // Once the tile's last PV has started, or in a wide block, once it is done.
   __device__ __forceinline__ void Store(uint32_t item, const OnlineSoftmax& softmax, Out& out) {
     const AttentionBatch& batch = arguments_.batch;
     const TileWork& work = block_.Work(item);
@@ -144,10 +162,10 @@ class MathGroup {
       }
       written.ArriveAsWarp();
     } else {
-      AwaitValues(out);
+      if (!Block::kWide) AwaitValues(out);
       StoreRows<kDType>(batch, work, first_row, FirstColumn(), softmax, out);
     }
-    block_.work_ring.Release(item);
+    ReleaseWork(item);
   }
 
   // Keeps the rings and turns moving through a tile that has no rows for this warpgroup.
@@ -163,7 +181,7 @@ class MathGroup {
       ReleaseValues();
     }
     if constexpr (Block::kStagesOut) block_.out_ring.Reserve(item_).ArriveAsWarp();
-    block_.work_ring.Release(item_++);
+    ReleaseWork(EndTile());
   }
 
   // At the tensor cores, among warpgroups that have rows of their own.
@@ -177,7 +195,7 @@ class MathGroup {
   }
 
  private:
-  __device__ int FirstColumn() const { return Block::kWide ? index_ * kColumns : 0; }
+  __device__ int FirstColumn() const { return Block::kWide ? (index_ - 1) * kColumns : 0; }
 
   const HopperArguments& arguments_;
   Block& block_;

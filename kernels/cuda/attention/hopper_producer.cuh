@@ -18,10 +18,6 @@ __device__ __forceinline__ uint32_t Worker(const HopperArguments& arguments) {
     return gridDim.x - 1 - (blockIdx.x - arguments.multiprocessors);
   return Block::Paired(arguments) ? blockIdx.x / 2 : blockIdx.x;
 }
-template <typename Block>
-__device__ __forceinline__ uint32_t Workers(const HopperArguments& arguments) {
-  return Block::Paired(arguments) ? gridDim.x / 2 : gridDim.x;
-}
 
 // A tile's rows of q or out.
 __device__ __forceinline__ ClippedBox RowsBox(const TileWork& work) {
@@ -59,7 +55,7 @@ __device__ __forceinline__ void FetchTile(const HopperArguments& arguments, Bloc
 template <typename Block>
 __device__ __forceinline__ uint32_t ClaimNext(const HopperArguments& arguments, Block& block,
                                               uint32_t number) {
-  if (Workers<Block>(arguments) == arguments.claims) return arguments.claims;
+  if (arguments.workers == arguments.claims) return arguments.claims;
   if (Block::Paired(arguments) && ClusterRank() == 1) {
     block.claim_passed.ArriveExpecting(sizeof(block.claim));
     block.claim_passed.ArriveInPeer();
@@ -68,7 +64,7 @@ __device__ __forceinline__ uint32_t ClaimNext(const HopperArguments& arguments, 
   }
   // Every claim is followed by one more, so the last wraps the counter back to 0.
   const uint32_t claim =
-      Workers<Block>(arguments) + atomicInc(arguments.batch.tile_counter, arguments.claims - 1);
+      arguments.workers + atomicInc(arguments.batch.tile_counter, arguments.claims - 1);
   if (Block::Paired(arguments)) {
     block.claim_passed.Wait(number % 2);
     block.claim_passed.SendToPeer(block.claim, claim);
@@ -193,7 +189,7 @@ __device__ __forceinline__ void LoadKeys(const HopperArguments& arguments, Block
     bool asked = false;
     // `work` may be gone once the last load has started.
     for (int first = Uniform(work.first_key), end_key = Uniform(work.end_key); first < end_key;) {
-      const int own = static_cast<int>(FreshThread() % kWarpSize);
+      const int own = FreshLane();
       const int offset = min(own * kKeys, end_key - first);
       const bool walked = own == 0 || work.IsVisible<kKeys>(first + offset);
       const int key = walked ? first + offset : first;

@@ -124,11 +124,8 @@ class AttendInTurns {
   __device__ __forceinline__ KeyStep Multiply(auto meanwhile) {
     const KeyStep listed = group_.AwaitKeys();
     group_.TakeTurn();
-    if constexpr (Block::kHoldsQueries) {
-      StartProductTransposed<false>(scores_, queries_, group_.keys());
-    } else {
-      StartProductTransposed<kDType>(scores_, group_.queries(), FirstRowOfGroup(), group_.keys());
-    }
+    StartProductTransposed<Block::kHoldsQueries ? kSizes.key_size : 0>(
+        scores_, queries_, group_.queries(), FirstRowOfGroup(), group_.keys(), [](int) {});
     const KeyStep step = Uniform(listed);
     if constexpr (!kAddsValues) group_.PassTurn();
     meanwhile();
@@ -144,6 +141,7 @@ class AttendInTurns {
   }
 
   __device__ int FirstRowOfGroup() const {
+    if (Block::kHoldsQueries) return 0;
     // A constant would have ptxas keep a descriptor in registers for each 16 of Q's columns.
     if (kSizes.key_size > 128) return group_.Warp() / 4 * kWarpgroupRows;
     return Block::kRowGroups == 1 ? 0 : group_.index() * kWarpgroupRows;
@@ -157,8 +155,7 @@ class AttendInTurns {
       visible_ = group_.Options(group_.work(), {step.key, KeyStep::kEdge}).FindVisible();
     if constexpr (Block::kStagesBits) {
       if (!step.Is(KeyStep::kStagedBits)) return;
-      const unsigned thread = FreshThread() - kWarpgroupSize;
-      group_.block().masks[thread / kWarpSize].bits[group_.key_stage()].AddTo(visible_, thread);
+      group_.block().masks[group_.Warp()].bits[group_.key_stage()].AddTo(visible_);
     }
   }
 

@@ -76,19 +76,10 @@ class OnlineSoftmax {
 
   __device__ bool settled() const { return settled_; }
 
-  // In place of Weigh, where a thread that had the same state has weighed the tile.
+  // For another thread, whose copy gives only `max` and `Sum`.
   __device__ float4 state() const { return {max_[0], max_[1], sum_[0], sum_[1]}; }
-  template <int kColumns>
-  __device__ __forceinline__ void Adopt(float4 state, Fragment<kColumns>& out) {
-    if (__any_sync(kAllLanes, state.x != max_[0] || state.y != max_[1])) [[unlikely]] {
-      MoveMax(0, state.x);
-      MoveMax(1, state.y);
-      Rescale(out);
-      settled_ = false;
-    }
-    sum_[0] = state.z;
-    sum_[1] = state.w;
-  }
+  __device__ explicit OnlineSoftmax(float4 state)
+      : max_{state.x, state.y}, sum_{state.z, state.w} {}
 
   // Weigh in parts, in place and with no guess. Rescale may come between them.
   template <int kKeys>
@@ -188,7 +179,7 @@ class OnlineSoftmax {
     return IsHuge(max_[half]) && max_[half] != -INFINITY ? max_[half] : 0;
   }
 
-  float log2_unit_;
+  float log2_unit_ = 0;
   float max_[2] = {-INFINITY, -INFINITY};
   // Minus the scaled maximum, or 0 if that is huge, or FLT_MAX if there is none.
   float exponent_[2] = {0, 0};

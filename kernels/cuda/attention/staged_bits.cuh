@@ -7,7 +7,7 @@
 #include "kernels/cuda/ampere/async_copy.cuh"
 #include "kernels/cuda/attention/score_options.cuh"
 #include "kernels/cuda/attention/tile_work.cuh"
-#include "kernels/cuda/hopper/sync.cuh"
+#include "kernels/cuda/warp.cuh"
 
 namespace attnd::cuda {
 
@@ -44,7 +44,7 @@ class StagedBits {
     const auto query_step = static_cast<uint32_t>(mask.row_stride >> 3) - work.heads * row_step;
     const auto last_row = static_cast<uint32_t>(work.rows - 1);
     const auto inverse_heads = static_cast<uint32_t>(work.inverse_heads);
-    const unsigned lane = FreshThread() % kWarpSize;
+    const unsigned lane = FreshLane();
 #pragma unroll
     for (unsigned first = 0; first < kRows; first += kWarpSize) {
       const uint32_t row = min(first + lane, last_row);
@@ -53,8 +53,8 @@ class StagedBits {
     }
   }
 
-  __device__ __forceinline__ void AddTo(Visible& visible, unsigned thread) const {
-    const uint4* own = &rows_[thread % kWarpSize / 4];
+  __device__ __forceinline__ void AddTo(Visible& visible) const {
+    const uint4* own = &rows_[static_cast<unsigned>(FreshLane()) / 4];
     visible.AddMaskBits({own[0], own[8]});
   }
 

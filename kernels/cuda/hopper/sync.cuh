@@ -11,13 +11,6 @@ namespace attnd::cuda {
 
 inline constexpr int kWarpgroupSize = 128;
 
-// threadIdx.x, read anew. Unlike FreshWarp, it waits for no shuffle.
-__device__ __forceinline__ unsigned FreshThread() {
-  unsigned thread = 0;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-  return thread;
-}
-
 // True in one lane of a converged warp.
 __device__ __forceinline__ bool ElectOne() {
   uint32_t elected = 0;

@@ -52,35 +52,29 @@ __device__ __forceinline__ void AwaitProduct(Fragment<kColumns>& sums) {
   Pin(sums);
 }
 
-// Starts sums = a b^T for the 64 rows of `a` from `first_row`.
-template <DType kDType, int kRowsOfA, int kRowsOfB, int kTerms>
+// Starts sums = a b^T for the 64 rows of `a` from `first_row`. Their first kHeld columns are read
+// from `held` instead. `before(term)` runs before each instruction. A real branch in it would
+// have ptxas wait for each.
+template <int kHeld, DType kDType, int kRoom, int kRowsOfA, int kRowsOfB, int kTerms>
 __device__ __forceinline__ void StartProductTransposed(Fragment<kRowsOfB>& sums,
+                                                       const PackedFragment<kDType, kRoom>& held,
                                                        const SharedTile<kRowsOfA, kTerms>& a,
                                                        int first_row,
-                                                       const SharedTile<kRowsOfB, kTerms>& b) {
+                                                       const SharedTile<kRowsOfB, kTerms>& b,
+                                                       auto before) {
+  static_assert(kHeld <= kRoom);
   const TileDescriptor left(a.pieces[0][first_row], a.kPanelBytes);
   const TileDescriptor right(b.pieces, b.kPanelBytes);
   BeginProduct();
 #pragma unroll
   for (int term = 0; term < kTerms; term += kTermsPerWgmma) {
-    WgmmaTransposed<kDType>(sums.values, left.At(a.OffsetOf(term)), right.At(b.OffsetOf(term)),
-                            term > 0);
-  }
-  CommitProduct();
-}
-
-// Starts sums = a b^T, or with kAdd, sums += a b^T.
-template <bool kAdd, DType kDType, int kRowsOfB, int kTerms>
-__device__ __forceinline__ void StartProductTransposed(Fragment<kRowsOfB>& sums,
-                                                       const PackedFragment<kDType, kTerms>& a,
-                                                       const SharedTile<kRowsOfB, kTerms>& b) {
-  const TileDescriptor right(b.pieces, b.kPanelBytes);
-  if (kAdd) Pin(sums);
-  BeginProduct();
-#pragma unroll
-  for (int term = 0; term < kTerms; term += kTermsPerWgmma) {
-    WgmmaTransposed<kDType>(sums.values, &a.pairs[term / 4], right.At(b.OffsetOf(term)),
-                            kAdd || term > 0);
+    before(term);
+    const uint64_t of_b = right.At(b.OffsetOf(term));
+    if (term >= kHeld) {
+      WgmmaTransposed<kDType>(sums.values, left.At(a.OffsetOf(term)), of_b, term > 0);
+    } else if constexpr (kHeld > 0) {
+      WgmmaTransposed<kDType>(sums.values, &held.pairs[term / 4], of_b, term > 0);
+    }
   }
   CommitProduct();
 }
@@ -97,6 +91,27 @@ __device__ __forceinline__ void StartAddingProduct(Fragment<kColumns>& sums,
 #pragma unroll
   for (int term = 0; term < kTerms; term += kTermsPerWgmma) {
     Wgmma<kDType>(sums.values, &a.pairs[term / 4], right.At(term * kLineBytes), true);
+  }
+  CommitProduct();
+}
+
+// The same, with the terms of `a` in one panel of shared memory.
+template <DType kDType, int kTerms, int kColumns, int kColumnsOfB>
+__device__ __forceinline__ void StartAddingProduct(Fragment<kColumns>& sums, TileDescriptor a,
+                                                   const SharedTile<kTerms, kColumnsOfB>& b,
+                                                   int first_panel) {
+  // ptxas refuses more in a block of four warpgroups, whatever registers they claim.
+  constexpr int kAtOnce = 128;
+  const TileDescriptor right(b.pieces[first_panel], b.kPanelBytes);
+  Pin(sums);
+  BeginProduct();
+#pragma unroll
+  for (int term = 0; term < kTerms; term += kTermsPerWgmma) {
+#pragma unroll
+    for (int column = 0; column < kColumns; column += kAtOnce) {
+      Wgmma<kDType>(reinterpret_cast<Fragment<kAtOnce>&>(sums.values[column / 2]).values,
+                    a.At(2 * term), right.At(b.OffsetOf(column) + term * kLineBytes), true);
+    }
   }
   CommitProduct();
 }

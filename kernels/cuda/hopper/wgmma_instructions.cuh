@@ -95,6 +95,11 @@ __device__ __forceinline__ void WgmmaTransposed(float (&d)[kCount], const uint32
 }
 
 // d = a b
+template <DType kDType>
+__device__ __forceinline__ void Wgmma(float (&d)[64], uint64_t a, uint64_t b, bool add) {
+  ATTND_WGMMA(128, 64, "%64, %65, add, 1, 1, 0, 1", "l"(a), "l"(b))
+}
+
 template <DType kDType, int kCount>
 __device__ __forceinline__ void Wgmma(float (&d)[kCount], const uint32_t* a, uint64_t b, bool add) {
   if constexpr (kCount == 32) {
