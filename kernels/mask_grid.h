@@ -18,17 +18,37 @@ struct MaskGrid {
   ATTND_HOST_DEVICE static MaskGrid Of(const AttentionSequence& sequence, const TileShape& tile,
                                        int32_t tile_keys) {
     const Mask& mask = sequence.mask;
-    return {.head_tiles = mask.heads % tile.heads == 0 ? mask.heads / tile.heads : mask.heads,
-            .query_tiles = mask.row_stride == 0 ? 1 : (sequence.q_len - 1) / tile.queries + 1,
-            .words = (sequence.kv_len - 1) / (MaskClasses::kTiles * tile_keys) + 1};
+    const int32_t whole = Quotient(mask.heads, tile.heads);
+    return {
+        .head_tiles = whole * tile.heads == mask.heads ? whole : mask.heads,
+        .query_tiles = mask.row_stride == 0 ? 1 : Quotient(sequence.q_len - 1, tile.queries) + 1,
+        .words = Words(sequence, tile_keys)};
   }
 
   ATTND_HOST_DEVICE int64_t size() const { return int64_t{head_tiles} * query_tiles * words; }
 
-  // The first word of the tile at a query and a head.
-  ATTND_HOST_DEVICE int64_t Start(const TileShape& tile, int32_t query, int32_t head) const {
-    const int32_t query_tile = query_tiles == 1 ? 0 : query / tile.queries;
-    return (int64_t{head / tile.heads % head_tiles} * query_tiles + query_tile) * words;
+  // A tile's first word.
+  ATTND_HOST_DEVICE static MaskClasses* Find(const AttentionSequence& sequence,
+                                             const TileShape& shape, int32_t tile_keys,
+                                             const AttentionTile& tile) {
+    int64_t row = sequence.mask.row_stride == 0 ? 0 : Quotient(tile.first_query, shape.queries);
+    // A block waits for these divisions before it can start, and most masks need none.
+    if (sequence.mask.heads > 1) {
+      const MaskGrid grid = Of(sequence, shape, tile_keys);
+      const int32_t head_tile = Quotient(tile.first_head, shape.heads);
+      row += int64_t{head_tile < grid.head_tiles ? head_tile : head_tile % grid.head_tiles} *
+             grid.query_tiles;
+    }
+    return sequence.mask_classes + row * Words(sequence, tile_keys);
+  }
+
+ private:
+  ATTND_HOST_DEVICE static int32_t Words(const AttentionSequence& sequence, int32_t tile_keys) {
+    return Quotient(sequence.kv_len - 1, MaskClasses::kTiles * tile_keys) + 1;
+  }
+  // A GPU divides faster without signs.
+  ATTND_HOST_DEVICE static int32_t Quotient(uint32_t a, uint32_t b) {
+    return static_cast<int32_t>(a / b);
   }
 };
 

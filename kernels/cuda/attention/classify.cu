@@ -1,13 +1,15 @@
 // Classifies the tiles of masks, so that the attention kernels skip those that are hidden whole and
 // do not read those that change nothing.
 //
-// A block takes one query tile and 32 key tiles, with 8 lanes to each. Bool and additive masks
-// differ only in which bits mean "hidden" and which "unchanged". A warp stops once it has seen
-// something visible, something changed and something that is not faint, so a dense bias is hardly
-// read at all.
+// A block takes one query tile and up to 32 key tiles, with 8 lanes to each. Bool and additive
+// masks differ only in which bits mean "hidden" and which "unchanged". A warp stops once it has
+// seen something visible, something changed and something that is not faint, so a dense bias is
+// hardly read at all.
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/cuda/ampere/async_copy.cuh"
 #include "kernels/cuda/attention/launch.h"
 #include "kernels/cuda/attention/prefetch_tables.cuh"
 #include "kernels/cuda/attention/tile_work.cuh"
@@ -20,10 +22,10 @@ namespace attnd::cuda {
 namespace {
 
 constexpr int kLanesPerTile = 8;
-constexpr int kThreads = MaskClasses::kTiles * kLanesPerTile;
+constexpr int kMaxThreads = MaskClasses::kTiles * kLanesPerTile;
 constexpr int kPieceBits = 128;
 // Rows that a lane reads before it looks at any.
-constexpr int kDepth = 4;
+constexpr int kDepth = 6;
 
 // What some lanes have seen of their key tile.
 class Survey {
@@ -35,19 +37,36 @@ class Survey {
     if (dtype == DType::kFloat16) hidden_ = 0xfc00fc00U;
   }
 
-  // Only bits [begin, end) of the piece belong to the tile.
-  __device__ __forceinline__ void Add(uint4 piece, int begin, int end) {
-    const uint32_t words[4] = {piece.x, piece.y, piece.z, piece.w};
+  // The same piece of several rows. Only its bits [begin, end) belong to the tile.
+  __device__ __forceinline__ void Add(const uint4 (&pieces)[kDepth], int begin, int end) {
+    // Each word's rows are combined first, so that only the result has to be cut to those bits.
+    const auto for_words = [&](auto combine, auto use) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const auto below = [&](int bit) { return __funnelshift_lc(~0U, 0, max(bit - 32 * i, 0)); };
-      const uint32_t own = below(end) & ~below(begin);
-      visible_ |= (words[i] ^ hidden_) & own;
-      masked_ |= (words[i] ^ unchanged_) & own;
-      if (!seeks_faint_) continue;
-      const bool floats = dtype_ == DType::kFloat32;
-      min_bits_ = floats ? min(min_bits_, words[i] | ~own) : __vminu2(min_bits_, words[i] | ~own);
-      max_bits_ = floats ? max(max_bits_, words[i] & own) : __vmaxu2(max_bits_, words[i] & own);
+      for (int i = 0; i < 4; ++i) {
+        const auto below = [&](int bit) { return __funnelshift_lc(~0U, 0, max(bit - 32 * i, 0)); };
+        const auto word = [&](uint4 piece) { return (&piece.x)[i]; };
+        uint32_t all = word(pieces[0]);
+#pragma unroll
+        for (int row = 1; row < kDepth; ++row) all = combine(all, word(pieces[row]));
+        use(all, below(end) & ~below(begin));
+      }
+    };
+    const auto compare = [&](uint32_t word, uint32_t own) {
+      visible_ |= (word ^ hidden_) & own;
+      masked_ |= (word ^ unchanged_) & own;
+    };
+    for_words([](uint32_t a, uint32_t b) { return a | b; }, compare);
+    for_words([](uint32_t a, uint32_t b) { return a & b; }, compare);
+    if (!seeks_faint_) return;
+    const auto bound = [&](auto lower, auto higher) {
+      for_words(lower, [&](auto word, auto own) { min_bits_ = lower(min_bits_, word | ~own); });
+      for_words(higher, [&](auto word, auto own) { max_bits_ = higher(max_bits_, word & own); });
+    };
+    if (dtype_ == DType::kFloat32) {
+      bound([](auto a, auto b) { return min(a, b); }, [](auto a, auto b) { return max(a, b); });
+    } else {
+      bound([](auto a, auto b) { return __vminu2(a, b); },
+            [](auto a, auto b) { return __vmaxu2(a, b); });
     }
   }
 
@@ -95,64 +114,39 @@ __device__ bool HasLoudValue(const AttentionSequence& sequence, const void* row,
   return begin < end && (is_loud(sequence.NearestKey(first)) || is_loud(begin) || is_loud(end));
 }
 
-__global__ void __launch_bounds__(kThreads, 4)
-    ClassifyMasks(const __grid_constant__ AttentionBatch batch, TileShape shape, int32_t keys) {
-  __shared__ const uint4* row_starts[TileWork::kMaxRows];
-  __shared__ MaskClasses classes;
-  AllowDependentLaunch();
-  const int thread = static_cast<int>(threadIdx.x);
-  if (thread < kWarpSize) PrefetchTables(batch);
-  const AttentionTile tile = batch.tiles[blockIdx.x];
-  const AttentionSequence& sequence = batch.sequences[tile.sequence];
-  const Mask& mask = sequence.mask;
-
-  const bool one_row = mask.row_stride == 0;
-  const int queries =
-      one_row ? sequence.q_len : min(shape.queries, sequence.q_len - tile.first_query);
-  const int heads = min(shape.heads, mask.heads);
-  const int rows = one_row ? heads : queries * heads;
-  const bool bounded = sequence.input_bounds != nullptr;
-  for (int row = thread; row < rows; row += kThreads) {
-    const int64_t start = mask.RowStart(sequence.mask_batch, tile.first_head + row % heads,
-                                        tile.first_query + row / heads);
-    row_starts[row] = reinterpret_cast<const uint4*>(static_cast<const std::byte*>(mask.data) +
-                                                     ByteCount(mask.dtype, start));
-  }
-  if (thread == 0) classes = {0, 0, 0, UINT32_MAX};
-  if (bounded && thread == 0 && (tile.first_query | tile.first_head | tile.split) == 0)
-    *sequence.input_bounds = {};
-  __syncthreads();
-
-  const KeyRange window = sequence.Window(tile.first_query, tile.first_query + queries - 1);
-  const int64_t key = (int64_t{tile.split} * MaskClasses::kTiles + thread / kLanesPerTile) * keys;
+// Run by a warp, each of whose groups of lanes has the tile at `key`, and bit `index` of `classes`.
+__device__ __forceinline__ void ClassifyTiles(const AttentionSequence& sequence,
+                                              const KeyRange& window,
+                                              const uint4* const* row_starts, int rows, int64_t key,
+                                              int keys, int index, MaskClasses& classes) {
+  const DType dtype = sequence.mask.dtype;
   const bool wanted = key < window.end && key + keys > window.begin;
-  const int element_bits = BitsPerElement(mask.dtype);
+  const uint32_t asked = __reduce_or_sync(kAllLanes, wanted ? 1U << Lane() / kLanesPerTile : 0);
+  if (asked == 0) return;
+  const int element_bits = BitsPerElement(dtype);
   const int64_t first_piece = key * element_bits / kPieceBits;
   const auto begin = static_cast<int>(key * element_bits % kPieceBits);
   const int end =
       wanted ? begin + min(keys, sequence.kv_len - static_cast<int>(key)) * element_bits : 0;
   // A tile's lanes go along its rows, or down them where a row is only a piece or two.
-  const int across = mask.dtype == DType::kBool ? 1 : kLanesPerTile;
-  const int down = kLanesPerTile / across;
-  const int lane = thread % kLanesPerTile;
+  const bool bits = dtype == DType::kBool;
+  const int across = bits ? 1 : kLanesPerTile;
+  const int down = bits ? kLanesPerTile : 1;
+  const int lane = Lane() % kLanesPerTile;
 
-  Survey survey(mask.dtype, bounded);
-  const uint32_t asked = __reduce_or_sync(kAllLanes, wanted ? 1U << Lane() / kLanesPerTile : 0);
+  Survey survey(dtype, sequence.input_bounds != nullptr);
   const int max_bits = __reduce_max_sync(kAllLanes, end);
   bool decided = false;
   for (int row = 0; !decided && row < rows; row += kDepth * down) {
     for (int first = 0; !decided && first * kPieceBits < max_bits; first += across) {
-      const int piece = first + lane % across;
+      const int piece = first + (bits ? 0 : lane);
       uint4 pieces[kDepth] = {};
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
-        const uint4* start = row_starts[min(row + i * down + lane / across, rows - 1)];
+        const uint4* start = row_starts[min(row + i * down + (bits ? lane : 0), rows - 1)];
         if (piece * kPieceBits < end) pieces[i] = __ldg(start + first_piece + piece);
       }
-#pragma unroll
-      for (const uint4& bits : pieces) {
-        survey.Add(bits, begin - piece * kPieceBits, end - piece * kPieceBits);
-      }
+      survey.Add(pieces, begin - piece * kPieceBits, end - piece * kPieceBits);
       decided = (survey.Visible() & survey.Masked() & survey.NotFaint()) == asked;
     }
   }
@@ -162,30 +156,83 @@ __global__ void __launch_bounds__(kThreads, 4)
   const uint32_t faint = visible & ~survey.NotFaint();
   const bool in_faint = (faint >> Lane() / kLanesPerTile & 1) != 0;
   const uint32_t highest = __reduce_min_sync(kAllLanes, in_faint ? survey.Highest() : UINT32_MAX);
-  if (Lane() == 0) {
-    atomicOr(&classes.faint, faint << thread / kLanesPerTile);
-    atomicMin(&classes.highest_faint, highest);
-    atomicOr(&classes.visible, visible << thread / kLanesPerTile);
-    atomicOr(&classes.masked, masked << thread / kLanesPerTile);
-  }
-  bool loud_rows = __syncthreads_or(faint != 0 ? 1 : 0) != 0;
-  for (int row = thread; loud_rows && row < rows; row += kThreads) {
-    const int query = tile.first_query + row / heads;
-    loud_rows = HasLoudValue(sequence, row_starts[row], query, one_row ? queries - 1 : query);
-  }
-  if (__syncthreads_and(loud_rows ? 1 : 0) == 0 && thread == 0) classes.faint = 0;
+  if (Lane() != 0) return;
+  atomicOr(&classes.faint, faint << index);
+  atomicMin(&classes.highest_faint, highest);
+  atomicOr(&classes.visible, visible << index);
+  atomicOr(&classes.masked, masked << index);
+}
+
+__global__ void __launch_bounds__(kMaxThreads, 3)
+    ClassifyMasks(const __grid_constant__ AttentionBatch batch, TileShape shape, int32_t keys) {
+  __shared__ const uint4* row_starts[TileWork::kMaxRows];
+  __shared__ MaskClasses classes;
+  __shared__ MaskClasses* result;
+  __shared__ KeyRange window;
+  __shared__ AttentionSequence sequence;
+  AllowDependentLaunch();
+  const int thread = static_cast<int>(threadIdx.x);
+  const int threads = static_cast<int>(blockDim.x);
+  const AttentionTile tile = batch.tiles[blockIdx.x];
+  if (thread >= threads - kWarpSize) PrefetchTables(batch);
   if (thread == 0) {
-    const MaskGrid grid = MaskGrid::Of(sequence, shape, keys);
-    sequence.mask_classes[grid.Start(shape, tile.first_query, tile.first_head) + tile.split] =
-        classes;
+    StartCopyOf(sequence, batch.sequences[tile.sequence]);
+    classes = {0, 0, 0, UINT32_MAX};
+    AwaitOwnCopies();
   }
+  __syncthreads();
+
+  const Mask& mask = sequence.mask;
+  const bool one_row = mask.row_stride == 0;
+  const int queries =
+      one_row ? sequence.q_len : min(shape.queries, sequence.q_len - tile.first_query);
+  const int heads = min(shape.heads, mask.heads);
+  const int rows = one_row ? heads : queries * heads;
+#pragma unroll 1
+  for (int row = thread; row < rows; row += threads) {
+    const int64_t start = mask.RowStart(sequence.mask_batch, tile.first_head + row % heads,
+                                        tile.first_query + row / heads);
+    row_starts[row] = reinterpret_cast<const uint4*>(static_cast<const std::byte*>(mask.data) +
+                                                     ByteCount(mask.dtype, start));
+  }
+  // The last warp has the fewest rows, and so the time for this.
+  if (thread == threads - 1) {
+    window = sequence.Window(tile.first_query, tile.first_query + queries - 1);
+    result = MaskGrid::Find(sequence, shape, keys, tile) + tile.split;
+    if (sequence.input_bounds != nullptr && (tile.first_query | tile.first_head | tile.split) == 0)
+      *sequence.input_bounds = {};
+  }
+  __syncthreads();
+
+#pragma unroll 1
+  for (int index = thread / kLanesPerTile; index < MaskClasses::kTiles;
+       index += threads / kLanesPerTile) {
+    const int64_t key = (int64_t{tile.split} * MaskClasses::kTiles + index) * keys;
+    ClassifyTiles(sequence, window, row_starts, rows, key, keys, index, classes);
+  }
+  __syncthreads();
+
+  bool loud_rows = true;
+  if (classes.faint != 0) [[unlikely]] {
+    for (int row = thread; loud_rows && row < rows; row += threads) {
+      const int query = tile.first_query + row / heads;
+      loud_rows = HasLoudValue(sequence, row_starts[row], query, one_row ? queries - 1 : query);
+    }
+    loud_rows = __syncthreads_and(loud_rows ? 1 : 0) != 0;
+  }
+  if (thread != 0) return;
+  if (!loud_rows) classes.faint = 0;
+  *result = classes;
 }
 
 }  // namespace
 
 cudaError_t LaunchClassifyMasks(const AttentionBatch& batch, TileShape tile, int32_t keys,
                                 cudaStream_t stream) {
-  ClassifyMasks<<<batch.tile_count, kThreads, 0, stream>>>(batch, tile, keys);
+  // With few keys, smaller blocks let more start at once.
+  const int tiles = std::clamp(CeilDiv(batch.max_keys, keys), 1, MaskClasses::kTiles);
+  const int threads = RoundUp(tiles * kLanesPerTile, 2 * kWarpSize);
+  ClassifyMasks<<<batch.tile_count, threads, 0, stream>>>(batch, tile, keys);
   return cudaGetLastError();
 }
 

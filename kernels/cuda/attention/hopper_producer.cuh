@@ -164,7 +164,7 @@ __device__ __forceinline__ void LoadStep(const HopperArguments& arguments, Block
     if (step.Is(KeyStep::kStagedBits)) {
       StagedBits::Fetch<16 * Block::kMathWarps>(
           work, step.key, [&](unsigned warp) { return &block.masks[warp].bits[stage]; });
-      AwaitOwnCopies();
+      arrival.ExpectOwnCopies();
       __syncwarp();
     }
   }

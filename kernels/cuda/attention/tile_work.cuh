@@ -129,10 +129,9 @@ struct TileWork {
                  flag_if(sequence.mask.IsBool(), KeyStep::kMaskBits) |
                  flag_if(sequence.mask.IsAdditive(), KeyStep::kMaskValues) |
                  flag_if(sequence.mask.DependsOnColumnOnly(), KeyStep::kPadded);
-    classes = sequence.mask_classes;
-    if (classes != nullptr) [[unlikely]] {
-      classes +=
-          MaskGrid::Of(sequence, tile_shape, kKeys).Start(tile_shape, first_query, first_head);
+    classes = nullptr;
+    if (sequence.mask_classes != nullptr) [[unlikely]] {
+      classes = MaskGrid::Find(sequence, tile_shape, kKeys, tile);
       skips_faint = FaintTilesWeighNothing(shape.key_size) ? ~0U : 0;
     }
 

@@ -69,6 +69,11 @@ class Barrier {
                  : "memory");
   }
 
+  // The phase will not end before this thread's cp.async copies so far have landed.
+  __device__ void ExpectOwnCopies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   // Waits for the end of the latest phase of this parity. A new barrier has just ended an odd one.
   __device__ void Wait(uint32_t parity) {
     asm volatile(
