@@ -73,8 +73,8 @@ __global__ void __launch_bounds__((HopperBlock<kDType, Entry::kSizes>::kThreads)
     block.q_ring.Init(kMathWarps);
     block.k_ring.Init(Block::Paired(arguments) ? 2 * kMathWarps : kMathWarps);
     block.v_ring.Init(Block::Paired(arguments) ? 2 * kMathWarps : kMathWarps);
-    block.out_ring.Init(1, kMathWarps);
-    block.next_wanted.Init(1);
+    block.out_ring.Init(1, kMathWarps * kWarpSize);
+    block.next_wanted.Init(kWarpSize);
     block.claim_passed.Init(1);
     FenceBarrierInit();
   }

@@ -58,8 +58,7 @@ class MathGroup {
   // What it returns is for Uniform.
   __device__ __forceinline__ KeyStep AwaitKeys() {
     block_.k_ring.Await(key_tile_);
-    // With no turns to order the other lanes' reads, racecheck would report them.
-    return Block::kWide && Lane() != 0 ? KeyStep{} : block_.steps[key_stage()];
+    return block_.steps[key_stage()];
   }
   __device__ uint32_t key_stage() const { return block_.k_ring.Stage(key_tile_); }
   __device__ const auto& keys() const { return block_.k[key_stage()]; }

@@ -36,14 +36,15 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // One arrival for a whole warp, and with `in_peer` another there.
+  // An arrival for each lane, and with `in_peer` as many there. One lane could arrive for all, but
+  // that is no faster, and racecheck would take the others' reads for races.
   __device__ void ArriveAsWarp(bool in_peer = false) {
     __syncwarp();
     asm volatile(
         "{ .reg .pred one; elect.sync _|one, 0xffffffff;\n"
-        "@one mbarrier.arrive.shared::cta.b64 _, [%0];\n"
+        "mbarrier.arrive.shared::cta.b64 _, [%0];\n"
         "setp.ne.and.u32 one, %2, 0, one;\n"
-        "@one mbarrier.arrive.shared::cluster.b64 _, [%1]; }" ::"r"(address()),
+        "@one mbarrier.arrive.shared::cluster.b64 _, [%1], 32; }" ::"r"(address()),
         "r"(PeerAddress(address())), "r"(static_cast<uint32_t>(in_peer))
         : "memory");
     // ptxas may make a branch of the second arrival, and would then leave the warp diverged.
@@ -97,10 +98,10 @@ class Ring {
  public:
   __device__ static uint32_t Stage(uint32_t item) { return item % kStages; }
 
-  __device__ void Init(int reading_warps, int writing_warps = 1) {
+  __device__ void Init(int reading_warps, int writers = 1) {
     for (int stage = 0; stage < kStages; ++stage) {
-      full_[stage].Init(writing_warps);
-      empty_[stage].Init(reading_warps);
+      full_[stage].Init(writers);
+      empty_[stage].Init(reading_warps * kWarpSize);
     }
   }
 
