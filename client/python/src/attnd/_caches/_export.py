@@ -24,7 +24,7 @@ _READS_AT_ONCE = 4
 # A read over gRPC is slow to get going, so a large export makes long ones.
 _MAX_DOWNLOAD_BYTES = 128 << 20
 # Writes over gRPC cannot overlap, and each takes about 10 ms to get going and to end.
-_UPLOAD_BYTES = 512 << 20
+_UPLOAD_BYTES = 1 << 30
 _HEAD_ALIGNMENT = 16
 
 
