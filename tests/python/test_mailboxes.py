@@ -114,6 +114,20 @@ def test_tasks_threads_and_shards_each_get_their_own_result(shared, near, client
     assert_same(*sharded)
 
 
+@pytest.mark.parametrize("q", [Q, Q.astype(">f4"), torch.from_numpy(Q)], ids=["", "big", "torch"])
+def test_lists_of_results_are_right_when_their_size_is_not_the_last_ones(near, client, q):
+    def calls(client):
+        with client.cache() as cache:
+            for layer, values in enumerate([V, -V, V[..., :3], V]):
+                cache.append(K, values, layer=layer)
+                yield client.attention([q, q[1:]], caches=[cache] * 2, layer=layer, return_lse=True)
+
+    for results, expected in zip(list(calls(near)), calls(client), strict=True):
+        for result, each in zip(*(out + lse for out, lse in (results, expected)), strict=True):
+            assert (type(result), result.dtype) == (type(each), each.dtype)
+            assert_same(result, each)
+
+
 def test_a_step_with_a_scalar_mask_can_be_repeated(near):
     with near.cache() as cache:
         cache.append(K, V)

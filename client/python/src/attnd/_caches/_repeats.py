@@ -67,12 +67,17 @@ def prepare(in_full: Prepare, arguments: Arguments, caches: int) -> Prepared:
     except RuntimeError:
         # torch.cat refuses tensors on several devices, and some under the CPU's autocast.
         return in_full(arguments, caches)
-    gpu = getattr(parts[0][0], "tensor", None)
-    return Prepared(Request(form.header, parts, gpu), partial(_finish, arguments, form.lengths))
+    request = Request(form.header, parts, getattr(parts[0][0], "tensor", None))
+    if form.lengths is not None:
+        request.split = partial(_batch.split, given=arguments["q"], lengths=form.lengths)
+    return Prepared(request, partial(_finish, arguments, form.lengths))
 
 
 def _finish(arguments: Arguments, lengths: list[int] | None, reply: Reply) -> Any:
-    results = [_batch.restore(x, arguments["q"], lengths) for x in reply.tensors.values()]
+    q = arguments["q"]
+    results = [
+        x if type(x) is list else _batch.restore(x, q, lengths) for x in reply.tensors.values()
+    ]
     return_report = _values.flag("return_report", arguments["return_report"])
     return _reports.outcome(results, reply, return_report)
 

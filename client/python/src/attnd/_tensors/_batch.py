@@ -1,7 +1,9 @@
 """The three forms of a batch: lists, packed arrays and padded arrays."""
 
 import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from attnd._tensors._payload import WireTensor
 from attnd.v1 import tensor_pb2
 
 _PADDED_LAYOUTS = {"bhld": tensor_pb2.LAYOUT_BHLD, "blhd": tensor_pb2.LAYOUT_BLHD}
+_IS_CPU = attrgetter("is_cpu")
 
 
 @dataclass(frozen=True)
@@ -91,17 +94,31 @@ def restore(result: Any, given: Any, lengths: list[int] | None) -> Any:
     """
     if lengths is None:
         return _arrays.from_numpy(result, given)
-    kinds = set(map(type, given))
-    is_torch = len(kinds) == 1 and _arrays.is_torch(given[0])
-    if not isinstance(result, np.ndarray) or (is_torch and len({x.device for x in given}) == 1):
-        return list(_arrays.from_numpy(result, given[0]).unsafe_split_with_sizes(lengths))
-    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-    if kinds == {np.ndarray} and {x.dtype for x in given} == {result.dtype}:
-        return [result[start:end] for start, end in bounds]
+    is_torch = len(set(map(type, given))) == 1 and _arrays.is_torch(given[0])
+    if is_torch and not given[0].is_cpu and len({x.device for x in given}) == 1:
+        result = _arrays.from_numpy(result, given[0])
+    if (items := split(result, given, lengths)) is not None:
+        return items
     return [
         _arrays.from_numpy(result[start:end], like)
-        for (start, end), like in zip(bounds, given, strict=True)
+        for (start, end), like in zip(_bounds(lengths), given, strict=True)
     ]
+
+
+def split(result: Any, given: Sequence[Any], lengths: list[int]) -> list[Any] | None:
+    """As `restore`, but None unless the items can be views of `result`."""
+    if not isinstance(result, np.ndarray):
+        return list(result.unsafe_split_with_sizes(lengths))
+    kinds = set(map(type, given))
+    if kinds == {np.ndarray} and {x.dtype for x in given} == {result.dtype}:
+        return [result[start:end] for start, end in _bounds(lengths)]
+    if len(kinds) == 1 and _arrays.is_torch(given[0]) and all(map(_IS_CPU, given)):
+        return list(_arrays.to_torch(result).unsafe_split_with_sizes(lengths))
+    return None
+
+
+def _bounds(lengths: list[int]) -> Iterator[tuple[int, int]]:
+    return itertools.pairwise(itertools.accumulate(lengths, initial=0))
 
 
 def operands(layout: Any, **tensors: Any) -> list[Operand]:

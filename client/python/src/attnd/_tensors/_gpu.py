@@ -125,19 +125,22 @@ def to_bytes(arrays: Sequence[GpuArray]) -> list[bytes | memoryview]:
     return [*found]
 
 
-def upload(source: int, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
-    """A tensor on that one's GPU, from memory at the address `source`, which may then be reused."""
-    tensor = like.new_empty(shape, dtype=_torch_dtype(dtype))
+def empty(shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
+    """On that tensor's GPU."""
+    return like.new_empty(shape, dtype=_torch_dtype(dtype))
+
+
+def upload(tensor: Any, source: int) -> None:
+    """Fills it from the memory at that address, which may then be reused."""
     if size := tensor.nbytes:
         _cuda.upload(tensor.get_device(), (tensor.data_ptr(), source, size))
-    return tensor
 
 
 def from_bytes(data: bytes, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
-    """As `upload`, for at most STAGING_BYTES."""
+    """A tensor on that one's GPU, of at most STAGING_BYTES."""
     source = _take_staging(like.device)
     source.view[: len(data)] = data
-    tensor = upload(source.address, shape, dtype, like)
+    upload(tensor := empty(shape, dtype, like), source.address)
     _STAGING.append(source)
     return tensor
 

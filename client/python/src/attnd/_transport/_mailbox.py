@@ -9,13 +9,13 @@ import mmap
 import os
 import socket
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from attnd import _errors
 from attnd._tensors import _gpu, _payload
-from attnd._tensors._arrays import Array
+from attnd._tensors._arrays import Array, DType
 from attnd._transport import _replies, _spinning, _wire
 from attnd._transport._rpc import Exchange, Transport
 from attnd._transport._settings import Settings
@@ -39,6 +39,9 @@ _MAX_ANNOUNCED_BYTES = 1 << 20
 
 # A server that does not read from the socket for this long is frozen.
 _PING_SECONDS = 15
+
+# For each result that is expected: its memory, and the list of its views if it can have one.
+_Lists: TypeAlias = dict[_wire.Output, tuple[Any, list[Any] | None]]
 
 
 def input_offset(call: bytes) -> int:
@@ -70,6 +73,20 @@ def _is_done_with_kernels(request: _wire.Request) -> bool:
         type(array) is not _gpu.GpuArray or array.tensor.is_contiguous()
         for array, _ in request.parts
     )
+
+
+def _empty(request: _wire.Request, shape: tuple[int, ...], dtype: DType) -> Any:
+    return np.empty(shape, dtype) if request.gpu is None else _gpu.empty(shape, dtype, request.gpu)
+
+
+def _make_lists(request: _wire.Request) -> _Lists:
+    """While the server works, since a view for each of many sequences takes as long as the copy."""
+    assert request.split
+    lists = {}
+    for output in request.header.last_outputs:
+        whole = _empty(request, *output[1:3])
+        lists[output] = whole, request.split(whole)
+    return lists
 
 
 def _disconnect(sock: socket.socket, owner: int) -> None:
@@ -187,26 +204,30 @@ class Region:
         words[_POSTED] = self._next_number()
         if not words[_POLLING]:
             self._ring()
+        lists = _make_lists(request) if request.split else {}
         if not (waiter.may_spin and _spinning.until(self.is_free)):
             await self._sleep(waiter)
 
         answer = bytes(self._memory[_REPLY_OFFSET : _REPLY_OFFSET + words[_REPLY_BYTES]])
         result = _replies.decode_step_header(request, self._path, answer)
-        return await self._copy_out(waiter, request, result, room)
+        return await self._copy_out(waiter, request, result, room, lists)
 
     async def _copy_out(
-        self, waiter: Waiter, request: _wire.Request, header: Any, start: int
+        self, waiter: Waiter, request: _wire.Request, header: Any, start: int, lists: _Lists
     ) -> _wire.Reply:
         if request.into is None and (
             request.gpu is not None or request.header.reply_bytes <= _payload.BLOCK_BYTES
         ):
             tensors = {}
-            for name, shape, dtype, size in _replies.outputs(request, header):
+            request.header.last_outputs = outputs = _replies.outputs(request, header)
+            for output in outputs:
+                name, shape, dtype, size = output
+                whole, items = lists.get(output) or (_empty(request, shape, dtype), None)
                 if request.gpu is None:
-                    tensors[name] = np.ndarray(shape, dtype, self._bytes.array, start).copy()
+                    whole[...] = np.ndarray(shape, dtype, self._bytes.array, start)
                 else:
-                    source = self._bytes.address + start
-                    tensors[name] = _gpu.upload(source, shape, dtype, request.gpu)
+                    _gpu.upload(whole, self._bytes.address + start)
+                tensors[name] = whole if items is None else items
                 start += size
             return _wire.Reply(header, tensors)
         receiver = _replies.Receiver(request, header)

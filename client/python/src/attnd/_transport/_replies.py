@@ -10,8 +10,8 @@ import numpy as np
 from attnd import _errors
 from attnd._errors import ServerError
 from attnd._tensors import _gpu
-from attnd._tensors._arrays import Array, DType
-from attnd._transport._wire import LENGTH_DELIMITED, NUMPY_DTYPES, Reply, Request
+from attnd._tensors._arrays import Array
+from attnd._transport._wire import LENGTH_DELIMITED, NUMPY_DTYPES, Output, Reply, Request
 from attnd.v1 import attnd_pb2, tensor_pb2
 
 # Protobuf's other wire types.
@@ -72,8 +72,8 @@ class Receiver:
         _check_size(position - start, end - start)
 
 
-def outputs(request: Request, header: Any) -> list[tuple[str, tuple[int, ...], DType, int]]:
-    """The name, shape, dtype and bytes of each tensor that a reply's header describes."""
+def outputs(request: Request, header: Any) -> list[Output]:
+    """The tensors that a reply's header describes."""
     found = []
     for name in _OUTPUTS[request.header.operation]:
         if header.HasField(name):

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -34,6 +34,10 @@ _view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 _PYBUF_WRITE = 0x200
+
+
+# The name, shape, dtype and bytes of a reply's tensor.
+Output: TypeAlias = tuple[str, tuple[int, ...], DType, int]
 
 
 class Field(NamedTuple):
@@ -64,6 +68,8 @@ class Header:
         self.size = len(self.encoded) + self.payload_bytes
         # The size of the reply's tensors, or the most that it can be.
         self.reply_bytes = reply_bytes
+        # Those of the last reply through shared memory, which the next is likely to have too.
+        self.last_outputs: list[Output] = []
 
     @functools.cached_property
     def caches_number(self) -> int:
@@ -83,6 +89,8 @@ class Request:
     caches: bytes = b""
     # The Lease of a region that holds its parts already.
     staged: Any = None
+    # If the caller wants each result as a list: what cuts one into views, or else gives None.
+    split: Callable[[Any], list[Any] | None] | None = None
 
     def encode_header(self) -> bytes:
         """The operation's request message, with no `data` set."""
@@ -98,7 +106,8 @@ class Request:
 @dataclass(slots=True)
 class Reply:
     header: Any
-    # Writable, and owned by nobody else: ndarrays, or tensors on the request's GPU.
+    # Writable, and owned by nobody else: ndarrays, or tensors on the request's GPU. With
+    # Request.split, one may be a list already.
     tensors: dict[str, Any]
     request_id: str = ""
 
