@@ -14,7 +14,7 @@ constexpr int32_t kMaxSegments = 128;
 // A block's time for a token on an H100.
 double SecondsPerToken(const GatedDeltaShape& shape) {
   const int32_t size = PaddedKeySize(shape);
-  if (shape.gate_per_channel) return std::max(5e-8, 6.3e-10 * size);
+  if (shape.gate_per_channel) return 1.4e-8 + 4e-10 * size;
   return size == 64 ? 3e-8 : 5e-8;
 }
 
@@ -26,13 +26,12 @@ double JoinSeconds(const GatedDeltaShape& shape, int64_t sequences, int32_t segm
   return 5e-6 + step * static_cast<double>((segments - 2) * CeilDiv(blocks, multiprocessors));
 }
 
-// At this length, a segment's summaries take no more memory than its q, k and v.
-int64_t ShortestSegment(const GatedDeltaShape& shape) {
-  const int64_t token_bytes =
-      ByteCount(shape.dtype, (int64_t{shape.q_heads} + shape.k_heads) * shape.key_size +
-                                 int64_t{shape.v_heads} * shape.value_size);
-  return CeilDiv(ByteCount(DType::kFloat32, shape.state_heads() * shape.summary_size()),
-                 token_bytes);
+// Whether the summaries of that many segments take no more memory than their q, k and v.
+bool SummariesFit(const GatedDeltaShape& shape, int64_t segments, int64_t segment_length) {
+  const int64_t token = (int64_t{shape.q_heads} + shape.k_heads) * shape.key_size +
+                        int64_t{shape.v_heads} * shape.value_size;
+  return ByteCount(DType::kFloat32, (segments - 1) * shape.state_heads() * shape.summary_size()) <=
+         ByteCount(shape.dtype, segments * segment_length * token);
 }
 
 }  // namespace
@@ -65,7 +64,7 @@ GatedDeltaTraits ChunkedGatedDelta::Traits(const GatedDeltaShape& shape,
     // The first segment may be half as long again, since it runs beside the slower summaries.
     for (const int32_t length : {units / segments, CeilDiv(2 * units, 2 * segments + 1)}) {
       cut.segment_length = length * kSegmentUnit;
-      if (cut.segment_length < ShortestSegment(shape)) return best;
+      if (!SummariesFit(shape, segments, cut.segment_length)) return best;
       const double seconds = EstimateSeconds(shape, cut, lengths) + join;
       if (units / length != segments || seconds >= best_seconds) continue;
       best = cut;
@@ -92,7 +91,7 @@ GatedDeltaTraits ShortGatedDelta::Traits(const GatedDeltaShape& shape,
 }
 
 absl::Status ShortGatedDelta::Run(const GatedDeltaBatch& batch, StreamHandle stream) const {
-  return ToStatus(LaunchShortGatedDelta(batch, static_cast<cudaStream_t>(stream)),
+  return ToStatus(LaunchShortGatedDelta(multiprocessors_, batch, static_cast<cudaStream_t>(stream)),
                   "launching the short gated delta kernel");
 }
 

@@ -14,12 +14,13 @@
 namespace attnd::cuda {
 namespace {
 
-// Whether going token by token is faster than chunks, which cost more with gates per channel. A
-// `small` launch takes the time of its longest sequence, and any other that of all its tokens.
+// Whether going token by token is faster than chunks, which cost more with gates per channel.
+// `load` is the chunked kernel's blocks for each multiprocessor. Up to 1, a launch takes the time
+// of its longest sequence, and beyond that the time of all its tokens.
 bool PrefersRecurrent(const GatedDeltaShape& shape, std::span<const int32_t> lengths,
-                      int32_t longest, bool small) {
+                      int32_t longest, double load) {
   if (!shape.gate_per_channel) return longest <= 4;
-  if (small) return longest <= 16;
+  if (load <= 1) return longest * (1 + load) <= (shape.key_size <= 128 ? 14 : 19);
   const int64_t tokens = std::accumulate(lengths.begin(), lengths.end(), int64_t{0});
   return longest <= kMaxShortTokens &&
          tokens <= std::ssize(lengths) * (shape.key_size <= 128 ? 8 : 12);
@@ -42,14 +43,14 @@ class CudaKernels final : public Kernels {
   const GatedDeltaKernel& GatedDeltaKernelFor(const GatedDeltaShape& shape,
                                               std::span<const int32_t> lengths) const override {
     const int32_t longest = lengths.empty() ? 0 : std::ranges::max(lengths);
-    const bool small =
-        std::ssize(lengths) * shape.out_heads() * Slices(shape, GatedDeltaPhase::kOutput) <=
-        gpu_.multiprocessors;
-    if (!ChunkedGatedDelta::Takes(shape) || PrefersRecurrent(shape, lengths, longest, small)) {
+    const int64_t blocks =
+        std::ssize(lengths) * shape.out_heads() * Slices(shape, GatedDeltaPhase::kOutput);
+    const double load = static_cast<double>(blocks) / gpu_.multiprocessors;
+    if (!ChunkedGatedDelta::Takes(shape) || PrefersRecurrent(shape, lengths, longest, load)) {
       return recurrent_delta_;
     }
     // A block that has a multiprocessor to itself is done sooner with warps that only solve.
-    if (longest <= kMaxShortTokens && !small) return short_delta_;
+    if (longest <= kMaxShortTokens && load > 1) return short_delta_;
     return chunked_delta_;
   }
 

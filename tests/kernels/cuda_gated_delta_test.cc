@@ -39,7 +39,8 @@ class Segmented final : public GatedDeltaKernel {
   int32_t segment_length_;
 };
 
-template <int32_t SegmentLength, bool AsSm86 = false>
+// On a small GPU, each block takes many tiles.
+template <int32_t SegmentLength, bool AsSm86 = false, bool Small = false>
 absl::StatusOr<GatedDeltaBackend> OpenChunked() {
   absl::StatusOr<cuda::Gpu> gpu = cuda::SelectGpu(0);
   if (!gpu.ok()) return gpu.status();
@@ -47,6 +48,7 @@ absl::StatusOr<GatedDeltaBackend> OpenChunked() {
     gpu->capability = 86;
     gpu->shared_bytes = 99 << 10;
   }
+  if (Small) gpu->multiprocessors = 3;
   const cuda::ChunkedGatedDelta kernel(*gpu);
   return GatedDeltaBackend{std::make_unique<CudaMemory>(),
                            std::make_unique<Segmented>(kernel, SegmentLength),
@@ -54,8 +56,10 @@ absl::StatusOr<GatedDeltaBackend> OpenChunked() {
 }
 
 absl::StatusOr<GatedDeltaBackend> OpenShort() {
-  const absl::StatusOr<cuda::Gpu> gpu = cuda::SelectGpu(0);
+  absl::StatusOr<cuda::Gpu> gpu = cuda::SelectGpu(0);
   if (!gpu.ok()) return gpu.status();
+  // So that most blocks have a successor to prefetch.
+  gpu->multiprocessors = 3;
   return GatedDeltaBackend{std::make_unique<CudaMemory>(),
                            std::make_unique<cuda::ShortGatedDelta>(*gpu),
                            &cuda::ChunkedGatedDelta::Takes};
@@ -94,6 +98,8 @@ INSTANTIATE_TEST_SUITE_P(Cuda, GatedDeltaKernelTest,
                                            Opener{"Sm86Whole", &OpenChunked<0, true>},
                                            Opener{"Sm86Segments64", &OpenChunked<64, true>},
                                            Opener{"Sm86SegmentsMixed", &OpenChunked<kMixed, true>},
+                                           Opener{"SmallGpu", &OpenChunked<kMixed, false, true>},
+                                           Opener{"SmallSm86", &OpenChunked<kMixed, true, true>},
                                            Opener{"Recurrent", &OpenRecurrent<false>},
                                            Opener{"RecurrentLarge", &OpenRecurrent<true>}),
                          ::testing::PrintToStringParamName());

@@ -232,11 +232,12 @@ TEST_P(GatedDeltaKernelTest, AHugeDecayDoesNotSwampTheSmallOnesAfterIt) {
   ExpectTheReference(backend(), specs);
 }
 
+constexpr std::array<Shape, 3> kChannelShapes = {{{DType::kBFloat16, 1, 1, 1, 128, 32, true},
+                                                  {DType::kFloat16, 1, 1, 2, 64, 32, true},
+                                                  {DType::kBFloat16, 1, 1, 1, 160, 16, true}}};
+
 TEST_P(GatedDeltaKernelTest, SteepDecayOnSomeChannelsAndNoneOnOthersMatchesTheReference) {
-  constexpr std::array<Shape, 3> kShapes = {{{DType::kBFloat16, 1, 1, 1, 128, 32, true},
-                                             {DType::kFloat16, 1, 1, 2, 64, 32, true},
-                                             {DType::kBFloat16, 1, 1, 1, 160, 16, true}}};
-  for (const Shape& shape : kShapes) {
+  for (const Shape& shape : kChannelShapes) {
     std::vector<DeltaSpec> specs;
     for (const float steep : {-20.0F, -INFINITY}) {
       // Gates are drawn in order, and 4 divides each key size.
@@ -245,6 +246,22 @@ TEST_P(GatedDeltaKernelTest, SteepDecayOnSomeChannelsAndNoneOnOthersMatchesTheRe
       specs.push_back({.length = 300, .l2norm = true, .g = g, .initial_state = true});
     }
     ExpectTheReference(backend(), shape, MakeSequences(shape, specs));
+  }
+}
+
+TEST_P(GatedDeltaKernelTest, GentleAndSteepChannelsInOneChunkMatchTheReference) {
+  // The GPU takes 16 channels one way if 16 tokens keep 2^-64 of each, as they do at g = -2.77.
+  for (const Shape& shape : kChannelShapes) {
+    const GateSpec by_channel = {[size = shape.key_size, drawn = 0](Dice&) mutable {
+      constexpr std::array kGates = {-2.75F, -0.01F, -2.8F, -6.0F};
+      return kGates[drawn++ % size / 16 % kGates.size()];
+    }};
+    // Here a few steep tokens take up the whole range, and their neighbours still count.
+    const GateSpec by_token = {[](Dice& dice) { return dice.OneIn(24) ? -14 : SlowDecay(dice); }};
+    ExpectTheReference(
+        backend(), shape,
+        MakeSequences(shape, {{.length = 100, .l2norm = true, .g = by_channel},
+                              {.length = 200, .g = by_token, .initial_state = true}}));
   }
 }
 

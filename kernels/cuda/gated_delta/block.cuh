@@ -1,10 +1,13 @@
 // The gated delta rule on tensor cores, 16 tokens at a time. chunk.cuh has the algebra.
 //
-// A block takes a slice of the columns of one head of one segment, or in a summary a slice of its
-// N, its M or both. Chunks pass through a ring in shared memory, as long as the GPU has room for,
-// and nothing but the outputs and the last state is written to device memory.
+// A job is a slice of the columns of one head of one segment, or in a summary a slice of its N, its
+// M or both. Chunks pass through a ring in shared memory, as long as the GPU has room for, and
+// nothing but the outputs and the last state is written to device memory.
 //   state warps  a share of the slice each, in registers from the first chunk to the last
 //   the solvers  a chunk each in turn: they load it, and work out what does not depend on the state
+//
+// A block that computes outputs takes jobs until none is left, and its solvers are into the next
+// before its state warps end the last. That hides the several microseconds of a job's start.
 //
 // `Isa` is what ampere.cu and hopper.cu do in their own ways: mainly Advance, which takes the state
 // through a chunk. Where it suits them, they wait for the next chunk and release this one.
@@ -14,11 +17,13 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "kernels/cuda/ampere/async_copy.cuh"
 #include "kernels/cuda/dependent_launch.cuh"
 #include "kernels/cuda/gated_delta/chunk.cuh"
 #include "kernels/cuda/gated_delta/launch.h"
+#include "kernels/cuda/gated_delta/prefetch.cuh"
 #include "kernels/cuda/gated_delta/segment.cuh"
 #include "kernels/cuda/gated_delta/solve_chunk.cuh"
 #include "kernels/cuda/gated_delta/state_strips.cuh"
@@ -27,27 +32,35 @@
 namespace attnd::cuda {
 
 struct ChunkedArguments {
-  GatedDeltaBatch batch;
-  // Blocks for each tile.
-  uint32_t slices;
+  SlicedBatch batch;
   int32_t stages;
-  uint32_t multiprocessors;
+};
+
+struct Job {
+  // False when the block is to end.
+  bool exists;
+  // Of the slice.
+  int first_column;
+  Segment segment;
 };
 
 // The ring's chunks follow it in shared memory.
 template <int kMaxStages>
 struct alignas(kSwizzleBytes) RingHeader {
-  Segment segment;
-  // Of the block's slice.
-  int first_column;
+  // They are a ring too.
+  static constexpr int kJobs = 3;
+
+  Job jobs[kJobs];
+  Barrier planned[kJobs];
+  Barrier finished[kJobs];
   Barrier solved[kMaxStages];
   Barrier used[kMaxStages];
 };
 
-// A chunk's place in the ring.
+// A place in a ring.
 struct RingTurn {
-  __device__ void Skip(int chunks, int stages) {
-    stage += chunks;
+  __device__ void Skip(int places, int stages) {
+    stage += places;
     if (stage < stages) return;
     stage -= stages;
     parity ^= 1;
@@ -64,37 +77,105 @@ class ChunkedBlock {
   using Stage = Chunk<kDType, kKeySize, kPerChannel>;
 
   __device__ ChunkedBlock(const ChunkedArguments& arguments, Header& header)
-      : arguments_(arguments),
-        shape_(arguments.batch.shape),
-        header_(header),
-        segment_(header.segment) {}
+      : arguments_(arguments), shape_(arguments.batch.shape), header_(header) {}
+
+  // By one warp.
+  __device__ __forceinline__ void InitBarriers() {
+    if (Lane() < Isa::kMaxStages) {
+      header_.solved[Lane()].Init(1);
+      header_.used[Lane()].Init(Isa::kStateWarps);
+    }
+    if (Lane() < Header::kJobs) {
+      header_.planned[Lane()].Init(1);
+      header_.finished[Lane()].Init(Isa::kStateWarps + solvers());
+    }
+  }
 
   __device__ __forceinline__ void Solve(int solver) {
-    const int solvers = min(Isa::kSolvers, arguments_.stages);
-    const int end = segment_.end_token;
-    int first = solver < solvers ? segment_.first_token + solver * kSide : end;
-    const HeadRows values = segment_.v.From(header_.first_column);
-    for (RingTurn turn = {solver}; first < end; first += solvers * kSide) {
-      LoadAndSolveChunk<kOutputs>(
-          segment_, shape_.key_size, first, values,
-          [&] { Isa::Await(header_.used[turn.stage], turn.parity ^ 1); }, StageOf(turn));
-      Isa::PublishWrites();
-      Announce(header_.solved[turn.stage]);
-      turn.Skip(solvers, arguments_.stages);
-    }
-    if (kOutputs && solver + 1 == Isa::kSolvers) PrefetchSuccessor();
+    if (solver >= solvers()) return;
+    RingTurn turn = {solver};
+    // Where the solver's next chunk is in its job. The turns run on from one job into the next.
+    int offset = solver * kSide;
+    EachJob(
+        [&](RingTurn place, bool first) {
+          if (offset == 0) PlanJob(place, first);
+        },
+        [&](const Job& job) {
+          const Segment& segment = job.segment;
+          int first = segment.first_token + offset;
+          for (; first < segment.end_token; first += solvers() * kSide) {
+            LoadAndSolveChunk<kOutputs>(
+                segment, shape_.key_size, first, segment.v.From(job.first_column),
+                [&] { Isa::Await(header_.used[turn.stage], turn.parity ^ 1); }, StageOf(turn));
+            Isa::PublishWrites();
+            Announce(header_.solved[turn.stage]);
+            turn.Skip(solvers(), arguments_.stages);
+          }
+          offset = (first - segment.end_token) & -kSide;
+        });
   }
 
   __device__ __forceinline__ void Advance() {
-    StateStrips<kDType, kKeySize, kColumns / kSliceWarps / kSide> state(shape_, FirstColumn(),
-                                                                        HasTransition());
+    RingTurn turn;
+    EachJob([](RingTurn, bool) {}, [&](const Job& job) { Advance(job, turn); });
+  }
+
+ private:
+  static constexpr int kColumns = SliceColumns(kKeySize);
+  static constexpr int kSliceWarps = Isa::kStateWarps / (Isa::kPaired ? 2 : 1);
+
+  __device__ int solvers() const { return min(Isa::kSolvers, arguments_.stages); }
+
+  __device__ __forceinline__ void EachJob(auto before, auto run) {
+    RingTurn place;
+#pragma unroll 1
+    for (bool first = true; first || kOutputs; first = false) {
+      before(place, first);
+      Isa::Await(header_.planned[place.stage], place.parity);
+      if (Uniform(header_.jobs[place.stage].exists) == 0) return;
+      run(header_.jobs[place.stage]);
+      Announce(header_.finished[place.stage]);
+      place.Skip(1, Header::kJobs);
+    }
+  }
+
+  // By the solver that gets its first chunk. Jobs are numbered as if each had a block.
+  __device__ __forceinline__ void PlanJob(RingTurn place, bool first) {
+    const SlicedBatch& batch = arguments_.batch;
+    Job& job = header_.jobs[place.stage];
+    Isa::Await(header_.finished[place.stage], place.parity ^ 1);
+    if (Lane() == 0) {
+      uint32_t index = first ? blockIdx.x : gridDim.x;
+      // Each block claims once in vain, and the last claim of all returns the counter to 0.
+      if (!first && index < batch.blocks()) {
+        index += atomicInc(batch.tile_counter, batch.blocks() - 1);
+      }
+      job.exists = index < batch.blocks();
+      if (job.exists) {
+        job.first_column = batch.slice(index) * kColumns;
+        job.segment.Plan(batch, batch.tile(index));
+      }
+    }
+    Announce(header_.planned[place.stage]);
+    if (!first && job.exists && job.segment.from != nullptr) {
+      // Only one job ahead of the state warps, or short jobs would push one another out of L2.
+      place.Skip(1, Header::kJobs);
+      Isa::Await(header_.finished[place.stage], place.parity ^ 1);
+      PrefetchShareOfState(shape_, job.segment.from, job.first_column, kColumns, Lane(), kWarpSize);
+    }
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void Advance(const Job& job, RingTurn& turn) {
+    const Segment& segment = job.segment;
+    StateStrips<kDType, kKeySize, kColumns / kSliceWarps / kSide> state(shape_, FirstColumn(job),
+                                                                        HasTransition(job));
     if constexpr (kOutputs) {
-      state.Load(segment_.from);
+      state.Load(segment.from);
     } else if (state.of_transition()) {
       state.SetIdentity();
     }
-    ChunkOutput output(arguments_.batch, segment_, state.column());
-    RingTurn turn;
+    ChunkOutput output(arguments_.batch, segment, state.column());
     const auto await_chunk = [&] {
       if (output.tokens_left() > 0) Isa::Await(header_.solved[turn.stage], turn.parity);
     };
@@ -107,23 +188,19 @@ class ChunkedBlock {
       Isa::Advance(state, StageOf(current), own, await_chunk,
                    [&] { Announce(header_.used[current.stage]); });
     }
-    state.of_transition() ? state.StoreTransition(segment_) : state.Store(segment_.to);
+    state.of_transition() ? state.StoreTransition(segment) : state.Store(segment.to);
   }
 
- private:
-  static constexpr int kColumns = SliceColumns(kKeySize);
-  static constexpr int kSliceWarps = Isa::kStateWarps / (Isa::kPaired ? 2 : 1);
-
-  // Whether a state warp's columns are of M, whose blocks or warps come after those of N.
-  __device__ bool HasTransition() const {
+  // Whether a state warp's columns are of M, whose jobs or warps come after those of N.
+  __device__ bool HasTransition(const Job& job) const {
     if constexpr (Isa::kPaired) return FreshWarp() >= kSliceWarps;
-    return !kOutputs && header_.first_column >= shape_.value_size;
+    return !kOutputs && job.first_column >= shape_.value_size;
   }
 
-  __device__ int FirstColumn() const {
-    const int before = !Isa::kPaired && HasTransition() ? RoundUp(shape_.value_size, kColumns) : 0;
-    return header_.first_column - before +
-           (FreshWarp() & (kSliceWarps - 1)) * (kColumns / kSliceWarps);
+  __device__ int FirstColumn(const Job& job) const {
+    const int before =
+        !Isa::kPaired && HasTransition(job) ? RoundUp(shape_.value_size, kColumns) : 0;
+    return job.first_column - before + (FreshWarp() & (kSliceWarps - 1)) * (kColumns / kSliceWarps);
   }
 
   __device__ Stage& StageOf(RingTurn turn) const {
@@ -135,41 +212,9 @@ class ChunkedBlock {
     if (Lane() == 0) barrier.Arrive();
   }
 
-  // A block starts by waiting for memory. So a solver with no chunk left brings to L2 what is first
-  // read by the block that will take this one's place, or a neighbour's.
-  __device__ __forceinline__ void PrefetchSuccessor() const {
-    const GatedDeltaBatch& batch = arguments_.batch;
-    const uint32_t block = blockIdx.x + arguments_.multiprocessors;
-    if (block >= gridDim.x || block % arguments_.slices != 0) return;
-    Segment next;
-    next.Plan(batch, batch.tiles[block / arguments_.slices]);
-    const auto prefetch = [](const void* start, int64_t bytes, int lane, int lanes) {
-      if (start == nullptr) return;
-#pragma unroll 1
-      for (int at = lane * kLineBytes; at < bytes; at += lanes * kLineBytes) {
-        PrefetchToL2(static_cast<const std::byte*>(start) + at);
-      }
-    };
-    prefetch(next.from, ByteCount(DType::kFloat32, shape_.state_size()), Lane(), kWarpSize);
-    const int token = next.first_token + OwnToken();
-    if (token >= next.end_token) return;
-    for (const HeadRows& rows : {next.q, next.k, next.v}) {
-      prefetch(rows.Row(token), rows.bytes, Lane() / kSide, 2);
-    }
-    const auto prefetch_gate = [&](const Gate& gate, int channels) {
-      if (gate.data == nullptr) return;
-      prefetch(static_cast<const std::byte*>(gate.data) +
-                   ByteCount(gate.dtype, gate.Index(token, next.state_head)),
-               ByteCount(gate.dtype, channels), Lane() / kSide, 2);
-    };
-    prefetch_gate(next.sequence.g, kPerChannel ? shape_.key_size : 1);
-    prefetch_gate(next.sequence.beta, 1);
-  }
-
   const ChunkedArguments& arguments_;
   const GatedDeltaShape& shape_;
   Header& header_;
-  const Segment& segment_;
 };
 
 template <typename Isa>
@@ -183,17 +228,14 @@ __global__ void __launch_bounds__(kChunkedThreads<Isa>, 1)
   extern __shared__ __align__(kSwizzleBytes) std::byte memory[];
   auto& header = *reinterpret_cast<Block::Header*>(memory);
   const int warp = FreshWarp();
-  if (warp == 1 && Lane() < Isa::kMaxStages) {
-    header.solved[Lane()].Init(1);
-    header.used[Lane()].Init(Isa::kStateWarps);
+  if (threadIdx.x == kWarpSize) {
+    PrefetchToL2(arguments.batch.tiles + arguments.batch.tile());
+    arguments.batch.PrefetchSequence(arguments.batch.tile());
   }
+  if (warp == 0) Block(arguments, header).InitBarriers();
   // Summaries run beside the launch before them, which has itself waited for the inputs.
   if constexpr (kOutputs) AwaitPreviousKernel();
   AllowDependentLaunch();
-  if (threadIdx.x == 0) {
-    header.segment.Plan(arguments.batch, arguments.batch.tiles[blockIdx.x / arguments.slices]);
-    header.first_column = static_cast<int>(blockIdx.x % arguments.slices) * SliceColumns(kKeySize);
-  }
   __syncthreads();
 
   if (warp < Isa::kStateWarps) {
@@ -212,18 +254,28 @@ cudaError_t LaunchChunkedAs(const ChunkedLimits& limits, const GatedDeltaBatch& 
                             cudaStream_t stream) {
   constexpr int kHeaderBytes = sizeof(RingHeader<Isa::kMaxStages>);
   constexpr int kStageBytes = sizeof(Chunk<kDType, kKeySize, kPerChannel>);
+  constexpr auto kKernel = ChunkedGatedDeltaKernel<Isa, kDType, kKeySize, kPerChannel, kOutputs>;
   const ChunkedArguments arguments = {
-      .batch = batch,
-      .slices = static_cast<uint32_t>(Slices(batch.shape, batch.phase, Isa::kPaired)),
-      .stages = std::min(Isa::kMaxStages, (limits.shared_bytes - kHeaderBytes) / kStageBytes),
-      .multiprocessors = static_cast<uint32_t>(limits.multiprocessors)};
-  return LaunchKernel(
-      ChunkedGatedDeltaKernel<Isa, kDType, kKeySize, kPerChannel, kOutputs>,
-      {.blocks = batch.tile_count * arguments.slices,
-       .threads = kChunkedThreads<Isa>,
-       .shared_bytes = static_cast<size_t>(kHeaderBytes + arguments.stages * kStageBytes),
-       .dependent = limits.dependent},
-      stream, arguments);
+      .batch = SlicedBatch(batch, Slices(batch.shape, batch.phase, Isa::kPaired)),
+      .stages = std::min(Isa::kMaxStages, (limits.shared_bytes - kHeaderBytes) / kStageBytes)};
+  const auto shared_bytes = static_cast<size_t>(kHeaderBytes + arguments.stages * kStageBytes);
+  uint32_t blocks = arguments.batch.blocks();
+  if (kOutputs && std::cmp_greater(blocks, limits.multiprocessors)) {
+    int resident = 0;
+    cudaError_t error = AllowSharedBytes(reinterpret_cast<const void*>(kKernel), shared_bytes);
+    if (error == cudaSuccess) {
+      error = cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kKernel,
+                                                            kChunkedThreads<Isa>, shared_bytes);
+    }
+    if (error != cudaSuccess) return error;
+    blocks = std::min<uint32_t>(blocks, resident * limits.multiprocessors);
+  }
+  return LaunchKernel(kKernel,
+                      {.blocks = blocks,
+                       .threads = kChunkedThreads<Isa>,
+                       .shared_bytes = shared_bytes,
+                       .dependent = limits.dependent},
+                      stream, arguments);
 }
 
 template <template <int, bool> typename Isa>

@@ -13,8 +13,8 @@
 // when keys are alike, the updates nearly cancel but their rounding errors would not. Here they
 // cancel in the sums that make P and W, whose operands have twice the digits.
 //
-// Only differences of G that are at most 0 are exponentiated, so nothing overflows. The scale and
-// the L2 norms are factors on rows and columns, and never touch Q and K themselves.
+// With a gate per head, only differences of G that are at most 0 are exponentiated, so nothing
+// overflows. The scale and the L2 norms are factors on rows and columns, and never touch Q and K.
 #ifndef ATTND_KERNELS_CUDA_GATED_DELTA_CHUNK_CUH_
 #define ATTND_KERNELS_CUDA_GATED_DELTA_CHUNK_CUH_
 

@@ -51,7 +51,8 @@ cudaError_t LaunchJoinSegments(const ChunkedLimits& limits, const GatedDeltaBatc
 
 // For sequences of at most kMaxShortTokens.
 inline constexpr int32_t kMaxShortTokens = 32;
-cudaError_t LaunchShortGatedDelta(const GatedDeltaBatch& batch, cudaStream_t stream);
+cudaError_t LaunchShortGatedDelta(int multiprocessors, const GatedDeltaBatch& batch,
+                                  cudaStream_t stream);
 
 // Token by token, for sequences that are not cut into segments.
 cudaError_t LaunchRecurrentGatedDelta(int multiprocessors, const GatedDeltaBatch& batch,

@@ -11,50 +11,20 @@
 
 #include "kernels/cuda/ampere/async_copy.cuh"
 #include "kernels/cuda/elements.cuh"
+#include "kernels/cuda/gated_delta/gate_rows.cuh"
 #include "kernels/cuda/gated_delta/launch.h"
-#include "kernels/cuda/gated_delta/prefetch_sequence.cuh"
+#include "kernels/cuda/gated_delta/prefetch.cuh"
 #include "kernels/cuda/gated_delta/recurrent_state.cuh"
-#include "kernels/cuda/gated_delta/token_round.cuh"
+#include "kernels/cuda/gated_delta/sliced_batch.cuh"
+#include "kernels/cuda/gated_delta/staged_token.cuh"
 
 namespace attnd::cuda {
 namespace {
 
-// Exact division by one multiplication.
-class Divisor {
- public:
-  explicit Divisor(uint32_t divisor) : inverse_(UINT64_MAX / divisor) {}
-
-  __device__ int Divide(uint32_t n) const { return static_cast<int>(__umul64hi(n + 1, inverse_)); }
-
- private:
-  uint64_t inverse_;
-};
-
-// Where the heads of q, k, v or out lie, in bytes.
-struct HeadLayout {
-  __device__ int64_t Offset(int row, int out_head) const {
-    return row * row_stride + int64_t{sharing.Divide(out_head)} * head_stride;
-  }
-
-  int64_t row_stride;
-  int32_t head_stride;
-  // The output heads to each of its own.
-  Divisor sharing;
-};
-
 struct RecurrentArguments {
-  GatedDeltaBatch batch;
-  // Blocks for each tile, and tiles for each sequence.
-  int32_t slices;
-  int32_t out_heads;
-  Divisor by_slices;
-  Divisor by_out_heads;
-  Divisor state_sharing;
-  HeadLayout q;
-  HeadLayout k;
-  HeadLayout v;
-  HeadLayout out;
-  // How many tiles ahead to prefetch: half of those under way at once, as more would crowd L2.
+  SlicedBatch batch;
+  // How many tiles ahead to prefetch: half of those under way at once, as more would crowd L2. In a
+  // small launch it is all of them, as those that start together have nothing to gain.
   int32_t successor;
 };
 
@@ -74,16 +44,13 @@ struct FromTables {
   static constexpr bool kSmall = false;
 };
 
-__device__ TileWork FindWork(const FromArguments& source, const RecurrentArguments& arguments,
-                             int tile) {
-  const int index = arguments.by_out_heads.Divide(tile);
-  return {source.sequences[index], tile - index * arguments.out_heads};
+__device__ TileWork FindWork(const FromArguments& source, const SlicedBatch& batch, int tile) {
+  const int index = batch.by_out_heads.Divide(tile);
+  return {source.sequences[index], tile - index * batch.out_heads};
 }
 
-__device__ TileWork FindWork(const FromTables& /*source*/, const RecurrentArguments& arguments,
-                             int tile) {
-  const GatedDeltaBatch& batch = arguments.batch;
-  PrefetchSequence(batch, arguments.by_out_heads.Divide(tile));
+__device__ TileWork FindWork(const FromTables& /*source*/, const SlicedBatch& batch, int tile) {
+  batch.PrefetchSequence(tile);
   return {batch.sequences[batch.tiles[tile].sequence], batch.tiles[tile].head};
 }
 
@@ -92,118 +59,106 @@ class RecurrentBlock {
  public:
   using State = RecurrentState<kKeySize, kOwnRows>;
 
+  // For a round of tokens, of which each warp reads one and writes its output.
   struct Memory {
-    // Rounds take turns, so that one may be staged while the last one's outputs are written.
-    State::Token tokens[2][kRoundTokens];
-    State::Parts recalled[kRoundTokens];
-    State::Parts out[kRoundTokens];
+    State::Token tokens[kRecurrentWarps];
+    State::Parts recalled[kRecurrentWarps];
+    State::Parts out[kRecurrentWarps];
   };
 
-  __device__ RecurrentBlock(const RecurrentArguments& arguments, TileWork work, int tile)
-      : arguments_(arguments),
-        shape_(arguments.batch.shape),
+  __device__ RecurrentBlock(const SlicedBatch& batch, TileWork work)
+      : batch_(batch),
+        shape_(batch.shape),
         sequence_(work.sequence),
         head_(work.head),
-        tile_(tile),
-        slice_(static_cast<int>(blockIdx.x) - tile * arguments.slices) {}
+        state_head_(batch.StateHead(head_)),
+        first_column_(batch.slice() * State::kColumns) {}
 
-  __device__ __forceinline__ void Run(Memory& memory) {
-    const int state_head = arguments_.state_sharing.Divide(head_);
+  // It calls `prefetch` once, to keep memory busy while it computes.
+  __device__ __forceinline__ void Run(Memory& memory, auto prefetch) {
+    Bits bits;
+    if constexpr (!kStateFirst) bits = Load(Warp());
     State state;
     if (sequence_.initial_state != nullptr) {
-      state.template Load<Source::kSmall>(shape_, sequence_.initial_state + StateStart(state_head),
-                                          first_column());
+      state.template Load<Source::kSmall>(shape_, sequence_.initial_state + StateStart(),
+                                          first_column_);
     }
-    RoundCursors cursors = FirstCursors(state_head);
+    if constexpr (kStateFirst) bits = Load(Warp());
+    // In a small launch, that would hold up what this block waits for.
+    if constexpr (!Source::kSmall) prefetch();
 #pragma unroll 1
-    for (int first = 0; first < sequence_.length; first += kRoundTokens) {
-      auto& tokens = memory.tokens[first / kRoundTokens % 2];
-      const Round round(shape_, sequence_, first, shape_.value_size - first_column(), cursors);
-      if (!Source::kSmall && first == 0) PrefetchSuccessor();
-      round.Stage(tokens);
-      const int count = min(kRoundTokens, sequence_.length - first);
-      const bool l2norm = sequence_.l2norm;
-      const bool delta = sequence_.delta;
+    for (int first = 0; first < sequence_.length; first += kRecurrentWarps) {
+      const int own = first + Warp();
+      const uint32_t live =
+          __ballot_sync(kAllLanes, Lane() < kRecurrentWarps && sequence_.IsLive(first + Lane()));
+      if (own < sequence_.length) bits.Stage(shape_, sequence_, memory.tokens[Warp()]);
       __syncthreads();
+      if (Source::kSmall && first == 0) prefetch();
+      if constexpr (kReadsAhead) bits = Load(own + kRecurrentWarps);
 #pragma unroll 1
-      for (int i = 0; i < count; ++i) {
-        if (!tokens[i].live) continue;
-        state.Step(tokens[i], l2norm ? InverseNorm(tokens[i].k_squares) : 1, delta,
-                   memory.recalled[i], memory.out[i]);
+      for (int i = 0; live >> i != 0; ++i) {
+        if ((live >> i & 1) != 0) state.Step(memory.tokens[i], memory.recalled[i], memory.out[i]);
       }
+      if constexpr (!kReadsAhead) bits = Load(own + kRecurrentWarps);
       __syncthreads();
-      if (Warp() < count) WriteOutput(first + Warp(), tokens[Warp()], memory.out[Warp()]);
+      if (own < sequence_.length) WriteOutput(own, (live >> Warp() & 1) != 0, memory.out[Warp()]);
     }
-    // The first of the output heads that share a state stores it.
-    if (head_ == 0 || arguments_.state_sharing.Divide(head_ - 1) != state_head) {
-      state.Store(shape_, sequence_.final_state + StateStart(state_head), first_column());
+    if (batch_.OwnsState(head_)) {
+      state.Store(shape_, sequence_.final_state + StateStart(), first_column_);
     }
   }
 
  private:
-  using Round = TokenRound<kDType, kKeySize, State::kColumns>;
+  using Bits = TokenBits<kDType, kKeySize, State::kColumns>;
 
-  __device__ int first_column() const { return slice_ * State::kColumns; }
-  __device__ int64_t StateStart(int state_head) const { return state_head * shape_.state_size(); }
+  // Where states queue for memory, tokens that were asked for after them would come last.
+  static constexpr bool kStateFirst = Source::kSmall && (kOwnRows == 8 || kKeySize > 128);
+  // Whether there are registers for the next round's tokens. Otherwise they wait in L2.
+  static constexpr bool kReadsAhead = Source::kSmall && kOwnRows == 8;
 
-  __device__ static float InverseNorm(const float (&squares)[kRoundTokens]) {
-    return rsqrtf(squares[0] + squares[1] + squares[2] + squares[3] + kL2NormEpsilon);
+  __device__ int columns() const { return shape_.value_size - first_column_; }
+  __device__ int64_t StateStart() const { return state_head_ * shape_.state_size(); }
+
+  __device__ __forceinline__ TokenRows RowsOf(int token) const {
+    const auto row = [&](const void* tensor, const HeadLayout& layout) {
+      return static_cast<const std::byte*>(tensor) + layout.Offset(sequence_.row + token, head_);
+    };
+    return {.q = row(batch_.q, batch_.q_layout),
+            .k = row(batch_.k, batch_.k_layout),
+            .v = row(batch_.v, batch_.v_layout) + first_column_ * (BitsPerElement(kDType) / 8),
+            .g = GateRow(sequence_.g, token, state_head_),
+            .beta = GateRow(sequence_.beta, token, state_head_)};
   }
 
-  __device__ __forceinline__ RoundCursors FirstCursors(int state_head) const {
-    const auto cursor = [&](const void* data, const HeadLayout& layout, uint32_t element) {
-      return Cursor(static_cast<const std::byte*>(data) + layout.Offset(sequence_.row, head_) +
-                        element * Round::kBytes,
-                    layout.row_stride);
-    };
-    const GatedDeltaBatch& batch = arguments_.batch;
-    const int channel = static_cast<int>(threadIdx.x);
-    return {.q = cursor(batch.q, arguments_.q, channel),
-            .k = cursor(batch.k, arguments_.k, channel),
-            .g = GateBits::CursorAt(sequence_.g, state_head, shape_.gate_per_channel ? channel : 0),
-            .v = cursor(batch.v, arguments_.v, first_column() + Lane()).Skip(Warp()),
-            .beta = GateBits::CursorAt(sequence_.beta, state_head, 0).Skip(Warp())};
+  __device__ __forceinline__ Bits Load(int token) const {
+    Bits bits;
+    if (token >= sequence_.length) return bits;
+    bits.Load(shape_, sequence_, RowsOf(token), columns());
+    if (!kReadsAhead && token + kRecurrentWarps < sequence_.length) {
+      Bits::Prefetch(shape_, sequence_, RowsOf(token + kRecurrentWarps), columns());
+    }
+    return bits;
   }
 
   // By one warp.
-  __device__ __forceinline__ void WriteOutput(int index, const State::Token& token,
+  __device__ __forceinline__ void WriteOutput(int token, bool live,
                                               const State::Parts& parts) const {
-    const float factor = sequence_.scale * (sequence_.l2norm ? InverseNorm(token.q_squares) : 1);
-    std::byte* out = static_cast<std::byte*>(arguments_.batch.out) +
-                     arguments_.out.Offset(sequence_.row + index, head_);
+    std::byte* out = static_cast<std::byte*>(batch_.out) +
+                     batch_.out_layout.Offset(sequence_.row + token, head_);
 #pragma unroll
     for (int first = 0; first < State::kColumns; first += kWarpSize) {
-      const int column = first_column() + first + Lane();
-      const float value = token.live ? factor * parts.Total(first + Lane()) : 0;
-      if (column < shape_.value_size) StoreOne(kDType, out, column, value);
+      const int column = first + Lane();
+      const float value = live ? parts.Total(column) : 0;
+      if (column < columns()) StoreOne(kDType, out, first_column_ + column, value);
     }
   }
 
-  // Blocks that start together also compute together, and memory would then be idle. So a tile's
-  // blocks bring to L2 the state of one that will start soon.
-  __device__ __forceinline__ void PrefetchSuccessor() const {
-    const GatedDeltaBatch& batch = arguments_.batch;
-    if (arguments_.successor >= batch.tile_count - tile_) return;
-    const GatedDeltaTile next = batch.tiles[tile_ + arguments_.successor];
-    const float* state = batch.sequences[next.sequence].initial_state;
-    if (state == nullptr) return;
-    state += StateStart(arguments_.state_sharing.Divide(next.head));
-    // A cache line has a warp's worth of floats.
-    const int share = shape_.key_size * State::kColumns;
-    const int end = min((slice_ + 1) * share, shape_.key_size * shape_.value_size);
-#pragma unroll 1
-    for (int at = slice_ * share + static_cast<int>(threadIdx.x) * kWarpSize; at < end;
-         at += kRecurrentThreads * kWarpSize) {
-      PrefetchToL2(state + at);
-    }
-  }
-
-  const RecurrentArguments& arguments_;
+  const SlicedBatch& batch_;
   const GatedDeltaShape& shape_;
   const GatedDeltaSequence& sequence_;
   int head_;
-  int tile_;
-  int slice_;
+  int state_head_;
+  int first_column_;
 };
 
 // As many as their registers allow.
@@ -218,8 +173,19 @@ __global__ void __launch_bounds__(kRecurrentThreads, ResidentBlocks(kOwnRows, So
                               const __grid_constant__ Source source) {
   using Block = RecurrentBlock<kDType, kKeySize, kOwnRows, Source>;
   __shared__ typename Block::Memory memory;
-  const int tile = arguments.by_slices.Divide(blockIdx.x);
-  Block(arguments, FindWork(source, arguments, tile), tile).Run(memory);
+  const SlicedBatch& batch = arguments.batch;
+  // Blocks that start together also compute together, and memory would then be idle.
+  const auto prefetch_successor = [&] {
+    if (arguments.successor >= batch.tile_count - batch.tile()) return;
+    const TileWork next = FindWork(source, batch, batch.tile() + arguments.successor);
+    const float* state = next.sequence.initial_state;
+    if (state == nullptr) return;
+    constexpr int kColumns = Block::State::kColumns;
+    PrefetchShareOfState(batch.shape, state + batch.StateHead(next.head) * batch.shape.state_size(),
+                         batch.slice() * kColumns, kColumns, static_cast<int>(threadIdx.x),
+                         kRecurrentThreads);
+  };
+  Block(batch, FindWork(source, batch, batch.tile())).Run(memory, prefetch_successor);
 }
 
 template <DType kDType, int kKeySize, int kOwnRows, typename Source>
@@ -228,26 +194,12 @@ cudaError_t Launch(int multiprocessors, const GatedDeltaBatch& batch, const Sour
   const GatedDeltaShape& shape = batch.shape;
   const int32_t slices = CeilDiv(
       shape.value_size, RecurrentBlock<kDType, kKeySize, kOwnRows, Source>::State::kColumns);
-  const int32_t out_heads = shape.out_heads();
-  const auto layout = [&](int32_t heads, int32_t size) {
-    const int32_t bytes = HeadBytes(kDType, size);
-    return HeadLayout{int64_t{heads} * bytes, bytes, Divisor(out_heads / heads)};
-  };
+  const int32_t resident = multiprocessors * ResidentBlocks(kOwnRows, Source::kSmall);
   const RecurrentArguments arguments = {
-      .batch = batch,
-      .slices = slices,
-      .out_heads = out_heads,
-      .by_slices = Divisor(slices),
-      .by_out_heads = Divisor(out_heads),
-      .state_sharing = Divisor(out_heads / shape.state_heads()),
-      .q = layout(shape.q_heads, shape.key_size),
-      .k = layout(shape.k_heads, shape.key_size),
-      .v = layout(shape.v_heads, shape.value_size),
-      .out = layout(out_heads, shape.value_size),
-      .successor = CeilDiv(multiprocessors * ResidentBlocks(kOwnRows, Source::kSmall) / 2, slices)};
+      .batch = SlicedBatch(batch, slices),
+      .successor = CeilDiv(Source::kSmall ? resident : resident / 2, slices)};
   RecurrentGatedDeltaKernel<kDType, kKeySize, kOwnRows, Source>
-      <<<static_cast<uint32_t>(batch.tile_count) * slices, kRecurrentThreads, 0, stream>>>(
-          arguments, source);
+      <<<arguments.batch.blocks(), kRecurrentThreads, 0, stream>>>(arguments, source);
   return cudaGetLastError();
 }
 

@@ -6,10 +6,15 @@
 #include <cstdint>
 
 #include "kernels/cuda/elements.cuh"
-#include "kernels/cuda/gated_delta/token_round.cuh"
+#include "kernels/cuda/gated_delta/staged_token.cuh"
 #include "kernels/cuda/warp.cuh"
 
 namespace attnd::cuda {
+
+inline constexpr int kRecurrentWarps = 4;
+inline constexpr int kRecurrentThreads = kRecurrentWarps * kWarpSize;
+
+__device__ __forceinline__ int Warp() { return static_cast<int>(threadIdx.x / kWarpSize); }
 
 // A thread has kOwnRows adjacent rows of four columns. A warp has eight lanes across, so that it
 // moves whole cache lines, and four down. A block's warps cover all rows, and then more columns.
@@ -59,9 +64,8 @@ class RecurrentState {
         [](float* to, float value) { *to = value; });
   }
 
-  // The whole block calls it. `out` gets S^T q, without the factors on q.
-  __device__ __forceinline__ void Step(const Token& token, float k_factor, bool delta,
-                                       Parts& recalled, Parts& out) {
+  // The whole block calls it. `out` gets S^T q.
+  __device__ __forceinline__ void Step(const Token& token, Parts& recalled, Parts& out) {
     SumOverRows(token.k, recalled, [&](float& state, int row, int /*c*/) {
       state = fmaf(OwnElement(token.fade, row), state, state);
     });
@@ -69,9 +73,7 @@ class RecurrentState {
     float update[4];
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
-      const float value = token.v[Column() + c];
-      update[c] =
-          k_factor * token.beta * fmaf(delta ? -k_factor : 0, recalled.Total(Column() + c), value);
+      update[c] = fmaf(token.recall, recalled.Total(Column() + c), token.v[Column() + c]);
     }
     SumOverRows(token.q, out, [&](float& state, int row, int c) {
       state = fmaf(OwnElement(token.k, row), update[c], state);

@@ -5,7 +5,10 @@
 #include <cstdint>
 
 #include "kernels/cuda/fragment.cuh"
+#include "kernels/cuda/gated_delta/gate_rows.cuh"
 #include "kernels/cuda/gated_delta/launch.h"
+#include "kernels/cuda/gated_delta/prefetch.cuh"
+#include "kernels/cuda/gated_delta/sliced_batch.cuh"
 #include "kernels/cuda/gated_delta/transition.cuh"
 
 namespace attnd::cuda {
@@ -39,41 +42,42 @@ struct Segment {
   const float* from;
   float* to;
 
-  __device__ void Plan(const GatedDeltaBatch& batch, const GatedDeltaTile& tile) {
+  __device__ __forceinline__ void Plan(const SlicedBatch& batch, int tile_index) {
     const GatedDeltaShape& shape = batch.shape;
+    const GatedDeltaTile tile = batch.tiles[tile_index];
     sequence = batch.sequences[tile.sequence];
     head = tile.head;
-    state_head = shape.HeadOf(head, shape.state_heads());
-    first_token = sequence.SegmentStart(tile.segment);
-    end_token = sequence.SegmentStart(tile.segment + 1);
-    const auto rows_of = [&](const void* tensor, int heads, int pitch) {
-      const int bytes = pitch * HeadRows::kElementBytes;
-      const int64_t first = int64_t{sequence.row} * heads + shape.HeadOf(head, heads);
-      return HeadRows{static_cast<const std::byte*>(tensor) + first * bytes, int64_t{heads} * bytes,
-                      bytes};
+    state_head = batch.StateHead(head);
+    const auto rows_of = [&](const void* tensor, const HeadLayout& layout) {
+      return HeadRows{static_cast<const std::byte*>(tensor) + layout.Offset(sequence.row, head),
+                      static_cast<int64_t>(layout.row_bytes()),
+                      static_cast<int>(layout.head_bytes)};
     };
-    q = rows_of(batch.q, shape.q_heads, shape.key_pitch());
-    k = rows_of(batch.k, shape.k_heads, shape.key_pitch());
-    v = rows_of(batch.v, shape.v_heads, shape.value_pitch());
+    q = rows_of(batch.q, batch.q_layout);
+    k = rows_of(batch.k, batch.k_layout);
+    v = rows_of(batch.v, batch.v_layout);
 
-    float* summary = SummaryOf(shape, sequence, tile.segment, state_head);
     const int64_t own_state = state_head * shape.state_size();
-    from = to = nullptr;
-    if (batch.phase == GatedDeltaPhase::kSummarise) {
-      to = summary;
-      return;
+    first_token = 0;
+    end_token = sequence.length;
+    from = sequence.initial_state == nullptr ? nullptr : sequence.initial_state + own_state;
+    to = sequence.final_state + own_state;
+    if (sequence.segment_length != 0) Narrow(batch, tile.segment);
+    if (!batch.OwnsState(head)) to = nullptr;
+  }
+
+  // By one warp: the q, k, v and gates of the first 16 tokens, with two lanes for each.
+  __device__ __forceinline__ void PrefetchFirstChunk(const GatedDeltaShape& shape) const {
+    const int token = first_token + Lane() / 2;
+    if (token >= end_token) return;
+    const auto prefetch = [](const std::byte* row, int bytes) {
+      PrefetchBytes(row, bytes, Lane() % 2, 2);
+    };
+    if (sequence.g.data != nullptr) {
+      prefetch(GateRow(sequence.g, token, state_head), GateChannels(shape) * GateBytes(sequence.g));
     }
-    if (tile.segment > 0) {
-      from = SummaryOf(shape, sequence, tile.segment - 1, state_head);
-    } else if (sequence.initial_state != nullptr) {
-      from = sequence.initial_state + own_state;
-    }
-    if (!shape.OwnsState(head)) return;
-    if (tile.segment + 1 == sequence.segments()) {
-      to = sequence.final_state + own_state;
-    } else if (tile.segment == 0) {
-      to = summary;
-    }
+    if (sequence.beta.data != nullptr) prefetch(GateRow(sequence.beta, token, state_head), 1);
+    for (const HeadRows* rows : {&q, &k, &v}) prefetch(rows->Row(token), rows->bytes);
   }
 
   // `state` is transposed: its rows are M's columns from `first_column`. Past the keys' size, M is
@@ -98,6 +102,21 @@ struct Segment {
         squares[square * count].rest[row][column] = {top.y, bottom.y};
       }
     }
+  }
+
+ private:
+  // From the whole sequence to one of its segments.
+  __device__ __forceinline__ void Narrow(const GatedDeltaBatch& batch, int segment) {
+    first_token = sequence.SegmentStart(segment);
+    end_token = sequence.SegmentStart(segment + 1);
+    float* summary = SummaryOf(batch.shape, sequence, segment, state_head);
+    if (batch.phase == GatedDeltaPhase::kSummarise) {
+      from = nullptr;
+      to = summary;
+      return;
+    }
+    if (segment > 0) from = SummaryOf(batch.shape, sequence, segment - 1, state_head);
+    if (end_token < sequence.length) to = segment == 0 ? summary : nullptr;
   }
 };
 

@@ -8,7 +8,7 @@
 #include "kernels/cuda/dependent_launch.cuh"
 #include "kernels/cuda/gated_delta/advance.cuh"
 #include "kernels/cuda/gated_delta/launch.h"
-#include "kernels/cuda/gated_delta/prefetch_sequence.cuh"
+#include "kernels/cuda/gated_delta/prefetch.cuh"
 #include "kernels/cuda/gated_delta/segment.cuh"
 #include "kernels/cuda/gated_delta/solve_chunk.cuh"
 
@@ -17,27 +17,35 @@ namespace {
 
 // Each has one strip of the state, and the first also solve a chunk each.
 constexpr int kShortWarps = 4;
+constexpr int kShortColumns = kShortWarps * kSide;
 
 template <DType kDType, int kKeySize, bool kPerChannel>
 struct ShortMemory {
   Chunk<kDType, kKeySize, kPerChannel> chunks[kMaxShortTokens / kSide];
   Segment segment;
+  Segment successor;
 };
 
+// Each block also brings to L2 its part of the tile that is `lead` tiles on.
 template <DType kDType, int kKeySize, bool kPerChannel>
 __global__ void __launch_bounds__(kShortWarps* kWarpSize, kKeySize <= 128 ? 4 : 2)
-    ShortGatedDeltaKernel(const __grid_constant__ GatedDeltaBatch batch, uint32_t slices) {
+    ShortGatedDeltaKernel(const __grid_constant__ SlicedBatch batch, int32_t lead) {
   // NOLINTNEXTLINE(bugprone-dynamic-static-initializers): nothing initialises shared memory.
   extern __shared__ __align__(kSwizzleBytes) std::byte memory[];
-  auto& [chunks, segment] = *reinterpret_cast<ShortMemory<kDType, kKeySize, kPerChannel>*>(memory);
+  auto& [chunks, segment, successor] =
+      *reinterpret_cast<ShortMemory<kDType, kKeySize, kPerChannel>*>(memory);
   const GatedDeltaShape& shape = batch.shape;
-  const uint32_t tile = blockIdx.x / slices;
-  if (threadIdx.x == 0) segment.Plan(batch, batch.tiles[tile]);
-  if (threadIdx.x == kWarpSize) PrefetchSequence(batch, tile / shape.out_heads());
+  const int tile = batch.tile();
+  const bool has_successor = lead < batch.tile_count - tile;
+  if (threadIdx.x == 0 || (threadIdx.x == 1 && has_successor)) {
+    const int own = threadIdx.x == 0 ? tile : tile + lead;
+    batch.PrefetchSequence(own);
+    (threadIdx.x == 0 ? segment : successor).Plan(batch, own);
+  }
   __syncthreads();
 
   const int warp = FreshWarp();
-  const int first_column = static_cast<int>(blockIdx.x % slices * kShortWarps * kSide);
+  const int first_column = batch.slice() * kShortColumns;
   if (warp * kSide < segment.end_token) {
     // A solver has no registers for its part of the state until it is done.
     const int column = first_column + warp * kSide + Lane() % 2 * 8;
@@ -54,6 +62,12 @@ __global__ void __launch_bounds__(kShortWarps* kWarpSize, kKeySize <= 128 ? 4 : 
   }
   StateStrips<kDType, kKeySize, 1> state(shape, first_column + warp * kSide);
   state.Load(segment.from);
+  if (has_successor && warp == kShortWarps - 1 && successor.from != nullptr) {
+    PrefetchShareOfState(shape, successor.from, first_column, kShortColumns, Lane(), kWarpSize);
+  }
+  if (has_successor && warp == kShortWarps - 2 && batch.slice() == 0) {
+    successor.PrefetchFirstChunk(shape);
+  }
   ChunkOutput output(batch, segment, state.column());
   __syncthreads();
 #pragma unroll 1
@@ -65,14 +79,18 @@ __global__ void __launch_bounds__(kShortWarps* kWarpSize, kKeySize <= 128 ? 4 : 
 
 }  // namespace
 
-cudaError_t LaunchShortGatedDelta(const GatedDeltaBatch& batch, cudaStream_t stream) {
+cudaError_t LaunchShortGatedDelta(int multiprocessors, const GatedDeltaBatch& batch,
+                                  cudaStream_t stream) {
   return DispatchChunk(batch.shape, [&]<DType kDType, int kKeySize, bool kPerChannel>() {
-    const uint32_t slices = CeilDiv(batch.shape.value_size, kShortWarps * kSide);
+    const SlicedBatch sliced(batch, CeilDiv(batch.shape.value_size, kShortColumns));
+    // A quarter of the blocks under way. Further ahead, states are pushed out of L2 before their
+    // use.
+    const int32_t lead = CeilDiv(multiprocessors, sliced.slices);
     return LaunchKernel(ShortGatedDeltaKernel<kDType, kKeySize, kPerChannel>,
-                        {.blocks = batch.tile_count * slices,
+                        {.blocks = sliced.blocks(),
                          .threads = kShortWarps * kWarpSize,
                          .shared_bytes = sizeof(ShortMemory<kDType, kKeySize, kPerChannel>)},
-                        stream, batch, slices);
+                        stream, sliced, lead);
   });
 }
 

@@ -8,6 +8,7 @@
 #include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/gated_delta/channel_gates.cuh"
 #include "kernels/cuda/gated_delta/chunk.cuh"
+#include "kernels/cuda/gated_delta/gate_rows.cuh"
 #include "kernels/cuda/gated_delta/segment.cuh"
 #include "kernels/cuda/gated_delta/triangular_inverse.cuh"
 #include "kernels/cuda/warp.cuh"
@@ -102,16 +103,22 @@ __device__ __forceinline__ void FindWrite(const SplitSquare<kDType>& left,
   }
 }
 
-// `g` and `beta` are those of the lane's token. Gates per channel are already in the chunk.
+// `g` and `beta` are those of the lane's token. Gates per channel are already in the chunk, and
+// `steep` is what FillChannelDecays returned.
 template <bool kOutputs, DType kDType, int kKeySize, bool kPerChannel>
 __device__ __forceinline__ void SolveChunk(const GatedDeltaSequence& sequence, float g, float beta,
+                                           uint32_t steep,
                                            Chunk<kDType, kKeySize, kPerChannel>& chunk) {
   const bool l2norm = sequence.l2norm;
   float q_factor = sequence.scale;
   if (kOutputs && l2norm) q_factor *= InverseNorm(MultiplyQueries(chunk.keys));
   Sums keys = {};
   Sums attend = {};
-  MultiplyTokens<kOutputs>(chunk, keys, attend);
+  if constexpr (kPerChannel) {
+    MultiplyTokens<kOutputs>(chunk, steep, keys, attend);
+  } else {
+    MultiplyTokens<kOutputs>(chunk, keys, attend);
+  }
   const float k_factor = l2norm ? InverseNorm(keys) : 1;
   const float recall = sequence.delta ? -k_factor * beta : 0;
 
@@ -161,9 +168,9 @@ __device__ __forceinline__ void SolveChunk(const GatedDeltaSequence& sequence, f
 
 // `absent` stands in for a gate that the caller left out.
 __device__ __forceinline__ float LoadGate(const Gate& gate, int32_t token, int32_t state_head,
-                                          int32_t channel, float absent) {
+                                          float absent) {
   if (gate.data == nullptr) return absent;
-  return LoadOne(gate.dtype, gate.data, gate.Index(token, state_head) + channel);
+  return LoadOne(gate.dtype, gate.data, gate.Index(token, state_head));
 }
 
 // Fills `chunk` with the tokens from `first`, and their `values`, once `await_room` has returned.
@@ -180,14 +187,18 @@ __device__ __forceinline__ void LoadAndSolveChunk(const Segment& segment, int ke
   chunk.keys.Fill(segment.k, first, live_bits, kK);
   if constexpr (kOutputs) chunk.keys.Fill(segment.q, first, live_bits, kQ);
   if (kOutputs || values.bytes > 0) chunk.v.Fill(values, first, live_bits);
+  uint32_t steep = 0;
   if constexpr (kPerChannel) {
-    FillChannelDecays(sequence.g, sequence.g.Index(first, head), key_size, live_bits, chunk);
+    // There is no register for it while the gates are read.
+    if (live && sequence.beta.data != nullptr) PrefetchToL2(GateRow(sequence.beta, token, head));
+    steep =
+        FillChannelDecays(sequence.g, sequence.g.Index(first, head), key_size, live_bits, chunk);
   }
-  const float beta = live ? LoadGate(sequence.beta, token, head, 0, 1) : 0;
-  const float g = live && !kPerChannel ? LoadGate(sequence.g, token, head, 0, 0) : 0;
+  const float beta = live ? LoadGate(sequence.beta, token, head, 1) : 0;
+  const float g = live && !kPerChannel ? LoadGate(sequence.g, token, head, 0) : 0;
   AwaitOwnCopies();
   __syncwarp();
-  SolveChunk<kOutputs>(sequence, g, beta, chunk);
+  SolveChunk<kOutputs>(sequence, g, beta, steep, chunk);
 }
 
 }  // namespace attnd::cuda

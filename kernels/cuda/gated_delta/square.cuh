@@ -70,6 +70,8 @@ struct Square : PackedFragment<kDType, kSide> {
     for (int i = 0; i < 4; ++i) pairs[i] = PackPair<kDType>(sums[2 * i], sums[2 * i + 1]);
   }
 
+  __device__ __forceinline__ static Square Of(Sums exact) { return Square(exact.values); }
+
   // A right operand wants its registers in another order, in which it is best kept in memory.
   __device__ __forceinline__ static Square FromRight(uint4 words) {
     Square result;

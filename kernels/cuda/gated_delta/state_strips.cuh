@@ -95,6 +95,13 @@ class StateStrips {
           for (int c = 0; c < kOwnColumns; ++c) At(c, i) = row.values[c];
         },
         [&](float& value, int offset) { value = state[offset]; });
+    if constexpr (kStrips > 1) {
+      // This 1 parts the vectors' registers from the products'. Otherwise ptxas would keep the
+      // state in the former, and copy it at every chunk.
+      const auto one = static_cast<float>(min(shape_.value_size, 1));
+#pragma unroll
+      for (auto& strip : strips_) strip.ForEach([&](float& value, int, int) { value *= one; });
+    }
   }
 
   __device__ __forceinline__ void Store(float* state) {

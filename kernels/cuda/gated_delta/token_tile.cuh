@@ -23,15 +23,21 @@ struct TokenTile : SharedTile<kParts * kSide, kColumns> {
     const int token = Lane() / 8;
     const int column = Lane() % 8 * 8;
     const std::byte* from = rows.Row(first_token + token) + 2 * column;
+    const auto copy = [&](auto wanted) {
 #pragma unroll
-    for (int first = 0; first < kSide; first += 4, from += 4 * rows.stride) {
-      const int bytes = (live >> token & 1 << first) != 0 ? rows.bytes - 2 * column : 0;
+      for (int first = 0; first < kSide; first += 4, from += 4 * rows.stride) {
 #pragma unroll
-      for (int panel = 0; panel < kColumns; panel += kPanelColumns) {
-        StartCopy<16>(Address(part * kSide + (first & 8), panel, token + first % 8, column),
-                      from + 2 * panel, 2 * panel < bytes);
+        for (int panel = 0; panel < kColumns; panel += kPanelColumns) {
+          StartCopy<16>(Address(part * kSide + (first & 8), panel, token + first % 8, column),
+                        from + 2 * panel, wanted(first, panel));
+        }
       }
-    }
+    };
+    // The usual case takes half the instructions.
+    if (live == kAllLanes && rows.bytes >= 2 * kColumns) return copy([](int, int) { return true; });
+    copy([&](int first, int panel) {
+      return 2 * panel < ((live >> token & 1 << first) != 0 ? rows.bytes - 2 * column : 0);
+    });
   }
 
   // These two are the same square, with its registers in the order that each operand wants.
@@ -49,11 +55,19 @@ struct TokenTile : SharedTile<kParts * kSide, kColumns> {
   }
 
   __device__ __forceinline__ void Write(const Square<kDType>& square, int column, int part = 0) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     DownThenAcross(column, part)),
+                 "r"(square.pairs[0]), "r"(square.pairs[1]), "r"(square.pairs[2]),
+                 "r"(square.pairs[3])
+                 : "memory");
+#else
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       At<uint32_t>(part * kSide + i % 2 * 8, column + i / 2 * 8, Sums::Row(0), Sums::Column(0)) =
           square.pairs[i];
     }
+#endif
   }
 
   // What lies `row` rows and `column` columns past [first_row, first_column]. The first row is a
