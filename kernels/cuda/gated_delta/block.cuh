@@ -258,7 +258,7 @@ cudaError_t LaunchChunkedAs(const ChunkedLimits& limits, const GatedDeltaBatch& 
   const ChunkedArguments arguments = {
       .batch = SlicedBatch(batch, Slices(batch.shape, batch.phase, Isa::kPaired)),
       .stages = std::min(Isa::kMaxStages, (limits.shared_bytes - kHeaderBytes) / kStageBytes)};
-  const auto shared_bytes = static_cast<size_t>(kHeaderBytes + arguments.stages * kStageBytes);
+  const size_t shared_bytes = kHeaderBytes + size_t{kStageBytes} * arguments.stages;
   uint32_t blocks = arguments.batch.blocks();
   if (kOutputs && std::cmp_greater(blocks, limits.multiprocessors)) {
     int resident = 0;

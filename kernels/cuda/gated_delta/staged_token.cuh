@@ -52,9 +52,10 @@ struct TokenRows {
 // An element of a gate. Each size has a register, or its load would wait for the other's.
 class GateBits {
  public:
-  // The compiler would make a branch of each.
+  // In assembly, as the compiler would put a branch around each load.
   __device__ __forceinline__ void Load(bool wanted, DType dtype, const std::byte* row, int index) {
-    const auto bytes = static_cast<uint32_t>(wanted ? (dtype == DType::kFloat32 ? 4 : 2) : 0);
+    const uint32_t size = dtype == DType::kFloat32 ? 4 : 2;
+    const uint32_t bytes = wanted ? size : 0;
     asm("{ .reg .pred wide, narrow; setp.eq.u32 wide, %2, 4; setp.eq.u32 narrow, %2, 2;\n"
         "@wide ld.global.nc.f32 %0, [%3]; @narrow ld.global.nc.u16 %1, [%4]; }"
         : "+f"(wide_), "+r"(narrow_)
