@@ -1,6 +1,5 @@
 #include "server/rpc/shared/mailbox.h"
 
-#include <poll.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -14,6 +13,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
 #include "kernels/cpu/thread_pool.h"
+#include "net/poller.h"
 #include "proto/attnd/v1/mailbox.h"
 #include "server/base/spin_then_lock.h"
 #include "server/rpc/messages/operations.h"
@@ -30,6 +30,16 @@ constexpr size_t kUncountedCallBytes = 32 << 10;
 // In the whole process, since that is what shares the cores.
 std::atomic<int> polling_mailboxes = 0;
 std::atomic<int> busy_mailboxes = 0;
+
+int MaxPolling() {
+  static const int max = std::max(1, cpu::UsableProcessors() / 4);
+  return max;
+}
+
+// Among many callers, polling would save few wake-ups and take cores from them all.
+bool AreManyBusy() { return busy_mailboxes > 2 * MaxPolling(); }
+
+bool MayPoll() { return polling_mailboxes < MaxPolling() && !AreManyBusy(); }
 
 }  // namespace
 
@@ -57,6 +67,9 @@ absl::StatusOr<std::unique_ptr<Mailbox>> Mailbox::Start(
     return absl::ResourceExhaustedError(
         "the server is at its limit of connections, and a mailbox is one (--max-connections)");
   }
+  if (!net::StartPolling(socket->get())) {
+    return absl::ResourceExhaustedError("the kernel has no room to poll another mailbox");
+  }
   mailbox->connection_ = table.Find(id);
   try {
     mailbox->thread_ = std::thread(&Mailbox::Serve, mailbox.get());
@@ -83,7 +96,7 @@ Mailbox::~Mailbox() {
 }
 
 void Mailbox::Serve() {
-  for (uint32_t number = 0; WaitForCall(number) && Take(number);) {
+  while (Poll() && Sleep()) {
   }
   shutdown(socket_->get(), SHUT_RDWR);
   if (const std::shared_ptr<engine::Job> job = job_.lock()) guard_.engine().Cancel(*job);
@@ -95,36 +108,49 @@ void Mailbox::Serve() {
   ended_ = true;
 }
 
-bool Mailbox::WaitForCall(uint32_t& number) {
-  static const int max_polling = std::max(1, cpu::UsableProcessors() / 4);
-  const auto is_posted = [&] {
-    const uint32_t posted = words_.posted;
-    return std::exchange(number, posted) != posted;
-  };
+bool Mailbox::Poll() {
+  if (!MayPoll()) return true;
+  ++polling_mailboxes;
+  const absl::Cleanup leave = [] { --polling_mailboxes; };
+  words_.polling.store(1, std::memory_order_relaxed);
   const auto polling_time = std::max(guard_.engine().spin_time(), kMinPollingTime);
-  bool has_woken = false;
-  while (true) {
-    {
-      const bool may_poll = ++polling_mailboxes <= max_polling;
-      const absl::Cleanup leave = [] { --polling_mailboxes; };
-      // Among many callers, it would save few wake-ups and take cores from them all.
-      while (may_poll && busy_mailboxes <= 2 * max_polling &&
-             std::chrono::steady_clock::now() < active_.load() + polling_time) {
-        // Even now, or the bytes of a caller who sleeps would fill the socket.
-        if (!ReadSocket()) return false;
-        if (is_posted()) return true;
-        if (words_.announced == number + 1 && !std::exchange(has_woken, true)) {
-          for (const auto& device : guard_.engine().devices()) device->Wake();
-        }
-        std::this_thread::yield();
-      }
+  uint32_t woken_for = taken_;
+  while (!AreManyBusy() && std::chrono::steady_clock::now() < active_.load() + polling_time) {
+    if (!TakeIfPosted()) return false;
+    if (const uint32_t next = taken_ + 1;
+        words_.announced == next && std::exchange(woken_for, next) != next) {
+      for (const auto& device : guard_.engine().devices()) device->Wake();
     }
-    words_.polling = 0;
-    if (!ReadSocket()) return false;
-    if (is_posted()) return true;
-    pollfd watched = {socket_->get(), POLLIN};
-    poll(&watched, 1, -1);
+    std::this_thread::yield();
   }
+  return true;
+}
+
+bool Mailbox::Sleep() {
+  words_.polling = 0;
+  const uint32_t before = taken_;
+  if (!TakeIfPosted()) return false;
+  if (taken_ != before) return true;
+  std::promise<bool> wake;
+  std::future<bool> goes_on = wake.get_future();
+  TakeWhenRung(std::move(wake));
+  return goes_on.get();
+}
+
+void Mailbox::TakeWhenRung(std::promise<bool> wake) {
+  net::When(socket_->get(), net::Ready::kToRead, [this, wake = std::move(wake)]() mutable {
+    const uint32_t before = taken_;
+    if (!TakeIfPosted()) return wake.set_value(false);
+    if (taken_ != before && MayPoll()) return wake.set_value(true);
+    TakeWhenRung(std::move(wake));
+  });
+}
+
+bool Mailbox::TakeIfPosted() {
+  // Even while it polls, or the bytes of a caller who sleeps would fill the socket.
+  if (!ReadSocket()) return false;
+  const uint32_t posted = words_.posted;
+  return std::exchange(taken_, posted) == posted || Take(posted);
 }
 
 bool Mailbox::ReadSocket() {
@@ -140,7 +166,6 @@ bool Mailbox::Take(uint32_t number) {
     if (std::exchange(busy_, true)) return false;
   }
   ++busy_mailboxes;
-  words_.polling.store(1, std::memory_order_relaxed);
   active_ = std::chrono::steady_clock::now();
   auto call = std::make_unique<Call>(*this, number);
   absl::StatusOr<WholeCall> whole = Admit(*call);
@@ -148,6 +173,7 @@ bool Mailbox::Take(uint32_t number) {
     Answer(std::move(call), whole.status());
     return true;
   }
+  whole->job->finish_with = net::BackToThisThread();
   job_ = call->job = whole->job;
   guard_.engine().Submit(std::move(whole->job), std::move(whole->payload), absl::InfiniteFuture(),
                          [this, call = std::move(call)](const auto& outcome) mutable {

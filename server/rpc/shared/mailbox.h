@@ -5,6 +5,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -22,7 +23,8 @@ struct Mailbox;
 namespace attnd::rpc {
 
 // Carries the calls that are posted in one region, as shared_memory.proto describes. To the Guard
-// it is a connection. It has a thread that takes the calls, and whoever ends a job answers it.
+// it is a connection. Its own thread polls for calls while they come quickly from few callers. At
+// other times the poller takes them. Whoever ends a job answers it.
 //
 // The caller may write any of the region at any time. So each word is read once, a call is copied
 // before it is parsed, and nothing that the server has written there is read back.
@@ -46,10 +48,14 @@ class Mailbox {
   Mailbox(Guard& guard, Region region, std::shared_ptr<const Descriptor> socket);
 
   void Serve();
-  // Each of these three is false if the mailbox is to end.
-  bool WaitForCall(uint32_t& number);
+  // Each of these five is false if the mailbox is to end.
+  bool Poll();
+  bool Sleep();
+  bool TakeIfPosted();
   bool ReadSocket();
   bool Take(uint32_t number);
+  // On the poller, until the thread may poll again or is to end. `wake` then says whether to go on.
+  void TakeWhenRung(std::promise<bool> wake);
   absl::StatusOr<WholeCall> Admit(Call& call) const;
   void Answer(std::unique_ptr<Call> call, const absl::StatusOr<Outcome>& outcome);
 
@@ -60,6 +66,8 @@ class Mailbox {
   std::shared_ptr<SocketObserver> observer_;
   std::shared_ptr<Connection> connection_;
   uint32_t heard_ = 0;
+  // The number of the last call.
+  uint32_t taken_ = 0;
   std::weak_ptr<engine::Job> job_;
   // When a call was last taken or answered.
   std::atomic<Time> active_;
