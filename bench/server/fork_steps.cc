@@ -9,6 +9,7 @@
 #include <chrono>
 #include <deque>
 #include <filesystem>
+#include <format>
 #include <fstream>
 #include <future>
 #include <iostream>
@@ -129,8 +130,8 @@ class Round {
         1e3 * sums_.compute / steps);
     const auto used = [&](const ProcessorTime& before, const ProcessorTime& after) {
       const double kernel = 1e6 * (after.kernel - before.kernel) / steps;
-      return absl::StrFormat("%.0f (%.0f in Linux)",
-                             1e6 * (after.user - before.user) / steps + kernel, kernel);
+      return std::format("{:.0f} ({:.0f} in Linux)",
+                         1e6 * (after.user - before.user) / steps + kernel, kernel);
     };
     absl::PrintF("%9s processor time for a step, in us: callers %s, server %s\n", "",
                  used(callers_before_, ProcessorTime(getpid())),

@@ -35,7 +35,7 @@ class Tester {
   // The shapes are small ones for which a GPU chooses each of its kernels.
   absl::StatusOr<std::string> Run() {
     for (const DType dtype : {kFloat32, kFloat16, kBFloat16}) {
-      ABSL_RETURN_IF_ERROR(Attend(Causal(dtype, 140, 140)));
+      ABSL_RETURN_IF_ERROR(Attend(Causal(dtype, 33, 1030)));
       ABSL_RETURN_IF_ERROR(Attend(Causal(dtype, 1, 1100)));
       ABSL_RETURN_IF_ERROR(Softmax({dtype, {4, 256}}));
       ABSL_RETURN_IF_ERROR(GatedDelta(dtype, 1));
