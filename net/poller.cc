@@ -8,6 +8,7 @@
 #include <atomic>
 #include <deque>
 #include <mutex>
+#include <span>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -24,14 +25,18 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using std::chrono::microseconds;
 
+// Each has a descriptor.
+constexpr int kMaxThreads = 32;
 // After so long with no task, a thread takes a socket from one that has several waiting.
 constexpr microseconds kSpareTime(50);
+// Beside tasks of this mean length, as in a large transfer, waking a thread costs little.
+constexpr microseconds kLongTask(160);
 // A thread that is in the same task at two ticks is stuck.
 constexpr microseconds kTick(1000);
 // With no task for so many, the ticks stop.
 constexpr int kIdleTicks = 20;
 
-std::atomic<int> given_processors = 0;
+std::atomic<int> given_threads = -1;
 std::atomic<microseconds> given_spin_time = microseconds(1000);
 
 // One thread, its sockets and the tasks that it is about to run.
@@ -66,10 +71,17 @@ struct Loop {
     return asleep = now && tasks.empty();
   }
 
+  // Only its own thread calls this. A task that the scheduler has interrupted must not count much.
+  void NoteTask(Clock::duration taken) {
+    mean_task += (std::min<Clock::duration>(taken, 4 * kLongTask) - mean_task) / 8;
+  }
+  bool has_long_tasks() const { return mean_task >= kLongTask; }
+
   const int epoll = epoll_create1(EPOLL_CLOEXEC);
   std::atomic<bool> is_spare = true;
   // Odd during a task.
   alignas(ABSL_CACHELINE_SIZE) std::atomic<uint64_t> turns = 0;
+  Clock::duration mean_task{};
 
   alignas(ABSL_CACHELINE_SIZE) std::atomic<bool> has_tasks = false;
   std::mutex mutex;
@@ -88,12 +100,12 @@ class Poller {
   }
 
   Poller() {
-    const int processors = given_processors > 0
-                               ? given_processors.load()
-                               : static_cast<int>(std::thread::hardware_concurrency());
-    // A server and its callers often share a host, and the server has other threads too.
-    loops_ = std::vector<Loop>(std::clamp(processors / 3, 2, 32));
-    if (processors >= 3 * std::ssize(loops_)) spin_time_ = given_spin_time;
+    const int threads = given_threads >= 0
+                            ? given_threads.load()
+                            : static_cast<int>(std::thread::hardware_concurrency()) / 3;
+    loops_ = std::vector<Loop>(2 * std::clamp(threads, 2, kMaxThreads / 2));
+    main_ = std::span(loops_).first(loops_.size() / 2);
+    if (threads > 1) spin_time_ = given_spin_time;
     for (Loop& loop : loops_) {
       ABSL_PCHECK(loop.epoll >= 0);
       std::thread(&Poller::Serve, this, std::ref(loop)).detach();
@@ -104,7 +116,7 @@ class Poller {
   bool Start(int socket) {
     Shard& shard = ShardOf(socket);
     const std::scoped_lock lock(shard.mutex);
-    Loop& loop = loops_[started_++ % loops_.size()];
+    Loop& loop = main_[started_++ % main_.size()];
     shard.sockets[socket].loop = &loop;
     return loop.Control(EPOLL_CTL_ADD, socket, 0);
   }
@@ -134,14 +146,20 @@ class Poller {
 
   Shard& ShardOf(int socket) { return shards_[socket % shards_.size()]; }
 
-  // The event's task. Null if it has none, or if it `may_move` and the socket has gone to a spare
-  // thread, where the event comes again.
-  Task Take(const epoll_event& event, bool may_move) {
+  // Of the sockets that are ready together, those past the first `kept` go to any spare `takers`.
+  struct Shedding {
+    int kept = 0;
+    std::span<Loop> takers;
+  };
+
+  // The event's task. Null if it has none, or if the socket has gone to one of `takers`, where the
+  // event comes again.
+  Task Take(const epoll_event& event, std::span<Loop> takers) {
     const int socket = event.data.fd;
     Shard& shard = ShardOf(socket);
     const std::scoped_lock lock(shard.mutex);
     Entry& entry = shard.sockets[socket];
-    if (entry.events() == 0 || (may_move && Move(socket, entry))) return nullptr;
+    if (entry.events() == 0 || Move(socket, entry, takers)) return nullptr;
     const bool writes = entry.write && (!entry.read || (event.events & ~uint32_t{EPOLLIN}) != 0);
     Task task = std::exchange(writes ? entry.write : entry.read, nullptr);
     if (entry.events() != 0)
@@ -149,36 +167,42 @@ class Poller {
     return task;
   }
 
-  bool Move(int socket, Entry& entry) {
-    const auto spare = std::ranges::find_if(loops_, [&](Loop& loop) {
+  static bool Move(int socket, Entry& entry, std::span<Loop> takers) {
+    const auto spare = std::ranges::find_if(takers, [&](Loop& loop) {
       return &loop != entry.loop && loop.is_spare && loop.is_spare.exchange(false);
     });
-    if (spare == loops_.end() || !spare->Control(EPOLL_CTL_ADD, socket, entry.events())) {
+    if (spare == takers.end() || !spare->Control(EPOLL_CTL_ADD, socket, entry.events())) {
       return false;
     }
     std::exchange(entry.loop, &*spare)->Control(EPOLL_CTL_DEL, socket, 0);
     return true;
   }
 
-  // Queues the tasks of the sockets that are ready. Those past the first `kept` may go elsewhere.
-  void Collect(Loop& loop, bool sleeps, int kept) {
+  // Queues the tasks of the sockets that are ready.
+  void Collect(Loop& loop, bool sleeps, Shedding shedding) {
     std::array<epoll_event, 16> events{};
     const int count = epoll_wait(loop.epoll, events.data(), events.size(), sleeps ? -1 : 0);
     if (sleeps) loop.SetAsleep(false);
     for (int i = 0; i < count; ++i) {
-      Task task = Take(events[i], /*may_move=*/i >= kept);
+      Task task = Take(events[i], i < shedding.kept ? std::span<Loop>() : shedding.takers);
       if (task && !loop.TryPush(task)) RunSoon(std::move(task));
     }
   }
 
   Task WaitForTask(Loop& loop) {
+    const bool is_main = &loop <= &main_.back();
+    const bool is_long = loop.has_long_tasks();
+    // Long tasks spread over all threads, and short ones go back to the main ones.
+    const Shedding shedding = {.kept = is_main || is_long ? 1 : 0,
+                               .takers = is_long ? loops_ : main_};
+    const microseconds spin_time = is_main && !is_long ? spin_time_ : microseconds(0);
     for (const Clock::time_point start = Clock::now();; std::this_thread::yield()) {
-      if (!loop.has_tasks) Collect(loop, /*sleeps=*/false, 1);
+      if (!loop.has_tasks) Collect(loop, /*sleeps=*/false, shedding);
       if (Task task = loop.Pop()) return task;
       const Clock::duration idle = Clock::now() - start;
-      if (idle >= std::min(kSpareTime, spin_time_) && !loop.is_spare) loop.is_spare = true;
-      if (idle < spin_time_ || !loop.SetAsleep(true)) continue;
-      Collect(loop, /*sleeps=*/true, 1);
+      if (idle >= std::min(kSpareTime, spin_time) && !loop.is_spare) loop.is_spare = true;
+      if (idle < spin_time || !loop.SetAsleep(true)) continue;
+      Collect(loop, /*sleeps=*/true, shedding);
       if (Task task = loop.Pop()) return task;
     }
   }
@@ -191,7 +215,9 @@ class Poller {
       if (loop.is_spare) loop.is_spare = false;
       ++loop.turns;
       if (!watching_ && !watching_.exchange(true)) watching_.notify_one();
+      const Clock::time_point start = Clock::now();
       RunWithNext(kTasksOfARead, [&] { std::exchange(task, nullptr)(); });
+      loop.NoteTask(Clock::now() - start);
       ++loop.turns;
     }
   }
@@ -210,7 +236,7 @@ class Poller {
         if (!has_moved && turns % 2 == 0) continue;
         idle_ticks = 0;
         if (has_moved) continue;
-        Collect(loops_[i], /*sleeps=*/false, 0);
+        Collect(loops_[i], /*sleeps=*/false, {.kept = 0, .takers = loops_});
         while (Task task = loops_[i].Pop()) RunSoon(std::move(task));
       }
       if (idle_ticks == kIdleTicks) {
@@ -222,6 +248,8 @@ class Poller {
   }
 
   std::vector<Loop> loops_;
+  // The first half. The others do not poll, and have sockets only while tasks are long.
+  std::span<Loop> main_;
   microseconds spin_time_{0};
   std::atomic<size_t> started_ = 0;
   std::atomic<bool> watching_ = false;
@@ -230,8 +258,8 @@ class Poller {
 
 }  // namespace
 
-void ConfigurePoller(int processors, microseconds spin_time) {
-  given_processors = processors;
+void ConfigurePoller(int threads, microseconds spin_time) {
+  given_threads = threads;
   given_spin_time = spin_time;
 }
 

@@ -12,9 +12,10 @@
 
 namespace attnd::net {
 
-// For the whole process, and only before its first socket. By default the poller assumes that it
-// may use every processor, and polls for a millisecond after a task before it sleeps.
-void ConfigurePoller(int processors, std::chrono::microseconds spin_time);
+// For the whole process, and only before its first socket. So many threads take short tasks, and if
+// they are several, each polls for `spin_time` after one. As many again help with long tasks. By
+// default they are a third of the processors, and poll for a millisecond.
+void ConfigurePoller(int threads, std::chrono::microseconds spin_time);
 
 enum class Ready : uint8_t { kToRead, kToWrite };
 

@@ -101,7 +101,8 @@ class GrpcServer final : public Server {
 
   // Health comes last, so that no probe passes on a server that then fails to start.
   absl::Status Listen(std::shared_ptr<grpc::ServerCredentials> credentials) {
-    net::ConfigurePoller(ThisMachine().processors, backend_.engine.spin_time());
+    // The slots need processors too, and so do callers on this host.
+    net::ConfigurePoller(ThisMachine().processors / 2 - 1, backend_.engine.spin_time());
     if (!options_.metrics_listen.empty()) {
       ABSL_ASSIGN_OR_RETURN(metrics_, rpc::MetricsEndpoint::Start(options_.metrics_listen, guard_,
                                                                   regions_, contexts_));
