@@ -14,7 +14,7 @@
 namespace attnd::rpc {
 namespace {
 
-// The metrics port's 24 sockets, gRPC's pollers and listeners, and certificates being read again.
+// The metrics port's 24 sockets, up to 32 for the poller, listeners, and certificates being read.
 constexpr int64_t kOtherFiles = 64;
 constexpr int64_t kMinSockets = 16;
 

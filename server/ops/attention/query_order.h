@@ -57,12 +57,7 @@ class QueryOrder {
     std::span<const int32_t> common = steps_.front().pages;
     for (const Step& step : steps_) {
       if (step.group != steps_.front().group) return 0;
-      // This is a memcmp, which is several times as fast as the search.
-      if (step.pages.size() >= common.size() &&
-          std::equal(common.begin(), common.end(), step.pages.begin())) {
-        continue;
-      }
-      common = {common.begin(), std::ranges::mismatch(common, step.pages).in1};
+      common = common.first(CommonPages(common, step.pages));
     }
     return common.size();
   }
