@@ -12,9 +12,9 @@
 
 #include "absl/container/inlined_vector.h"
 #include "grpc/slice_buffer.h"
+#include "net/deferral.h"
 #include "net/poller.h"
 #include "net/run_next.h"
-#include "server/base/deferral.h"
 
 namespace attnd::net {
 namespace {

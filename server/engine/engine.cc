@@ -9,7 +9,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/inlined_vector.h"
 #include "absl/status/status_macros.h"
-#include "server/base/deferral.h"
+#include "net/deferral.h"
 #include "server/base/errors.h"
 #include "server/base/spin_then_lock.h"
 #include "server/engine/run_batch.h"

@@ -1,5 +1,5 @@
-#ifndef ATTND_SERVER_BASE_DEFERRAL_H_
-#define ATTND_SERVER_BASE_DEFERRAL_H_
+#ifndef ATTND_NET_DEFERRAL_H_
+#define ATTND_NET_DEFERRAL_H_
 
 #include <utility>
 #include <vector>
@@ -34,4 +34,4 @@ class Deferral {
 
 }  // namespace attnd
 
-#endif  // ATTND_SERVER_BASE_DEFERRAL_H_
+#endif  // ATTND_NET_DEFERRAL_H_
