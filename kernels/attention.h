@@ -35,8 +35,9 @@ struct AttentionShape {
   ATTND_HOST_DEVICE int32_t key_pitch() const { return HeadPitch(dtype, key_size); }
   ATTND_HOST_DEVICE int32_t value_pitch() const { return HeadPitch(dtype, value_size); }
   // The floats that one split leaves for one row: value_pitch weighted values, the score that has
-  // weight 1, and the sum of the weights. With no key, they are zeros, -inf and 0.
-  ATTND_HOST_DEVICE int32_t part_size() const { return value_pitch() + 4; }
+  // weight 1, and the sum of the weights. With no key, they are zeros, -inf and 0. Padding makes
+  // it whole sectors of 32 bytes, as a GPU's L2 is slow to write a part of one.
+  ATTND_HOST_DEVICE int32_t part_size() const { return (value_pitch() + 2 + 7) & ~7; }
 };
 
 // The extent of a kernel's unit of work. `heads` divides the group size, so a tile reads one

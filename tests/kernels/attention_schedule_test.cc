@@ -65,7 +65,7 @@ TEST(AttentionSchedule, OnlyTheKeysInTheWindowAreSplitAndEachRowIsMergedOnce) {
   EXPECT_EQ(sequence.splits(), 3);
   EXPECT_EQ(sequence.InSplit(sequence.Window(0), 0).size(), 256 - 249);
   EXPECT_EQ(sequence.InSplit(sequence.Window(0), 2).size(), 500 - 384);
-  EXPECT_EQ(PartBytes(kShape, sequence), 8 * 3 * (64 + 4) * 4);
+  EXPECT_EQ(PartBytes(kShape, sequence), 8 * 3 * (64 + 8) * 4);
 
   const AttentionSchedule schedule = ScheduleAttention(kShape, traits, {&sequence, 1});
   ASSERT_EQ(schedule.launches.size(), 2);

@@ -41,6 +41,7 @@ class RowWriter {
       float* part = batch.PartOf(sequence, row);
       values_ = part;
       totals_ = part + shape.value_pitch();
+      long_padding_ = shape.part_size() - shape.value_pitch() > 4;
       return;
     }
     const int64_t index = int64_t{sequence.q_row + query_} * shape.q_heads + head_;
@@ -54,6 +55,7 @@ class RowWriter {
                                           bool leads) const {
     // With its padding, since L2 must fetch a sector that was only partly written.
     if (is_part_ && leads) StorePart(totals_, {max, sum, 0, 0});
+    if (long_padding_ && leads) StorePart(totals_ + 4, {});
     const float scale = is_part_ ? 1 : 1 / sum;
     if (!needs_max_) return sum == 0 ? 0 : scale;
     const RowResult result = FinishRow(sequence, query_, head_, max, sum);
@@ -79,6 +81,7 @@ class RowWriter {
   int32_t query_;
   int32_t head_;
   bool is_part_;
+  bool long_padding_ = false;
   bool needs_max_ = false;
 };
 

@@ -28,9 +28,9 @@ __device__ __forceinline__ void StoreParts(const AttentionBatch& batch, const Ti
     if (row >= work.rows) continue;
     float* part = batch.PartOf(work.sequence, work.RowAsTile(row));
     const int column = first_column + sums.Column(0);
-    if (column == 0) {
-      *reinterpret_cast<float4*>(part + pitch) = {softmax.max(half) * work.unit, sum, 0, 0};
-    }
+    // The quad writes the padding too, as copies.
+    if (column < 8 - (pitch & 7))
+      *reinterpret_cast<float2*>(part + pitch + column) = {softmax.max(half) * work.unit, sum};
 #pragma unroll
     for (int i = 0; i < sums.kPerRow; i += 2) {
       const float2 pair = sum == 0 ? float2{} : float2{sums(half, i), sums(half, i + 1)};
