@@ -4,7 +4,7 @@ name: attnd
 channels:
   - conda-forge
 dependencies:
-  - aws-sdk-cpp=1.11  # for its C libraries of HTTP and credentials
+  - aws-c-auth=0.10
   - ccache
   - cli11=2
   - cmake=4
