@@ -168,8 +168,11 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
   __shared__ const uint4* row_starts[TileWork::kMaxRows];
   __shared__ MaskClasses classes;
   __shared__ MaskClasses* result;
-  __shared__ KeyRange window;
-  __shared__ AttentionSequence sequence;
+  // As bytes, since a shared variable can have no initializers.
+  alignas(KeyRange) __shared__ std::byte window_bytes[sizeof(KeyRange)];
+  alignas(AttentionSequence) __shared__ std::byte sequence_bytes[sizeof(AttentionSequence)];
+  auto& window = reinterpret_cast<KeyRange&>(window_bytes);
+  auto& sequence = reinterpret_cast<AttentionSequence&>(sequence_bytes);
   AllowDependentLaunch();
   const int thread = static_cast<int>(threadIdx.x);
   const int threads = static_cast<int>(blockDim.x);
