@@ -27,7 +27,7 @@ TEST_P(AttentionContract, FewQueriesGetTheDecodeKernelOnAGpu) {
   const bool has_decode = OnGpu() && !backend().as_prefill;
   EXPECT_EQ(decodes(1, 3), has_decode);
   EXPECT_EQ(decodes(4, 512), has_decode);
-  EXPECT_EQ(decodes(4, 4), has_decode && OnHopper());
+  EXPECT_EQ(decodes(4, 4), has_decode && OnHopper() && dtype() != v1::DTYPE_FLOAT32);
   EXPECT_FALSE(decodes(OnGpu() ? 800 : 17, 512));
 }
 
