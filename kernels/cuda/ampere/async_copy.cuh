@@ -29,14 +29,6 @@ __device__ __forceinline__ void StartCopy(uint32_t to, const void* from, bool wa
 #undef ATTND_COPY
 }
 
-// A cache policy for data that is read once. It then pushes out of L2 neither what other kernels
-// will read again, nor lines that would first have to be written back.
-__device__ __forceinline__ uint64_t EvictFirst() {
-  uint64_t policy = 0;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  return policy;
-}
-
 // The same shared variable, at an address that the compiler does not know to be uniform.
 template <typename T>
 __device__ __forceinline__ T& PerLane(T& shared) {
@@ -74,11 +66,6 @@ __device__ __forceinline__ void StartCopyOf(T& to, const T& from) {
 
 __device__ __forceinline__ void AwaitOwnCopies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
-}
-
-// A hint, so any address will do.
-__device__ __forceinline__ void PrefetchToL2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 // Makes one group of this thread's copies since the last.

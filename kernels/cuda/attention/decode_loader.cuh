@@ -8,15 +8,9 @@
 #include "kernels/cuda/ampere/async_copy.cuh"
 #include "kernels/cuda/attention/decode_block.cuh"
 #include "kernels/cuda/attention/kv_loaders.cuh"
+#include "kernels/cuda/l2_cache.cuh"
 
 namespace attnd::cuda {
-
-// A cache policy that leaves a line's priority in L2 as it is.
-__device__ __forceinline__ uint64_t EvictUnchanged() {
-  uint64_t policy = 0;
-  asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(policy));
-  return policy;
-}
 
 template <DType kDType, int kSize, Codes kCodes>
 class DecodeLoader {

@@ -10,7 +10,7 @@
 #include <cstdint>
 
 #include "kernels/attention.h"
-#include "kernels/cuda/ampere/async_copy.cuh"
+#include "kernels/cuda/l2_cache.cuh"
 #include "kernels/cuda/warp.cuh"
 
 namespace attnd::cuda {

@@ -19,7 +19,6 @@
 #include <cstdint>
 #include <utility>
 
-#include "kernels/cuda/ampere/async_copy.cuh"
 #include "kernels/cuda/dependent_launch.cuh"
 #include "kernels/cuda/gated_delta/chunk.cuh"
 #include "kernels/cuda/gated_delta/launch.h"
@@ -28,6 +27,7 @@
 #include "kernels/cuda/gated_delta/solve_chunk.cuh"
 #include "kernels/cuda/gated_delta/state_strips.cuh"
 #include "kernels/cuda/hopper/sync.cuh"
+#include "kernels/cuda/l2_cache.cuh"
 
 namespace attnd::cuda {
 

@@ -2,23 +2,10 @@
 #ifndef ATTND_KERNELS_CUDA_GATED_DELTA_PREFETCH_CUH_
 #define ATTND_KERNELS_CUDA_GATED_DELTA_PREFETCH_CUH_
 
-#include <cstddef>
-#include <cstdint>
-
-#include "kernels/cuda/ampere/async_copy.cuh"
+#include "kernels/cuda/l2_cache.cuh"
 #include "kernels/gated_delta.h"
 
 namespace attnd::cuda {
-
-// By `threads` threads, a cache line at a time.
-__device__ __forceinline__ void PrefetchBytes(const void* start, int bytes, int thread,
-                                              int threads) {
-  constexpr int kCacheLineBytes = 128;
-#pragma unroll 1
-  for (int at = thread * kCacheLineBytes; at < bytes; at += threads * kCacheLineBytes) {
-    PrefetchToL2(static_cast<const std::byte*>(start) + at);
-  }
-}
 
 // For the block that has `columns` of a state from `first_column`. It takes as many elements, but
 // in one run of whole lines, and between them a tile's blocks take all.

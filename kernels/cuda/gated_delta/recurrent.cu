@@ -9,7 +9,6 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/cuda/ampere/async_copy.cuh"
 #include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/gated_delta/gate_rows.cuh"
 #include "kernels/cuda/gated_delta/launch.h"

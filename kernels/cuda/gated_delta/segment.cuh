@@ -7,18 +7,18 @@
 #include "kernels/cuda/fragment.cuh"
 #include "kernels/cuda/gated_delta/gate_rows.cuh"
 #include "kernels/cuda/gated_delta/launch.h"
-#include "kernels/cuda/gated_delta/prefetch.cuh"
 #include "kernels/cuda/gated_delta/sliced_batch.cuh"
 #include "kernels/cuda/gated_delta/transition.cuh"
+#include "kernels/cuda/l2_cache.cuh"
 
 namespace attnd::cuda {
 
 // One head of q, k or v in device memory, from a sequence's first token.
-struct HeadRows {
+struct HeadTokens {
   static constexpr int kElementBytes = 2;
 
   __device__ const std::byte* Row(int token) const { return start + token * stride; }
-  __device__ HeadRows From(int column) const {
+  __device__ HeadTokens From(int column) const {
     return {start + column * kElementBytes, stride, bytes - column * kElementBytes};
   }
 
@@ -35,9 +35,9 @@ struct Segment {
   int32_t state_head;
   int32_t first_token;
   int32_t end_token;
-  HeadRows q;
-  HeadRows k;
-  HeadRows v;
+  HeadTokens q;
+  HeadTokens k;
+  HeadTokens v;
   // Null for zeros, and for nowhere.
   const float* from;
   float* to;
@@ -49,9 +49,9 @@ struct Segment {
     head = tile.head;
     state_head = batch.StateHead(head);
     const auto rows_of = [&](const void* tensor, const HeadLayout& layout) {
-      return HeadRows{static_cast<const std::byte*>(tensor) + layout.Offset(sequence.row, head),
-                      static_cast<int64_t>(layout.row_bytes()),
-                      static_cast<int>(layout.head_bytes)};
+      return HeadTokens{static_cast<const std::byte*>(tensor) + layout.Offset(sequence.row, head),
+                        static_cast<int64_t>(layout.row_bytes()),
+                        static_cast<int>(layout.head_bytes)};
     };
     q = rows_of(batch.q, batch.q_layout);
     k = rows_of(batch.k, batch.k_layout);
@@ -77,7 +77,7 @@ struct Segment {
       prefetch(GateRow(sequence.g, token, state_head), GateChannels(shape) * GateBytes(sequence.g));
     }
     if (sequence.beta.data != nullptr) prefetch(GateRow(sequence.beta, token, state_head), 1);
-    for (const HeadRows* rows : {&q, &k, &v}) prefetch(rows->Row(token), rows->bytes);
+    for (const HeadTokens* rows : {&q, &k, &v}) prefetch(rows->Row(token), rows->bytes);
   }
 
   // `state` is transposed: its rows are M's columns from `first_column`. Past the keys' size, M is

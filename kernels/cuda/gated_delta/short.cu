@@ -11,6 +11,7 @@
 #include "kernels/cuda/gated_delta/prefetch.cuh"
 #include "kernels/cuda/gated_delta/segment.cuh"
 #include "kernels/cuda/gated_delta/solve_chunk.cuh"
+#include "kernels/cuda/l2_cache.cuh"
 
 namespace attnd::cuda {
 namespace {

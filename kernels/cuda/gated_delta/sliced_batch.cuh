@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "kernels/cuda/ampere/async_copy.cuh"
+#include "kernels/cuda/l2_cache.cuh"
 #include "kernels/gated_delta.h"
 
 namespace attnd::cuda {

@@ -5,12 +5,14 @@
 #include <cmath>
 #include <cstdint>
 
+#include "kernels/cuda/ampere/async_copy.cuh"
 #include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/gated_delta/channel_gates.cuh"
 #include "kernels/cuda/gated_delta/chunk.cuh"
 #include "kernels/cuda/gated_delta/gate_rows.cuh"
 #include "kernels/cuda/gated_delta/segment.cuh"
 #include "kernels/cuda/gated_delta/triangular_inverse.cuh"
+#include "kernels/cuda/l2_cache.cuh"
 #include "kernels/cuda/warp.cuh"
 
 namespace attnd::cuda {
@@ -176,7 +178,7 @@ __device__ __forceinline__ float LoadGate(const Gate& gate, int32_t token, int32
 // Fills `chunk` with the tokens from `first`, and their `values`, once `await_room` has returned.
 template <bool kOutputs, DType kDType, int kKeySize, bool kPerChannel>
 __device__ __forceinline__ void LoadAndSolveChunk(const Segment& segment, int key_size, int first,
-                                                  HeadRows values, auto await_room,
+                                                  HeadTokens values, auto await_room,
                                                   Chunk<kDType, kKeySize, kPerChannel>& chunk) {
   const GatedDeltaSequence& sequence = segment.sequence;
   const int head = segment.state_head;

@@ -7,9 +7,9 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "kernels/cuda/ampere/async_copy.cuh"
 #include "kernels/cuda/elements.cuh"
 #include "kernels/cuda/gated_delta/gate_rows.cuh"
+#include "kernels/cuda/l2_cache.cuh"
 #include "kernels/cuda/warp.cuh"
 #include "kernels/gated_delta.h"
 

@@ -18,7 +18,7 @@ template <DType kDType, int kColumns, int kParts = 1>
 struct TokenTile : SharedTile<kParts * kSide, kColumns> {
   // Starts copying tokens from `first_token`. Those whose bit of `live` is 0, and what lies past a
   // head's end, become zeros without being read.
-  __device__ __forceinline__ void Fill(HeadRows rows, int first_token, uint32_t live,
+  __device__ __forceinline__ void Fill(HeadTokens rows, int first_token, uint32_t live,
                                        int part = 0) {
     const int token = Lane() / 8;
     const int column = Lane() % 8 * 8;

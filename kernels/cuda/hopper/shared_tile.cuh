@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-#include "kernels/cuda/ampere/async_copy.cuh"
 #include "kernels/cuda/hopper/sync.cuh"
 #include "kernels/cuda/hopper/tensor_map.h"
+#include "kernels/cuda/l2_cache.cuh"
 #include "kernels/integer_math.h"
 
 namespace attnd::cuda {

@@ -1,0 +1,51 @@
+// Hints to the L2 cache, from sm_80: what to fetch early, and what to keep. None changes a result.
+#ifndef ATTND_KERNELS_CUDA_L2_CACHE_CUH_
+#define ATTND_KERNELS_CUDA_L2_CACHE_CUH_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/cuda/warp.cuh"
+
+namespace attnd::cuda {
+
+inline constexpr int kCacheLineBytes = 128;
+
+// A cache policy for data that is read once. It then pushes out of L2 neither what other kernels
+// will read again, nor lines that would first have to be written back.
+__device__ __forceinline__ uint64_t EvictFirst() {
+  uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// A cache policy that leaves a line's priority as it is.
+__device__ __forceinline__ uint64_t EvictUnchanged() {
+  uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// Any address will do.
+__device__ __forceinline__ void PrefetchToL2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// All of a range, by `threads` threads.
+__device__ __forceinline__ void PrefetchBytes(const void* start, int bytes, int thread,
+                                              int threads) {
+#pragma unroll 1
+  for (int at = thread * kCacheLineBytes; at < bytes; at += threads * kCacheLineBytes) {
+    PrefetchToL2(static_cast<const std::byte*>(start) + at);
+  }
+}
+
+// The start of a range of any size, by one warp of each block of the grid: a line for each lane.
+__device__ __forceinline__ void PrefetchShare(const void* start, size_t bytes) {
+  const size_t at = size_t{blockIdx.x + Lane() * gridDim.x} * kCacheLineBytes;
+  if (at < bytes) PrefetchToL2(static_cast<const std::byte*>(start) + at);
+}
+
+}  // namespace attnd::cuda
+
+#endif  // ATTND_KERNELS_CUDA_L2_CACHE_CUH_
