@@ -1,5 +1,6 @@
 #include "net/poller.h"
 
+#include <openssl/crypto.h>
 #include <pthread.h>
 #include <sys/epoll.h>
 
@@ -38,6 +39,12 @@ constexpr int kIdleTicks = 20;
 
 std::atomic<int> given_threads = -1;
 std::atomic<microseconds> given_spin_time = microseconds(1000);
+
+// The poller's threads and gRPC's go on with TLS while the process exits, when OpenSSL would free
+// its locks. Only its first user can forbid that, so this comes before the program's own statics.
+[[gnu::constructor(101)]] void KeepOpenSslAtExit() {
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
+}
 
 // One thread, its sockets and the tasks that it is about to run.
 struct Loop {
@@ -162,8 +169,9 @@ class Poller {
     if (entry.events() == 0 || Move(socket, entry, takers)) return nullptr;
     const bool writes = entry.write && (!entry.read || (event.events & ~uint32_t{EPOLLIN}) != 0);
     Task task = std::exchange(writes ? entry.write : entry.read, nullptr);
-    if (entry.events() != 0)
+    if (entry.events() != 0) {
       ABSL_PCHECK(entry.loop->Control(EPOLL_CTL_MOD, socket, entry.events()));
+    }
     return task;
   }
 
