@@ -20,7 +20,8 @@
 namespace attnd::client_internal {
 namespace {
 
-using Stub = grpc::TemplatedGenericStub<v1::Call, v1::StepReply>;
+using Stub = grpc::TemplatedGenericStub<v1::Call, grpc::ByteBuffer>;
+using Codec = grpc::SerializationTraits<google::protobuf::MessageLite>;
 using Rpc = std::shared_ptr<grpc::ClientContext>;
 
 constexpr char kMethod[] = "/attnd.v1.Attnd/Steps";
@@ -31,6 +32,13 @@ absl::Status Failure(CallContext& context, const grpc::Status& status) {
   failure.Update(context.Outcome(status));
   failure.Update(absl::UnavailableError("the server ended the stream without a reply"));
   return failure;
+}
+
+// A bad reply ends the stream, or the call would wait for the server to end it.
+bool ParseReply(grpc::ByteBuffer& bytes, v1::StepReply& reply, grpc_call* rpc) {
+  if (Codec::Deserialize(&bytes, &reply).ok()) return true;
+  grpc_call_cancel_with_status(rpc, GRPC_STATUS_INTERNAL, "the reply cannot be parsed", nullptr);
+  return false;
 }
 
 // Has a completion queue to itself. Unlike gRPC's synchronous stream, that can time one read out.
@@ -58,8 +66,9 @@ class BlockingStream final : public StepStream {
                 Done done) override {
     context.Attach(rpc_);
     stream_->Write(call, this);
-    stream_->Read(&reply, this);
-    if (!AwaitBoth(context)) {
+    grpc::ByteBuffer bytes;
+    stream_->Read(&bytes, this);
+    if (!AwaitBoth(context) || !ParseReply(bytes, reply, rpc_->c_call())) {
       done(Failure(context, AwaitEnd()), /*reusable=*/false);
     } else {
       done(absl::OkStatus(), /*reusable=*/context.Detach().ok());
@@ -103,7 +112,7 @@ class BlockingStream final : public StepStream {
 
   grpc::CompletionQueue queue_;
   const Rpc rpc_;
-  std::unique_ptr<grpc::ClientAsyncReaderWriter<v1::Call, v1::StepReply>> stream_;
+  std::unique_ptr<grpc::ClientAsyncReaderWriter<v1::Call, grpc::ByteBuffer>> stream_;
   bool ended_ = false;
   bool last_was_quick_ = false;
 };
@@ -112,8 +121,6 @@ class BlockingStream final : public StepStream {
 // wake a thread for the write's.
 class WriteAndRead final : grpc_completion_queue_functor {
  public:
-  using Codec = grpc::SerializationTraits<google::protobuf::MessageLite>;
-
   // `done` learns whether a reply came. It may destroy this.
   explicit WriteAndRead(std::function<void(bool)> done)
       : grpc_completion_queue_functor{.functor_run = OnEnded}, done_(std::move(done)) {}
@@ -124,6 +131,7 @@ class WriteAndRead final : grpc_completion_queue_functor {
     // It fails only past 2 GiB, and such a call is chunked.
     ABSL_CHECK(Codec::Serialize(call, &bytes, &owned).ok());
     sent_ = ToCore(bytes);
+    rpc_ = rpc;
     reply_ = &reply;
     const std::array<grpc_op, 2> ops = {
         {{.op = GRPC_OP_SEND_MESSAGE, .data = {.send_message = {sent_}}},
@@ -143,32 +151,32 @@ class WriteAndRead final : grpc_completion_queue_functor {
     return core;
   }
 
-  static bool Parse(const grpc_byte_buffer& core, v1::StepReply& reply) {
-    const grpc_slice_buffer& raw = core.data.raw.slice_buffer;
+  bool Parse() const {
+    const grpc_slice_buffer& raw = received_->data.raw.slice_buffer;
     std::vector<grpc::Slice> slices;
     slices.reserve(raw.count);
     for (size_t i = 0; i < raw.count; ++i) slices.emplace_back(raw.slices[i], grpc::Slice::ADD_REF);
     grpc::ByteBuffer bytes(slices.data(), slices.size());
-    return Codec::Deserialize(&bytes, &reply).ok();
+    return ParseReply(bytes, *reply_, rpc_);
   }
 
   static void OnEnded(grpc_completion_queue_functor* tag, int ok) {
     WriteAndRead& self = *static_cast<WriteAndRead*>(tag);
-    const bool answered =
-        ok != 0 && self.received_ != nullptr && Parse(*self.received_, *self.reply_);
+    const bool answered = ok != 0 && self.received_ != nullptr && self.Parse();
     grpc_byte_buffer_destroy(std::exchange(self.sent_, nullptr));
     grpc_byte_buffer_destroy(std::exchange(self.received_, nullptr));
     std::function(self.done_)(answered);
   }
 
   const std::function<void(bool)> done_;
+  grpc_call* rpc_ = nullptr;
   grpc_byte_buffer* sent_ = nullptr;
   grpc_byte_buffer* received_ = nullptr;
   v1::StepReply* reply_ = nullptr;
 };
 
 // A hold keeps gRPC from ending it between calls. It owns itself until gRPC has.
-class Reactor final : public grpc::ClientBidiReactor<v1::Call, v1::StepReply> {
+class Reactor final : public grpc::ClientBidiReactor<v1::Call, grpc::ByteBuffer> {
  public:
   explicit Reactor(Rpc rpc) : rpc_(std::move(rpc)) {}
 

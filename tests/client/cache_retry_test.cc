@@ -354,6 +354,17 @@ TEST_P(CacheRetry, DestroyedCacheIsClosedThoughTheFirstAttemptFails) {
   EXPECT_EQ(server.client().Info().value().devices(0).caches(), 1);
 }
 
+TEST_P(CacheRetry, ReplyThatCannotBeParsedIsAnErrorThoughTheStreamStaysOpen) {
+  relay.Add([](const v1::Call&) {
+    v1::StepReply reply;
+    // A result that ends within a number.
+    reply.mutable_unknown_fields()->AddLengthDelimited(v1::StepReply::kResultFieldNumber, "\x80");
+    return reply;
+  });
+  EXPECT_TRUE(FailsWith(Attend(cache, step).status(), StatusCode::kUnavailable, {"parsed"}));
+  EXPECT_TRUE(StepIsRight(cache, step));
+}
+
 TEST_P(CacheRetry, ReplyWithNoResultIsAnError) {
   relay.Add([](const v1::Call&) { return v1::StepReply(); });
   EXPECT_TRUE(FailsWith(Attend(cache, step).status(), StatusCode::kInternal, {"reply"}));
