@@ -21,6 +21,11 @@ constexpr int kAnyCount = std::numeric_limits<int32_t>::max();
 // An unset shell variable must not turn a protection off.
 std::string RefuseEmpty(const std::string& text) { return text.empty() ? "is empty" : ""; }
 
+std::string SizeText(int64_t bytes) {
+  return bytes < 1 << 20 ? std::to_string(bytes >> 10) + "KiB"
+                         : std::to_string(bytes >> 20) + "MiB";
+}
+
 // Adds flags of each kind, each with its variable.
 class FlagList {
  public:
@@ -37,7 +42,7 @@ class FlagList {
         ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
         ->check(CLI::Range(int64_t{1}, max).description(""))
         ->type_name("SIZE")
-        ->default_str(value > 0 ? std::to_string(value >> 20) + "MiB" : "");
+        ->default_str(value > 0 ? SizeText(value) : "");
   }
 
   void BytesOrNone(const char* name, std::optional<int64_t>& value, const char* help) {

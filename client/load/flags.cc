@@ -64,7 +64,7 @@ void AddTrafficFlags(CLI::App& app, Flags& flags) {
   for (const Preset& preset : kPresets) presets.emplace_back(preset.name);
   auto* preset = app.add_option("--preset", flags.preset, "A built-in workload.")
                      ->check(CLI::IsMember(presets))
-                     ->type_name("");
+                     ->type_name("NAME");
   app.add_option("--workload", flags.workload_file, "A workload in JSON.")
       ->check(CLI::ExistingFile.description(""))
       ->type_name("FILE")

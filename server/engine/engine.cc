@@ -101,8 +101,7 @@ Engine::Engine(const Limits& limits, const BatchLimits& batch_limits,
 Engine::~Engine() {
   WaitUntilIdle();
   // A transport's thread may still hold a job that it has just completed.
-  while (!admission_.WaitUntilEmpty(absl::Seconds(1))) {
-  }
+  admission_.WaitUntilEmpty(absl::InfiniteDuration());
 }
 
 void Engine::StartDraining() { draining_ = true; }
