@@ -308,7 +308,7 @@ void Contexts::StartTending() {
 // supply it. A new replica pays that before it takes calls, while the others still serve them.
 void Contexts::PopulatePool() {
   store::PagePool& pool = caches_->ChoosePool();
-  if (!pool.is_in_host_memory()) return;
+  if (!pool.device().uses_host_memory()) return;
   // What a slow or a large store has shown by then must do.
   const absl::Time start = absl::Now();
   while (!catalog_.is_loaded() && absl::Now() < start + kMaxCatalogWait) {

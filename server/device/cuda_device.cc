@@ -338,6 +338,7 @@ class CudaDevice final : public Device {
   std::string description() const override {
     return absl::StrCat(gpu_.name, ", sm_", gpu_.capability);
   }
+  bool uses_host_memory() const override { return false; }
   bool leaves_cores_idle() const override { return true; }
   // A GPU that has last run another process's kernels takes about 0.17 ms to switch to ours. An
   // empty launch starts that.

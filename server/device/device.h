@@ -64,6 +64,9 @@ class Device {
   // The hardware, in words.
   virtual std::string description() const = 0;
 
+  // Whether its memory is the host's own, which any thread can write, and which the system supplies
+  // only as it is first written.
+  virtual bool uses_host_memory() const { return true; }
   // Whether its kernels run off the host, so that a thread which polls takes nothing from them.
   virtual bool leaves_cores_idle() const { return false; }
   // Says that a batch is about to come, and returns at once. Thread-safe.

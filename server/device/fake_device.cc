@@ -216,6 +216,7 @@ class FakeDeviceImpl final : public FakeDevice {
 
   std::string name() const override { return name_; }
   std::string description() const override { return "a fake for tests"; }
+  bool uses_host_memory() const override { return false; }
   bool leaves_cores_idle() const override { return true; }
   absl::Status CheckUsable() override { return controls_.Breakage(); }
   std::span<std::byte> memory() override { return memory_.bytes; }

@@ -31,7 +31,7 @@ absl::Status PageCopier::Execute(Move& move) {
     return CopyDirectly(move);
   }
   // The CPU's pool can take a disk's or a source's bytes itself, unless that would split the reads.
-  if (!device_->leaves_cores_idle() && move.origin() != Tier::kDevice &&
+  if (device_->uses_host_memory() && move.origin() != Tier::kDevice &&
       move.target() == Tier::kDevice && AreEndToEnd(move.to)) {
     return Stage(move.from, &device_->cache_memory()[move.to.front().extents.front().offset]);
   }

@@ -73,9 +73,8 @@ class PagePool {
   // If not, there is nothing to prefetch. It takes no lock.
   bool has_absent_pages() const;
 
-  // If so, the system supplies its memory only as that is first written.
-  bool is_in_host_memory() const { return !device_->leaves_cores_idle(); }
-  // Has it supply the `bytes` that will be used first, or what it can by then. No byte changes.
+  // For a device that uses host memory. Has the system supply the `bytes` that will be used first,
+  // or what it can by the deadline. No byte changes.
   void Populate(int64_t bytes, absl::Time deadline);
 
   int64_t capacity() const { return std::ssize(device_->cache_memory()); }

@@ -70,7 +70,7 @@ CacheStore::CacheStore(const Limits& limits, std::span<const std::unique_ptr<Dev
       cached_bytes_per_caller_(limits.cached_bytes_per_caller) {
   int64_t all_tiers = 0;
   for (const auto& device : devices) {
-    const bool uses_memory = device->leaves_cores_idle() || limits.cpu_spills_to_memory;
+    const bool uses_memory = !device->uses_host_memory() || limits.cpu_spills_to_memory;
     const SpillOptions spill = {uses_memory ? limits.spill_memory_bytes / std::ssize(devices) : 0,
                                 limits.spill_disk_bytes / std::ssize(devices), limits.spill_folder};
     all_tiers += pools_.emplace_back(*device, budget_, spill).usage().unsaved.bytes;

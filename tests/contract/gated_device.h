@@ -34,6 +34,7 @@ class GatedDevice final : public Device {
 
   std::string name() const override { return device_->name(); }
   std::string description() const override { return device_->description(); }
+  bool uses_host_memory() const override { return device_->uses_host_memory(); }
   bool leaves_cores_idle() const override { return device_->leaves_cores_idle(); }
   void Wake() override { device_->Wake(); }
   absl::Status CheckUsable() override { return device_->CheckUsable(); }
