@@ -10,6 +10,7 @@ import http.client
 import multiprocessing
 import os
 import re
+import signal
 import socket
 import sys
 import tempfile
@@ -172,7 +173,7 @@ class Traffic:
 
     def wait_until_still(self) -> None:
         before = None
-        while before != (now := (*self.moved(), self.read(r'spill_used_bytes\S+tier="disk"'))):
+        while before != (now := tuple(self.moved())):
             before = now
             time.sleep(PAUSE_SECONDS)
 
@@ -256,42 +257,49 @@ def calling(
 
 
 def measure_memory(arguments: argparse.Namespace, size: int) -> None:
-    """The pool holds four contexts and the host two. They take turns, so each has been evicted."""
+    """The pool holds four contexts. More take turns, so each has been evicted before its turn."""
     floor = copy_rate(arguments.device)
     both_ways = floor / 2 if arguments.device == "cpu" else duplex_rate(arguments.device)
     print(f"plain copies both ways at once: {both_ways / floor:.2f} of one way's rate")
     traffic = Traffic()
-    flags = [f"--spill-memory={size * 65 // 32}", f"--spill-disk={2 * size}", "--data=none"]
-    flags.append(f"--metrics-listen=127.0.0.1:{traffic.port}")
+    flags = [f"--spill-memory={int(size * arguments.host_contexts)}", "--spill-disk=0"]
+    flags += ["--data=none", f"--metrics-listen=127.0.0.1:{traffic.port}"]
     with calling(arguments, 4 * size, *flags) as (_, client, other):
-        began = time.monotonic()
-        made = [Context(client, size) for _ in range(arguments.contexts)]
-        print(f"filling the tiers\n  {other.describe([(began, time.monotonic())])}")
-        turns = collections.deque(made[-5:])
-        span = timed(traffic.wait_until_still)
-        print(f"copying ahead, for {span[1] - span[0]:.1f} s\n  {other.describe([span])}")
+        turns: collections.deque[Context] = collections.deque()
 
-        def bring_back(how: str, pause: float, rounds: int = arguments.rounds) -> None:
-            spans, moved = [], np.zeros(2)
+        def prefill(how: str, contexts: int) -> None:
+            began = time.monotonic()
+            while len(turns) < contexts:
+                turns.append(Context(client, size))
+            ended = time.monotonic()
+            print(f"prefills {how}, {ended - began:.1f} s\n  {other.describe([(began, ended)])}")
+
+        def bring_back(how: str, pause: float, rounds: int) -> None:
+            spans, went = [], []
             for _ in range(rounds):
                 time.sleep(pause)
-                moved -= traffic.moved()
+                before = traffic.moved()
                 spans.append(turns[0].come_back())
-                moved += traffic.moved()
+                came, gone = traffic.moved() - before
+                if came < 0.99 * size:
+                    sys.exit(f"only {came:.0f} bytes of a context had left the device")
+                went.append(f"{gone / GIB:.1f}")
                 turns.rotate(-1)
-            came, went = moved / rounds
-            if came < 0.99 * size:
-                sys.exit(f"only {came:.0f} bytes of a context had left the device")
-            other.report(f"host memory, {how}", size, spans, floor)
-            print(f"  {went / GIB:.2f} GiB went out during each")
+            other.report(f"host memory, one of {len(turns)} {how}", size, spans, floor)
+            print(f"  GiB that went out meanwhile: {' '.join(went)}")
 
-        bring_back("after a pause", PAUSE_SECONDS)
-        # This one uses up the copies that were made ahead of time.
-        turns[0].come_back()
-        turns.rotate(-1)
-        bring_back("straight after another", 0)
+        prefill("that move no page", 3)
+        prefill("that fill the pool and spill", 5)
+        span = timed(traffic.wait_until_still)
+        print(f"copying ahead, {span[1] - span[0]:.1f} s\n  {other.describe([span])}")
+        bring_back("after a pause", PAUSE_SECONDS, arguments.rounds)
+        # Each further context leaves the host less room for copies of resident pages.
+        for contexts in range(5, int(4 + arguments.host_contexts) + 1):
+            while len(turns) < contexts:
+                turns.append(Context(client, size))
+            bring_back("straight after another", 0, contexts + arguments.rounds)
         turns.pop().close()
-        bring_back("into free room", 0, rounds=1)
+        bring_back("into free room", 0, 1)
 
 
 def measure_spill_file(arguments: argparse.Namespace, size: int) -> None:
@@ -360,14 +368,19 @@ def main() -> None:
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--memory-gib", type=float, default=16, help="the context; 0 skips it")
     parser.add_argument(
-        "--contexts", type=int, choices=(5, 6), default=6, help="six fill the host tier too"
+        "--host-contexts",
+        type=float,
+        default=3.4,
+        help="how many the host tier holds; 3.4 of 16 GiB is its default on a host with 128 GiB",
     )
-    parser.add_argument("--rounds", type=int, default=5, help="returns from host memory")
+    parser.add_argument("--rounds", type=int, default=3, help="returns from host memory")
     parser.add_argument("--disk-gib", type=float, default=16, help="the one in the spill file")
     parser.add_argument("--saved-gib", type=float, default=16, help="the one saved and opened")
     parser.add_argument("--folder", default="/var/tmp", help="on the disk to measure")
     parser.add_argument("--baseline", type=Path, help="an earlier attnd, to time steps beside")
     arguments = parser.parse_args()
+    # So that `timeout` ends the servers too.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
     if arguments.baseline:
         compare_steps(arguments)
     for measure, gib in [

@@ -7,6 +7,9 @@
 namespace attnd::store {
 namespace {
 
+// So many pages that were made together are in one group of spare copies, and so move together.
+constexpr uint64_t kPagesInARun = 8;
+
 // Whether it can leave the device with no copy.
 bool IsQuickToLoad(const Page& page) {
   return page.blank || page.is_spilled() || (page.has_source && !page.is_remote);
@@ -262,7 +265,7 @@ void Placement::ListSpilled(Page& page) {
   if (!page.is_spilled()) return;
   Spill& tier = spill(page.spilled.tier);
   page.is_spare = page.is_ready() || page.has_source;
-  Link& local = page.is_cold ? tier.cold : tier.spare;
+  Link& local = page.is_cold ? tier.cold : tier.spare[page.id / kPagesInARun % kSpareGroups];
   Link& spare = page.is_remote && !page.is_ready() ? tier.cached : local;
   page.in_tier.MoveBefore(page.is_spare ? spare : tier.sole);
   if (page.is_spare) tier.spare_bytes += page.size;
@@ -286,7 +289,9 @@ void Placement::Drop(Page& page) {
 bool Placement::PlanLoad(Page& page, Move& move) {
   PageCopy from = CopyOf(page);
   if (!PutOnDevice(page)) return false;
-  if (!page.blank) AddToMove(page, std::move(from), DevicePlace(page), move);
+  if (page.blank) return true;
+  AddToMove(page, std::move(from), DevicePlace(page), move);
+  loaded_bytes_ += page.size;
   return true;
 }
 
@@ -296,20 +301,28 @@ bool Placement::CanSpill(int64_t bytes) const {
   });
 }
 
+void Placement::DropCopies(Link& queue, Tier tier, int64_t bytes) {
+  for (Link* link = queue.next; link != &queue && spill(tier).space.free_bytes() < bytes;) {
+    Page& page = *std::exchange(link, link->next)->page;
+    if (page.is_busy()) continue;
+    DropSpilled(page);
+    Reap(page);
+  }
+}
+
 bool Placement::PlanSpill(Page& page, Tier tier, Move& move, Need need) {
   auto& [space, sole, cached, spare, cold, spare_bytes] = spill(tier);
   if (space.free_bytes() + spare_bytes < page.size) return false;
   const bool demotes =
       tier == Tier::kHost && need != Need::kLastResort && spill(Tier::kDisk).space.capacity() > 0;
-  for (Link* queue : {&spare, &cold, &cached}) {
-    if ((queue == &cold && need == Need::kAheadOfTime) || (queue == &cached && demotes)) continue;
-    for (Link* link = queue->next; link != queue && space.free_bytes() < page.size;) {
-      Page& other = *std::exchange(link, link->next)->page;
-      if (other.is_busy()) continue;
-      DropSpilled(other);
-      Reap(other);
-    }
+  // With each pool's worth of loads the last group becomes the first, or pages that never leave the
+  // device would keep their copies for ever.
+  const int64_t first = kSpareGroups - loaded_bytes_ / device_.capacity() % kSpareGroups;
+  for (int i = 0; i < kSpareGroups; ++i) {
+    DropCopies(spare[(first + i) % kSpareGroups], tier, page.size);
   }
+  if (need != Need::kAheadOfTime) DropCopies(cold, tier, page.size);
+  if (!demotes) DropCopies(cached, tier, page.size);
   if (space.free_bytes() < page.size) return false;
   Place to = {tier};
   for (int64_t left = page.size; left > 0; left -= to.extents.back().size) {

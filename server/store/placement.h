@@ -119,6 +119,12 @@ class Placement {
   void Finish(Move& move, bool succeeded);
 
  private:
+  // A spare copy pays off when its page next leaves the device. Were the oldest to give way first,
+  // contexts that take turns would each lose theirs just before that. So every context's pages are
+  // spread over this many groups, and the groups give way in order. Most then keep their copies,
+  // and only a share of each context is copied out again.
+  static constexpr int kSpareGroups = 32;
+
   struct Spill {
     explicit Spill(int64_t bytes) : space(bytes) {}
 
@@ -127,7 +133,7 @@ class Placement {
     // and cold on the device. Each is oldest first, and all but the first count as spare.
     Link sole;
     Link cached;
-    Link spare;
+    std::array<Link, kSpareGroups> spare;
     Link cold;
     int64_t spare_bytes = 0;
   };
@@ -159,6 +165,8 @@ class Placement {
   // False if another has its place.
   bool ListIdle(Page& page);
   void UnlistIdle(const Page& page);
+  // From the front of the queue, until the tier has `bytes` free.
+  void DropCopies(Link& queue, Tier tier, int64_t bytes);
   // Spare copies give way to it. Cached ones on the host do so only as a last resort, or if there
   // is no disk to take them.
   bool PlanSpill(Page& page, Tier tier, Move& move, Need need = Need::kNow);
@@ -181,6 +189,7 @@ class Placement {
   // By their link `in_tier`, as they lie in none.
   Link dirty_;
   int64_t dirty_bytes_ = 0;
+  int64_t loaded_bytes_ = 0;
   int64_t compactions_ = 0;
   uint64_t stamp_ = 0;
   absl::flat_hash_map<PageSource::Name, IdlePages> idle_;

@@ -96,6 +96,12 @@ class Pages : public ::testing::Test {
     return pages;
   }
 
+  absl::Status Load(std::span<const PageRef> pages) {
+    const PageSet set = SetOf(pages);
+    ABSL_RETURN_IF_ERROR(Pin(set));
+    pool->Unpin(set);
+    return absl::OkStatus();
+  }
   absl::Status Check(std::span<const PageRef> pages) {
     const PageSet set = SetOf(pages);
     ABSL_RETURN_IF_ERROR(Pin(set));
@@ -222,6 +228,42 @@ TEST_F(Pages, ThatHaveNotChangedAreWrittenOutOnce) {
   }
   EXPECT_EQ(pool->usage().paging.spilled_bytes, 9 * kPage);
   EXPECT_GE(pool->usage().paging.loaded_bytes, 24 * kPage);
+}
+
+// Of 1,280 pages the host can keep 800 for good, and a fifth of the others. So at best 3 in 8 of
+// those that leave are copied again.
+TEST_F(Pages, OfContextsThatTakeTurnsKeepMostOfTheirCopies) {
+  Start(1024, 896);
+  std::vector<PageRefs> contexts;
+  while (contexts.size() < 5) contexts.push_back(Make(256).value());
+  for (int turn = 0; turn < 20; ++turn) {
+    const int64_t before = pool->usage().paging.spilled_bytes;
+    for (int layer = 0; layer < 16; ++layer) {
+      ASSERT_EQ(Load(std::span(contexts[turn % 5]).subspan(layer * 16, 16)), absl::OkStatus());
+    }
+    if (turn < 10) continue;
+    EXPECT_LT(pool->usage().paging.spilled_bytes - before, 160 * kPage) << turn;
+  }
+  for (const PageRefs& pages : contexts) EXPECT_EQ(Check(pages), absl::OkStatus());
+}
+
+TEST_F(Pages, ThatNeverLeaveLoseTheirCopiesToThoseThatDo) {
+  Start(128, 160);
+  const PageRefs busy = Make(96).value();
+  ASSERT_EQ(Make(128).status(), absl::OkStatus());
+  ASSERT_EQ(Pin(SetOf(busy)), absl::OkStatus());
+  std::vector<PageRefs> others;
+  while (others.size() < 6) others.push_back(Make(16).value());
+  const auto take_turns = [&](int rounds) {
+    const int64_t before = pool->usage().paging.spilled_bytes;
+    for (int turn = 0; turn < 6 * rounds; ++turn) {
+      EXPECT_EQ(Load(others[turn % 6]), absl::OkStatus());
+    }
+    return pool->usage().paging.spilled_bytes - before;
+  };
+  take_turns(48);
+  EXPECT_EQ(take_turns(2), 0);
+  pool->Unpin(SetOf(busy));
 }
 
 TEST_F(Pages, OfANearlyFullPoolHaveHostMemoryPinnedForThemAheadOfTime) {
