@@ -82,7 +82,7 @@ absl::StatusOr<std::vector<PageRef>> PagePool::FromSource(int64_t count, const P
   for (int64_t i = 0; i < count;) {
     const auto lock = pager_->LockForCall();
     for (const int64_t end = std::min(count, i + kPagesForALock); i < end; ++i) {
-      Page* idle = placement_->FindIdle(name, first_index + i);
+      Page* idle = placement_->idle().Find(name, first_index + i);
       if (idle == nullptr || idle->format != format) continue;
       placement_->Revive(*idle, {first.source, first.offset + i * bytes});
       pages[i].page_ = idle;
@@ -101,7 +101,7 @@ absl::StatusOr<std::vector<PageRef>> PagePool::FromSource(int64_t count, const P
 
 bool PagePool::HasIdle(const PageSource& source, int64_t index) const {
   const auto lock = pager_->LockForCall();
-  return placement_->FindIdle(source.name(), index) != nullptr;
+  return placement_->idle().Find(source.name(), index) != nullptr;
 }
 
 PageRef PagePool::MakePage(const PageFormat& format, HostBudget::Lease& lease) {

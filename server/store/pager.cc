@@ -78,7 +78,10 @@ Pager::Pager(std::mutex& mutex, Placement& placement, PageCopier& copier, std::s
       capacity_(placement.usage(Tier::kDevice).bytes),
       move_bytes_(MoveBytes(capacity_)),
       headroom_(HeadroomOf(placement)),
-      cold_after_(cold_after) {}
+      cold_after_(cold_after),
+      host_loads_{kMaxHostLoads},
+      disk_loads_{kMaxDiskLoads},
+      remote_loads_{kMaxRemoteLoads} {}
 
 Pager::~Pager() {
   Lock lock(*mutex_);
@@ -108,8 +111,9 @@ void Pager::LetCallsIn(Lock& lock) {
 
 bool Pager::TryPin(const PageSet& set) {
   const bool passes = without_room_ != nullptr && evictions_ == 0 && !compacting_;
-  if (passes && starved_ == nullptr && ++without_room_->passed > kMaxPassed)
+  if (passes && starved_ == nullptr && ++without_room_->passed > kMaxPassed) {
     starved_ = without_room_;
+  }
   const int64_t free = placement_->free_bytes();
   // A prefill waits for an eviction sooner than take the room that is kept for steps.
   if (const int64_t added = UnplacedBytes(set); added > kMaxStepBytes) {
@@ -171,7 +175,7 @@ void Pager::EndReading(Page& page) {
 }
 
 void Pager::Wake() {
-  while (!stopping_ && std::ssize(threads_) < kLocalThreads + remote_loads_) {
+  while (!stopping_ && std::ssize(threads_) < kLocalThreads + remote_loads_.under_way) {
     threads_.emplace_back([this] { Work(); });
   }
   work_.notify_one();
@@ -346,22 +350,16 @@ bool Pager::Evict(Lock& lock) {
   return true;
 }
 
-int& Pager::LoadsLike(const Page& page) {
+Pager::Loads& Pager::LoadsLike(const Page& page) {
   if (MustBeFetched(page)) return remote_loads_;
   return page.is_spilled() && page.spilled.tier == Tier::kHost ? host_loads_ : disk_loads_;
-}
-
-bool Pager::CanLoadNow(const Page& page) const {
-  if (MustBeFetched(page)) return remote_loads_ < kMaxRemoteLoads;
-  return Placement::NearestTier(page) == Tier::kHost ? host_loads_ < kMaxHostLoads
-                                                     : disk_loads_ < kMaxDiskLoads;
 }
 
 bool Pager::PlanLoad(Waiter& waiter, Move& move) {
   bool placed = false;
   for (Page* page : waiter.missing | std::views::drop(waiter.arrived)) {
     if (page->on_device() || page->moving) continue;
-    if (!page->blank && (move.empty() ? !CanLoadNow(*page)
+    if (!page->blank && (move.empty() ? LoadsLike(*page).are_at_limit()
                                       : Placement::NearestTier(*page) != move.origin() ||
                                             !move.has_room_for(*page, move_bytes_))) {
       break;
@@ -396,7 +394,7 @@ bool Pager::Load(Lock& lock) {
         if (!PlanLoad(waiter, move)) continue;
         if (move.empty()) return true;
         const uint64_t id = waiter.id;
-        int& under_way = LoadsLike(*move.pages.front());
+        int& under_way = LoadsLike(*move.pages.front()).under_way;
         ++waiter.loads;
         ++under_way;
         const absl::Status status = Execute(move, lock);
@@ -544,7 +542,7 @@ absl::Status Pager::Execute(Move& move, Lock& lock) {
   ++moves_;
   // Another thread looks for more to do, unless PCIe is full and its moves will soon end.
   const bool is_full =
-      host_loads_ == kMaxHostLoads && (evictions_ == 0 || evictions_ == kMaxEvictions);
+      host_loads_.are_at_limit() && (evictions_ == 0 || evictions_ == kMaxEvictions);
   if (!is_full && (!copying_ahead_ || !calls_.empty())) Wake();
   lock.unlock();
   absl::Status status = copier_->Execute(move);

@@ -84,6 +84,13 @@ class Pager {
   };
   using Waiters = std::list<Waiter>;
 
+  struct Loads {
+    bool are_at_limit() const { return under_way == limit; }
+
+    const int limit;
+    int under_way = 0;
+  };
+
   void Wake();
   void Work();
   void Sleep(Lock& lock);
@@ -115,8 +122,7 @@ class Pager {
   bool CanKeepFree(int64_t bytes) const;
   // Returns whether it gave any page room.
   bool PlanLoad(Waiter& waiter, Move& move);
-  bool CanLoadNow(const Page& page) const;
-  int& LoadsLike(const Page& page);
+  Loads& LoadsLike(const Page& page);
   absl::Status Execute(Move& move, Lock& lock);
 
   std::mutex* mutex_;
@@ -139,9 +145,9 @@ class Pager {
   // Moves under way: all, those that make room, and loads from each kind of place.
   int moves_ = 0;
   int evictions_ = 0;
-  int host_loads_ = 0;
-  int disk_loads_ = 0;
-  int remote_loads_ = 0;
+  Loads host_loads_;
+  Loads disk_loads_;
+  Loads remote_loads_;
   bool compacting_ = false;
   bool copying_ahead_ = false;
   std::chrono::steady_clock::time_point next_aging_;

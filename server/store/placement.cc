@@ -30,24 +30,12 @@ void AppendAll(Link& from, Link& to) {
   from.Unlink();
 }
 
-size_t IndexInSource(const Page& page) { return page.source.offset / BytesOf(page.format); }
-
 Place DevicePlace(const Page& page) { return {Tier::kDevice, {{page.offset, page.size}}}; }
 
 }  // namespace
 
 Placement::Placement(int64_t device_bytes, int64_t host_bytes, int64_t disk_bytes)
     : device_(device_bytes), spills_{Spill(host_bytes), Spill(disk_bytes)} {}
-
-Placement::~Placement() {
-  for (const auto& [name, pages] : idle_) {
-    for (Page* page : pages.by_index) {
-      if (page == nullptr) continue;
-      page->lease = {};
-      page->DropKeeper();
-    }
-  }
-}
 
 TierUsage Placement::usage(Tier tier) const {
   if (tier == Tier::kDevice) {
@@ -89,8 +77,8 @@ void Placement::Reap(Page& page) {
   page.source.source = nullptr;
   if (page.idle) {
     if (is_in_memory) return;
-    UnlistIdle(page);
-  } else if (is_in_memory && page.source_name != PageSource::Name() && ListIdle(page)) {
+    idle_.Remove(page);
+  } else if (is_in_memory && page.source_name != PageSource::Name() && idle_.Add(page)) {
     if (page.is_absent()) --absent_;
     if (page.on_device()) idle_bytes_ += page.size;
     page.idle = true;
@@ -103,30 +91,8 @@ void Placement::Reap(Page& page) {
   page.DropKeeper();
 }
 
-Page* Placement::FindIdle(const PageSource::Name& source, int64_t index) const {
-  const auto found = idle_.find(source);
-  if (found == idle_.end() || index >= std::ssize(found->second.by_index)) return nullptr;
-  return found->second.by_index[index];
-}
-
-bool Placement::ListIdle(Page& page) {
-  auto& [by_index, count] = idle_[page.source_name];
-  const size_t index = IndexInSource(page);
-  if (index >= by_index.size()) by_index.resize(index + 1);
-  if (by_index[index] != nullptr) return false;
-  by_index[index] = &page;
-  ++count;
-  return true;
-}
-
-void Placement::UnlistIdle(const Page& page) {
-  const auto found = idle_.find(page.source_name);
-  found->second.by_index[IndexInSource(page)] = nullptr;
-  if (--found->second.count == 0) idle_.erase(found);
-}
-
 void Placement::Revive(Page& page, SourcePlace place) {
-  UnlistIdle(page);
+  idle_.Remove(page);
   page.source = std::move(place);
   page.dead = page.idle = false;
   page.references = 1;

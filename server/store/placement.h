@@ -10,6 +10,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "server/device/extent_allocator.h"
+#include "server/store/idle_pages.h"
 #include "server/store/page.h"
 #include "server/store/pool_usage.h"
 
@@ -45,12 +46,11 @@ struct Move {
 };
 
 // Knows where each page of a pool lies and which were used last, and plans moves. It touches no
-// page's bytes. Not thread-safe, but for has_absent_pages.
+// page's bytes, and all pages must be dead before it ends. Not thread-safe, but for
+// has_absent_pages.
 class Placement {
  public:
   Placement(int64_t device_bytes, int64_t host_bytes, int64_t disk_bytes);
-  // All pages must be dead.
-  ~Placement();
 
   TierUsage usage(Tier tier) const;
   int64_t free_bytes() const { return device_.free_bytes(); }
@@ -66,8 +66,7 @@ class Placement {
   void SetSource(Page& page, SourcePlace place);
   // If the page is dead and nothing needs it, makes it idle or else frees it.
   void Reap(Page& page);
-  // The idle page that lies there, or null.
-  Page* FindIdle(const PageSource::Name& source, int64_t index) const;
+  const IdlePages& idle() const { return idle_; }
   // Gives an idle page one reference, and its source again.
   void Revive(Page& page, SourcePlace place);
 
@@ -141,12 +140,6 @@ class Placement {
   // How much a page needs room in a spill tier. Each takes it from more of the spare copies.
   enum class Need : uint8_t { kAheadOfTime, kNow, kLastResort };
 
-  // Those of one source, whose pages are all of a size.
-  struct IdlePages {
-    std::vector<Page*> by_index;
-    int64_t count = 0;
-  };
-
   Spill& spill(Tier tier) { return spills_[tier == Tier::kHost ? 0 : 1]; }
   const Spill& spill(Tier tier) const { return spills_[tier == Tier::kHost ? 0 : 1]; }
 
@@ -162,9 +155,6 @@ class Placement {
   void DropSpilled(Page& page);
   void Free(Place& place);
   void Drop(Page& page);
-  // False if another has its place.
-  bool ListIdle(Page& page);
-  void UnlistIdle(const Page& page);
   // From the front of the queue, until the tier has `bytes` free.
   void DropCopies(Link& queue, Tier tier, int64_t bytes);
   // Spare copies give way to it. Cached ones on the host do so only as a last resort, or if there
@@ -192,7 +182,7 @@ class Placement {
   int64_t loaded_bytes_ = 0;
   int64_t compactions_ = 0;
   uint64_t stamp_ = 0;
-  absl::flat_hash_map<PageSource::Name, IdlePages> idle_;
+  IdlePages idle_;
   int64_t idle_bytes_ = 0;
   // As Page::is_absent.
   std::atomic<int64_t> absent_ = 0;

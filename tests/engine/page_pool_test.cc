@@ -248,20 +248,20 @@ TEST_F(Pages, OfContextsThatTakeTurnsKeepMostOfTheirCopies) {
 }
 
 TEST_F(Pages, ThatNeverLeaveLoseTheirCopiesToThoseThatDo) {
-  Start(128, 160);
-  const PageRefs busy = Make(96).value();
-  ASSERT_EQ(Make(128).status(), absl::OkStatus());
+  Start(320, 480);
+  const PageRefs busy = Make(256).value();
+  ASSERT_EQ(Make(320).status(), absl::OkStatus());
   ASSERT_EQ(Pin(SetOf(busy)), absl::OkStatus());
-  std::vector<PageRefs> others;
-  while (others.size() < 6) others.push_back(Make(16).value());
+  std::vector<PageRefs> others(8);
+  for (int i = 0; i < 256; ++i) others[i % 8].push_back(Make(1).value().front());
   const auto take_turns = [&](int rounds) {
     const int64_t before = pool->usage().paging.spilled_bytes;
-    for (int turn = 0; turn < 6 * rounds; ++turn) {
-      EXPECT_EQ(Load(others[turn % 6]), absl::OkStatus());
+    for (int turn = 0; turn < 8 * rounds; ++turn) {
+      EXPECT_EQ(Load(others[turn % 8]), absl::OkStatus());
     }
     return pool->usage().paging.spilled_bytes - before;
   };
-  take_turns(48);
+  take_turns(32);
   EXPECT_EQ(take_turns(2), 0);
   pool->Unpin(SetOf(busy));
 }
