@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -64,6 +65,21 @@ def frozen(server):
         yield
     finally:
         server.process.send_signal(signal.SIGCONT)
+
+
+def copying_threads():
+    return {thread for thread in threading.enumerate() if thread.name == "attnd-copies"}
+
+
+def test_the_threads_that_copy_stay_for_a_while_and_then_end(near, monkeypatch):
+    before, x = copying_threads(), np.zeros((2048, 1024), np.float32)
+    monkeypatch.setattr("attnd._transport._worker.WORKER.idle_threads", [])
+    monkeypatch.setattr("attnd._transport._worker._IDLE_THREAD_SECONDS", 0.2)
+    near.softmax(x)
+    threads = copying_threads() - before
+    assert threads
+    eventually(lambda: not any(thread.is_alive() for thread in threads))
+    assert (near.softmax(x) == 1 / 1024).all()
 
 
 def use(client):

@@ -12,6 +12,7 @@ import _thread
 import contextlib
 import contextvars
 import functools
+import itertools
 import os
 import queue
 import sched
@@ -27,6 +28,7 @@ Task: TypeAlias = Callable[[], object]
 
 # The threads that the worker starts inherit this, and so do grpcio's.
 _ON_WORKER = contextvars.ContextVar("attnd worker", default=False)
+_IDLE_THREAD_SECONDS = 1
 
 
 def start_thread(task: Task, name: str) -> threading.Thread:
@@ -66,6 +68,7 @@ class Job:
 def run_in_threads(tasks: Sequence[Task], count: int, job: Job) -> None:
     """Starts a job that ends with the first failure, or with None."""
     failures: list[Exception] = []
+    ended = itertools.count(1)
 
     def work(share: int) -> None:
         # Consecutive tasks, since threads that touch one new page would wait for each other.
@@ -75,15 +78,30 @@ def run_in_threads(tasks: Sequence[Task], count: int, job: Job) -> None:
                     task()
         except Exception as failure:
             failures.append(failure)
+        if next(ended) == count:
+            job.finish(failures[0] if failures else None)
 
-    def lead() -> None:
-        others = [start_thread(functools.partial(work, i), "attnd-copies") for i in range(1, count)]
-        work(0)
-        for thread in others:
-            thread.join()
-        job.finish(failures[0] if failures else None)
+    for share in range(count):
+        try:
+            inbox = WORKER.idle_threads.pop()
+        except IndexError:
+            inbox = queue.SimpleQueue()
+            start_thread(functools.partial(_run_tasks, inbox), "attnd-copies")
+        inbox.put(functools.partial(work, share))
 
-    start_thread(lead, "attnd-copies")
+
+def _run_tasks(inbox: queue.SimpleQueue[Task]) -> None:
+    """Starting a thread takes as long as copying a megabyte, so this one stays for a while."""
+    idle = WORKER.idle_threads
+    while True:
+        try:
+            inbox.get(timeout=_IDLE_THREAD_SECONDS)()
+            idle.append(inbox)
+        except queue.Empty:
+            # If it is not there, the worker has just taken it.
+            with contextlib.suppress(ValueError):
+                idle.remove(inbox)
+                return
 
 
 class _Finalizer(weakref.ref[Any]):
@@ -108,6 +126,8 @@ class Worker:
         # What closes each address's channels.
         self.closers: set[Task] = set()
         self.finalizers: set[_Finalizer] = set()
+        # The inbox of each thread that run_in_threads can use again. Whoever removes one owns it.
+        self.idle_threads: list[queue.SimpleQueue[Task]] = []
         self._tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
         self._timers = sched.scheduler(delayfunc=lambda _: None)
         self._deferred: list[Job] = []
