@@ -97,6 +97,17 @@ def test_threads_that_have_never_used_the_gpu_get_their_own_results(carrier, dow
         assert_on_gpu(list(pool.map(repeat, inputs)), [[v] * 5 for v in inputs])
 
 
+@pytest.mark.parametrize("kind", [list, on_gpu])
+def test_a_result_may_have_another_shape_than_the_last_one(carrier, downloads, kind):
+    """One query reads layers whose values differ in size. Each result has memory of its own."""
+    q, values = normal(1, 1, 8), [normal(1, 1, size) + i for i, size in enumerate((4, 4, 6, 6, 2))]
+    with carrier.cache() as cache:
+        for layer, v in enumerate(values):
+            cache.append(q, v, layer=layer)
+        outs = [cache.attention(*kind([q]), layer=layer) for layer in range(len(values))]
+    torch.testing.assert_close(outs, kind(values))
+
+
 def test_calls_may_leave_inference_mode(carrier, downloads):
     step = on_gpu(tokens(2))
     with torch.inference_mode():

@@ -84,10 +84,10 @@ def test_a_tensor_may_lie_otherwise_than_the_last_one(client, cache, checks, dis
     cache.append(k, v)
     outs = [
         client.attention([q, x], caches=[cache, cache]) if as_list else cache.attention(x)
-        for x in (q, disguise(q))
+        for x in (q, disguise(q), disguise(q))
     ]
-    assert len(checks) == 1
-    torch.testing.assert_close(*outs, rtol=0, atol=0)
+    assert len(checks) == (1 if as_list or disguise not in (negated, strided) else 2)
+    torch.testing.assert_close(outs[1:], outs[:1] * 2, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("bad", [torch.tensor(Q).to_sparse(), torch.tensor(Q).to("meta")])

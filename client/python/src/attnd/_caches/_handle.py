@@ -1,6 +1,7 @@
 """What a client knows of a cache: where it is, and which of its changes were made."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -81,15 +82,6 @@ class Handle:
     def inherited(self) -> bool:
         return self.process != os.getpid()
 
-    def begin(self, change: Change) -> int:
-        """Returns the change's number."""
-        number, doubted, latest = self.history
-        if latest.received:
-            self.history = number + 1, False, change
-            return number + 2
-        self.history = number, doubted or latest.in_doubt, change
-        return number + 1
-
     def check_open(self) -> None:
         if self.closed:
             raise _errors.NotFound("the cache is closed")
@@ -98,3 +90,17 @@ class Handle:
         """For the RPCs that take an id."""
         self.check_open()
         return cache_pb2.CacheRequest(id=self.id).SerializeToString()
+
+
+def begin(handles: Sequence[Handle], change: Change) -> list[int]:
+    """Returns the change's number for each cache."""
+    numbers, previous, received = [], None, False
+    for handle in handles:
+        number, doubted, latest = handle.history
+        # The caches of a batch have usually had the same call last.
+        if latest is not previous:
+            previous, received = latest, latest.received
+        number += received
+        handle.history = number, not received and (doubted or latest.in_doubt), change
+        numbers.append(number + 1)
+    return numbers

@@ -68,8 +68,7 @@ def prepare(in_full: Prepare, arguments: Arguments, caches: int) -> Prepared:
         # torch.cat refuses tensors on several devices, and some under the CPU's autocast.
         return in_full(arguments, caches)
     request = Request(form.header, parts, getattr(parts[0][0], "tensor", None))
-    if form.lengths is not None:
-        request.split = partial(_batch.split, given=arguments["q"], lengths=form.lengths)
+    request.view = partial(_batch.view, given=arguments.get("q"), lengths=form.lengths)
     return Prepared(request, partial(_finish, arguments, form.lengths))
 
 
@@ -87,17 +86,22 @@ def _reader(name: str, given: Any, dtype: DType) -> Callable[[Any], Any]:
     is_list = type(given) in (list, tuple)
     first = given[0] if is_list else given
     is_numpy = type(first) is np.ndarray
-    if is_numpy and not is_list:
-        return np.asarray
-    if not is_numpy and _gpu.wrap(first) is not None:
-        return partial(_read, name, dtype)
-    if (is_numpy or first.is_cpu) and _payload.is_as_sent(_arrays.to_numpy(name, first), dtype):
+    is_plain = not is_list and (is_numpy or _is_plain(first))
+    if (on_gpu := _gpu.wrap(first)) is not None:
+        if is_plain and on_gpu.dtype == dtype:
+            return on_gpu.wrapper()
+    elif (is_numpy or first.is_cpu) and _payload.is_as_sent(_arrays.to_numpy(name, first), dtype):
         if is_list:
             shape = (sum(map(len, given)), *first.shape[1:])
             return lambda items: _payload.Items(name, tuple(items), shape, dtype)
-        if first.nbytes <= _payload.SMALL_BYTES:
-            return partial(_read_small, name, tuple(first.shape), dtype)
+        if is_plain and first.nbytes <= _payload.SMALL_BYTES:
+            return np.ndarray.tobytes if is_numpy else partial(_read_small, first.nbytes)
     return partial(_read, name, dtype)
+
+
+def _is_plain(tensor: Any) -> bool:
+    """Whether the memory of this tensor of PyTorch's is just its elements, in order."""
+    return bool(tensor.is_contiguous() and not tensor.is_neg() and tensor.data_ptr())
 
 
 def _read(name: str, dtype: DType, given: Any) -> Any:
@@ -108,11 +112,9 @@ def _read(name: str, dtype: DType, given: Any) -> Any:
     return array if array is not None and array.dtype == dtype else _arrays.to_numpy(name, given)
 
 
-def _read_small(name: str, shape: tuple[int, ...], dtype: DType, tensor: Any) -> Any:
+def _read_small(size: int, tensor: Any) -> bytes:
     """PyTorch's way to NumPy gives the GIL away several times, and each time wakes a thread."""
-    if tensor.is_contiguous() and not tensor.is_neg() and (address := tensor.data_ptr()):
-        return np.ndarray(shape, dtype, ctypes.string_at(address, tensor.nbytes))
-    return _arrays.to_numpy(name, tensor)
+    return ctypes.string_at(tensor.data_ptr(), size)
 
 
 def _form_of(header: Header, arguments: Arguments) -> _Form | None:
@@ -168,8 +170,8 @@ def _describe_tensor(name: str, value: Any) -> object:
         if kind is np.ndarray:
             return value.dtype, value.shape, 0 in value.strides and value.strides
         if torch and kind is torch.Tensor:
-            strides = value.stride()
-            return value.dtype, value.shape, 0 in strides and strides, value.device
+            order = _is_plain(value) or (0 in (strides := value.stride()) and strides)
+            return value.dtype, value.shape, order, value.device
         if kind in (list, tuple) and name != "mask" and len(set(map(type, value))) == 1:
             return _describe_list(value, torch)
     except RuntimeError:

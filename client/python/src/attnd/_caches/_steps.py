@@ -8,7 +8,7 @@ from functools import partial
 
 from attnd import _errors
 from attnd._caches import _moves
-from attnd._caches._handle import Change, Handle
+from attnd._caches._handle import Change, Handle, begin
 from attnd._caches._try_lock import exclusively
 from attnd._transport import _wire
 from attnd._transport._connections import Connections, Send
@@ -86,7 +86,7 @@ class _ChangeCall:
         self._unanswered = ""
 
     async def run(self) -> _wire.Reply:
-        numbers = [handle.begin(self._change) for handle in self._handles]
+        numbers = begin(self._handles, self._change)
         changes = _wire.framed(_CHANGES_FIELD, struct.pack(f"<{len(numbers)}Q", *numbers))
         self._request.caches += changes
         try:

@@ -97,7 +97,7 @@ def restore(result: Any, given: Any, lengths: list[int] | None) -> Any:
     is_torch = len(set(map(type, given))) == 1 and _arrays.is_torch(given[0])
     if is_torch and not given[0].is_cpu and len({x.device for x in given}) == 1:
         result = _arrays.from_numpy(result, given[0])
-    if (items := split(result, given, lengths)) is not None:
+    if (items := _split(result, given, lengths)) is not None:
         return items
     return [
         _arrays.from_numpy(result[start:end], like)
@@ -105,8 +105,16 @@ def restore(result: Any, given: Any, lengths: list[int] | None) -> Any:
     ]
 
 
-def split(result: Any, given: Sequence[Any], lengths: list[int]) -> list[Any] | None:
-    """As `restore`, but None unless the items can be views of `result`."""
+def view(result: Any, given: Any, lengths: list[int] | None) -> Any:
+    """As much of `restore` as can be done before `result` has its elements."""
+    if lengths is not None:
+        return _split(result, given, lengths) or result
+    is_for_torch = type(result) is np.ndarray and _arrays.is_torch(given) and given.is_cpu
+    return _arrays.to_torch(result) if is_for_torch else result
+
+
+def _split(result: Any, given: Sequence[Any], lengths: list[int]) -> list[Any] | None:
+    """None unless the items can be views of `result`."""
     if not isinstance(result, np.ndarray):
         return list(result.unsafe_split_with_sizes(lengths))
     kinds = set(map(type, given))

@@ -59,11 +59,13 @@ def upload(index: int, copy: Copy) -> None:
 
 
 def _run(index: int, queue: Callable[..., int], calls: Sequence[tuple[Any, ...]]) -> None:
-    driver, stream = _driver(), sys.modules["torch"].cuda.current_stream(index).cuda_stream
+    # As in the code that torch.compile writes. torch.cuda.current_stream takes as long as a copy.
+    driver, stream = _driver(), sys.modules["torch"]._C._cuda_getCurrentRawStream(index)
     _check(driver.cuCtxPushCurrent_v2(_context(index)))
     try:
         for arguments in calls:
-            _check(queue(*arguments, stream))
+            if status := queue(*arguments, stream):
+                _check(status)
     finally:
         # After an interruption too, as the caller is about to free the memory.
         try:

@@ -1,10 +1,10 @@
 """PyTorch's CUDA tensors, which stay on their device until a request's bytes have a place to go."""
 
 import functools
-import itertools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,15 +19,26 @@ _PORTABLE = 1
 STAGING_BYTES = 128 << 10
 
 
+@dataclass(eq=False, slots=True)
 class GpuArray:
     """As much of an ndarray as it takes to check a tensor and to cut it into blocks."""
 
-    __slots__ = ("dtype", "nbytes", "shape", "tensor")
+    dtype: DType
+    shape: tuple[int, ...]
+    nbytes: int
+    device_index: int
+    is_contiguous: bool
+    tensor: Any
 
-    def __init__(self, tensor: Any, dtype: DType) -> None:
-        self.tensor, self.dtype = tensor, dtype
-        self.shape: tuple[int, ...] = tuple(tensor.shape)
-        self.nbytes: int = tensor.nbytes
+    @staticmethod
+    def of(tensor: Any, dtype: DType) -> "GpuArray":
+        shape, index = tuple(tensor.shape), tensor.get_device()
+        return GpuArray(dtype, shape, tensor.nbytes, index, tensor.is_contiguous(), tensor)
+
+    def wrapper(self) -> Callable[[Any], "GpuArray"]:
+        """For tensors that differ from this one only in their elements. It asks PyTorch nothing."""
+        facts = self.dtype, self.shape, self.nbytes, self.device_index, self.is_contiguous
+        return functools.partial(GpuArray, *facts)
 
     @property
     def ndim(self) -> int:
@@ -45,7 +56,7 @@ class GpuArray:
         return self.shape[0]
 
     def __getitem__(self, index: int | slice) -> "GpuArray":
-        return GpuArray(self.tensor[index], self.dtype)
+        return GpuArray.of(self.tensor[index], self.dtype)
 
     def __array__(self, *_: object, **__: object) -> Array:
         return _arrays.to_numpy("a tensor", self.tensor)
@@ -70,7 +81,7 @@ def wrap(tensor: Any) -> GpuArray | None:
     is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_neg())
     if not is_dense or (dtype := _wire_dtype(tensor.dtype)) is None:
         return None
-    return GpuArray(tensor.detach() if tensor.requires_grad else tensor, dtype)
+    return GpuArray.of(tensor.detach() if tensor.requires_grad else tensor, dtype)
 
 
 @functools.cache
@@ -96,53 +107,62 @@ def kernel_input(name: str, tensor: Any) -> Any:
 
 def common_tensor(arrays: Sequence[Any]) -> Any:
     """The first one's tensor if all are on one GPU, or else None."""
-    devices = {x.tensor.device if type(x) is GpuArray else None for x in arrays}
+    devices = {x.device_index if type(x) is GpuArray else None for x in arrays}
     return arrays[0].tensor if len(devices) == 1 and None not in devices else None
 
 
 def download(copies: Sequence[tuple[GpuArray, int]], target: HostBytes) -> None:
     """Copies each array to its offset in `target`, and waits once for those of each GPU."""
     by_device: dict[int, list[_cuda.Copy]] = {}
-    tensors = [array.tensor.contiguous() for array, _ in copies]
-    for tensor, (array, start) in zip(tensors, copies, strict=True):
+    # Kept until they have been read.
+    tensors = []
+    for array, start in copies:
         if array.nbytes:
+            tensors.append(
+                tensor := array.tensor if array.is_contiguous else array.tensor.contiguous()
+            )
             copy = target.address + start, tensor.data_ptr(), array.nbytes
-            by_device.setdefault(tensor.get_device(), []).append(copy)
+            by_device.setdefault(array.device_index, []).append(copy)
     for index, queued in by_device.items():
         _cuda.download(index, queued)
 
 
 def to_bytes(arrays: Sequence[GpuArray]) -> list[bytes | memoryview]:
     """Each one's elements."""
-    bounds = list(itertools.accumulate([array.nbytes for array in arrays], initial=0))
-    device, is_small = arrays[0].tensor.device, bounds[-1] <= STAGING_BYTES
-    target = _take_staging(device) if is_small else HostBytes(pinned(bounds[-1], device))
-    download(list(zip(arrays, bounds, strict=False)), target)
-    if not is_small:
-        return [target.view[start:end] for start, end in itertools.pairwise(bounds)]
-    found = [target.view[start:end].tobytes() for start, end in itertools.pairwise(bounds)]
+    copies, size = [], 0
+    for array in arrays:
+        copies.append((array, size))
+        size += array.nbytes
+    if size > STAGING_BYTES:
+        download(copies, target := HostBytes(pinned(size, arrays[0].device_index)))
+        return [target.view[start : start + x.nbytes] for x, start in copies]
+    download(copies, target := _take_staging(arrays[0].device_index))
+    found: list[bytes | memoryview] = [
+        target.view[start : start + x.nbytes].tobytes() for x, start in copies
+    ]
     _STAGING.append(target)
-    return [*found]
+    return found
 
 
-def empty(shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
-    """On that tensor's GPU."""
-    return like.new_empty(shape, dtype=_torch_dtype(dtype))
+class Upload:
+    """A new tensor on another one's GPU, with all but its elements ready."""
 
+    def __init__(self, shape: tuple[int, ...], dtype: DType, like: Any) -> None:
+        self.tensor = tensor = like.new_empty(shape, dtype=_torch_dtype(dtype))
+        self._device, self._target = tensor.get_device(), tensor.data_ptr()
+        self._size = tensor.nbytes
 
-def upload(tensor: Any, source: int) -> None:
-    """Fills it from the memory at that address, which may then be reused."""
-    if size := tensor.nbytes:
-        _cuda.upload(tensor.get_device(), (tensor.data_ptr(), source, size))
+    def copy_from(self, source: HostBytes, start: int) -> None:
+        """The source may then be reused."""
+        if self._size:
+            _cuda.upload(self._device, (self._target, source.address + start, self._size))
 
-
-def from_bytes(data: bytes, shape: tuple[int, ...], dtype: DType, like: Any) -> Any:
-    """A tensor on that one's GPU, of at most STAGING_BYTES."""
-    source = _take_staging(like.device)
-    source.view[: len(data)] = data
-    upload(tensor := empty(shape, dtype, like), source.address)
-    _STAGING.append(source)
-    return tensor
+    def write(self, data: bytes) -> None:
+        """Of at most STAGING_BYTES."""
+        source = _take_staging(self._device)
+        source.view[: len(data)] = data
+        self.copy_from(source, 0)
+        _STAGING.append(source)
 
 
 def _take_staging(device: Any) -> HostBytes:

@@ -31,7 +31,8 @@ BLOCK_BYTES = (4 << 20) - 4096
 # Copying this much takes less time than arranging to avoid the copy, or to make it later.
 SMALL_BYTES = 32 << 10
 
-# An ndarray with any dtype, strides and byte order, a GpuArray or Items; and its dtype on the wire.
+# An ndarray with any dtype, strides and byte order, a GpuArray, Items or a few bytes as they are
+# sent; and its dtype on the wire.
 Part: TypeAlias = tuple[Any, DType]
 
 
@@ -97,7 +98,7 @@ def buffers(parts: Sequence[Part]) -> list[bytes | memoryview]:
     on_gpu = [array for array, _ in parts if type(array) is GpuArray]
     downloaded = iter(_gpu.to_bytes(on_gpu) if on_gpu else ())
     return [
-        next(downloaded) if type(array) is GpuArray else _buffer(_whole(array), dtype)
+        next(downloaded) if type(array) is GpuArray else _buffer(array, dtype)
         for array, dtype in parts
     ]
 
@@ -107,7 +108,7 @@ def blocks(parts: Sequence[Part]) -> list[Block]:
     _gpu.finish_work([array for array, _ in parts if type(array) is GpuArray])
     found, end = [], 0
     for array, dtype in parts:
-        for block in cut(_whole(array)):
+        for block in cut(_whole(array, dtype)):
             start, end = end, end + _wire_bytes(block.shape, dtype)
             found.append(Block(start, end, block, dtype))
     return found
@@ -123,7 +124,10 @@ def pack(parts: Sequence[Part], target: HostBytes, start: int) -> list[Callable[
     downloads: list[tuple[GpuArray, int]] = []
     end = start
     for array, dtype in parts:
-        if type(array) is GpuArray:
+        if type(array) is bytes:
+            start, end = end, end + len(array)
+            target.view[start:end] = array
+        elif type(array) is GpuArray:
             downloads.append((array, end))
             end += array.nbytes
         elif type(array) is Items:
@@ -153,7 +157,9 @@ def cut(array: Any) -> Iterator[Any]:
             yield array[start : start + step]
 
 
-def _whole(array: Any) -> Any:
+def _whole(array: Any, dtype: DType) -> Any:
+    if type(array) is bytes:
+        return np.frombuffer(array, dtype)
     return array.join() if type(array) is Items else array
 
 
@@ -168,7 +174,10 @@ def is_as_sent(block: Array, dtype: DType) -> bool:
     return block.dtype == _LITTLE_ENDIAN[dtype] and dtype.kind != "b"
 
 
-def _buffer(block: Array, dtype: DType) -> bytes | memoryview:
+def _buffer(array: Any, dtype: DType) -> bytes | memoryview:
+    if type(array) is bytes:
+        return array
+    block: Array = _whole(array, dtype)
     if block.nbytes <= SMALL_BYTES and is_as_sent(block, dtype):
         return block.tobytes()
     return _encode(block, dtype).data

@@ -76,7 +76,8 @@ def int32s(name: str, values: Any, minimum: int = -INT32_MAX - 1) -> list[int]:
 
 
 def layer(value: Any) -> int:
-    return int32("layer", value, minimum=0)
+    is_usual = type(value) is int and 0 <= value <= INT32_MAX
+    return int(value) if is_usual else int32("layer", value, minimum=0)
 
 
 def float32(name: str, value: Any) -> float:

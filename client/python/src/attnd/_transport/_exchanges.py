@@ -29,8 +29,9 @@ def quickest(
     """It may raise NotSent or StreamLost, and the `plain` exchange may then still work."""
     header = request.header
     if request.caches and _fits_step(header):
-        read = partial(_replies.decode_step, request, transport.address)
-        return Exchange("Steps", _wire.encode_step(request), read)
+        results = _replies.Results(request)
+        read = partial(_replies.decode_step, request, results, transport.address)
+        return Exchange("Steps", _wire.encode_step(request), read, meanwhile=results.expect)
     # A step's reply_bytes may be far too many, and an export makes several reads at once anyway.
     shares = max(header.size, header.reply_bytes * (not request.caches)) // _MIN_SHARE_BYTES
     if shares < 2:

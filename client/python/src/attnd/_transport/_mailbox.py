@@ -9,13 +9,13 @@ import mmap
 import os
 import socket
 from functools import lru_cache, partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from attnd import _errors
 from attnd._tensors import _gpu, _payload
-from attnd._tensors._arrays import Array, DType
+from attnd._tensors._arrays import Array
 from attnd._transport import _replies, _spinning, _wire
 from attnd._transport._rpc import Exchange, Transport
 from attnd._transport._settings import Settings
@@ -40,53 +40,42 @@ _MAX_ANNOUNCED_BYTES = 1 << 20
 # A server that does not read from the socket for this long is frozen.
 _PING_SECONDS = 15
 
-# For each result that is expected: its memory, and the list of its views if it can have one.
-_Lists: TypeAlias = dict[_wire.Output, tuple[Any, list[Any] | None]]
 
+class Layout(NamedTuple):
+    """Where a call's tensors lie in a region."""
 
-def input_offset(call: bytes) -> int:
-    return -(-(_CALL_OFFSET + len(call) + _PLACES_BYTES) // _ALIGNMENT) * _ALIGNMENT
-
-
-def bytes_needed(request: _wire.Request, inputs: int) -> int:
-    return _reply_offset(request, inputs) + request.header.reply_bytes
-
-
-def _reply_offset(request: _wire.Request, inputs: int) -> int:
-    return inputs + -(-request.header.payload_bytes // _ALIGNMENT) * _ALIGNMENT
+    inputs: int
+    reply: int
+    end: int
+    # The fields of a SharedCall that say so, but for the size of the reply's room.
+    encoded: bytes
 
 
 @lru_cache(maxsize=256)
-def _encode_places(inputs: int, sizes: tuple[int, ...], reply: int, end: int) -> bytes:
-    """All of a SharedCall but its Call."""
-    return shared_memory_pb2.SharedCall(
-        input_offsets=list(itertools.accumulate(sizes, initial=inputs))[:-1],
-        input_bytes=sizes,
-        reply_offset=reply,
-        reply_bytes=end - reply,
-    ).SerializeToString()
+def layout(call_bytes: int, field_bytes: tuple[int, ...], reply_bytes: int) -> Layout:
+    inputs = _aligned(_CALL_OFFSET + call_bytes + _PLACES_BYTES)
+    *offsets, end = itertools.accumulate(field_bytes, initial=inputs)
+    reply = _aligned(end)
+    places = shared_memory_pb2.SharedCall(
+        input_offsets=offsets, input_bytes=field_bytes, reply_offset=reply
+    )
+    return Layout(inputs, reply, reply + reply_bytes, places.SerializeToString())
+
+
+@lru_cache(maxsize=256)
+def _encode_room(size: int) -> bytes:
+    return shared_memory_pb2.SharedCall(reply_bytes=size).SerializeToString()
+
+
+def _aligned(offset: int) -> int:
+    return offset + -offset % _ALIGNMENT
 
 
 def _is_done_with_kernels(request: _wire.Request) -> bool:
     """Whether a GPU that the two share can switch to the server while the tensors are copied."""
     return request.header.payload_bytes <= _MAX_ANNOUNCED_BYTES and all(
-        type(array) is not _gpu.GpuArray or array.tensor.is_contiguous()
-        for array, _ in request.parts
+        type(array) is not _gpu.GpuArray or array.is_contiguous for array, _ in request.parts
     )
-
-
-def _empty(request: _wire.Request, shape: tuple[int, ...], dtype: DType) -> Any:
-    return np.empty(shape, dtype) if request.gpu is None else _gpu.empty(shape, dtype, request.gpu)
-
-
-def _make_lists(request: _wire.Request) -> _Lists:
-    """While the server works, since a view for each of many sequences takes as long as the copy."""
-    assert request.split
-    lists = {}
-    for output in request.header.last_outputs:
-        whole = _empty(request, *output[1:3])
-        lists[output] = whole, request.split(whole)
-    return lists
 
 
 def _disconnect(sock: socket.socket, owner: int) -> None:
@@ -192,44 +181,34 @@ class Region:
             await waiter.copy(copies, request.header.payload_bytes)
 
     async def call(
-        self, waiter: Waiter, request: _wire.Request, inputs: int, call: bytes
+        self, waiter: Waiter, request: _wire.Request, places: Layout, call: bytes
     ) -> _wire.Reply:
         """For a request that has been packed. `call` is its encode_call()."""
-        words, room = self._words, _reply_offset(request, inputs)
-        places = _encode_places(inputs, request.header.field_bytes, room, self.size)
-        message = _wire.framed(_CALL_FIELD, call) + places
+        words, room = self._words, places.reply
+        message = _wire.field_start(_CALL_FIELD, len(call)) + call + places.encoded
+        message += _encode_room(self.size - room)
         self._memory[_CALL_OFFSET : _CALL_OFFSET + len(message)] = message
         words[_CALL_BYTES] = len(message)
         waiter.seconds_left()
         words[_POSTED] = self._next_number()
         if not words[_POLLING]:
             self._ring()
-        lists = _make_lists(request) if request.split else {}
+        results = _replies.Results(request)
+        results.expect()
         if not (waiter.may_spin and _spinning.until(self.is_free)):
             await self._sleep(waiter)
 
         answer = bytes(self._memory[_REPLY_OFFSET : _REPLY_OFFSET + words[_REPLY_BYTES]])
-        result = _replies.decode_step_header(request, self._path, answer)
-        return await self._copy_out(waiter, request, result, room, lists)
-
-    async def _copy_out(
-        self, waiter: Waiter, request: _wire.Request, header: Any, start: int, lists: _Lists
-    ) -> _wire.Reply:
+        header = _replies.decode_step_header(request, self._path, answer)
         if request.into is None and (
             request.gpu is not None or request.header.reply_bytes <= _payload.BLOCK_BYTES
         ):
-            tensors = {}
-            request.header.last_outputs = outputs = _replies.outputs(request, header)
-            for output in outputs:
-                name, shape, dtype, size = output
-                whole, items = lists.get(output) or (_empty(request, shape, dtype), None)
-                if request.gpu is None:
-                    whole[...] = np.ndarray(shape, dtype, self._bytes.array, start)
-                else:
-                    _gpu.upload(whole, self._bytes.address + start)
-                tensors[name] = whole if items is None else items
-                start += size
-            return _wire.Reply(header, tensors)
+            return results.from_memory(header, self._bytes, room)
+        return await self._copy_out(waiter, request, header, room)
+
+    async def _copy_out(
+        self, waiter: Waiter, request: _wire.Request, header: Any, start: int
+    ) -> _wire.Reply:
         receiver = _replies.Receiver(request, header)
         payload, step = self._bytes.array[start : start + receiver.size], _payload.BLOCK_BYTES
         offsets = range(0, receiver.size, step)

@@ -54,16 +54,17 @@ class Regions:
             raise _errors.Cancelled("the client is closed")
         if len(call := request.encode_call()) > _mailbox.MAX_CALL_BYTES:
             return None
-        size = max(_mailbox.bytes_needed(request, _mailbox.input_offset(call)), _MIN_BYTES)
+        places = _mailbox.layout(len(call), request.header.field_bytes, request.header.reply_bytes)
+        size = max(places.end, _MIN_BYTES)
         wanted, process = server or self._own, os.getpid()
         # Most recently used first, so that those which only a burst needed expire.
         for region in reversed(self._idle.copy()):
             # A forked child must not write to its parent's.
             fits = region.size >= size and region.owner == process and region.server == wanted
             if fits and (needed := self._idle.pop(region, None)) is not None:
-                return Lease(self, region, call, needed if 8 * size < region.size else None)
+                return Lease(self, region, call, places, needed if 8 * size < region.size else None)
         opened = await self._open_region(waiter, size, server)
-        return Lease(self, opened, call, None) if opened else None
+        return Lease(self, opened, call, places, None) if opened else None
 
     def give_back(self, region: Region, needed: float | None) -> None:
         now = time.monotonic()
@@ -135,14 +136,21 @@ class Regions:
 class Lease:
     """A region, taken for one call."""
 
-    def __init__(self, regions: Regions, region: Region, call: bytes, needed: float | None) -> None:
+    def __init__(
+        self,
+        regions: Regions,
+        region: Region,
+        call: bytes,
+        places: _mailbox.Layout,
+        needed: float | None,
+    ) -> None:
         self._regions, self._region, self._call, self._needed = regions, region, call, needed
-        self._inputs = _mailbox.input_offset(call)
+        self._places = places
         self._is_packed = False
 
     async def stage(self, waiter: Waiter, request: _wire.Request) -> None:
         """Copies the tensors in ahead of time. The request may name one cache after this."""
-        await self._region.pack(waiter, request, self._inputs)
+        await self._region.pack(waiter, request, self._places.inputs)
         self._is_packed = True
 
     async def send(self, waiter: Waiter, request: _wire.Request) -> _wire.Reply:
@@ -150,8 +158,8 @@ class Lease:
             if self._is_packed:
                 self._call = request.encode_call()
             else:
-                await self._region.pack(waiter, request, self._inputs)
-            reply = await self._region.call(waiter, request, self._inputs, self._call)
+                await self._region.pack(waiter, request, self._places.inputs)
+            reply = await self._region.call(waiter, request, self._places, self._call)
         except (_errors.InvalidArgument, _errors.ResourceExhausted, _errors.FailedPrecondition):
             self._regions.give_back(self._region, self._needed)
             raise

@@ -39,7 +39,7 @@ class Receiver:
         self.reply = Reply(header, {})
         self.size = 0
         self._targets: list[tuple[int, Array]] = []
-        for name, shape, dtype, size in outputs(request, header):
+        for name, shape, dtype, size in _outputs(request, header):
             if request.into is not None:
                 array = request.into[name]
                 if (array.shape, array.dtype) != (shape, dtype):
@@ -72,7 +72,61 @@ class Receiver:
         _check_size(position - start, end - start)
 
 
-def outputs(request: Request, header: Any) -> list[Output]:
+class Results:
+    """The memory for a small reply's tensors, which is best made while the server works."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        # For each tensor: what takes its elements, and what the reply will hold.
+        self._made: dict[Output, tuple[memoryview | _gpu.Upload, Any]] = {}
+
+    def expect(self) -> None:
+        """Makes it for the tensors that the last reply to the same header had."""
+        self._made = {output: self._make(output) for output in self._request.header.last_outputs}
+
+    def from_memory(self, header: Any, source: _gpu.HostBytes, start: int) -> Reply:
+        """For tensors that lie end to end from that offset."""
+        reply = Reply(header, {})
+        for _, size, target in self._targets(reply):
+            if isinstance(target, memoryview):
+                target[:] = source.view[start : start + size]
+            else:
+                target.copy_from(source, start)
+            start += size
+        return reply
+
+    def from_message(self, header: Any) -> Reply:
+        """NumPy's copy would give the GIL away, and getting it back takes longer than the copy."""
+        reply = Reply(header, {})
+        for name, size, target in self._targets(reply):
+            _check_size(len(data := getattr(header, name).data), size)
+            if isinstance(target, memoryview):
+                target[:] = data
+            else:
+                target.write(data)
+        return reply
+
+    def _targets(self, reply: Reply) -> Iterator[tuple[str, int, memoryview | _gpu.Upload]]:
+        """Puts each tensor in the reply, and gives its name, its bytes and what takes them."""
+        self._request.header.last_outputs = found = _outputs(self._request, reply.header)
+        for output in found:
+            name, _, _, size = output
+            target, reply.tensors[name] = self._made.get(output) or self._make(output)
+            yield name, size, target
+
+    def _make(self, output: Output) -> tuple[memoryview | _gpu.Upload, Any]:
+        (_, shape, dtype, size), request = output, self._request
+        target: memoryview | _gpu.Upload
+        if request.gpu is None:
+            memory = np.empty(size, np.uint8)
+            target, whole = memory.data, np.ndarray(shape, dtype, memory)
+        else:
+            target = _gpu.Upload(shape, dtype, request.gpu)
+            whole = target.tensor
+        return target, request.view(whole) if request.view else whole
+
+
+def _outputs(request: Request, header: Any) -> list[Output]:
     """The tensors that a reply's header describes."""
     found = []
     for name in _OUTPUTS[request.header.operation]:
@@ -100,12 +154,12 @@ def decode_whole(request: Request, message: bytes | memoryview) -> Reply:
     return _assemble(request, header, [data[number] for number in sorted(data)])
 
 
-def decode_step(request: Request, address: str, message: bytes) -> Reply:
+def decode_step(request: Request, results: Results, address: str, message: bytes) -> Reply:
     """Raises the call's status, if it failed."""
     if len(message) <= _MAX_PARSED_BYTES:
         header = decode_step_header(request, address, message)
         if request.into is None:
-            return Reply(header, _copy_tensors(request, header))
+            return results.from_message(header)
         data = [getattr(header, name).data for name in _OUTPUTS[request.header.operation]]
         return _assemble(request, header, data)
     replies = [
@@ -141,19 +195,6 @@ def decode_chunks(request: Request, messages: Iterator[bytes]) -> Reply:
     receiver = Receiver(request, decode_chunked_header(request, messages))
     receiver.write_chunks(messages, 0, receiver.size)
     return receiver.reply
-
-
-def _copy_tensors(request: Request, header: Any) -> dict[str, Any]:
-    """NumPy's copy would give the GIL away, and getting it back takes longer than the copy."""
-    tensors = {}
-    for name, shape, dtype, size in outputs(request, header):
-        data = getattr(header, name).data
-        _check_size(len(data), size)
-        if request.gpu is None:
-            tensors[name] = np.ndarray(shape, dtype, bytearray(data))
-        else:
-            tensors[name] = _gpu.from_bytes(data, shape, dtype, request.gpu)
-    return tensors
 
 
 def _assemble(request: Request, header: Any, pieces: Sequence[bytes | memoryview]) -> Reply:

@@ -49,6 +49,8 @@ class Exchange(Generic[T]):
     repeated_gets: type[_errors.Error] | None = None
     # For Split, in place of `read`: what makes the call for a job, and its number of streams.
     split: tuple[Callable[[Job], SplitCall], int] | None = None
+    # For Steps: what can be done towards `read` while the server works.
+    meanwhile: Callable[[], None] = lambda: None
 
 
 def _new_id() -> str:

@@ -6,6 +6,7 @@ raised.
 """
 
 import abc
+import math
 import os
 import random
 import socket
@@ -37,9 +38,9 @@ _MAX_BACKOFF_SECONDS = 0.5
 _RANDOM = random.SystemRandom()
 # How long the opening of a cache may go on after its caller has given up.
 _OPENING_SECONDS = 5
-# One core copies at a fifth of the rate of PCIe. A thread pays for itself with this many bytes.
-_MIN_THREAD_BYTES = 4 << 20
-_MAX_THREADS = 8
+# One core copies at a fifth of the rate of PCIe. Threads pay for themselves from this many bytes.
+_MIN_THREADED_BYTES = 8 << 20
+_MAX_THREADS = 16
 
 
 class Waiter(abc.ABC):
@@ -49,7 +50,7 @@ class Waiter(abc.ABC):
     may_spin = False
 
     def __init__(self, timeout: Any) -> None:
-        self._timeout = _values.timeout_seconds(timeout)
+        self._timeout = None if timeout is None else _values.timeout_seconds(timeout)
         self._deadline = None if self._timeout is None else time.monotonic() + self._timeout
         # Whether the call ended with an exception that is not ours, such as KeyboardInterrupt. The
         # caller then has no result, even if the server's reply has come.
@@ -137,6 +138,7 @@ class Waiter(abc.ABC):
             if exchange.method != "Steps":
                 return rpc.reply(await wait())
             sent = time.monotonic()
+            exchange.meanwhile()
             # The threads of other calls would need the GIL.
             if self.may_spin and transport.steps_are_quick and len(WORKER.in_flight) <= 1:
                 _spinning.until(job.is_finished)
@@ -167,12 +169,13 @@ class Waiter(abc.ABC):
 
     async def copy(self, copies: Sequence[Task], size: int) -> None:
         """Makes those copies, of `size` bytes in all."""
-        if size < 2 * _MIN_THREAD_BYTES:
+        if size < _MIN_THREADED_BYTES:
             for each in copies:
                 each()
         else:
-            cores = len(os.sched_getaffinity(0))
-            await self.in_threads(copies, min(size // _MIN_THREAD_BYTES, cores, _MAX_THREADS))
+            # Each thread adds a wake-up and shortens every share, so the best number is a root.
+            best, cores = math.isqrt(size >> 20), len(os.sched_getaffinity(0))
+            await self.in_threads(copies, min(best, cores, _MAX_THREADS))
 
     async def in_threads(self, tasks: Sequence[Task], threads: int = 1) -> None:
         """Runs each task once. After an interruption, those that have begun still go on."""

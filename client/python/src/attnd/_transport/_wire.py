@@ -68,7 +68,7 @@ class Header:
         self.size = len(self.encoded) + self.payload_bytes
         # The size of the reply's tensors, or the most that it can be.
         self.reply_bytes = reply_bytes
-        # Those of the last reply through shared memory, which the next is likely to have too.
+        # Those of the last small reply, which the next is likely to have too.
         self.last_outputs: list[Output] = []
 
     @functools.cached_property
@@ -89,25 +89,27 @@ class Request:
     caches: bytes = b""
     # The Lease of a region that holds its parts already.
     staged: Any = None
-    # If the caller wants each result as a list: what cuts one into views, or else gives None.
-    split: Callable[[Any], list[Any] | None] | None = None
+    # What makes a view of a new array that is nearer to the form and kind that the caller wants.
+    view: Callable[[Any], Any] | None = None
 
     def encode_header(self) -> bytes:
         """The operation's request message, with no `data` set."""
         if not self.caches:
             return self.header.encoded
-        return self.header.encoded + framed(self.header.caches_number, self.caches)
+        header, caches = self.header, self.caches
+        return header.encoded + field_start(header.caches_number, len(caches)) + caches
 
     def encode_call(self) -> bytes:
         """That, as a Call."""
-        return framed(self.header.member, self.encode_header())
+        encoded = self.encode_header()
+        return field_start(self.header.member, len(encoded)) + encoded
 
 
 @dataclass(slots=True)
 class Reply:
     header: Any
     # Writable, and owned by nobody else: ndarrays, or tensors on the request's GPU. With
-    # Request.split, one may be a list already.
+    # Request.view, they may be what that gives.
     tensors: dict[str, Any]
     request_id: str = ""
 
