@@ -7,9 +7,7 @@
 #include "absl/base/no_destructor.h"
 #include "kernels/cpu/thread_pool.h"
 #include "kernels/integer_math.h"
-
-#define XXH_INLINE_ALL
-#include "xxhash.h"
+#include "server/store/digest_avx2.h"
 
 namespace attnd::store {
 namespace {
@@ -21,7 +19,11 @@ Digest DigestOfChunks(const auto& chunks) {
   XXH3_state_t state;
   XXH3_128bits_reset(&state);
   for (const std::string_view chunk : chunks) {
-    XXH3_128bits_update(&state, chunk.data(), chunk.size());
+    if (__builtin_cpu_supports("avx2")) {
+      UpdateWithAvx2(&state, chunk.data(), chunk.size());
+    } else {
+      XXH3_128bits_update(&state, chunk.data(), chunk.size());
+    }
   }
   const XXH128_hash_t hash = XXH3_128bits_digest(&state);
   return {hash.low64, hash.high64};
