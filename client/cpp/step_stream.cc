@@ -16,11 +16,12 @@
 #include "grpcpp/channel.h"
 #include "grpcpp/generic/generic_stub.h"
 #include "grpcpp/impl/proto_utils.h"
+#include "net/serialize.h"
 
 namespace attnd::client_internal {
 namespace {
 
-using Stub = grpc::TemplatedGenericStub<v1::Call, grpc::ByteBuffer>;
+using Stub = grpc::GenericStub;
 using Codec = grpc::SerializationTraits<google::protobuf::MessageLite>;
 using Rpc = std::shared_ptr<grpc::ClientContext>;
 
@@ -65,7 +66,7 @@ class BlockingStream final : public StepStream {
   void Exchange(const v1::Call& call, v1::StepReply& reply, CallContext& context,
                 Done done) override {
     context.Attach(rpc_);
-    stream_->Write(call, this);
+    stream_->Write(net::Serialize(call), this);
     grpc::ByteBuffer bytes;
     stream_->Read(&bytes, this);
     if (!AwaitBoth(context) || !ParseReply(bytes, reply, rpc_->c_call())) {
@@ -112,7 +113,7 @@ class BlockingStream final : public StepStream {
 
   grpc::CompletionQueue queue_;
   const Rpc rpc_;
-  std::unique_ptr<grpc::ClientAsyncReaderWriter<v1::Call, grpc::ByteBuffer>> stream_;
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
   bool ended_ = false;
   bool last_was_quick_ = false;
 };
@@ -126,11 +127,7 @@ class WriteAndRead final : grpc_completion_queue_functor {
       : grpc_completion_queue_functor{.functor_run = OnEnded}, done_(std::move(done)) {}
 
   void Start(grpc_call* rpc, const v1::Call& call, v1::StepReply& reply) {
-    grpc::ByteBuffer bytes;
-    bool owned = false;
-    // It fails only past 2 GiB, and such a call is chunked.
-    ABSL_CHECK(Codec::Serialize(call, &bytes, &owned).ok());
-    sent_ = ToCore(bytes);
+    sent_ = ToCore(net::Serialize(call));
     rpc_ = rpc;
     reply_ = &reply;
     const std::array<grpc_op, 2> ops = {
@@ -176,7 +173,7 @@ class WriteAndRead final : grpc_completion_queue_functor {
 };
 
 // A hold keeps gRPC from ending it between calls. It owns itself until gRPC has.
-class Reactor final : public grpc::ClientBidiReactor<v1::Call, grpc::ByteBuffer> {
+class Reactor final : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer> {
  public:
   explicit Reactor(Rpc rpc) : rpc_(std::move(rpc)) {}
 

@@ -120,7 +120,11 @@ class AttentionLayout {
   }
 
   void ListPages(int32_t job) {
+    size_t pages = 0;
+    jobs_[job]->ForEachSequenceOn(
+        *device_, [&](const RequestSequence& request) { pages += request.context().pages(); });
     std::vector<int32_t> tables;
+    tables.reserve(pages);
     jobs_[job]->ForEachSequenceOn(*device_, [&](const RequestSequence& request) {
       const auto start = std::ssize(tables);
       copies_.AddTable(request.cache->keys(), tables);

@@ -2,10 +2,10 @@
 
 #include <utility>
 
-#include "absl/log/absl_check.h"
 #include "absl/time/time.h"
 #include "grpcpp/impl/proto_utils.h"
 #include "net/run_next.h"
+#include "net/serialize.h"
 #include "server/base/errors.h"
 #include "server/ops/common/tensor.h"
 #include "server/rpc/net/grpc_support.h"
@@ -68,9 +68,8 @@ absl::Status GuardedCall::NoRequest() {
 }
 
 void GuardedCall::Serialize(const Message& message) {
-  bool owned = false;
-  // It fails only past 2 GiB, and admission refuses a reply larger than one message.
-  ABSL_CHECK(Codec::Serialize(message, &outgoing_, &owned).ok());
+  grpc::ByteBuffer bytes = net::Serialize(message);
+  outgoing_.Swap(&bytes);
   context_.Await(Wait::kReader);
 }
 
