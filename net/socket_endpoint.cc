@@ -8,11 +8,8 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
-#include <mutex>
 
 #include "absl/container/inlined_vector.h"
-#include "grpc/slice_buffer.h"
-#include "net/deferral.h"
 #include "net/poller.h"
 #include "net/run_next.h"
 
@@ -26,8 +23,6 @@ constexpr int kHeapSliceBytes = 64 << 10;
 // In a large frame, a thread is woken only for so much of it. That also keeps its pieces large.
 constexpr int64_t kMaxLowWaterBytes = 256 << 10;
 constexpr int kMinLowWaterBytes = 32 << 10;
-// Beside copying more than this, a system call of its own costs little.
-constexpr size_t kMaxDeferredBytes = 256 << 10;
 constexpr size_t kMaxPieces = 256;
 
 using Pieces = absl::InlinedVector<iovec, kMaxPieces>;
@@ -70,7 +65,6 @@ class SocketEndpoint::Stream : public std::enable_shared_from_this<Stream> {
 
   // Fails what is under way, and all that follows.
   void Close() {
-    SendDeferred();
     closed_ = true;
     shutdown(socket_.get(), SHUT_RDWR);
   }
@@ -89,18 +83,11 @@ class SocketEndpoint::Stream : public std::enable_shared_from_this<Stream> {
          });
   }
 
-  // True if it is as good as sent, and `done` will not be called.
+  // True if it has all gone, and `done` will not be called. gRPC makes one write at a time.
   bool Write(io::SliceBuffer& data, Callback& done) {
-    const std::scoped_lock lock(write_mutex_);
-    Deferral* deferral = Deferral::Current();
-    const bool is_first = unsent_.Length() == 0;
-    grpc_slice_buffer_move_into(data.c_slice_buffer(), unsent_.c_slice_buffer());
-    if (deferral != nullptr && !blocked_ && unsent_.Length() <= kMaxDeferredBytes) {
-      if (is_first) deferral->Add([self = shared_from_this()] { self->SendDeferred(); });
-      return true;
-    }
-    if (SendOrWait()) return true;
-    on_written_ = std::move(done);
+    if (Send(data) == absl::OkStatus()) return true;
+    // That also finds any error again.
+    WriteLater(data, std::move(done));
     return false;
   }
 
@@ -129,46 +116,26 @@ class SocketEndpoint::Stream : public std::enable_shared_from_this<Stream> {
     return status;
   }
 
-  // Needs write_mutex_, as does the next.
-  std::optional<absl::Status> Send() {
-    while (unsent_.Length() > 0) {
-      Pieces pieces = FirstPieces(unsent_);
+  std::optional<absl::Status> Send(io::SliceBuffer& data) const {
+    while (data.Length() > 0) {
+      Pieces pieces = FirstPieces(data);
       const msghdr message = {.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
       const ssize_t sent = sendmsg(socket_.get(), &message, MSG_NOSIGNAL);
       if (sent < 0) return Failure();
-      DropFront(unsent_, sent);
+      DropFront(data, sent);
     }
     return absl::OkStatus();
   }
 
-  // Whether all has gone. Otherwise OnWritable follows, and finds any error again.
-  bool SendOrWait() {
-    if (blocked_) return false;
-    blocked_ = Send() != absl::OkStatus();
-    if (blocked_) WaitUntilWritable();
-    return !blocked_;
-  }
-
-  void SendDeferred() {
-    const std::scoped_lock lock(write_mutex_);
-    SendOrWait();
-  }
-
-  void WaitUntilWritable() {
-    When(socket_.get(), Ready::kToWrite, [self = shared_from_this()] { self->OnWritable(); });
-  }
-
-  void OnWritable() {
-    std::unique_lock lock(write_mutex_);
-    const std::optional<absl::Status> status = Send();
-    if (!status) return WaitUntilWritable();
-    // No later write may follow bytes that were lost.
-    if (!status->ok()) shutdown(socket_.get(), SHUT_RDWR);
-    blocked_ = false;
-    unsent_.Clear();
-    Callback done = std::exchange(on_written_, nullptr);
-    lock.unlock();
-    if (done) done(*status);
+  void WriteLater(io::SliceBuffer& data, Callback done) {
+    When(socket_.get(), Ready::kToWrite,
+         [self = shared_from_this(), &data, done = std::move(done)]() mutable {
+           std::optional<absl::Status> status = self->Send(data);
+           if (!status) return self->WriteLater(data, std::move(done));
+           // No later write may follow bytes that were lost.
+           if (!status->ok()) shutdown(self->socket_.get(), SHUT_RDWR);
+           done(*std::move(status));
+         });
   }
 
   void Allocate(int bytes, io::SliceBuffer& buffer) const {
@@ -185,12 +152,6 @@ class SocketEndpoint::Stream : public std::enable_shared_from_this<Stream> {
   const Allocator allocator_;
   std::atomic<bool> closed_ = false;
   int low_water_ = 1;
-
-  std::mutex write_mutex_;
-  io::SliceBuffer unsent_;
-  // It waits for OnWritable, and so may gRPC.
-  bool blocked_ = false;
-  Callback on_written_;
 };
 
 SocketEndpoint::SocketEndpoint(Descriptor socket, const Address& peer, Allocator allocator)

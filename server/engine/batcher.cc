@@ -4,14 +4,13 @@
 #include <ranges>
 #include <utility>
 
-#include "absl/container/flat_hash_map.h"
-
 namespace attnd::engine {
 namespace {
 
 // A row of one head takes at least 16 bytes, so a batch this large still counts them in 32 bits.
 constexpr int64_t kMaxBatchBytes = int64_t{16} << 30;
 constexpr int kSmallShare = 8;
+constexpr int kMaxRunningForEachWaiting = 3;
 
 // With its copies, and the handling that even an empty job needs.
 double SecondsOf(const Job& job) {
@@ -34,17 +33,51 @@ void Batcher::Add(std::shared_ptr<Job> job) {
   last_turn_ = std::max(last_turn_, end);
   const auto before = std::ranges::find_if(
       std::views::reverse(waiting_), [&](const auto& other) { return other->turn <= job->turn; });
+  Count(*job, {.waiting = 1});
   waiting_.insert(before.base(), std::move(job));
 }
 
-std::list<std::shared_ptr<Job>> Batcher::TakeAll() { return std::exchange(waiting_, {}); }
+std::list<std::shared_ptr<Job>> Batcher::TakeAll() {
+  for (const auto& job : waiting_) Count(*job, {.waiting = -1});
+  return std::exchange(waiting_, {});
+}
 
 bool Batcher::Remove(const Job& job) {
-  return waiting_.remove_if([&](const auto& other) { return other.get() == &job; }) > 0;
+  const auto found =
+      std::ranges::find_if(waiting_, [&](const auto& other) { return other.get() == &job; });
+  if (found == waiting_.end()) return false;
+  Count(job, {.waiting = -1});
+  waiting_.erase(found);
+  return true;
+}
+
+void Batcher::NoteEnded(const Batch& batch) {
+  for (const auto& job : batch.jobs) Count(*job, {.running = -1});
+}
+
+// No step must wait for a long prefill on a relative.
+bool Batcher::IsSharer(const Job& job) const {
+  return job.operation.prefix && job.cost.seconds <= limits_.seconds / kSmallShare;
+}
+
+void Batcher::Count(const Job& job, Sharers change) {
+  if (!IsSharer(job)) return;
+  const auto entry = sharers_.try_emplace(*job.operation.prefix).first;
+  auto& [waiting, running] = entry->second;
+  waiting += change.waiting;
+  running += change.running;
+  if (waiting + running == 0) sharers_.erase(entry);
+}
+
+bool Batcher::MayLead(const Job& job, const Device* device) const {
+  if (!job.RunsOn(device)) return false;
+  if (!IsSharer(job)) return true;
+  const auto [waiting, running] = sharers_.at(*job.operation.prefix);
+  return running <= kMaxRunningForEachWaiting * waiting;
 }
 
 Batcher::Queue::iterator Batcher::Oldest(const Device* device) {
-  return std::ranges::find_if(waiting_, [&](const auto& job) { return job->RunsOn(device); });
+  return std::ranges::find_if(waiting_, [&](const auto& job) { return MayLead(*job, device); });
 }
 
 Batch Batcher::TakeBatch(const Device* device, int64_t free_bytes) {
@@ -55,7 +88,7 @@ Batch Batcher::TakeSmallBatch(const Device* device, int64_t free_bytes, int64_t 
   const BatchLimits small{.bytes = limits_.bytes / kSmallShare,
                           .seconds = limits_.seconds / kSmallShare};
   const auto first = std::ranges::find_if(waiting_, [&](const auto& job) {
-    return job->RunsOn(device) && job->cost.device_bytes <= small.bytes &&
+    return MayLead(*job, device) && job->cost.device_bytes <= small.bytes &&
            job->cost.seconds <= small.seconds;
   });
   if (const auto oldest = Oldest(device); first != oldest) {
@@ -95,6 +128,7 @@ Batch Batcher::Gather(const Device* device, Queue::iterator first, const BatchLi
     batch.device_bytes = batch.jobs.empty() ? cost.device_bytes : joined_bytes;
     bytes = joined_bytes;
     seconds += cost.seconds;
+    Count(**candidate.job, {.waiting = -1, .running = 1});
     batch.jobs.push_back(std::move(*candidate.job));
     waiting_.erase(candidate.job);
   }

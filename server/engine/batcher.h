@@ -7,6 +7,7 @@
 #include <memory>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "server/base/limits.h"
 #include "server/engine/job.h"
 
@@ -20,6 +21,10 @@ struct Batch {
 // Chooses which waiting jobs run together. Oldest first, so that no shape or size starves, but
 // connections take turns: a job counts as having come when its connection's earlier ones would have
 // ended, had each connection a device to itself. Nothing is ever put before the first job.
+//
+// A batch reads its prefix once however few its steps are. So while many steps with one prefix run,
+// a few more wait: until they are a third as many, or a batch ends.
+//
 // Not thread-safe: the Engine calls it under its lock.
 class Batcher {
  public:
@@ -43,6 +48,9 @@ class Batcher {
   // much as would still leave it room in `capacity`.
   Batch TakeSmallBatch(const Device* device, int64_t free_bytes, int64_t capacity);
 
+  // Each batch comes back here once it has run.
+  void NoteEnded(const Batch& batch);
+
  private:
   using Queue = std::list<std::shared_ptr<Job>>;
   struct Candidate {
@@ -50,6 +58,15 @@ class Batcher {
     size_t rank;
   };
 
+  // The steps with one prefix.
+  struct Sharers {
+    int waiting = 0;
+    int running = 0;
+  };
+
+  void Count(const Job& job, Sharers change);
+  bool IsSharer(const Job& job) const;
+  bool MayLead(const Job& job, const Device* device) const;
   Queue::iterator Oldest(const Device* device);
   // `first` and the later jobs that could share its batch, in the order in which they may join.
   std::vector<Candidate> Candidates(const Device* device, Queue::iterator first);
@@ -58,6 +75,7 @@ class Batcher {
 
   BatchLimits limits_;
   Queue waiting_;
+  absl::flat_hash_map<uint64_t, Sharers> sharers_;
   // No connection's next turn is later.
   double last_turn_ = 0;
 };

@@ -6,10 +6,7 @@
 #include <string>
 #include <utility>
 
-#include "absl/container/flat_hash_map.h"
-#include "absl/container/inlined_vector.h"
 #include "absl/status/status_macros.h"
-#include "net/deferral.h"
 #include "server/base/errors.h"
 #include "server/base/spin_then_lock.h"
 #include "server/engine/run_batch.h"
@@ -22,6 +19,8 @@ namespace {
 constexpr int kVerifierThreads = 4;
 // Together they hash payloads as fast as gRPC receives.
 constexpr int kBackgroundThreads = 2;
+// The thread that submits so much is done with it before a slot is, and wakes no other.
+constexpr size_t kMaxOwnTaskBytes = 1 << 20;
 // A single launch can be long, as can those of other slots before it, and estimates are rough.
 constexpr double kSlowestOverEstimate = 10;
 // Enough to keep the network and the devices busy. What waits beyond that takes one more copy.
@@ -29,9 +28,10 @@ constexpr int64_t kPinnedPoolParts = 16;
 constexpr int64_t kMaxPinnedPoolBytes = int64_t{512} << 20;
 
 // A thread that sleeps between steps wakes late, and on a core whose caches have lost the driver's
-// code. Slot 0 outlasts a model's layer in Python, and the others, after steps, a round trip.
+// code. Slot 0 outlasts a model's layer in Python. After steps, so does slot 1, which takes those
+// of many caches, and the others a round trip.
 std::chrono::microseconds SpinTime(const Device& device, int slot) {
-  return std::chrono::microseconds(slot == 0 ? 2500 : 300) * int{device.leaves_cores_idle()};
+  return std::chrono::microseconds(slot <= 1 ? 2500 : 300) * int{device.leaves_cores_idle()};
 }
 
 bool IsDeviceFailure(const absl::StatusOr<Outcome>& outcome) {
@@ -43,21 +43,12 @@ bool TryPin(const Job& job) {
   return job.devices.empty() || job.operation.side_effect->TryPin(*job.devices.back());
 }
 
-// Visits the places of a batch's jobs, with those of one connection together and in one Deferral.
-void ForEachByConnection(const Batch& batch, absl::FunctionRef<void(size_t)> visit) {
-  absl::flat_hash_map<const ConnectionQuota*, size_t> group_of;
-  std::vector<absl::InlinedVector<size_t, 4>> groups;
-  for (size_t i = 0; i < batch.jobs.size(); ++i) {
-    const auto [entry, is_new] =
-        group_of.try_emplace(batch.jobs[i]->ticket->quota(), groups.size());
-    if (is_new) groups.emplace_back();
-    groups[entry->second].push_back(i);
+absl::StatusOr<SideEffect::Task> AcceptPayload(const Job& job) {
+  const Operation& operation = job.operation;
+  if (operation.check_payload) {
+    ABSL_RETURN_IF_ERROR(operation.check_payload(job.payload));
   }
-  for (const auto& group : groups) {
-    std::optional<Deferral> deferral;
-    if (group.size() > 1) deferral.emplace();
-    std::ranges::for_each(group, visit);
-  }
+  return operation.side_effect != nullptr ? operation.side_effect->Accept(job.payload) : nullptr;
 }
 
 // For a job that has run on several devices in turn.
@@ -177,7 +168,12 @@ void Engine::Submit(std::shared_ptr<Job> job, absl::Cord payload, absl::Time dea
                          job->operation.snapshot_bytes() == 0 && job->operation.work != nullptr;
   job->pinned = job->shared.memory;
   if (job->pinned.empty()) PinPayload(*job, pinned_);
-  absl::Status status = AcceptPayload(job);
+  absl::StatusOr<SideEffect::Task> task = AcceptPayload(*job);
+  absl::Status status = task.status();
+  const bool has_task = task.ok() && *task;
+  // A caller who has its answer rewrites its shared memory.
+  const bool is_awaited = has_task && !job->shared.memory.empty();
+  if (is_awaited) ++job->unfinished;
   job->submitted = clock_();
   job->deadline = deadline;
   job->completion = std::move(completion);
@@ -189,9 +185,11 @@ void Engine::Submit(std::shared_ptr<Job> job, absl::Cord payload, absl::Time dea
   if (!status.ok() || job->operation.work == nullptr) {
     lock.unlock();
     Complete(*job, status.ok() ? absl::StatusOr<Outcome>(job->operation.answer) : status);
-    return;
+  } else {
+    Enqueue(job, is_pinned);
+    lock.unlock();
   }
-  Enqueue(std::move(job), is_pinned);
+  if (has_task) RunBeside(job, *std::move(task), is_awaited);
 }
 
 void Engine::Enqueue(std::shared_ptr<Job> job, bool is_pinned) {
@@ -221,23 +219,13 @@ bool Engine::StopWaitingToPin(Job& job) {
          waiting_to_pin_.erase(&job) > 0;
 }
 
-absl::Status Engine::AcceptPayload(const std::shared_ptr<Job>& job) {
-  const Operation& operation = job->operation;
-  if (operation.check_payload) {
-    ABSL_RETURN_IF_ERROR(operation.check_payload(job->payload));
-  }
-  if (operation.side_effect == nullptr) return absl::OkStatus();
-  ABSL_ASSIGN_OR_RETURN(SideEffect::Task task, operation.side_effect->Accept(job->payload));
-  if (!task) return absl::OkStatus();
-  // A caller who has its answer rewrites its shared memory.
-  const bool is_awaited = !job->shared.memory.empty();
-  if (is_awaited) ++job->unfinished;
+void Engine::RunBeside(const std::shared_ptr<Job>& job, SideEffect::Task task, bool is_awaited) {
   // The job keeps the payload alive, and counted.
-  background_.Push([this, job, is_awaited, task = std::move(task)]() mutable {
+  auto run = [this, job, is_awaited, task = std::move(task)]() mutable {
     std::move(task)();
     if (is_awaited) Answer(*job);
-  });
-  return absl::OkStatus();
+  };
+  job->payload.size() <= kMaxOwnTaskBytes ? run() : background_.Push(std::move(run));
 }
 
 // Whoever takes a job out of the queue completes it, so cancellation, expiry and failure cannot
@@ -294,17 +282,18 @@ void Engine::Run(Worker& worker, Batch batch, std::span<std::byte> memory) {
     const auto lock = SpinThenLock(mutex_);
     worker.running_seconds.reset();
     worker.arena->Free(memory);
+    batcher_.NoteEnded(batch);
     Dispatch();
   }
   // Completions may write to sockets, so the slot stays busy and new jobs go to the others.
-  ForEachByConnection(batch, [&](size_t i) {
+  for (size_t i = 0; i < outcomes.size(); ++i) {
     std::shared_ptr<Job> job = std::move(batch.jobs[i]);
     auto finish_with = std::exchange(job->finish_with, nullptr);
-    if (!finish_with) return Continue(job, std::move(outcomes[i]));
-    finish_with([this, job = std::move(job), outcome = std::move(outcomes[i])]() mutable {
+    auto finish = [this, job = std::move(job), outcome = std::move(outcomes[i])]() mutable {
       Continue(job, std::move(outcome));
-    });
-  });
+    };
+    finish_with ? finish_with(std::move(finish)) : finish();
+  }
   const auto lock = SpinThenLock(mutex_);
   worker.busy = false;
   Dispatch();

@@ -95,7 +95,8 @@ class Engine {
 
   // Also completes its batch key.
   absl::StatusOr<Cost> CheckedCost(Operation& operation) const;
-  absl::Status AcceptPayload(const std::shared_ptr<Job>& job);
+  // Runs a task on the payload of a job that is already on its way.
+  void RunBeside(const std::shared_ptr<Job>& job, SideEffect::Task task, bool is_awaited);
   // Needs mutex_. A job whose state is not pinned waits for that outside the Batcher.
   void Enqueue(std::shared_ptr<Job> job, bool is_pinned);
   void OnPinned(const Job* waiting, absl::Status status);

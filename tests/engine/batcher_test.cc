@@ -29,6 +29,16 @@ class BatcherTest : public ::testing::Test {
     batcher.Add(job);
   }
 
+  void AddWithPrefix(uint64_t prefix, int count, double seconds = 0.1) {
+    for (int i = 0; i < count; ++i) {
+      auto job = std::make_shared<Job>();
+      job->operation = OperationOf(SelfAttention(1));
+      job->operation.prefix = prefix;
+      job->cost = {.device_bytes = 1, .seconds = seconds};
+      batcher.Add(jobs.emplace_back(job));
+    }
+  }
+
   // The batch's jobs, numbered in the order they were added.
   std::vector<int64_t> Numbers(const Batch& batch) const {
     std::vector<int64_t> numbers;
@@ -71,12 +81,43 @@ TEST_F(BatcherTest, BatchStaysWithinBytesAndSeconds) {
 
 TEST_F(BatcherTest, AFullBatchKeepsJobsWithOnePrefixTogether) {
   for (const int prefix : {7, 0, 9, 7, 5, 9, 7, 5, 0}) {
-    Add({.device_bytes = 1, .seconds = 2});
-    if (prefix != 0) jobs.back()->operation.prefix = prefix;
+    prefix != 0 ? AddWithPrefix(prefix, 1, 2) : Add({.device_bytes = 1, .seconds = 2});
   }
   EXPECT_THAT(Take(), ElementsAre(0, 3, 6, 1));
   EXPECT_THAT(Take(), ElementsAre(2, 5, 4, 7));
   EXPECT_THAT(Take(), ElementsAre(8));
+}
+
+TEST_F(BatcherTest, AFewStepsWaitForMoreWhileManyWithTheirPrefixRun) {
+  AddWithPrefix(7, 7);
+  ASSERT_EQ(Take().size(), 7);
+  AddWithPrefix(7, 2);
+  EXPECT_THAT(Take(), IsEmpty());
+  EXPECT_THAT(TakeSmall(), IsEmpty());
+  // One that has left no longer counts.
+  EXPECT_TRUE(batcher.Remove(*jobs[8]));
+  AddWithPrefix(7, 1);
+  EXPECT_THAT(Take(), IsEmpty());
+  AddWithPrefix(7, 1);
+  EXPECT_THAT(Take(), ElementsAre(7, 9, 10));
+}
+
+TEST_F(BatcherTest, AStepThatWaitsForCompanyHoldsUpNoOtherAndLeavesWhenABatchEnds) {
+  AddWithPrefix(7, 4);
+  const Batch running = batcher.TakeBatch(nullptr, kPlenty);
+  AddWithPrefix(7, 1);
+  AddWithPrefix(8, 1);
+  EXPECT_THAT(Take(), ElementsAre(5));
+  EXPECT_THAT(Take(), IsEmpty());
+  batcher.NoteEnded(running);
+  EXPECT_THAT(Take(), ElementsAre(4));
+}
+
+TEST_F(BatcherTest, NoStepWaitsForLongJobsWithItsPrefix) {
+  AddWithPrefix(7, 4, 1.5);
+  ASSERT_EQ(Take().size(), 4);
+  AddWithPrefix(7, 1);
+  EXPECT_THAT(Take(), ElementsAre(4));
 }
 
 TEST_F(BatcherTest, JobPastTheBatchLimitsRunsAlone) {
