@@ -170,9 +170,9 @@ void Engine::Submit(std::shared_ptr<Job> job, absl::Cord payload, absl::Time dea
   if (job->pinned.empty()) PinPayload(*job, pinned_);
   absl::StatusOr<SideEffect::Task> task = AcceptPayload(*job);
   absl::Status status = task.status();
-  const bool has_task = task.ok() && *task;
+  const std::shared_ptr<Job> with_task = task.ok() && *task ? job : nullptr;
   // A caller who has its answer rewrites its shared memory.
-  const bool is_awaited = has_task && !job->shared.memory.empty();
+  const bool is_awaited = with_task != nullptr && !job->shared.memory.empty();
   if (is_awaited) ++job->unfinished;
   job->submitted = clock_();
   job->deadline = deadline;
@@ -186,10 +186,10 @@ void Engine::Submit(std::shared_ptr<Job> job, absl::Cord payload, absl::Time dea
     lock.unlock();
     Complete(*job, status.ok() ? absl::StatusOr<Outcome>(job->operation.answer) : status);
   } else {
-    Enqueue(job, is_pinned);
+    Enqueue(std::move(job), is_pinned);
     lock.unlock();
   }
-  if (has_task) RunBeside(job, *std::move(task), is_awaited);
+  if (with_task != nullptr) RunBeside(with_task, *std::move(task), is_awaited);
 }
 
 void Engine::Enqueue(std::shared_ptr<Job> job, bool is_pinned) {
