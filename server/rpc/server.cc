@@ -101,8 +101,9 @@ class GrpcServer final : public Server {
 
   // Health comes last, so that no probe passes on a server that then fails to start.
   absl::Status Listen(std::shared_ptr<grpc::ServerCredentials> credentials) {
-    // The slots need processors too, and so do callers on this host.
-    net::ConfigurePoller(ThisMachine().processors / 2 - 1, backend_.engine.spin_time());
+    // The slots need processors too, and so do callers on this host. Of few, they get over half.
+    const int processors = ThisMachine().processors;
+    net::ConfigurePoller(processors / 2 - (processors < 16 ? 1 : 0), backend_.engine.spin_time());
     if (!options_.metrics_listen.empty()) {
       ABSL_ASSIGN_OR_RETURN(metrics_, rpc::MetricsEndpoint::Start(options_.metrics_listen, guard_,
                                                                   regions_, contexts_));
