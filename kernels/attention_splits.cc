@@ -26,6 +26,9 @@ constexpr double kMergeRowBytes = 4e3;
 // on a full device, and parts cost this many times their bytes.
 constexpr double kLoneTileTime = 0.8;
 constexpr double kRaggedPartCost = 2;
+// Tiles that read the same keys wait less on memory, so it takes more of them to keep a device
+// busy.
+constexpr double kRereadingBusyShare = 0.55;
 
 // Steps on forks of one context read a split once for all, if it is the same in each and ends
 // within what they have in common. So their splits are powers of two. Each
@@ -48,6 +51,7 @@ double FitSplits(const AttentionShape& shape, const AttentionTraits& traits,
   const double rows = std::min<double>(traits.tile.queries, extent.queries) * traits.tile.heads;
   const double parts = 2 * rows * shape.part_size() * sizeof(float) / key_bytes;
   const int32_t head_tiles = shape.q_heads / traits.tile.heads;
+  const double tiles = head_tiles * extent.QueryTiles(traits.tile.queries);
 
   const bool alike = extent.total_scores >= 0.9 * extent.sequences * extent.queries * longest;
   if (!alike) {
@@ -60,15 +64,19 @@ double FitSplits(const AttentionShape& shape, const AttentionTraits& traits,
         std::max({std::sqrt(2 * share * overhead), share / kMaxWaves, kMinSplitKeys});
     const double split = share * (1 + overhead / length) + length / 2 + merge;
     const double unsplit = std::max(kLoneTileTime * longest, share + longest / 4);
-    return length < longest && split < unsplit ? length : 0;
+    if (length >= longest || split >= unsplit) return 0;
+    // Few tiles may do better in one wave. Each one's last split is about half empty.
+    const double wave_length = std::max(share * workers / (workers - tiles / 2), kMinSplitKeys);
+    return tiles < workers && wave_length + overhead + merge < split ? wave_length : length;
   }
 
   // Tiles that are alike run in waves, and the last should be full.
-  const double tiles = head_tiles * extent.QueryTiles(traits.tile.queries);
+  const bool rereads = tiles > extent.sequences * shape.kv_heads;
+  const double busy_share = std::max(traits.busy_share, rereads ? kRereadingBusyShare : 0);
   const auto time = [&](double splits, double length) {
     const double waves = tiles * splits / workers;
     const double last = waves - (std::ceil(waves) - 1);
-    return (waves - last + std::max(last, traits.busy_share)) * length + std::ceil(waves) * start;
+    return (waves - last + std::max(last, busy_share)) * length + std::ceil(waves) * start;
   };
   double best_length = 0;
   double best_time = time(1, longest);

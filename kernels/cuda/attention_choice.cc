@@ -1,5 +1,5 @@
 // Chooses a request's attention kernel. The constants fit an H100's times on 170 shapes,
-// and an H100's or H200's on 750 more that are small.
+// and an H100's or H200's on 800 more that are small.
 #include <array>
 #include <cmath>
 #include <cstdint>
@@ -21,6 +21,9 @@ constexpr int32_t kMaxRereadKeys = 32;
 constexpr int32_t kMaxShortKeys = 1024;
 // Likewise if all the smaller blocks run at once, and their heads need no padding.
 constexpr int32_t kMaxOneWaveKeys = 4096;
+// Where tiles are that few, large ones take longer to start and to store their parts: about as long
+// as each multiprocessor takes over so many keys of a small tile.
+constexpr double kLargeTileDelayKeys = 1400;
 // TMA is slow for heads up to this size.
 constexpr int32_t kMaxSlowTmaSize = 48;
 // TMA reads long contexts a few percent faster than the decode kernel. Steps under this size gain
@@ -100,9 +103,10 @@ AttentionKind ChooseHopper(const Gpu& gpu, const AttentionShape& shape,
     // Small tiles load the keys more often.
     const double factor = shape.key_size <= kMaxSlowTmaSize ? 1.8 : 1.45;
     const double small_work = PaddedWork(shape, extent, *small, small_tile);
-    if (rows <= small->rows || brief || factor * small_work < work) {
-      return kShortHopper;
-    }
+    const double delay =
+        one_wave ? kLargeTileDelayKeys * gpu.multiprocessors * small->rows * (sizes.key_size + 64)
+                 : 0;
+    if (rows <= small->rows || brief || factor * small_work < work + delay) return kShortHopper;
   }
   const double pair_work = 2 * PaddedWork(shape, extent, sizes, PackHeadsInPair(shape, sizes.rows));
   return 0.96 * pair_work < work && gpu.multiprocessors > 1 ? kPairedHopper : kHopper;

@@ -70,7 +70,8 @@ TEST(KernelChoice, AnH100GetsTheLargestTilesThatARequestFills) {
   EXPECT_EQ(kernel_for(DType::kBFloat16, 64, 1, 32768), "hopper-short");
   EXPECT_EQ(kernel_for(DType::kBFloat16, 64, 16, 16), "hopper-short");
   EXPECT_EQ(kernel_for(DType::kBFloat16, 64, 8, 8192), "hopper-short");
-  EXPECT_EQ(kernel_for(DType::kBFloat16, 1, 32, 8192), "hopper");
+  EXPECT_EQ(kernel_for(DType::kBFloat16, 1, 32, 8192), "hopper-short");
+  EXPECT_EQ(kernel_for(DType::kBFloat16, 1, 32, 65536), "hopper");
   EXPECT_EQ(kernel_for(DType::kBFloat16, 1, 8192, 8192), "hopper-pair");
   EXPECT_EQ(kernel_for(DType::kBFloat16, 0, 0, 0), "decode");
   EXPECT_EQ(kernel_for(DType::kFloat32, 1, 1, 8192), "decode");
