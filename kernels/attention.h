@@ -37,7 +37,11 @@ struct AttentionShape {
   // The floats that one split leaves for one row: value_pitch weighted values, the score that has
   // weight 1, and the sum of the weights. With no key, they are zeros, -inf and 0. Padding makes
   // it whole sectors of 32 bytes, as a GPU's L2 is slow to write a part of one.
-  ATTND_HOST_DEVICE int32_t part_size() const { return (value_pitch() + 2 + 7) & ~7; }
+  ATTND_HOST_DEVICE int32_t part_size() const { return value_pitch() + PartTail(value_pitch()); }
+  // What follows the values.
+  ATTND_HOST_DEVICE static int32_t PartTail(uint32_t pitch) {
+    return static_cast<int32_t>(RoundUp(pitch + 2, 8U) - pitch);
+  }
 };
 
 // The extent of a kernel's unit of work. `heads` divides the group size, so a tile reads one
@@ -256,6 +260,9 @@ struct AttentionBatch {
   int32_t sequence_count = 0;
   int32_t page_count = 0;
   const int32_t* page_tables = nullptr;
+  // Likewise the rows of one bool mask that fits a GPU's L2, in pieces of kRowAlignment bytes.
+  const void* mask_bits = nullptr;
+  uint32_t mask_pieces = 0;
 
   // For the first row of a tile of `sequence`.
   ATTND_HOST_DEVICE float* PartOf(const AttentionSequence& sequence, AttentionTile tile) const {

@@ -81,6 +81,7 @@ class LaunchHints {
     max_keys_ =
         std::max(max_keys_, sequence.kv_len - sequence.first_kept / kPageTokens * kPageTokens);
     max_splits_ = std::max(max_splits_, sequence.splits());
+    AddMask(sequence);
     if (sequence.pages == nullptr) return;
     const int32_t pages = KeyRange{sequence.first_kept, sequence.kv_len}.pages();
     first_ = first_ == nullptr ? sequence.pages : std::min(first_, sequence.pages, std::less());
@@ -94,6 +95,10 @@ class LaunchHints {
     batch.max_keys = max_keys_;
     batch.max_splits = max_splits_;
     batch.sequence_count = sequences_;
+    if (mask_bytes_ <= kMaxMaskBytes) {
+      batch.mask_bits = mask_;
+      batch.mask_pieces = static_cast<uint32_t>(mask_bytes_ / kRowAlignment);
+    }
     // A kernel may fetch every page that the tables name.
     if (unseen_pages_ > pages_ / 4) return;
     // Each table may be aligned to a cache line.
@@ -103,6 +108,19 @@ class LaunchHints {
   }
 
  private:
+  static constexpr int64_t kMaxMaskBytes = 16 << 20;
+
+  // Under a window, much of a mask is never read.
+  void AddMask(const AttentionSequence& sequence) {
+    const Mask& mask = sequence.mask;
+    if (!mask.IsBool() || mask.column_stride == 0) return;
+    if (sequence.q_len == 0 || sequence.window_left != kUnbounded) return;
+    if (mask_ == nullptr) mask_ = mask.data;
+    if (mask.data != mask_) return;
+    const int64_t last_row = mask.RowStart(sequence.mask_batch, mask.heads - 1, sequence.q_len - 1);
+    mask_bytes_ = std::max(mask_bytes_, (last_row + sequence.kv_len) / 8);
+  }
+
   int32_t sequences_ = 0;
   int32_t max_queries_ = 0;
   int32_t max_keys_ = 0;
@@ -111,6 +129,8 @@ class LaunchHints {
   int64_t unseen_pages_ = 0;
   const int32_t* first_ = nullptr;
   const int32_t* end_ = nullptr;
+  const void* mask_ = nullptr;
+  int64_t mask_bytes_ = 0;
 };
 
 }  // namespace
@@ -133,10 +153,15 @@ absl::StatusOr<KernelPlan> Kernels::Plan(std::span<const AttentionProblem> probl
   TilePlanner<AttentionSequence, AttentionTile> planner(planning);
   planner.plan().kernels.assign(problems.size(), kernel.name());
   planner.plan().family = kernel.name();
+  AttentionSequence previous;
+  std::optional<int64_t> classes;
   const auto add = [&](const AttentionSequence& sequence) {
     planner.Add(sequence, 0);
     planner.AddScratch(offsetof(AttentionSequence, parts), PartBytes(shape, sequence));
-    planner.AddScratch(offsetof(AttentionSequence, mask_classes), MaskClassBytes(traits, sequence));
+    if (!ShareMaskClasses(traits, previous, sequence)) classes.reset();
+    classes = planner.AddScratch(offsetof(AttentionSequence, mask_classes),
+                                 MaskClassBytes(traits, sequence), classes);
+    previous = sequence;
     planner.AddScratch(offsetof(AttentionSequence, input_bounds),
                        InputBoundBytes(shape, traits, sequence));
   };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "kernels/launch_cutter.h"
@@ -39,13 +40,17 @@ MaskGrid GridOf(const AttentionTraits& traits, const AttentionSequence& sequence
   return classified ? MaskGrid::Of(sequence, traits.tile, traits.classified_keys) : MaskGrid{};
 }
 
+bool MayHaveFaintTiles(const AttentionSequence& sequence) {
+  return sequence.mask.IsAdditive() && sequence.max_bias == 0 && sequence.alibi_slopes == nullptr;
+}
+
 // The shares in which a sequence's input_bounds are found, or 0 if they could not pay.
 int32_t BoundShares(const AttentionShape& shape, const AttentionTraits& traits,
                     const AttentionSequence& sequence) {
   constexpr int64_t kMaxShares = 256;
   constexpr int64_t kRowsPerShare = 512;
-  if (!sequence.mask.IsAdditive() || sequence.max_bias != 0 || sequence.alibi_slopes != nullptr ||
-      GridOf(traits, sequence).size() == 0 || BoundingCost(shape, sequence) > 0.5) {
+  if (!MayHaveFaintTiles(sequence) || GridOf(traits, sequence).size() == 0 ||
+      BoundingCost(shape, sequence) > 0.5) {
     return 0;
   }
   const int64_t rows =
@@ -163,7 +168,13 @@ class Scheduler {
 
   void AddClassification() {
     for (int32_t index = 0; index < std::ssize(sequences_); ++index) {
-      const MaskGrid grid = GridOf(traits_, sequences_[index]);
+      const AttentionSequence& sequence = sequences_[index];
+      MaskGrid grid = GridOf(traits_, sequence);
+      // A sequence's first tile also clears its input_bounds.
+      if (index > 0 && ShareMaskClasses(traits_, sequences_[index - 1], sequence))
+        grid = {.head_tiles = BoundShares(shape_, traits_, sequence) == 0 ? 0 : 1,
+                .query_tiles = 1,
+                .words = 1};
       for (int32_t head = 0; head < grid.head_tiles; ++head) {
         for (int32_t query = 0; query < grid.query_tiles; ++query) {
           for (int32_t word = 0; word < grid.words; ++word) {
@@ -224,6 +235,16 @@ int64_t PartBytes(const AttentionShape& shape, const AttentionSequence& sequence
 
 int64_t MaskClassBytes(const AttentionTraits& traits, const AttentionSequence& sequence) {
   return GridOf(traits, sequence).size() * int64_t{sizeof(MaskClasses)};
+}
+
+bool ShareMaskClasses(const AttentionTraits& traits, const AttentionSequence& a,
+                      const AttentionSequence& b) {
+  const auto what_counts = [](const AttentionSequence& sequence) {
+    return std::tuple(sequence.mask, sequence.mask.RowStart(sequence.mask_batch, 0, 0),
+                      sequence.q_len, sequence.kv_len, sequence.q_offset, sequence.window_left,
+                      sequence.window_right, sequence.first_kept, MayHaveFaintTiles(sequence));
+  };
+  return GridOf(traits, b).size() != 0 && what_counts(a) == what_counts(b);
 }
 
 int64_t InputBoundBytes(const AttentionShape& shape, const AttentionTraits& traits,

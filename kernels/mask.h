@@ -24,6 +24,8 @@ struct Mask {
   int64_t row_stride = 0;
   int64_t column_stride = 0;
 
+  bool operator==(const Mask&) const = default;
+
   ATTND_HOST_DEVICE bool IsBool() const { return data != nullptr && dtype == DType::kBool; }
   ATTND_HOST_DEVICE bool IsAdditive() const { return data != nullptr && dtype != DType::kBool; }
 

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <type_traits>
@@ -90,13 +91,17 @@ class TilePlanner {
   }
 
   // For the last sequence, whose pointer is `member` bytes into it. `bytes` is a multiple of 16.
-  void AddScratch(size_t member, int64_t bytes) {
+  // Returns the place pointed at, which is `shared` if an earlier sequence has returned that. Room
+  // is left even so, as a cost is found before addresses can show what is shared.
+  int64_t AddScratch(size_t member, int64_t bytes, std::optional<int64_t> shared = {}) {
+    const int64_t place = shared.value_or(scratch_bytes_);
     if (full_ && bytes > 0) {
       const auto in_tables =
           static_cast<int64_t>((sequences_.size() - 1) * sizeof(Sequence) + member);
-      plan_.pointers.push_back({in_tables, scratch_bytes_});
+      plan_.pointers.push_back({in_tables, place});
     }
     scratch_bytes_ += bytes;
+    return place;
   }
 
   // `make_schedule(sequences)` lists at most the tiles that were counted, and their launches. If

@@ -95,11 +95,12 @@ struct PrefillAttention final : CudaAttention {
     double flops_per_multiprocessor = kind() == kAmpere ? 1e12 : 3e12;
     if (sizes.floats) flops_per_multiprocessor = 1.5e11;
     const bool paired = kind() == kPairedHopper;
+    const int32_t score_copies = kind() == kAmpere ? sizes.column_groups() : 1;
     AttentionTraits traits =
         TraitsOf(paired ? PackHeadsInPair(shape, sizes.rows) : PackHeads(shape, sizes.rows),
                  gpu().multiprocessors * sizes.blocks / (paired ? 2 : 1),
-                 2.0 * sizes.rows * (sizes.key_size * sizes.column_groups() + sizes.value_size),
-                 sizes.keys, flops_per_multiprocessor / sizes.blocks);
+                 2.0 * sizes.rows * (sizes.key_size * score_copies + sizes.value_size), sizes.keys,
+                 flops_per_multiprocessor / sizes.blocks);
     if (kind() == kShortHopper) traits.busy_share = kMemoryBusyShare;
     return traits;
   }

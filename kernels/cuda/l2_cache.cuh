@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/warp.cuh"
+#include "kernels/integer_math.h"
 
 namespace attnd::cuda {
 
@@ -44,6 +45,22 @@ __device__ __forceinline__ void PrefetchBytes(const void* start, int bytes, int 
 __device__ __forceinline__ void PrefetchShare(const void* start, size_t bytes) {
   const size_t at = size_t{blockIdx.x + Lane() * gridDim.x} * kCacheLineBytes;
   if (at < bytes) PrefetchToL2(static_cast<const std::byte*>(start) + at);
+}
+
+// All of `count` items, by one thread of each block of the grid. Their address and size are
+// multiples of 16. Before sm_90 it does nothing.
+__device__ __forceinline__ void PrefetchInBulk([[maybe_unused]] const void* items,
+                                               [[maybe_unused]] uint32_t count,
+                                               [[maybe_unused]] uint32_t item_bytes) {
+#if __CUDA_ARCH__ >= 900
+  const uint32_t share = CeilDiv(count, gridDim.x);
+  const uint32_t first = blockIdx.x * share;
+  if (first >= count) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                   static_cast<const std::byte*>(items) + size_t{first} * item_bytes),
+               "r"(min(share, count - first) * item_bytes)
+               : "memory");
+#endif
 }
 
 }  // namespace attnd::cuda

@@ -1,5 +1,6 @@
 // Shapes that attention kernels are known to get wrong, and what a reply reports.
 #include <utility>
+#include <vector>
 
 #include "tests/contract/contract.h"
 
@@ -87,6 +88,26 @@ TEST_P(AttentionContract, SequencesMayShareAListedMaskOrHaveNone) {
                    {1, 2, 1, -1, 2})
           .value();
   EXPECT_TRUE(IsRight(request));
+}
+
+TEST_P(AttentionContract, AHugeScoreOutweighsAFiniteMaskThatTheBatchShares) {
+  // Large enough for a GPU to skip tiles where the mask outweighs every score.
+  constexpr int32_t kQueries = 512;
+  constexpr int32_t kKeys = 1024;
+  std::vector<float> mask(size_t{kQueries} * kKeys);
+  for (size_t i = 0; i < mask.size(); ++i) mask[i] = i % kKeys < 200 ? 0 : -1e4F;
+  for (const int64_t huge : {0, 1}) {
+    Request request = Normal({.layout = v1::LAYOUT_BHLD,
+                              .q_lens = {kQueries, kQueries},
+                              .kv_lens = {kKeys, kKeys},
+                              .kv_heads = 1});
+    *request.mutable_mask() = TensorFromFloats(v1::DTYPE_FLOAT32, {kQueries, kKeys}, mask);
+    FillTokens(*request.mutable_q(), request.layout(), 10,
+               [&](int64_t batch, int64_t /*query*/) { return batch == huge; });
+    FillTokens(*request.mutable_k(), request.layout(), 1000,
+               [&](int64_t batch, int64_t key) { return batch == huge && key == kKeys - 1; });
+    EXPECT_TRUE(IsRight(request, 7)) << "sequence " << huge;
+  }
 }
 
 TEST_P(AttentionContract, TakesMoreSequencesThanAGridHasRows) {

@@ -1,5 +1,6 @@
 #include "kernels/attention_schedule.h"
 
+#include <array>
 #include <limits>
 #include <set>
 #include <tuple>
@@ -126,6 +127,24 @@ TEST(Splitter, ALongStepAmongShortOnesIsSplitIntoAFewTilesForEachWorker) {
   EXPECT_GE(length, 640'000 / 100 / 8);
 }
 
+TEST(Splitter, AFewRaggedSequencesWithLargePartsTakeOneWave) {
+  const AttentionTraits traits = {
+      .tile = {18, 7}, .concurrent_tiles = 132, .split_keys = 64, .fits_splits = true};
+  std::vector<AttentionSequence> sequences = {{.q_len = 119, .kv_len = 19'000},
+                                              {.q_len = 119, .kv_len = 12'000},
+                                              {.q_len = 119, .kv_len = 4000}};
+  AttentionExtent extent;
+  for (const AttentionSequence& sequence : sequences) extent.Add(sequence);
+  const Splitter splitter({DType::kFloat16, 14, 2, 128, 128}, traits, extent);
+  int tiles = 0;
+  for (AttentionSequence& sequence : sequences) {
+    splitter.Split(sequence);
+    tiles += 2 * 7 * sequence.splits();
+  }
+  EXPECT_LE(tiles, 132);
+  EXPECT_GT(tiles, 100);
+}
+
 TEST(Splitter, RaggedSequencesWithLargePartsAreSplitOnlyIfOneIsFarLonger) {
   const AttentionTraits traits = {
       .tile = {18, 7}, .concurrent_tiles = 132, .split_keys = 64, .fits_splits = true};
@@ -193,6 +212,31 @@ TEST(AttentionSchedule, AMaskIsClassifiedOnceForTheTilesThatBroadcastIt) {
   EXPECT_EQ(words(8, 1024, 512), 4 * 3);
   EXPECT_EQ(words(2, 0, 512), 1);
   EXPECT_EQ(words(1, 1024, 256), 0);
+}
+
+TEST(AttentionSchedule, SequencesThatReadOneMaskAlikeHaveItClassifiedOnce) {
+  const AttentionTraits traits = {.tile = {.queries = 100, .heads = 2}, .classified_keys = 16};
+  const std::array<int, 2> masks = {};
+  const AttentionSequence first = {
+      .q_len = 201,
+      .kv_len = 512,
+      .mask = {.data = masks.data(), .dtype = DType::kBool, .row_stride = 512, .column_stride = 1}};
+  const auto words = [&](auto change) {
+    std::vector sequences(2, first);
+    sequences[1].mask_batch = 1;
+    change(sequences[0], sequences[1]);
+    return ScheduleAttention(kShape, traits, sequences).launches.front().tile_count;
+  };
+  EXPECT_EQ(words([](auto& /*a*/, auto& b) { b.scale = 2; }), 3);
+  EXPECT_EQ(words([&](auto& /*a*/, auto& b) { b.mask.data = &masks[1]; }), 6);
+  EXPECT_EQ(words([](auto& /*a*/, auto& b) { b.kv_len = 500; }), 6);
+  EXPECT_EQ(words([](auto& /*a*/, auto& b) { b.window_right = 0; }), 6);
+  const auto give_each_its_batch = [](auto& a, auto& b) {
+    a.mask.batches = 2;
+    a.mask.batch_stride = 201 * 512;
+    b.mask = a.mask;
+  };
+  EXPECT_EQ(words(give_each_its_batch), 6);
 }
 
 TEST(AttentionSchedule, SequencesThatShareABiasGoThroughEachHeadTogether) {

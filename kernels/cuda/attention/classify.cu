@@ -15,6 +15,7 @@
 #include "kernels/cuda/attention/tile_work.cuh"
 #include "kernels/cuda/dependent_launch.cuh"
 #include "kernels/cuda/elements.cuh"
+#include "kernels/cuda/l2_cache.cuh"
 #include "kernels/cuda/warp.cuh"
 #include "kernels/mask_grid.h"
 
@@ -24,8 +25,8 @@ namespace {
 constexpr int kLanesPerTile = 8;
 constexpr int kMaxThreads = MaskClasses::kTiles * kLanesPerTile;
 constexpr int kPieceBits = 128;
-// Rows that a lane reads before it looks at any.
-constexpr int kDepth = 6;
+// Rows that a lane reads before it looks at any. In a bool mask, a tile's lanes then cover 64.
+constexpr int kDepth = 8;
 
 // What some lanes have seen of their key tile.
 class Survey {
@@ -163,7 +164,7 @@ __device__ __forceinline__ void ClassifyTiles(const AttentionSequence& sequence,
   atomicOr(&classes.masked, masked << index);
 }
 
-__global__ void __launch_bounds__(kMaxThreads, 3)
+__global__ void __launch_bounds__(kMaxThreads, 2)
     ClassifyMasks(const __grid_constant__ AttentionBatch batch, TileShape shape, int32_t keys) {
   __shared__ const uint4* row_starts[TileWork::kMaxRows];
   __shared__ MaskClasses classes;
@@ -176,6 +177,7 @@ __global__ void __launch_bounds__(kMaxThreads, 3)
   AllowDependentLaunch();
   const int thread = static_cast<int>(threadIdx.x);
   const int threads = static_cast<int>(blockDim.x);
+  if (thread == kWarpSize) PrefetchInBulk(batch.mask_bits, batch.mask_pieces, kRowAlignment);
   const AttentionTile tile = batch.tiles[blockIdx.x];
   if (thread >= threads - kWarpSize) PrefetchTables(batch);
   if (thread == 0) {

@@ -58,7 +58,7 @@ class DecodeLoader {
       auto& [k, v] = PerLane(StageOf(step));
       if constexpr (!kCodedKeys) load_floats(k, kv.keys, found_k_);
       if constexpr (!kCodedValues) load_floats(v, kv.values, found_v_);
-      if (live == UINT32_MAX >> (kWarpSize - kKeys) && CodesFillRows()) {
+      if (~live << (kWarpSize - kKeys) == 0 && CodesFillRows()) {
         if constexpr (kCodedKeys) k.LoadWhole(kv.keys, kv_head_, place, policy_);
         if constexpr (kCodedValues) v.LoadWhole(kv.values, kv_head_, place, policy_);
       } else {

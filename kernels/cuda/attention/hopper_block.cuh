@@ -130,6 +130,8 @@ struct HopperBlock {
   RowOptions row_options[4 * kRowGroups][16];
   std::conditional_t<kWide, float2[2][kWarpgroupSize / 4], std::byte> shrink;
   TileWork work[kWorkStages];
+  // What the first block of a pair has sent the second.
+  uint32_t claim;
   // The next to be planned.
   alignas(16) AttentionTile tile;
   // Each comes with its tile of K.
@@ -143,7 +145,6 @@ struct HopperBlock {
   // In a pair, the first block's says that the second is ready for a claim, and the second's that
   // the claim has come.
   Barrier claim_passed;
-  uint32_t claim;
 };
 
 }  // namespace attnd::cuda

@@ -62,8 +62,10 @@ class MathGroup {
   }
   __device__ uint32_t key_stage() const { return block_.k_ring.Stage(key_tile_); }
   __device__ const auto& keys() const { return block_.k[key_stage()]; }
-  __device__ __forceinline__ void ReleaseKeys() {
-    if (!Block::KeysAreValues(arguments_))
+  // Every warp releases every stage once. So where keys are values, that waits for ReleaseValues,
+  // unless the warpgroup only skips those.
+  __device__ __forceinline__ void ReleaseKeys(bool skips_values = false) {
+    if (skips_values || !Block::KeysAreValues(arguments_))
       block_.k_ring.Release(key_tile_, Block::Paired(arguments_));
     key_tile_ += Block::RingStep(arguments_);
   }
@@ -83,12 +85,7 @@ class MathGroup {
     value_tile_ += Block::RingStep(arguments_);
   }
 
-  // In place of ReleaseKeys and ReleaseValues, for a warpgroup that reads only keys. Every warp
-  // releases every stage once, so where keys are values, the first of these has done it.
-  __device__ __forceinline__ void ReleaseKeysAlone() {
-    block_.k_ring.Release(key_tile_, Block::Paired(arguments_));
-    key_tile_ += Block::RingStep(arguments_);
-  }
+  // For a warpgroup that reads only keys.
   __device__ __forceinline__ void SkipValues() {
     if (Block::KeysAreValues(arguments_)) {
       ++value_tile_;
@@ -117,11 +114,16 @@ class MathGroup {
     const uint32_t flags = StepFlags(work());
     if ((flags & (KeyStep::kMaskBits | KeyStep::kBiased)) == 0) [[likely]]
       return flags;
-    const RowOptions options =
-        RowOptions::For(work(), FirstRow() + Lane() % 16, arguments_.batch.shape.q_heads);
-    RowOptions* rows = row_options();
+    const int row = FirstRow() + Lane() % 16;
+    RowOptions& own = row_options()[Lane() % 16];
     __syncwarp();
-    if (Lane() < 16) rows[Lane()] = options;
+    if (Block::kStagesBias && (flags & KeyStep::kStagedValues) != 0) {
+      const std::byte* mask_row = work().MaskRow(row);
+      if (Lane() < 16) own.mask_row = mask_row;
+    } else {
+      const RowOptions options = RowOptions::For(work(), row, arguments_.batch.shape.q_heads);
+      if (Lane() < 16) own = options;
+    }
     __syncwarp();
     return flags;
   }

@@ -7,6 +7,7 @@
 #include "kernels/cuda/attention/hopper_block.cuh"
 #include "kernels/cuda/cluster.cuh"
 #include "kernels/cuda/dependent_launch.cuh"
+#include "kernels/cuda/l2_cache.cuh"
 
 namespace attnd::cuda {
 
@@ -27,18 +28,11 @@ __device__ __forceinline__ ClippedBox RowsBox(const TileWork& work) {
 // Run by one thread, while the first tile is planned.
 __device__ __forceinline__ void PrefetchInputs(const HopperArguments& arguments) {
   const AttentionBatch& batch = arguments.batch;
-  const auto prefetch_share = [](const void* data, uint32_t heads, uint32_t head_bytes) {
-    const uint32_t share = CeilDiv(heads, gridDim.x);
-    const uint32_t first = blockIdx.x * share;
-    if (first >= heads) return;
-    PrefetchBulk(static_cast<const std::byte*>(data) + size_t{first} * head_bytes,
-                 min(share, heads - first) * head_bytes);
-  };
   const uint32_t kv_heads = arguments.prefetches_keys ? batch.kv_rows * batch.shape.kv_heads : 0;
-  prefetch_share(batch.kv.keys.rows, kv_heads, batch.kv.keys.head_bytes);
-  prefetch_share(batch.q, batch.q_rows * batch.shape.q_heads,
+  PrefetchInBulk(batch.kv.keys.rows, kv_heads, batch.kv.keys.head_bytes);
+  PrefetchInBulk(batch.q, batch.q_rows * batch.shape.q_heads,
                  HeadBytes(batch.shape.dtype, batch.shape.key_size));
-  prefetch_share(batch.kv.values.rows, kv_heads, batch.kv.values.head_bytes);
+  PrefetchInBulk(batch.kv.values.rows, kv_heads, batch.kv.values.head_bytes);
 }
 
 // Starts fetching the tile of a claim.
@@ -88,8 +82,20 @@ __device__ __forceinline__ bool PlanClaim(const HopperArguments& arguments, uint
     work.RestrictToRows(first + ClusterRank() * rows, rows);
   }
   work.first_key = work.FirstVisible<Block::kKeys>();
-  if constexpr (Block::kStagesBias) Block::Bias::Claim(work);
   return true;
+}
+
+// Changes a tile's step flags if its mask can be staged. Bits go where a bias does, and by a warp
+// that runs ahead of those that read it. So they are not staged once the block `has_staged_bias`.
+template <typename Block>
+__device__ __forceinline__ void ChooseStaging(TileWork& work, bool& has_staged_bias) {
+  bool bias = false;
+  if constexpr (Block::kStagesBias) bias = Block::Bias::Takes(work);
+  const bool bits = Block::kStagesBits && !has_staged_bias && StagedBits::Takes(work);
+  if (!(bias || bits) || !work.FindMaskRows()) return;
+  has_staged_bias |= bias;
+  work.step_flags ^= bias ? KeyStep::kMaskValues | KeyStep::kStagedValues
+                          : KeyStep::kMaskBits | KeyStep::kStagedBits;
 }
 
 // Claiming and planning a tile take about as long as this many steps.
@@ -102,8 +108,7 @@ inline constexpr int kStepsAhead = 3;
 template <typename Block>
 __device__ __forceinline__ void PlanTiles(const HopperArguments& arguments, Block& block) {
   bool claims_ahead = false;
-  // Bits are staged where a bias is, and by a warp that runs ahead of those that read it.
-  bool staged_bias = false;
+  bool has_staged_bias = false;
   uint32_t claim = Worker<Block>(arguments);
   for (uint32_t item = 0, number = 0;; ++number) {
     Barrier& work_ready = block.work_ring.Reserve(item);
@@ -119,8 +124,7 @@ __device__ __forceinline__ void PlanTiles(const HopperArguments& arguments, Bloc
     const AttentionTile tile = block.tile;
     if (claims_ahead) FetchTile(arguments, block, next);
     if (PlanClaim<Block>(arguments, claim, tile, work)) {
-      staged_bias |= (work.step_flags & KeyStep::kStagedValues) != 0;
-      if (Block::kStagesBits && !staged_bias) StagedBits::Claim(work);
+      ChooseStaging<Block>(work, has_staged_bias);
       const ClippedBox box = RowsBox(work);
       claims_ahead = work.end_key - work.first_key <= kStepsAhead * Block::kKeys;
       work_ready.Arrive();

@@ -121,7 +121,7 @@ class WeighWide {
     const KeyStep step = Uniform(listed);
     if (kPassesWeights) group_.SkipValues();
     AwaitProduct<0>(scores_);
-    group_.ReleaseKeysAlone();
+    group_.ReleaseKeys(/*skips_values=*/true);
     return step;
   }
 

@@ -31,11 +31,20 @@ class OnlineSoftmax {
       if (sure) {
         FindMax(scores);
         Rescale(out);
-        settled_ = __all_sync(kAllLanes, CanGuess(0) && CanGuess(1));
+        settled_ = CanGuess();
         if (!settled_) SubtractHugeMax(scores);
         SetExponents();
       }
     } while (!TryToWeigh<0>(scores, weights, [] {}, sure));
+  }
+
+  // Before the first Weigh, this finds the maximum with nothing to rescale, and so sooner.
+  template <int kKeys>
+  __device__ __forceinline__ void Start(Fragment<kKeys>& scores) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) max_[half] = fmaxf(RowMax(scores, half), -INFINITY);
+    SetExponents();
+    settled_ = CanGuess();
   }
 
   // That first attempt alone, for a softmax that is settled. If it fails, Weigh must follow.
@@ -163,8 +172,13 @@ class OnlineSoftmax {
   }
 
   // In a row that has seen no key, any score that is not hidden then weighs infinitely much.
-  __device__ bool CanGuess(int half) const {
-    return !IsHuge(max_[half]) || (max_[half] == -INFINITY && log2_unit_ < 1);
+  __device__ bool CanGuess() const {
+    const auto can = [&](float max) {
+      return !IsHuge(max == -INFINITY && log2_unit_ < 1 ? 0 : max);
+    };
+    const bool first = can(max_[0]);
+    const bool second = can(max_[1]);
+    return __all_sync(kAllLanes, first && second);
   }
 
   __device__ float Weight(float score, int half) const {
@@ -185,7 +199,7 @@ class OnlineSoftmax {
   float exponent_[2] = {0, 0};
   float sum_[2] = {0, 0};
   float shrink_[2] = {1, 1};
-  // Whether every row of the warp CanGuess.
+  // CanGuess, as of the latest maximum.
   bool settled_ = false;
 };
 

@@ -41,7 +41,7 @@ class RowWriter {
       float* part = batch.PartOf(sequence, row);
       values_ = part;
       totals_ = part + shape.value_pitch();
-      long_padding_ = shape.part_size() - shape.value_pitch() > 4;
+      long_padding_ = AttentionShape::PartTail(shape.value_pitch()) > 4;
       return;
     }
     const int64_t index = int64_t{sequence.q_row + query_} * shape.q_heads + head_;

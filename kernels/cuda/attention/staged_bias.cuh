@@ -16,13 +16,11 @@ namespace attnd::cuda {
 template <DType kDType, int kKeys>
 class StagedBias {
  public:
-  // Changes a tile's step flags to say so.
-  __device__ static void Claim(TileWork& work) {
+  __device__ static bool Takes(const TileWork& work) {
     const AttentionSequence& sequence = work.sequence;
-    if (sequence.mask.column_stride != 0 && sequence.mask.dtype == kDType &&
-        sequence.max_bias == 0 && sequence.softcap == 0 && sequence.alibi_slopes == nullptr) {
-      work.step_flags ^= KeyStep::kMaskValues | KeyStep::kStagedValues;
-    }
+    return (work.step_flags & (KeyStep::kMaskValues | KeyStep::kCapped)) == KeyStep::kMaskValues &&
+           sequence.mask.dtype == kDType && sequence.max_bias == 0 &&
+           sequence.alibi_slopes == nullptr;
   }
 
   __device__ __forceinline__ void Fetch(const AttentionSequence& sequence, const RowOptions* rows,

@@ -17,39 +17,24 @@ class StagedBits {
  public:
   static constexpr int kKeys = 128;
 
-  // Changes a tile's step flags to say so. Its mask then starts at the tile's first row.
-  __device__ static void Claim(TileWork& work) {
-    AttentionSequence& sequence = work.sequence;
-    Mask& mask = sequence.mask;
-    if ((work.step_flags & ~KeyStep::kPadded) != KeyStep::kMaskBits || mask.column_stride == 0 ||
-        work.first_key >= sequence.kv_len || work.rows == 0) {
-      return;
-    }
-    if (mask.heads == 1) mask.head_stride = 0;
-    const bool wraps = mask.heads > 1 && work.first_head + work.heads > mask.heads;
-    const int64_t bits = work.heads * mask.head_stride + work.rows * mask.row_stride;
-    if (wraps || bits >> 3 > UINT32_MAX) return;
-    work.step_flags ^= KeyStep::kMaskBits | KeyStep::kStagedBits;
-    const int64_t start = mask.RowStart(sequence.mask_batch, work.first_head, work.first_query);
-    mask.data = static_cast<const std::byte*>(mask.data) + (start >> 3);
-    sequence.mask_batch = 0;
+  __device__ static bool Takes(const TileWork& work) {
+    return (work.step_flags & ~KeyStep::kPadded) == KeyStep::kMaskBits &&
+           work.first_key < work.sequence.kv_len;
   }
 
   // One warp starts copying all kRows rows of a tile, to `bits_of(warp)` for each warp's.
   template <int kRows>
   __device__ __forceinline__ static void Fetch(const TileWork& work, unsigned key, auto bits_of) {
-    const Mask& mask = work.sequence.mask;
-    const std::byte* start = static_cast<const std::byte*>(mask.data) + key / 8;
-    const auto row_step = static_cast<uint32_t>(mask.head_stride >> 3);
-    const auto query_step = static_cast<uint32_t>(mask.row_stride >> 3) - work.heads * row_step;
-    const auto last_row = static_cast<uint32_t>(work.rows - 1);
-    const auto inverse_heads = static_cast<uint32_t>(work.inverse_heads);
     const unsigned lane = FreshLane();
+    // All at once, as no read of shared memory moves ahead of a copy.
+    const std::byte* own[kRows / kWarpSize];
 #pragma unroll
-    for (unsigned first = 0; first < kRows; first += kWarpSize) {
-      const uint32_t row = min(first + lane, last_row);
-      StartCopy<16>(SharedAddress(&bits_of(first / 16 + lane / 16)->rows_[lane % 16]),
-                    start + (row * row_step + (row * inverse_heads >> 20) * query_step), true);
+    for (int i = 0; i < kRows / kWarpSize; ++i)
+      own[i] = work.MaskRow(static_cast<int>(i * kWarpSize + lane));
+#pragma unroll
+    for (int i = 0; i < kRows / kWarpSize; ++i) {
+      StartCopy<16>(SharedAddress(&bits_of(2 * i + lane / 16)->rows_[lane % 16]), own[i] + key / 8,
+                    true);
     }
   }
 

@@ -29,7 +29,7 @@ __device__ __forceinline__ void StoreParts(const AttentionBatch& batch, const Ti
     float* part = batch.PartOf(work.sequence, work.RowAsTile(row));
     const int column = first_column + sums.Column(0);
     // The quad writes the padding too, as copies.
-    if (column < 8 - (pitch & 7))
+    if (column < AttentionShape::PartTail(pitch))
       *reinterpret_cast<float2*>(part + pitch + column) = {softmax.max(half) * work.unit, sum};
 #pragma unroll
     for (int i = 0; i < sums.kPerRow; i += 2) {

@@ -25,7 +25,7 @@ struct TileSizes {
   bool floats = false;
 
   // A thread has registers for 256 columns of its rows, or 128 in float32. Past that, two threads
-  // work out the same scores and take half of the columns each.
+  // take half of the columns each.
   ATTND_HOST_DEVICE constexpr int32_t column_groups() const {
     return value_size > (floats ? 128 : 256) ? 2 : 1;
   }

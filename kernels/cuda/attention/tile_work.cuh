@@ -89,6 +89,11 @@ struct TileWork {
   uint32_t step_flags;
   // All ones if faint tiles are skipped like hidden ones.
   uint32_t skips_faint;
+  // For MaskRow: the first row's start, and the bytes from each row to the next and, on top of
+  // that, from each query to the next.
+  const std::byte* mask_start;
+  uint32_t mask_row_step;
+  uint32_t mask_query_step;
 
   // Fills in the rest once `sequence` is set.
   template <int kKeys>
@@ -149,6 +154,23 @@ struct TileWork {
     first_query += skipped;
     first_window = {first_window.begin + skipped, first_window.end + skipped};
     rows = min(max(rows - first, 0), count);
+  }
+
+  // Makes MaskRow usable, unless the mask's rows are not evenly spaced or are too far apart.
+  __device__ bool FindMaskRows() {
+    const Mask& mask = sequence.mask;
+    const int64_t head_bytes = mask.heads == 1 ? 0 : ByteCount(mask.dtype, mask.head_stride);
+    const int64_t query_bytes = ByteCount(mask.dtype, mask.row_stride);
+    const bool wraps = mask.heads > 1 && first_head + heads > mask.heads;
+    if (mask.column_stride == 0 || rows == 0 || wraps ||
+        (heads - 1) * head_bytes + kMaxRows * query_bytes > UINT32_MAX) {
+      return false;
+    }
+    mask_start = static_cast<const std::byte*>(mask.data) +
+                 ByteCount(mask.dtype, mask.RowStart(sequence.mask_batch, first_head, first_query));
+    mask_row_step = static_cast<uint32_t>(head_bytes);
+    mask_query_step = static_cast<uint32_t>(query_bytes - heads * head_bytes);
+    return true;
   }
 
   __device__ bool FaintTilesWeighNothing(int32_t key_size) const {
@@ -234,6 +256,9 @@ struct TileWork {
     const int32_t further = QueriesBefore(row);
     return {max(first_window.begin + further, sequence.first_kept),
             min(first_window.end + further, sequence.kv_len)};
+  }
+  __device__ const std::byte* MaskRow(int row) const {
+    return mask_start + (min(row, rows - 1) * mask_row_step + QueriesBefore(row) * mask_query_step);
   }
   __device__ AttentionTile RowAsTile(int row) const { return {0, Query(row), Head(row), split}; }
   // In q, out and lse.

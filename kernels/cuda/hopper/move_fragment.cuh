@@ -16,9 +16,8 @@ __device__ __forceinline__ void StoreFragment(const PackedFragment<kDType, kColu
 #pragma unroll
   for (int column = 0; column < kColumns; column += 16) {
     const uint32_t* pairs = &fragment.pairs[column / 4];
-    const uint4& piece = tile.Piece(first_row + lane % 16, first_column + column + lane / 16 * 8);
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                     SharedAddress(&piece)),
+                     tile.SquareAddress(first_row, first_column + column, lane)),
                  "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
                  : "memory");
   }
@@ -26,14 +25,13 @@ __device__ __forceinline__ void StoreFragment(const PackedFragment<kDType, kColu
 
 template <DType kDType, int kColumns, typename Tile>
 __device__ __forceinline__ void LoadFragment(PackedFragment<kDType, kColumns>& fragment, Tile& tile,
-                                             int first_row, unsigned lane, int first_column = 0) {
+                                             int first_row, unsigned lane) {
 #pragma unroll
   for (int column = 0; column < kColumns; column += 16) {
     uint32_t* pairs = &fragment.pairs[column / 4];
-    const uint4& piece = tile.Piece(first_row + lane % 16, first_column + column + lane / 16 * 8);
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-                 : "r"(SharedAddress(&piece))
+                 : "r"(tile.SquareAddress(first_row, column, lane))
                  : "memory");
   }
 }

@@ -104,6 +104,15 @@ struct alignas(kSwizzleBytes) SharedTile {
     return pieces[column / kPanelColumns][row][(column / 8 ^ row) % kPiecesPerLine];
   }
 
+  // Of the lane's piece of a 16 x 16 square, for ldmatrix and stmatrix. All squares of a row share
+  // the arithmetic on `lane`.
+  __device__ uint32_t SquareAddress(unsigned first_row, unsigned first_column,
+                                    unsigned lane) const {
+    const uint32_t own = SharedAddress(pieces) + (first_row + lane % 16) * kLineBytes +
+                         (lane / 16 ^ lane % kPiecesPerLine) * uint32_t{sizeof(uint4)};
+    return (own ^ first_column % kPanelColumns * 2) + first_column / kPanelColumns * kPanelBytes;
+  }
+
   // By kThreads threads, from a multiple of 8 columns.
   template <int kThreads>
   __device__ void ZeroLinesFrom(int column, int thread) {
@@ -127,11 +136,6 @@ struct alignas(kSwizzleBytes) SharedTile {
     }
   }
 };
-
-// A hint. Both the address and the bytes are multiples of 16.
-__device__ __forceinline__ void PrefetchBulk(const void* from, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
-}
 
 // Waits until this thread's stores have read their shared memory.
 __device__ __forceinline__ void AwaitStores() {
