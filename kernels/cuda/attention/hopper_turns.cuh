@@ -24,7 +24,7 @@ class AttendInTurns {
     KeyStep step = BeginTile<false>();
     while (true) {
       const TileWork& work = group_.work();
-      if constexpr (!kStartsEarly) softmax_ = OnlineSoftmax(work.unit);
+      softmax_ = OnlineSoftmax(work.unit);
       out_ = {};
       do {
         if (!step.plain()) ApplyOptions(work, step);
@@ -36,14 +36,13 @@ class AttendInTurns {
       } while (!step.Is(KeyStep::kNone));
 
       const uint32_t ended = group_.EndTile();
-      const OnlineSoftmax ended_softmax = softmax_;
       const bool more = group_.HasRows(group_.AwaitWork());
       if (more) {
         step = BeginTile<true>();
       } else {
         group_.StartValues(weights_, out_);
       }
-      group_.Store(ended, ended_softmax, out_);
+      group_.Store(ended, softmax_, out_);
       if (!more) return;
     }
   }
@@ -53,8 +52,6 @@ class AttendInTurns {
   static constexpr int kKeys = Block::kKeys;
   // The weights that are worked out beside the warpgroup's own PV: as many as it has registers for.
   static constexpr int kEarly = Block::kHoldsQueries && kSizes.key_size <= 128 ? kKeys * 5 / 32 : 0;
-  // Whether a tile's softmax starts beside the last tile's PV. Short blocks lack the registers.
-  static constexpr bool kStartsEarly = !Block::kShort;
   // The flags of steps that only hide keys, and of those with a staged bias.
   static constexpr uint32_t kHides =
       KeyStep::kEdge | (Block::kStagesBits ? KeyStep::kStagedBits : 0);
@@ -110,23 +107,14 @@ class AttendInTurns {
     group_.AwaitQueries();
     if constexpr (Block::kHoldsQueries)
       LoadFragment(queries_, group_.queries(), group_.FirstRow(), FreshLane());
-    KeyStep step = Multiply<kAddsValues>([&] {
+    const KeyStep step = Multiply<kAddsValues>([&] {
       if ((group_.FindRowOptions() & KeyStep::kStagedValues) != 0)
         FetchBias(group_.work(), group_.work().first_key);
     });
     // Only once a product has used them. An arrival does not wait for an ldmatrix that is under
     // way.
     if constexpr (Block::kHoldsQueries) group_.ReleaseQueries();
-    if constexpr (kStartsEarly) StartSoftmax(step);
     return step;
-  }
-
-  __device__ __forceinline__ void StartSoftmax(KeyStep& step) {
-    softmax_ = OnlineSoftmax(group_.work().unit);
-    if (step.Is(~(kHides | KeyStep::kPadded | KeyStep::kLast))) return;
-    if (step.Is(kHides)) visible_.Hide(scores_);
-    step.flags &= ~kHides;
-    softmax_.Start(scores_);
   }
 
   // One turn: the next tile of keys' scores, and with kAddsValues, the values of the one before.

@@ -38,15 +38,6 @@ class OnlineSoftmax {
     } while (!TryToWeigh<0>(scores, weights, [] {}, sure));
   }
 
-  // Before the first Weigh, this finds the maximum with nothing to rescale, and so sooner.
-  template <int kKeys>
-  __device__ __forceinline__ void Start(Fragment<kKeys>& scores) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) max_[half] = fmaxf(RowMax(scores, half), -INFINITY);
-    SetExponents();
-    settled_ = CanGuess();
-  }
-
   // That first attempt alone, for a softmax that is settled. If it fails, Weigh must follow.
   // `weights` are in use until `await_weights()` returns. kEarly of the new ones are worked out
   // before that, in registers of their own.
