@@ -18,16 +18,16 @@ constexpr double kMinSplitKeys = 256;
 // And this bounds its parts: to about so many tiles for each worker.
 constexpr int kMaxWaves = 8;
 // Costs, as the bytes that an H100 could read in the time: for each worker to start a tile, for the
-// merge's launch, and for each row that it merges.
+// merge's launch, for each row that it merges, and for a second of a cautious estimate.
 constexpr double kWaveBytes = 4e6;
 constexpr double kMergeBytes = 12e6;
 constexpr double kMergeRowBytes = 4e3;
-// Two fits to the times of ragged requests. A tile that is left alone takes this share of its time
-// on a full device, and parts cost this many times their bytes.
+constexpr double kEstimatedSecondBytes = 1.5e12;
+// Two fits to the times of ragged requests that wait on memory. A tile that is left alone takes
+// this share of its time on a full device, and parts cost this many times their bytes.
 constexpr double kLoneTileTime = 0.8;
 constexpr double kRaggedPartCost = 2;
-// Tiles that read the same keys wait less on memory, so it takes more of them to keep a device
-// busy.
+// Tiles that read the same keys wait less on memory, so a device needs more of them to be busy.
 constexpr double kRereadingBusyShare = 0.55;
 
 // Steps on forks of one context read a split once for all, if it is the same in each and ends
@@ -37,40 +37,64 @@ constexpr double kSharedSplits = 16;
 constexpr double kSharingSlowdown = 1.012;
 constexpr int kMaxSharingWaves = 64;
 
-// The length of split with which a request ends soonest, or 0. Times are in keys of one tile.
-double FitSplits(const AttentionShape& shape, const AttentionTraits& traits,
-                 const AttentionExtent& extent) {
-  const double longest = extent.keys;
-  if (longest <= kMinSplitKeys) return 0;
-  const double workers = traits.concurrent_tiles;
-  const double key_bytes = shape.page().token_bytes();
-  const double start = kWaveBytes / workers / key_bytes;
-  const double merge =
-      (kMergeBytes + kMergeRowBytes * extent.total_queries * shape.q_heads) / workers / key_bytes;
-  // They are written, and read again.
+// In keys of one tile, where a key takes as long as reading `key_bytes`.
+struct Overheads {
+  double start;
+  double parts;
+  double merge;
+};
+
+Overheads OverheadsOf(const AttentionShape& shape, const AttentionTraits& traits,
+                      const AttentionExtent& extent, double key_bytes) {
+  const double all_bytes = traits.concurrent_tiles * key_bytes;
   const double rows = std::min<double>(traits.tile.queries, extent.queries) * traits.tile.heads;
-  const double parts = 2 * rows * shape.part_size() * sizeof(float) / key_bytes;
+  // Parts are written, and read again.
+  return {
+      .start = kWaveBytes / all_bytes,
+      .parts = 2 * rows * shape.part_size() * sizeof(float) / key_bytes,
+      .merge = (kMergeBytes + kMergeRowBytes * extent.total_queries * shape.q_heads) / all_bytes};
+}
+
+// Each of these gives the length of split with which a request ends soonest, or 0. Here the longest
+// tiles start first, so the workers end within about half a tile of each other.
+double FitRaggedSplits(const AttentionShape& shape, const AttentionTraits& traits,
+                       const AttentionExtent& extent) {
+  const double tiles = CountUnsplitTiles(shape, extent, traits.tile);
+  const double workers = traits.concurrent_tiles;
+  const double longest = extent.keys;
+  const double read_bytes = shape.page().token_bytes();
+  const double math_bytes = traits.seconds_per_key * kEstimatedSecondBytes / workers;
+  // Whether arithmetic sets a tile's time, and not memory. Its empty rows then count too.
+  const bool computes =
+      traits.busy_share == 1 && tiles * math_bytes > extent.sequences * shape.kv_heads * read_bytes;
+  const auto [start, parts, merge] =
+      OverheadsOf(shape, traits, extent, std::max(read_bytes, computes ? math_bytes : 0));
+  const double query_tiles = computes ? extent.QueryTiles(traits.tile.queries)
+                                      : extent.total_queries / traits.tile.queries;
+  const double walked = query_tiles * extent.total_scores / extent.total_queries;
   const int32_t head_tiles = shape.q_heads / traits.tile.heads;
-  const double tiles = head_tiles * extent.QueryTiles(traits.tile.queries);
+  const double share = head_tiles * std::max(extent.total_keys, walked) / workers;
 
-  const bool alike = extent.total_scores >= 0.9 * extent.sequences * extent.queries * longest;
-  if (!alike) {
-    // The longest tiles start first, so the workers end within about half a tile of each other.
-    const double share = head_tiles *
-                         std::max(extent.total_keys, extent.total_scores / traits.tile.queries) /
-                         workers;
-    const double overhead = start + kRaggedPartCost * parts;
-    const double length =
-        std::max({std::sqrt(2 * share * overhead), share / kMaxWaves, kMinSplitKeys});
-    const double split = share * (1 + overhead / length) + length / 2 + merge;
-    const double unsplit = std::max(kLoneTileTime * longest, share + longest / 4);
-    if (length >= longest || split >= unsplit) return 0;
-    // Few tiles may do better in one wave. Each one's last split is about half empty.
-    const double wave_length = std::max(share * workers / (workers - tiles / 2), kMinSplitKeys);
-    return tiles < workers && wave_length + overhead + merge < split ? wave_length : length;
+  const double overhead = start + (computes ? 1 : kRaggedPartCost) * parts;
+  const double length =
+      std::max({std::sqrt(2 * share * overhead), share / kMaxWaves, kMinSplitKeys});
+  const double split = share * (1 + overhead / length) + length / 2 + merge;
+  const double unsplit = std::max((computes ? 1 : kLoneTileTime) * longest, share + longest / 4);
+  if (tiles < workers && (computes || split < unsplit)) {
+    // So few may do better in one wave. Each one's last split is about half empty.
+    const double in_wave = std::max(share * workers / (workers - tiles / 2), kMinSplitKeys);
+    if (in_wave + overhead + merge < std::min(split, unsplit)) return in_wave;
   }
+  return length < longest && split < unsplit ? length : 0;
+}
 
-  // Tiles that are alike run in waves, and the last should be full.
+// Tiles that are alike run in waves, and the last should be full.
+double FitEvenSplits(const AttentionShape& shape, const AttentionTraits& traits,
+                     const AttentionExtent& extent) {
+  const double tiles = CountUnsplitTiles(shape, extent, traits.tile);
+  const double workers = traits.concurrent_tiles;
+  const double longest = extent.keys;
+  const auto [start, parts, merge] = OverheadsOf(shape, traits, extent, shape.page().token_bytes());
   const bool rereads = tiles > extent.sequences * shape.kv_heads;
   const double busy_share = std::max(traits.busy_share, rereads ? kRereadingBusyShare : 0);
   const auto time = [&](double splits, double length) {
@@ -106,7 +130,20 @@ double FitSplits(const AttentionShape& shape, const AttentionTraits& traits,
   return fitted;
 }
 
+double FitSplits(const AttentionShape& shape, const AttentionTraits& traits,
+                 const AttentionExtent& extent) {
+  if (extent.keys <= kMinSplitKeys) return 0;
+  const bool alike = extent.total_scores >= 0.9 * extent.sequences * extent.queries * extent.keys;
+  return alike ? FitEvenSplits(shape, traits, extent) : FitRaggedSplits(shape, traits, extent);
+}
+
 }  // namespace
+
+double CountUnsplitTiles(const AttentionShape& shape, const AttentionExtent& extent,
+                         TileShape tile) {
+  const int32_t head_tiles = shape.q_heads / tile.heads;
+  return head_tiles * extent.QueryTiles(tile.queries);
+}
 
 Splitter::Splitter(const AttentionShape& shape, const AttentionTraits& traits,
                    const AttentionExtent& extent) {

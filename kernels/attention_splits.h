@@ -10,6 +10,9 @@
 
 namespace attnd {
 
+double CountUnsplitTiles(const AttentionShape& shape, const AttentionExtent& extent,
+                         TileShape tile);
+
 // For the sequences of one request.
 class Splitter {
  public:

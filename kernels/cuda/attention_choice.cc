@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "kernels/attention_splits.h"
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/attention/launch.h"
 #include "kernels/cuda/attention/tile_sizes.h"
@@ -32,11 +33,6 @@ constexpr double kMinTmaStepBytes = 256 << 20;
 // Each decode tile reads the codes anew. Past so many, it is quicker to decode them once.
 constexpr int64_t kMaxCodedDecodeTiles = 8;
 
-double CountTiles(const AttentionShape& shape, const AttentionExtent& extent, TileShape tile) {
-  const int32_t head_tiles = shape.q_heads / tile.heads;
-  return head_tiles * extent.QueryTiles(tile.queries);
-}
-
 // The work of one block of each tile, the padding of its rows, keys and heads included.
 double PaddedWork(const AttentionShape& shape, const AttentionExtent& extent,
                   const TileSizes& sizes, TileShape tile) {
@@ -46,7 +42,8 @@ double PaddedWork(const AttentionShape& shape, const AttentionExtent& extent,
   // A tile walks the keys that any of its queries sees.
   if (extent.keys >= 256) keys += tile.queries / 2.0;
   // Starting and storing a tile take about one more step, and the softmax as long as 64 columns.
-  return CountTiles(shape, extent, tile) * sizes.rows * (keys + sizes.keys) * (sizes.key_size + 64);
+  return CountUnsplitTiles(shape, extent, tile) * sizes.rows * (keys + sizes.keys) *
+         (sizes.key_size + 64);
 }
 
 // The decode kernel starts and ends about 1.5 microseconds sooner than the others. That outweighs
@@ -66,7 +63,8 @@ bool IsSmall(const Gpu& gpu, const AttentionShape& shape, const AttentionExtent&
   const int32_t size = DecodeSize(shape);
   const Limits& limits = kLimits[size / 64 - 1];
   if ((extent.queries > 1 || size > 128) && extent.keys > limits.keys) return false;
-  return CountTiles(shape, extent, DecodeTile(shape)) * (1 + extent.keys / limits.start_keys) <=
+  return CountUnsplitTiles(shape, extent, DecodeTile(shape)) *
+             (1 + extent.keys / limits.start_keys) <=
          limits.tiles * gpu.multiprocessors;
 }
 
@@ -94,8 +92,8 @@ AttentionKind ChooseHopper(const Gpu& gpu, const AttentionShape& shape,
   if (const TileSizes* small = FindSizes(kShortHopperSizes, shape)) {
     const TileShape small_tile = PackHeads(shape, small->rows);
     const bool one_wave =
-        CountTiles(shape, extent, small_tile) <= small->blocks * gpu.multiprocessors;
-    const bool two_waves = CountTiles(shape, extent, tile) <= 2 * gpu.multiprocessors &&
+        CountUnsplitTiles(shape, extent, small_tile) <= small->blocks * gpu.multiprocessors;
+    const bool two_waves = CountUnsplitTiles(shape, extent, tile) <= 2 * gpu.multiprocessors &&
                            rows >= 256 && small->key_size == sizes.key_size;
     const bool unpadded_wave = one_wave && shape.key_size == small->key_size;
     const bool brief =

@@ -161,6 +161,22 @@ TEST(Splitter, RaggedSequencesWithLargePartsAreSplitOnlyIfOneIsFarLonger) {
   EXPECT_NE(split_keys(20'000), 0);
 }
 
+TEST(Splitter, RaggedTilesThatArithmeticHoldsUpAreSplitToFillTheDevice) {
+  const auto split_keys = [](double seconds_per_key) {
+    const AttentionTraits traits = {.tile = {128, 3},
+                                    .concurrent_tiles = 66,
+                                    .seconds_per_key = seconds_per_key,
+                                    .split_keys = 128,
+                                    .fits_splits = true};
+    AttentionExtent extent;
+    for (const int32_t keys : {5443, 1982, 3000}) extent.Add({.q_len = 505, .kv_len = keys});
+    return SplitKeys(Splitter({DType::kFloat16, 6, 2, 64, 64}, traits, extent),
+                     {.q_len = 505, .kv_len = 5443});
+  };
+  EXPECT_EQ(split_keys(0), 0);
+  EXPECT_THAT(split_keys(16e-9), ::testing::AllOf(::testing::Gt(1000), ::testing::Lt(2000)));
+}
+
 TEST(Splitter, APromptWithFewHeadsIsNotWorthMergingItsRows) {
   const AttentionTraits traits = {
       .tile = {.queries = 192}, .concurrent_tiles = 132, .split_keys = 128, .fits_splits = true};
