@@ -1,6 +1,6 @@
 add_library(attnd_kernels STATIC attention_plan.cc attention_schedule.cc attention_splits.cc
-  coding.cc dtype.cc expander.cc gated_delta_plan.cc gated_delta_schedule.cc kernels.cc shared_keys.cc
-  softmax_plan.cc store_plan.cc)
+  attention_time.cc coding.cc dtype.cc expander.cc gated_delta_plan.cc gated_delta_schedule.cc
+  kernels.cc launch_hints.cc shared_keys.cc softmax_plan.cc store_plan.cc)
 target_include_directories(attnd_kernels PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(attnd_kernels
   PUBLIC absl::function_ref absl::statusor PRIVATE absl::status_macros absl::strings hwy::hwy)

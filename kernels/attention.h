@@ -142,6 +142,8 @@ struct AttentionSequence {
   // In such a stand-in, the index of the first of those sequences. Its queries are theirs in order,
   // and it leaves its parts among theirs.
   int32_t first_member = -1;
+  // Set by Plan: whether its mask_classes are those of the sequence before it.
+  bool shares_mask_classes = false;
   // [q_heads] each, or null.
   const float* alibi_slopes = nullptr;
   const float* sinks = nullptr;
@@ -231,6 +233,10 @@ struct AttentionSequence {
 // Heads of q, k and v are padded with zeros up to their pitch. Rows that belong to no sequence may
 // hold anything.
 struct AttentionBatch {
+  // More would leave a GPU's L2 before it was used.
+  static constexpr int64_t kMaxPrefetchBytes = 16 << 20;
+  static constexpr int32_t kMaxFirstPages = 256;
+
   AttentionShape shape;
   // [q_rows, q_heads, key_pitch]
   const void* q = nullptr;
@@ -260,9 +266,12 @@ struct AttentionBatch {
   int32_t sequence_count = 0;
   int32_t page_count = 0;
   const int32_t* page_tables = nullptr;
-  // Likewise the rows of one bool mask that fits a GPU's L2, in pieces of kRowAlignment bytes.
+  // Likewise the rows of one bool mask, in pieces of kRowAlignment bytes.
   const void* mask_bits = nullptr;
   uint32_t mask_pieces = 0;
+  // And the pages that the tiles read first. This list alone is on the host, until Run returns.
+  int32_t first_page_count = 0;
+  const int32_t* first_pages = nullptr;
 
   // For the first row of a tile of `sequence`.
   ATTND_HOST_DEVICE float* PartOf(const AttentionSequence& sequence, AttentionTile tile) const {

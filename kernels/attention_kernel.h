@@ -11,6 +11,24 @@
 
 namespace attnd {
 
+// What TimeModel knows of a kernel at one shape. Unlike the estimate that bounds a launch, it aims
+// at the true time.
+struct AttentionPace {
+  static constexpr int32_t kGroupRows = 64;
+
+  double launch_seconds = 0;
+  // For a tile that has the device to itself.
+  double lone_seconds_per_key = 0;
+  // The whole device's time for a tile's key, if tiles share the arithmetic of a multiprocessor.
+  double busy_seconds_per_key = 0;
+  // Starting and storing a tile take as long as so many keys.
+  float start_keys = 0;
+  // A tile is done sooner if it leaves some of these empty.
+  int32_t row_groups = 1;
+  // Whether the tiles of a small last wave are cut into strips of one row group.
+  bool cuts_last_wave = false;
+};
+
 // What a planner needs to know of a kernel at one shape.
 struct AttentionTraits {
   TileShape tile;
@@ -27,10 +45,10 @@ struct AttentionTraits {
   // request. That never follows the load, which would change the order of the sums.
   int32_t split_keys = 0;
   bool fits_splits = false;
-  // For that: the share of concurrent_tiles that already keep the device busy. It is under 1 for a
-  // kernel that waits on memory, as fewer tiles then each run faster.
+  AttentionPace pace;
+  // For steps, whose queries leave room in a tile: the share of concurrent_tiles that already keep
+  // the device busy, which is under 1 where fewer tiles each run faster; and the shortest split.
   double busy_share = 1;
-  // And the shortest split that is worth a tile, for a sequence whose queries leave room in it.
   int32_t min_step_split_keys = 128;
   // The keys in each tile that AttentionPhase::kClassify classifies, or 0 if there is no such
   // phase.

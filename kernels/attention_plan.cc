@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cstddef>
-#include <functional>
 #include <optional>
 #include <tuple>
 #include <utility>
@@ -10,6 +9,7 @@
 #include "kernels/attention_schedule.h"
 #include "kernels/attention_splits.h"
 #include "kernels/expander.h"
+#include "kernels/launch_hints.h"
 #include "kernels/planner.h"
 #include "kernels/shared_keys.h"
 
@@ -72,67 +72,6 @@ std::span<const int32_t> TakeTable(const AttentionSequence& sequence,
   return table;
 }
 
-// What an AttentionBatch says of all its sequences together.
-class LaunchHints {
- public:
-  void Add(const AttentionSequence& sequence) {
-    ++sequences_;
-    max_queries_ = std::max(max_queries_, sequence.q_len);
-    max_keys_ =
-        std::max(max_keys_, sequence.kv_len - sequence.first_kept / kPageTokens * kPageTokens);
-    max_splits_ = std::max(max_splits_, sequence.splits());
-    AddMask(sequence);
-    if (sequence.pages == nullptr) return;
-    const int32_t pages = KeyRange{sequence.first_kept, sequence.kv_len}.pages();
-    first_ = first_ == nullptr ? sequence.pages : std::min(first_, sequence.pages, std::less());
-    end_ = std::max(end_, sequence.pages + pages, std::less());
-    pages_ += pages;
-    unseen_pages_ += (sequence.Window(0).begin - sequence.first_kept) / kPageTokens;
-  }
-
-  void AddTo(AttentionBatch& batch) const {
-    batch.max_queries = max_queries_;
-    batch.max_keys = max_keys_;
-    batch.max_splits = max_splits_;
-    batch.sequence_count = sequences_;
-    if (mask_bytes_ <= kMaxMaskBytes) {
-      batch.mask_bits = mask_;
-      batch.mask_pieces = static_cast<uint32_t>(mask_bytes_ / kRowAlignment);
-    }
-    // A kernel may fetch every page that the tables name.
-    if (unseen_pages_ > pages_ / 4) return;
-    // Each table may be aligned to a cache line.
-    if (end_ - first_ > std::min<int64_t>(pages_ + int64_t{32} * sequences_, INT32_MAX)) return;
-    batch.page_tables = first_;
-    batch.page_count = static_cast<int32_t>(end_ - first_);
-  }
-
- private:
-  static constexpr int64_t kMaxMaskBytes = 16 << 20;
-
-  // Under a window, much of a mask is never read.
-  void AddMask(const AttentionSequence& sequence) {
-    const Mask& mask = sequence.mask;
-    if (!mask.IsBool() || mask.column_stride == 0) return;
-    if (sequence.q_len == 0 || sequence.window_left != kUnbounded) return;
-    if (mask_ == nullptr) mask_ = mask.data;
-    if (mask.data != mask_) return;
-    const int64_t last_row = mask.RowStart(sequence.mask_batch, mask.heads - 1, sequence.q_len - 1);
-    mask_bytes_ = std::max(mask_bytes_, (last_row + sequence.kv_len) / 8);
-  }
-
-  int32_t sequences_ = 0;
-  int32_t max_queries_ = 0;
-  int32_t max_keys_ = 0;
-  int32_t max_splits_ = 1;
-  int64_t pages_ = 0;
-  int64_t unseen_pages_ = 0;
-  const int32_t* first_ = nullptr;
-  const int32_t* end_ = nullptr;
-  const void* mask_ = nullptr;
-  int64_t mask_bytes_ = 0;
-};
-
 }  // namespace
 
 absl::StatusOr<KernelPlan> Kernels::Plan(std::span<const AttentionProblem> problems,
@@ -155,10 +94,11 @@ absl::StatusOr<KernelPlan> Kernels::Plan(std::span<const AttentionProblem> probl
   planner.plan().family = kernel.name();
   AttentionSequence previous;
   std::optional<int64_t> classes;
-  const auto add = [&](const AttentionSequence& sequence) {
+  const auto add = [&](AttentionSequence sequence) {
+    sequence.shares_mask_classes = CanShareMaskClasses(traits, previous, sequence);
+    if (!sequence.shares_mask_classes) classes.reset();
     planner.Add(sequence, 0);
     planner.AddScratch(offsetof(AttentionSequence, parts), PartBytes(shape, sequence));
-    if (!ShareMaskClasses(traits, previous, sequence)) classes.reset();
     classes = planner.AddScratch(offsetof(AttentionSequence, mask_classes),
                                  MaskClassBytes(traits, sequence), classes);
     previous = sequence;
@@ -195,16 +135,18 @@ absl::StatusOr<KernelPlan> Kernels::Plan(std::span<const AttentionProblem> probl
   const int64_t given = std::ssize(listed);
   if (sharers > 1) ShareKeys(listed, traits.tile);
   planner.AllowFor(sharers - (std::ssize(listed) - given), 0);
-  LaunchHints hints;
-  for (const PlannedSequence& planned : listed) {
-    add(planned.sequence);
-    hints.Add(planned.sequence);
-  }
-  hints.AddTo(batch);
+  for (const PlannedSequence& planned : listed) add(planned.sequence);
+  AddLaunchHints(listed, batch);
   if (expands) return std::move(*expander).Finish(std::move(planner), *this, kernel, batch);
-  return std::move(planner).Finish(*this, kernel, batch, [&](auto sequences) {
-    return ScheduleAttention(shape, traits, sequences);
-  });
+  return std::move(planner).Finish(
+      *this, kernel, batch,
+      [&](auto sequences) { return ScheduleAttention(shape, traits, sequences); },
+      [pages = ListFirstPages(listed, batch)](size_t /*index*/, std::byte* /*workspace*/,
+                                              AttentionBatch& launch, StreamHandle /*stream*/) {
+        launch.first_page_count = static_cast<int32_t>(pages.size());
+        launch.first_pages = pages.data();
+        return absl::OkStatus();
+      });
 }
 
 }  // namespace attnd

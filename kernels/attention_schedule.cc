@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <numeric>
 #include <tuple>
 #include <utility>
 
@@ -64,6 +63,13 @@ bool ShareBias(const AttentionSequence& a, const AttentionSequence& b) {
          a.mask.heads > 1 && a.mask.row_stride != 0;
 }
 
+template <typename Item>
+void SortLongestFirst(std::vector<Item>& items) {
+  // A decode step's are, and it has no time for a sort.
+  if (std::ranges::is_sorted(items, std::greater(), &Item::keys)) return;
+  std::ranges::stable_sort(items, std::greater(), &Item::keys);
+}
+
 class Scheduler {
  public:
   Scheduler(const AttentionShape& shape, const AttentionTraits& traits,
@@ -71,21 +77,18 @@ class Scheduler {
       : shape_(shape), traits_(traits), sequences_(sequences), cutter_(traits.concurrent_tiles) {}
 
   AttentionSchedule Build() && {
-    std::vector<int32_t> order(sequences_.size());
-    std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, std::greater(), [&](int32_t i) {
-      return sequences_[i].kv_len - sequences_[i].first_own_split * sequences_[i].split_keys;
-    });
     int64_t tiles = 0;
     for (const auto& sequence : sequences_) tiles += CountTiles(shape_, traits_, sequence);
     schedule_.tiles.reserve(tiles);
     AddClassification();
     AddBounds();
-    for (auto next = order.begin(); next != order.end();) {
-      const AttentionSequence& first = sequences_[*next];
-      const auto end = std::find_if_not(next + 1, order.end(),
-                                        [&](int32_t i) { return ShareBias(first, sequences_[i]); });
-      AddSequences({next, end});
+    const std::vector<Piece> pieces = ListPieces();
+    for (auto next = pieces.begin(); next != pieces.end();) {
+      const AttentionSequence& first = sequences_[next->sequence];
+      const auto end = std::find_if_not(next + 1, pieces.end(), [&](const Piece& piece) {
+        return ShareBias(first, sequences_[piece.sequence]);
+      });
+      AddPieces({next, end});
       next = end;
     }
     EndGroup();
@@ -103,31 +106,45 @@ class Scheduler {
     double seconds;
   };
 
-  // One sequence's heads are innermost, as they are in memory. Several that share a bias go through
+  // The keys of a split, or of a sequence that is not split.
+  struct Piece {
+    int32_t sequence;
+    int32_t split;
+    int32_t keys;
+  };
+
+  // Longest first, so that the short ones even out the workers' ends.
+  std::vector<Piece> ListPieces() const {
+    std::vector<Piece> pieces;
+    for (int32_t index = 0; index < std::ssize(sequences_); ++index) {
+      const AttentionSequence& sequence = sequences_[index];
+      if (sequence.q_len == 0) continue;
+      const int32_t leading = LeadingOwnSplits(sequence);
+      for (int32_t split = 0; split < sequence.splits(); ++split) {
+        if (split >= leading && split < sequence.first_own_split) continue;
+        pieces.push_back({index, split, sequence.InSplit({0, sequence.kv_len}, split).size()});
+      }
+    }
+    SortLongestFirst(pieces);
+    return pieces;
+  }
+
+  // One piece's heads are innermost, as they are in memory. Several that share a bias go through
   // each head together.
-  void AddSequences(std::span<const int32_t> indices) {
-    const int32_t heads = indices.size() == 1 ? shape_.q_heads : group_size_;
+  void AddPieces(std::span<const Piece> pieces) {
+    const int32_t heads = pieces.size() == 1 ? shape_.q_heads : group_size_;
     for (int32_t head = 0; head < shape_.q_heads; head += heads) {
-      for (const int32_t index : indices) AddHeads(index, head, head + heads);
+      for (const Piece& piece : pieces) AddHeads(piece, head, head + heads);
     }
   }
 
-  void AddHeads(int32_t index, int32_t first_head, int32_t end_head) {
-    const AttentionSequence& sequence = sequences_[index];
-    if (sequence.q_len == 0) return;
-    const int64_t key_bytes = shape_.page().token_bytes();
-    const int32_t leading = LeadingOwnSplits(sequence);
-    for (int32_t split = 0; split < sequence.splits(); ++split) {
-      if (split >= leading && split < sequence.first_own_split) continue;
-      const int64_t head_bytes = key_bytes * sequence.InSplit({0, sequence.kv_len}, split).size();
-      ListFirstHead({.sequence = index, .split = split});
-      for (int32_t head = first_head; head < end_head; head += group_size_) {
-        if (group_bytes_ + head_bytes > kGroupBytes) EndGroup();
-        group_bytes_ += head_bytes;
-        for (const WeighedTile& tile : first_head_) {
-          group_.emplace_back(tile).tile.first_head += head;
-        }
-      }
+  void AddHeads(const Piece& piece, int32_t first_head, int32_t end_head) {
+    const int64_t head_bytes = int64_t{shape_.page().token_bytes()} * piece.keys;
+    ListFirstHead({.sequence = piece.sequence, .split = piece.split});
+    for (int32_t head = first_head; head < end_head; head += group_size_) {
+      if (group_bytes_ + head_bytes > kGroupBytes) EndGroup();
+      group_bytes_ += head_bytes;
+      for (const WeighedTile& tile : first_head_) group_.emplace_back(tile).tile.first_head += head;
     }
   }
 
@@ -153,10 +170,7 @@ class Scheduler {
   }
 
   void EndGroup() {
-    // A decode step's are, and it has no time for a sort.
-    if (!std::ranges::is_sorted(group_, std::greater(), &WeighedTile::keys)) {
-      std::ranges::stable_sort(group_, std::greater(), &WeighedTile::keys);
-    }
+    SortLongestFirst(group_);
     for (const WeighedTile& weighed : group_) {
       schedule_.tiles.push_back(weighed.tile);
       cutter_.AddTile(weighed.seconds);
@@ -171,7 +185,7 @@ class Scheduler {
       const AttentionSequence& sequence = sequences_[index];
       MaskGrid grid = GridOf(traits_, sequence);
       // A sequence's first tile also clears its input_bounds.
-      if (index > 0 && ShareMaskClasses(traits_, sequences_[index - 1], sequence))
+      if (sequence.shares_mask_classes)
         grid = {.head_tiles = BoundShares(shape_, traits_, sequence) == 0 ? 0 : 1,
                 .query_tiles = 1,
                 .words = 1};
@@ -237,8 +251,8 @@ int64_t MaskClassBytes(const AttentionTraits& traits, const AttentionSequence& s
   return GridOf(traits, sequence).size() * int64_t{sizeof(MaskClasses)};
 }
 
-bool ShareMaskClasses(const AttentionTraits& traits, const AttentionSequence& a,
-                      const AttentionSequence& b) {
+bool CanShareMaskClasses(const AttentionTraits& traits, const AttentionSequence& a,
+                         const AttentionSequence& b) {
   const auto what_counts = [](const AttentionSequence& sequence) {
     return std::tuple(sequence.mask, sequence.mask.RowStart(sequence.mask_batch, 0, 0),
                       sequence.q_len, sequence.kv_len, sequence.q_offset, sequence.window_left,

@@ -31,10 +31,9 @@ int64_t PartBytes(const AttentionShape& shape, const AttentionSequence& sequence
 // And what it needs for mask_classes: 0 if its mask is not worth a launch. A multiple of 16.
 int64_t MaskClassBytes(const AttentionTraits& traits, const AttentionSequence& sequence);
 
-// Whether `b` has the mask_classes of `a`, the sequence before it, as where a batch broadcasts its
-// mask. They are then found once.
-bool ShareMaskClasses(const AttentionTraits& traits, const AttentionSequence& a,
-                      const AttentionSequence& b);
+// Whether the mask_classes of `a` serve for `b` too, as where a batch broadcasts its mask.
+bool CanShareMaskClasses(const AttentionTraits& traits, const AttentionSequence& a,
+                         const AttentionSequence& b);
 
 // The scratch memory for input_bounds.
 int64_t InputBoundBytes(const AttentionShape& shape, const AttentionTraits& traits,

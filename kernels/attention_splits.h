@@ -13,6 +13,10 @@ namespace attnd {
 double CountUnsplitTiles(const AttentionShape& shape, const AttentionExtent& extent,
                          TileShape tile);
 
+// For a request that runs alone, with the splits that it gets. The kernel fits_splits.
+double PredictSeconds(const AttentionShape& shape, const AttentionTraits& traits,
+                      const AttentionExtent& extent);
+
 // For the sequences of one request.
 class Splitter {
  public:

@@ -114,6 +114,7 @@ AttentionTraits Expander::TraitsFor(const AttentionExtent& extent) const {
                 extent.sequences * layout_.heads, double{UINT16_MAX}});
   AttentionTraits traits = traits_;
   traits.concurrent_tiles *= std::max(static_cast<int32_t>(rounds), 1);
+  traits.pace.lone_seconds_per_key *= std::max(rounds, 1.0);
   return traits;
 }
 

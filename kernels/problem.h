@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -62,6 +63,16 @@ class Sequences {
 
 // With the shape, this chooses a request's kernel and where its keys are split.
 struct AttentionExtent {
+  static constexpr int32_t kMaxListed = 16;
+  struct Lengths {
+    // In its widest window, and in its middle query's.
+    int32_t keys = 0;
+    int32_t middle_keys = 0;
+    int32_t queries = 0;
+
+    std::strong_ordering operator<=>(const Lengths&) const = default;
+  };
+
   // The most that a sequence has, and that a query's window holds.
   int32_t queries = 0;
   int32_t keys = 0;
@@ -73,16 +84,27 @@ struct AttentionExtent {
   double total_queries = 0;
   double total_keys = 0;
   double total_scores = 0;
+  // Those with the most keys, in falling order. The rest are zeros.
+  std::array<Lengths, kMaxListed> longest = {};
 
   void Add(const AttentionSequence& sequence) {
     if (sequence.q_len <= 0) return;
+    Lengths lengths = {sequence.WidestWindow(), sequence.Window(sequence.q_len / 2).size(),
+                       sequence.q_len};
     queries = std::max(queries, sequence.q_len);
-    keys = std::max(keys, sequence.WidestWindow());
-    const double middle_keys = sequence.Window(sequence.q_len / 2).size();
+    keys = std::max(keys, lengths.keys);
     ++sequences;
     total_queries += sequence.q_len;
-    total_keys += middle_keys;
-    total_scores += middle_keys * sequence.q_len;
+    total_keys += lengths.middle_keys;
+    total_scores += 1.0 * lengths.middle_keys * sequence.q_len;
+    if (lengths <= longest.back()) return;
+    for (Lengths& place : longest) {
+      if (place < lengths) std::swap(place, lengths);
+    }
+  }
+
+  std::span<const Lengths> listed() const {
+    return std::span(longest).first(static_cast<size_t>(std::min<double>(sequences, kMaxListed)));
   }
 
   // For each head. It is exact if the sequences have as many queries as each other.
@@ -110,6 +132,7 @@ struct AttentionProblem {
   Sequences<AttentionSequence> sequences;
   // Optional: a copy on the host of those sequences' page tables, end to end. Where sequences whose
   // rows of q follow one another start with the same pages, those are then read once for all.
+  // A small launch on a GPU also starts to read its keys sooner.
   std::span<const int32_t> pages_on_host;
   // By default, that of `sequences`. If they are part of a request, that of the whole one gives
   // them the bits that they would have in it.

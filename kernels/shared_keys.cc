@@ -22,8 +22,8 @@ int32_t EndOfCommonKeys(const SharingGroup& group, const PlannedSequence& first,
   if (a.pages == nullptr && b.pages == nullptr) return a.kv_row == b.kv_row ? end : 0;
   const auto common =
       static_cast<int64_t>(CommonPages(group.SharedPages(first), group.SharedPages(second)));
-  return static_cast<int32_t>(
-      std::min<int64_t>(end, group.first_shared_key() + common * kPageTokens));
+  const int32_t first_page = group.first_shared_key() / kPageTokens;
+  return static_cast<int32_t>(std::min<int64_t>(end, (first_page + common) * kPageTokens));
 }
 
 // The end of the splits that two neighbours share, or 0.

@@ -11,7 +11,7 @@ function(attnd_add_cuda name)
 endfunction()
 
 add_library(attnd_kernels_cuda STATIC
-  attention.cc attention_choice.cc gated_delta.cc gpu.cc hopper/tensor_map.cc kernels.cc
+  attention.cc attention_choice.cc attention_traits.cc gated_delta.cc gpu.cc hopper/tensor_map.cc kernels.cc
   softmax.cc softmax/plan.cc)
 target_link_libraries(attnd_kernels_cuda
   PUBLIC attnd_kernels absl::statusor CUDA::cudart_static PRIVATE absl::status_macros absl::strings)

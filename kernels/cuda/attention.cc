@@ -1,8 +1,6 @@
 #include "kernels/cuda/attention.h"
 
-#include <algorithm>
 #include <array>
-#include <numeric>
 #include <utility>
 
 #include "kernels/cuda/attention/launch.h"
@@ -12,32 +10,18 @@
 namespace attnd::cuda {
 namespace {
 
-// Of the decode and short kernels' blocks, about this share can keep an H100's memory busy.
-constexpr double kMemoryBusyShare = 0.4;
-// A block takes longer over a byte of codes.
-constexpr double kCodedBusyShare = 0.65;
-
-// A block does `flops` operations for each key, `keys_per_step` keys at a time, at `rate` a second.
-AttentionTraits TraitsOf(TileShape tile, int blocks, double flops, int keys_per_step, double rate) {
-  const double seconds_per_key = flops / rate;
-  // Starting, storing and a partly used step come to about two steps.
-  return {.tile = tile,
-          .concurrent_tiles = blocks,
-          .seconds_per_tile = 2 * keys_per_step * seconds_per_key,
-          .seconds_per_key = seconds_per_key,
-          .split_keys = std::lcm(keys_per_step, kPageTokens),
-          .fits_splits = true,
-          .classified_keys = keys_per_step};
-}
-
 class CudaAttention : public AttentionKernel {
  public:
   CudaAttention(AttentionKind kind, Gpu gpu) : kind_(kind), gpu_(std::move(gpu)) {}
 
   std::string_view name() const final {
-    constexpr std::array kNames = {"decode",       "hopper", "hopper-pair",
+    constexpr std::array kNames = {"decode",       "hopper", "hopper-pair", "hopper-grouped",
                                    "hopper-short", "ampere", "general"};
     return kNames[static_cast<size_t>(kind())];
+  }
+
+  AttentionTraits Traits(const AttentionShape& shape) const final {
+    return TraitsOf(kind_, gpu_, shape);
   }
 
   absl::Status Run(const AttentionBatch& batch, StreamHandle stream) const final {
@@ -80,29 +64,8 @@ struct PrefillAttention final : CudaAttention {
   using CudaAttention::CudaAttention;
   using enum AttentionKind;
 
-  const TileSizes* SizesFor(const AttentionShape& shape) const {
-    if (kind() == kAmpere) return FindAmpereSizes(shape);
-    if (gpu().capability != 90) return nullptr;
-    return kind() == kShortHopper ? FindSizes(kShortHopperSizes, shape)
-                                  : FindSizes(kHopperSizes, shape);
-  }
-  bool Takes(const AttentionShape& shape) const override { return SizesFor(shape) != nullptr; }
-
-  AttentionTraits Traits(const AttentionShape& shape) const override {
-    // About 400, 130 and 20 TFLOP/s on an H100. That is less than it reaches without a mask, and
-    // the last two are what a multiprocessor of an A100 or an L40 might.
-    const TileSizes& sizes = *SizesFor(shape);
-    double flops_per_multiprocessor = kind() == kAmpere ? 1e12 : 3e12;
-    if (sizes.floats) flops_per_multiprocessor = 1.5e11;
-    const bool paired = kind() == kPairedHopper;
-    const int32_t score_copies = kind() == kAmpere ? sizes.column_groups() : 1;
-    AttentionTraits traits =
-        TraitsOf(paired ? PackHeadsInPair(shape, sizes.rows) : PackHeads(shape, sizes.rows),
-                 gpu().multiprocessors * sizes.blocks / (paired ? 2 : 1),
-                 2.0 * sizes.rows * (sizes.key_size * score_copies + sizes.value_size), sizes.keys,
-                 flops_per_multiprocessor / sizes.blocks);
-    if (kind() == kShortHopper) traits.busy_share = kMemoryBusyShare;
-    return traits;
+  bool Takes(const AttentionShape& shape) const override {
+    return SizesOf(kind(), gpu(), shape) != nullptr;
   }
 
   cudaError_t Attend(const AttentionBatch& batch, cudaStream_t stream) const override {
@@ -110,8 +73,8 @@ struct PrefillAttention final : CudaAttention {
     const AttentionTraits traits = Traits(batch.shape);
     if (kind() == kShortHopper)
       return LaunchShortHopperAttention(batch, traits.tile, traits.concurrent_tiles, stream);
-    return LaunchHopperAttention(batch, traits.tile, traits.concurrent_tiles,
-                                 kind() == kPairedHopper, stream);
+    return LaunchHopperAttention(batch, traits.tile, traits.concurrent_tiles, IsPaired(kind()),
+                                 stream);
   }
 };
 
@@ -120,19 +83,6 @@ struct DecodeAttention final : CudaAttention {
 
   bool Takes(const AttentionShape& shape) const override {
     return DecodeTakes(shape) || DecodeTakesCodes(shape);
-  }
-
-  AttentionTraits Traits(const AttentionShape& shape) const override {
-    // About 2 TB/s on an H100.
-    constexpr double kBytesPerBlock = 5e9;
-    return {.tile = DecodeTile(shape),
-            .concurrent_tiles = gpu().multiprocessors * DecodeBlocksOnLongTiles(shape),
-            .seconds_per_tile = 6e-6,
-            .seconds_per_key = std::max(shape.page().token_bytes(), 256) / kBytesPerBlock,
-            .split_keys = kPageTokens,
-            .fits_splits = true,
-            .busy_share = AllCoded(shape.format) ? kCodedBusyShare : kMemoryBusyShare,
-            .min_step_split_keys = kPageTokens};
   }
 
   cudaError_t Attend(const AttentionBatch& batch, cudaStream_t stream) const override {
@@ -144,15 +94,6 @@ struct GeneralAttention final : CudaAttention {
   using CudaAttention::CudaAttention;
 
   bool Takes(const AttentionShape& shape) const override { return !shape.format.has_codes(); }
-
-  AttentionTraits Traits(const AttentionShape& shape) const override {
-    // About 10 TFLOP/s on an H100, with the softmax costing as much as 64 more columns.
-    constexpr double kFlopsPerBlock = 7.5e10;
-    const int32_t rows = GeneralTileRows(shape.value_size);
-    const int32_t columns = shape.key_pitch() + RoundUp(shape.value_size, 64) + 64;
-    return TraitsOf(PackHeads(shape, rows), gpu().multiprocessors, 2.0 * rows * columns,
-                    kGeneralTileKeys, kFlopsPerBlock);
-  }
 
   cudaError_t Attend(const AttentionBatch& batch, cudaStream_t stream) const override {
     return LaunchGeneralAttention(batch, stream);

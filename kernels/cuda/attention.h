@@ -11,6 +11,8 @@
 
 namespace attnd::cuda {
 
+struct TileSizes;
+
 enum class AttentionKind : uint8_t {
   // Up to 16 rows at a time, on the tensor cores of any GPU.
   kDecode,
@@ -18,6 +20,8 @@ enum class AttentionKind : uint8_t {
   kHopper,
   // The same by pairs of blocks, which share each load of K and V.
   kPairedHopper,
+  // The same with a whole group of heads in a tile, where those do not divide its rows.
+  kGroupedPairHopper,
   // The same with small tiles, for head sizes up to 128.
   kShortHopper,
   // Likewise with mma.sync and cp.async, from sm_80, and for float32 too.
@@ -27,6 +31,16 @@ enum class AttentionKind : uint8_t {
 };
 
 std::unique_ptr<const AttentionKernel> MakeAttention(AttentionKind kind, const Gpu& gpu);
+
+constexpr bool IsPaired(AttentionKind kind) {
+  return kind == AttentionKind::kPairedHopper || kind == AttentionKind::kGroupedPairHopper;
+}
+
+// For a kernel with tiles of many queries: its entry for a shape, or null if it has none.
+const TileSizes* SizesOf(AttentionKind kind, const Gpu& gpu, const AttentionShape& shape);
+
+// Those of MakeAttention's kernel, which takes the shape.
+AttentionTraits TraitsOf(AttentionKind kind, const Gpu& gpu, const AttentionShape& shape);
 
 // Whether kDecode reads a shape's codes itself.
 bool DecodeTakesCodes(const AttentionShape& shape);

@@ -3,6 +3,8 @@
 #include <array>
 #include <cmath>
 #include <cstdint>
+#include <tuple>
+#include <utility>
 
 #include "kernels/attention_splits.h"
 #include "kernels/cuda/attention.h"
@@ -20,13 +22,11 @@ constexpr int32_t kMinDecodeKeys = 512;
 constexpr int32_t kMaxRereadKeys = 32;
 // Up to here a kernel's start matters more than its speed, and smaller blocks start sooner.
 constexpr int32_t kMaxShortKeys = 1024;
-// Likewise if all the smaller blocks run at once, and their heads need no padding.
-constexpr int32_t kMaxOneWaveKeys = 4096;
-// Where tiles are that few, large ones take longer to start and to store their parts: about as long
-// as each multiprocessor takes over so many keys of a small tile.
-constexpr double kLargeTileDelayKeys = 1400;
-// TMA is slow for heads up to this size.
-constexpr int32_t kMaxSlowTmaSize = 48;
+// With up to so many large tiles for each multiprocessor, much depends on how they fill their
+// waves.
+constexpr double kMaxPredictedWaves = 3;
+// But not for so few keys.
+constexpr int32_t kMaxUnpredictedKeys = 256;
 // TMA reads long contexts a few percent faster than the decode kernel. Steps under this size gain
 // more from sharing a launch with each other, whatever their lengths.
 constexpr double kMinTmaStepBytes = 256 << 20;
@@ -74,7 +74,6 @@ bool PrefersDecode(const Gpu& gpu, const AttentionShape& shape, const AttentionE
   if (bytes > kMinTmaStepBytes && extent.keys > kMaxShortKeys && shape.key_size > kMaxSlowTmaSize) {
     return false;
   }
-  if (IsSmall(gpu, shape, extent)) return true;
   // The other kernels would take these in several waves of nearly empty tiles.
   const bool many_heads = extent.sequences * shape.kv_heads > gpu.multiprocessors;
   if (rows <= kDecodeTileRows) {
@@ -95,19 +94,34 @@ AttentionKind ChooseHopper(const Gpu& gpu, const AttentionShape& shape,
         CountUnsplitTiles(shape, extent, small_tile) <= small->blocks * gpu.multiprocessors;
     const bool two_waves = CountUnsplitTiles(shape, extent, tile) <= 2 * gpu.multiprocessors &&
                            rows >= 256 && small->key_size == sizes.key_size;
-    const bool unpadded_wave = one_wave && shape.key_size == small->key_size;
-    const bool brief =
-        (one_wave || two_waves) && extent.keys <= (unpadded_wave ? kMaxOneWaveKeys : kMaxShortKeys);
+    const bool brief = (one_wave || two_waves) && extent.keys <= kMaxShortKeys;
     // Small tiles load the keys more often.
     const double factor = shape.key_size <= kMaxSlowTmaSize ? 1.8 : 1.45;
     const double small_work = PaddedWork(shape, extent, *small, small_tile);
-    const double delay =
-        one_wave ? kLargeTileDelayKeys * gpu.multiprocessors * small->rows * (sizes.key_size + 64)
-                 : 0;
-    if (rows <= small->rows || brief || factor * small_work < work + delay) return kShortHopper;
+    if (rows <= small->rows || brief || factor * small_work < work) return kShortHopper;
   }
   const double pair_work = 2 * PaddedWork(shape, extent, sizes, PackHeadsInPair(shape, sizes.rows));
   return 0.96 * pair_work < work && gpu.multiprocessors > 1 ? kPairedHopper : kHopper;
+}
+
+AttentionKind PredictFastest(const Gpu& gpu, const AttentionShape& shape,
+                             const AttentionExtent& extent, const TileSizes& sizes, int64_t rows) {
+  AttentionKind fastest = kHopper;
+  double least = INFINITY;
+  const auto consider = [&](AttentionKind kind) {
+    const double seconds = PredictSeconds(shape, TraitsOf(kind, gpu, shape), extent);
+    if (seconds < least) std::tie(fastest, least) = std::pair(kind, seconds);
+  };
+  const bool takes_short = SizesOf(kShortHopper, gpu, shape) != nullptr;
+  if (takes_short) consider(kShortHopper);
+  if (!takes_short || rows > AttentionPace::kGroupRows) consider(kHopper);
+  if (rows > sizes.rows && gpu.multiprocessors > 1) {
+    consider(kPairedHopper);
+    if (PackHeads(shape, sizes.rows).heads != PackHeadsInPair(shape, sizes.rows).heads)
+      consider(kGroupedPairHopper);
+  }
+  if (DecodeTakes(shape) && rows <= int64_t{4} * kDecodeTileRows) consider(kDecode);
+  return fastest;
 }
 
 }  // namespace
@@ -124,6 +138,13 @@ AttentionKind ChooseAttention(const Gpu& gpu, const AttentionShape& shape,
     return decodes ? kDecode : ChooseAttention(gpu, Expanded(shape), extent);
   }
   if (const TileSizes* sizes = gpu.capability == 90 ? FindSizes(kHopperSizes, shape) : nullptr) {
+    if (DecodeTakes(shape) && IsSmall(gpu, shape, extent)) return kDecode;
+    const double tiles = CountUnsplitTiles(shape, extent, PackHeads(shape, sizes->rows));
+    // Steps that can share a decode tile keep to rules that send forks to one kernel.
+    if (extent.keys > kMaxUnpredictedKeys && rows > kDecodeTileRows / 2 &&
+        tiles <= kMaxPredictedWaves * gpu.multiprocessors) {
+      return PredictFastest(gpu, shape, extent, *sizes, rows);
+    }
     const bool decodes = DecodeTakes(shape) && PrefersDecode(gpu, shape, extent, rows);
     return decodes ? kDecode : ChooseHopper(gpu, shape, extent, *sizes, rows);
   }

@@ -20,6 +20,13 @@ __device__ __forceinline__ uint64_t EvictFirst() {
   return policy;
 }
 
+// The policy of a plain load.
+__device__ __forceinline__ uint64_t EvictNormal() {
+  uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
 // A cache policy that leaves a line's priority as it is.
 __device__ __forceinline__ uint64_t EvictUnchanged() {
   uint64_t policy = 0;
@@ -47,20 +54,26 @@ __device__ __forceinline__ void PrefetchShare(const void* start, size_t bytes) {
   if (at < bytes) PrefetchToL2(static_cast<const std::byte*>(start) + at);
 }
 
-// All of `count` items, by one thread of each block of the grid. Their address and size are
-// multiples of 16. Before sm_90 it does nothing.
-__device__ __forceinline__ void PrefetchInBulk([[maybe_unused]] const void* items,
-                                               [[maybe_unused]] uint32_t count,
-                                               [[maybe_unused]] uint32_t item_bytes) {
+// All of a range, by one thread. Its address and size are multiples of 16. Before sm_90 it does
+// nothing.
+__device__ __forceinline__ void PrefetchRange([[maybe_unused]] const void* start,
+                                              [[maybe_unused]] uint32_t bytes,
+                                              [[maybe_unused]] uint64_t policy) {
 #if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(start),
+               "r"(bytes), "l"(policy)
+               : "memory");
+#endif
+}
+
+// The same for `count` items, by one thread of each block of the grid.
+__device__ __forceinline__ void PrefetchInBulk(const void* items, uint32_t count,
+                                               uint32_t item_bytes) {
   const uint32_t share = CeilDiv(count, gridDim.x);
   const uint32_t first = blockIdx.x * share;
   if (first >= count) return;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
-                   static_cast<const std::byte*>(items) + size_t{first} * item_bytes),
-               "r"(min(share, count - first) * item_bytes)
-               : "memory");
-#endif
+  PrefetchRange(static_cast<const std::byte*>(items) + size_t{first} * item_bytes,
+                min(share, count - first) * item_bytes, EvictNormal());
 }
 
 }  // namespace attnd::cuda

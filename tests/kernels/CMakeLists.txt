@@ -8,8 +8,8 @@ function(attnd_add_kernel_test name operation)
   endif()
 endfunction()
 
-attnd_add_kernel_test(kernel_test attention attention_schedule_test.cc
-  plan_test.cc random_batch.cc shared_keys_test.cc store_kernel_test.cc)
+attnd_add_kernel_test(kernel_test attention attention_schedule_test.cc attention_splits_test.cc
+  launch_hints_test.cc plan_test.cc random_batch.cc shared_keys_test.cc store_kernel_test.cc)
 if(ATTND_CUDA)
   target_sources(kernel_test PRIVATE cuda_copy_test.cc)
 endif()

@@ -3,6 +3,7 @@
 #include <array>
 #include <limits>
 #include <set>
+#include <span>
 #include <tuple>
 #include <vector>
 
@@ -18,11 +19,6 @@ using ::testing::Field;
 
 constexpr AttentionShape kShape = {DType::kFloat16, 8, 2, 64, 64};
 constexpr AttentionShape kOneHead = {DType::kFloat16, 1, 1, 64, 64};
-
-int32_t SplitKeys(const Splitter& splitter, AttentionSequence sequence) {
-  splitter.Split(sequence);
-  return sequence.split_keys;
-}
 
 TEST(AttentionSchedule, CoversEveryQueryOfEveryHeadOnce) {
   const AttentionTraits traits = {.tile = {.queries = 16, .heads = 2}};
@@ -76,126 +72,17 @@ TEST(AttentionSchedule, OnlyTheKeysInTheWindowAreSplitAndEachRowIsMergedOnce) {
   EXPECT_EQ(CountTiles(kShape, traits, sequence), schedule.tiles.size());
 }
 
-TEST(AttentionSchedule, ManyQueriesOrFewKeysAreNotSplit) {
-  const AttentionTraits traits = {.split_keys = 128};
-  EXPECT_EQ(SplitKeys(Splitter(kShape, traits, {}), {.q_len = 128, .kv_len = 129}), 128);
-  EXPECT_EQ(SplitKeys(Splitter(kShape, traits, {}), {.q_len = 129, .kv_len = 129}), 0);
-  EXPECT_EQ(SplitKeys(Splitter(kShape, traits, {}), {.q_len = 1, .kv_len = 128}), 0);
-}
-
-// Of `sequences` with one query each, beside those of `more`, for 100 workers of one head each.
-int32_t FittedSplitKeys(int sequences, int32_t keys,
-                        const std::vector<AttentionSequence>& more = {}) {
-  const AttentionTraits traits = {.concurrent_tiles = 100, .split_keys = 64, .fits_splits = true};
-  const AttentionSequence step = {.q_len = 1, .kv_len = keys};
-  AttentionExtent extent;
-  for (int i = 0; i < sequences; ++i) extent.Add(step);
-  for (const AttentionSequence& other : more) extent.Add(other);
-  return SplitKeys(Splitter(kOneHead, traits, extent), step);
-}
-
-TEST(Splitter, SplitsFillTheLastWaveAndNoMore) {
-  EXPECT_EQ(FittedSplitKeys(1, 640'000), 6400);
-  EXPECT_EQ(FittedSplitKeys(50, 640'000), 320'000);
-  EXPECT_EQ(FittedSplitKeys(100, 640'000), 0);
-  // Two waves, one of them half empty, become three of half the length.
-  EXPECT_EQ(FittedSplitKeys(150, 640'000), 320'000);
-  EXPECT_EQ(FittedSplitKeys(1, 300), 0);
-}
-
-TEST(Splitter, StepsThatCouldShareATileHaveShortSplitsThatForksHaveInCommon) {
-  const AttentionTraits traits = {.tile = {16, 4},
-                                  .concurrent_tiles = 264,
-                                  .split_keys = 64,
-                                  .fits_splits = true,
-                                  .busy_share = 0.4};
-  const auto split_keys = [&](int sequences, int32_t keys) {
-    const AttentionSequence step = {.q_len = 1, .kv_len = keys};
-    AttentionExtent extent;
-    for (int i = 0; i < sequences; ++i) extent.Add(step);
-    return SplitKeys(Splitter({DType::kFloat16, 32, 8, 128, 128}, traits, extent), step);
-  };
-  EXPECT_EQ(split_keys(1, 33'000), 2048);
-  EXPECT_EQ(split_keys(1, 36'000), 2048);
-  EXPECT_EQ(split_keys(64, 33'000), 4096);
-}
-
-TEST(Splitter, ALongStepAmongShortOnesIsSplitIntoAFewTilesForEachWorker) {
-  const int32_t length =
-      FittedSplitKeys(1, 640'000, std::vector<AttentionSequence>(999, {.q_len = 1, .kv_len = 10}));
-  EXPECT_LE(length, 640'000 / 100);
-  EXPECT_GE(length, 640'000 / 100 / 8);
-}
-
-TEST(Splitter, AFewRaggedSequencesWithLargePartsTakeOneWave) {
-  const AttentionTraits traits = {
-      .tile = {18, 7}, .concurrent_tiles = 132, .split_keys = 64, .fits_splits = true};
-  std::vector<AttentionSequence> sequences = {{.q_len = 119, .kv_len = 19'000},
-                                              {.q_len = 119, .kv_len = 12'000},
-                                              {.q_len = 119, .kv_len = 4000}};
-  AttentionExtent extent;
-  for (const AttentionSequence& sequence : sequences) extent.Add(sequence);
-  const Splitter splitter({DType::kFloat16, 14, 2, 128, 128}, traits, extent);
-  int tiles = 0;
-  for (AttentionSequence& sequence : sequences) {
-    splitter.Split(sequence);
-    tiles += 2 * 7 * sequence.splits();
-  }
-  EXPECT_LE(tiles, 132);
-  EXPECT_GT(tiles, 100);
-}
-
-TEST(Splitter, RaggedSequencesWithLargePartsAreSplitOnlyIfOneIsFarLonger) {
-  const AttentionTraits traits = {
-      .tile = {18, 7}, .concurrent_tiles = 132, .split_keys = 64, .fits_splits = true};
-  const auto split_keys = [&](int32_t keys) {
-    const AttentionSequence longest = {.q_len = 17, .kv_len = keys};
-    AttentionExtent extent;
-    for (const AttentionSequence& each :
-         {longest, {.q_len = 16, .kv_len = 1850}, {.q_len = 13, .kv_len = 1500}}) {
-      extent.Add(each);
-    }
-    return SplitKeys(Splitter({DType::kFloat16, 112, 16, 256, 256}, traits, extent), longest);
-  };
-  EXPECT_EQ(split_keys(2048), 0);
-  EXPECT_NE(split_keys(20'000), 0);
-}
-
-TEST(Splitter, RaggedTilesThatArithmeticHoldsUpAreSplitToFillTheDevice) {
-  const auto split_keys = [](double seconds_per_key) {
-    const AttentionTraits traits = {.tile = {128, 3},
-                                    .concurrent_tiles = 66,
-                                    .seconds_per_key = seconds_per_key,
-                                    .split_keys = 128,
-                                    .fits_splits = true};
-    AttentionExtent extent;
-    for (const int32_t keys : {5443, 1982, 3000}) extent.Add({.q_len = 505, .kv_len = keys});
-    return SplitKeys(Splitter({DType::kFloat16, 6, 2, 64, 64}, traits, extent),
-                     {.q_len = 505, .kv_len = 5443});
-  };
-  EXPECT_EQ(split_keys(0), 0);
-  EXPECT_THAT(split_keys(16e-9), ::testing::AllOf(::testing::Gt(1000), ::testing::Lt(2000)));
-}
-
-TEST(Splitter, APromptWithFewHeadsIsNotWorthMergingItsRows) {
-  const AttentionTraits traits = {
-      .tile = {.queries = 192}, .concurrent_tiles = 132, .split_keys = 128, .fits_splits = true};
-  const AttentionSequence prompt = {.q_len = 4096, .kv_len = 4096, .window_right = 0};
-  AttentionExtent extent;
-  extent.Add(prompt);
-  EXPECT_EQ(SplitKeys(Splitter({DType::kFloat16, 4, 4, 64, 64}, traits, extent), prompt), 0);
-}
-
-TEST(Splitter, AWindowThatSlidesFarIsNotSplit) {
-  const AttentionTraits traits = {.concurrent_tiles = 100, .split_keys = 64, .fits_splits = true};
-  AttentionExtent extent;
-  extent.Add({.q_len = 1, .kv_len = 1 << 22});
-  const Splitter splitter(kOneHead, traits, extent);
-  EXPECT_NE(SplitKeys(splitter, {.q_len = 1, .kv_len = 1 << 22}), 0);
-  EXPECT_EQ(
-      SplitKeys(splitter,
-                {.q_len = 1 << 22, .kv_len = 1 << 22, .window_left = 1000, .window_right = 0}),
-      0);
+TEST(AttentionSchedule, ShortLastSplitsComeAfterLongerOnesOfOtherSequences) {
+  // Each whole split is a group of its own.
+  constexpr int32_t kSplit = 1 << 16;
+  std::vector<AttentionSequence> sequences = {{.q_len = 1, .kv_len = 2 * kSplit + 10},
+                                              {.q_len = 1, .kv_len = 2 * kSplit - 10},
+                                              {.q_len = 1, .kv_len = 1000}};
+  for (AttentionSequence& sequence : sequences) sequence.SplitEvery(kSplit);
+  const auto of = [](int index, int split) { return ::testing::FieldsAre(index, 0, 0, split); };
+  const AttentionSchedule schedule = ScheduleAttention(kOneHead, {}, sequences);
+  EXPECT_THAT(std::span(schedule.tiles).first(6),
+              ElementsAre(of(0, 0), of(0, 1), of(1, 0), of(1, 1), of(2, 0), of(0, 2)));
 }
 
 TEST(AttentionSchedule, ALaunchThatIsHalfFullEndsAfterShortTiles) {
@@ -241,6 +128,7 @@ TEST(AttentionSchedule, SequencesThatReadOneMaskAlikeHaveItClassifiedOnce) {
     std::vector sequences(2, first);
     sequences[1].mask_batch = 1;
     change(sequences[0], sequences[1]);
+    sequences[1].shares_mask_classes = CanShareMaskClasses(traits, sequences[0], sequences[1]);
     return ScheduleAttention(kShape, traits, sequences).launches.front().tile_count;
   };
   EXPECT_EQ(words([](auto& /*a*/, auto& b) { b.scale = 2; }), 3);

@@ -40,6 +40,7 @@ auto CudaBackends() {
       Opener{"Hopper", &Open<kHopper>}, Opener{"NarrowHopper", &Open<kHopper, kFewMultiprocessors>},
       Opener{"PairedHopper", &Open<kPairedHopper>},
       Opener{"NarrowPairedHopper", &Open<kPairedHopper, kFewMultiprocessors>},
+      Opener{"GroupedPairHopper", &Open<kGroupedPairHopper>},
       Opener{"ShortHopper", &Open<kShortHopper>}, Opener{"Ampere", &Open<kAmpere>},
       Opener{"Decode", &Open<kDecode>}, Opener{"General", &Open<kGeneral>});
 }
@@ -76,6 +77,15 @@ TEST(KernelChoice, AnH100GetsTheLargestTilesThatARequestFills) {
   EXPECT_EQ(kernel_for(DType::kBFloat16, 0, 0, 0), "decode");
   EXPECT_EQ(kernel_for(DType::kFloat32, 1, 1, 8192), "decode");
   EXPECT_EQ(kernel_for(DType::kFloat32, 1, 8192, 8192), "ampere");
+}
+
+TEST(KernelChoice, FewTilesOfAnOddGroupAreNotSpreadOverItsHeads) {
+  const auto kernels = cuda::MakeKernels({.capability = 90, .multiprocessors = 132});
+  const auto kernel_for = [&](const AttentionExtent& extent) {
+    return kernels->AttentionKernelFor({DType::kBFloat16, 24, 8, 256, 256}, extent).name();
+  };
+  EXPECT_EQ(kernel_for(ExtentOf(2, 63, 30'000)), "hopper-grouped");
+  EXPECT_EQ(kernel_for(ExtentOf(2, 8192, 8192)), "hopper-pair");
 }
 
 TEST(KernelChoice, RowsThatFillSeveralDecodeTilesGoThereOnlyIfThoseAreFewOrShort) {

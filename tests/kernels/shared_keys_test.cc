@@ -107,6 +107,26 @@ TEST_F(SharedKeys, PagesAreComparedFromTheFirstSplitThatIsKeptWhole) {
   EXPECT_THAT(PagesRead(), UnorderedElementsAre(1, 2, 3, 4, 5, 6));
 }
 
+TEST_F(SharedKeys, ASplitThatRunsIntoAPageOfItsOwnIsNotShared) {
+  // Splits start at 0, 80, 160 and 240, and the pages differ from key 192.
+  for (const int32_t own : {4, 5}) {
+    AttentionSequence& step = AddStep({1, 2, 3, own, 10 + own});
+    step.first_kept = 10;
+    step.SplitEvery(80);
+  }
+  EXPECT_THAT(Share(), ElementsAre(ElementsAre(0, 2, 1, 2)));
+}
+
+TEST_F(SharedKeys, CommonPagesCountFromTheStartOfThePageThatASplitStartsIn) {
+  // The split from key 112 to 224 has two pages in common, which end at key 192.
+  for (const int32_t own : {4, 5}) {
+    AttentionSequence& step = AddStep({1, 2, 3, own, 10 + own});
+    step.first_kept = 10;
+    step.SplitEvery(112);
+  }
+  EXPECT_THAT(Share(), IsEmpty());
+}
+
 TEST_F(SharedKeys, AlibiSharesAmongStepsAtOnePosition) {
   static constexpr float kSlope = 1;
   AddStep({1, 2, 3}).alibi_slopes = &kSlope;

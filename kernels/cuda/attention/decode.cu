@@ -36,6 +36,9 @@ constexpr int kSharedBytes = 228 << 10;
 constexpr int kMaxShortTileKeys = 1024;
 // EvictFirst saves a few microseconds, but slows reads by a few percent.
 constexpr double kMaxEvictFirstBytes = 256 << 20;
+// Where rows of k have cache lines that two heads share, those may leave L2 before their second
+// use.
+constexpr double kMaxSharedEvictFirstBytes = 32 << 20;
 
 template <DType kDType, int kSize, Codes kCodes>
 class Warp {
@@ -203,19 +206,19 @@ template <DType kDType, int kSize, Codes kCodes>
 __global__ void __launch_bounds__(DecodeBlock<kDType, kSize, kCodes>::kWarps* kWarpSize,
                                   DecodeBlock<kDType, kSize, kCodes>::kBlocks)
     DecodeAttention(const __grid_constant__ AttentionBatch batch, TilePacking tile_shape,
-                    KeyPrefetch prefetch, bool evict_first) {
+                    const __grid_constant__ KeyPrefetch prefetch, bool evict_first) {
   extern __shared__ __align__(128) std::byte memory[];
   auto& block = *reinterpret_cast<DecodeBlock<kDType, kSize, kCodes>*>(memory);
   AwaitPreviousKernel();
   AllowDependentLaunch();
   // None of these waits for the tile.
+  if (threadIdx.x / kWarpSize == blockDim.x / kWarpSize / 2) prefetch.Start(batch);
   if (threadIdx.x >= blockDim.x - kWarpSize) {
     PrefetchTables(batch);
     PrefetchShare(batch.q, int64_t{batch.q_rows} * batch.shape.q_heads *
                                HeadBytes(kDType, batch.shape.key_size));
   }
   const AttentionTile tile = batch.tiles[blockIdx.x];
-  if (threadIdx.x / kWarpSize == blockDim.x / kWarpSize / 2) prefetch.Start(batch);
   TileWork work;
   work.sequence = batch.sequences[tile.sequence];
   work.Plan<DecodeBlock<kDType, kSize, kCodes>::kKeys>(tile, tile_shape, batch.shape);
@@ -240,14 +243,16 @@ cudaError_t Launch(const AttentionBatch& batch, bool dependent, cudaStream_t str
     bytes = sizeof(Block) - (Block::kWarps - warps) * sizeof(typename Block::Own);
   }
   const double key_bytes = 1.0 * tile_keys * batch.tile_count * batch.shape.page().token_bytes();
+  const bool heads_share_lines = batch.pool_bytes == 0 && batch.kv.keys.head_bytes % 64 != 0;
 
   const auto kernel = DecodeAttention<kDType, kSize, kCodes>;
   const cudaError_t error = AllowSharedBytes(reinterpret_cast<const void*>(kernel), largest_bytes);
   if (error != cudaSuccess) return error;
-  return LaunchKernel(kernel, {dim3(batch.tile_count), dim3(warps * kWarpSize), bytes, dependent},
-                      stream, batch, TilePacking(DecodeTile(batch.shape), batch.shape),
-                      one_wave ? KeyPrefetch(batch) : KeyPrefetch(),
-                      key_bytes <= kMaxEvictFirstBytes);
+  return LaunchKernel(
+      kernel, {dim3(batch.tile_count), dim3(warps * kWarpSize), bytes, dependent}, stream, batch,
+      TilePacking(DecodeTile(batch.shape), batch.shape),
+      one_wave ? KeyPrefetch(batch) : KeyPrefetch(),
+      key_bytes <= (heads_share_lines ? kMaxSharedEvictFirstBytes : kMaxEvictFirstBytes));
 }
 
 template <DType kDType, Codes kCodes = Codes::kNone>

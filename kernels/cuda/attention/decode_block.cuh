@@ -27,7 +27,7 @@ struct DecodeBlock {
   static constexpr int kTokenBytes =
       (kCodedKeys ? kSize : kHeadBytes) + (kCodedValues ? kSize : kHeadBytes);
   static constexpr int kKeys = kTokenBytes <= 256 ? 32 : 16;
-  static constexpr int kWarps = kHeadBytes > 256 ? 2 : 4;
+  static constexpr int kWarps = DecodeWarpsFor(kHeadBytes);
   static constexpr int kBlocks = DecodeBlocks(kSize);
   static_assert(kPageTokens % kKeys == 0);
 

@@ -75,7 +75,7 @@ __device__ __forceinline__ bool PlanClaim(const HopperArguments& arguments, uint
   if (work.sequence.split_keys != 0) AllowDependentLaunch();
   work.Plan<Block::kKeys>(tile, arguments.tile, arguments.batch.shape);
   if (!whole || Block::Paired(arguments)) {
-    const int rows = (whole ? Block::kRowGroups : 1) * kWarpgroupRows;
+    const int rows = whole ? arguments.block_queries * arguments.tile.heads : kWarpgroupRows;
     const int first =
         whole ? 0 : strip % Block::kRowGroups * (Block::Paired(arguments) ? 2 : 1) * rows;
     if (first >= work.rows) return false;

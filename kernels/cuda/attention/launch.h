@@ -59,6 +59,8 @@ inline int32_t DecodeSize(const AttentionShape& shape) {
   const int32_t size = RoundUp(std::max(shape.key_size, shape.value_size), 64);
   return size == 192 && shape.format.has_codes() ? 256 : size;
 }
+// In a whole block, for heads that are padded to so many bytes.
+constexpr int32_t DecodeWarpsFor(int32_t head_bytes) { return head_bytes > 256 ? 2 : 4; }
 // The blocks that fit in a multiprocessor of an H100.
 constexpr int32_t DecodeBlocks(int32_t size) { return size == 192 ? 4 : 3; }
 // Those that long tiles should have. On large codes, three are no faster than two, so a last wave

@@ -3,6 +3,7 @@
 // the sums depends on the number of splits alone, however many warps there are.
 #include <algorithm>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 
 #include "kernels/cuda/attention/launch.h"
@@ -23,6 +24,8 @@ constexpr int kColumns = 4 * kWarpSize;
 constexpr int kResidentWarps = 4096;
 // Blocks start at a limited rate, so rows with few warps share one.
 constexpr int kMinBlockWarps = 4;
+// More rows seldom find room beside the launch before, so they have no time to spare.
+constexpr int kMaxDryRunRows = 256;
 
 // AttentionShape's value_pitch and part_size, which would each cost a division.
 struct PartSizes {
@@ -36,9 +39,37 @@ struct Group {
   float2 totals;
 };
 
+// A lane's columns of some parts.
+struct Merged {
+  float4 values = {};
+  float max = -INFINITY;
+  float sum = 0;
+
+  __device__ __forceinline__ void StoreIn(Group& group) const {
+    group.values[Lane()] = values;
+    if (Lane() == 0) group.totals = {max, sum};
+  }
+
+  __device__ __forceinline__ void Add(const Group* groups, int count) {
+    float new_max = max;
+#pragma unroll 2
+    for (int i = 0; i < count; ++i) new_max = fmaxf(new_max, groups[i].totals.x);
+    const float shrink = PartWeight(max, new_max);
+    max = new_max;
+    sum = __fmul_rn(shrink, sum);
+    values = MultiplyAdd(shrink, values, {});
+#pragma unroll 2
+    for (int i = 0; i < count; ++i) {
+      const float weight = PartWeight(groups[i].totals.x, max);
+      sum = fmaf(weight, groups[i].totals.y, sum);
+      values = MultiplyAdd(weight, groups[i].values[Lane()], values);
+    }
+  }
+};
+
 // By a warp, of the first `count` parts from `part`, up to kGroupParts.
-__device__ __forceinline__ void MergeParts(const float* part, int count, int column,
-                                           PartSizes sizes, Group& merged) {
+__device__ __forceinline__ Merged MergeParts(const float* part, int count, int column,
+                                             PartSizes sizes) {
   const auto [pitch, size] = sizes;
   const int own = Lane() % kGroupParts;
   const float2 totals = own < count ? *reinterpret_cast<const float2*>(part + own * size + pitch)
@@ -58,32 +89,8 @@ __device__ __forceinline__ void MergeParts(const float* part, int count, int col
   for (int i = 0; i < kGroupParts; ++i) {
     sums = MultiplyAdd(__shfl_sync(kAllLanes, weight, i), values[i], sums);
   }
-  merged.values[Lane()] = sums;
-  if (Lane() == 0) merged.totals = {max, sum};
+  return {sums, max, sum};
 }
-
-// A lane's columns of the groups so far.
-struct Merged {
-  float4 values = {};
-  float max = -INFINITY;
-  float sum = 0;
-
-  __device__ __forceinline__ void Add(const Group* groups, int count) {
-    float new_max = max;
-#pragma unroll 2
-    for (int i = 0; i < count; ++i) new_max = fmaxf(new_max, groups[i].totals.x);
-    const float shrink = PartWeight(max, new_max);
-    max = new_max;
-    sum = __fmul_rn(shrink, sum);
-    values = MultiplyAdd(shrink, values, {});
-#pragma unroll 2
-    for (int i = 0; i < count; ++i) {
-      const float weight = PartWeight(groups[i].totals.x, max);
-      sum = fmaf(weight, groups[i].totals.y, sum);
-      values = MultiplyAdd(weight, groups[i].values[Lane()], values);
-    }
-  }
-};
 
 // A block is [its rows, their warps, lanes].
 __global__ void __launch_bounds__(kRoundGroups* kWarpSize, 2)
@@ -99,8 +106,14 @@ __global__ void __launch_bounds__(kRoundGroups* kWarpSize, 2)
   const int column = static_cast<int>(blockIdx.y) * kColumns + 4 * Lane();
   const int warp = Uniform(static_cast<int>(threadIdx.y));
   const float* parts = batch.PartOf(sequence, row);
-  const RowWriter writer(batch, sequence, row);
+  // In registers, it would leave too few for a group's reads, and ptxas would make them two rounds.
+  alignas(RowWriter) __shared__ std::byte writer_bytes[kMinBlockWarps][sizeof(RowWriter)];
+  auto& writer = reinterpret_cast<RowWriter&>(writer_bytes[threadIdx.z]);
+  if (warp == 0 && Lane() == 0) writer = RowWriter(batch, sequence, row);
+  __syncwarp();
 
+  // Adding one group to nothing changes no bit.
+  const bool adds_groups = row_groups > 1;
   Merged all;
   // A dry run warms the instruction cache while the parts are written.
 #pragma unroll 1
@@ -110,17 +123,22 @@ __global__ void __launch_bounds__(kRoundGroups* kWarpSize, 2)
 #pragma unroll 1
     for (int group = warp; group < groups; group += static_cast<int>(blockDim.y)) {
       const int split = first + group * kGroupParts;
-      MergeParts(parts + int64_t{split} * sizes.size, first < 0 ? 0 : splits - split, column, sizes,
-                 own_groups[group]);
+      const Merged merged = MergeParts(parts + int64_t{split} * sizes.size,
+                                       first < 0 ? 0 : splits - split, column, sizes);
+      if (adds_groups) {
+        merged.StoreIn(own_groups[group]);
+      } else {
+        all = merged;
+      }
     }
-    __syncthreads();
+    if (adds_groups) __syncthreads();
     // In every round, so that the dry run covers this code too.
     if (warp == 0 && groups > 0 && column < sizes.pitch) {
-      all.Add(own_groups, groups);
+      if (adds_groups) all.Add(own_groups, groups);
       writer.Write(batch.shape.dtype, column, all.values,
                    writer.Finish(sequence, all.max, all.sum, column == 0));
     }
-    __syncthreads();
+    if (adds_groups) __syncthreads();
   }
 }
 
@@ -136,7 +154,8 @@ cudaError_t LaunchMergeSplits(const AttentionBatch& batch, bool dependent, cudaS
   return LaunchKernel(MergeSplits,
                       {dim3(CeilDiv(batch.tile_count, rows), column_blocks),
                        dim3(kWarpSize, warps, rows), sizeof(Group) * rows * groups, dependent},
-                      stream, batch, sizes, groups, dependent && room > 0);
+                      stream, batch, sizes, groups,
+                      dependent && batch.tile_count <= kMaxDryRunRows);
 }
 
 }  // namespace attnd::cuda

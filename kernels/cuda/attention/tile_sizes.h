@@ -47,6 +47,9 @@ inline constexpr auto kHopperSizes = std::to_array<TileSizes>({{64, 64, 192, 128
 inline constexpr auto kShortHopperSizes =
     std::to_array<TileSizes>({{64, 64, 64, 80, 3}, {128, 128, 64, 64, 2}});
 
+// TMA is slow for heads up to this size.
+inline constexpr int32_t kMaxSlowTmaSize = 48;
+
 // Q and one tile each of K and V fit in the 99 KB of sm_86 and sm_89.
 inline constexpr std::array<TileSizes, 6> kAmpereSizes = {{{64, 64, 128, 64, 3},
                                                            {96, 96, 128, 64, 2},
