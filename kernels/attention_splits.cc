@@ -24,6 +24,7 @@ constexpr int kMaxWaves = 8;
 constexpr int32_t kMaxUnsplitKeys = 256;
 // From each length of split that is tried to the next. The best is then refined.
 constexpr double kLengthRatio = 1.2;
+// Once short splits take this many times the best time, shorter ones only add parts.
 constexpr double kHopelessTime = 1.15;
 
 // What steps cost, as the bytes that an H100 could read in the time: for each worker to start a
@@ -59,7 +60,6 @@ int32_t SearchSplits(const TimeModel& model, const AttentionTraits& traits, int3
   double most = std::min(longest - 1.0, 4 * model.even_share() + kMaxUnsplitKeys);
   while (most > shortest / kLengthRatio) {
     attempt(std::max(most, shortest));
-    // From here on, shorter ones only add parts.
     if (length < model.even_share() / 2 && seconds > kHopelessTime * best_seconds) break;
     most = std::min<double>(most, length) / kLengthRatio;
   }

@@ -1,4 +1,4 @@
-// The constants, and each kernel's AttentionPace, fit 50,000 times of 2,900 requests on an H100.
+// The constants, and each kernel's AttentionPace, fit 81,000 times of 4,950 requests on an H100.
 // The median error is 5%.
 #include "kernels/attention_time.h"
 
@@ -9,18 +9,20 @@
 namespace attnd {
 namespace {
 
-constexpr double kBytesPerSecond = 2.67e12;
-// Heads that share cache lines are read more slowly once their tiles fall out of step, as they do
-// when there are more than multiprocessors.
-constexpr double kSharedLineSlowdown = 1.07;
-constexpr double kMaxTilesInStep = 132;
-constexpr int32_t kLineBytes = 128;
+constexpr double kBytesPerSecond = 2.7e12;
+constexpr double kMultiprocessors = 132;
+// Once most workers are done, the rest no longer keep memory busy. So of the time that they still
+// take, this share is not hidden by reading: after a single wave, and after several.
+constexpr double kExposedEnd = 0.33;
+constexpr double kExposedLastWave = 0.9;
+// How much the multiprocessors that have one more tile than the others hold up a single wave.
+constexpr double kUnevenWeight = 0.6;
 // The share of a tile's time that does not fall with the row groups that it uses.
-constexpr double kRowlessShare = 0.48;
+constexpr double kRowlessShare = 0.5;
 // For the merge's launch, for each of its rows, and for writing and reading a byte of parts.
-constexpr double kMergeSeconds = 2e-6;
-constexpr double kMergeRowSeconds = 2.3e-10;
-constexpr double kPartByteSeconds = 6e-13;
+constexpr double kMergeSeconds = 1.75e-6;
+constexpr double kMergeRowSeconds = 3.4e-10;
+constexpr double kPartByteSeconds = 4.5e-13;
 
 constexpr size_t kMaxBandsEach = 8;
 
@@ -172,21 +174,32 @@ double TimeModel::Seconds(int32_t length) const {
   }
   waves.Add(whole_tiles, cost(split));
 
+  const double merge = kMergeSeconds + kMergeRowSeconds * merged_rows +
+                       kPartByteSeconds * parts * shape_.part_size() * sizeof(float);
   const double workers = traits_.concurrent_tiles;
   const bool in_strips =
       pace.cuts_last_wave && std::fmod(waves.tiles() - 1, workers) + 1 <= workers / pace.row_groups;
-  const double walk = pace.lone_seconds_per_key * tile_time_ *
-                      waves.Longest(workers, in_strips ? strip_time_ / tile_time_ : 1);
-  const double arithmetic = pace.busy_seconds_per_key * waves.keys();
-  const bool shares_lines = HeadBytes(shape_.dtype, shape_.key_size) % kLineBytes != 0;
-  const double memory = key_bytes_ / kBytesPerSecond *
-                        (shares_lines && waves.tiles() > kMaxTilesInStep ? kSharedLineSlowdown : 1);
-  const double merge = kMergeSeconds + kMergeRowSeconds * merged_rows +
-                       kPartByteSeconds * parts * shape_.part_size() * sizeof(float);
+  const double longest = waves.Longest(workers, in_strips ? strip_time_ / tile_time_ : 1);
+  return pace.launch_seconds + AttendSeconds(waves.tiles(), waves.keys(), longest) +
+         (parts > 0 ? merge : 0);
+}
+
+double TimeModel::AttendSeconds(double tiles, double keys, double longest) const {
+  if (tiles == 0) return 0;
+  const double workers = traits_.concurrent_tiles;
+  const bool one_wave = tiles <= workers;
+  const double end = std::max(longest - keys / std::min(tiles, workers), 0.0);
+  const double exposed = end * (one_wave ? kExposedEnd : kExposedLastWave);
+  const double key_seconds = traits_.pace.lone_seconds_per_key * tile_time_;
+  const double walk = key_seconds * (longest - exposed);
+
+  const double load = tiles / kMultiprocessors;
+  const double uneven = one_wave && workers > kMultiprocessors ? std::ceil(load) / load - 1 : 0;
+  const double arithmetic = traits_.pace.busy_seconds_per_key * keys * (1 + kUnevenWeight * uneven);
+  const double memory = key_bytes_ / kBytesPerSecond;
   // The largest of the three sets the time, and another that comes close adds to it.
   const auto cube = [](double x) { return x * x * x; };
-  return pace.launch_seconds + std::cbrt(cube(walk) + cube(arithmetic) + cube(memory)) +
-         (parts > 0 ? merge : 0);
+  return std::cbrt(cube(walk) + cube(arithmetic) + cube(memory)) + key_seconds * exposed;
 }
 
 }  // namespace attnd

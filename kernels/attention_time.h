@@ -37,6 +37,8 @@ class TimeModel {
   };
 
   void AddBands(double sequences, const AttentionExtent::Lengths& lengths, int32_t most);
+  // For tiles that walk `keys` between them, and `longest` on the worker that ends last.
+  double AttendSeconds(double tiles, double keys, double longest) const;
   std::span<const Band> bands() const { return std::span(bands_).first(band_count_); }
 
   AttentionShape shape_;

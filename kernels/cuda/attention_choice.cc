@@ -1,5 +1,5 @@
 // Chooses a request's attention kernel. The constants fit an H100's times on 170 shapes,
-// and an H100's or H200's on 800 more that are small.
+// and an H100's or H200's on 800 more that are small. TimeModel decides where tiles are few.
 #include <array>
 #include <cmath>
 #include <cstdint>
@@ -22,8 +22,7 @@ constexpr int32_t kMinDecodeKeys = 512;
 constexpr int32_t kMaxRereadKeys = 32;
 // Up to here a kernel's start matters more than its speed, and smaller blocks start sooner.
 constexpr int32_t kMaxShortKeys = 1024;
-// With up to so many large tiles for each multiprocessor, much depends on how they fill their
-// waves.
+// In up to so many waves of large tiles, much depends on how well those are filled.
 constexpr double kMaxPredictedWaves = 3;
 // But not for so few keys.
 constexpr int32_t kMaxUnpredictedKeys = 256;
@@ -68,12 +67,15 @@ bool IsSmall(const Gpu& gpu, const AttentionShape& shape, const AttentionExtent&
          limits.tiles * gpu.multiprocessors;
 }
 
+bool IsForTma(const AttentionShape& shape, const AttentionExtent& extent) {
+  const double bytes = extent.total_keys * shape.kv_heads * shape.page().token_bytes();
+  return bytes > kMinTmaStepBytes && extent.keys > kMaxShortKeys &&
+         shape.key_size > kMaxSlowTmaSize;
+}
+
 bool PrefersDecode(const Gpu& gpu, const AttentionShape& shape, const AttentionExtent& extent,
                    int64_t rows) {
-  const double bytes = extent.total_keys * shape.kv_heads * shape.page().token_bytes();
-  if (bytes > kMinTmaStepBytes && extent.keys > kMaxShortKeys && shape.key_size > kMaxSlowTmaSize) {
-    return false;
-  }
+  if (IsForTma(shape, extent)) return false;
   // The other kernels would take these in several waves of nearly empty tiles.
   const bool many_heads = extent.sequences * shape.kv_heads > gpu.multiprocessors;
   if (rows <= kDecodeTileRows) {
@@ -120,7 +122,8 @@ AttentionKind PredictFastest(const Gpu& gpu, const AttentionShape& shape,
     if (PackHeads(shape, sizes.rows).heads != PackHeadsInPair(shape, sizes.rows).heads)
       consider(kGroupedPairHopper);
   }
-  if (DecodeTakes(shape) && rows <= int64_t{4} * kDecodeTileRows) consider(kDecode);
+  if (DecodeTakes(shape) && rows <= int64_t{4} * kDecodeTileRows && !IsForTma(shape, extent))
+    consider(kDecode);
   return fastest;
 }
 

@@ -42,21 +42,21 @@ AttentionPace RoughPace(const Gpu& gpu, const AttentionTraits& traits, double sh
 
 AttentionPace HopperPace(AttentionKind kind, const Gpu& gpu, const AttentionShape& shape,
                          const TileSizes& sizes, TileShape tile) {
-  // The softmax takes as long as 40 columns.
-  const double work = 1.0 * sizes.rows * sizes.column_groups() * (sizes.key_size + 40);
-  const double tma_seconds = shape.key_size <= kMaxSlowTmaSize ? 5e-9 : 0;
+  // The softmax takes as long as 34 columns.
+  const double work = 1.0 * sizes.rows * sizes.column_groups() * (sizes.key_size + 34);
+  const double tma_seconds = shape.key_size <= kMaxSlowTmaSize ? 4.3e-9 : 0;
   const auto step = static_cast<float>(sizes.keys);
   if (kind == kShortHopper) {
-    return {.launch_seconds = 8.2e-6,
-            .lone_seconds_per_key = 7.9e-9,
-            .busy_seconds_per_key = std::max(6.3e-13 * work, tma_seconds) / gpu.multiprocessors,
-            .start_keys = 0.7F * step};
+    return {.launch_seconds = 8.4e-6,
+            .lone_seconds_per_key = 7.1e-9,
+            .busy_seconds_per_key = std::max(5.85e-13 * work, tma_seconds) / gpu.multiprocessors,
+            .start_keys = 1.1F * step};
   }
   // A pair reads L2 half as often, which leaves power for a faster clock.
-  return {.launch_seconds = 8.8e-6,
-          .lone_seconds_per_key = (IsPaired(kind) ? 4.53e-13 : 4.58e-13) * work,
+  return {.launch_seconds = 9.3e-6,
+          .lone_seconds_per_key = (IsPaired(kind) ? 4.63e-13 : 4.68e-13) * work,
           .busy_seconds_per_key = tma_seconds / gpu.multiprocessors,
-          .start_keys = 2.75F * step,
+          .start_keys = 2.5F * step,
           .row_groups = sizes.rows / AttentionPace::kGroupRows,
           .cuts_last_wave = AttentionPace::kGroupRows % tile.heads == 0};
 }
@@ -92,10 +92,10 @@ AttentionTraits DecodeTraits(const Gpu& gpu, const AttentionShape& shape) {
           .seconds_per_key = std::max(shape.page().token_bytes(), 256) / kBytesPerBlock,
           .split_keys = kPageTokens,
           .fits_splits = true,
-          .pace = {.launch_seconds = 6.7e-6,
-                   .lone_seconds_per_key = 2.85e-9 + 1.05e-10 * work / DecodeWarpsFor(head_bytes),
-                   .busy_seconds_per_key = 3.3e-11 * work / gpu.multiprocessors,
-                   .start_keys = kPageTokens},
+          .pace = {.launch_seconds = 6.1e-6,
+                   .lone_seconds_per_key = 2.65e-9 + 8.8e-11 * work / DecodeWarpsFor(head_bytes),
+                   .busy_seconds_per_key = 2.4e-11 * work / gpu.multiprocessors,
+                   .start_keys = 170},
           .busy_share = coded ? kCodedBusyShare : kMemoryBusyShare,
           .min_step_split_keys = kPageTokens};
 }

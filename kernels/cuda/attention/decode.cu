@@ -36,8 +36,7 @@ constexpr int kSharedBytes = 228 << 10;
 constexpr int kMaxShortTileKeys = 1024;
 // EvictFirst saves a few microseconds, but slows reads by a few percent.
 constexpr double kMaxEvictFirstBytes = 256 << 20;
-// Where rows of k have cache lines that two heads share, those may leave L2 before their second
-// use.
+// Where two heads share a cache line, it may leave L2 before its second use.
 constexpr double kMaxSharedEvictFirstBytes = 32 << 20;
 
 template <DType kDType, int kSize, Codes kCodes>
