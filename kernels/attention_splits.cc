@@ -24,8 +24,9 @@ constexpr int kMaxWaves = 8;
 constexpr int32_t kMaxUnsplitKeys = 256;
 // From each length of split that is tried to the next. The best is then refined.
 constexpr double kLengthRatio = 1.2;
-// Once short splits take this many times the best time, shorter ones only add parts.
-constexpr double kHopelessTime = 1.15;
+// A request that takes this long is worth a finer search.
+constexpr double kLongSeconds = 2e-4;
+constexpr double kFineLengthRatio = 1.05;
 
 // What steps cost, as the bytes that an H100 could read in the time: for each worker to start a
 // tile, for the merge's launch, and for each row that it merges.
@@ -45,27 +46,27 @@ constexpr int kMaxSharingWaves = 64;
 // This and FitStepSplits give the length of split with which a request ends soonest, or 0.
 int32_t SearchSplits(const TimeModel& model, const AttentionTraits& traits, int32_t longest) {
   int32_t best = 0;
-  double best_seconds = model.Seconds(0);
+  TimeModel::Time time = model.Predict(0);
+  double best_seconds = time.seconds;
   const double shortest = std::max<double>(model.even_share() / kMaxWaves, traits.split_keys);
+  const double ratio = time.even_seconds > kLongSeconds ? kFineLengthRatio : kLengthRatio;
   int32_t length = longest;
-  double seconds = best_seconds;
   const auto attempt = [&](double most) {
     const int64_t tight = model.Tighten(most);
     if (tight >= longest || tight == length) return;
     length = static_cast<int32_t>(tight);
-    seconds = model.Seconds(length);
-    if (seconds < best_seconds) std::tie(best, best_seconds) = std::pair(length, seconds);
+    time = model.Predict(length);
+    if (time.seconds < best_seconds) std::tie(best, best_seconds) = std::pair(length, time.seconds);
   };
   // Longer splits would leave most workers idle.
   double most = std::min(longest - 1.0, 4 * model.even_share() + kMaxUnsplitKeys);
-  while (most > shortest / kLengthRatio) {
+  while (most > shortest / ratio && time.even_seconds < best_seconds) {
     attempt(std::max(most, shortest));
-    if (length < model.even_share() / 2 && seconds > kHopelessTime * best_seconds) break;
-    most = std::min<double>(most, length) / kLengthRatio;
+    most = std::min<double>(most, length) / ratio;
   }
   // Times fall with the length until the tiles no longer fit their waves.
-  for (const double ratio : {1.09, 1.045, 1.02}) {
-    if (best / ratio >= shortest) attempt(best / ratio);
+  for (const double step : {1.09, 1.045, 1.02}) {
+    if (best / step >= shortest) attempt(best / step);
   }
   return best;
 }
@@ -131,7 +132,7 @@ double CountUnsplitTiles(const AttentionShape& shape, const AttentionExtent& ext
 
 double PredictSeconds(const AttentionShape& shape, const AttentionTraits& traits,
                       const AttentionExtent& extent) {
-  return TimeModel(shape, traits, extent).Seconds(FitSplits(shape, traits, extent));
+  return TimeModel(shape, traits, extent).Predict(FitSplits(shape, traits, extent)).seconds;
 }
 
 Splitter::Splitter(const AttentionShape& shape, const AttentionTraits& traits,

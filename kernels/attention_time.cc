@@ -17,6 +17,12 @@ constexpr double kExposedEnd = 0.33;
 constexpr double kExposedLastWave = 0.9;
 // How much the multiprocessors that have one more tile than the others hold up a single wave.
 constexpr double kUnevenWeight = 0.6;
+// Heads that share cache lines have those read twice once their tiles fall out of step. They do
+// when there are more than multiprocessors, and more so the longer they are.
+constexpr int32_t kLineBytes = 128;
+constexpr double kSharedLineSlowdown = 1.07;
+constexpr double kSlowdownPerKey = 1.5e-5;
+constexpr double kMaxDriftKeys = 8192;
 // The share of a tile's time that does not fall with the row groups that it uses.
 constexpr double kRowlessShare = 0.5;
 // For the merge's launch, for each of its rows, and for writing and reading a byte of parts.
@@ -151,7 +157,7 @@ int64_t TimeModel::Tighten(double length) const {
   return RoundUp<int64_t>(std::llround(std::ceil(tight)), traits_.split_keys);
 }
 
-double TimeModel::Seconds(int32_t length) const {
+TimeModel::Time TimeModel::Predict(int32_t length) const {
   const AttentionPace& pace = traits_.pace;
   const auto step = static_cast<float>(traits_.split_keys);
   const auto cost = [&](float keys) { return std::ceil(keys / step) * step + pace.start_keys; };
@@ -180,11 +186,19 @@ double TimeModel::Seconds(int32_t length) const {
   const bool in_strips =
       pace.cuts_last_wave && std::fmod(waves.tiles() - 1, workers) + 1 <= workers / pace.row_groups;
   const double longest = waves.Longest(workers, in_strips ? strip_time_ / tile_time_ : 1);
-  return pace.launch_seconds + AttendSeconds(waves.tiles(), waves.keys(), longest) +
-         (parts > 0 ? merge : 0);
+  const bool drifts = waves.tiles() > kMultiprocessors && shape_.kv_heads > 1 &&
+                      HeadBytes(shape_.dtype, shape_.key_size) % kLineBytes != 0;
+  const double slowdown =
+      drifts ? kSharedLineSlowdown + kSlowdownPerKey * std::min<double>(split, kMaxDriftKeys) : 1;
+  const double memory = key_bytes_ / kBytesPerSecond;
+  const double fixed = pace.launch_seconds + (parts > 0 ? merge : 0);
+  const double tiles = waves.tiles();
+  return {fixed + AttendSeconds(tiles, waves.keys(), longest, slowdown * memory),
+          fixed + AttendSeconds(std::max(tiles, workers), waves.keys(), waves.keys() / workers,
+                                memory)};
 }
 
-double TimeModel::AttendSeconds(double tiles, double keys, double longest) const {
+double TimeModel::AttendSeconds(double tiles, double keys, double longest, double memory) const {
   if (tiles == 0) return 0;
   const double workers = traits_.concurrent_tiles;
   const bool one_wave = tiles <= workers;
@@ -196,7 +210,6 @@ double TimeModel::AttendSeconds(double tiles, double keys, double longest) const
   const double load = tiles / kMultiprocessors;
   const double uneven = one_wave && workers > kMultiprocessors ? std::ceil(load) / load - 1 : 0;
   const double arithmetic = traits_.pace.busy_seconds_per_key * keys * (1 + kUnevenWeight * uneven);
-  const double memory = key_bytes_ / kBytesPerSecond;
   // The largest of the three sets the time, and another that comes close adds to it.
   const auto cube = [](double x) { return x * x * x; };
   return std::cbrt(cube(walk) + cube(arithmetic) + cube(memory)) + key_seconds * exposed;

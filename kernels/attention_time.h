@@ -14,11 +14,17 @@ namespace attnd {
 
 class TimeModel {
  public:
+  struct Time {
+    double seconds;
+    // If all workers ended together. Shorter splits can do no better.
+    double even_seconds;
+  };
+
   TimeModel(const AttentionShape& shape, const AttentionTraits& traits,
             const AttentionExtent& extent);
 
   // With the keys split at the multiples of `length`, or with 0, not split.
-  double Seconds(int32_t length) const;
+  Time Predict(int32_t length) const;
 
   // The shortest length that makes no more splits than `length` does.
   int64_t Tighten(double length) const;
@@ -37,8 +43,9 @@ class TimeModel {
   };
 
   void AddBands(double sequences, const AttentionExtent::Lengths& lengths, int32_t most);
-  // For tiles that walk `keys` between them, and `longest` on the worker that ends last.
-  double AttendSeconds(double tiles, double keys, double longest) const;
+  // For tiles that walk `keys` between them, and `longest` on the worker that ends last. Reading
+  // the keys alone would take `memory` seconds.
+  double AttendSeconds(double tiles, double keys, double longest, double memory) const;
   std::span<const Band> bands() const { return std::span(bands_).first(band_count_); }
 
   AttentionShape shape_;

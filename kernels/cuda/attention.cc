@@ -15,8 +15,9 @@ class CudaAttention : public AttentionKernel {
   CudaAttention(AttentionKind kind, Gpu gpu) : kind_(kind), gpu_(std::move(gpu)) {}
 
   std::string_view name() const final {
-    constexpr std::array kNames = {"decode",       "hopper", "hopper-pair", "hopper-grouped",
-                                   "hopper-short", "ampere", "general"};
+    constexpr std::array kNames = {
+        "decode",       "hopper", "hopper-ungrouped", "hopper-pair", "hopper-pair-grouped",
+        "hopper-short", "ampere", "general"};
     return kNames[static_cast<size_t>(kind())];
   }
 

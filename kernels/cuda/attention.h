@@ -18,11 +18,13 @@ enum class AttentionKind : uint8_t {
   kDecode,
   // Many queries at a time, at the sizes of tile_sizes.h: wgmma and TMA, on sm_90 alone.
   kHopper,
-  // The same by pairs of blocks, which share each load of K and V.
+  // The same with tiles of only as many heads as divide their rows, where a group does not.
+  kUngroupedHopper,
+  // That by pairs of blocks, which share each load of K and V.
   kPairedHopper,
-  // The same with a whole group of heads in a tile, where those do not divide its rows.
+  // Such pairs with the tiles of kHopper.
   kGroupedPairHopper,
-  // The same with small tiles, for head sizes up to 128.
+  // kHopper with small tiles, for head sizes up to 128.
   kShortHopper,
   // Likewise with mma.sync and cp.async, from sm_80, and for float32 too.
   kAmpere,
@@ -38,6 +40,7 @@ constexpr bool IsPaired(AttentionKind kind) {
 
 // For a kernel with tiles of many queries: its entry for a shape, or null if it has none.
 const TileSizes* SizesOf(AttentionKind kind, const Gpu& gpu, const AttentionShape& shape);
+TileShape TileOf(AttentionKind kind, const AttentionShape& shape, const TileSizes& sizes);
 
 // Those of MakeAttention's kernel, which takes the shape.
 AttentionTraits TraitsOf(AttentionKind kind, const Gpu& gpu, const AttentionShape& shape);

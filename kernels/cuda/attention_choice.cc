@@ -1,5 +1,6 @@
 // Chooses a request's attention kernel. The constants fit an H100's times on 170 shapes,
 // and an H100's or H200's on 800 more that are small. TimeModel decides where tiles are few.
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdint>
@@ -86,10 +87,21 @@ bool PrefersDecode(const Gpu& gpu, const AttentionShape& shape, const AttentionE
          extent.keys <= kMaxRereadKeys;
 }
 
+// Whether tiles of whole groups leave so many rows empty that they come to more tiles. With groups
+// of 3, 128 queries are four tiles of 42.
+bool GroupsOverflow(const AttentionShape& shape, const AttentionExtent& extent,
+                    const TileSizes& sizes) {
+  return CountUnsplitTiles(shape, extent, TileOf(kUngroupedHopper, shape, sizes)) <
+         0.95 * CountUnsplitTiles(shape, extent, TileOf(kHopper, shape, sizes));
+}
+
 AttentionKind ChooseHopper(const Gpu& gpu, const AttentionShape& shape,
                            const AttentionExtent& extent, const TileSizes& sizes, int64_t rows) {
-  const TileShape tile = PackHeads(shape, sizes.rows);
-  const double work = PaddedWork(shape, extent, sizes, tile);
+  const TileShape tile = TileOf(kHopper, shape, sizes);
+  const auto work_of = [&](AttentionKind kind) {
+    return PaddedWork(shape, extent, sizes, TileOf(kind, shape, sizes)) * (IsPaired(kind) ? 2 : 1);
+  };
+  const double work = work_of(kHopper);
   if (const TileSizes* small = FindSizes(kShortHopperSizes, shape)) {
     const TileShape small_tile = PackHeads(shape, small->rows);
     const bool one_wave =
@@ -102,8 +114,11 @@ AttentionKind ChooseHopper(const Gpu& gpu, const AttentionShape& shape,
     const double small_work = PaddedWork(shape, extent, *small, small_tile);
     if (rows <= small->rows || brief || factor * small_work < work) return kShortHopper;
   }
-  const double pair_work = 2 * PaddedWork(shape, extent, sizes, PackHeadsInPair(shape, sizes.rows));
-  return 0.96 * pair_work < work && gpu.multiprocessors > 1 ? kPairedHopper : kHopper;
+  const double pair_work = gpu.multiprocessors > 1 ? 0.96 * work_of(kPairedHopper) : INFINITY;
+  const bool ungroups = GroupsOverflow(shape, extent, sizes) &&
+                        work_of(kUngroupedHopper) < std::min(work, 0.85 * pair_work);
+  if (ungroups) return kUngroupedHopper;
+  return pair_work < work ? kPairedHopper : kHopper;
 }
 
 AttentionKind PredictFastest(const Gpu& gpu, const AttentionShape& shape,
@@ -117,12 +132,16 @@ AttentionKind PredictFastest(const Gpu& gpu, const AttentionShape& shape,
   const bool takes_short = SizesOf(kShortHopper, gpu, shape) != nullptr;
   if (takes_short) consider(kShortHopper);
   if (!takes_short || rows > AttentionPace::kGroupRows) consider(kHopper);
+  if (GroupsOverflow(shape, extent, sizes)) consider(kUngroupedHopper);
   if (rows > sizes.rows && gpu.multiprocessors > 1) {
     consider(kPairedHopper);
-    if (PackHeads(shape, sizes.rows).heads != PackHeadsInPair(shape, sizes.rows).heads)
+    if (PackHeads(shape, sizes.rows).heads != PackWholeRows(shape, sizes.rows).heads)
       consider(kGroupedPairHopper);
   }
-  if (DecodeTakes(shape) && rows <= int64_t{4} * kDecodeTileRows && !IsForTma(shape, extent))
+  // Decode tiles that read the same keys pay only while they are few.
+  const bool few = rows <= int64_t{4} * kDecodeTileRows &&
+                   CountUnsplitTiles(shape, extent, DecodeTile(shape)) <= gpu.multiprocessors;
+  if (DecodeTakes(shape) && !IsForTma(shape, extent) && (rows <= kDecodeTileRows || few))
     consider(kDecode);
   return fastest;
 }

@@ -67,8 +67,7 @@ AttentionTraits PrefillTraits(AttentionKind kind, const Gpu& gpu, const Attentio
   const TileSizes& sizes = *SizesOf(kind, gpu, shape);
   double flops_per_multiprocessor = kind == kAmpere ? 1e12 : 3e12;
   if (sizes.floats) flops_per_multiprocessor = 1.5e11;
-  TileShape tile = (kind == kPairedHopper ? PackHeadsInPair : PackHeads)(shape, sizes.rows);
-  if (kind == kGroupedPairHopper) tile.queries *= 2;
+  const TileShape tile = TileOf(kind, shape, sizes);
   const int32_t score_copies = kind == kAmpere ? sizes.column_groups() : 1;
   AttentionTraits traits =
       CautiousTraits(tile, gpu.multiprocessors * sizes.blocks / (IsPaired(kind) ? 2 : 1),
@@ -118,6 +117,13 @@ const TileSizes* SizesOf(AttentionKind kind, const Gpu& gpu, const AttentionShap
   if (gpu.capability != 90) return nullptr;
   return kind == kShortHopper ? FindSizes(kShortHopperSizes, shape)
                               : FindSizes(kHopperSizes, shape);
+}
+
+TileShape TileOf(AttentionKind kind, const AttentionShape& shape, const TileSizes& sizes) {
+  const bool grouped = kind != kUngroupedHopper && kind != kPairedHopper;
+  TileShape tile = grouped ? PackHeads(shape, sizes.rows) : PackWholeRows(shape, sizes.rows);
+  if (IsPaired(kind)) tile.queries *= 2;
+  return tile;
 }
 
 AttentionTraits TraitsOf(AttentionKind kind, const Gpu& gpu, const AttentionShape& shape) {

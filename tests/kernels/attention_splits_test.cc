@@ -55,7 +55,7 @@ TEST(AttentionExtent, ListsTheLongestSequencesInAnyOrder) {
 
 TEST(TimeModel, FollowsTheWorkerThatEndsLast) {
   const auto keys_of_last = [](const SequenceList& sequences) {
-    return TimeModel(kOneHead, kSlowWorkers, ExtentOf(sequences)).Seconds(0) / kKeySeconds;
+    return TimeModel(kOneHead, kSlowWorkers, ExtentOf(sequences)).Predict(0).seconds / kKeySeconds;
   };
   EXPECT_NEAR(keys_of_last(Steps(1, 6400)), 6464, 10);
   EXPECT_NEAR(keys_of_last(Steps(100, 6400)), 6464, 10);
@@ -93,6 +93,11 @@ TEST(Splitter, SplitsFillTheLastWaveAndNoMore) {
   // Two waves, one of them half empty, become three of half the length.
   EXPECT_EQ(split_keys(150, 640'000), 320'000);
   EXPECT_EQ(split_keys(1, 256), 0);
+}
+
+TEST(Splitter, ALongRequestTakesAsManyWavesAsItFillsBest) {
+  // Of 27 tiles, 3 splits fill 81% of a wave, 7 fill 95% of two, and 11 fill 99% of three.
+  EXPECT_EQ(SplitKeys(kOneHead, kSlowWorkers, Steps(27, 11 * 64'000)), 64'000);
 }
 
 TEST(Splitter, RaggedSequencesGetTheShortestSplitsThatFitOneWave) {

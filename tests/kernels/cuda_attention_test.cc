@@ -40,6 +40,7 @@ auto CudaBackends() {
       Opener{"Hopper", &Open<kHopper>}, Opener{"NarrowHopper", &Open<kHopper, kFewMultiprocessors>},
       Opener{"PairedHopper", &Open<kPairedHopper>},
       Opener{"NarrowPairedHopper", &Open<kPairedHopper, kFewMultiprocessors>},
+      Opener{"UngroupedHopper", &Open<kUngroupedHopper>},
       Opener{"GroupedPairHopper", &Open<kGroupedPairHopper>},
       Opener{"ShortHopper", &Open<kShortHopper>}, Opener{"Ampere", &Open<kAmpere>},
       Opener{"Decode", &Open<kDecode>}, Opener{"General", &Open<kGeneral>});
@@ -79,12 +80,14 @@ TEST(KernelChoice, AnH100GetsTheLargestTilesThatARequestFills) {
   EXPECT_EQ(kernel_for(DType::kFloat32, 1, 8192, 8192), "ampere");
 }
 
-TEST(KernelChoice, FewTilesOfAnOddGroupAreNotSpreadOverItsHeads) {
+TEST(KernelChoice, AnOddGroupGetsTheTilesThatItsQueriesFill) {
   const auto kernels = cuda::MakeKernels({.capability = 90, .multiprocessors = 132});
   const auto kernel_for = [&](const AttentionExtent& extent) {
     return kernels->AttentionKernelFor({DType::kBFloat16, 24, 8, 256, 256}, extent).name();
   };
-  EXPECT_EQ(kernel_for(ExtentOf(2, 63, 30'000)), "hopper-grouped");
+  EXPECT_EQ(kernel_for(ExtentOf(2, 63, 30'000)), "hopper-pair-grouped");
+  EXPECT_EQ(kernel_for(ExtentOf(64, 128, 128)), "hopper-ungrouped");
+  EXPECT_EQ(kernel_for(ExtentOf(64, 126, 126)), "hopper");
   EXPECT_EQ(kernel_for(ExtentOf(2, 8192, 8192)), "hopper-pair");
 }
 
@@ -99,6 +102,7 @@ TEST(KernelChoice, RowsThatFillSeveralDecodeTilesGoThereOnlyIfThoseAreFewOrShort
   EXPECT_EQ(kernel_for(8, 160, ExtentOf(2, 16, 400)), "hopper");
   EXPECT_EQ(kernel_for(8, 256, ExtentOf(100, 4, 16)), "decode");
   EXPECT_EQ(kernel_for(8, 256, ExtentOf(100, 16, 16)), "hopper");
+  EXPECT_EQ(kernel_for(8, 192, ExtentOf(32, 3, 500)), "hopper");
 }
 
 TEST(KernelChoice, OnlyTheGeneralKernelTakesAStoredDTypeOtherThanThatOfQ) {

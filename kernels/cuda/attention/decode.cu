@@ -205,7 +205,7 @@ template <DType kDType, int kSize, Codes kCodes>
 __global__ void __launch_bounds__(DecodeBlock<kDType, kSize, kCodes>::kWarps* kWarpSize,
                                   DecodeBlock<kDType, kSize, kCodes>::kBlocks)
     DecodeAttention(const __grid_constant__ AttentionBatch batch, TilePacking tile_shape,
-                    const __grid_constant__ KeyPrefetch prefetch, bool evict_first) {
+                    bool evict_first, const __grid_constant__ KeyPrefetch prefetch) {
   extern __shared__ __align__(128) std::byte memory[];
   auto& block = *reinterpret_cast<DecodeBlock<kDType, kSize, kCodes>*>(memory);
   AwaitPreviousKernel();
@@ -243,15 +243,15 @@ cudaError_t Launch(const AttentionBatch& batch, bool dependent, cudaStream_t str
   }
   const double key_bytes = 1.0 * tile_keys * batch.tile_count * batch.shape.page().token_bytes();
   const bool heads_share_lines = batch.pool_bytes == 0 && batch.kv.keys.head_bytes % 64 != 0;
+  const bool evict_first =
+      key_bytes <= (heads_share_lines ? kMaxSharedEvictFirstBytes : kMaxEvictFirstBytes);
 
   const auto kernel = DecodeAttention<kDType, kSize, kCodes>;
   const cudaError_t error = AllowSharedBytes(reinterpret_cast<const void*>(kernel), largest_bytes);
   if (error != cudaSuccess) return error;
-  return LaunchKernel(
-      kernel, {dim3(batch.tile_count), dim3(warps * kWarpSize), bytes, dependent}, stream, batch,
-      TilePacking(DecodeTile(batch.shape), batch.shape),
-      one_wave ? KeyPrefetch(batch) : KeyPrefetch(),
-      key_bytes <= (heads_share_lines ? kMaxSharedEvictFirstBytes : kMaxEvictFirstBytes));
+  return LaunchKernel(kernel, {dim3(batch.tile_count), dim3(warps * kWarpSize), bytes, dependent},
+                      stream, batch, TilePacking(DecodeTile(batch.shape), batch.shape), evict_first,
+                      one_wave ? KeyPrefetch(batch) : KeyPrefetch());
 }
 
 template <DType kDType, Codes kCodes = Codes::kNone>

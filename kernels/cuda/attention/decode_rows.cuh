@@ -54,6 +54,22 @@ class MergedRow {
   float weights_[Block::kWarps];
 };
 
+// A lane's columns of a row. A write holds up the reads after it, so kAtOnce are read together.
+template <DType kDType, int kAtOnce>
+__device__ __forceinline__ void WriteColumns(const RowWriter& writer, const auto& merged,
+                                             float scale, int column, int stride, int end) {
+#pragma unroll 1
+  for (; column < end; column += kAtOnce * stride) {
+    float4 sums[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) sums[i] = merged.Values(min(column + i * stride, end - 4));
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (column + i * stride < end) writer.Write(kDType, column + i * stride, sums[i], scale);
+    }
+  }
+}
+
 // 32, 16 or 8 lanes take a row, so that one round is enough in a block of four warps.
 template <DType kDType, int kSize, Codes kCodes>
 __device__ __forceinline__ void WriteRows(const AttentionBatch& batch,
@@ -70,9 +86,10 @@ __device__ __forceinline__ void WriteRows(const AttentionBatch& batch,
     const RowWriter writer = block.writers[row];
     const MergedRow merged(block, row);
     const float scale = writer.Finish(block.work.sequence, merged.max(), merged.sum(), lane == 0);
-#pragma unroll 1
-    for (int column = 4 * lane; column < pitch; column += 4 << shift) {
-      writer.Write(kDType, column, merged.Values(column), scale);
+    if (shift == 3) {
+      WriteColumns<kDType, 4>(writer, merged, scale, 4 * lane, 4 << shift, pitch);
+    } else {
+      WriteColumns<kDType, 1>(writer, merged, scale, 4 * lane, 4 << shift, pitch);
     }
   }
 }

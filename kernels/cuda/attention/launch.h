@@ -21,10 +21,10 @@ inline TileShape PackHeads(const AttentionShape& shape, int32_t rows) {
   return {.queries = rows / heads, .heads = heads};
 }
 
-// For two blocks of `rows` each. They have many queries, so they leave no row empty.
-inline TileShape PackHeadsInPair(const AttentionShape& shape, int32_t rows) {
+// For many queries, which then leave no row empty.
+inline TileShape PackWholeRows(const AttentionShape& shape, int32_t rows) {
   const int32_t heads = std::gcd(shape.group_size(), rows);
-  return {.queries = 2 * rows / heads, .heads = heads};
+  return {.queries = rows / heads, .heads = heads};
 }
 
 // AttentionPhase::kClassify, for a kernel whose tiles have `keys` keys.
