@@ -23,6 +23,8 @@ struct AttentionPace {
   double busy_seconds_per_key = 0;
   // Starting and storing a tile take as long as so many keys.
   float start_keys = 0;
+  // Shorter splits are not tried.
+  int32_t min_split_keys = 0;
   // A tile is done sooner if it leaves some of these empty.
   int32_t row_groups = 1;
   // Whether the tiles of a small last wave are cut into strips of one row group.

@@ -15,6 +15,8 @@ using enum AttentionKind;
 constexpr double kMemoryBusyShare = 0.4;
 // A block takes longer over a byte of codes.
 constexpr double kCodedBusyShare = 0.65;
+// Splits of a step or two would have parts so large that few requests fit in a batch.
+constexpr int32_t kMinRoughSplitKeys = 256;
 
 // A block does `flops` operations for each key, `keys_per_step` keys at a time, at `rate` a second.
 AttentionTraits CautiousTraits(TileShape tile, int blocks, double flops, int keys_per_step,
@@ -37,7 +39,8 @@ AttentionPace RoughPace(const Gpu& gpu, const AttentionTraits& traits, double sh
   const double lone = std::max(0.6 * traits.concurrent_tiles, 1.0 * gpu.multiprocessors) * busy;
   return {.lone_seconds_per_key = lone,
           .busy_seconds_per_key = traits.concurrent_tiles > gpu.multiprocessors ? busy : 0,
-          .start_keys = static_cast<float>(2 * traits.split_keys)};
+          .start_keys = static_cast<float>(2 * traits.split_keys),
+          .min_split_keys = kMinRoughSplitKeys};
 }
 
 AttentionPace HopperPace(AttentionKind kind, const Gpu& gpu, const AttentionShape& shape,

@@ -5,6 +5,7 @@
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "kernels/attention_splits.h"
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/pages.h"
@@ -103,6 +104,15 @@ TEST(KernelChoice, RowsThatFillSeveralDecodeTilesGoThereOnlyIfThoseAreFewOrShort
   EXPECT_EQ(kernel_for(8, 256, ExtentOf(100, 4, 16)), "decode");
   EXPECT_EQ(kernel_for(8, 256, ExtentOf(100, 16, 16)), "hopper");
   EXPECT_EQ(kernel_for(8, 192, ExtentOf(32, 3, 500)), "hopper");
+}
+
+TEST(KernelChoice, ASmallFloat32RequestHasFewParts) {
+  const auto kernels = cuda::MakeKernels({.capability = 90, .multiprocessors = 132});
+  const AttentionShape shape = {DType::kFloat32, 1, 1, 64, 64};
+  const AttentionExtent extent = ExtentOf(1, 120, 1100);
+  AttentionSequence sequence = {.q_len = 120, .kv_len = 1100};
+  Splitter(shape, kernels->AttentionKernelFor(shape, extent).Traits(shape), extent).Split(sequence);
+  EXPECT_THAT(sequence.splits(), ::testing::AllOf(::testing::Gt(1), ::testing::Le(5)));
 }
 
 TEST(KernelChoice, OnlyTheGeneralKernelTakesAStoredDTypeOtherThanThatOfQ) {
