@@ -48,8 +48,8 @@ int32_t SearchSplits(const TimeModel& model, const AttentionTraits& traits, int3
   int32_t best = 0;
   TimeModel::Time time = model.Predict(0);
   double best_seconds = time.seconds;
-  const double shortest = std::max<double>(model.even_share() / kMaxWaves,
-                                           std::max(traits.split_keys, traits.pace.min_split_keys));
+  const double shortest = std::max(
+      {model.even_share() / kMaxWaves, 1.0 * traits.split_keys, 1.0 * traits.pace.min_split_keys});
   const double ratio = time.even_seconds > kLongSeconds ? kFineLengthRatio : kLengthRatio;
   int32_t length = longest;
   const auto attempt = [&](double most) {

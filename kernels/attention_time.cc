@@ -1,5 +1,5 @@
-// The constants, and each kernel's AttentionPace, fit 81,000 times of 4,950 requests on an H100.
-// The median error is 5%.
+// The constants, and the paces of the Hopper and decode kernels, fit 81,000 times of 4,950 requests
+// on an H100, with a median error of 5%. Those for shared cache lines come from only a few.
 #include "kernels/attention_time.h"
 
 #include <algorithm>

@@ -16,7 +16,7 @@ using ::testing::Le;
 
 using SequenceList = std::vector<AttentionSequence>;
 
-constexpr AttentionShape kOneHead = {DType::kFloat16, 1, 1, 64, 64};
+constexpr AttentionShape kSmallHead = {DType::kFloat16, 1, 1, 64, 64};
 // 100 workers of one row each, so slow that memory and merges hardly count.
 constexpr double kKeySeconds = 1e-7;
 constexpr AttentionTraits kSlowWorkers = {
@@ -55,7 +55,8 @@ TEST(AttentionExtent, ListsTheLongestSequencesInAnyOrder) {
 
 TEST(TimeModel, FollowsTheWorkerThatEndsLast) {
   const auto keys_of_last = [](const SequenceList& sequences) {
-    return TimeModel(kOneHead, kSlowWorkers, ExtentOf(sequences)).Predict(0).seconds / kKeySeconds;
+    return TimeModel(kSmallHead, kSlowWorkers, ExtentOf(sequences)).Predict(0).seconds /
+           kKeySeconds;
   };
   EXPECT_NEAR(keys_of_last(Steps(1, 6400)), 6464, 10);
   EXPECT_NEAR(keys_of_last(Steps(100, 6400)), 6464, 10);
@@ -69,7 +70,7 @@ TEST(TimeModel, FollowsTheWorkerThatEndsLast) {
 TEST(TimeModel, CountsTheSequencesThatAreNotListed) {
   SequenceList sequences = Steps(984, 640);
   for (int32_t i = 0; i < 16; ++i) sequences.push_back({.q_len = 1, .kv_len = 700 + i});
-  EXPECT_NEAR(TimeModel(kOneHead, kSlowWorkers, ExtentOf(sequences)).even_share(), 6411, 1);
+  EXPECT_NEAR(TimeModel(kSmallHead, kSlowWorkers, ExtentOf(sequences)).even_share(), 6411, 1);
 }
 
 TEST(Splitter, FixedSplitsAreForFewQueriesOnManyKeys) {
@@ -84,9 +85,9 @@ TEST(Splitter, FixedSplitsAreForFewQueriesOnManyKeys) {
 
 TEST(Splitter, SplitsFillTheLastWaveAndNoMore) {
   const auto split_keys = [](int count, int32_t keys) {
-    return SplitKeys(kOneHead, kSlowWorkers, Steps(count, keys));
+    return SplitKeys(kSmallHead, kSlowWorkers, Steps(count, keys));
   };
-  EXPECT_NEAR(PredictSeconds(kOneHead, kSlowWorkers, ExtentOf(Steps(1, 640'000))) / kKeySeconds,
+  EXPECT_NEAR(PredictSeconds(kSmallHead, kSlowWorkers, ExtentOf(Steps(1, 640'000))) / kKeySeconds,
               6464, 200);
   EXPECT_EQ(split_keys(50, 640'000), 320'000);
   EXPECT_EQ(split_keys(100, 640'000), 0);
@@ -97,7 +98,7 @@ TEST(Splitter, SplitsFillTheLastWaveAndNoMore) {
 
 TEST(Splitter, ALongRequestTakesAsManyWavesAsItFillsBest) {
   // Of 27 tiles, 3 splits fill 81% of a wave, 7 fill 95% of two, and 11 fill 99% of three.
-  EXPECT_EQ(SplitKeys(kOneHead, kSlowWorkers, Steps(27, 11 * 64'000)), 64'000);
+  EXPECT_EQ(SplitKeys(kSmallHead, kSlowWorkers, Steps(27, 11 * 64'000)), 64'000);
 }
 
 TEST(Splitter, RaggedSequencesGetTheShortestSplitsThatFitOneWave) {
@@ -106,7 +107,7 @@ TEST(Splitter, RaggedSequencesGetTheShortestSplitsThatFitOneWave) {
                                   {.q_len = 20, .kv_len = 3200},
                                   {.q_len = 20, .kv_len = 3000},
                                   {.q_len = 20, .kv_len = 2900}};
-  EXPECT_EQ(SplitKeys(kOneHead, kSlowWorkers, sequences), 3200);
+  EXPECT_EQ(SplitKeys(kSmallHead, kSlowWorkers, sequences), 3200);
 }
 
 TEST(Splitter, StepsThatCouldShareATileHaveShortSplitsThatForksHaveInCommon) {
@@ -126,7 +127,7 @@ TEST(Splitter, StepsThatCouldShareATileHaveShortSplitsThatForksHaveInCommon) {
 TEST(Splitter, ALongStepAmongShortOnesIsSplitIntoAFewTilesForEachWorker) {
   SequenceList sequences = Steps(1000, 10);
   sequences.front().kv_len = 640'000;
-  EXPECT_THAT(SplitKeys(kOneHead, kSlowWorkers, sequences), AllOf(Ge(800), Le(8000)));
+  EXPECT_THAT(SplitKeys(kSmallHead, kSlowWorkers, sequences), AllOf(Ge(800), Le(8000)));
 }
 
 TEST(Splitter, ManyRowsAreSplitOnlyIfThatSavesMoreThanTheirMerge) {
@@ -144,7 +145,7 @@ TEST(Splitter, ManyRowsAreSplitOnlyIfThatSavesMoreThanTheirMerge) {
 }
 
 TEST(Splitter, AWindowThatSlidesFarIsNotSplit) {
-  const Splitter splitter(kOneHead, kSlowWorkers, ExtentOf(Steps(1, 1 << 22)));
+  const Splitter splitter(kSmallHead, kSlowWorkers, ExtentOf(Steps(1, 1 << 22)));
   AttentionSequence sliding = {
       .q_len = 1 << 22, .kv_len = 1 << 22, .window_left = 1000, .window_right = 0};
   AttentionSequence step = Steps(1, 1 << 22).front();
@@ -162,8 +163,8 @@ TEST(Splitter, ExtremeLengthsGetSplitsWithinThem) {
           {.q_len = queries, .kv_len = keys, .q_offset = -queries / 2, .window_right = 0},
           {.q_len = 1, .kv_len = 0},
           {.q_len = 1, .kv_len = keys}};
-      EXPECT_THAT(SplitKeys(kOneHead, kSlowWorkers, sequences), AllOf(Ge(0), Le(keys)));
-      EXPECT_GT(PredictSeconds(kOneHead, kSlowWorkers, ExtentOf(sequences)), 0);
+      EXPECT_THAT(SplitKeys(kSmallHead, kSlowWorkers, sequences), AllOf(Ge(0), Le(keys)));
+      EXPECT_GT(PredictSeconds(kSmallHead, kSlowWorkers, ExtentOf(sequences)), 0);
     }
   }
 }
