@@ -113,6 +113,8 @@ struct KeyRange {
 
 // One sequence and all of its options, so that any requests of one shape can share a launch.
 struct AttentionSequence {
+  static constexpr int32_t kMaxPlainKeys = 128;
+
   // The first row in q, out and lse, and in k and v. Sequences may share key rows.
   int32_t q_row = 0;
   int32_t kv_row = 0;
@@ -164,8 +166,9 @@ struct AttentionSequence {
 
   // The keys that the window lets at least one of queries [first, last] see.
   ATTND_HOST_DEVICE KeyRange Window(int32_t first, int32_t last) const {
-    return {window_left == kUnbounded ? first_kept : Kept(Position(first) - window_left),
-            window_right == kUnbounded ? kv_len : Kept(Position(last) + window_right + 1)};
+    // Read as unsigned, kUnbounded reaches every key from any position.
+    return {Kept(Position(first) - static_cast<uint32_t>(window_left)),
+            Kept(Position(last) + static_cast<uint32_t>(window_right) + 1)};
   }
   ATTND_HOST_DEVICE KeyRange Window(int32_t query) const { return Window(query, query); }
   // Of the first, middle and last queries.
@@ -217,6 +220,12 @@ struct AttentionSequence {
     if (split_keys == 0) return keys;
     const int64_t first = first_split_key + int64_t{split} * split_keys;
     return {Clamp(first, keys.begin, keys.end), Clamp(first + split_keys, keys.begin, keys.end)};
+  }
+
+  // Whether it is short, and has no option but its window, scale and sinks.
+  bool IsPlain() const {
+    return kv_len <= kMaxPlainKeys && first_kept == 0 && mask.data == nullptr &&
+           alibi_slopes == nullptr && softcap == 0;
   }
 
   ATTND_HOST_DEVICE bool stands_in() const { return first_member >= 0; }

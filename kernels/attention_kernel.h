@@ -11,11 +11,15 @@
 
 namespace attnd {
 
+// Up to here, a split seldom saves as much as the merge costs.
+inline constexpr int32_t kMaxUnsplitKeys = 256;
+
 // What TimeModel knows of a kernel at one shape. Unlike the estimate that bounds a launch, it aims
 // at the true time.
 struct AttentionPace {
   static constexpr int32_t kGroupRows = 64;
 
+  int32_t multiprocessors = 1;
   double launch_seconds = 0;
   // For a tile that has the device to itself.
   double lone_seconds_per_key = 0;
@@ -47,6 +51,7 @@ struct AttentionTraits {
   // request. That never follows the load, which would change the order of the sums.
   int32_t split_keys = 0;
   bool fits_splits = false;
+  int32_t max_unsplit_keys = kMaxUnsplitKeys;
   AttentionPace pace;
   // For steps, whose queries leave room in a tile: the share of concurrent_tiles that already keep
   // the device busy, which is under 1 where fewer tiles each run faster; and the shortest split.
@@ -55,6 +60,10 @@ struct AttentionTraits {
   // The keys in each tile that AttentionPhase::kClassify classifies, or 0 if there is no such
   // phase.
   int32_t classified_keys = 0;
+  // Whether it reads AttentionBatch::first_pages.
+  bool prefetches_pages = false;
+  // Whether it takes only sequences that are IsPlain.
+  bool needs_plain = false;
   // The workspace into which codes are decoded, unless one head of one sequence needs more.
   int64_t max_expanded_bytes = int64_t{256} << 20;
 
@@ -72,6 +81,8 @@ class AttentionKernel {
   virtual ~AttentionKernel() = default;
 
   virtual std::string_view name() const = 0;
+  // The name of another kernel, if requests for the two should share a batch.
+  virtual std::string_view family() const { return name(); }
   // Whether it has code for these dtypes, sizes and format. The calls below need that.
   virtual bool Takes(const AttentionShape& /*shape*/) const { return true; }
   virtual AttentionTraits Traits(const AttentionShape& shape) const = 0;

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <optional>
+#include <string_view>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -28,7 +29,11 @@ absl::Status CheckTensors(const AttentionProblem& problem) {
   return CheckView("out", problem.out, q.rows, q.heads, v.size, q.dtype, kMaxHeadSize);
 }
 
-absl::Status CheckSequence(const AttentionProblem& problem, const AttentionSequence& sequence) {
+absl::Status CheckSequence(const AttentionProblem& problem, const AttentionTraits& traits,
+                           const AttentionSequence& sequence) {
+  if (traits.needs_plain && sequence.q_len > 0 && !sequence.IsPlain()) {
+    return Refuse("a sequence is not plain, but its problem's extent says that all are");
+  }
   if (sequence.first_kept < 0 || sequence.first_kept > sequence.kv_len) {
     return Refuse("a sequence's first_kept is ", sequence.first_kept, ", but must be 0 to its ",
                   "kv_len of ", sequence.kv_len);
@@ -72,17 +77,28 @@ std::span<const int32_t> TakeTable(const AttentionSequence& sequence,
   return table;
 }
 
-}  // namespace
+bool Expands(const AttentionKernel& kernel, const AttentionShape& stored) {
+  return stored.format.has_codes() && !kernel.Takes(stored);
+}
 
-absl::StatusOr<KernelPlan> Kernels::Plan(std::span<const AttentionProblem> problems,
-                                         Planning planning) const {
-  if (problems.empty()) return KernelPlan{.owner = this};
-  ABSL_RETURN_IF_ERROR(CheckTensors(problems.front()));
-  AttentionBatch batch = problems.front().ToBatch();
+// Decoded keys would make a plan too large to be the first of two.
+std::string_view FamilyOf(const AttentionKernel& kernel, const AttentionShape& stored) {
+  return Expands(kernel, stored) ? kernel.name() : kernel.family();
+}
+
+struct ChosenProblem {
+  const AttentionProblem* problem;
+  AttentionExtent extent;
+  const AttentionKernel* kernel;
+};
+
+// For problems with the same tensors and kernel.
+absl::StatusOr<KernelPlan> PlanAlike(const Kernels& owner, std::span<const ChosenProblem> problems,
+                                     Planning planning) {
+  AttentionBatch batch = problems.front().problem->ToBatch();
   const AttentionShape stored = batch.shape;
-  const AttentionExtent first_extent = ExtentOf(problems.front());
-  const AttentionKernel& kernel = AttentionKernelFor(stored, first_extent);
-  const bool expands = stored.format.has_codes() && !kernel.Takes(stored);
+  const AttentionKernel& kernel = *problems.front().kernel;
+  const bool expands = Expands(kernel, stored);
   if (expands) batch.shape = Expanded(stored);
   const AttentionShape& shape = batch.shape;
   const AttentionTraits traits = kernel.Traits(shape);
@@ -90,8 +106,6 @@ absl::StatusOr<KernelPlan> Kernels::Plan(std::span<const AttentionProblem> probl
   if (expands) expander.emplace(batch, traits, planning);
 
   TilePlanner<AttentionSequence, AttentionTile> planner(planning);
-  planner.plan().kernels.assign(problems.size(), kernel.name());
-  planner.plan().family = kernel.name();
   AttentionSequence previous;
   std::optional<int64_t> classes;
   const auto add = [&](AttentionSequence sequence) {
@@ -108,17 +122,13 @@ absl::StatusOr<KernelPlan> Kernels::Plan(std::span<const AttentionProblem> probl
   std::vector<PlannedSequence> listed;
   int64_t sharers = 0;
   absl::Status status;
-  for (const AttentionProblem& problem : problems) {
-    const bool first = &problem == problems.data();
-    const AttentionExtent extent = first ? first_extent : ExtentOf(problem);
-    if (!first && (TensorsOf(problem) != TensorsOf(problems.front()) ||
-                   &AttentionKernelFor(stored, extent) != &kernel)) {
-      return Refuse("problems that are planned together need the same tensors and kernel");
-    }
+  for (const ChosenProblem& chosen : problems) {
+    const AttentionProblem& problem = *chosen.problem;
+    const AttentionExtent& extent = chosen.extent;
     const Splitter splitter(shape, expands ? expander->TraitsFor(extent) : traits, extent);
     std::span<const int32_t> tables = problem.pages_on_host;
     problem.sequences.ForEach([&](AttentionSequence sequence) {
-      if (status.ok()) status = CheckSequence(problem, sequence);
+      if (status.ok()) status = CheckSequence(problem, traits, sequence);
       if (!status.ok()) return;
       ClearPlan(sequence);
       if (expands) expander->Add(sequence);
@@ -137,16 +147,54 @@ absl::StatusOr<KernelPlan> Kernels::Plan(std::span<const AttentionProblem> probl
   planner.AllowFor(sharers - (std::ssize(listed) - given), 0);
   for (const PlannedSequence& planned : listed) add(planned.sequence);
   AddLaunchHints(listed, batch);
-  if (expands) return std::move(*expander).Finish(std::move(planner), *this, kernel, batch);
+  if (expands) return std::move(*expander).Finish(std::move(planner), owner, kernel, batch);
+  std::vector<int32_t> pages;
+  if (traits.prefetches_pages) pages = ListFirstPages(listed, batch);
   return std::move(planner).Finish(
-      *this, kernel, batch,
+      owner, kernel, batch,
       [&](auto sequences) { return ScheduleAttention(shape, traits, sequences); },
-      [pages = ListFirstPages(listed, batch)](size_t /*index*/, std::byte* /*workspace*/,
-                                              AttentionBatch& launch, StreamHandle /*stream*/) {
+      [pages = std::move(pages)](size_t /*index*/, std::byte* /*workspace*/, AttentionBatch& launch,
+                                 StreamHandle /*stream*/) {
         launch.first_page_count = static_cast<int32_t>(pages.size());
         launch.first_pages = pages.data();
         return absl::OkStatus();
       });
+}
+
+}  // namespace
+
+absl::StatusOr<KernelPlan> Kernels::Plan(std::span<const AttentionProblem> problems,
+                                         Planning planning) const {
+  if (problems.empty()) return KernelPlan{.owner = this};
+  ABSL_RETURN_IF_ERROR(CheckTensors(problems.front()));
+  const AttentionShape stored = problems.front().ToBatch().shape;
+  // For the kernel that the family is named after, and for the one that may join it.
+  std::vector<ChosenProblem> hosts;
+  std::vector<ChosenProblem> guests;
+  hosts.reserve(problems.size());
+  std::vector<std::string_view> names;
+  std::string_view family;
+  for (const AttentionProblem& problem : problems) {
+    const AttentionExtent extent = ExtentOf(problem);
+    const AttentionKernel& kernel = AttentionKernelFor(stored, extent);
+    if (names.empty()) family = FamilyOf(kernel, stored);
+    std::vector<ChosenProblem>& alike = kernel.name() == family ? hosts : guests;
+    if (TensorsOf(problem) != TensorsOf(problems.front()) || FamilyOf(kernel, stored) != family ||
+        (!alike.empty() && alike.front().kernel != &kernel)) {
+      return Refuse("problems that are planned together need the same tensors and kernel family");
+    }
+    alike.push_back({&problem, extent, &kernel});
+    names.push_back(kernel.name());
+  }
+  ABSL_ASSIGN_OR_RETURN(KernelPlan plan,
+                        PlanAlike(*this, guests.empty() ? hosts : guests, planning));
+  if (!guests.empty() && !hosts.empty()) {
+    ABSL_ASSIGN_OR_RETURN(KernelPlan rest, PlanAlike(*this, hosts, planning));
+    plan.Append(std::move(rest));
+  }
+  plan.kernels = std::move(names);
+  plan.family = family;
+  return plan;
 }
 
 }  // namespace attnd

@@ -15,6 +15,13 @@ namespace {
 // Keys and values that the tiles under way may read between them. An H100's 50 MB of L2 is two
 // halves that each keep their own copy of what all blocks read, and q and out pass through too.
 constexpr int64_t kGroupBytes = int64_t{16} << 20;
+// The last group's longest tiles start late, and would end long after all others if few followed
+// them. So it joins the group before unless it has a wave of tiles for every so many keys.
+constexpr double kKeysPerLastWave = 700;
+constexpr double kMaxLastWaves = 3;
+// Tiles of one head whose keys are within this factor are not sorted. That would gain little, and
+// part them from the others that read the same keys.
+constexpr int64_t kAlikeFactor = 2;
 // Up to here, the launch that classifies a mask costs more than the tiles that it could save.
 constexpr int32_t kMaxUnclassifiedKeys = 256;
 
@@ -26,6 +33,11 @@ int32_t QueriesOfTile(const AttentionSequence& sequence, const TileShape& tile,
 KeyRange WindowOfTile(const AttentionSequence& sequence, const TileShape& tile,
                       int32_t first_query) {
   return sequence.Window(first_query, first_query + QueriesOfTile(sequence, tile, first_query) - 1);
+}
+
+int64_t CountTilesOfSplit(const AttentionShape& shape, const TileShape& tile,
+                          const AttentionSequence& sequence) {
+  return CeilDiv<int64_t>(sequence.q_len, tile.queries) * (shape.q_heads / tile.heads);
 }
 
 int64_t SplitRows(const AttentionShape& shape, const AttentionSequence& sequence) {
@@ -83,6 +95,9 @@ class Scheduler {
     AddClassification();
     AddBounds();
     const std::vector<Piece> pieces = ListPieces();
+    for (const Piece& piece : pieces) {
+      tiles_left_ += CountTilesOfSplit(shape_, traits_.tile, sequences_[piece.sequence]);
+    }
     for (auto next = pieces.begin(); next != pieces.end();) {
       const AttentionSequence& first = sequences_[next->sequence];
       const auto end = std::find_if_not(next + 1, pieces.end(), [&](const Piece& piece) {
@@ -140,9 +155,12 @@ class Scheduler {
 
   void AddHeads(const Piece& piece, int32_t first_head, int32_t end_head) {
     const int64_t head_bytes = int64_t{shape_.page().token_bytes()} * piece.keys;
+    const auto min_last_tiles = static_cast<int64_t>(
+        traits_.concurrent_tiles * std::min(piece.keys / kKeysPerLastWave, kMaxLastWaves));
     ListFirstHead({.sequence = piece.sequence, .split = piece.split});
     for (int32_t head = first_head; head < end_head; head += group_size_) {
-      if (group_bytes_ + head_bytes > kGroupBytes) EndGroup();
+      if (tiles_left_ >= min_last_tiles && group_bytes_ + head_bytes > kGroupBytes) EndGroup();
+      tiles_left_ -= std::ssize(first_head_);
       group_bytes_ += head_bytes;
       for (const WeighedTile& tile : first_head_) group_.emplace_back(tile).tile.first_head += head;
     }
@@ -167,6 +185,9 @@ class Scheduler {
         first_head_.push_back({tile, keys, seconds});
       }
     }
+    const auto [least, most] = std::ranges::minmax(first_head_, {}, &WeighedTile::keys);
+    if (kAlikeFactor * least.keys < most.keys) return;
+    for (WeighedTile& weighed : first_head_) weighed.keys = most.keys;
   }
 
   void EndGroup() {
@@ -238,6 +259,8 @@ class Scheduler {
   std::vector<WeighedTile> first_head_;
   std::vector<WeighedTile> group_;
   int64_t group_bytes_ = 0;
+  // Those that are in no group yet.
+  int64_t tiles_left_ = 0;
 };
 
 }  // namespace
@@ -273,8 +296,7 @@ AttentionSchedule ScheduleAttention(const AttentionShape& shape, const Attention
 
 int64_t CountTiles(const AttentionShape& shape, const AttentionTraits& traits,
                    const AttentionSequence& sequence) {
-  const TileShape& tile = traits.tile;
-  return CeilDiv<int64_t>(sequence.q_len, tile.queries) * (shape.q_heads / tile.heads) *
+  return CountTilesOfSplit(shape, traits.tile, sequence) *
              (LeadingOwnSplits(sequence) + sequence.splits() - sequence.first_own_split) +
          SplitRows(shape, sequence) + GridOf(traits, sequence).size() +
          BoundShares(shape, traits, sequence);

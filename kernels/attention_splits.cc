@@ -18,10 +18,8 @@ constexpr int32_t kMaxFixedSplitRows = 512;
 constexpr int32_t kMaxFixedSplitSharers = 64;
 
 // A request is split as if it ran alone. This bounds its parts, and what they waste when it does
-// not: to about so many tiles for each worker.
+// not: to about so many tiles for each worker, unless such splits would be out of step.
 constexpr int kMaxWaves = 8;
-// Up to here, no split saves as much as the merge costs.
-constexpr int32_t kMaxUnsplitKeys = 256;
 // From each length of split that is tried to the next. The best is then refined.
 constexpr double kLengthRatio = 1.2;
 // A request that takes this long is worth a finer search.
@@ -29,10 +27,11 @@ constexpr double kLongSeconds = 2e-4;
 constexpr double kFineLengthRatio = 1.05;
 
 // What steps cost, as the bytes that an H100 could read in the time: for each worker to start a
-// tile, for the merge's launch, and for each row that it merges.
+// tile, for the merge's launch, and for each row and each split that it merges.
 constexpr double kWaveBytes = 4e6;
 constexpr double kMergeBytes = 12e6;
 constexpr double kMergeRowBytes = 4e3;
+constexpr double kMergeSplitBytes = 6e4;
 // Tiles that read the same keys wait less on memory, so a device needs more of them to be busy.
 constexpr double kRereadingBusyShare = 0.55;
 
@@ -42,14 +41,16 @@ constexpr double kRereadingBusyShare = 0.55;
 constexpr double kSharedSplits = 16;
 constexpr double kSharingSlowdown = 1.012;
 constexpr int kMaxSharingWaves = 64;
+// Steps of several queries have larger parts, and get those splits only if they cost this little.
+constexpr double kDraftSharingSlowdown = 1.03;
 
 // This and FitStepSplits give the length of split with which a request ends soonest, or 0.
 int32_t SearchSplits(const TimeModel& model, const AttentionTraits& traits, int32_t longest) {
   int32_t best = 0;
   TimeModel::Time time = model.Predict(0);
   double best_seconds = time.seconds;
-  const double shortest = std::max(
-      {model.even_share() / kMaxWaves, 1.0 * traits.split_keys, 1.0 * traits.pace.min_split_keys});
+  const double shortest = std::max({std::min(model.even_share() / kMaxWaves, model.in_step_keys()),
+                                    1.0 * traits.split_keys, 1.0 * traits.pace.min_split_keys});
   const double ratio = time.even_seconds > kLongSeconds ? kFineLengthRatio : kLengthRatio;
   int32_t length = longest;
   const auto attempt = [&](double most) {
@@ -91,8 +92,9 @@ int32_t FitStepSplits(const AttentionShape& shape, const AttentionTraits& traits
     const double waves = tiles * splits / workers;
     const double last = waves - (std::ceil(waves) - 1);
     const double length = longest / splits + (splits > 1 ? parts : 0);
-    return (waves - last + std::max(last, busy_share)) * length + std::ceil(waves) * start +
-           (splits > 1 ? merge : 0);
+    const double drift = DriftSlowdown(shape, traits, tiles * splits, longest / splits);
+    return (waves - last + std::max(last, busy_share)) * length * drift + std::ceil(waves) * start +
+           (splits > 1 ? merge + splits * kMergeSplitBytes / (workers * key_bytes) : 0);
   };
   double best_time = time(1);
   for (int halves = 1; halves <= 2 * kMaxWaves; halves += halves == 1 ? 1 : 2) {
@@ -116,11 +118,16 @@ int32_t FitStepSplits(const AttentionShape& shape, const AttentionTraits& traits
 
 int32_t FitSplits(const AttentionShape& shape, const AttentionTraits& traits,
                   const AttentionExtent& extent) {
-  if (extent.keys <= kMaxUnsplitKeys) return 0;
+  if (extent.keys <= traits.max_unsplit_keys) return 0;
   const bool alike = extent.total_scores >= 0.9 * extent.sequences * extent.queries * extent.keys;
-  return alike && extent.queries <= traits.tile.queries / 2
-             ? FitStepSplits(shape, traits, extent)
-             : SearchSplits(TimeModel(shape, traits, extent), traits, extent.keys);
+  const bool could_share = alike && extent.queries <= traits.tile.queries / 2;
+  if (could_share && extent.queries == 1) return FitStepSplits(shape, traits, extent);
+  const TimeModel model(shape, traits, extent);
+  const int32_t fastest = SearchSplits(model, traits, extent.keys);
+  if (!could_share) return fastest;
+  const int32_t shared = FitStepSplits(shape, traits, extent);
+  const double most_seconds = kDraftSharingSlowdown * model.Predict(fastest).seconds;
+  return model.Predict(shared).seconds <= most_seconds ? shared : fastest;
 }
 
 }  // namespace

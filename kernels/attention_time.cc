@@ -1,5 +1,5 @@
 // The constants, and the paces of the Hopper and decode kernels, fit 81,000 times of 4,950 requests
-// on an H100, with a median error of 5%. Those for shared cache lines come from only a few.
+// on an H100, with a median error of 5%. Those of DriftSlowdown fit 1,250 steps.
 #include "kernels/attention_time.h"
 
 #include <algorithm>
@@ -10,19 +10,22 @@ namespace attnd {
 namespace {
 
 constexpr double kBytesPerSecond = 2.7e12;
-constexpr double kMultiprocessors = 132;
 // Once most workers are done, the rest no longer keep memory busy. So of the time that they still
 // take, this share is not hidden by reading: after a single wave, and after several.
 constexpr double kExposedEnd = 0.33;
 constexpr double kExposedLastWave = 0.9;
 // How much the multiprocessors that have one more tile than the others hold up a single wave.
 constexpr double kUnevenWeight = 0.6;
-// Heads that share cache lines have those read twice once their tiles fall out of step. They do
-// when there are more than multiprocessors, and more so the longer they are.
+// For DriftSlowdown, where heads fill whole sectors and where they do not.
 constexpr int32_t kLineBytes = 128;
-constexpr double kSharedLineSlowdown = 1.07;
-constexpr double kSlowdownPerKey = 1.5e-5;
+constexpr int32_t kSectorBytes = 32;
+constexpr double kSlowdownPerKey = 5e-5;
+constexpr double kSplitSectorSlowdownPerKey = 1.5e-4;
 constexpr double kMaxDriftKeys = 8192;
+// A head's last tile is faster if it has few rows. In later waves its tiles then start apart, and
+// over more keys than this they no longer find each other's in L2.
+constexpr double kMaxInStepKeys = 4096;
+constexpr double kMaxOutOfStepSlowdown = 2;
 // The share of a tile's time that does not fall with the row groups that it uses.
 constexpr double kRowlessShare = 0.5;
 // For the merge's launch, for each of its rows, and for writing and reading a byte of parts.
@@ -92,6 +95,26 @@ class Waves {
 
 }  // namespace
 
+bool FillsSectors(const AttentionShape& shape) {
+  return HeadBytes(shape.dtype, shape.key_size) % kSectorBytes == 0;
+}
+
+double DriftSlowdown(const AttentionShape& shape, const AttentionTraits& traits, double tiles,
+                     double keys) {
+  if (tiles <= traits.pace.multiprocessors) return 1;
+  keys = std::min(keys, kMaxDriftKeys);
+  if (!FillsSectors(shape)) return 1 + kSplitSectorSlowdownPerKey * keys;
+  const bool shares_lines =
+      shape.kv_heads > 1 && HeadBytes(shape.dtype, shape.key_size) % kLineBytes != 0;
+  return shares_lines ? 1 + kSlowdownPerKey * keys : 1;
+}
+
+double TimeOfUsedRows(const AttentionExtent& extent, TileShape tile, int32_t groups) {
+  const int64_t rows = int64_t{std::min(extent.queries, tile.queries)} * tile.heads;
+  const auto used = static_cast<int32_t>(CeilDiv<int64_t>(rows, AttentionPace::kGroupRows));
+  return TimeOfRowGroups(std::min(used, groups), groups);
+}
+
 TimeModel::TimeModel(const AttentionShape& shape, const AttentionTraits& traits,
                      const AttentionExtent& extent)
     : shape_(shape), traits_(traits) {
@@ -116,11 +139,12 @@ TimeModel::TimeModel(const AttentionShape& shape, const AttentionTraits& traits,
     AddBands(sequences, {mean_keys, mean_keys, static_cast<int32_t>(queries / sequences)}, 1);
   }
 
-  const int32_t groups = traits.pace.row_groups;
-  const auto rows = std::min<int64_t>(extent.queries, traits.tile.queries) * traits.tile.heads;
-  const auto used = static_cast<int32_t>(CeilDiv<int64_t>(rows, AttentionPace::kGroupRows));
-  tile_time_ = TimeOfRowGroups(std::min(used, groups), groups);
-  strip_time_ = TimeOfRowGroups(1, groups);
+  tile_time_ = TimeOfUsedRows(extent, traits.tile, traits.pace.row_groups);
+  const int32_t last_queries = extent.queries % traits.tile.queries;
+  const bool light = extent.queries > traits.tile.queries && last_queries != 0 &&
+                     last_queries <= traits.tile.queries * 2 / 3;
+  in_step_keys_ = light ? kMaxInStepKeys : INFINITY;
+  strip_time_ = TimeOfRowGroups(1, traits.pace.row_groups);
 }
 
 // Later queries mostly see more keys, so their tiles are in other bands.
@@ -186,10 +210,9 @@ TimeModel::Time TimeModel::Predict(int32_t length) const {
   const bool in_strips =
       pace.cuts_last_wave && std::fmod(waves.tiles() - 1, workers) + 1 <= workers / pace.row_groups;
   const double longest = waves.Longest(workers, in_strips ? strip_time_ / tile_time_ : 1);
-  const bool drifts = waves.tiles() > kMultiprocessors && shape_.kv_heads > 1 &&
-                      HeadBytes(shape_.dtype, shape_.key_size) % kLineBytes != 0;
-  const double slowdown =
-      drifts ? kSharedLineSlowdown + kSlowdownPerKey * std::min<double>(split, kMaxDriftKeys) : 1;
+  double slowdown = DriftSlowdown(shape_, traits_, waves.tiles(), split);
+  if (waves.tiles() > workers)
+    slowdown *= std::clamp(split / in_step_keys_, 1.0, kMaxOutOfStepSlowdown);
   const double memory = key_bytes_ / kBytesPerSecond;
   const double fixed = pace.launch_seconds + (parts > 0 ? merge : 0);
   const double tiles = waves.tiles();
@@ -207,8 +230,9 @@ double TimeModel::AttendSeconds(double tiles, double keys, double longest, doubl
   const double key_seconds = traits_.pace.lone_seconds_per_key * tile_time_;
   const double walk = key_seconds * (longest - exposed);
 
-  const double load = tiles / kMultiprocessors;
-  const double uneven = one_wave && workers > kMultiprocessors ? std::ceil(load) / load - 1 : 0;
+  const double load = tiles / traits_.pace.multiprocessors;
+  const double uneven =
+      one_wave && workers > traits_.pace.multiprocessors ? std::ceil(load) / load - 1 : 0;
   const double arithmetic = traits_.pace.busy_seconds_per_key * keys * (1 + kUnevenWeight * uneven);
   // The largest of the three sets the time, and another that comes close adds to it.
   const auto cube = [](double x) { return x * x * x; };

@@ -12,6 +12,18 @@
 
 namespace attnd {
 
+// Whether a head of keys is whole sectors of memory.
+bool FillsSectors(const AttentionShape& shape);
+
+// Heads that share cache lines have those read twice once their tiles fall out of step. They do
+// when there are more than multiprocessors, and more so the more keys each has.
+double DriftSlowdown(const AttentionShape& shape, const AttentionTraits& traits, double tiles,
+                     double keys);
+
+// The share of a whole tile's time that a request's take, as they may leave some of a block's row
+// groups empty.
+double TimeOfUsedRows(const AttentionExtent& extent, TileShape tile, int32_t groups);
+
 class TimeModel {
  public:
   struct Time {
@@ -31,6 +43,9 @@ class TimeModel {
 
   // The keys that each worker would walk, if the tiles shared them evenly.
   double even_share() const { return even_share_; }
+
+  // Splits that are longer than this have some keys read from memory more than once.
+  double in_step_keys() const { return in_step_keys_; }
 
  private:
   // Tiles that are taken to be alike.
@@ -54,6 +69,7 @@ class TimeModel {
   int32_t band_count_ = 0;
   double even_share_ = 0;
   double key_bytes_ = 0;
+  double in_step_keys_;
   // Of a whole tile's time: what the request's tiles take, and what a strip of one takes.
   double tile_time_;
   double strip_time_;

@@ -119,7 +119,9 @@ AttentionTraits Expander::TraitsFor(const AttentionExtent& extent) const {
 }
 
 void Expander::Add(AttentionSequence& sequence) {
-  const int32_t first = sequence.q_len == 0 ? sequence.kv_len : sequence.Window(0).begin;
+  // A plain sequence has to keep its first keys, seen or not.
+  const int32_t first_needed = traits_.needs_plain ? 0 : sequence.Window(0).begin;
+  const int32_t first = sequence.q_len == 0 ? sequence.kv_len : first_needed;
   const KeyRange keys = {first, sequence.kv_len};
   for (int32_t i = 0; full_ && i < keys.pages(); ++i) {
     const int32_t page = first / kPageTokens + i;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "absl/status/status_macros.h"
 #include "kernels/planner.h"
@@ -12,6 +13,25 @@ void KernelPlan::PointTablesAt(const std::byte* workspace) {
   for (const Pointer& pointer : pointers) {
     const std::byte* target = workspace + pointer.in_workspace;
     std::memcpy(&tables[pointer.in_tables], static_cast<const void*>(&target), sizeof(target));
+  }
+}
+
+void KernelPlan::Append(KernelPlan next) {
+  const int64_t start = RoundUp(workspace_bytes, kRowAlignment);
+  workspace_bytes = start + next.workspace_bytes;
+  seconds += next.seconds;
+  if (owner == nullptr) return;
+  tables.resize(start);
+  tables.insert(tables.end(), next.tables.begin(), next.tables.end());
+  for (const Pointer& pointer : next.pointers) {
+    pointers.push_back({start + pointer.in_tables, start + pointer.in_workspace});
+  }
+  for (Launch& launch : next.launches) {
+    launches.push_back(
+        {[start, run = std::move(launch.run)](std::byte* workspace, StreamHandle stream) {
+           return run(workspace + start, stream);
+         },
+         launch.follows_cut});
   }
 }
 

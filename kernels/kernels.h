@@ -40,6 +40,10 @@ struct KernelPlan {
   // While the tables are there, the launches can run again.
   void PointTablesAt(const std::byte* workspace);
 
+  // Adds the work of another plan, but not its `kernels`. All of this plan's workspace then counts
+  // as tables, so it should have little else.
+  void Append(KernelPlan next);
+
   // For each problem, the name of its kernel, as a literal.
   std::vector<std::string_view> kernels;
   // Problems of one shape can be planned together if their own plans have the same.
@@ -75,7 +79,7 @@ class Kernels {
 
   // Problems that are planned together share launches, and each has the bits that it would have
   // alone. Softmaxes may differ in every way. The others must be different sequences of the same
-  // tensors, and have the same kernel. Every error is an INVALID_ARGUMENT that names its cause.
+  // tensors, and have the same family. Every error is an INVALID_ARGUMENT that names its cause.
   absl::StatusOr<KernelPlan> Plan(std::span<const AttentionProblem> problems,
                                   Planning planning = Planning::kFull) const;
   absl::StatusOr<KernelPlan> Plan(std::span<const SoftmaxProblem> problems,

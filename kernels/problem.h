@@ -78,6 +78,8 @@ struct AttentionExtent {
   int32_t keys = 0;
   // How many of its sequences read the same rows of k and v.
   int32_t key_sharers = 1;
+  // Whether all that have queries are IsPlain.
+  bool plain = true;
   // Sums over the sequences that have queries: of 1, their queries, the keys in their middle
   // query's window, and the product of those two.
   double sequences = 0;
@@ -93,6 +95,7 @@ struct AttentionExtent {
                        sequence.q_len};
     queries = std::max(queries, sequence.q_len);
     keys = std::max(keys, lengths.keys);
+    plain = plain && sequence.IsPlain();
     ++sequences;
     total_queries += sequence.q_len;
     total_keys += lengths.middle_keys;

@@ -40,5 +40,5 @@ attnd_add_cuda(ampere ARCHITECTURES ${every_gpu} OPTIONS ${quick_division} ${no_
 attnd_add_cuda(softmax ARCHITECTURES ${every_gpu} OPTIONS ${quick_division}
   SOURCES softmax/long_rows.cu softmax/registers.cu softmax/short_rows.cu softmax/strided.cu)
 attnd_add_cuda(attention ARCHITECTURES ${hopper} OPTIONS ${quick_division} ${no_spills}
-  SOURCES attention/hopper.cu)
+  SOURCES attention/few_keys.cu attention/hopper.cu)
 add_subdirectory(gated_delta)

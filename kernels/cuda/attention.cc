@@ -15,9 +15,9 @@ class CudaAttention : public AttentionKernel {
   CudaAttention(AttentionKind kind, Gpu gpu) : kind_(kind), gpu_(std::move(gpu)) {}
 
   std::string_view name() const final {
-    constexpr std::array kNames = {
-        "decode",       "hopper", "hopper-ungrouped", "hopper-pair", "hopper-pair-grouped",
-        "hopper-short", "ampere", "general"};
+    constexpr std::array kNames = {"decode",           "few-keys",    "hopper",
+                                   "hopper-ungrouped", "hopper-pair", "hopper-pair-grouped",
+                                   "hopper-short",     "ampere",      "general"};
     return kNames[static_cast<size_t>(kind())];
   }
 
@@ -91,6 +91,21 @@ struct DecodeAttention final : CudaAttention {
   }
 };
 
+struct FewKeysAttention final : CudaAttention {
+  using CudaAttention::CudaAttention;
+
+  // A batch of its own would cost a step on a short context far more than this kernel saves.
+  std::string_view family() const override { return "decode"; }
+
+  bool Takes(const AttentionShape& shape) const override {
+    return gpu().capability == 90 && shape.dtype != DType::kFloat32 && DecodeTakes(shape);
+  }
+
+  cudaError_t Attend(const AttentionBatch& batch, cudaStream_t stream) const override {
+    return LaunchFewKeysAttention(batch, Traits(batch.shape).concurrent_tiles, stream);
+  }
+};
+
 struct GeneralAttention final : CudaAttention {
   using CudaAttention::CudaAttention;
 
@@ -105,6 +120,7 @@ struct GeneralAttention final : CudaAttention {
 
 std::unique_ptr<const AttentionKernel> MakeAttention(AttentionKind kind, const Gpu& gpu) {
   if (kind == AttentionKind::kDecode) return std::make_unique<DecodeAttention>(kind, gpu);
+  if (kind == AttentionKind::kFewKeys) return std::make_unique<FewKeysAttention>(kind, gpu);
   if (kind == AttentionKind::kGeneral) return std::make_unique<GeneralAttention>(kind, gpu);
   return std::make_unique<PrefillAttention>(kind, gpu);
 }

@@ -16,6 +16,8 @@ struct TileSizes;
 enum class AttentionKind : uint8_t {
   // Up to 16 rows at a time, on the tensor cores of any GPU.
   kDecode,
+  // The same tiles for small requests of plain sequences, in 16 bits on sm_90.
+  kFewKeys,
   // Many queries at a time, at the sizes of tile_sizes.h: wgmma and TMA, on sm_90 alone.
   kHopper,
   // The same with tiles of only as many heads as divide their rows, where a group does not.

@@ -1,5 +1,5 @@
-// Chooses a request's attention kernel. The constants fit an H100's times on 170 shapes,
-// and an H100's or H200's on 800 more that are small. TimeModel decides where tiles are few.
+// Chooses a request's attention kernel. The constants fit an H100's times on 8,000 shapes.
+// TimeModel decides where tiles are few.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "kernels/attention_splits.h"
+#include "kernels/attention_time.h"
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/attention/launch.h"
 #include "kernels/cuda/attention/tile_sizes.h"
@@ -24,26 +25,27 @@ constexpr int32_t kMaxRereadKeys = 32;
 // Up to here a kernel's start matters more than its speed, and smaller blocks start sooner.
 constexpr int32_t kMaxShortKeys = 1024;
 // In up to so many waves of large tiles, much depends on how well those are filled.
-constexpr double kMaxPredictedWaves = 3;
-// But not for so few keys.
-constexpr int32_t kMaxUnpredictedKeys = 256;
+constexpr double kMaxPredictedWaves = 4;
 // TMA reads long contexts a few percent faster than the decode kernel. Steps under this size gain
 // more from sharing a launch with each other, whatever their lengths.
 constexpr double kMinTmaStepBytes = 256 << 20;
 // Each decode tile reads the codes anew. Past so many, it is quicker to decode them once.
 constexpr int64_t kMaxCodedDecodeTiles = 8;
 
-// The work of one block of each tile, the padding of its rows, keys and heads included.
-double PaddedWork(const AttentionShape& shape, const AttentionExtent& extent,
-                  const TileSizes& sizes, TileShape tile) {
+// The work of all tiles, the padding of their rows, keys and heads included.
+double PaddedWork(AttentionKind kind, const AttentionShape& shape, const AttentionExtent& extent,
+                  const TileSizes& sizes) {
+  const TileShape tile = TileOf(kind, shape, sizes);
+  const int32_t rows = sizes.rows * (IsPaired(kind) ? 2 : 1);
   const double mean_keys = extent.total_scores / extent.total_queries;
   double keys = mean_keys == extent.keys ? std::ceil(mean_keys / sizes.keys) * sizes.keys
                                          : mean_keys + sizes.keys / 2.0;
   // A tile walks the keys that any of its queries sees.
   if (extent.keys >= 256) keys += tile.queries / 2.0;
   // Starting and storing a tile take about one more step, and the softmax as long as 64 columns.
-  return CountUnsplitTiles(shape, extent, tile) * sizes.rows * (keys + sizes.keys) *
-         (sizes.key_size + 64);
+  return CountUnsplitTiles(shape, extent, tile) * rows *
+         TimeOfUsedRows(extent, tile, sizes.rows / AttentionPace::kGroupRows) *
+         (keys + sizes.keys) * (sizes.key_size + 64);
 }
 
 // The decode kernel starts and ends about 1.5 microseconds sooner than the others. That outweighs
@@ -68,10 +70,32 @@ bool IsSmall(const Gpu& gpu, const AttentionShape& shape, const AttentionExtent&
          limits.tiles * gpu.multiprocessors;
 }
 
+// That kernel starts and ends sooner still, but has little under way at once.
+bool HasFewKeys(const Gpu& gpu, const AttentionShape& shape, const AttentionExtent& extent) {
+  if (!extent.plain) return false;
+  // Times are in keys of one of its tiles.
+  struct Costs {
+    double start;
+    // With so many elements of K, a tile takes twice as long for each key, as fewer blocks fit.
+    double crowding;
+    // Of the other kernels: how much later they start, and what one of their smallest tiles takes.
+    double other_start;
+    double other_tile;
+    int32_t other_rows;
+  };
+  const int32_t size = DecodeSize(shape);
+  const Costs costs = size > 128 ? Costs{2, 9e3, 570, 100, 128} : Costs{19, 43e3, 380, 90, 64};
+  const double keys = RoundUp(extent.keys, 16);
+  const double own_tile = costs.start + keys * (1 + keys * size / costs.crowding);
+  const double other_tiles = CountUnsplitTiles(shape, extent, PackHeads(shape, costs.other_rows));
+  return own_tile * CountUnsplitTiles(shape, extent, DecodeTile(shape)) <=
+         costs.other_start * gpu.multiprocessors + costs.other_tile * other_tiles;
+}
+
 bool IsForTma(const AttentionShape& shape, const AttentionExtent& extent) {
   const double bytes = extent.total_keys * shape.kv_heads * shape.page().token_bytes();
   return bytes > kMinTmaStepBytes && extent.keys > kMaxShortKeys &&
-         shape.key_size > kMaxSlowTmaSize;
+         shape.key_size > kMaxSlowTmaSize && FillsSectors(shape);
 }
 
 bool PrefersDecode(const Gpu& gpu, const AttentionShape& shape, const AttentionExtent& extent,
@@ -83,7 +107,7 @@ bool PrefersDecode(const Gpu& gpu, const AttentionShape& shape, const AttentionE
     return extent.queries <= 1 || extent.keys >= kMinDecodeKeys || many_heads;
   }
   // They have no smaller tiles for large heads, where that holds for a few more rows.
-  return many_heads && DecodeSize(shape) > 128 && rows <= int64_t{3} * kDecodeTileRows &&
+  return many_heads && DecodeSize(shape) > 128 && rows <= int64_t{2} * kDecodeTileRows &&
          extent.keys <= kMaxRereadKeys;
 }
 
@@ -97,28 +121,31 @@ bool GroupsOverflow(const AttentionShape& shape, const AttentionExtent& extent,
 
 AttentionKind ChooseHopper(const Gpu& gpu, const AttentionShape& shape,
                            const AttentionExtent& extent, const TileSizes& sizes, int64_t rows) {
-  const TileShape tile = TileOf(kHopper, shape, sizes);
-  const auto work_of = [&](AttentionKind kind) {
-    return PaddedWork(shape, extent, sizes, TileOf(kind, shape, sizes)) * (IsPaired(kind) ? 2 : 1);
+  AttentionKind best = kHopper;
+  double least = PaddedWork(kHopper, shape, extent, sizes);
+  const auto consider = [&](AttentionKind kind, const TileSizes& own, double factor) {
+    const double work = factor * PaddedWork(kind, shape, extent, own);
+    if (work < least) std::tie(best, least) = std::pair(kind, work);
   };
-  const double work = work_of(kHopper);
-  if (const TileSizes* small = FindSizes(kShortHopperSizes, shape)) {
-    const TileShape small_tile = PackHeads(shape, small->rows);
-    const bool one_wave =
-        CountUnsplitTiles(shape, extent, small_tile) <= small->blocks * gpu.multiprocessors;
-    const bool two_waves = CountUnsplitTiles(shape, extent, tile) <= 2 * gpu.multiprocessors &&
-                           rows >= 256 && small->key_size == sizes.key_size;
-    const bool brief = (one_wave || two_waves) && extent.keys <= kMaxShortKeys;
-    // Small tiles load the keys more often.
-    const double factor = shape.key_size <= kMaxSlowTmaSize ? 1.8 : 1.45;
-    const double small_work = PaddedWork(shape, extent, *small, small_tile);
-    if (rows <= small->rows || brief || factor * small_work < work) return kShortHopper;
+  // Pairs read L2 half as often, and whole rows load and store a little faster.
+  if (GroupsOverflow(shape, extent, sizes)) consider(kUngroupedHopper, sizes, 0.97);
+  if (rows > sizes.rows && gpu.multiprocessors > 1) {
+    consider(kPairedHopper, sizes, 0.96);
+    consider(kGroupedPairHopper, sizes, 0.98);
   }
-  const double pair_work = gpu.multiprocessors > 1 ? 0.96 * work_of(kPairedHopper) : INFINITY;
-  const bool ungroups = GroupsOverflow(shape, extent, sizes) &&
-                        work_of(kUngroupedHopper) < std::min(work, 0.85 * pair_work);
-  if (ungroups) return kUngroupedHopper;
-  return pair_work < work ? kPairedHopper : kHopper;
+  const TileSizes* small = SizesOf(kShortHopper, gpu, shape);
+  if (small == nullptr) return best;
+  const auto tiles_of = [&](AttentionKind kind, const TileSizes& own) {
+    return CountUnsplitTiles(shape, extent, TileOf(kind, shape, own));
+  };
+  const bool one_wave = tiles_of(kShortHopper, *small) <= small->blocks * gpu.multiprocessors;
+  const bool two_waves = tiles_of(kHopper, sizes) <= 2 * gpu.multiprocessors && rows >= 256 &&
+                         small->key_size == sizes.key_size;
+  if (rows <= small->rows || ((one_wave || two_waves) && extent.keys <= kMaxShortKeys))
+    return kShortHopper;
+  // Small tiles load the keys more often.
+  consider(kShortHopper, *small, 1.35 * ShortHopperSlowdown(shape));
+  return best;
 }
 
 AttentionKind PredictFastest(const Gpu& gpu, const AttentionShape& shape,
@@ -135,7 +162,7 @@ AttentionKind PredictFastest(const Gpu& gpu, const AttentionShape& shape,
   if (GroupsOverflow(shape, extent, sizes)) consider(kUngroupedHopper);
   if (rows > sizes.rows && gpu.multiprocessors > 1) {
     consider(kPairedHopper);
-    if (PackHeads(shape, sizes.rows).heads != PackWholeRows(shape, sizes.rows).heads)
+    if (TileOf(kGroupedPairHopper, shape, sizes).heads != TileOf(kPairedHopper, shape, sizes).heads)
       consider(kGroupedPairHopper);
   }
   // Decode tiles that read the same keys pay only while they are few.
@@ -160,10 +187,11 @@ AttentionKind ChooseAttention(const Gpu& gpu, const AttentionShape& shape,
     return decodes ? kDecode : ChooseAttention(gpu, Expanded(shape), extent);
   }
   if (const TileSizes* sizes = gpu.capability == 90 ? FindSizes(kHopperSizes, shape) : nullptr) {
+    if (DecodeTakes(shape) && HasFewKeys(gpu, shape, extent)) return kFewKeys;
     if (DecodeTakes(shape) && IsSmall(gpu, shape, extent)) return kDecode;
-    const double tiles = CountUnsplitTiles(shape, extent, PackHeads(shape, sizes->rows));
+    const double tiles = CountUnsplitTiles(shape, extent, TileOf(kHopper, shape, *sizes));
     // Steps that can share a decode tile keep to rules that send forks to one kernel.
-    if (extent.keys > kMaxUnpredictedKeys && rows > kDecodeTileRows / 2 &&
+    if (extent.keys > kMaxUnsplitKeys && rows > kDecodeTileRows / 2 &&
         tiles <= kMaxPredictedWaves * gpu.multiprocessors) {
       return PredictFastest(gpu, shape, extent, *sizes, rows);
     }

@@ -188,7 +188,7 @@ void Contract::ExpectRightKernel(const Request& request, const std::string& kern
       (floats && *request.q().shape().rbegin() > 256)) {
     EXPECT_EQ(kernel, "general");
   } else if (OnHopper() && !floats) {
-    EXPECT_THAT(kernel, AnyOf("decode", "hopper", "hopper-pair", "hopper-ungrouped",
+    EXPECT_THAT(kernel, AnyOf("decode", "few-keys", "hopper", "hopper-pair", "hopper-ungrouped",
                               "hopper-pair-grouped", "hopper-short"));
   } else {
     EXPECT_THAT(kernel, AnyOf("decode", "ampere"));

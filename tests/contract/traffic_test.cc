@@ -16,19 +16,22 @@ TEST_P(AttentionContract, RandomRequestsMatchTheReference) {
   });
 }
 
-TEST_P(AttentionContract, FewQueriesGetTheDecodeKernelOnAGpu) {
-  const auto decodes = [&](int32_t queries, int32_t keys) {
-    const Request request =
-        Normal({.q_lens = {queries}, .kv_lens = {keys}, .heads = 4, .kv_heads = 1});
+TEST_P(AttentionContract, FewQueriesGetTheirOwnKernelsOnAGpu) {
+  const auto gets = [&](const std::string& kernel, int32_t queries, int32_t keys,
+                        bool alibi = false) {
+    Request request = Normal({.q_lens = {queries}, .kv_lens = {keys}, .heads = 4, .kv_heads = 1});
+    if (alibi) Assign(request.mutable_alibi_slopes(), {0.5, 0.25, 0.1F, 0});
     const Answer answer = Attend(request);
     EXPECT_TRUE(MatchesReference(request, answer));
-    return answer.ok() && answer->stats().kernel() == "decode";
+    return answer.ok() && answer->stats().kernel() == kernel;
   };
   const bool has_decode = OnGpu() && !backend().as_prefill;
-  EXPECT_EQ(decodes(1, 3), has_decode);
-  EXPECT_EQ(decodes(4, 512), has_decode);
-  EXPECT_EQ(decodes(4, 4), has_decode && OnHopper() && dtype() != v1::DTYPE_FLOAT32);
-  EXPECT_FALSE(decodes(OnGpu() ? 800 : 17, 512));
+  const bool tuned = has_decode && OnHopper() && dtype() != v1::DTYPE_FLOAT32;
+  EXPECT_EQ(gets(tuned ? "few-keys" : "decode", 1, 3), has_decode);
+  EXPECT_EQ(gets("decode", 4, 512), has_decode);
+  EXPECT_EQ(gets("few-keys", 4, 4), tuned);
+  EXPECT_EQ(gets("decode", 4, 4, /*alibi=*/true), tuned);
+  EXPECT_FALSE(gets("decode", OnGpu() ? 800 : 17, 512));
 }
 
 TEST_P(AttentionContract, RequestsWithDifferentOptionsShareABatchAndKeepTheirBits) {

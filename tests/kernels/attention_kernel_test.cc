@@ -1,4 +1,5 @@
 #include <array>
+#include <span>
 #include <vector>
 
 #include "gtest/gtest.h"
@@ -125,6 +126,7 @@ TEST_P(AttentionKernelTest, CodesGiveTheSameBitsInAnyWorkspace) {
 }
 
 // The CPU's kernel, made to need its codes decoded as most of a GPU's do.
+template <bool kNeedsPlain = false>
 class FloatsOnly final : public AttentionKernel {
  public:
   explicit FloatsOnly(cpu::ThreadPool& pool) : kernel_(pool) {}
@@ -132,10 +134,15 @@ class FloatsOnly final : public AttentionKernel {
   std::string_view name() const override { return "floats only"; }
   bool Takes(const AttentionShape& shape) const override { return !shape.format.has_codes(); }
   AttentionTraits Traits(const AttentionShape& shape) const override {
-    return kernel_.Traits(shape);
+    AttentionTraits traits = kernel_.Traits(shape);
+    traits.needs_plain = kNeedsPlain;
+    return traits;
   }
   absl::Status Run(const AttentionBatch& batch, StreamHandle stream) const override {
     EXPECT_TRUE(Takes(batch.shape));
+    for (const AttentionTile& tile : std::span(batch.tiles, batch.tile_count)) {
+      EXPECT_TRUE(!kNeedsPlain || batch.sequences[tile.sequence].IsPlain());
+    }
     return kernel_.Run(batch, stream);
   }
   absl::Status Expand(const Expansion& expansion, StreamHandle /*stream*/) const override {
@@ -152,11 +159,11 @@ class FloatsOnly final : public AttentionKernel {
 };
 
 TEST(Expander, RoundsChangeNoBit) {
-  ExpectTheSameBitsInAnyRounds(OpenCpu<AttentionBackend, FloatsOnly>().value());
+  ExpectTheSameBitsInAnyRounds(OpenCpu<AttentionBackend, FloatsOnly<>>().value());
 }
 
 TEST(Expander, ItsWorkspaceIsBoundedByTheLongestHead) {
-  const AttentionBackend backend = OpenCpu<AttentionBackend, FloatsOnly>().value();
+  const AttentionBackend backend = OpenCpu<AttentionBackend, FloatsOnly<>>().value();
   const auto mebibytes_for = [&](int32_t keys, int32_t window) {
     const std::byte pool{};
     const int32_t page = 0;
@@ -199,6 +206,18 @@ TEST_P(AttentionKernelTest, FewQueriesOverSplitKeysMatchTheReference) {
   }
 }
 
+TEST_P(AttentionKernelTest, ManySplitRowsOfSmallHeadsHaveTheBitsThatTheyHaveAlone) {
+  const AttentionShape shape = {DType::kFloat16, 9, 3, 40, 40};
+  const RandomBatch batch(shape, 40, {61, 700}, 9);
+  ExpectTheReference(backend(), shape, batch, {.split_keys = 128});
+  const RandomBatch::Outputs together = batch.Run(backend(), 0, batch.size(), {.split_keys = 128});
+  for (int index = 0; index < 8; ++index) {
+    const RandomBatch::Outputs alone = batch.Run(backend(), index, 1, {.split_keys = 128});
+    EXPECT_TRUE(batch.BytesOf(alone, index) == batch.BytesOf(together, index))
+        << batch.Describe(index);
+  }
+}
+
 TEST_P(AttentionKernelTest, LongContextsMatchTheReferenceWithAnyGroupSize) {
   for (const int32_t group : {1, 7, 12, 40}) {
     const AttentionShape shape = {DType::kFloat16, group, 1, 32, 32};
@@ -227,23 +246,60 @@ TEST_P(AttentionKernelTest, MasksOfThousandsOfKeysMatchTheReference) {
   }
 }
 
-TEST_P(AttentionKernelTest, ASequenceHasTheSameBitsAloneInPagesAsInABatchInRows) {
+void ExpectTheSameBitsAlone(const AttentionBackend& backend, int32_t split_keys, auto make_batch) {
   uint32_t seed = 100;
   for (const AttentionShape& shape : kShapes) {
     ++seed;
-    if (!backend().kernel->Takes(shape)) continue;
-    const RandomBatch batch(shape, 6, {300, 300}, seed);
+    if (!backend.kernel->Takes(shape)) continue;
+    const RandomBatch batch = make_batch(shape, seed);
     const RandomBatch::Outputs together =
-        batch.Run(backend(), 0, batch.size(), {.split_keys = 128});
+        batch.Run(backend, 0, batch.size(), {.split_keys = split_keys});
     for (int index = 0; index < batch.size(); ++index) {
       const RandomBatch::Outputs alone =
-          batch.Run(backend(), index, 1, {.paged_every = 1, .split_keys = 128});
+          batch.Run(backend, index, 1, {.paged_every = 1, .split_keys = split_keys});
       EXPECT_TRUE(batch.BytesOf(alone, index) == batch.BytesOf(together, index))
           << batch.Describe(index);
     }
   }
 }
 
+TEST_P(AttentionKernelTest, ASequenceHasTheSameBitsAloneInPagesAsInABatchInRows) {
+  ExpectTheSameBitsAlone(backend(), 128, [](const AttentionShape& shape, uint32_t seed) {
+    return RandomBatch(shape, 6, {300, 300}, seed);
+  });
+}
+
+RandomBatch PlainBatch(const AttentionShape& shape, int sequences, int32_t keys, uint32_t seed) {
+  return {shape, sequences, {40, keys}, seed, RandomBatch::Options::kPlain};
+}
+
+TEST_P(PlainAttentionKernelTest, SequencesMatchTheReferenceInEveryFormat) {
+  uint32_t seed = 500;
+  for (const auto shapes :
+       {std::span<const AttentionShape>(kShapes), {kOtherFormats}, {kCodedShapes}}) {
+    for (const AttentionShape& shape : shapes) {
+      ++seed;
+      if (!backend().kernel->Takes(shape.format.has_codes() ? Expanded(shape) : shape)) continue;
+      // The reference does not round decoded keys, which shows in a head of a single element.
+      if (shape.format.has_codes() && shape.key_size == 1) continue;
+      // A launch's memory follows its longest sequence.
+      for (const int32_t keys : {20, 140}) {
+        ExpectTheReference(backend(), shape, PlainBatch(shape, 24, keys, seed), {.paged_every = 2});
+      }
+    }
+  }
+}
+
+TEST_P(PlainAttentionKernelTest, ASequenceHasTheSameBitsAloneInPagesAsInABatchInRows) {
+  ExpectTheSameBitsAlone(backend(), 0, [](const AttentionShape& shape, uint32_t seed) {
+    return PlainBatch(shape, 8, 140, seed);
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, PlainAttentionKernelTest,
+                         ::testing::Values(Opener{"FloatsOnly",
+                                                  &OpenCpu<AttentionBackend, FloatsOnly<true>>}),
+                         ::testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(Cpu, AttentionKernelTest,
                          ::testing::Values(Opener{"Vectors",
                                                   &OpenCpu<AttentionBackend, cpu::Attention>}),

@@ -45,6 +45,13 @@ TEST(AttentionSchedule, TheLongestCausalTilesGoFirst) {
               ElementsAre(from(20), from(10), from(0)));
 }
 
+TEST(AttentionSchedule, NearlyEqualTilesStayBesideThoseThatReadTheSameKeys) {
+  const AttentionSequence extend = {.q_len = 20, .kv_len = 500, .q_offset = 480, .window_right = 0};
+  const auto of = [](int head) { return Field(&AttentionTile::first_head, head); };
+  EXPECT_THAT(ScheduleAttention(kShape, {.tile = {.queries = 10, .heads = 4}}, {&extend, 1}).tiles,
+              ElementsAre(of(0), of(0), of(4), of(4)));
+}
+
 TEST(AttentionSchedule, LongWorkIsCutIntoLaunchesThatFillTheDevice) {
   // Two workers get through 10 of these tiles in 5.5 ms, and 8 in less than a launch's 5 ms.
   const AttentionTraits traits = {.concurrent_tiles = 2, .seconds_per_tile = 1.1e-3};
@@ -83,6 +90,24 @@ TEST(AttentionSchedule, ShortLastSplitsComeAfterLongerOnesOfOtherSequences) {
   const AttentionSchedule schedule = ScheduleAttention(kOneHead, {}, sequences);
   EXPECT_THAT(std::span(schedule.tiles).first(6),
               ElementsAre(of(0, 0), of(0, 1), of(1, 0), of(1, 1), of(2, 0), of(0, 2)));
+}
+
+TEST(AttentionSchedule, ALastGroupTooSmallToFillTheDeviceJoinsTheOneBefore) {
+  // Each head's keys are enough for a group.
+  constexpr int32_t kKeys = 1 << 16;
+  const AttentionSequence sequence = {.q_len = kKeys, .kv_len = kKeys, .window_right = 0};
+  const auto heads_in_order = [&](int32_t workers) {
+    const AttentionTraits traits = {.tile = {.queries = kKeys / 3 + 1},
+                                    .concurrent_tiles = workers};
+    std::vector<int32_t> heads;
+    for (const AttentionTile& tile :
+         ScheduleAttention({DType::kFloat16, 3, 3, 64, 64}, traits, {&sequence, 1}).tiles) {
+      heads.push_back(tile.first_head);
+    }
+    return heads;
+  };
+  EXPECT_THAT(heads_in_order(1), ElementsAre(0, 0, 0, 1, 1, 1, 2, 2, 2));
+  EXPECT_THAT(heads_in_order(2), ElementsAre(0, 0, 0, 1, 2, 1, 2, 1, 2));
 }
 
 TEST(AttentionSchedule, ALaunchThatIsHalfFullEndsAfterShortTiles) {

@@ -62,6 +62,8 @@ class KernelTest : public ::testing::TestWithParam<Opener<Opened>> {
 
 using StoreKernelTest = KernelTest<StoreBackend>;
 using AttentionKernelTest = KernelTest<AttentionBackend>;
+// For kernels that take only plain sequences, too.
+class PlainAttentionKernelTest : public AttentionKernelTest {};
 using SoftmaxKernelTest = KernelTest<SoftmaxBackend>;
 using GatedDeltaKernelTest = KernelTest<GatedDeltaBackend>;
 

@@ -35,7 +35,7 @@ absl::StatusOr<AttentionBackend> Open() {
   return backend;
 }
 
-auto CudaBackends() {
+auto CudaBackends(auto... more) {
   using enum cuda::AttentionKind;
   return ::testing::Values(
       Opener{"Hopper", &Open<kHopper>}, Opener{"NarrowHopper", &Open<kHopper, kFewMultiprocessors>},
@@ -44,8 +44,10 @@ auto CudaBackends() {
       Opener{"UngroupedHopper", &Open<kUngroupedHopper>},
       Opener{"GroupedPairHopper", &Open<kGroupedPairHopper>},
       Opener{"ShortHopper", &Open<kShortHopper>}, Opener{"Ampere", &Open<kAmpere>},
-      Opener{"Decode", &Open<kDecode>}, Opener{"General", &Open<kGeneral>});
+      Opener{"Decode", &Open<kDecode>}, Opener{"General", &Open<kGeneral>}, more...);
 }
+
+auto FewKeys() { return Opener{"FewKeys", &Open<cuda::AttentionKind::kFewKeys>}; }
 
 absl::StatusOr<StoreBackend> OpenCudaStore() {
   const absl::StatusOr<cuda::Gpu> gpu = cuda::SelectGpu(0);
@@ -71,14 +73,100 @@ TEST(KernelChoice, AnH100GetsTheLargestTilesThatARequestFills) {
   EXPECT_EQ(kernel_for(DType::kBFloat16, 64, 1, 256), "decode");
   EXPECT_EQ(kernel_for(DType::kBFloat16, 1, 1, 32768), "decode");
   EXPECT_EQ(kernel_for(DType::kBFloat16, 64, 1, 32768), "hopper-short");
-  EXPECT_EQ(kernel_for(DType::kBFloat16, 64, 16, 16), "hopper-short");
+  EXPECT_EQ(kernel_for(DType::kBFloat16, 64, 16, 16), "few-keys");
+  EXPECT_EQ(kernel_for(DType::kBFloat16, 64, 16, 128), "hopper-short");
   EXPECT_EQ(kernel_for(DType::kBFloat16, 64, 8, 8192), "hopper-short");
   EXPECT_EQ(kernel_for(DType::kBFloat16, 1, 32, 8192), "hopper-short");
   EXPECT_EQ(kernel_for(DType::kBFloat16, 1, 32, 65536), "hopper");
   EXPECT_EQ(kernel_for(DType::kBFloat16, 1, 8192, 8192), "hopper-pair");
-  EXPECT_EQ(kernel_for(DType::kBFloat16, 0, 0, 0), "decode");
+  EXPECT_EQ(kernel_for(DType::kBFloat16, 0, 0, 0), "few-keys");
   EXPECT_EQ(kernel_for(DType::kFloat32, 1, 1, 8192), "decode");
   EXPECT_EQ(kernel_for(DType::kFloat32, 1, 8192, 8192), "ampere");
+}
+
+TEST(KernelChoice, OnlySmallRequestsOfPlainSequencesGoToTheKernelForFewKeys) {
+  const auto kernels = cuda::MakeKernels({.capability = 90, .multiprocessors = 132});
+  const auto kernel_for = [&](int sequences, const AttentionSequence& last) {
+    AttentionExtent extent = ExtentOf(sequences - 1, last.q_len, 12);
+    extent.Add(last);
+    return kernels->AttentionKernelFor({DType::kFloat16, 32, 8, 128, 128}, extent).name();
+  };
+  static constexpr float kFloats[32] = {};
+  EXPECT_EQ(kernel_for(2, {.q_len = 1, .kv_len = 128, .window_left = 9, .sinks = kFloats}),
+            "few-keys");
+  EXPECT_EQ(kernel_for(100, {.q_len = 4, .kv_len = 12}), "few-keys");
+  EXPECT_THAT(kernel_for(100, {.q_len = 4096, .kv_len = 12}), StartsWith("hopper"));
+  for (const AttentionSequence& last :
+       {AttentionSequence{.q_len = 1, .kv_len = 129, .window_right = 0},
+        {.q_len = 1, .kv_len = 12, .softcap = 30},
+        {.q_len = 1, .kv_len = 12, .first_kept = 1},
+        {.q_len = 1, .kv_len = 12, .alibi_slopes = kFloats},
+        {.q_len = 1, .kv_len = 12, .mask = {.data = kFloats}}}) {
+    EXPECT_EQ(kernel_for(2, last), "decode");
+  }
+}
+
+TEST(KernelChoice, AnExtentThatWronglySaysPlainIsRefused) {
+  const auto kernels = cuda::MakeKernels({.capability = 90, .multiprocessors = 132});
+  const InputView in = {nullptr, 12, 1, 64, DType::kFloat16};
+  const AttentionProblem problem = {.q = in,
+                                    .k = in,
+                                    .v = in,
+                                    .out = {nullptr, 12, 1, 64, DType::kFloat16},
+                                    .sequences = {{.q_len = 1, .kv_len = 12, .softcap = 30}},
+                                    .extent = ExtentOf(1, 1, 12)};
+  EXPECT_THAT(kernels->Plan(problem).status().message(), StartsWith("a sequence is not plain"));
+}
+
+TEST(KernelChoice, StepsOnShortAndLongContextsArePlannedTogether) {
+  const auto kernels = cuda::MakeKernels({.capability = 90, .multiprocessors = 132});
+  const auto problem = [](int32_t q_row, int32_t queries, int32_t keys) {
+    const InputView in = {nullptr, 9000, 1, 64, DType::kFloat16};
+    return AttentionProblem{.q = in,
+                            .k = in,
+                            .v = in,
+                            .out = {nullptr, 9000, 1, 64, DType::kFloat16},
+                            .sequences = {{.q_row = q_row, .q_len = queries, .kv_len = keys}}};
+  };
+  const std::vector steps = {problem(0, 1, 9000), problem(1, 1, 12), problem(2, 1, 200)};
+  const KernelPlan plan = kernels->Plan(steps).value();
+  EXPECT_THAT(plan.kernels, ::testing::ElementsAre("decode", "few-keys", "decode"));
+  int64_t bytes_apart = 0;
+  for (const AttentionProblem& step : steps) {
+    const KernelPlan alone = kernels->Plan(step, Planning::kCostOnly).value();
+    EXPECT_EQ(alone.family, plan.family);
+    bytes_apart += alone.workspace_bytes;
+  }
+  EXPECT_LE(plan.workspace_bytes, bytes_apart);
+  EXPECT_EQ(kernels->Plan(steps, Planning::kCostOnly)->workspace_bytes, plan.workspace_bytes);
+  EXPECT_THAT(kernels->Plan(std::vector{steps[1], problem(2, 8000, 8000)}).status().message(),
+              ::testing::HasSubstr("kernel family"));
+}
+
+int32_t SplitLength(const AttentionShape& shape, int sequences, int32_t queries, int32_t keys) {
+  const auto kernels = cuda::MakeKernels({.capability = 90, .multiprocessors = 132});
+  const AttentionExtent extent = ExtentOf(sequences, queries, keys);
+  AttentionSequence sequence = {.q_len = queries, .kv_len = keys};
+  Splitter(shape, kernels->AttentionKernelFor(shape, extent).Traits(shape), extent).Split(sequence);
+  return sequence.split_keys == 0 ? keys : sequence.split_keys;
+}
+
+TEST(KernelChoice, HeadsThatShareCacheLinesGetShortSplits) {
+  EXPECT_GE(SplitLength({DType::kBFloat16, 32, 8, 64, 64}, 4, 1, 180'000), 4096);
+  EXPECT_LE(SplitLength({DType::kBFloat16, 32, 8, 40, 40}, 4, 1, 180'000), 1024);
+}
+
+TEST(KernelChoice, UnequalTilesOverTheSameKeysGetShortSplits) {
+  EXPECT_LE(SplitLength({DType::kBFloat16, 48, 12, 160, 160}, 2, 67, 121'000), 4200);
+}
+
+TEST(KernelChoice, ALoneStepWithLargeHeadsIsSplitSooner) {
+  EXPECT_EQ(SplitLength({DType::kBFloat16, 32, 8, 128, 128}, 1, 1, 256), 256);
+  EXPECT_LT(SplitLength({DType::kBFloat16, 32, 8, 256, 256}, 1, 1, 256), 256);
+}
+
+TEST(KernelChoice, ADraftDoesNotPayMuchForSplitsThatForksCouldShare) {
+  EXPECT_GE(SplitLength({DType::kBFloat16, 64, 16, 192, 192}, 1, 12, 70'858), 4096);
 }
 
 TEST(KernelChoice, AnOddGroupGetsTheTilesThatItsQueriesFill) {
@@ -94,7 +182,8 @@ TEST(KernelChoice, AnOddGroupGetsTheTilesThatItsQueriesFill) {
 
 TEST(KernelChoice, RowsThatFillSeveralDecodeTilesGoThereOnlyIfThoseAreFewOrShort) {
   const auto kernels = cuda::MakeKernels({.capability = 90, .multiprocessors = 132});
-  const auto kernel_for = [&](int32_t kv_heads, int32_t size, const AttentionExtent& extent) {
+  const auto kernel_for = [&](int32_t kv_heads, int32_t size, AttentionExtent extent) {
+    extent.plain = false;
     return kernels->AttentionKernelFor({DType::kBFloat16, 64, kv_heads, size, size}, extent).name();
   };
   EXPECT_EQ(kernel_for(1, 128, ExtentOf(8, 1, 500)), "decode");
@@ -107,12 +196,8 @@ TEST(KernelChoice, RowsThatFillSeveralDecodeTilesGoThereOnlyIfThoseAreFewOrShort
 }
 
 TEST(KernelChoice, ASmallFloat32RequestHasFewParts) {
-  const auto kernels = cuda::MakeKernels({.capability = 90, .multiprocessors = 132});
-  const AttentionShape shape = {DType::kFloat32, 1, 1, 64, 64};
-  const AttentionExtent extent = ExtentOf(1, 120, 1100);
-  AttentionSequence sequence = {.q_len = 120, .kv_len = 1100};
-  Splitter(shape, kernels->AttentionKernelFor(shape, extent).Traits(shape), extent).Split(sequence);
-  EXPECT_THAT(sequence.splits(), ::testing::AllOf(::testing::Gt(1), ::testing::Le(5)));
+  EXPECT_THAT(SplitLength({DType::kFloat32, 1, 1, 64, 64}, 1, 120, 1100),
+              ::testing::AllOf(::testing::Ge(1100 / 5), ::testing::Lt(1100)));
 }
 
 TEST(KernelChoice, OnlyTheGeneralKernelTakesAStoredDTypeOtherThanThatOfQ) {
@@ -123,7 +208,7 @@ TEST(KernelChoice, OnlyTheGeneralKernelTakesAStoredDTypeOtherThanThatOfQ) {
   };
   constexpr KvFormat kAliased = {DType::kFloat16, DType::kFloat16, true};
   EXPECT_EQ(kernel_for(90, 1, kAliased), "decode");
-  EXPECT_EQ(kernel_for(90, 8192, kAliased), "hopper");
+  EXPECT_THAT(kernel_for(90, 8192, kAliased), StartsWith("hopper"));
   EXPECT_EQ(kernel_for(80, 4096, kAliased), "ampere");
   for (const KvFormat format :
        {KvFormat{DType::kBFloat16, DType::kFloat16}, KvFormat{DType::kFloat16, DType::kFloat32}}) {
@@ -149,6 +234,9 @@ TEST(KernelChoice, CodesGoToTheDecodeKernelUnlessTheyAreWorthDecodingFirst) {
 INSTANTIATE_TEST_SUITE_P(Cuda, AttentionKernelTest, CudaBackends(),
                          ::testing::PrintToStringParamName());
 
+INSTANTIATE_TEST_SUITE_P(Cuda, PlainAttentionKernelTest, ::testing::Values(FewKeys()),
+                         ::testing::PrintToStringParamName());
+
 class HugeTensorTest : public AttentionKernelTest {};
 
 TEST_P(HugeTensorTest, RowsPastTwoToThe31ElementsAreAddressedRightly) {
@@ -170,18 +258,19 @@ TEST_P(HugeTensorTest, RowsPastTwoToThe31ElementsAreAddressedRightly) {
   CopyToDevice(rows, in.get() + kStart);
 
   // With a scale of 0 and a mask of zeros, query i averages the values 0 to i.
-  const std::vector<AttentionSequence> sequences = {{.q_row = kFirst,
-                                                     .kv_row = kFirst,
-                                                     .q_len = kLength,
-                                                     .kv_len = kLength,
-                                                     .window_right = 0,
-                                                     .scale = 0,
-                                                     .mask_batch = 1,
-                                                     .mask = {.data = in.get(),
-                                                              .dtype = kShape.dtype,
-                                                              .batches = 2,
-                                                              .batch_stride = kFirst * kRowElements,
-                                                              .column_stride = 1}}};
+  std::vector<AttentionSequence> sequences = {{.q_row = kFirst,
+                                               .kv_row = kFirst,
+                                               .q_len = kLength,
+                                               .kv_len = kLength,
+                                               .window_right = 0,
+                                               .scale = 0,
+                                               .mask_batch = 1,
+                                               .mask = {.data = in.get(),
+                                                        .dtype = kShape.dtype,
+                                                        .batches = 2,
+                                                        .batch_stride = kFirst * kRowElements,
+                                                        .column_stride = 1}}};
+  if (backend().kernel->Traits(kShape).needs_plain) sequences[0].mask = {};
   Memory& memory = *backend().memory;
   const InputView all = {in.get(), kFirst + kLength, 8, 128, kShape.dtype};
   const AttentionProblem problem = {.q = all,
@@ -243,7 +332,8 @@ TEST_P(HugeTensorTest, PagesPastTwoToThe31ElementsAreWrittenAndReadRightly) {
   for (int32_t i = 0; i < kRowElements; ++i) ASSERT_EQ(LoadFloat(kShape.dtype, rows.data(), i), 2);
 }
 
-INSTANTIATE_TEST_SUITE_P(Cuda, HugeTensorTest, CudaBackends(), ::testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Cuda, HugeTensorTest, CudaBackends(FewKeys()),
+                         ::testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace attnd::testing

@@ -109,6 +109,32 @@ TEST(KernelPlan, OnePlanRunsInAnyWorkspaceThatIsLargeEnough) {
   }
 }
 
+TEST(KernelPlan, AnAppendedPlanRunsInItsOwnPartOfTheWorkspace) {
+  // Equal scores, in the second problem over split keys.
+  constexpr int32_t kKeys = 5000;
+  const std::vector<float> zeros(4 * size_t{kKeys});
+  const std::vector<float> twos(zeros.size(), 2);
+  std::vector<float> out(8);
+  const auto plan_for = [&](int32_t keys, float* row) {
+    AttentionProblem problem = Attention(1, keys);
+    problem.q.data = problem.k.data = zeros.data();
+    problem.v.data = twos.data();
+    problem.out.data = row;
+    return Cpu().Plan(problem).value();
+  };
+  KernelPlan plan = plan_for(3, out.data());
+  plan.Append(plan_for(kKeys, &out[4]));
+  std::vector workspace(plan.workspace_bytes, kPoison);
+  ASSERT_EQ(plan.Run(workspace), absl::OkStatus());
+  EXPECT_THAT(out, Each(FloatEq(2)));
+  // No scratch memory has overwritten a table.
+  std::ranges::fill(out, 0);
+  for (const KernelPlan::Launch& launch : plan.launches) {
+    ASSERT_EQ(launch.run(workspace.data(), nullptr), absl::OkStatus());
+  }
+  EXPECT_THAT(out, Each(FloatEq(2)));
+}
+
 TEST(KernelPlan, RefusalsNameTheirCause) {
   const auto attention = [](auto spoil) {
     AttentionProblem problem = Attention(3, 5);

@@ -69,7 +69,7 @@ class Stressed final : public AttentionKernel {
 }  // namespace
 
 RandomBatch::RandomBatch(const AttentionShape& shape, int sequences, AttentionExtent longest,
-                         uint32_t seed)
+                         uint32_t seed, Options options)
     : shape_(shape), dice_(seed), sequences_(sequences) {
   // Half of the lengths lie beside a multiple of 16, as every tile boundary does.
   const auto length = [&](int most) {
@@ -82,7 +82,11 @@ RandomBatch::RandomBatch(const AttentionShape& shape, int sequences, AttentionEx
                         .q_len = length(longest.queries),
                         .kv_len = length(longest.keys)};
     DrawOptions(sequence);
-    if (dice_.OneIn(2)) DrawMask(sequence);
+    if (options == Options::kPlain) {
+      MakePlain(sequence);
+    } else if (dice_.OneIn(2)) {
+      DrawMask(sequence);
+    }
     AppendTokens(sequence);
   }
 }
@@ -103,6 +107,15 @@ void RandomBatch::DrawOptions(Sequence& sequence) {
   };
   if (dice_.OneIn(5)) options.alibi_slopes = per_head(sequence.alibi_slopes, 0, 16);
   if (dice_.OneIn(4)) options.sinks = per_head(sequence.sinks, -128, 256);
+}
+
+void RandomBatch::MakePlain(Sequence& sequence) {
+  AttentionSequence& options = sequence.options;
+  options.kv_len = std::min(options.kv_len, AttentionSequence::kMaxPlainKeys);
+  options.first_kept = 0;
+  options.softcap = 0;
+  options.alibi_slopes = nullptr;
+  sequence.alibi_slopes.clear();
 }
 
 void RandomBatch::DrawMask(Sequence& sequence) {

@@ -42,7 +42,11 @@ class RandomBatch {
     int64_t max_expanded_bytes = 1 << 30;
   };
 
-  RandomBatch(const AttentionShape& shape, int sequences, AttentionExtent longest, uint32_t seed);
+  // With kPlain, every sequence IsPlain.
+  enum class Options : bool { kAll, kPlain };
+
+  RandomBatch(const AttentionShape& shape, int sequences, AttentionExtent longest, uint32_t seed,
+              Options options = Options::kAll);
 
   int size() const { return static_cast<int>(sequences_.size()); }
   std::string Describe(int index) const;
@@ -69,6 +73,7 @@ class RandomBatch {
   };
 
   void DrawOptions(Sequence& sequence);
+  static void MakePlain(Sequence& sequence);
   void DrawMask(Sequence& sequence);
   void AppendRow(std::vector<std::byte>& tensor, DType dtype, int heads, int size, bool poisoned);
   void AppendKeyRow(int half, DType dtype, int size, bool poisoned);

@@ -214,8 +214,7 @@ __global__ void __launch_bounds__(DecodeBlock<kDType, kSize, kCodes>::kWarps* kW
   if (threadIdx.x / kWarpSize == blockDim.x / kWarpSize / 2) prefetch.Start(batch);
   if (threadIdx.x >= blockDim.x - kWarpSize) {
     PrefetchTables(batch);
-    PrefetchShare(batch.q, int64_t{batch.q_rows} * batch.shape.q_heads *
-                               HeadBytes(kDType, batch.shape.key_size));
+    PrefetchQueries(batch, kDType);
   }
   const AttentionTile tile = batch.tiles[blockIdx.x];
   TileWork work;

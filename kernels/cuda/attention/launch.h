@@ -77,6 +77,14 @@ inline TileShape DecodeTile(const AttentionShape& shape) {
 
 cudaError_t LaunchDecodeAttention(const AttentionBatch& batch, bool dependent, cudaStream_t stream);
 
+// By DecodeSize, the blocks that fit in a multiprocessor if they have one strip of keys.
+constexpr int32_t FewKeysBlocks(int32_t size) {
+  if (size == 64) return 10;
+  return size == 128 ? 9 : 7;
+}
+// It has the decode kernel's tiles, of which up to `workers` start at once.
+cudaError_t LaunchFewKeysAttention(const AttentionBatch& batch, int workers, cudaStream_t stream);
+
 // AttentionPhase::kMerge, for any of them.
 cudaError_t LaunchMergeSplits(const AttentionBatch& batch, bool dependent, cudaStream_t stream);
 

@@ -67,7 +67,7 @@ struct Merged {
   }
 };
 
-// By a warp, of the first `count` parts from `part`, up to kGroupParts.
+// By kGroupParts lanes or more, of the first `count` parts from `part`, up to kGroupParts.
 __device__ __forceinline__ Merged MergeParts(const float* part, int count, int column,
                                              PartSizes sizes) {
   const auto [pitch, size] = sizes;
@@ -83,11 +83,11 @@ __device__ __forceinline__ Merged MergeParts(const float* part, int count, int c
   }
   const float max = MaxOverLanes<kGroupParts>(totals.x);
   const float weight = PartWeight(totals.x, max);
-  const float sum = SumOverLanes<kGroupParts>(weight * totals.y);
+  const float sum = SumOverLanes<kGroupParts>(__fmul_rn(weight, totals.y));
   float4 sums = {};
 #pragma unroll
   for (int i = 0; i < kGroupParts; ++i) {
-    sums = MultiplyAdd(__shfl_sync(kAllLanes, weight, i), values[i], sums);
+    sums = MultiplyAdd(__shfl_sync(kAllLanes, weight, i, kGroupParts), values[i], sums);
   }
   return {sums, max, sum};
 }
@@ -142,12 +142,38 @@ __global__ void __launch_bounds__(kRoundGroups* kWarpSize, 2)
   }
 }
 
+// The same for many rows with one group each, which need no loop, and may need only half a warp.
+// A block is [its rows, lanes].
+__global__ void __launch_bounds__(kMinBlockWarps* kWarpSize, 8)
+    MergeFewSplits(const __grid_constant__ AttentionBatch batch, PartSizes sizes) {
+  const auto index = static_cast<int>(blockIdx.x * blockDim.y + threadIdx.y);
+  const AttentionTile row = batch.tiles[min(index, batch.tile_count - 1)];
+  const AttentionSequence& sequence = batch.sequences[row.sequence];
+  const int splits = sequence.splits();
+  const int column = static_cast<int>(blockIdx.y) * kColumns + 4 * Lane();
+  const float* parts = batch.PartOf(sequence, row);
+  const RowWriter writer(batch, sequence, row);
+  AwaitPreviousKernel();
+  const Merged all = MergeParts(parts, splits, column, sizes);
+  if (index >= batch.tile_count || column >= sizes.pitch) return;
+  writer.Write(batch.shape.dtype, column, all.values,
+               writer.Finish(sequence, all.max, all.sum, column == 0));
+}
+
 }  // namespace
 
 cudaError_t LaunchMergeSplits(const AttentionBatch& batch, bool dependent, cudaStream_t stream) {
   const PartSizes sizes = {batch.shape.value_pitch(), batch.shape.part_size()};
   const int column_blocks = CeilDiv(sizes.pitch, kColumns);
   const int groups = std::min(CeilDiv(batch.max_splits, kGroupParts), kRoundGroups);
+  if (groups == 1 && batch.tile_count > kMaxDryRunRows) {
+    const int lanes = sizes.pitch <= kColumns / 2 ? kWarpSize / 2 : kWarpSize;
+    const int rows = kMinBlockWarps * kWarpSize / lanes;
+    return LaunchKernel(
+        MergeFewSplits,
+        {dim3(CeilDiv(batch.tile_count, rows), column_blocks), dim3(lanes, rows), 0, dependent},
+        stream, batch, sizes);
+  }
   const int room = kResidentWarps / column_blocks / batch.tile_count;
   const int warps = std::clamp(room, 1, groups);
   const int rows = std::max(kMinBlockWarps / warps, 1);

@@ -14,6 +14,12 @@ __device__ __forceinline__ void PrefetchTables(const AttentionBatch& batch) {
   PrefetchShare(batch.page_tables, batch.page_count * sizeof(int32_t));
 }
 
+// For a small launch, likewise by one warp of each block.
+__device__ __forceinline__ void PrefetchQueries(const AttentionBatch& batch, DType dtype) {
+  PrefetchShare(batch.q, int64_t{batch.q_rows} * batch.shape.q_heads *
+                             HeadBytes(dtype, batch.shape.key_size));
+}
+
 }  // namespace attnd::cuda
 
 #endif  // ATTND_KERNELS_CUDA_ATTENTION_PREFETCH_TABLES_CUH_

@@ -50,6 +50,12 @@ inline constexpr auto kShortHopperSizes =
 // TMA is slow for heads up to this size.
 inline constexpr int32_t kMaxSlowTmaSize = 48;
 
+// Small blocks take longer over heads that are not multiples of 64 bytes, or worse, of 32.
+inline double ShortHopperSlowdown(const AttentionShape& shape) {
+  if (shape.key_size % 32 == 0) return 1;
+  return shape.key_size % 16 == 0 || shape.key_size <= kMaxSlowTmaSize ? 1.25 : 1.7;
+}
+
 // Q and one tile each of K and V fit in the 99 KB of sm_86 and sm_89.
 inline constexpr std::array<TileSizes, 6> kAmpereSizes = {{{64, 64, 128, 64, 3},
                                                            {96, 96, 128, 64, 2},

@@ -54,6 +54,9 @@ struct TilePacking : TileShape {
     return static_cast<int32_t>(__umul64hi(uint64_t{2} * head, inverse_group));
   }
 
+  // Whole ones, in so many rows.
+  __device__ int32_t QueriesBefore(int32_t row) const { return row * inverse_heads >> 20; }
+
   // 2^20 over the heads, and 2^63 over the size of a group, each rounded up.
   int32_t inverse_heads = 0;
   uint64_t inverse_group = 0;

@@ -241,6 +241,8 @@ absl::StatusOr<ValidAttention> ValidateAttention(AttentionHeader header, const L
   AddOutputs(problem);
   problem.ForEachSequence(
       [&](const RequestSequence& sequence) { problem.extent.Add(problem.ForKernel(sequence)); });
+  // ForKernel leaves out what has no address yet.
+  if (!problem.masks.empty() || !problem.options.alibi_slopes.empty()) problem.extent.plain = false;
   if (problem.caches == nullptr && problem.shares_keys()) {
     problem.extent.key_sharers = problem.sequence_count;
   }
