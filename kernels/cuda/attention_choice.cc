@@ -121,6 +121,17 @@ bool GroupsOverflow(const AttentionShape& shape, const AttentionExtent& extent,
 
 AttentionKind ChooseHopper(const Gpu& gpu, const AttentionShape& shape,
                            const AttentionExtent& extent, const TileSizes& sizes, int64_t rows) {
+  const TileSizes* small = SizesOf(kShortHopper, gpu, shape);
+  if (small != nullptr) {
+    const auto tiles_of = [&](AttentionKind kind, const TileSizes& own) {
+      return CountUnsplitTiles(shape, extent, TileOf(kind, shape, own));
+    };
+    const bool one_wave = tiles_of(kShortHopper, *small) <= small->blocks * gpu.multiprocessors;
+    const bool two_waves = tiles_of(kHopper, sizes) <= 2 * gpu.multiprocessors && rows >= 256 &&
+                           small->key_size == sizes.key_size;
+    if (rows <= small->rows || ((one_wave || two_waves) && extent.keys <= kMaxShortKeys))
+      return kShortHopper;
+  }
   AttentionKind best = kHopper;
   double least = PaddedWork(kHopper, shape, extent, sizes);
   const auto consider = [&](AttentionKind kind, const TileSizes& own, double factor) {
@@ -133,18 +144,8 @@ AttentionKind ChooseHopper(const Gpu& gpu, const AttentionShape& shape,
     consider(kPairedHopper, sizes, 0.96);
     consider(kGroupedPairHopper, sizes, 0.98);
   }
-  const TileSizes* small = SizesOf(kShortHopper, gpu, shape);
-  if (small == nullptr) return best;
-  const auto tiles_of = [&](AttentionKind kind, const TileSizes& own) {
-    return CountUnsplitTiles(shape, extent, TileOf(kind, shape, own));
-  };
-  const bool one_wave = tiles_of(kShortHopper, *small) <= small->blocks * gpu.multiprocessors;
-  const bool two_waves = tiles_of(kHopper, sizes) <= 2 * gpu.multiprocessors && rows >= 256 &&
-                         small->key_size == sizes.key_size;
-  if (rows <= small->rows || ((one_wave || two_waves) && extent.keys <= kMaxShortKeys))
-    return kShortHopper;
   // Small tiles load the keys more often.
-  consider(kShortHopper, *small, 1.35 * ShortHopperSlowdown(shape));
+  if (small != nullptr) consider(kShortHopper, *small, 1.35 * ShortHopperSlowdown(shape));
   return best;
 }
 

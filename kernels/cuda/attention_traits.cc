@@ -37,8 +37,7 @@ AttentionTraits CautiousTraits(TileShape tile, int blocks, double flops, int key
 AttentionPace RoughPace(const Gpu& gpu, const AttentionTraits& traits, double share) {
   const double busy = share * traits.seconds_per_key / traits.concurrent_tiles;
   const double lone = std::max(0.6 * traits.concurrent_tiles, 1.0 * gpu.multiprocessors) * busy;
-  return {.multiprocessors = gpu.multiprocessors,
-          .lone_seconds_per_key = lone,
+  return {.lone_seconds_per_key = lone,
           .busy_seconds_per_key = traits.concurrent_tiles > gpu.multiprocessors ? busy : 0,
           .start_keys = static_cast<float>(2 * traits.split_keys),
           .min_split_keys = kMinRoughSplitKeys};
@@ -52,15 +51,13 @@ AttentionPace HopperPace(AttentionKind kind, const Gpu& gpu, const AttentionShap
   const auto step = static_cast<float>(sizes.keys);
   if (kind == kShortHopper) {
     const double busy_seconds = 5.85e-13 * work * ShortHopperSlowdown(shape);
-    return {.multiprocessors = gpu.multiprocessors,
-            .launch_seconds = 8.4e-6,
+    return {.launch_seconds = 8.4e-6,
             .lone_seconds_per_key = 7.1e-9,
             .busy_seconds_per_key = std::max(busy_seconds, tma_seconds) / gpu.multiprocessors,
             .start_keys = 1.1F * step};
   }
   // A pair reads L2 half as often, which leaves power for a faster clock.
-  return {.multiprocessors = gpu.multiprocessors,
-          .launch_seconds = 9.3e-6,
+  return {.launch_seconds = 9.3e-6,
           .lone_seconds_per_key = (IsPaired(kind) ? 4.63e-13 : 4.68e-13) * work,
           .busy_seconds_per_key = tma_seconds / gpu.multiprocessors,
           .start_keys = 2.5F * step,
@@ -100,8 +97,7 @@ AttentionTraits DecodeTraits(const Gpu& gpu, const AttentionShape& shape) {
           .fits_splits = true,
           // Its blocks for large heads have only two warps.
           .max_unsplit_keys = DecodeSize(shape) > 128 ? 160 : kMaxUnsplitKeys,
-          .pace = {.multiprocessors = gpu.multiprocessors,
-                   .launch_seconds = 6.1e-6,
+          .pace = {.launch_seconds = 6.1e-6,
                    .lone_seconds_per_key = 2.65e-9 + 8.8e-11 * work / DecodeWarpsFor(head_bytes),
                    .busy_seconds_per_key = 2.4e-11 * work / gpu.multiprocessors,
                    .start_keys = 170},
@@ -147,9 +143,13 @@ TileShape TileOf(AttentionKind kind, const AttentionShape& shape, const TileSize
 }
 
 AttentionTraits TraitsOf(AttentionKind kind, const Gpu& gpu, const AttentionShape& shape) {
-  if (kind == kDecode) return DecodeTraits(gpu, shape);
-  if (kind == kFewKeys) return FewKeysTraits(gpu, shape);
-  return kind == kGeneral ? GeneralTraits(gpu, shape) : PrefillTraits(kind, gpu, shape);
+  AttentionTraits traits = [&] {
+    if (kind == kDecode) return DecodeTraits(gpu, shape);
+    if (kind == kFewKeys) return FewKeysTraits(gpu, shape);
+    return kind == kGeneral ? GeneralTraits(gpu, shape) : PrefillTraits(kind, gpu, shape);
+  }();
+  traits.pace.multiprocessors = gpu.multiprocessors;
+  return traits;
 }
 
 }  // namespace attnd::cuda

@@ -208,7 +208,7 @@ TEST(KernelChoice, OnlyTheGeneralKernelTakesAStoredDTypeOtherThanThatOfQ) {
   };
   constexpr KvFormat kAliased = {DType::kFloat16, DType::kFloat16, true};
   EXPECT_EQ(kernel_for(90, 1, kAliased), "decode");
-  EXPECT_THAT(kernel_for(90, 8192, kAliased), StartsWith("hopper"));
+  EXPECT_EQ(kernel_for(90, 8192, kAliased), "hopper-pair");
   EXPECT_EQ(kernel_for(80, 4096, kAliased), "ampere");
   for (const KvFormat format :
        {KvFormat{DType::kBFloat16, DType::kFloat16}, KvFormat{DType::kFloat16, DType::kFloat32}}) {
